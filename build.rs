@@ -5,5 +5,8 @@ fn main() {
         // Dependents' build scripts see this as DEP_GIN_RT_CUDA.
         println!("cargo::metadata=cuda=1");
     }
-    gin_build::compile("ptx/kernels");
+    // A crate for each family, so that a program has the driver compile only those that it uses.
+    for directory in ["ptx/kernels", "ptx/moe", "ptx/regions", "ptx/standard"] {
+        gin_build::compile(directory);
+    }
 }

@@ -46,17 +46,18 @@
 //! | `cuda` | [`Backend::Cuda`]. Without it, kernels run on the CPU. |
 //! | `verbs` | [`Transport::Verbs`]. Without it, nodes talk over TCP. |
 
+pub mod collectives;
 #[doc(hidden)]
 pub mod launcher;
 
 pub use gin_device as device;
 pub use gin_host::sim::{self, simulate};
 pub use gin_host::{
-    Arg, Args, Backend, Buffer, Communicator, CompletionError, Config, Dims, Error, ErrorKind,
-    ErrorReader, ErrorRecord, ForeignKernel, Graph, Grid, HangReport, Job, KernelFault, Kernels,
-    Launch, LinkLayer, Memory, Monitor, Params, Placement, ProxyCpus, RequestKind, Result,
-    RingState, Route, Setup, SignalState, Status, Stream, Transport, Window, include_kernels,
-    run_local,
+    Arg, Args, Backend, Buffer, Bytes, Communicator, CompletionError, Config, Dims, Error,
+    ErrorKind, ErrorReader, ErrorRecord, ForeignKernel, Graph, Grid, HangReport, Job, KernelFault,
+    Kernels, Launch, LinkLayer, Memory, Monitor, Params, Placement, ProxyCpus, RequestKind, Result,
+    RingState, Route, Setup, SignalState, Signals, Status, Stream, Team, Transport, Window,
+    include_kernels, run_local,
 };
 
 #[cfg(doctest)]

@@ -1,17 +1,19 @@
 //! What `#[kernel]` expands to.
 
+use crate::comm::Signal;
 use crate::fault::Fault;
 use crate::gin::Gin;
 use crate::memory::{Buffer, Window};
+use crate::team::Team;
 use bytemuck::Pod;
 
-/// A type that a kernel can take: a [`Window`], a [`Buffer`], or any [`Pod`] value.
+/// A type that a kernel can take: a [`Window`], a [`Buffer`], a [`Team`], a [`Signal`] or any [`Pod`] value.
 ///
 /// # Safety
 /// It has the same layout on the host and the GPU. Only this crate implements it.
 #[diagnostic::on_unimplemented(
     message = "a kernel cannot take `{Self}`",
-    note = "kernels take `Window<T>`, `Buffer<T>` and `Pod` values such as integers, floats and arrays"
+    note = "kernels take `Window<T>`, `Buffer<T>`, `Team`, `Signal` and `Pod` values such as integers, floats and arrays"
 )]
 pub unsafe trait Param: Copy + 'static {}
 
@@ -21,6 +23,10 @@ unsafe impl<T: Pod> Param for T {}
 unsafe impl<T: Pod> Param for Buffer<T> {}
 // SAFETY: `repr(C)`, and both sides have 64-bit pointers.
 unsafe impl<T: Pod> Param for Window<T> {}
+// SAFETY: `repr(C)`, and both sides have 64-bit pointers.
+unsafe impl Param for Team {}
+// SAFETY: a transparent `usize`, which has 64 bits on both sides.
+unsafe impl Param for Signal {}
 
 /// A kernel's launch handle. `#[kernel]` implements it for a type that has the function's name.
 ///

@@ -28,7 +28,9 @@ pub struct Gin {
     /// The counter of the transfers, or `NO_COUNTER`.
     pub(crate) counter: u32,
     /// Non-zero if waits poll only once.
-    pub(crate) testing: u32,
+    pub(crate) testing: u16,
+    /// Non-zero if a wait outlasts its sender's giving up because of another rank.
+    pub(crate) carries_on: u16,
     /// The deadline of each wait, but for those for room in a ring.
     pub(crate) wait_ns: u64,
 }
@@ -47,6 +49,7 @@ impl Gin {
             released: 0,
             counter: NO_COUNTER,
             testing: 0,
+            carries_on: 0,
             wait_ns: view.timeout_ns,
         }
     }
@@ -105,6 +108,29 @@ impl Gin {
     pub fn with_timeout(self, timeout: Duration) -> Self {
         let whole = timeout.as_secs().saturating_mul(1_000_000_000);
         Self { wait_ns: whole.saturating_add(timeout.subsec_nanos().into()), ..self }
+    }
+
+    /// A handle for a kernel that carries on without failed ranks. Its wait for a sender ends early
+    /// only if that rank itself fails, faults or leaves, and not if it gives up a launch because of another.
+    #[inline(always)]
+    pub fn carrying_on(self) -> Self {
+        Self { carries_on: 1, ..self }
+    }
+
+    /// Makes `text` the launch's error, with the `values` as signed numbers in place of each `{}`, and
+    /// carries on. Unlike a returned fault, it cancels no wait and no peer hears of it, so the ranks
+    /// stay in step. It is meant for bad input that the kernel can skip.
+    ///
+    /// The first report counts, and a fault replaces it. The text is cut at 200 bytes.
+    #[inline(always)]
+    #[track_caller]
+    pub fn report<const N: usize>(self, code: u32, text: &'static str, values: [usize; N]) {
+        const { assert!(N <= 3, "a report takes at most three values") };
+        let value = |index: usize| values.get(index).map_or(0, |&value| value as u64);
+        let fault = Call::Kernel.here().fault(FaultKind::Reported, [value(0), value(1), value(2)]);
+        let fault = fault.with_peer(code as usize);
+        // SAFETY: promised to `new`.
+        unsafe { FaultRecord::report(self.view.record, self.view.state, fault, text) };
     }
 
     /// Tries a wait without blocking: true if it has succeeded, and false if it would have to wait.

@@ -32,6 +32,7 @@ pub mod abi;
 #[doc(hidden)]
 pub mod arch;
 mod comm;
+mod crew;
 #[doc(hidden)]
 pub mod entry;
 mod fault;

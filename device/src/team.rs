@@ -10,6 +10,7 @@ use crate::gin::{Gin, below};
 /// A team is a plain value: making one involves no other rank. Operations always take world ranks,
 /// which [`world_rank`](Self::world_rank) gives.
 #[derive(Clone, Copy, Debug)]
+#[repr(C)]
 pub struct Team {
     /// The list that `start` and `stride` step through, or null for all ranks.
     list: *const u32,
@@ -41,6 +42,13 @@ impl Gin {
 }
 
 impl Team {
+    /// # Safety
+    /// Until the launch ends, `ranks` points to `size` rising ranks of the job, and this one is at `rank`.
+    #[doc(hidden)]
+    pub unsafe fn from_raw_parts(ranks: *const u32, size: u32, rank: u32) -> Self {
+        Self::of(TeamView { ranks, size, rank })
+    }
+
     #[inline(always)]
     fn of(TeamView { ranks, size, rank }: TeamView) -> Self {
         Self { list: ranks, start: 0, stride: 1, size, rank }

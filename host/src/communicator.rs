@@ -3,13 +3,16 @@
 use crate::config::{Backend, Transport};
 use crate::device::Queue;
 use crate::error::{Result, fail};
+use crate::kernels::Kernels;
 use crate::launch::{Args, Grid, Launch};
-use crate::memory::{Buffer, Storage, Window, bytes_of};
+use crate::memory::{Buffer, Window, bytes_of};
 use crate::monitor::Monitor;
 use crate::network::Step;
 use crate::runtime::Runtime;
+use crate::signals::{Reservations, Signals};
 use crate::status::Listing;
 use crate::stream::Stream;
+use crate::team::Team;
 use crate::windows::{WindowTable, Wish};
 use bytemuck::Pod;
 use gin_device::Kernel;
@@ -61,6 +64,7 @@ pub struct Communicator {
     origin: Box<dyn Shrinker>,
     /// Held for the whole of each collective call.
     windows: Mutex<WindowTable>,
+    signals: Mutex<Reservations>,
 }
 
 impl Communicator {
@@ -78,6 +82,7 @@ impl Communicator {
             placement,
             origin,
             windows: Mutex::default(),
+            signals: Mutex::default(),
         }
     }
 
@@ -258,18 +263,71 @@ impl Communicator {
     #[track_caller]
     pub fn buffer_in<T: Pod>(&self, memory: Memory, len: usize) -> Result<Buffer<T>> {
         self.runtime.note_call();
-        let device = self.runtime.device.clone();
-        let allocation = Arc::new(device.allocate(bytes_of::<T>(len)?, memory, false)?);
-        device.note_memory(&allocation, "buffer");
-        Ok(Buffer::new(Arc::new(Storage::new(allocation, device, memory, None)), len))
+        Buffer::zeroed(&self.runtime.device, memory, len)
     }
 
     /// A buffer in device memory that holds a copy of `values`.
     #[track_caller]
     pub fn buffer_from<T: Pod>(&self, values: &[T]) -> Result<Buffer<T>> {
-        let buffer = self.buffer(values.len())?;
-        buffer.write(0, values)?;
-        Ok(buffer)
+        Buffer::from_values(&self.runtime.device, values)
+    }
+
+    /// The team of those world `ranks`, in any order, which include this one.
+    #[track_caller]
+    pub fn team(&self, ranks: &[usize]) -> Result<Team> {
+        Team::new(&self.runtime, ranks.to_vec())
+    }
+
+    /// The team of all ranks.
+    #[track_caller]
+    pub fn world(&self) -> Result<Team> {
+        Team::new(&self.runtime, (0..self.world_size()).collect())
+    }
+
+    /// The team of the ranks on this rank's node.
+    #[track_caller]
+    pub fn node(&self) -> Result<Team> {
+        self.wired_team(0)
+    }
+
+    /// The team of the ranks that have the same place on their node as this one.
+    #[track_caller]
+    pub fn rail(&self) -> Result<Team> {
+        self.wired_team(1)
+    }
+
+    #[track_caller]
+    fn wired_team(&self, index: usize) -> Result<Team> {
+        let ranks = &self.runtime.shared.wiring.teams[index];
+        Team::new(&self.runtime, ranks.iter().map(|&rank| rank as usize).collect())
+    }
+
+    /// Collective: `count` signals that read as zero, and that no other such call gives out while they
+    /// are in use. They come from the top of the range, so number your own from zero.
+    #[track_caller]
+    pub fn reserve_signals(&self, count: usize) -> Result<Signals> {
+        self.collectively(|_| {
+            let mut reservations = self.signals.lock().unwrap_or_else(PoisonError::into_inner);
+            reservations.reserve(&self.runtime, count)
+        })
+    }
+
+    /// Collective: loads PTX that [`Config::kernels`](crate::Config::kernels) was not given, unless that
+    /// has been done. Loading may wait for running kernels.
+    #[track_caller]
+    pub fn load_kernels(&self, kernels: &Kernels) -> Result<()> {
+        let control = self.runtime.network.control();
+        self.collectively(|_| {
+            // A running kernel may be waiting for one that its peer has yet to launch.
+            control.confirm(Step::Load, Ok(()))?;
+            control.confirm(Step::Load, self.runtime.device.load(kernels))
+        })
+    }
+
+    /// This rank's share of its GPU's multiprocessors, or nothing if kernels run on the CPU.
+    pub fn multiprocessors(&self) -> Option<usize> {
+        let Runtime { device, sharers, copies_on_device, .. } = &*self.runtime;
+        Some((device.multiprocessors()? / sharers / (1 + usize::from(*copies_on_device))).max(1))
     }
 
     /// Starts kernel `K` on this rank, after the earlier work of this communicator's own stream.

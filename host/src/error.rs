@@ -89,17 +89,19 @@ impl Error {
         }))
     }
 
-    /// `panic` is a panic's message, and `cause` what led to the fault.
-    pub(crate) fn of_kernel(fault: KernelFault, panic: &str, cause: Option<Error>) -> Self {
+    /// `text` is a panic's or a report's, and `cause` what led to the fault.
+    pub(crate) fn of_kernel(fault: KernelFault, text: &str, cause: Option<Error>) -> Self {
         let KernelFault { rank, kernel, block, thread, .. } = fault;
         let mut message =
             format!("kernel `{kernel}` failed on rank {rank}, block {block}, thread {thread}");
         if let Some((file, line)) = &fault.location {
             message += &format!(", at {file}:{line}");
         }
-        message += &format!(": {}", fault.fault);
-        if !panic.is_empty() {
-            message += &format!(": {panic}");
+        if fault.fault.kind() != FaultKind::Reported || text.is_empty() {
+            message += &format!(": {}", fault.fault);
+        }
+        if !text.is_empty() {
+            message += &format!(": {text}");
         }
         if let Some(cause) = &cause {
             message += &format!("; {cause}");

@@ -28,10 +28,12 @@ mod report;
 mod runtime;
 mod setup;
 mod shared;
+mod signals;
 pub mod sim;
 #[doc(hidden)]
 pub mod status;
 mod stream;
+mod team;
 mod topology;
 #[cfg(feature = "verbs")]
 mod verbs_options;
@@ -46,7 +48,7 @@ pub use gin_proxy::{
 };
 pub use job::Job;
 pub use kernels::{ForeignKernel, Kernels, Params};
-pub use launch::{Arg, Args, Dims, Grid, Launch};
+pub use launch::{Arg, Args, Bytes, Dims, Grid, Launch};
 pub use local::run_local;
 #[doc(hidden)]
 pub use local::run_setups;
@@ -60,4 +62,6 @@ pub use report::{HangReport, RingState, SignalState};
 #[doc(hidden)]
 pub use setup::FabricContext;
 pub use setup::Setup;
+pub use signals::Signals;
 pub use stream::{Graph, Stream};
+pub use team::Team;

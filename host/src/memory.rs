@@ -119,6 +119,19 @@ impl<T: Pod> Buffer<T> {
         Self { storage, len, element: PhantomData }
     }
 
+    pub(crate) fn zeroed(device: &Arc<dyn Device>, memory: Memory, len: usize) -> Result<Self> {
+        let allocation = Arc::new(device.allocate(bytes_of::<T>(len)?, memory, false)?);
+        device.note_memory(&allocation, "buffer");
+        Ok(Self::new(Arc::new(Storage::new(allocation, device.clone(), memory, None)), len))
+    }
+
+    #[track_caller]
+    pub(crate) fn from_values(device: &Arc<dyn Device>, values: &[T]) -> Result<Self> {
+        device.note_call(std::panic::Location::caller());
+        let buffer = Self::zeroed(device, Memory::Device, values.len())?;
+        buffer.write(0, values).map(|()| buffer)
+    }
+
     /// The number of elements.
     pub fn len(&self) -> usize {
         self.len

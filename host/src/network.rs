@@ -23,9 +23,19 @@ pub enum Step {
     Barrier,
     Allgather,
     Deregister,
+    Signals,
+    Load,
 }
 
-const STEP_NAMES: [&str; 5] = ["connect", "window", "host_barrier", "host_allgather", "deregister"];
+const STEP_NAMES: [&str; 7] = [
+    "connect",
+    "window",
+    "host_barrier",
+    "host_allgather",
+    "deregister",
+    "reserve_signals",
+    "load_kernels",
+];
 
 /// The allgather over the transport.
 pub trait Control {

@@ -92,6 +92,9 @@ pub struct LaunchState {
     pub arrived: Word,
     /// Flips when a grid barrier opens. Either value is a clean start.
     pub phase: Word,
+    /// The low half counts the threads that wanted the launch's record, and the high half is set once
+    /// a report has been written to it.
+    pub record_claims: Word,
 }
 
 /// What the receiver keeps beside a count that is never cleared. Both are values of that count.

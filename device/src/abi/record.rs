@@ -2,8 +2,11 @@
 
 use super::LaunchState;
 use crate::arch::{self, Scope};
-use crate::fault::{Call, FAULT_WORDS, Fault};
+use crate::fault::{Call, FAULT_WORDS, Fault, FaultKind};
 use bytemuck::{Pod, Zeroable};
+
+/// In `LaunchState::record_claims`.
+const REPORTED: u64 = 1 << 32;
 
 /// Text of bounded length.
 #[derive(Clone, Copy, Debug)]
@@ -41,7 +44,7 @@ pub struct FaultRecord {
     pub thread: u64,
     pub line: u64,
     pub file: Text,
-    /// A panic's message.
+    /// A panic's message, or a report's.
     pub message: Text,
 }
 
@@ -60,18 +63,51 @@ impl FaultRecord {
         record: *mut Self,
         state: *const LaunchState,
         fault: Fault,
-        (file, line): (&str, u32),
+        place: (&str, u32),
         message: &str,
     ) {
         // SAFETY: the caller's contract.
-        let first = unsafe { &*state }.faulted.swap(1, Scope::Device) == 0;
+        let state = unsafe { &*state };
+        let first = state.faulted.swap(1, Scope::Device) == 0;
         // Partner: the barrier at which the rest of this thread's group finds that it has exited.
         arch::fence_release(Scope::Device);
         if !first {
             return;
         }
-        let position = arch::position();
+        // A fault replaces a report, whose writer has nothing to wait for and so finishes.
+        if state.record_claims.fetch_add(1, Scope::Device) != 0 {
+            // Partner: the release fence in `report`.
+            while state.record_claims.load_acquire(Scope::Device) < REPORTED {}
+        }
         // SAFETY: the caller's contract. Only the first thread to fault gets here.
+        unsafe { Self::write(record, fault, place, message) }
+    }
+
+    /// Makes `fault` the launch's error unless it has one, and leaves its waits alone.
+    ///
+    /// # Safety
+    /// As for `raise`.
+    #[cold]
+    #[inline(never)]
+    pub unsafe fn report(record: *mut Self, state: *const LaunchState, fault: Fault, text: &str) {
+        // SAFETY: the caller's contract.
+        let claims = &unsafe { &*state }.record_claims;
+        if claims.load(Scope::Device) != 0 || claims.fetch_add(1, Scope::Device) != 0 {
+            return;
+        }
+        // SAFETY: the caller's contract. Only the first thread to claim the record gets here.
+        unsafe { Self::write(record, fault, place_of(fault), text) };
+        // Partner: the acquiring load in `raise`.
+        arch::fence_release(Scope::Device);
+        claims.fetch_add(REPORTED, Scope::Device);
+    }
+
+    /// # Safety
+    /// `record` is writable, and no other thread writes it.
+    #[inline(always)]
+    unsafe fn write(record: *mut Self, fault: Fault, (file, line): (&str, u32), message: &str) {
+        let position = arch::position();
+        // SAFETY: the caller's contract.
         unsafe {
             arch::store(&raw mut (*record).fault, fault.to_words(), 8);
             arch::store(&raw mut (*record).block, position.block_in_grid().into(), 8);
@@ -92,13 +128,22 @@ impl FaultRecord {
     #[cold]
     #[inline(never)]
     pub unsafe fn raise_returned(record: *mut Self, state: *const LaunchState, fault: Fault) {
-        let place = fault.location().map_or(("", 0), |place| (place.file(), place.line()));
         // SAFETY: the caller's contract.
-        unsafe { Self::raise(record, state, fault, place, "") }
+        unsafe { Self::raise(record, state, fault, place_of(fault), "") }
     }
 
     /// The recorded fault, if any.
     pub fn fault(&self) -> Option<Fault> {
         (self.fault[0] != 0).then(|| Call::Kernel.here().receive(self.fault))
     }
+
+    /// Whether it holds an error that the kernel reported and carried on from.
+    pub fn is_report(&self) -> bool {
+        self.fault().is_some_and(|fault| fault.kind() == FaultKind::Reported)
+    }
+}
+
+#[inline(always)]
+fn place_of(fault: Fault) -> (&'static str, u32) {
+    fault.location().map_or(("", 0), |place| (place.file(), place.line()))
 }

@@ -1,6 +1,6 @@
 //! Waiting for a count that is never cleared: what signals and counters share.
 
-use crate::abi::Baseline;
+use crate::abi::{Baseline, peer_state};
 use crate::arch::{self, Scope};
 use crate::fault::{Call, Fault, Site};
 use crate::gin::Gin;
@@ -93,6 +93,10 @@ impl Gin {
     /// The fault of a wait that needs the checked `sender`, if that has failed.
     #[inline(always)]
     pub(super) fn lost(&self, site: Site, check: Check, sender: usize) -> Option<Fault> {
-        (check.peer_failed && self.peer_state(sender) != 0).then(|| self.blame(site, sender))
+        let is_own_doing = |state: u64| {
+            state & peer_state::FAILED != 0 || state & peer_state::BLAME == sender as u64 + 1
+        };
+        let ends = |state| state != 0 && (self.carries_on == 0 || is_own_doing(state));
+        (check.peer_failed && ends(self.peer_state(sender))).then(|| self.blame(site, sender))
     }
 }

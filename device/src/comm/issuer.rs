@@ -1,7 +1,7 @@
 //! How the threads that make one call divide its work.
 
-use super::copy::{Crew, SOLO_BYTES};
 use super::operation::Operation;
+use crate::crew::{Crew, SOLO_BYTES};
 use crate::fault::{Fault, Site};
 use crate::gin::{Gin, NO_COUNTER};
 use crate::group::{EachLane, Group, Members};

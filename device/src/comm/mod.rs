@@ -1,7 +1,6 @@
 //! The operations of [`Gin`](crate::Gin), a file for each family.
 
 mod barrier;
-mod copy;
 mod count;
 mod counter;
 mod direct;

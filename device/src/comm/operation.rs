@@ -1,10 +1,10 @@
 //! One put, get or signal, and what a single thread does to send it down either path.
 
-use super::copy::Crew;
 use super::direct;
 use super::signal::{Signal, SignalUpdate};
 use crate::abi::{COUNTER_SHIFT, Descriptor, WindowId, flag, opcode};
 use crate::arch::{self, Scope};
+use crate::crew::Crew;
 use crate::fault::{Fault, FaultKind, Site};
 use crate::gin::{Gin, NO_COUNTER, below};
 use crate::memory::{Remote, Whole, Window};

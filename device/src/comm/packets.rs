@@ -1,13 +1,12 @@
 //! Low-latency packets: the flag travels with the data, so neither side needs a fence or a signal.
 
 use super::operation::Operation;
-use super::transfer::same_length;
 use crate::abi::opcode;
 use crate::arch::{Scope, atomic64};
 use crate::fault::{Call, Fault, FaultKind, Site};
 use crate::gin::{Gin, NO_COUNTER};
 use crate::group::Group;
-use crate::memory::{Buffer, Remote, Window};
+use crate::memory::{Buffer, Remote, Window, same_length};
 use crate::observe::{self, Note, Spot, Transfer};
 use bytemuck::{Pod, Zeroable};
 

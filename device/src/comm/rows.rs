@@ -1,9 +1,9 @@
 //! Transfers of many rows in one call.
 
-use super::copy::{Crew, SOLO_BYTES};
 use super::operation::Operation;
 use crate::abi::opcode;
 use crate::arch::{self, Scope, WARP};
+use crate::crew::{Crew, SOLO_BYTES};
 use crate::fault::{Call, Fault, Site};
 use crate::gin::{Gin, NO_COUNTER};
 use crate::group::{Group, Stride};

@@ -9,6 +9,7 @@ use crate::memory::{Remote, Whole, Window};
 /// A signal counts what each sender has added to it, starting at zero and wrapping at 2^64. It keeps
 /// its value from one launch to the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
 pub struct Signal(usize);
 
 impl Signal {

@@ -5,10 +5,10 @@ use super::operation::Operation;
 use super::signal::SignalUpdate;
 use crate::abi::opcode;
 use crate::arch::{self, Scope};
-use crate::fault::{Call, Fault, FaultKind, Site};
+use crate::fault::{Call, Fault};
 use crate::gin::Gin;
 use crate::group::Group;
-use crate::memory::{Remote, Window};
+use crate::memory::{Remote, Window, same_length};
 use crate::observe::{self, Note};
 use bytemuck::Pod;
 
@@ -131,14 +131,5 @@ impl Gin {
     #[inline(always)]
     pub fn already_released(self) -> Self {
         Self { released: 1, ..self }
-    }
-}
-
-#[inline(always)]
-pub(super) fn same_length(site: Site, to: usize, from: usize) -> Result<(), Fault> {
-    if to == from {
-        Ok(())
-    } else {
-        Err(site.fault(FaultKind::LengthMismatch, [to as u64, from as u64, 0]))
     }
 }

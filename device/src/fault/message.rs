@@ -28,6 +28,7 @@ impl Call {
             Self::Reset => "reset",
             Self::Team => "team",
             Self::View => "peer view",
+            Self::Copy => "copy",
         }
     }
 }
@@ -49,6 +50,7 @@ impl fmt::Display for Fault {
             ("timed out waiting", "timed out")
         };
         match (self.kind(), which) {
+            (FaultKind::Reported, _) => write!(f, "the kernel reported error {}", head >> 32),
             (kind, _) if [a, b, c] == UNKNOWN => write!(f, "{call} failed ({kind:?})"),
             (
                 FaultKind::Timeout,

@@ -69,6 +69,8 @@ byte_enum! {
         BadTeam = 18,
         /// A packet's flag of zero, which is what a fresh window holds.
         ZeroFlag = 19,
+        /// Given to [`Gin::report`](crate::Gin::report), after which the kernel carried on.
+        Reported = 20,
     } else Panic
 }
 
@@ -97,6 +99,7 @@ byte_enum! {
         Reset = 19,
         Team = 20,
         View = 21,
+        Copy = 22,
     } else Kernel
 }
 
@@ -182,13 +185,14 @@ impl Fault {
     #[inline(always)]
     pub fn peer(&self) -> Option<usize> {
         let peer = (self.head.get() >> 32) as u32;
-        (peer != NO_PEER && self.kind() != FaultKind::Custom).then_some(peer as usize)
+        (peer != NO_PEER && self.code().is_none()).then_some(peer as usize)
     }
 
-    /// The code that was given to [`Fault::custom`].
+    /// The code that was given to [`Fault::custom`] or to [`Gin::report`](crate::Gin::report).
     #[inline(always)]
     pub fn code(&self) -> Option<u32> {
-        (self.kind() == FaultKind::Custom).then_some((self.head.get() >> 32) as u32)
+        matches!(self.kind(), FaultKind::Custom | FaultKind::Reported)
+            .then_some((self.head.get() >> 32) as u32)
     }
 
     /// A fault that the runtime found outside any call.

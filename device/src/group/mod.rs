@@ -8,7 +8,9 @@ pub use block::Block;
 pub use thread::Thread;
 pub use warp::{EachLane, Warp};
 
+use crate::crew::Crew;
 use crate::fault::{Call, Fault, FaultKind, Site};
+use crate::memory::{Buffer, same_length};
 use bytemuck::Pod;
 use core::ops::Add;
 
@@ -75,6 +77,29 @@ pub trait Group: Members {
     #[track_caller]
     fn sync(self) -> Result<(), Fault> {
         self.meet(Call::Sync.here()).map(drop)
+    }
+
+    /// Copies `from` to `to`, which have one length and do not overlap, in 16-byte accesses however
+    /// they are aligned. It synchronises the group before and after.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    #[track_caller]
+    fn copy<T: Pod>(self, to: Buffer<T>, from: Buffer<T>) -> Result<(), Fault> {
+        let site = Call::Copy.here();
+        same_length(site, to.len(), from.len())?;
+        let roster = self.meet(site)?;
+        if roster.leads && !to.is_empty() {
+            from.access(site, 0, from.len(), false)?;
+            to.access(site, 0, to.len(), true)?;
+        }
+        if roster.complete || roster.leads {
+            let whole = Crew { member: self.member() as u32, size: self.size() as u32 };
+            let crew = if roster.complete { whole } else { Crew::ALONE };
+            // SAFETY: both buffers have that many bytes.
+            unsafe {
+                crew.copy(to.as_ptr() as u64, from.as_ptr() as u64, to.len() * size_of::<T>())
+            };
+        }
+        self.agree(site, Ok(()))
     }
 
     /// Gives every member the `value`, of at most 16 bytes, of member `from`. It is unspecified if

@@ -65,7 +65,13 @@ impl<T: Pod> Buffer<T> {
 
     /// The address of `len` elements that the caller is about to read, or to write.
     #[inline(always)]
-    fn access(self, site: Site, start: usize, len: usize, writes: bool) -> Result<*mut T, Fault> {
+    pub(crate) fn access(
+        self,
+        site: Site,
+        start: usize,
+        len: usize,
+        writes: bool,
+    ) -> Result<*mut T, Fault> {
         let first = self.part(site, start, len)?.start;
         let (address, len) = (first as u64, (len * size_of::<T>()) as u64);
         observe::note(|| Note::Access { address, len, writes, at: site.line() });

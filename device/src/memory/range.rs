@@ -43,3 +43,12 @@ pub fn share(group: impl Group, whole: usize) -> (usize, usize) {
     let (each, extra) = (whole / count, whole % count);
     (index * each + index.min(extra), each + usize::from(index < extra))
 }
+
+#[inline(always)]
+pub fn same_length(site: Site, to: usize, from: usize) -> Result<(), Fault> {
+    if to == from {
+        Ok(())
+    } else {
+        Err(site.fault(FaultKind::LengthMismatch, [to as u64, from as u64, 0]))
+    }
+}

@@ -123,6 +123,12 @@ pub trait Device: Send + Sync {
     fn residency_hint(&self) -> &'static str {
         ""
     }
+    fn multiprocessors(&self) -> Option<usize> {
+        None
+    }
+    fn load(&self, _kernels: &crate::kernels::Kernels) -> Result<()> {
+        Ok(())
+    }
     fn open_queue(&self) -> Result<Arc<dyn Queue>>;
     /// Tells the simulator where the application has made the call that is starting.
     fn note_call(&self, _place: &'static Location<'static>) {}

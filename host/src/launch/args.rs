@@ -1,6 +1,6 @@
 //! From the host's arguments to a kernel's parameters.
 
-use crate::error::{Result, fail};
+use crate::error::{Error, ErrorKind, Result, fail};
 use crate::memory::{Buffer, Storage, Window};
 use crate::runtime::Runtime;
 use bytemuck::Pod;
@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 /// Collects the memory that a launch must keep alive. Users cannot name it, so the traits are sealed.
 pub struct Binder {
-    communicator: u64,
+    pub(crate) communicator: u64,
     device: String,
     pub(crate) kept: Vec<Arc<Storage>>,
     pub(super) has_gpu_window: bool,
@@ -75,6 +75,40 @@ impl<T: Pod> Arg<gin_device::Window<T>> for &Window<T> {
         let (local, (copies, least_bytes)) = ((&self.buffer).bind(binder)?, self.copies());
         // SAFETY: the launch keeps the window's storage, and so the table and what it points to.
         Ok(unsafe { gin_device::Window::new(local, self.id, copies as _, least_bytes) })
+    }
+}
+
+/// Passes a `&Buffer<T>` or a `&Window<T>` for a kernel parameter of bytes, so that one kernel serves
+/// every type of element.
+#[derive(Clone, Copy, Debug)]
+pub struct Bytes<A>(pub A);
+
+fn bytes_of<T: Pod>(elements: gin_device::Buffer<T>) -> gin_device::Buffer<u8> {
+    // SAFETY: the same memory, whose bytes are all initialised.
+    unsafe {
+        gin_device::Buffer::from_raw_parts(
+            elements.as_ptr().cast(),
+            elements.len() * size_of::<T>(),
+        )
+    }
+}
+
+impl<T: Pod> Arg<gin_device::Buffer<u8>> for Bytes<&Buffer<T>> {
+    fn bind(self, binder: &mut Binder) -> Result<gin_device::Buffer<u8>> {
+        self.0.bind(binder).map(bytes_of)
+    }
+}
+
+impl<T: Pod> Arg<gin_device::Buffer<u8>> for Bytes<&Window<T>> {
+    fn bind(self, binder: &mut Binder) -> Result<gin_device::Buffer<u8>> {
+        Bytes(&self.0.buffer).bind(binder)
+    }
+}
+
+impl<T: Pod> Arg<gin_device::Window<u8>> for Bytes<&Window<T>> {
+    fn bind(self, binder: &mut Binder) -> Result<gin_device::Window<u8>> {
+        let window: gin_device::Window<T> = self.0.bind(binder)?;
+        window.cast().map_err(|fault| Error::new(ErrorKind::Internal, fault))
     }
 }
 

@@ -74,9 +74,8 @@ impl Lookout {
     /// The faults of running kernels that have not been told yet.
     pub fn scan(&self) -> Vec<Failure> {
         let mut fresh = Vec::new();
-        for (&slot, (kernel, sighting)) in
-            self.slots().iter_mut().filter(|(slot, _)| self.has_faulted(**slot))
-        {
+        let is_news = |slot| self.has_faulted(slot) && !self.record(slot).is_report();
+        for (&slot, (kernel, sighting)) in self.slots().iter_mut().filter(|it| is_news(*it.0)) {
             if *sighting == Sighting::Once {
                 fresh.extend(self.failure(kernel, &self.record(slot)));
             }
@@ -103,6 +102,7 @@ impl Lookout {
         let (fault, error) = (record.fault()?, describe(self.rank, kernel, record, None)?);
         let (kind, cause) = match fault.kind() {
             FaultKind::Aborted | FaultKind::Cancelled => return None, // Their cause is told by itself.
+            FaultKind::Reported => return None,
             FaultKind::Timeout => {
                 (FailureKind::TimedOut, Some(self.cause_of_timeout(fault.peer(), &error)))
             }

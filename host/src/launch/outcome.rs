@@ -14,12 +14,16 @@ const DRAIN_AFTER_FAULT: Duration = Duration::from_millis(500);
 /// Waits for the operations of the ended kernels in `slots`, and returns the first one's error.
 /// They belong to `launches` of the outstanding launches, which no longer count afterwards.
 pub fn collect(runtime: &Runtime, slots: &[(usize, &'static str)], launches: usize) -> Result<()> {
-    let mut first = Ok(None);
+    let (mut first, mut reported) = (Ok(None), None);
     for &(slot, kernel) in slots {
         // Taking a record makes its slot ready for the next launch, so every one is taken.
         let record = take_record(runtime, slot);
-        if let Ok(None) = first {
-            first = record.map(|record| Some((kernel, record?)));
+        match record {
+            Ok(Some(record)) if record.is_report() => {
+                reported = reported.or(Some((kernel, record)))
+            }
+            _ if matches!(first, Ok(None)) => first = record.map(|record| Some((kernel, record?))),
+            _ => {}
         }
     }
     // Before the drain, which would hide how far the rings had got.
@@ -37,7 +41,12 @@ pub fn collect(runtime: &Runtime, slots: &[(usize, &'static str)], launches: usi
     let fault = first?.and_then(|(kernel, record)| fault_in(runtime, kernel, &record, &drained));
     let error = match (fault, drained.and(mended), slots) {
         (Some(fault), ..) => fault.with_report(report),
-        (None, Ok(()), _) => return Ok(()),
+        // A report is this rank's own affair, and gives way to any failure.
+        (None, Ok(()), _) => {
+            let error =
+                reported.and_then(|(kernel, it)| describe(runtime.rank(), kernel, &it, None));
+            return error.map_or(Ok(()), Err);
+        }
         (None, Err(error), [(_, kernel)]) => error.during(format_args!("after kernel `{kernel}`")),
         (None, Err(error), _) => error,
     };
@@ -149,5 +158,7 @@ pub fn describe(
         location: (record.line != 0).then(|| (text(&record.file), record.line as u32)),
         report: None,
     };
-    Some(Error::of_kernel(fault, &text(&record.message), cause))
+    let fill = |text: String, &value: &u64| text.replacen("{}", &(value as i64).to_string(), 1);
+    let values = if record.is_report() { &record.fault[1..] } else { &[] };
+    Some(Error::of_kernel(fault, &values.iter().fold(text(&record.message), fill), cause))
 }

@@ -135,3 +135,13 @@ fn transfer(gin: Gin, block: Block, operation: &Operation) -> Result<(), Fault> 
         gin.get(block, peer, here, there)
     }
 }
+
+/// Resets the signals from `first` up to `end`. With none, it waits until all that this rank has sent
+/// has arrived.
+#[kernel]
+pub fn renew_signals(gin: Gin, first: usize, end: usize) -> Result<(), Fault> {
+    if first == end {
+        return gin.quiet_all(gin.thread());
+    }
+    (first..end).try_for_each(|index| gin.reset_signal(gin.thread(), Signal::new(index)))
+}

@@ -73,17 +73,17 @@ pub unsafe fn store_unit(to: *mut u8, from: *const u8, unit: usize) {
     }
 }
 
-/// Loads from global memory past the L1 cache, which may hold an old copy of a peer's data.
+/// Loads past the L1 cache, which may hold an old copy of a peer's data.
 ///
 /// # Safety
-/// `from` is readable global memory, aligned to `T`'s size of 1, 4, 8 or 16 bytes.
+/// `from` is readable, and aligned to `T`'s size of 1, 4, 8 or 16 bytes.
 #[inline(always)]
 pub unsafe fn load_fresh<T: Pod>(from: *const T) -> T {
     let (mut low, mut high) = (0u64, 0u64);
     macro_rules! load {
         ($text:literal, $($register:ident),+) => {
-            asm!(concat!("{{ .reg .u64 at; cvta.to.global.u64 at, {}; ld.global.cg", $text, ", [at]; }}"),
-                in(reg64) from, $(out(reg64) $register,)+ options(nostack))
+            asm!(concat!("ld.cg", $text, ", [{}];"),
+                $(out(reg64) $register,)+ in(reg64) from, options(nostack))
         };
     }
     // SAFETY: the caller's contract, and a `T` fits in the two words.

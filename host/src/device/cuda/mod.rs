@@ -53,6 +53,14 @@ impl Device for Cuda {
         self.card.pci_address.as_deref()
     }
 
+    fn multiprocessors(&self) -> Option<usize> {
+        Some(self.card.multiprocessors)
+    }
+
+    fn load(&self, kernels: &Kernels) -> Result<()> {
+        self.card.load(kernels)
+    }
+
     fn uses_host_cores(&self) -> bool {
         false
     }

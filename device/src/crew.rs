@@ -1,4 +1,4 @@
-//! The copy behind the direct path. It stores 16 bytes at a time however the two sides are aligned.
+//! The copy behind the direct path and a group's own copies. It stores 16 bytes at a time however the two sides are aligned.
 
 use crate::arch;
 use bytemuck::Pod;
@@ -57,7 +57,7 @@ impl Crew {
     /// Copies the caller's share. It is kept out of line, since a kernel may have many puts.
     ///
     /// # Safety
-    /// `len` bytes of window memory are readable at `from` and writable at `to`.
+    /// `len` bytes are readable at `from` and writable at `to`.
     #[inline(never)]
     pub unsafe fn copy(self, to: u64, from: u64, len: usize) {
         let (mut head, mut body) = (0, 0);

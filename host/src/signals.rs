@@ -1,0 +1,99 @@
+//! Signals that are set aside for one user, such as a collective.
+
+use crate::error::{Result, fail};
+use crate::launch::{Arg, Binder, Grid};
+use crate::memory::{Buffer, Storage};
+use crate::network::Step;
+use crate::runtime::Runtime;
+use crate::stream::Stream;
+use gin_device::Signal;
+use gin_host_kernel::renew_signals;
+use std::cmp::Reverse;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+
+/// Consecutive signals from [`Communicator::reserve_signals`](crate::Communicator::reserve_signals).
+/// A kernel takes the first as a `Signal`.
+///
+/// They are free again once every rank has dropped them, and no launch or graph has them.
+pub struct Signals {
+    indices: Range<usize>,
+    /// Launches keep it alive like any argument, which shows that the signals are in use.
+    token: Buffer<u8>,
+    communicator: u64,
+}
+
+impl Signals {
+    /// Their numbers, as hang reports give them.
+    pub fn indices(&self) -> Range<usize> {
+        self.indices.clone()
+    }
+}
+
+impl Arg<Signal> for &Signals {
+    fn bind(self, binder: &mut Binder) -> Result<Signal> {
+        if self.communicator != binder.communicator {
+            fail!(InvalidInput, "the signals belong to another communicator");
+        }
+        binder.kept.push(self.token.storage.clone());
+        Ok(Signal::new(self.indices.start))
+    }
+}
+
+impl std::fmt::Debug for Signals {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Signals({:?})", self.indices)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Reservations(Vec<(Range<usize>, Weak<Storage>)>);
+
+impl Reservations {
+    /// Collective.
+    #[track_caller]
+    pub fn reserve(&mut self, runtime: &Arc<Runtime>, count: usize) -> Result<Signals> {
+        let (control, all) =
+            (runtime.network.control(), runtime.shared.wiring.layout.signals as usize);
+        self.0.retain(|(_, token)| token.strong_count() != 0);
+        let held: Vec<_> = self.0.iter().map(|(indices, _)| indices.clone()).collect();
+        // An update from the signals' last user may still be on its way.
+        let renew = |indices: Range<usize>| {
+            let stream = Stream::new(runtime.clone(), runtime.device.open_queue()?);
+            stream.start::<renew_signals>(Grid::new(1, 1), (indices.start, indices.end))?.wait()
+        };
+        let quiet = renew(0..0).and_then(|()| Buffer::from_values(&runtime.device, &[]));
+        let (token, wishes) = control.share(Step::Signals, quiet, |_| (count, held))?;
+        let (counts, held): (Vec<_>, Vec<_>) = wishes.into_iter().unzip();
+        // Teams that need different numbers all get the greatest.
+        let count = counts.into_iter().max().unwrap_or(0);
+        let Some(indices) = highest_gap(held.concat(), all, count) else {
+            fail!(
+                InvalidInput,
+                "{count} consecutive signals were asked for, but so many of the {all} are not free; raise GIN_SIGNALS"
+            );
+        };
+        control.confirm(Step::Signals, renew(indices.clone()))?;
+        self.0.push((indices.clone(), Arc::downgrade(&token.storage)));
+        Ok(Signals { indices, token, communicator: runtime.serial })
+    }
+}
+
+fn highest_gap(mut held: Vec<Range<usize>>, mut end: usize, count: usize) -> Option<Range<usize>> {
+    held.sort_unstable_by_key(|indices| Reverse(indices.end));
+    for indices in held {
+        if indices.end > end.checked_sub(count)? {
+            end = end.min(indices.start);
+        }
+    }
+    Some(end.checked_sub(count)?..end)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_highest_gap_that_is_wide_enough_is_taken() {
+        let gap = |count| super::highest_gap(vec![4..6, 8..10, 4..6, 3..4], 10, count);
+        assert_eq!([gap(2), gap(3), gap(4)], [Some(6..8), Some(0..3), None]);
+    }
+}

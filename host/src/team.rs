@@ -1,0 +1,100 @@
+//! Sets of ranks, as the host knows them.
+
+use crate::error::{Result, fail};
+use crate::launch::{Arg, Binder};
+use crate::memory::Buffer;
+use crate::runtime::Runtime;
+use std::sync::Arc;
+
+/// Some of a communicator's ranks, this one among them, numbered from zero in the order of their
+/// world ranks. Making one involves no other rank. A kernel takes it as a `Team`.
+#[derive(Clone)]
+pub struct Team {
+    ranks: Arc<[usize]>,
+    rank: usize,
+    on_device: Arc<Buffer<u32>>,
+    communicator: u64,
+}
+
+impl Team {
+    #[track_caller]
+    pub(crate) fn new(runtime: &Runtime, mut ranks: Vec<usize>) -> Result<Self> {
+        let (own, world) = (runtime.rank(), runtime.world_size());
+        ranks.sort_unstable();
+        if let Some(rank) = ranks.last().filter(|&&rank| rank >= world) {
+            fail!(InvalidInput, "a team names rank {rank}, but there are {world} ranks");
+        } else if let Some(pair) = ranks.windows(2).find(|pair| pair[0] == pair[1]) {
+            fail!(InvalidInput, "a team names rank {} twice", pair[0]);
+        }
+        let Ok(rank) = ranks.binary_search(&own) else {
+            fail!(InvalidInput, "rank {own} is not in its own team, {ranks:?}");
+        };
+        let on_device = Buffer::from_values(&runtime.device, &Self::narrow(&ranks))?.into();
+        Ok(Self { ranks: ranks.into(), rank, on_device, communicator: runtime.serial })
+    }
+
+    fn narrow(ranks: &[usize]) -> Vec<u32> {
+        ranks.iter().map(|&rank| rank as u32).collect()
+    }
+
+    /// The number of members.
+    pub fn size(&self) -> usize {
+        self.ranks.len()
+    }
+
+    /// This rank's number in the team.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The members' world ranks, in order.
+    pub fn world_ranks(&self) -> &[usize] {
+        &self.ranks
+    }
+
+    /// This rank's row when the members are laid out in rows of `width`. The last may be shorter.
+    #[track_caller]
+    pub fn row(&self, width: usize) -> Result<Self> {
+        self.split(width, |member| member / width)
+    }
+
+    /// This rank's column when the members are laid out in rows of `width`.
+    #[track_caller]
+    pub fn column(&self, width: usize) -> Result<Self> {
+        self.split(width, |member| member % width)
+    }
+
+    #[track_caller]
+    fn split(&self, width: usize, colour: impl Fn(usize) -> usize) -> Result<Self> {
+        if width == 0 {
+            fail!(InvalidInput, "a team cannot be laid out in rows of no members");
+        }
+        let members = (0..self.size()).filter(|&member| colour(member) == colour(self.rank));
+        let ranks: Vec<_> = members.map(|member| self.ranks[member]).collect();
+        Ok(Self {
+            rank: ranks.partition_point(|&rank| rank < self.ranks[self.rank]),
+            on_device: Buffer::from_values(&self.on_device.storage.device, &Self::narrow(&ranks))?
+                .into(),
+            ranks: ranks.into(),
+            communicator: self.communicator,
+        })
+    }
+}
+
+impl Arg<gin_device::Team> for &Team {
+    fn bind(self, binder: &mut Binder) -> Result<gin_device::Team> {
+        if self.communicator != binder.communicator {
+            fail!(InvalidInput, "the team belongs to another communicator");
+        }
+        let ranks: gin_device::Buffer<u32> = (&*self.on_device).bind(binder)?;
+        let (size, rank) = (self.size() as u32, self.rank as u32);
+        // SAFETY: the list was checked when it was made, nothing else has it, and the launch keeps it.
+        Ok(unsafe { gin_device::Team::from_raw_parts(ranks.as_ptr(), size, rank) })
+    }
+}
+
+impl std::fmt::Debug for Team {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Team({})", crate::name_ranks(&self.ranks))
+    }
+}

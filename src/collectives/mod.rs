@@ -1,0 +1,17 @@
+//! Collectives, written as kernels on the public device API.
+//!
+//! Each has a *plan*, which all ranks of a communicator make together, each for its own [`Team`](crate::Team).
+//! A plan's calls only queue work on a [`Stream`](crate::Stream), so they can be captured in a graph, and they
+//! need no barrier between them.
+
+mod plan;
+
+use crate::{Kernels, include_kernels};
+
+static MOE_KERNELS: Kernels = include_kernels!("gin-moe-kernels");
+static REGION_KERNELS: Kernels = include_kernels!("gin-region-kernels");
+static STANDARD_KERNELS: Kernels = include_kernels!("gin-standard-kernels");
+
+/// The collectives' PTX.
+#[doc(hidden)]
+pub static KERNELS: [&Kernels; 3] = [&MOE_KERNELS, &REGION_KERNELS, &STANDARD_KERNELS];

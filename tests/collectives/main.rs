@@ -1,0 +1,7 @@
+//! The collectives, against sequential references.
+//!
+//! `GIN_BACKEND` and `GIN_TRANSPORT` choose what they run on. The tests named `small_*` are quick
+//! enough for Soft-RoCE.
+
+mod foundation;
+mod support;
