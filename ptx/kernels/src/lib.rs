@@ -8,4 +8,5 @@ pub mod exchange;
 pub mod latency;
 pub mod probe;
 pub mod stamp;
+pub mod stopwatch;
 pub mod stream;

@@ -7,7 +7,7 @@ mod say;
 mod sizes;
 mod status;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use gin_rt::ErrorKind;
 use std::process::ExitCode;
 
@@ -21,7 +21,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Measure latency, bandwidth or message rate between two ranks
+    /// Measure transfers between two ranks, or collectives among all
     Bench(bench::Options),
     /// Check this machine, and inside a job each pair of ranks
     Doctor(doctor::Options),
@@ -32,11 +32,16 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
+    let given = Cli::command().get_matches();
+    let cli = Cli::from_arg_matches(&given).unwrap_or_else(|error| error.exit());
+    let outcome = match cli.command {
         Command::Bench(options) => {
             // SAFETY: no other thread has been started.
             unsafe { gin_rt::launcher::reserve_cuda_queues() };
-            gin_host::init_logging(Some("warn")).and_then(|()| bench::run(&options)).map(|()| 0)
+            let given = given.subcommand_matches("bench").unwrap_or(&given);
+            gin_host::init_logging(Some("warn"))
+                .and_then(|()| bench::run(&options, given))
+                .map(|()| 0)
         }
         Command::Doctor(options) => {
             // SAFETY: no other thread has been started.

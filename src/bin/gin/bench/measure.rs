@@ -48,7 +48,7 @@ pub fn measure(comm: &Communicator, plan: &Plan, workload: &Workload) -> Result<
     Ok(Measured { wrong, ..all.into_iter().find(|rank| rank.0).unwrap_or_default().1 })
 }
 
-fn summarise(nanoseconds: &mut [u64]) -> Measured {
+pub fn summarise(nanoseconds: &mut [u64]) -> Measured {
     if nanoseconds.is_empty() {
         return Measured::default();
     }

@@ -1,16 +1,20 @@
 //! `gin bench`: its options, and the loop over sizes.
 
+mod choice;
+mod collective;
 mod measure;
 mod report;
 mod simulated;
 mod workload;
 
 use crate::sizes::{Sizes, parse_count, parse_pair, parse_sizes};
-use clap::{Args, ValueEnum};
+use choice::Choice;
+use clap::{ArgMatches, Args, ValueEnum};
 use gin_rt::launcher::Ranks;
 use gin_rt::{Backend, Communicator, Config, Error, ErrorKind, Memory, Result, Setup, Transport};
 use report::Report;
 use simulated::{SimOptions, Simulated};
+use std::io::{self, Write};
 use std::time::Duration;
 use workload::Workload;
 
@@ -47,8 +51,8 @@ Examples:
   gin run -n 4 -- gin bench barrier")]
 pub struct Options {
     /// What to measure
-    #[arg(ignore_case = true)]
-    bench: Bench,
+    #[arg(ignore_case = true, value_parser = Choice::parser())]
+    bench: Choice,
     /// How many ranks to start [default: 2]
     #[arg(long, value_name = "N")]
     ranks: Option<usize>,
@@ -83,6 +87,8 @@ pub struct Options {
     #[arg(long, value_name = "N")]
     ranks_per_node: Option<usize>,
     #[command(flatten)]
+    collective: collective::Flags,
+    #[command(flatten)]
     sim: SimOptions,
 }
 
@@ -102,17 +108,31 @@ fn usage(message: String) -> Error {
     Error::new(ErrorKind::InvalidInput, message)
 }
 
+impl Options {
+    /// The timed rounds, and those before them.
+    fn rounds(&self, default: usize, is_simulated: bool) -> Result<(usize, usize)> {
+        // Simulated rounds are slow, and much alike.
+        match self.iters.unwrap_or(if is_simulated { 5 } else { default }) {
+            0 => Err(usage("--iters must be at least 1".into())),
+            iters => Ok((iters, self.warmup.unwrap_or(iters.div_ceil(10)))),
+        }
+    }
+}
+
 impl Plan {
-    fn new(options: &Options, ranks: usize, simulated: Option<Simulated>) -> Result<Self> {
-        let (sizes, iters): (&[usize], _) = match options.bench {
+    fn new(
+        bench: Bench,
+        options: &Options,
+        ranks: usize,
+        simulated: Option<Simulated>,
+    ) -> Result<Self> {
+        let (sizes, iters): (&[usize], _) = match bench {
             Bench::PutLatency | Bench::GetLatency => (&[8, 512, 4 << 10, 64 << 10], 1000),
             Bench::Bandwidth => (&[4 << 10, 64 << 10, 1 << 20], 20),
             Bench::Rate => (&[8], 20),
             Bench::Barrier => (&[0, 8], 1000),
         };
-        // Simulated rounds are slow, and much alike.
-        let iters = if simulated.is_some() { 5 } else { iters };
-        let (iters, [a, b]) = (options.iters.unwrap_or(iters), options.pair);
+        let ((iters, warmup), [a, b]) = (options.rounds(iters, simulated.is_some())?, options.pair);
         if ranks < 2 {
             return Err(usage(format!("a benchmark needs at least 2 ranks, not {ranks}")));
         } else if a.max(b) >= ranks {
@@ -120,21 +140,44 @@ impl Plan {
                 "--pair is {a},{b}, but {ranks} ranks count from 0 to {}",
                 ranks - 1
             )));
-        } else if iters == 0 {
-            return Err(usage("--iters must be at least 1".into()));
         }
         Ok(Self {
-            bench: options.bench,
+            bench,
             memory: match options.memory {
                 MemoryChoice::Device => Memory::Device,
                 MemoryChoice::Host => Memory::Host,
             },
             sizes: options.sizes.clone().map_or(sizes.to_vec(), |sizes| sizes.0),
             iters,
-            warmup: options.warmup.unwrap_or(iters.div_ceil(10)),
+            warmup,
             pair: options.pair,
             simulated,
         })
+    }
+}
+
+/// The plan of either kind of benchmark.
+#[derive(Debug)]
+enum Run {
+    Transfer(Plan),
+    Collective(collective::Plan),
+}
+
+impl Run {
+    fn new(options: &Options, ranks: usize, simulated: Option<Simulated>) -> Result<Self> {
+        let benchmark = match options.bench {
+            Choice::Transfer(bench) => {
+                return Plan::new(bench, options, ranks, simulated).map(Self::Transfer);
+            }
+            Choice::Collective(benchmark) => benchmark,
+        };
+        let (flags, is_simulated) = (&options.collective, simulated.is_some());
+        let sizes = options.sizes.as_ref().map(|sizes| &sizes.0[..]);
+        let suite =
+            (benchmark.prepare)(&collective::Request { flags, sizes, ranks, is_simulated })?;
+        let (name, (iters, warmup)) =
+            (benchmark.names[0], options.rounds(benchmark.iters, is_simulated)?);
+        Ok(Self::Collective(collective::Plan { name, suite, iters, warmup, simulated }))
     }
 
     /// Ranks that were started by hand can have been given different flags.
@@ -149,9 +192,29 @@ impl Plan {
             ),
         ))
     }
+
+    /// Returns the number of wrong bytes or elements on all ranks.
+    fn run_rank(&self, comm: &Communicator, json: bool) -> Result<u64> {
+        let wrong = match self {
+            Self::Transfer(plan) => run_transfers(comm, plan, json)?,
+            Self::Collective(plan) => collective::run_rank(comm, plan, json)?,
+        };
+        comm.host_barrier()?;
+        Ok(wrong)
+    }
+
+    fn judge(&self, wrong: u64) -> Result<()> {
+        let unit = if matches!(self, Self::Transfer(_)) { "bytes" } else { "elements" };
+        match wrong {
+            0 => Ok(()),
+            _ => Err(Error::new(ErrorKind::Transfer, format_args!("{wrong} {unit} arrived wrong"))),
+        }
+    }
 }
 
-pub fn run(options: &Options) -> Result<()> {
+/// `given` is what `options` were parsed from.
+pub fn run(options: &Options, given: &ArgMatches) -> Result<()> {
+    options.bench.check_flags(given)?;
     let mut config =
         Config::default().proxy_spin(true).with_env()?.kernels(gin_rt::SHIPPED_KERNELS);
     if let Some(backend) = options.backend {
@@ -167,13 +230,17 @@ pub fn run(options: &Options) -> Result<()> {
         return Err(usage("--seed and the link model's flags need --backend sim".into()));
     }
     let count = Ranks::count(options.ranks)?;
-    let plan = Plan::new(options, count, None)?;
+    let run = Run::new(options, count, None)?;
     let mut ranks = Ranks::start(count, options.processes)?;
     let wrong = ranks.run(
         |job| Setup::new(job, &config),
-        |setup| run_rank(&setup.connect()?, &plan, options.json),
+        |setup| {
+            let comm = setup.connect()?;
+            run.agree(&comm)?;
+            run.run_rank(&comm, options.json)
+        },
     )?[0];
-    judge(wrong)?;
+    run.judge(wrong)?;
     ranks.finish(Duration::from_secs(30))
 }
 
@@ -185,22 +252,12 @@ fn simulate(options: &Options, config: Config) -> Result<()> {
     }
     let count = options.ranks.unwrap_or(2);
     let (simulation, simulated) = options.sim.simulation(count, config);
-    let plan = Plan::new(options, count, Some(simulated))?;
-    judge(simulation.run_once(|comm| run_rank(comm, &plan, options.json))?[0])
-}
-
-fn judge(wrong: u64) -> Result<()> {
-    match wrong {
-        0 => Ok(()),
-        _ => Err(Error::new(ErrorKind::Transfer, format_args!("{wrong} bytes arrived wrong"))),
-    }
+    let run = Run::new(options, count, Some(simulated))?;
+    run.judge(simulation.run_once(|comm| run.run_rank(comm, options.json))?[0])
 }
 
 /// Returns the number of wrong bytes on all ranks.
-fn run_rank(comm: &Communicator, plan: &Plan, json: bool) -> Result<u64> {
-    if plan.simulated.is_none() {
-        plan.agree(comm)?;
-    }
+fn run_transfers(comm: &Communicator, plan: &Plan, json: bool) -> Result<u64> {
     let (mut report, mut wrong) = (None, 0);
     for &bytes in &plan.sizes {
         let workload = Workload::new(comm, plan, bytes)?;
@@ -212,8 +269,17 @@ fn run_rank(comm: &Communicator, plan: &Plan, json: bool) -> Result<u64> {
         report.row(bytes, workload.operations(), &measured)?;
         wrong += measured.wrong;
     }
-    comm.host_barrier()?;
     Ok(wrong)
+}
+
+/// Prints a line on rank 0. A reader that has had enough, such as `head`, is no failure.
+fn print(comm: &Communicator, text: &str) -> Result<()> {
+    match (comm.rank() == 0).then(|| writeln!(io::stdout(), "{text}")) {
+        Some(Err(why)) if why.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::new(ErrorKind::Setup, format_args!("writing the results: {why}")))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// The `value` of each rank that has one, in rank order.

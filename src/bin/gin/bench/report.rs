@@ -2,12 +2,11 @@
 
 use super::measure::Measured;
 use super::simulated::Simulated;
-use super::{Bench, Plan, gather};
+use super::{Bench, Plan, gather, print};
 use crate::sizes::format_size;
 use clap::ValueEnum;
 use gin_rt::{Communicator, Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
-use std::io::{self, Write};
 
 /// What one rank of the pair ran on.
 #[derive(Clone, Serialize, Deserialize)]
@@ -97,7 +96,7 @@ impl<'a> Report<'a> {
             .unwrap_or_default();
         let report = Self { comm, plan, name, sides: plan.pair.map(side), json };
         if !json {
-            report.print(&report.heading())?;
+            print(comm, &report.heading())?;
         }
         Ok(report)
     }
@@ -144,7 +143,12 @@ impl<'a> Report<'a> {
         let gb_per_s = mops * bytes as f64 / 1e3;
         if !self.json {
             let size = format_size(bytes);
-            return self.print(&format!("{size:>8} {iters:>9} {operations:>9} {p50_us:>11.2} {p99_us:>11.2} {gb_per_s:>9.3} {mops:>9.3} {wrong:>6}"));
+            return print(
+                self.comm,
+                &format!(
+                    "{size:>8} {iters:>9} {operations:>9} {p50_us:>11.2} {p99_us:>11.2} {gb_per_s:>9.3} {mops:>9.3} {wrong:>6}"
+                ),
+            );
         }
         let row = Row {
             bench: &self.name,
@@ -165,18 +169,9 @@ impl<'a> Report<'a> {
             sides: &self.sides,
             simulated: self.plan.simulated.as_ref(),
         };
-        self.print(
+        print(
+            self.comm,
             &serde_json::to_string(&row).map_err(|why| Error::new(ErrorKind::Internal, why))?,
         )
-    }
-
-    /// A reader that has had enough, such as `head`, is no failure.
-    fn print(&self, text: &str) -> Result<()> {
-        match (self.comm.rank() == 0).then(|| writeln!(io::stdout(), "{text}")) {
-            Some(Err(why)) if why.kind() != io::ErrorKind::BrokenPipe => {
-                Err(Error::new(ErrorKind::Setup, format_args!("writing the results: {why}")))
-            }
-            _ => Ok(()),
-        }
     }
 }
