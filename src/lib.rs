@@ -53,11 +53,11 @@ pub mod launcher;
 pub use gin_device as device;
 pub use gin_host::sim::{self, simulate};
 pub use gin_host::{
-    Arg, Args, Backend, Buffer, Bytes, Communicator, CompletionError, Config, Dims, Error,
-    ErrorKind, ErrorReader, ErrorRecord, ForeignKernel, Graph, Grid, HangReport, Job, KernelFault,
-    Kernels, Launch, LinkLayer, Memory, Monitor, Params, Placement, ProxyCpus, RequestKind, Result,
-    RingState, Route, Setup, SignalState, Signals, Status, Stream, Team, Transport, Window,
-    include_kernels, run_local,
+    AnyWindow, Arg, Args, Backend, Buffer, Bytes, Communicator, CompletionError, Config, Dims,
+    Error, ErrorKind, ErrorReader, ErrorRecord, ForeignKernel, Graph, Grid, HangReport, Job,
+    KernelFault, Kernels, Launch, LinkLayer, Memory, Monitor, Params, Placement, ProxyCpus,
+    RequestKind, Result, RingState, Route, Setup, SignalState, Signals, Status, Stream, Team,
+    Transport, Window, include_kernels, run_local,
 };
 
 #[cfg(doctest)]

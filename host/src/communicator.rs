@@ -324,6 +324,11 @@ impl Communicator {
         })
     }
 
+    /// The deadline of each wait, which `GIN_TIMEOUT` sets.
+    pub fn timeout(&self) -> std::time::Duration {
+        self.runtime.timeout
+    }
+
     /// This rank's share of its GPU's multiprocessors, or nothing if kernels run on the CPU.
     pub fn multiprocessors(&self) -> Option<usize> {
         let Runtime { device, sharers, copies_on_device, .. } = &*self.runtime;

@@ -48,7 +48,7 @@ pub use gin_proxy::{
 };
 pub use job::Job;
 pub use kernels::{ForeignKernel, Kernels, Params};
-pub use launch::{Arg, Args, Bytes, Dims, Grid, Launch};
+pub use launch::{AnyWindow, Arg, Args, Bytes, Dims, Grid, Launch};
 pub use local::run_local;
 #[doc(hidden)]
 pub use local::run_setups;

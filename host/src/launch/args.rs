@@ -112,6 +112,37 @@ impl<T: Pod> Arg<gin_device::Window<u8>> for Bytes<&Window<T>> {
     }
 }
 
+/// A [`Window`] of any element type, for lists that mix them. A `&dyn AnyWindow` is passed for a
+/// `Window<u8>` parameter.
+pub trait AnyWindow {
+    /// The bytes of one element.
+    fn element_size(&self) -> usize;
+    /// The bytes of each rank's copy, in rank order.
+    fn byte_lens(&self) -> &[u64];
+    #[doc(hidden)]
+    fn bind_bytes(&self, binder: &mut Binder) -> Result<gin_device::Window<u8>>;
+}
+
+impl<T: Pod> AnyWindow for Window<T> {
+    fn element_size(&self) -> usize {
+        size_of::<T>()
+    }
+
+    fn byte_lens(&self) -> &[u64] {
+        self.storage.copies.as_ref().map_or(&[], |copies| &copies.lens)
+    }
+
+    fn bind_bytes(&self, binder: &mut Binder) -> Result<gin_device::Window<u8>> {
+        Bytes(self).bind(binder)
+    }
+}
+
+impl Arg<gin_device::Window<u8>> for &dyn AnyWindow {
+    fn bind(self, binder: &mut Binder) -> Result<gin_device::Window<u8>> {
+        self.bind_bytes(binder)
+    }
+}
+
 /// A tuple of [`Arg`]s that suits a kernel's parameters `P`.
 #[diagnostic::on_unimplemented(
     message = "the arguments `{Self}` do not suit the kernel's parameters `{P}`",

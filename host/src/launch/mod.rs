@@ -9,7 +9,7 @@ mod outcome;
 mod seat;
 
 pub(crate) use args::Binder;
-pub use args::{Arg, Args, Bytes};
+pub use args::{AnyWindow, Arg, Args, Bytes};
 pub(crate) use call::{Call, Submitted};
 pub use grid::{Dims, Grid};
 pub(crate) use hang::signal_state;
