@@ -40,6 +40,8 @@ pub unsafe trait Kernel: 'static {
     #[doc(hidden)]
     const ENTRY: &'static str;
     #[doc(hidden)]
+    const MAX_THREADS: usize;
+    #[doc(hidden)]
     fn call(gin: Gin, params: Self::Params) -> Result<(), Fault>;
 }
 

@@ -54,7 +54,7 @@ pub use arch::Scope;
 pub use bytemuck::{Pod, Zeroable};
 pub use comm::{Counter, Issuer, Packet, PendingFlush, Signal, SignalUpdate, Strided};
 pub use entry::{Kernel, Param, enter};
-pub use fault::{Fault, FaultKind};
+pub use fault::{Fatal, Fault, FaultKind};
 pub use float::{Bf16, F8E4M3, F8E5M2, F16};
 pub use gin::Gin;
 pub use gin_macros::kernel;
@@ -65,8 +65,9 @@ pub use team::Team;
 /// Everything that a typical kernel needs.
 pub mod prelude {
     pub use crate::{
-        Bf16, Block, Buffer, Counter, F8E4M3, F8E5M2, F16, Fault, FaultKind, Gin, Group, Packet,
-        Remote, Scope, Signal, Strided, Team, Thread, Warp, Window, debug_print, kernel, math,
+        Bf16, Block, Buffer, Counter, F8E4M3, F8E5M2, F16, Fatal, Fault, FaultKind, Gin, Group,
+        Packet, Remote, Scope, Signal, Strided, Team, Thread, Warp, Window, debug_print, kernel,
+        math,
     };
     pub use core::sync::atomic::Ordering;
     pub use core::time::Duration;

@@ -124,6 +124,17 @@ impl Communicator {
         self.runtime.network.failovers()
     }
 
+    /// The descriptors that this rank's proxies have read, and the bytes that they have moved to and from
+    /// all ranks. The simulator counts neither.
+    #[doc(hidden)]
+    pub fn proxied(&self) -> Option<[u64; 2]> {
+        let Runtime { network, shared, timeout, .. } = &*self.runtime;
+        let bytes = network.traffic(*timeout)?.iter().map(|peer| peer.bytes).sum();
+        let read =
+            (0..shared.board.shape().contexts).map(|context| shared.board.progress(context)[0]);
+        Some([read.fold(0, u64::wrapping_add), bytes])
+    }
+
     /// What this rank runs on.
     pub fn placement(&self) -> &Placement {
         &self.placement

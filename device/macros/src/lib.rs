@@ -4,24 +4,24 @@ use proc_macro::TokenStream;
 use quote::{ToTokens, format_ident, quote, quote_spanned};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use syn::ext::IdentExt;
+use syn::parse::Parser;
 use syn::spanned::Spanned;
-use syn::{Error, FnArg, ItemFn, ReturnType, Signature, Type};
+use syn::{Error, FnArg, ItemFn, LitInt, ReturnType, Signature, Type};
 
 /// The host implements launching for tuples up to this length.
 const MAX_PARAMS: usize = 16;
 
-/// Makes a function a kernel: `fn NAME(gin: Gin, ...) -> Result<(), Fault>`.
+/// Makes a function a kernel: `fn NAME(gin: Gin, ...) -> Result<(), Fault>`, or with `Fatal`.
 ///
 /// After the `Gin` it may take up to 16 windows, buffers and `Pod` values. The function stays an
 /// ordinary one that other kernels can call. Beside it appear a PTX entry and a type of the same
 /// name, which the host launches with `comm.launch::<NAME>(grid, arguments)`.
+///
+/// `#[kernel(max_threads = 512)]` keeps its registers few enough for blocks of that size, and refuses larger ones.
 #[proc_macro_attribute]
 pub fn kernel(arguments: TokenStream, item: TokenStream) -> TokenStream {
     let function = syn::parse_macro_input!(item as ItemFn);
-    let expansion = match arguments.into_iter().next() {
-        Some(token) => Err(Error::new(token.span().into(), "#[kernel] takes no arguments")),
-        None => expand(&function),
-    };
+    let expansion = max_threads(arguments).and_then(|most| expand(&function, most));
     let expansion = expansion.unwrap_or_else(Error::into_compile_error);
     let has_inline = function.attrs.iter().any(|attribute| attribute.path().is_ident("inline"));
     // Inlined into its entry, the function reads its parameters from constant memory.
@@ -30,14 +30,34 @@ pub fn kernel(arguments: TokenStream, item: TokenStream) -> TokenStream {
     quote!(#inline #[allow(clippy::too_many_arguments)] #function #expansion).into()
 }
 
-fn expand(function: &ItemFn) -> syn::Result<proc_macro2::TokenStream> {
+fn max_threads(arguments: TokenStream) -> syn::Result<Option<usize>> {
+    let mut most = None;
+    let parser = syn::meta::parser(|option| {
+        if !option.path.is_ident("max_threads") {
+            return Err(option.error("#[kernel] takes only `max_threads = NUMBER`"));
+        }
+        most = Some(option.value()?.parse::<LitInt>()?.base10_parse()?);
+        if matches!(most, Some(1..=1024)) {
+            Ok(())
+        } else {
+            Err(option.error("a block has 1 to 1024 threads"))
+        }
+    });
+    parser.parse(arguments).map(|()| most)
+}
+
+fn expand(function: &ItemFn, max_threads: Option<usize>) -> syn::Result<proc_macro2::TokenStream> {
     let types = parameter_types(&function.sig)?;
     let (name, visibility) = (&function.sig.ident, &function.vis);
     let values: Vec<_> = (0..types.len()).map(|index| format_ident!("__param{index}")).collect();
     let checks = types
         .iter()
         .map(|ty| quote_spanned!(ty.span()=> ::gin_device::entry::check_param::<#ty>();));
-    let (label, entry) = (name.unraw().to_string(), entry_name(function));
+    // gin-build reads the bound from the entry's name.
+    let bound = max_threads.map(|most| format!("_max{most}")).unwrap_or_default();
+    let (label, entry) = (name.unraw().to_string(), entry_name(function) + &bound);
+    let max_threads = max_threads.unwrap_or(1024);
+    let call = quote!(#name(__gin, #(#values),*).map_err(::core::convert::Into::into));
     let doc = format!("The launch handle of the kernel [`{label}()`].");
     Ok(quote! {
         #[doc = #doc]
@@ -52,12 +72,13 @@ fn expand(function: &ItemFn) -> syn::Result<proc_macro2::TokenStream> {
                 type Params = (#(#types,)*);
                 const NAME: &'static str = #label;
                 const ENTRY: &'static str = #entry;
+                const MAX_THREADS: usize = #max_threads;
 
                 fn call(
                     __gin: ::gin_device::Gin,
                     (#(#values,)*): Self::Params,
                 ) -> ::core::result::Result<(), ::gin_device::Fault> {
-                    #name(__gin, #(#values),*)
+                    #call
                 }
             }
 
@@ -65,7 +86,7 @@ fn expand(function: &ItemFn) -> syn::Result<proc_macro2::TokenStream> {
             #[allow(improper_ctypes_definitions)] // `Param` vouches for the layouts.
             #[unsafe(export_name = #entry)]
             extern "ptx-kernel" fn __entry(__gin: ::gin_device::Gin, #(#values: #types),*) {
-                ::gin_device::entry::enter(__gin, #[inline(always)] |__gin| #name(__gin, #(#values),*));
+                ::gin_device::entry::enter(__gin, #[inline(always)] |__gin| #call);
             }
         };
     })

@@ -1,7 +1,7 @@
 //! The part of a fault that only its report needs.
 //!
 //! On a GPU a `Fault` must be one word. LLVM threads no jumps for that target, so the payload of
-//! every `Result` in a loop stays in registers all the way round it, and five words a fault made
+//! a `Result` in a loop often stays in registers all the way round it, and five words a fault made
 //! small kernels spill. There each thread keeps the details of its latest fault in local memory.
 
 use core::panic::Location;

@@ -1,10 +1,13 @@
 //! Why a call in a kernel failed.
 
 mod details;
+mod fatal;
 mod message;
 
 #[cfg(target_arch = "nvptx64")]
 pub(crate) use details::Note;
+
+pub use fatal::Fatal;
 
 use core::num::NonZeroU64;
 use core::panic::Location;

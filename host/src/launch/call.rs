@@ -16,6 +16,7 @@ type Body<P> = fn(Gin, P) -> Result<(), Fault>;
 pub(crate) struct Call<P> {
     entry: Entry,
     body: Option<Body<P>>,
+    max_threads: usize,
     pub binder: Binder,
 }
 
@@ -42,13 +43,18 @@ impl<P: Copy> Parameters<P> {
 impl<P: Copy + 'static> Call<P> {
     pub fn new<K: Kernel<Params = P>>(runtime: &Runtime) -> Self {
         let entry = Entry { name: K::NAME, symbol: K::ENTRY, foreign: None };
-        Self { entry, body: Some(K::call), binder: Binder::new(runtime) }
+        Self {
+            entry,
+            body: Some(K::call),
+            max_threads: K::MAX_THREADS,
+            binder: Binder::new(runtime),
+        }
     }
 
     pub fn foreign(runtime: &Runtime, kernel: &ForeignKernel<P>) -> Self {
         let entry =
             Entry { name: kernel.entry, symbol: kernel.entry, foreign: Some(kernel.module) };
-        Self { entry, body: None, binder: Binder::new(runtime) }
+        Self { entry, body: None, max_threads: usize::MAX, binder: Binder::new(runtime) }
     }
 
     /// Starts the kernel, or leaves it to the graph that `queue` is capturing.
@@ -73,8 +79,15 @@ impl<P: Copy + 'static> Call<P> {
         grid: Grid,
         args: A,
     ) -> Result<Submitted> {
-        let Self { entry, body, mut binder } = self;
+        let Self { entry, body, max_threads, mut binder } = self;
         let (shape, params) = (grid.check()?, args.bind_all(&mut binder)?);
+        if shape.block_size() > max_threads {
+            fail!(
+                LaunchRefused,
+                "a block of {} threads is larger than its `max_threads` of {max_threads}",
+                shape.block_size()
+            );
+        }
         check_residency(runtime, entry, shape, binder.has_gpu_window && runtime.copies_on_device)?;
 
         let captured = queue.is_capturing()?;

@@ -197,6 +197,7 @@ impl<T: Transport> Issuer<'_, T> {
             lands_on_gpu: lands_on_gpu.into(),
         };
         lane.tail = lane.tail.wrapping_add(1);
+        lane.bytes += u64::from(bytes);
         self.transport.note_ticket(ticket);
         self.transport.push(lane.id, self.requests.insert(lane.index as usize, request), work);
     }

@@ -17,6 +17,8 @@ pub struct Lane {
     pub head: u32,
     /// The sequence number of the next request.
     pub tail: u32,
+    /// Those of all its requests so far.
+    pub bytes: u64,
     /// Whether the channel lists this lane as having incomplete work.
     pub listed: bool,
     pub signals_on_gpu: bool,
@@ -46,6 +48,7 @@ impl Lane {
             index: id.index(world) as u32,
             head: 0,
             tail: 0,
+            bytes: 0,
             listed: false,
             signals_on_gpu: false,
             signal_awaits_read: false,

@@ -1,4 +1,4 @@
-//! Counts of requests, read off the lanes so that the data path keeps none.
+//! Counts of requests, read off the lanes.
 
 use super::dispatch::Dispatcher;
 use crate::transport::Transport;
@@ -8,6 +8,7 @@ use crate::transport::Transport;
 pub struct Traffic {
     /// Each lane's share wraps at 2^32.
     pub posted: u64,
+    pub bytes: u64,
     pub outstanding: u64,
     /// Operations that wait for room.
     pub backlog: u64,
@@ -16,6 +17,7 @@ pub struct Traffic {
 impl Traffic {
     pub fn add(&mut self, other: Self) {
         self.posted += other.posted;
+        self.bytes += other.bytes;
         self.outstanding += other.outstanding;
         self.backlog += other.backlog;
     }
@@ -30,6 +32,7 @@ impl<T: Transport> Dispatcher<T> {
             if let Some(peer) = peers.get_mut(lane.id.peer as usize) {
                 peer.add(Traffic {
                     posted: lane.tail.into(),
+                    bytes: lane.bytes,
                     outstanding: lane.outstanding().into(),
                     backlog: lane.backlog.len() as u64,
                 });

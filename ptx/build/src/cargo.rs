@@ -8,11 +8,16 @@ use std::{env, fs};
 
 const TARGET: &str = "nvptx64-nvidia-cuda";
 
-const FLAGS: [&str; 4] = [
+const FLAGS: [&str; 6] = [
     // Unrolling polling loops costs registers, and ptxas unrolls where it pays.
     "-Cllvm-args=-unroll-runtime=false",
-    // Jump threading can duplicate a barrier into two branches.
-    "-Zmir-enable-passes=-JumpThreading",
+    // LLVM threads no jumps for a GPU, so each `?` would merge with its error path, and keep its value
+    // in registers all the way round a loop. This pass may give diverged lanes their own copies of a
+    // barrier or a shuffle, which the non-aligned forms in `gin-device` allow.
+    "-Zmir-enable-passes=+JumpThreading",
+    // The pass sees only what has been inlined before it.
+    "-Zinline-mir-hint-threshold=2000",
+    "-Zinline-mir-forwarder-threshold=2000",
     "-Zcrate-attr=feature(abi_ptx)",
     "--cfg=gin_panic_handler",
 ];

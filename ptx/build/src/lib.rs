@@ -12,6 +12,7 @@
 //! component but no CUDA toolkit. Unstable flags are enabled for the inner build alone, through
 //! `RUSTC_BOOTSTRAP`. Set `GIN_PTX_TARGET_DIR` to share that build between profiles and packages.
 
+mod bounds;
 mod cargo;
 
 use std::path::{Path, PathBuf};
@@ -69,7 +70,8 @@ fn try_compile(directory: &Path) -> Result<()> {
         };
         require_self_contained(&package, &ptx)?;
         let path = out.join(format!("{package}.{}.ptx", variant.gpu));
-        fs::write(&path, ptx).map_err(|why| format!("writing {}: {why}", path.display()))
+        fs::write(&path, bounds::declare(&ptx))
+            .map_err(|why| format!("writing {}: {why}", path.display()))
     };
     thread::scope(|scope| {
         let builds = VARIANTS.each_ref().map(|variant| scope.spawn(move || build(variant)));
