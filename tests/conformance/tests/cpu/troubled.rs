@@ -83,23 +83,25 @@ impl Queue for TroubledQueue {
     }
 
     fn is_capturing(&self) -> Result<bool> {
-        Ok(false)
+        self.0.is_capturing()
     }
 
     fn begin_capture(&self) -> Result<()> {
-        unimplemented!()
+        self.0.begin_capture()
     }
 
-    unsafe fn capture(&self, _: Request, _: Keepsake) -> Result<()> {
-        unimplemented!()
+    unsafe fn capture(&self, request: Request, keepsake: Keepsake) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { self.0.capture(request, keepsake) }
     }
 
     fn end_capture(&self) -> Result<Recording> {
-        unimplemented!()
+        self.0.end_capture()
     }
 
-    unsafe fn replay(&self, _: &Recording) -> Result<Arc<dyn Running>> {
-        unimplemented!()
+    unsafe fn replay(&self, recording: &Recording) -> Result<Arc<dyn Running>> {
+        // SAFETY: the caller's contract.
+        unsafe { self.0.replay(recording) }
     }
 }
 
