@@ -5,6 +5,8 @@ use crate::fault::Fault;
 use core::panic::Location;
 use core::sync::atomic::Ordering;
 
+pub use crate::patience::reached;
+
 /// A place in a kernel's source.
 pub type Line = &'static Location<'static>;
 

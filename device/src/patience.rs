@@ -118,6 +118,6 @@ impl<'a> Patience<'a> {
 
 /// Whether a counter that may wrap has reached `target`.
 #[inline(always)]
-pub(crate) fn reached(value: u64, target: u64) -> bool {
+pub fn reached(value: u64, target: u64) -> bool {
     value.wrapping_sub(target) as i64 >= 0
 }

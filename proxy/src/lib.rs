@@ -28,7 +28,7 @@ mod words;
 
 pub use allgather::{Allgather, AllgatherError, Pace, is_clear_to_send, mailbox_bytes};
 pub use board::{Board, BoardShape};
-pub use completion::{CompletionError, LinkLayer, RequestKind, Route, Status};
+pub use completion::{CompletionError, LinkLayer, RETRIES_EXCEEDED, RequestKind, Route, Status};
 pub use engine::{Dispatcher, Drain, Engine, Loss, Receipt, Settings, Traffic};
 pub use error::{SetupError, TransferError};
 pub use error_store::{CommunicatorId, ErrorReader, ErrorRecord, Outcome, store_error};

@@ -14,7 +14,7 @@ use crate::device::cpu::{coords, note_panic_places, raise_divergence, raise_pani
 use crate::error::Result;
 use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult};
-use gin_device::arch::{Position, with_scheduler};
+use gin_device::arch::{Position, WARP, with_scheduler};
 use gin_device::observe::with_observer;
 use gin_proxy::{SetupError, Timeline};
 use std::any::Any;
@@ -261,8 +261,9 @@ impl Driver<'_> {
             let call = |index: usize| {
                 threads[index].joins.map(|level| (level, threads[index].calls[level]))
             };
+            let warp_of = |thread: usize| thread / WARP as usize;
             let mut warp = (0..threads.len())
-                .filter(|other| other / 32 == stuck / 32 && !threads[*other].has_exited);
+                .filter(|other| warp_of(*other) == warp_of(stuck) && !threads[*other].has_exited);
             let other = warp.find(|&other| call(other) != call(stuck)).unwrap_or(stuck);
             return state.report_meeting(key, [stuck, other]);
         }

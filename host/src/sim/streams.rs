@@ -6,7 +6,9 @@ use super::world::{World, WorldId};
 use crate::device::Running;
 use crate::device::cpu::{INDEPENDENT_THREADS, Kernel, Runner};
 use crate::error::Result;
+use gin_device::Kernel as _;
 use gin_device::observe::{Flush, Line};
+use gin_host_kernel::host_operations;
 use gin_proxy::Allocation;
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
@@ -208,7 +210,7 @@ impl State {
             .history
             .extend(self.checker.as_ref().map(|checker| (checker.moment().0, kernel.name)));
         stream.launch = Some(Launch {
-            stands_for: job.called_from.filter(|_| kernel.name == "host_operations"),
+            stands_for: job.called_from.filter(|_| kernel.name == host_operations::NAME),
             has_faulted: false,
             spare_shared: Vec::new(),
             ending: stream.clock.clone(),

@@ -4,12 +4,11 @@ use super::memory::allocate;
 use super::race::Update;
 use super::state::{Event, State};
 use super::timeline::Origin;
-use gin_proxy::{Allocation, Completion, RequestId, Status};
+use gin_proxy::{Allocation, Completion, RETRIES_EXCEEDED, RequestId, Status};
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-const RETRIES_EXCEEDED: u32 = 12;
 /// How long a NIC tries before it gives up.
 const RETRY_NS: u64 = 2_000_000;
 /// A larger put is not held in the network after its completion.

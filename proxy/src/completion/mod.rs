@@ -4,7 +4,8 @@ mod route;
 mod status;
 
 pub use route::{LinkLayer, Route};
-pub use status::Status;
+pub(crate) use status::{DEVICE_FAILED, FLUSHED, RESPONSE_TIMED_OUT};
+pub use status::{RETRIES_EXCEEDED, Status};
 
 use std::fmt;
 

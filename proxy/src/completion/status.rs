@@ -17,8 +17,11 @@ pub enum Status {
     PeerFailed(String),
 }
 
-const FLUSHED: u32 = 5;
-const RETRIES_EXCEEDED: u32 = 12;
+pub(crate) const FLUSHED: u32 = 5;
+/// The `ibv_wc_status` of a request that the peer never acknowledged.
+pub const RETRIES_EXCEEDED: u32 = 12;
+pub(crate) const DEVICE_FAILED: u32 = 19;
+pub(crate) const RESPONSE_TIMED_OUT: u32 = 20;
 
 const UNUSED_FEATURE: &str = "gin-rt uses nothing that gives this status, so suspect the NIC's driver or firmware; see dmesg";
 

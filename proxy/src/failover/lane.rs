@@ -2,14 +2,11 @@
 
 use super::journal::{Journal, Words};
 use super::message::Notice;
-use crate::completion::{Route, Status};
+use crate::completion::{
+    DEVICE_FAILED, FLUSHED, RESPONSE_TIMED_OUT, RETRIES_EXCEEDED, Route, Status,
+};
 use crate::transport::{Completion, Place, RequestId, SIGNAL_SLOT, Work};
 
-/// By `ibv_wc_status`.
-const FLUSHED: u32 = 5;
-const RETRIES_EXCEEDED: u32 = 12;
-const DEVICE_FAILED: u32 = 19;
-const RESPONSE_TIMED_OUT: u32 = 20;
 /// A lane that has lost this many connections in a row, with nothing completed, has failed.
 const MAX_LOSSES: u8 = 5;
 

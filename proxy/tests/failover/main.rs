@@ -6,9 +6,9 @@ mod program;
 mod rank;
 
 use fastrand::Rng;
-use gin_proxy::Status;
 use gin_proxy::failover::Path;
-use network::{Fault, Network, Port, RETRIES_EXCEEDED};
+use gin_proxy::{RETRIES_EXCEEDED, Status};
+use network::{Fault, Network, Port};
 use program::Target;
 use rank::{PATIENCE, Rank, TICK};
 use std::cell::RefCell;

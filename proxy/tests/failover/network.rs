@@ -4,10 +4,9 @@
 use crate::program::Target;
 use fastrand::Rng;
 use gin_proxy::failover::{LaneKey, Message, Notice, Path};
-use gin_proxy::{Place, Status, Work};
+use gin_proxy::{Place, RETRIES_EXCEEDED, Status, Work};
 use std::collections::VecDeque;
 
-pub const RETRIES_EXCEEDED: u32 = 12;
 const FLUSHED: u32 = 5;
 /// In ticks, as all times here are.
 const RESEND_AFTER: u64 = 8;

@@ -1,6 +1,7 @@
 //! The additions to one count, and who has seen how many of them.
 
 use super::clock::{Clock, Stamp, View};
+use gin_device::observe::reached;
 use std::collections::VecDeque;
 
 /// A wait that lags further behind than this is credited with more than it waited for.
@@ -18,10 +19,6 @@ pub struct Tally {
     latest: Option<View>,
     /// In time order, with `seen` as it then was.
     sightings: Vec<(Stamp, u64)>,
-}
-
-fn reached(value: u64, target: u64) -> bool {
-    value.wrapping_sub(target) as i64 >= 0
 }
 
 impl Tally {
