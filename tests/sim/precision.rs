@@ -247,7 +247,7 @@ fn a_report_names_the_hosts_own_lines() {
         Vec::from_iter(finding.parties.iter().map(|party| party.location.unwrap().line() - line));
     lines.sort();
     assert_eq!(
-        (finding.kind, lines, finding.bytes.clone().unwrap().1),
+        (finding.kind, lines, finding.memory.clone().unwrap().bytes),
         (UnorderedWrites, vec![3, 4], 24..28)
     );
     assert!(finding.to_string().contains(&format!(
@@ -311,6 +311,6 @@ fn a_random_failure_hides_no_race() {
             };
             race().or(Ok(()))
         });
-        assert!(finding.is_err_and(|finding| finding.bytes.is_some()));
+        assert!(finding.is_err_and(|finding| finding.memory.is_some()));
     }
 }

@@ -62,14 +62,36 @@ impl FindingKind {
     }
 }
 
+/// The thread of a [`Party`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub struct KernelThread {
+    /// The kernel's name.
+    pub kernel: &'static str,
+    /// The block's index in the grid.
+    pub block: usize,
+    /// The thread's index in the block.
+    pub thread: usize,
+}
+
+/// The memory that both sides of a race touch.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RacedMemory {
+    /// The rank that has it.
+    pub rank: usize,
+    /// From the start of the window or buffer.
+    pub bytes: Range<usize>,
+}
+
 /// A thread or a host that takes part in a [`Finding`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Party {
     /// Its rank in the communicator that the closure was given.
     pub rank: usize,
-    /// The kernel's name, the block's index in the grid and the thread's in the block. A host has none.
-    pub thread: Option<(&'static str, usize, usize)>,
+    /// A host has none.
+    pub thread: Option<KernelThread>,
     /// The place of its call in the source.
     pub location: Option<&'static Location<'static>>,
     /// For people.
@@ -79,7 +101,7 @@ pub struct Party {
 impl fmt::Display for Party {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.thread {
-            Some((kernel, block, thread)) => {
+            Some(KernelThread { kernel, block, thread }) => {
                 write!(f, "rank {}, `{kernel}`, block {block}, thread {thread}", self.rank)?
             }
             None => write!(f, "rank {}'s host", self.rank)?,
@@ -99,8 +121,8 @@ pub struct Finding {
     pub seed: u64,
     /// The two sides of a race in the order of their calls, or all who wait or are waited for.
     pub parties: Vec<Party>,
-    /// For a race on memory: the rank that has it, and the bytes from the start of the window or buffer.
-    pub bytes: Option<(usize, Range<usize>)>,
+    /// For a race on memory.
+    pub memory: Option<RacedMemory>,
     pub(super) subject: String,
 }
 

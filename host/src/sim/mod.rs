@@ -26,7 +26,7 @@ mod whims;
 mod wire;
 mod world;
 
-pub use finding::{Finding, FindingKind, Party};
+pub use finding::{Finding, FindingKind, KernelThread, Party, RacedMemory};
 pub use link::LinkModel;
 pub use mishap::Moment;
 pub use simulation::{Simulation, simulate};

@@ -1,7 +1,7 @@
 //! From a race or a standstill to a finding.
 
 use super::blocks::Wait;
-use super::finding::{Finding, FindingKind, Party};
+use super::finding::{Finding, FindingKind, KernelThread, Party, RacedMemory};
 use super::race::{Agent, Label, Object, Race, Verdict};
 use super::state::{HostWait, State};
 use crate::rank_names::name_ranks;
@@ -11,7 +11,7 @@ use std::fmt::Display;
 
 impl State {
     pub fn finding(&self, kind: FindingKind, subject: String, parties: Vec<Party>) -> Finding {
-        Finding { kind, seed: self.plan.seed, parties, bytes: None, subject }
+        Finding { kind, seed: self.plan.seed, parties, memory: None, subject }
     }
 
     /// `agent` as it was at the checker's `time`.
@@ -20,7 +20,8 @@ impl State {
             let streams = self.streams.iter().filter(|stream| stream.agent == agent.its_stream());
             let launches =
                 streams.flat_map(|stream| &stream.history).filter(|launch| launch.0 < time);
-            (launches.max_by_key(|launch| launch.0).map_or("", |launch| launch.1), block, thread)
+            let kernel = launches.max_by_key(|launch| launch.0).map_or("", |launch| launch.1);
+            KernelThread { kernel, block, thread }
         });
         Party { rank: agent.process(), thread, location, deed }
     }
@@ -37,7 +38,7 @@ impl State {
     pub fn judge(&mut self, verdict: Verdict) {
         let Err(race) = verdict else { return };
         let Race { object, accesses } = *race;
-        let (subject, bytes) = match object {
+        let (subject, memory) = match object {
             Object::Signal { process, index } => {
                 (format!("signal {index} of rank {process}"), None)
             }
@@ -48,14 +49,15 @@ impl State {
                     "bytes {bytes:?} of rank {process}'s {what}{}",
                     origin.unwrap_or_default()
                 );
-                (subject, Some((process, bytes.start as usize..bytes.end as usize)))
+                let bytes = bytes.start as usize..bytes.end as usize;
+                (subject, Some(RacedMemory { rank: process, bytes }))
             }
         };
         let parties = accesses
             .iter()
             .map(|it| self.party(it.stamp.agent, it.stamp.time, Some(it.at), it.describe()));
         let finding = self.finding(accesses[0].race_with(&accesses[1]), subject, parties.collect());
-        self.report(Finding { bytes, ..finding });
+        self.report(Finding { memory, ..finding });
     }
 
     /// Says who waits for whom.

@@ -109,7 +109,7 @@ impl Simulation {
             kind: FindingKind::Failed,
             seed,
             parties: Vec::new(),
-            bytes: None,
+            memory: None,
             subject,
         };
         let mut plan = self.plan.clone();

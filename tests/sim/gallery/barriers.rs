@@ -32,7 +32,7 @@ fn syncs_after_the_branch(gin: Gin, send: Window<u32>, _: Window<u32>) -> Result
 fn one_warp_alone_reaches_a_block_barrier() {
     let finding =
         check::<syncs_in_a_branch, syncs_after_the_branch>(2, Grid::new(1, 40), PartialBarrier);
-    let [first, second] = [0, 1].map(|side| finding.parties[side].thread.unwrap().2);
+    let [first, second] = [0, 1].map(|side| finding.parties[side].thread.unwrap().thread);
     assert!(first.min(second) < 32 && first.max(second) >= 32);
 }
 

@@ -1,6 +1,6 @@
 //! A destination is read before a signal, barrier or flush covers it.
 
-use super::{LEN, check, ranks_of};
+use super::{LEN, check, memory_of, ranks_of};
 use gin_device::prelude::*;
 use gin_rt::Grid;
 use gin_rt::sim::FindingKind::UncoveredRead;
@@ -35,7 +35,7 @@ fn signals_strongly(gin: Gin, send: Window<u32>, recv: Window<u32>) -> Result<()
 #[test]
 fn a_weak_signal_is_taken_to_cover_an_earlier_put() {
     let finding = check::<signals_weakly, signals_strongly>(2, Grid::new(1, 1), UncoveredRead);
-    assert_eq!((ranks_of(&finding), finding.bytes), (vec![0, 1], Some((1, 8..12))));
+    assert_eq!((ranks_of(&finding), memory_of(&finding)), (vec![0, 1], Some((1, 8..12))));
 }
 
 /// Block 0 signals for both blocks, though the other's put may come later.
@@ -69,7 +69,7 @@ fn a_signal_is_taken_to_cover_another_blocks_put() {
         Grid::new(2, LEN),
         UncoveredRead,
     );
-    assert!(finding.parties.iter().all(|party| party.thread.unwrap().1 == 1));
+    assert!(finding.parties.iter().all(|party| party.thread.unwrap().block == 1));
 }
 
 /// A signal says nothing of a get.
@@ -94,7 +94,7 @@ fn flushes_its_get(gin: Gin, send: Window<u32>, recv: Window<u32>) -> Result<(),
 fn a_get_is_read_with_no_flush() {
     let finding =
         check::<reads_its_get_at_once, flushes_its_get>(2, Grid::new(1, 1), UncoveredRead);
-    assert_eq!(finding.bytes, Some((finding.parties[0].rank, 0..4)));
+    assert_eq!(memory_of(&finding), Some((finding.parties[0].rank, 0..4)));
 }
 
 /// `sync_team` says that everyone has arrived, but not that their puts have.

@@ -11,6 +11,7 @@ use gin_rt::device::{Kernel, Window};
 use gin_rt::sim::{Finding, FindingKind, Simulation};
 use gin_rt::{Communicator, Config, Grid, Result};
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 /// The elements of each message.
 const LEN: usize = 16;
@@ -62,4 +63,9 @@ where
 /// The ranks of a finding's parties, in order.
 fn ranks_of(finding: &Finding) -> Vec<usize> {
     finding.parties.iter().map(|party| party.rank).collect()
+}
+
+/// The rank and the bytes of a race on memory.
+fn memory_of(finding: &Finding) -> Option<(usize, Range<usize>)> {
+    finding.memory.clone().map(|memory| (memory.rank, memory.bytes))
 }

@@ -1,6 +1,6 @@
 //! A signal is reset while an update may be on its way.
 
-use super::{ROUNDS, check, ranks_of};
+use super::{ROUNDS, check, memory_of, ranks_of};
 use gin_device::prelude::*;
 use gin_rt::Grid;
 use gin_rt::sim::FindingKind::ResetRace;
@@ -69,5 +69,5 @@ fn clears_its_word_first(gin: Gin, _: Window<u32>, recv: Window<u32>) -> Result<
 fn a_window_signal_is_cleared_while_its_update_may_come() {
     let finding =
         check::<clears_its_word_late, clears_its_word_first>(2, Grid::new(1, 1), ResetRace);
-    assert_eq!(finding.bytes, Some((1, 8..16)));
+    assert_eq!(memory_of(&finding), Some((1, 8..16)));
 }

@@ -1,6 +1,6 @@
 //! A source is overwritten before its flush or counter.
 
-use super::{LEN, ROUNDS, check, ranks_of};
+use super::{LEN, ROUNDS, check, memory_of, ranks_of};
 use gin_device::prelude::*;
 use gin_rt::Grid;
 use gin_rt::sim::FindingKind::SourceOverwritten;
@@ -29,7 +29,7 @@ fn flushes_its_source(gin: Gin, send: Window<u32>, recv: Window<u32>) -> Result<
 fn a_source_is_reused_with_no_flush() {
     let finding =
         check::<reuses_its_source, flushes_its_source>(2, Grid::new(1, 1), SourceOverwritten);
-    assert_eq!((ranks_of(&finding), finding.bytes), (vec![0, 0], Some((0, 0..4))));
+    assert_eq!((ranks_of(&finding), memory_of(&finding)), (vec![0, 0], Some((0, 0..4))));
 }
 
 /// Two puts share a counter, and the first to be counted may be either.
@@ -68,6 +68,6 @@ fn counts_each_put(gin: Gin, send: Window<u32>, recv: Window<u32>) -> Result<(),
 fn a_source_is_reused_when_its_counter_has_counted_another_put() {
     let finding =
         check::<trusts_half_a_count, counts_each_put>(3, Grid::new(1, LEN), SourceOverwritten);
-    let (.., writer) = finding.parties[1].thread.unwrap();
-    assert_eq!(finding.bytes, Some((0, 4 * (LEN + writer)..4 * (LEN + writer + 1))));
+    let writer = finding.parties[1].thread.unwrap().thread;
+    assert_eq!(memory_of(&finding), Some((0, 4 * (LEN + writer)..4 * (LEN + writer + 1))));
 }

@@ -1,6 +1,6 @@
 //! Two writes to the same bytes have no order.
 
-use super::{LEN, ROUNDS, check, ranks_of};
+use super::{LEN, ROUNDS, check, memory_of, ranks_of};
 use gin_device::prelude::*;
 use gin_rt::Grid;
 use gin_rt::sim::FindingKind::UnorderedWrites;
@@ -42,7 +42,7 @@ fn a_fast_ranks_next_round_overwrites_a_slow_ranks_buffer() {
     let finding = check::<runs_ahead, waits_until_ready>(3, Grid::new(1, 4), UnorderedWrites);
     let fast = finding.parties[0].rank;
     assert_eq!(
-        (ranks_of(&finding), finding.bytes),
+        (ranks_of(&finding), memory_of(&finding)),
         (vec![fast; 2], Some(((fast + 1) % 3, 0..4 * 3 * LEN)))
     );
 }
@@ -70,7 +70,7 @@ fn two_ranks_put_to_overlapping_ranges() {
     let finding = check::<gathers_with_an_overlap, gathers>(3, Grid::new(1, 1), UnorderedWrites);
     let shared = 4 * (2 * LEN - 2);
     assert_eq!(
-        (ranks_of(&finding).iter().sum::<usize>(), finding.bytes),
+        (ranks_of(&finding).iter().sum::<usize>(), memory_of(&finding)),
         (3, Some((0, shared..shared + 4)))
     );
 }
@@ -108,5 +108,5 @@ fn answers_each_packet(gin: Gin, _: Window<u32>, recv: Window<u32>) -> Result<()
 fn a_packet_is_sent_over_one_that_may_be_unread() {
     let finding =
         check::<overruns_its_packet, answers_each_packet>(2, Grid::new(1, 1), UnorderedWrites);
-    assert_eq!(finding.bytes, Some((1, 0..8)));
+    assert_eq!(memory_of(&finding), Some((1, 0..8)));
 }
