@@ -4,7 +4,10 @@
 //! A plan's calls only queue work on a [`Stream`](crate::Stream), so they can be captured in a graph, and they
 //! need no barrier between them.
 
+mod moe;
 mod plan;
+
+pub use moe::{Combining, Dispatched, Dispatching, Moe, MoeConfig, TokenFormat};
 
 use crate::{Kernels, include_kernels};
 

@@ -1,0 +1,208 @@
+//! Summing the experts' outputs: for this rank's own tokens, or in prefill for those that it carries.
+
+use crate::chunk::{self, Chunk, VALUES};
+use crate::plan::{Peer, Plan, Shape, divide, phase};
+use crate::route::{Route, kind};
+use bytemuck::{Pod, Zeroable};
+use gin_device::prelude::*;
+
+/// The chunks of a row that a warp sums at a time, two for each lane.
+const PIECE: usize = 64;
+
+mod source {
+    pub const NONE: u16 = 0;
+    pub const OUTPUTS: u16 = 1;
+    pub const RETURNS: u16 = 2;
+}
+
+/// What one choice adds to its token's sum.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C, align(16))]
+struct Term {
+    source: u16,
+    is_lost: u16,
+    rank: u32,
+    row: u32,
+    weight: f32,
+}
+
+/// In the phase `IDLE` it sums for this rank's `count` tokens, and in `REDUCING` for the `count` places
+/// of its inboxes. With no `weights`, it takes those that were staged. Shared memory is as for dispatch.
+#[kernel(max_threads = 512)]
+pub fn moe_combine(
+    gin: Gin,
+    shape: Shape,
+    peers: Buffer<Peer>,
+    wire: Window<u8>,
+    state: Buffer<u32>,
+    own_phase: u32,
+    count: usize,
+    weights: Buffer<f32>,
+    senders: Buffer<u32>,
+    routes: Buffer<Route>,
+    outputs: Window<Bf16>,
+    sums: Buffer<Bf16>,
+    lost: Buffer<u32>,
+) -> Result<(), Fatal> {
+    if state.load(0)? != own_phase {
+        return Ok(());
+    }
+    let (plan, is_relayed) = (Plan { gin, shape, peers, wire }, own_phase == phase::REDUCING);
+    let combine = Combine { plan, is_relayed, weights, senders, routes, outputs, sums };
+    let (block, topk) = (gin.block(), shape.topk);
+    let batch = block.shared::<Term>();
+    for (first, tokens) in plan.batches(count) {
+        for index in block.stride(tokens * topk) {
+            batch.store(index, combine.term(first * topk + index)?)?;
+        }
+        block.sync()?;
+        for (token, piece) in plan.pieces(tokens, shape.pitch.div_ceil(PIECE * VALUES)) {
+            combine.sum(first + token, piece, batch.chunk(token, topk)?)?;
+        }
+        if is_relayed {
+            block.sync()?;
+        }
+        for token in block.stride(tokens) {
+            let (used, missing) = tally(batch.chunk(token, topk)?)?;
+            if !is_relayed {
+                lost.store(first + token, missing)?;
+            } else if used + missing != 0 {
+                combine.post(first + token)?;
+            }
+        }
+        block.sync()?;
+    }
+    Ok(())
+}
+
+/// How many of a token's terms add something, and how many are lost.
+#[inline(always)]
+fn tally(terms: Buffer<Term>) -> Result<(u32, u32), Fatal> {
+    (0..terms.len()).try_fold((0, 0), |(used, lost), choice| {
+        let Term { source, is_lost, .. } = terms.load(choice)?;
+        Ok((used + u32::from(source != source::NONE), lost + u32::from(is_lost)))
+    })
+}
+
+struct Combine {
+    plan: Plan,
+    is_relayed: bool,
+    weights: Buffer<f32>,
+    senders: Buffer<u32>,
+    routes: Buffer<Route>,
+    outputs: Window<Bf16>,
+    sums: Buffer<Bf16>,
+}
+
+impl Combine {
+    /// The term of choice `index`, counted over all tokens.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn term(&self, index: usize) -> Result<Term, Fatal> {
+        let (plan, shape) = (&self.plan, &self.plan.shape);
+        let (token, mut weights) = (divide(index, shape.topk).0, self.weights);
+        if self.is_relayed {
+            if plan.sender(self.senders, divide(token, shape.tokens).0)?.is_none() {
+                return Ok(Term::default());
+            }
+            weights = *plan.area(shape.weights_in)?;
+        } else if weights.is_empty() {
+            weights = *plan.area(shape.weights_out)?;
+        }
+        let (weight, mut route, mut first) =
+            (weights.load(index)?, self.routes.load(index)?, index);
+        if route.kind == kind::REPEAT {
+            first = token * shape.topk + route.row as usize;
+            route = self.routes.load(first)?;
+        }
+        let peer = plan.peers.load(route.member as usize)?;
+        let mut term = Term { rank: route.rank, row: route.row, weight, ..Term::default() };
+        match route.kind {
+            kind::NOTHING => {}
+            _ if route.kind == kind::LOST || peer.is_absent != 0 => term.is_lost = 1,
+            kind::ROW => term.source = source::OUTPUTS,
+            _ => {
+                let served =
+                    plan.area::<u8>(shape.served_in)?.chunk(peer.link as usize, shape.choices())?;
+                term.is_lost = u16::from(served.load(first)? == 0);
+                if shape.is_prefill == 0 && term.is_lost == 0 {
+                    (term.source, term.row) = (source::RETURNS, first as u32);
+                } else if shape.is_prefill != 0 && route.kind == kind::CARRIED && first == index {
+                    let row = peer.link * shape.tokens as u32 + token as u32;
+                    (term.source, term.row, term.weight) = (source::RETURNS, row, 1.0);
+                }
+            }
+        }
+        if self.is_relayed {
+            plan.area(shape.served_out)?.store(index, u8::from(term.source != source::NONE))?;
+        }
+        Ok(term)
+    }
+
+    /// The calling warp sums one piece of a token.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn sum(&self, token: usize, piece: usize, terms: Buffer<Term>) -> Result<(), Fatal> {
+        let (plan, shape) = (&self.plan, &self.plan.shape);
+        if self.is_relayed && tally(terms)? == (0, 0) {
+            return Ok(());
+        }
+        let at = piece * PIECE + plan.gin.warp().member();
+        let (mut sums, mut choice) = ([[0.0; VALUES]; 2], 0);
+        while choice < terms.len() {
+            // Four terms' loads are under way before the first is used.
+            let (a, b) = (self.fetch(terms, choice, at)?, self.fetch(terms, choice + 1, at)?);
+            let (c, d) = (self.fetch(terms, choice + 2, at)?, self.fetch(terms, choice + 3, at)?);
+            sums = add(add(add(add(sums, a), b), c), d);
+            choice += 4;
+        }
+        let row = match self.is_relayed {
+            true => *plan.area(shape.sums_out)?.chunk(token, shape.pitch)?,
+            false => self.sums.chunk(token, shape.hidden)?,
+        };
+        chunk::store_in_row(row, at, Chunk::narrow(sums[0]))?;
+        chunk::store_in_row(row, at + 32, Chunk::narrow(sums[1]))
+    }
+
+    /// A term's weight and the caller's two chunks of its row, or zeros.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn fetch(
+        &self,
+        terms: Buffer<Term>,
+        choice: usize,
+        at: usize,
+    ) -> Result<(f32, [Chunk; 2]), Fatal> {
+        let (plan, shape) = (&self.plan, &self.plan.shape);
+        let term = if choice < terms.len() { terms.load(choice)? } else { Term::default() };
+        let rows = match term.source {
+            source::NONE => return Ok(Default::default()),
+            source::OUTPUTS => plan.view(term.rank, self.outputs)?,
+            _ => *plan.area(shape.returns)?,
+        };
+        let row = rows.chunk(term.row as usize, shape.pitch)?.cast()?;
+        Ok((term.weight, [chunk::load(row, at)?, chunk::load(row, at + 32)?]))
+    }
+
+    /// Sends the sum for a place in an inbox to the token's owner.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn post(&self, place: usize) -> Result<(), Fatal> {
+        let (plan, shape) = (&self.plan, &self.plan.shape);
+        let (inbox, token) = divide(place, shape.tokens);
+        let Some((_, Peer { rank, its_link, .. })) = plan.sender(self.senders, inbox)? else {
+            return Ok(());
+        };
+        let to = plan
+            .area::<Bf16>(shape.returns)?
+            .chunk(its_link as usize * shape.tokens + token, shape.pitch)?;
+        let from = plan.area(shape.sums_out)?.chunk(place, shape.pitch)?;
+        Ok(plan.towards(rank)?.put(plan.gin.thread(), rank as usize, to, from)?)
+    }
+}
+
+#[inline(always)]
+fn add(mut sums: [[f32; VALUES]; 2], (weight, chunks): (f32, [Chunk; 2])) -> [[f32; VALUES]; 2] {
+    let values = [chunks[0].widen(), chunks[1].widen()];
+    for at in 0..VALUES {
+        sums[0][at] = math::mul_add(weight, values[0][at], sums[0][at]);
+        sums[1][at] = math::mul_add(weight, values[1][at], sums[1][at]);
+    }
+    sums
+}

@@ -1,0 +1,179 @@
+//! The signals and waits between the kernels that move rows. One block runs them, a thread for each member.
+
+use crate::layout::Segments;
+use crate::plan::{Area, NEAR, NONE, Peer, Plan, Shape, code, phase};
+use gin_device::prelude::*;
+
+/// What one member tells another. Each is a signal, some with a put before it.
+pub mod message {
+    /// In prefill, to all: how many tokens their experts will get. The sender is done with the last round.
+    pub const COUNTS: u8 = 0;
+    /// To those who write here: the rows and the inbox are free.
+    pub const READY: u8 = 1;
+    /// To near members and carriers: the tokens are there. Carriers also get their ids.
+    pub const SENT: u8 = 2;
+    /// In prefill, to near members: so are the tokens that the sender carries.
+    pub const RELAYED: u8 = 3;
+    /// To near members: the outputs can be read. In prefill also to carriers, with the weights.
+    pub const OFFERED: u8 = 4;
+    /// From carriers: the outputs or their sums are there, and which choices they cover.
+    pub const RETURNED: u8 = 5;
+    pub const ALL: usize = 6;
+}
+
+/// One step of a program. `TELL` and `HEAR` are added to a message.
+pub mod step {
+    pub const MASK_FAILED: u8 = 1;
+    pub const TAKE_TALLY: u8 = 2;
+    pub const PACK: u8 = 3;
+    pub const CLOSE: u8 = 4;
+    pub const TELL: u8 = 0x10;
+    pub const HEAR: u8 = 0x20;
+}
+
+/// Runs the steps of `program`, from its low byte up, and so goes from one of the phases whose bits
+/// are in `after` to `next`. The second word of `state` counts rounds.
+#[kernel]
+pub fn moe_control(
+    gin: Gin,
+    shape: Shape,
+    peers: Buffer<Peer>,
+    wire: Window<u8>,
+    state: Buffer<u32>,
+    after: u32,
+    next: u32,
+    program: u64,
+    signals: Signal,
+    tally: Buffer<u32>,
+    counts: Buffer<u32>,
+    offsets: Buffer<u32>,
+) -> Result<(), Fatal> {
+    let gin = if shape.masks_failures != 0 { gin.carrying_on() } else { gin };
+    let (plan, block) = (Plan { gin, shape, peers, wire }, gin.block());
+    let [before, round] = state.load_vector(0)?;
+    block.sync()?;
+    if block.member() == 0 {
+        state.store(0, phase::BROKEN)?; // Until all steps have succeeded.
+    }
+    if after >> before & 1 == 0 {
+        let text = "the MoE plan is out of step: a call has failed, or graphs were replayed out of order; make a new plan";
+        gin.report(code::OUT_OF_STEP, text, []);
+        return Ok(());
+    }
+    let (mut program, segments) = (program, Segments { counts, offsets });
+    while program != 0 {
+        let (step, message) = (program as u8, program as u8 & 0xf);
+        match step {
+            step::TAKE_TALLY => plan.take_tally(tally, round as usize)?,
+            step::PACK => plan.pack(segments, round as usize)?,
+            step::CLOSE => plan.close(segments)?,
+            // In decode, a combine has said as much.
+            _ if step > 0xf
+                && message == message::READY
+                && shape.is_prefill == 0
+                && before == phase::IDLE => {}
+            _ => {
+                for member in block.stride(shape.members).filter(|&member| member != shape.member) {
+                    plan.converse(member, step, signals.at(message.into()), round as usize)?;
+                }
+            }
+        }
+        block.sync()?;
+        program >>= 8;
+    }
+    if block.member() == 0 {
+        state.store_vector(0, [next, round.wrapping_add(u32::from(next == phase::SENDING))])?;
+    }
+    Ok(())
+}
+
+impl Plan {
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn converse(&self, member: usize, step: u8, signal: Signal, round: usize) -> Result<(), Fatal> {
+        let (gin, peer, message) = (self.gin, self.peers.load(member)?, step & 0xf);
+        let (rank, is_near) = (peer.rank as usize, peer.carrier == NEAR);
+        let (is_carrier, is_carried) = (peer.link != NONE, peer.its_inbox != NONE);
+        let has_failed = if peer.is_absent != 0 {
+            false
+        } else if step == step::MASK_FAILED {
+            gin.has_failed(rank)
+        } else if step & step::TELL != 0 {
+            if self.concerns(message, is_near, is_carrier, is_carried) {
+                let [from, to] = self.payload(message, member, peer, round)?;
+                self.tell(peer.rank, to, from, signal)?;
+            }
+            false
+        } else if self.concerns(message, is_near, is_carried, is_carrier) {
+            match gin.wait_next_from(gin.thread(), rank, signal) {
+                Err(_) if self.shape.masks_failures != 0 && gin.has_failed(rank) => true,
+                waited => waited.map(|()| false)?,
+            }
+        } else {
+            false
+        };
+        if has_failed {
+            self.peers.store(member, Peer { is_absent: 1, ..peer })?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn tell(
+        &self,
+        rank: u32,
+        to: Window<u8>,
+        from: Window<u8>,
+        signal: Signal,
+    ) -> Result<(), Fatal> {
+        let (gin, thread) = (self.towards(rank)?, self.gin.thread());
+        if from.is_empty() {
+            gin.signal(thread, rank as usize, signal)?;
+        } else {
+            gin.put_signal(thread, rank as usize, to, from, signal)?;
+        }
+        Ok(())
+    }
+
+    /// Whether `message` goes from one member to another that is near, carries for it, or has it carry.
+    #[inline(always)]
+    fn concerns(&self, message: u8, is_near: bool, to_carrier: bool, from_carrier: bool) -> bool {
+        let is_prefill = self.shape.is_prefill != 0;
+        match message {
+            message::COUNTS => true,
+            message::READY => is_near || from_carrier && !is_prefill,
+            message::SENT => is_near || to_carrier,
+            message::RELAYED => is_near,
+            message::OFFERED => is_near || to_carrier && is_prefill,
+            _ => from_carrier,
+        }
+    }
+
+    /// The source and the destination of what goes with `message`.
+    #[inline(always)]
+    fn payload(
+        &self,
+        message: u8,
+        member: usize,
+        peer: Peer,
+        round: usize,
+    ) -> Result<[Window<u8>; 2], Fatal> {
+        let (shape, choices) = (&self.shape, self.shape.choices());
+        let (from, part, to, place, len): (Area, _, Area, _, _) = match message {
+            message::COUNTS => {
+                let [from, to] = self.counts(shape.member, member, round)?;
+                return Ok([from.cast()?, to.cast()?]);
+            }
+            _ if peer.carrier == NEAR => Default::default(),
+            message::SENT => (shape.ids_out, 0, shape.ids_in, peer.inbox, 4 * choices),
+            message::OFFERED => (shape.weights_out, 0, shape.weights_in, peer.inbox, 4 * choices),
+            message::RETURNED => {
+                (shape.served_out, peer.its_inbox, shape.served_in, peer.its_link, choices)
+            }
+            _ => Default::default(),
+        };
+        Ok([
+            self.area(from)?.chunk(part as usize, len)?,
+            self.area(to)?.chunk(place as usize, len)?,
+        ])
+    }
+}

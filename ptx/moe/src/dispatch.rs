@@ -1,0 +1,183 @@
+//! Sending tokens to their experts: this rank's own, or those that it carries for far members.
+
+use crate::encode::{PIECE, Part, Row};
+use crate::plan::{Peer, Plan, Shape, divide, phase};
+use crate::route::{Route, kind};
+use gin_device::prelude::*;
+
+macro_rules! entry {
+    ($name:ident, $is_fp8:literal) => {
+        /// In the phase `SENDING` it sends this rank's `count` tokens, and in `RELAYING` the `count`
+        /// places of its inboxes. Shared memory has a `Route` for each thread or choice, whichever are more.
+        #[kernel(max_threads = 512)]
+        pub fn $name(
+            gin: Gin,
+            shape: Shape,
+            peers: Buffer<Peer>,
+            wire: Window<u8>,
+            state: Buffer<u32>,
+            own_phase: u32,
+            count: usize,
+            tokens: Buffer<Bf16>,
+            ids: Buffer<i32>,
+            senders: Buffer<u32>,
+            routes: Buffer<Route>,
+            rows: Window<u8>,
+            scales: Window<f32>,
+            origins: Window<[u32; 2]>,
+        ) -> Result<(), Fatal> {
+            if state.load(0)? != own_phase {
+                return Ok(());
+            }
+            let (plan, is_relayed) =
+                (Plan { gin, shape, peers, wire }, own_phase == phase::RELAYING);
+            Dispatch::<$is_fp8> {
+                plan,
+                is_relayed,
+                tokens,
+                ids,
+                senders,
+                routes,
+                rows,
+                scales,
+                origins,
+            }
+            .run(count)
+        }
+    };
+}
+
+entry!(moe_dispatch_bf16, false);
+entry!(moe_dispatch_fp8, true);
+
+struct Dispatch<const FP8: bool> {
+    plan: Plan,
+    is_relayed: bool,
+    tokens: Buffer<Bf16>,
+    ids: Buffer<i32>,
+    senders: Buffer<u32>,
+    routes: Buffer<Route>,
+    rows: Window<u8>,
+    scales: Window<f32>,
+    origins: Window<[u32; 2]>,
+}
+
+impl<const FP8: bool> Dispatch<FP8> {
+    #[inline(always)]
+    fn run(&self, count: usize) -> Result<(), Fatal> {
+        let Plan { gin, shape, .. } = &self.plan;
+        let (block, topk) = (gin.block(), shape.topk);
+        let (batch, uses_network) =
+            (block.shared::<Route>(), !self.is_relayed && shape.inboxes != 0);
+        for (first, tokens) in self.plan.batches(count) {
+            for index in block.stride(tokens * topk) {
+                let route = self.route(first * topk + index)?;
+                self.routes.store(first * topk + index, route)?;
+                batch.store(index, route)?;
+            }
+            block.sync()?;
+            for (token, piece) in self.plan.pieces(tokens, shape.hidden.div_ceil(PIECE)) {
+                self.deliver(first + token, piece, batch.chunk(token, topk)?)?;
+            }
+            block.sync()?;
+            for index in block.stride(if uses_network { tokens * topk } else { 0 }) {
+                self.post(first + divide(index, topk).0, batch.load(index)?)?;
+            }
+        }
+        if uses_network {
+            let unused = self.plan.area::<i32>(shape.ids_out)?.slice(count * topk..)?;
+            for index in gin.thread().grid_stride(unused.len()) {
+                unused.store(index, -1)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Routes choice `index`, counted over all tokens.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn route(&self, index: usize) -> Result<Route, Fatal> {
+        let (plan, shape) = (&self.plan, &self.plan.shape);
+        let (token, choice) = divide(index, shape.topk);
+        let (mut ids, mut origin) = (self.ids, [shape.member as u32, token as u32]);
+        if self.is_relayed {
+            let (inbox, token) = divide(token, shape.tokens);
+            let Some((sender, _)) = plan.sender(self.senders, inbox)? else {
+                return Ok(Route::of(kind::NOTHING));
+            };
+            (ids, origin) = (*plan.area(shape.ids_in)?, [sender, token as u32]);
+        }
+        let (route, is_far) = plan.route(ids.chunk(token, shape.topk)?, choice, self.is_relayed)?;
+        if route.kind == kind::ROW {
+            plan.view(route.rank, self.origins)?.store(route.row as usize, origin)?;
+        }
+        if !self.is_relayed && shape.inboxes != 0 {
+            plan.area(shape.ids_out)?.store(index, if is_far { ids.load(index)? } else { -1 })?;
+        }
+        Ok(route)
+    }
+
+    /// The calling warp reads one piece of a token, and writes it wherever the token's `routes` lead.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn deliver(&self, token: usize, piece: usize, routes: Buffer<Route>) -> Result<(), Fatal> {
+        let (plan, shape, warp) = (&self.plan, &self.plan.shape, self.plan.gin.warp());
+        let part = if !self.is_relayed {
+            Part::<FP8>::encode(warp, self.tokens.chunk(token, shape.hidden)?, piece)?
+        } else if has(routes, kind::ROW)? {
+            Part::load(warp, self.record(*plan.area(shape.records_in)?, token)?, piece)?
+        } else {
+            return Ok(());
+        };
+        let mut is_carried = false;
+        for choice in 0..routes.len() {
+            let Route { kind, rank, row, .. } = routes.load(choice)?;
+            is_carried |= kind == kind::CARRIED;
+            if kind == kind::ROW {
+                let chunks =
+                    plan.view(rank, self.rows)?.chunk(row as usize, self.row_bytes())?.cast()?;
+                let scales = match FP8 {
+                    true => plan.view(rank, self.scales)?.chunk(row as usize, shape.scales)?,
+                    false => *self.scales,
+                };
+                part.store(warp, Row { chunks, scales }, piece)?;
+            }
+        }
+        if is_carried {
+            part.store(warp, self.record(*plan.area(shape.records_out)?, token)?, piece)?;
+        }
+        Ok(())
+    }
+
+    /// Sends a token to a carrier, if `route` is the one that does so.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn post(&self, token: usize, route: Route) -> Result<(), Fatal> {
+        if route.kind != kind::CARRIED {
+            return Ok(());
+        }
+        let (plan, shape) = (&self.plan, &self.plan.shape);
+        let Peer { rank, inbox, .. } = plan.peers.load(route.member as usize)?;
+        let to = plan
+            .area::<u8>(shape.records_in)?
+            .chunk(inbox as usize * shape.tokens + token, shape.record)?;
+        let from = plan.area(shape.records_out)?.chunk(token, shape.record)?;
+        Ok(plan.towards(rank)?.put(plan.gin.thread(), rank as usize, to, from)?)
+    }
+
+    #[inline(always)]
+    fn row_bytes(&self) -> usize {
+        self.plan.shape.pitch * if FP8 { 1 } else { 2 }
+    }
+
+    #[inline(always)]
+    fn record(&self, records: Buffer<u8>, token: usize) -> Result<Row, Fatal> {
+        let (shape, bytes) = (&self.plan.shape, self.row_bytes());
+        let record = records.chunk(token, shape.record)?;
+        let scales = record.slice(bytes..bytes + 4 * shape.scales)?.cast()?;
+        Ok(Row { chunks: record.slice(..bytes)?.cast()?, scales })
+    }
+}
+
+#[inline(always)]
+fn has(routes: Buffer<Route>, kind: u32) -> Result<bool, Fatal> {
+    (0..routes.len())
+        .try_fold(false, |found, choice| Ok(found | (routes.load(choice)?.kind == kind)))
+}

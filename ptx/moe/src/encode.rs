@@ -1,0 +1,109 @@
+//! A warp's piece of a token, in the form in which experts get it.
+
+use crate::chunk::{self, Chunk};
+use gin_device::prelude::*;
+
+/// The channels of a piece.
+pub const PIECE: usize = 1024;
+const LARGEST_FP8: f32 = 448.0;
+/// 2^-100, so that a group of zeros has a scale, and no quotient overflows.
+const LEAST_PEAK: u32 = 27 << 23;
+
+/// A row in its final form. With BF16 it has no scales.
+#[derive(Clone, Copy)]
+pub struct Row {
+    pub chunks: Buffer<Chunk>,
+    pub scales: Buffer<f32>,
+}
+
+/// One lane's part of a piece: four chunks of BF16, or two of FP8 and, in some lanes, a scale.
+#[derive(Clone, Copy)]
+pub struct Part<const FP8: bool> {
+    chunks: [Chunk; 4],
+    scale: f32,
+}
+
+impl<const FP8: bool> Part<FP8> {
+    /// Of a part's chunks in a row. Neighbouring lanes have neighbouring chunks.
+    #[inline(always)]
+    fn places(warp: Warp, piece: usize) -> [usize; 4] {
+        let first = piece * if FP8 { 64 } else { 128 } + warp.member();
+        [first, first + 32, first + 64, first + 96]
+    }
+
+    /// Eight lanes share a group. The first keeps the scale of their first chunks, and the next that of their second.
+    #[inline(always)]
+    fn scale_place(warp: Warp, piece: usize, row: Row) -> Option<usize> {
+        let (group, chunk) = (warp.member() / 8, warp.member() % 8);
+        Some(piece * 8 + chunk * 4 + group).filter(|&at| FP8 && chunk < 2 && at < row.scales.len())
+    }
+
+    /// The whole warp calls.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    pub fn encode(warp: Warp, token: Buffer<Bf16>, piece: usize) -> Result<Self, Fatal> {
+        let places = Self::places(warp, piece);
+        if !FP8 {
+            return Ok(Self { chunks: chunk::load_from_row(token, places)?, scale: 0.0 });
+        }
+        let [first, second] = [2 * places[0], 2 * places[1]];
+        let [a, b, c, d] = chunk::load_from_row(token, [first, first + 1, second, second + 1])?;
+        let (first, second) = (quantise(warp, a, b), quantise(warp, c, d));
+        let scale = if warp.member().is_multiple_of(8) { first.1 } else { second.1 };
+        Ok(Self { chunks: [first.0, second.0, Chunk::default(), Chunk::default()], scale })
+    }
+
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    pub fn load(warp: Warp, row: Row, piece: usize) -> Result<Self, Fatal> {
+        let ([a, b, c, d], from) = (Self::places(warp, piece), row.chunks);
+        let mut chunks =
+            [chunk::load(from, a)?, chunk::load(from, b)?, Chunk::default(), Chunk::default()];
+        if !FP8 {
+            [chunks[2], chunks[3]] = [chunk::load(from, c)?, chunk::load(from, d)?];
+        }
+        let scale = match Self::scale_place(warp, piece, row) {
+            Some(at) => row.scales.load(at)?,
+            None => 0.0,
+        };
+        Ok(Self { chunks, scale })
+    }
+
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    pub fn store(&self, warp: Warp, row: Row, piece: usize) -> Result<(), Fatal> {
+        let [a, b, c, d] = Self::places(warp, piece);
+        chunk::store(row.chunks, a, self.chunks[0])?;
+        chunk::store(row.chunks, b, self.chunks[1])?;
+        if !FP8 {
+            chunk::store(row.chunks, c, self.chunks[2])?;
+            chunk::store(row.chunks, d, self.chunks[3])?;
+        }
+        if let Some(at) = Self::scale_place(warp, piece, row) {
+            row.scales.store(at, self.scale)?;
+        }
+        Ok(())
+    }
+}
+
+/// Sixteen values as FP8, and the scale that they share with the seven lanes beside them.
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
+fn quantise(warp: Warp, low: Chunk, high: Chunk) -> (Chunk, f32) {
+    let (low, high) = (low.widen(), high.widen());
+    // Magnitudes order as their bits do, and a NaN then spoils its whole group on every backend.
+    let mut peak = LEAST_PEAK;
+    for at in 0..chunk::VALUES {
+        peak = peak.max(low[at].abs().to_bits()).max(high[at].abs().to_bits());
+    }
+    for distance in [1, 2, 4] {
+        peak = peak.max(warp.shuffle(peak, warp.member() ^ distance));
+    }
+    let peak = f32::from_bits(peak);
+    let factor = LARGEST_FP8 / peak;
+    let words =
+        [pack(low, 0, factor), pack(low, 4, factor), pack(high, 0, factor), pack(high, 4, factor)];
+    (Chunk(words), peak / LARGEST_FP8)
+}
+
+#[inline(always)]
+fn pack(values: [f32; chunk::VALUES], first: usize, factor: f32) -> u32 {
+    let byte = |at: usize| F8E4M3::from_f32(values[first + at] * factor).to_bits();
+    u32::from_le_bytes([byte(0), byte(1), byte(2), byte(3)])
+}

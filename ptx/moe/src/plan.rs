@@ -1,0 +1,220 @@
+//! What the host has worked out, and every kernel goes by.
+
+use bytemuck::{Pod, Zeroable};
+use gin_device::prelude::*;
+
+/// No member, link or inbox.
+pub const NONE: u32 = u32::MAX;
+/// The carrier of a member that needs none.
+pub const NEAR: u32 = u32::MAX - 1;
+/// Cursors are this many words apart, so that claims for different experts do not take turns.
+pub const CURSOR_STRIDE: usize = 16;
+/// The channels that share a scale.
+pub const SCALE_GROUP: usize = 128;
+
+/// The codes of the kernels' errors.
+pub mod code {
+    pub const BAD_EXPERT: u32 = 1;
+    pub const OVERFLOW: u32 = 2;
+    pub const OUT_OF_STEP: u32 = 3;
+    pub const UNMAPPED: u32 = 4;
+}
+
+/// How far a rank has got. It is the first word of the plan's state, and a kernel that finds
+/// another phase than its own does nothing.
+pub mod phase {
+    pub const IDLE: u32 = 0;
+    pub const SENDING: u32 = 1;
+    pub const SENT: u32 = 2;
+    pub const RELAYING: u32 = 3;
+    pub const RECEIVED: u32 = 4;
+    pub const REDUCING: u32 = 5;
+    pub const OFFERED: u32 = 6;
+    pub const BROKEN: u32 = 7;
+}
+
+/// Bytes of the plan's `wire` window, which is laid out alike on all members.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Area {
+    pub start: usize,
+    pub len: usize,
+}
+
+/// A *choice* is one of a token's `topk` ids. Areas named `_out` are sources of puts, and those named
+/// `_in` have a part for each inbox, link or member.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Shape {
+    pub members: usize,
+    pub member: usize,
+    pub experts: usize,
+    /// The most that a member dispatches at once.
+    pub tokens: usize,
+    pub hidden: usize,
+    /// The elements of a received row, which is padded.
+    pub pitch: usize,
+    pub topk: usize,
+    /// A row's scales.
+    pub scales: usize,
+    /// The bytes of a token on the network: its row and then its scales.
+    pub record: usize,
+    /// In decode for each expert, and in prefill for all of a member's.
+    pub capacity: usize,
+    pub alignment: usize,
+    pub inboxes: usize,
+    pub is_prefill: usize,
+    pub masks_failures: usize,
+    /// For each local expert, the end of its room and, in the low half, its next free row.
+    pub cursors: Area,
+    pub counts_out: Area,
+    pub counts_in: Area,
+    pub ids_out: Area,
+    pub ids_in: Area,
+    pub records_out: Area,
+    pub records_in: Area,
+    pub weights_out: Area,
+    pub weights_in: Area,
+    /// A byte for each choice that a carrier got, which says whether an expert's output is in its answer.
+    pub served_out: Area,
+    pub served_in: Area,
+    pub sums_out: Area,
+    /// A row for each choice in decode, and for each link and token in prefill.
+    pub returns: Area,
+}
+
+/// What this rank knows of one member.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C, align(16))]
+pub struct Peer {
+    pub rank: u32,
+    /// Non-zero once it is masked.
+    pub is_absent: u32,
+    /// The member that takes this rank's tokens to it, or `NEAR` or `NONE`.
+    pub carrier: u32,
+    /// If it is one of this rank's carriers: its number among them, and this rank's inbox there.
+    pub link: u32,
+    pub inbox: u32,
+    /// The same the other way round, if this rank carries for it.
+    pub its_link: u32,
+    pub its_inbox: u32,
+    pub unused: u32,
+}
+
+impl Shape {
+    /// The first expert of `member`. The first members have one more than the others.
+    #[inline(always)]
+    pub fn first_expert(&self, member: usize) -> usize {
+        let (each, extra) = divide(self.experts, self.members);
+        member * each + member.min(extra)
+    }
+
+    #[inline(always)]
+    pub fn experts_of(&self, member: usize) -> usize {
+        self.first_expert(member + 1) - self.first_expert(member)
+    }
+
+    /// The member that has `expert`, and the expert's number there.
+    #[inline(always)]
+    pub(crate) fn home_of(&self, expert: usize) -> (usize, usize) {
+        let (each, extra) = divide(self.experts, self.members);
+        match expert.checked_sub(extra * (each + 1)) {
+            None => divide(expert, each + 1),
+            Some(rest) => {
+                let (member, local) = divide(rest, each);
+                (extra + member, local)
+            }
+        }
+    }
+
+    /// The most choices that a member dispatches at once.
+    #[inline(always)]
+    pub fn choices(&self) -> usize {
+        self.tokens * self.topk
+    }
+}
+
+/// The arguments that all the kernels have.
+#[derive(Clone, Copy)]
+pub(crate) struct Plan {
+    pub gin: Gin,
+    pub shape: Shape,
+    pub peers: Buffer<Peer>,
+    pub wire: Window<u8>,
+}
+
+impl Plan {
+    #[inline(always)]
+    #[track_caller]
+    pub fn area<T: Pod>(&self, Area { start, len }: Area) -> Result<Window<T>, Fatal> {
+        Ok(self.wire.slice(start..start + len)?.cast()?)
+    }
+
+    /// The copy of `window` at the near `rank`.
+    #[inline(always)]
+    #[track_caller]
+    pub fn view<T: Pod>(&self, rank: u32, window: Window<T>) -> Result<Buffer<T>, Fatal> {
+        if rank as usize == self.gin.rank() {
+            return Ok(*window);
+        }
+        match self.gin.peer_view(rank as usize, window)? {
+            Some(view) => Ok(view),
+            None => Err(Fault::custom(code::UNMAPPED).into()),
+        }
+    }
+
+    /// All traffic to one rank takes one context, so that a signal vouches for it.
+    #[inline(always)]
+    pub fn towards(&self, rank: u32) -> Result<Gin, Fatal> {
+        Ok(self.gin.context(divide(self.gin.rank() + rank as usize, self.gin.contexts()).1)?)
+    }
+
+    /// The member whose tokens are in `inbox`, unless it has none or that member is masked.
+    #[inline(always)]
+    pub fn sender(&self, senders: Buffer<u32>, inbox: usize) -> Result<Option<(u32, Peer)>, Fatal> {
+        let member = senders.load(inbox)?;
+        if member == NONE {
+            return Ok(None);
+        }
+        let peer = self.peers.load(member as usize)?;
+        Ok((peer.is_absent == 0).then_some((member, peer)))
+    }
+
+    /// The calling block's share of `tokens`, in batches that have about a thread for each choice.
+    #[inline(always)]
+    pub fn batches(&self, tokens: usize) -> impl Iterator<Item = (usize, usize)> + use<> {
+        let block = self.gin.block();
+        let (each, extra) = divide(tokens, block.count());
+        let start = |index: usize| index * each + index.min(extra);
+        let (batch, end) =
+            (divide(block.size(), self.shape.topk).0.max(1), start(block.index() + 1));
+        every(start(block.index()), batch, end).map(move |first| (first, batch.min(end - first)))
+    }
+
+    /// The calling warp's share of the `pieces` pieces of each of a batch's `tokens`.
+    #[inline(always)]
+    pub fn pieces(
+        &self,
+        tokens: usize,
+        pieces: usize,
+    ) -> impl Iterator<Item = (usize, usize)> + use<> {
+        let (warp, warps) = (self.gin.warp().index_in_block(), self.gin.block().size() / 32);
+        every(warp, warps, tokens * pieces).map(move |item| divide(item, pieces))
+    }
+}
+
+/// The quotient and the remainder. The host keeps all counts below 2^31, and a GPU divides 64 bits slowly.
+#[inline(always)]
+pub(crate) fn divide(value: usize, by: usize) -> (usize, usize) {
+    let (value, by) = (value as u32, (by as u32).max(1));
+    ((value / by) as usize, (value % by) as usize)
+}
+
+/// `step_by` would divide.
+#[inline(always)]
+pub(crate) fn every(mut next: usize, step: usize, end: usize) -> impl Iterator<Item = usize> {
+    core::iter::from_fn(move || {
+        next += step;
+        Some(next - step).filter(|&index| index < end)
+    })
+}

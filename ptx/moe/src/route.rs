@@ -1,0 +1,127 @@
+//! Where each of a token's choices goes.
+
+use crate::plan::{CURSOR_STRIDE, NEAR, NONE, Plan, Shape, code, divide};
+use bytemuck::{Pod, Zeroable};
+use gin_device::prelude::*;
+
+pub(crate) mod kind {
+    /// The id is -1, or another carrier's business.
+    pub const NOTHING: u32 = 0;
+    /// The expert does not exist, is masked, or is full.
+    pub const LOST: u32 = 1;
+    /// To `row` of a near member.
+    pub const ROW: u32 = 2;
+    /// The token has that expert as its earlier choice number `row` too.
+    pub const REPEAT: u32 = 3;
+    /// Through the carrier `member`, with the token's first choice to need that one.
+    pub const CARRIED: u32 = 4;
+    /// Through the carrier `member`, which gets the token for an earlier choice.
+    pub const SHARED: u32 = 5;
+}
+
+/// Dispatch leaves one for each choice, by which combine finds the expert's output.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C, align(16))]
+pub struct Route {
+    pub(crate) kind: u32,
+    pub(crate) member: u32,
+    /// The member's world rank.
+    pub(crate) rank: u32,
+    pub(crate) row: u32,
+}
+
+impl Route {
+    #[inline(always)]
+    pub(crate) fn of(kind: u32) -> Self {
+        Self { kind, ..Self::default() }
+    }
+}
+
+/// The number of the first of a token's `ids` before `choice` that is `id`. An expert gets a token once.
+#[inline(always)]
+fn repeated(ids: Buffer<i32>, choice: usize, id: i32) -> Result<Option<usize>, Fatal> {
+    let mut first = None;
+    for earlier in (0..choice).rev() {
+        first = if ids.load(earlier)? == id { Some(earlier) } else { first };
+    }
+    Ok(first)
+}
+
+impl Plan {
+    /// The route of a token's `choice`, for which it claims a row if the expert is near. `ids` are that token's.
+    /// It also says whether the choice is a carrier's business.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    pub(crate) fn route(
+        &self,
+        ids: Buffer<i32>,
+        choice: usize,
+        is_relayed: bool,
+    ) -> Result<(Route, bool), Fatal> {
+        let (shape, id) = (&self.shape, ids.load(choice)?);
+        if id as usize >= shape.experts {
+            if id != -1 {
+                let text =
+                    "a top-k id is {}, but there are {} experts, and only -1 stands for none";
+                self.gin.report(code::BAD_EXPERT, text, [id as usize, shape.experts]);
+            }
+            return Ok((Route::of(if id == -1 { kind::NOTHING } else { kind::LOST }), false));
+        }
+        let (member, expert) = shape.home_of(id as usize);
+        let peer = self.peers.load(member)?;
+        let is_carried_here =
+            if shape.is_prefill != 0 { peer.carrier == NEAR } else { member == shape.member };
+        if is_relayed && !is_carried_here {
+            return Ok((Route::of(kind::NOTHING), false));
+        }
+        let carrier = self.carrier_to(member)?;
+        if carrier == NONE {
+            return Ok((Route::of(kind::LOST), false));
+        } else if let Some(first) = repeated(ids, choice, id)? {
+            return Ok((Route { row: first as u32, ..Route::of(kind::REPEAT) }, carrier != NEAR));
+        } else if carrier != NEAR {
+            let mut kind = kind::CARRIED;
+            for earlier in 0..choice {
+                let id = ids.load(earlier)? as usize;
+                if id < shape.experts && self.carrier_to(shape.home_of(id).0)? == carrier {
+                    kind = kind::SHARED;
+                }
+            }
+            return Ok((Route { member: carrier, ..Route::of(kind) }, true));
+        }
+        let cursors = self.view(peer.rank, self.area::<u64>(shape.cursors)?)?;
+        let cursor =
+            cursors.atomic(expert * CURSOR_STRIDE, Scope::System)?.fetch_add(1, Ordering::Relaxed);
+        let (row, end) = (cursor as u32, (cursor >> 32) as u32);
+        let kind = if row < end { kind::ROW } else { kind::LOST };
+        Ok((Route { kind, member: member as u32, rank: peer.rank, row }, false))
+    }
+
+    /// `NEAR`, a member, or `NONE` if either of the two is masked.
+    #[inline(always)]
+    fn carrier_to(&self, member: usize) -> Result<u32, Fatal> {
+        let peer = self.peers.load(member)?;
+        let is_cut_off = peer.is_absent != 0
+            || peer.carrier < NEAR && self.peers.load(peer.carrier as usize)?.is_absent != 0;
+        Ok(if is_cut_off { NONE } else { peer.carrier })
+    }
+}
+
+/// Adds to `tally` the tokens that each expert will get from this rank.
+#[kernel]
+pub fn moe_count(
+    gin: Gin,
+    shape: Shape,
+    count: usize,
+    ids: Buffer<i32>,
+    tally: Buffer<u32>,
+) -> Result<(), Fatal> {
+    for index in gin.thread().grid_stride(count * shape.topk) {
+        let ((token, choice), id) = (divide(index, shape.topk), ids.load(index)?);
+        if (id as usize) < shape.experts
+            && repeated(ids.chunk(token, shape.topk)?, choice, id)?.is_none()
+        {
+            tally.atomic(id as usize, Scope::Device)?.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+    Ok(())
+}

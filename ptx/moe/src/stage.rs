@@ -1,0 +1,91 @@
+//! Putting the experts' outputs where their tokens' owners can get them.
+
+use crate::chunk::{self, Chunk, VALUES};
+use crate::plan::{Peer, Plan, Shape, divide, every, phase};
+use crate::route::{Route, kind};
+use gin_device::prelude::*;
+
+/// The chunks that a warp copies at a time.
+const TILE: usize = 8 * 32;
+
+/// Copies the first `experts` experts' rows of the caller's `outputs` to the plan's own, and
+/// the first `choices` of `weights` to where carriers' copies are sent from, and later kernels find them.
+#[kernel(max_threads = 512)]
+pub fn moe_stage(
+    gin: Gin,
+    shape: Shape,
+    wire: Window<u8>,
+    state: Buffer<u32>,
+    experts: usize,
+    counts: Buffer<u32>,
+    offsets: Buffer<u32>,
+    outputs: Buffer<Bf16>,
+    staged: Buffer<Bf16>,
+    choices: usize,
+    weights: Buffer<f32>,
+) -> Result<(), Fatal> {
+    if state.load(0)? != phase::RECEIVED {
+        return Ok(());
+    }
+    let warp = gin.warp();
+    // Tiles are dealt to the warps in one sequence over all experts.
+    let mut tile = warp.index();
+    for expert in 0..experts {
+        let (first, rows) = (offsets.load(expert)? as usize, counts.load(expert)? as usize);
+        let range = first * shape.pitch..(first + rows) * shape.pitch;
+        let (to, from) = (staged.slice(range.clone())?.cast()?, outputs.slice(range)?.cast()?);
+        let tiles = (rows * shape.pitch / VALUES).div_ceil(TILE);
+        while tile < tiles {
+            copy_tile(to, from, tile * TILE + warp.member())?;
+            tile += warp.count();
+        }
+        tile -= tiles;
+    }
+    let weights_out = wire.slice(shape.weights_out.start..)?.cast::<f32>()?;
+    for at in gin.thread().grid_stride(choices) {
+        weights_out.store(at, weights.load(at)?)?;
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn copy_tile(to: Buffer<Chunk>, from: Buffer<Chunk>, first: usize) -> Result<(), Fatal> {
+    macro_rules! copy {
+        ($($turn:literal)+) => {{
+            let chunks = [$(chunk::load(from, first + 32 * $turn)?),+];
+            $(chunk::store(to, first + 32 * $turn, chunks[$turn])?;)+
+        }};
+    }
+    copy!(0 1 2 3 4 5 6 7);
+    Ok(())
+}
+
+/// In decode, sends each output that a far member's token is due, straight from `outputs`.
+#[kernel(max_threads = 512)]
+pub fn moe_return(
+    gin: Gin,
+    shape: Shape,
+    peers: Buffer<Peer>,
+    wire: Window<u8>,
+    state: Buffer<u32>,
+    senders: Buffer<u32>,
+    routes: Buffer<Route>,
+    outputs: Window<Bf16>,
+) -> Result<(), Fatal> {
+    if state.load(0)? != phase::RECEIVED {
+        return Ok(());
+    }
+    let (plan, thread) = (Plan { gin: gin.already_released(), shape, peers, wire }, gin.thread());
+    for index in every(thread.index(), thread.count(), shape.inboxes * shape.choices()) {
+        let (inbox, choice) = divide(index, shape.choices());
+        let Some((_, Peer { rank, .. })) = plan.sender(senders, inbox)? else { continue };
+        let route = routes.load(index)?;
+        plan.area(shape.served_out)?.store(index, u8::from(route.kind == kind::ROW))?;
+        if route.kind == kind::ROW {
+            let to = plan.area(shape.returns)?.chunk(choice, shape.pitch)?;
+            let from = outputs.chunk(route.row as usize, shape.pitch)?;
+            plan.towards(rank)?.put(thread, rank as usize, to, from)?;
+        }
+    }
+    Ok(())
+}

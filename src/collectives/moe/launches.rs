@@ -1,0 +1,242 @@
+//! The kernels that make up each half of a dispatch and a combine.
+
+use super::{Moe, TokenFormat};
+use crate::{Buffer, Bytes, Grid, Result, Stream};
+use gin_device::Bf16;
+use gin_moe_kernels::combine::moe_combine;
+use gin_moe_kernels::control::message::{COUNTS, OFFERED, READY, RELAYED, RETURNED, SENT};
+use gin_moe_kernels::control::moe_control;
+use gin_moe_kernels::control::step::{CLOSE, HEAR, MASK_FAILED, PACK, TAKE_TALLY, TELL};
+use gin_moe_kernels::dispatch::{moe_dispatch_bf16, moe_dispatch_fp8};
+use gin_moe_kernels::plan::phase;
+use gin_moe_kernels::route::{Route, moe_count};
+use gin_moe_kernels::stage::{moe_return, moe_stage};
+
+/// Of the kernels that move rows, on a GPU.
+pub(super) const THREADS: usize = 512;
+const MOST_CONTROL_THREADS: usize = 256;
+
+/// Control steps wait here until a kernel has to follow them, so that neighbours share a launch.
+pub(super) struct Launches<'a, T> {
+    moe: &'a Moe<T>,
+    stream: &'a Stream,
+    steps: Vec<u8>,
+    /// The bits of the phases that the steps may start from, and the phase that they lead to.
+    after: u32,
+    next: u32,
+}
+
+impl<T: TokenFormat> Moe<T> {
+    pub(super) fn launches<'a>(&'a self, stream: &'a Stream) -> Launches<'a, T> {
+        Launches { moe: self, stream, steps: Vec::new(), after: 0, next: 0 }
+    }
+
+    /// Whether any member is far from another.
+    fn uses_network(&self) -> bool {
+        self.shape.inboxes != 0
+    }
+
+    /// Whether carriers take tokens for their whole node.
+    fn relays_within_nodes(&self) -> bool {
+        self.uses_network() && self.shape.is_prefill != 0
+    }
+
+    /// For a kernel whose blocks divide `tokens` tokens.
+    fn grid(&self, tokens: usize) -> Grid {
+        let batch = self.threads.max(self.shape.topk) * size_of::<Route>();
+        Grid::new(self.blocks.min(tokens).max(1), self.threads)
+            .shared_bytes(batch)
+            .independent_blocks()
+    }
+}
+
+impl<T: TokenFormat> Launches<'_, T> {
+    pub fn dispatch_send(
+        &mut self,
+        tokens: &Buffer<Bf16>,
+        ids: &Buffer<i32>,
+        count: usize,
+    ) -> Result<()> {
+        let (Moe { shape, own, .. }, mut steps) = (self.moe, Vec::new());
+        steps.extend((shape.masks_failures != 0).then_some(MASK_FAILED));
+        if shape.is_prefill != 0 {
+            let grid = self.moe.grid((count * shape.topk).div_ceil(self.moe.threads));
+            self.stream.launch::<moe_count>(grid, (*shape, count, ids, &own.tally))?;
+            steps.extend([TAKE_TALLY, TELL + COUNTS, HEAR + COUNTS, PACK]);
+        }
+        steps.extend([TELL + READY, HEAR + READY]);
+        self.control(&[phase::IDLE, phase::RECEIVED], &steps, phase::SENDING);
+        self.deliver(count, tokens, ids, &own.routes)?;
+        self.control(&[phase::SENDING], &[TELL + SENT], phase::SENT);
+        Ok(())
+    }
+
+    pub fn dispatch_receive(&mut self) -> Result<()> {
+        let Moe { shape, own, outputs, .. } = self.moe;
+        self.control(&[phase::SENT], &[HEAR + SENT], phase::RELAYING);
+        if self.moe.uses_network() {
+            // The tokens and their ids are in the inboxes.
+            self.deliver(shape.inboxes * shape.tokens, outputs, &own.no_ids, &own.carried_routes)?;
+        }
+        let steps = [TELL + RELAYED, HEAR + RELAYED, CLOSE];
+        let steps = if self.moe.relays_within_nodes() { &steps } else { &steps[2..] };
+        self.control(&[phase::RELAYING], steps, phase::RECEIVED);
+        Ok(())
+    }
+
+    /// With `keeps_weights`, the second half does not need them from the caller.
+    pub fn combine_send(
+        &mut self,
+        outputs: &Buffer<Bf16>,
+        weights: &Buffer<f32>,
+        count: usize,
+        keeps_weights: bool,
+    ) -> Result<()> {
+        let Moe { shape, own, wire, outputs: staged, .. } = self.moe;
+        let experts = if outputs.as_ptr() == staged.as_ptr() { 0 } else { own.counts.len() };
+        let choices =
+            if keeps_weights || self.moe.relays_within_nodes() { count * shape.topk } else { 0 };
+        if experts + choices != 0 {
+            let grid = self.moe.grid(if experts == 0 {
+                choices.div_ceil(self.moe.threads)
+            } else {
+                usize::MAX
+            });
+            let args = (
+                *shape,
+                wire,
+                &own.state,
+                experts,
+                &own.counts,
+                &own.offsets,
+                outputs,
+                staged,
+                choices,
+                weights,
+            );
+            self.stream.launch::<moe_stage>(grid, args)?;
+        }
+        if self.moe.relays_within_nodes() {
+            self.control(&[phase::RECEIVED], &[TELL + OFFERED, HEAR + OFFERED], phase::REDUCING);
+            self.sum(shape.inboxes * shape.tokens, None, &own.carried_routes, staged)?;
+            self.control(&[phase::REDUCING], &[TELL + RETURNED], phase::OFFERED);
+            return Ok(());
+        }
+        let mut steps = vec![TELL + OFFERED];
+        if self.moe.uses_network() {
+            let grid = self.moe.grid(own.carried_routes.len().div_ceil(self.moe.threads));
+            let args =
+                (*shape, &own.peers, wire, &own.state, &own.senders, &own.carried_routes, staged);
+            self.stream.launch::<moe_return>(grid, args)?;
+            steps.push(TELL + RETURNED);
+        }
+        self.control(&[phase::RECEIVED], &steps, phase::OFFERED);
+        Ok(())
+    }
+
+    /// With no `weights`, it uses those that the first half kept.
+    pub fn combine_receive(
+        &mut self,
+        weights: Option<&Buffer<f32>>,
+        sums: &Buffer<Bf16>,
+        count: usize,
+    ) -> Result<()> {
+        let mut steps = Vec::from_iter((!self.moe.relays_within_nodes()).then_some(HEAR + OFFERED));
+        steps.extend(self.moe.uses_network().then_some(HEAR + RETURNED));
+        self.control(&[phase::OFFERED], &steps, phase::IDLE);
+        self.sum(count, weights, &self.moe.own.routes, sums)
+    }
+
+    fn control(&mut self, after: &[u32], steps: &[u8], next: u32) {
+        if self.steps.is_empty() {
+            self.after = after.iter().map(|phase| 1 << phase).sum();
+        }
+        self.steps.extend(steps);
+        self.next = next;
+    }
+
+    /// Launches the steps that are waiting, of which there are never more than eight.
+    pub fn finish(&mut self) -> Result<()> {
+        let Moe { shape, own, wire, signals, threads, .. } = self.moe;
+        let program =
+            self.steps.drain(..).rev().fold(0, |program, step| program << 8 | u64::from(step));
+        if program == 0 {
+            return Ok(());
+        }
+        let busy = shape.members.max(own.counts.len()).max(own.tally.len()).next_multiple_of(32);
+        let grid = Grid::new(1, busy.min(MOST_CONTROL_THREADS).min(*threads));
+        let (after, next) = (self.after, self.next);
+        let args = (
+            *shape,
+            &own.peers,
+            wire,
+            &own.state,
+            after,
+            next,
+            program,
+            signals,
+            &own.tally,
+            &own.counts,
+            &own.offsets,
+        );
+        self.stream.launch::<moe_control>(grid, args)
+    }
+
+    fn deliver(
+        &mut self,
+        count: usize,
+        tokens: &Buffer<Bf16>,
+        ids: &Buffer<i32>,
+        routes: &Buffer<Route>,
+    ) -> Result<()> {
+        self.finish()?;
+        let Moe { shape, own, wire, received, scales, origins, .. } = self.moe;
+        let (grid, rows) = (self.moe.grid(count), Bytes(received));
+        let args = (
+            *shape,
+            &own.peers,
+            wire,
+            &own.state,
+            self.next,
+            count,
+            tokens,
+            ids,
+            &own.senders,
+            routes,
+            rows,
+            scales,
+            origins,
+        );
+        match T::IS_FP8 {
+            true => self.stream.launch::<moe_dispatch_fp8>(grid, args),
+            false => self.stream.launch::<moe_dispatch_bf16>(grid, args),
+        }
+    }
+
+    fn sum(
+        &mut self,
+        count: usize,
+        weights: Option<&Buffer<f32>>,
+        routes: &Buffer<Route>,
+        sums: &Buffer<Bf16>,
+    ) -> Result<()> {
+        self.finish()?;
+        let Moe { shape, own, wire, outputs, .. } = self.moe;
+        let weights = weights.unwrap_or(&own.no_weights);
+        let args = (
+            *shape,
+            &own.peers,
+            wire,
+            &own.state,
+            self.next,
+            count,
+            weights,
+            &own.senders,
+            routes,
+            outputs,
+            sums,
+            &own.lost,
+        );
+        self.stream.launch::<moe_combine>(self.moe.grid(count), args)
+    }
+}

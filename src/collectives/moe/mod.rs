@@ -1,0 +1,233 @@
+//! MoE dispatch and combine: the plan and its memory.
+
+mod calls;
+mod carriers;
+mod config;
+mod launches;
+
+pub use calls::{Combining, Dispatched, Dispatching};
+pub use config::MoeConfig;
+
+use super::MOE_KERNELS;
+use super::plan::{self, invalid};
+use crate::{Buffer, Communicator, Result, Signals, Team, Transport, Window};
+use carriers::Carriers;
+use config::Layout;
+use gin_device::{Bf16, F8E4M3, Pod};
+use gin_moe_kernels::control::message;
+use gin_moe_kernels::plan::{CURSOR_STRIDE, Peer, Shape};
+use gin_moe_kernels::route::Route;
+use std::ops::Range;
+
+mod sealed {
+    pub trait Format {
+        const IS_FP8: bool;
+    }
+}
+
+/// The form in which experts get their tokens: [`Bf16`], or [`F8E4M3`] with a scale for each 128 channels.
+pub trait TokenFormat: Pod + sealed::Format {}
+
+impl TokenFormat for Bf16 {}
+impl TokenFormat for F8E4M3 {}
+
+impl sealed::Format for Bf16 {
+    const IS_FP8: bool = false;
+}
+
+impl sealed::Format for F8E4M3 {
+    const IS_FP8: bool = true;
+}
+
+/// The all-to-all of a mixture of experts. [`dispatch`](Self::dispatch) takes BF16 tokens to their
+/// experts as `T`, and [`combine`](Self::combine) brings back the weighted sums of the experts' outputs.
+///
+/// Every member makes the same calls in the same order, on one stream or on streams that it orders.
+/// Each local expert `e` then has `counts()[e]` rows, from row `offsets()[e]` on. To have two batches
+/// under way, make two plans.
+pub struct Moe<T> {
+    shape: Shape,
+    rows: usize,
+    blocks: usize,
+    threads: usize,
+    team: Team,
+    carriers: Carriers,
+    latest: calls::Latest,
+    signals: Signals,
+    received: Window<T>,
+    scales: Window<f32>,
+    origins: Window<[u32; 2]>,
+    outputs: Window<Bf16>,
+    wire: Window<u8>,
+    own: Own,
+}
+
+/// The memory that no peer reaches.
+struct Own {
+    peers: Buffer<Peer>,
+    senders: Buffer<u32>,
+    state: Buffer<u32>,
+    tally: Buffer<u32>,
+    counts: Buffer<u32>,
+    offsets: Buffer<u32>,
+    lost: Buffer<u32>,
+    routes: Buffer<Route>,
+    carried_routes: Buffer<Route>,
+    /// Empty, for the kernels that have these in `wire`.
+    no_ids: Buffer<i32>,
+    no_weights: Buffer<f32>,
+}
+
+impl Own {
+    /// It also gives each expert its rows, which in prefill every dispatch does anew.
+    fn new(comm: &Communicator, shape: &Shape, wire: &Window<u8>) -> Result<Self> {
+        let (experts, room) =
+            (shape.experts_of(shape.member), shape.capacity * (1 - shape.is_prefill));
+        let offsets = (0..experts).map(|expert| expert * room.next_multiple_of(shape.alignment));
+        let mut cursors = vec![0; experts * CURSOR_STRIDE];
+        for (cursor, offset) in cursors.iter_mut().step_by(CURSOR_STRIDE).zip(offsets.clone()) {
+            *cursor = ((offset + room) << 32 | offset) as u64;
+        }
+        wire.write(shape.cursors.start, bytemuck::cast_slice(&cursors))?;
+        Ok(Self {
+            peers: comm.buffer(shape.members)?,
+            senders: comm.buffer(shape.inboxes)?,
+            state: comm.buffer(2)?,
+            tally: comm.buffer(shape.is_prefill * shape.experts)?,
+            counts: comm.buffer(experts)?,
+            offsets: comm.buffer_from(&Vec::from_iter(offsets.map(|offset| offset as u32)))?,
+            lost: comm.buffer(shape.tokens)?,
+            routes: comm.buffer(shape.choices())?,
+            carried_routes: comm.buffer(shape.inboxes * shape.choices())?,
+            no_ids: comm.buffer(0)?,
+            no_weights: comm.buffer(0)?,
+        })
+    }
+}
+
+impl<T: TokenFormat> Moe<T> {
+    /// Collective among all ranks of `comm`, each of which gives its own team. The members have the
+    /// experts in order, and if these do not divide evenly, the first members have one more.
+    pub fn new(comm: &Communicator, team: &Team, config: &MoeConfig) -> Result<Self> {
+        let mut common = *config;
+        common.sms = None;
+        let format = if T::IS_FP8 { "FP8" } else { "BF16" };
+        let checked = config.check().and_then(|()| plan::blocks(comm, config.sms));
+        let blocks = plan::agree(comm, team, (common, format), checked)?;
+
+        let is_direct = |&member: &usize| {
+            comm.placement().paths[team.world_ranks()[member]] == Transport::Direct
+        };
+        let direct: Vec<_> = (0..team.size()).filter(is_direct).collect();
+        let carriers = Carriers::new(&plan::gather(comm, team, &direct)?, config.is_prefill);
+        let layout = config.lay_out([team.size(), team.rank()], carriers.extent(), T::IS_FP8);
+        let Layout { shape, rows, wire } = plan::confirm(comm, layout)?;
+
+        comm.load_kernels(&MOE_KERNELS)?;
+        let (signals, wire) = (comm.reserve_signals(message::ALL)?, comm.window(wire)?);
+        let mut moe = Self {
+            received: comm.window(rows * shape.pitch)?,
+            scales: comm.window(rows * shape.scales)?,
+            origins: comm.window(rows)?,
+            outputs: comm.window(rows * shape.pitch)?,
+            own: plan::confirm(comm, Own::new(comm, &shape, &wire))?,
+            threads: plan::threads(comm, launches::THREADS),
+            team: team.clone(),
+            latest: Default::default(),
+            shape,
+            rows,
+            blocks,
+            carriers,
+            signals,
+            wire,
+        };
+        moe.mask(&[]).map(|()| moe)
+    }
+
+    /// Leaves the members with those world `ranks` out from now on, such as those of
+    /// [`failed_ranks`](Communicator::failed_ranks). Tokens lose their experts, as [`lost`](Self::lost) shows.
+    ///
+    /// Every other member calls this with the same ranks between the same two steps, once its stream
+    /// has been synchronised. It needs no word from any rank. Ranks outside the team are ignored.
+    pub fn mask(&mut self, ranks: &[usize]) -> Result<()> {
+        let (members, me) = (self.team.world_ranks(), self.team.rank());
+        if ranks.contains(&members[me]) {
+            return Err(invalid(format_args!("rank {} cannot mask itself", members[me])));
+        }
+        let masked = ranks.iter().filter_map(|rank| members.binary_search(rank).ok());
+        self.carriers.mask(&Vec::from_iter(masked));
+        let (mut peers, senders) = (self.carriers.peers(me, members), self.carriers.senders(me));
+        for (peer, known) in peers.iter_mut().zip(self.own.peers.to_vec()?) {
+            peer.is_absent |= known.is_absent;
+        }
+        self.own.peers.write(0, &peers)?;
+        self.own.senders.write(0, &senders)
+    }
+
+    /// The experts that this rank has.
+    pub fn local_experts(&self) -> Range<usize> {
+        self.shape.first_expert(self.shape.member)..self.shape.first_expert(self.shape.member + 1)
+    }
+
+    /// The rows of [`received`](Self::received) and [`outputs`](Self::outputs).
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// The elements of such a row: the hidden size, rounded up to a multiple of 16. Tokens are padded with zeros.
+    pub fn pitch(&self) -> usize {
+        self.shape.pitch
+    }
+
+    /// The tokens for this rank's experts, in no particular order within an expert. An expert gets a
+    /// token once, however often the token names it. They last until this rank starts its next call.
+    pub fn received(&self) -> &Buffer<T> {
+        &self.received
+    }
+
+    /// With FP8, each row's scales, one for each 128 channels or part of that. A channel's value is its
+    /// element times its scale.
+    pub fn scales(&self) -> &Buffer<f32> {
+        &self.scales
+    }
+
+    /// For each row, the member that sent it and the token's index there.
+    pub fn origins(&self) -> &Buffer<[u32; 2]> {
+        &self.origins
+    }
+
+    /// How many rows each local expert has.
+    pub fn counts(&self) -> &Buffer<u32> {
+        &self.own.counts
+    }
+
+    /// Each local expert's first row. In decode they never change.
+    pub fn offsets(&self) -> &Buffer<u32> {
+        &self.own.offsets
+    }
+
+    /// Room for the experts' outputs, row for row. Giving this to [`combine`](Self::combine) saves a
+    /// copy. Peers read it, so write it only between a dispatch and its combine.
+    pub fn outputs(&self) -> &Buffer<Bf16> {
+        &self.outputs
+    }
+
+    /// After a combine, how many of each token's ids are missing from its sum: because their expert was
+    /// masked, was full, or does not exist.
+    pub fn lost(&self) -> &Buffer<u32> {
+        &self.own.lost
+    }
+
+    /// The device memory that the plan takes on this rank.
+    pub fn bytes(&self) -> usize {
+        let routes = self.own.routes.len() + self.own.carried_routes.len();
+        let row = self.shape.pitch * (size_of::<T>() + 2) + 4 * self.shape.scales + 8;
+        self.rows * row + self.wire.len() + routes * size_of::<Route>()
+    }
+}
+
+impl<T> std::fmt::Debug for Moe<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Moe({} experts on {:?})", self.shape.experts, self.team)
+    }
+}
