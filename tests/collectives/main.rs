@@ -4,4 +4,5 @@
 //! enough for Soft-RoCE.
 
 mod foundation;
+mod moe;
 mod support;

@@ -1,0 +1,98 @@
+//! What crosses the network, by the proxies' own count.
+
+use super::layer::{Layer, Shape};
+use super::{SMALL, both_modes};
+use crate::support::{Paths, run};
+use gin_device::F8E4M3;
+use gin_rt::collectives::Moe;
+use gin_rt::{Result, Transport};
+use std::collections::BTreeSet;
+
+#[test]
+fn a_token_crosses_once_to_a_rank_in_decode_and_once_to_a_node_in_prefill() {
+    for shape in both_modes(Shape { tokens: 6, hidden: 2048, topk: 6, experts: 12, ..SMALL }) {
+        run(6, Paths::Nodes(2), |comm| {
+            let layer = Layer::<F8E4M3>::new(comm, &comm.world()?, shape, shape.config())?;
+            let (batches, me) = (shape.batches(6, 7), comm.rank());
+            // GIN_TRANSPORT can make every rank a node of its own.
+            let node = |rank: usize| {
+                rank / (1 + usize::from(comm.placement().paths[me] == Transport::Direct))
+            };
+            let bytes_of = |work: &mut dyn FnMut() -> Result<()>| -> Result<usize> {
+                let before = comm.proxied().unwrap()[1];
+                work().and_then(|()| comm.stream().synchronize())?;
+                let all =
+                    comm.host_allgather(&(comm.proxied().unwrap()[1] - before).to_le_bytes())?;
+                Ok(all.into_iter().map(|it| usize::from_le_bytes(it.try_into().unwrap())).sum())
+            };
+            let crossings = |place: &dyn Fn(usize) -> usize| {
+                let tokens = batches
+                    .iter()
+                    .enumerate()
+                    .flat_map(|(from, it)| it.ids.iter().map(move |ids| (from, ids)));
+                let of_token = |(from, ids): (usize, &Vec<i32>)| {
+                    let experts = ids.iter().filter_map(|&id| usize::try_from(id).ok());
+                    BTreeSet::from_iter(experts.filter(|it| node(it / 2) != node(from)).map(place))
+                        .len()
+                };
+                tokens.map(of_token).sum::<usize>()
+            };
+            let (experts, ranks, nodes) =
+                (crossings(&|it| it), crossings(&|it| it / 2), crossings(&|it| node(it / 2)));
+            assert!(experts > ranks && ranks >= nodes && nodes > 10);
+            let [out, back] = if shape.is_prefill { [nodes; 2] } else { [ranks, experts] };
+
+            let mut dispatched = None;
+            let sent =
+                bytes_of(&mut || layer.dispatch(&batches, false).map(|it| dispatched = Some(it)))?;
+            let returned =
+                bytes_of(&mut || layer.combine(dispatched.as_ref().unwrap(), true, false))?;
+            // Each pair of ranks also exchanges a table of the choices, a few counts and some signals.
+            let tables = 6 * 5 * (4 * 6 * 6 + 64);
+            for (bytes, rows) in [(sent, out * (2048 + 4 * 16)), (returned, back * 2 * 2048)] {
+                assert!(
+                    (rows..=rows + tables).contains(&bytes),
+                    "{bytes} bytes for {rows} of rows"
+                );
+            }
+            layer.check_sums(&batches, |_| false)
+        });
+    }
+}
+
+/// The formula of docs/moe.md, which leaves out a few KiB.
+#[test]
+fn memory_is_as_the_manual_says() {
+    let (tokens, hidden, topk, local) = (16, 1024, 4, 2);
+    for shape in both_modes(Shape {
+        tokens,
+        hidden,
+        topk,
+        experts: 6 * local,
+        alignment: 1,
+        is_prefill: false,
+    }) {
+        run(6, Paths::Nodes(3), |comm| {
+            let moe = Moe::<F8E4M3>::new(comm, &comm.world()?, &shape.config().capacity(20))?;
+            let node = comm
+                .placement()
+                .paths
+                .iter()
+                .filter(|&&path| path == Transport::Direct)
+                .count()
+                .max(1);
+            let (token, output, far) = (hidden + hidden / 32, 2 * hidden, 6 - node);
+            let expected = if shape.is_prefill {
+                let inboxes = far.div_ceil((node - 1).max(1));
+                20 * (token + output)
+                    + tokens
+                        * ((1 + inboxes) * (token + 25 * topk) + (inboxes + far / node) * output)
+            } else {
+                local * 20 * (token + output)
+                    + tokens * ((1 + far) * (token + 22 * topk) + topk * output)
+            };
+            assert!(moe.bytes().abs_diff(expected) < 2048, "{} for {expected}", moe.bytes());
+            Ok(())
+        });
+    }
+}
