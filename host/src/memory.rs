@@ -204,6 +204,11 @@ impl<T> Window<T> {
         &self.registration
     }
 
+    /// What tells it from the communicator's other windows. It is the same on every rank.
+    pub fn id(&self) -> u64 {
+        self.id.0.into()
+    }
+
     /// The number of elements in each rank's copy, in rank order.
     pub fn lens(&self) -> impl Iterator<Item = usize> {
         let lens = self.buffer.storage.copies.as_ref().map_or(&[][..], |copies| &copies.lens);

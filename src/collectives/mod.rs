@@ -6,6 +6,9 @@
 
 mod moe;
 mod plan;
+mod standard;
+
+pub use standard::{Number, Operand, ReduceOp, Standard, StandardOptions};
 
 pub use moe::{Combining, Dispatched, Dispatching, Moe, MoeConfig, TokenFormat};
 

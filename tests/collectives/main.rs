@@ -5,4 +5,5 @@
 
 mod foundation;
 mod moe;
+mod standard;
 mod support;

@@ -1,5 +1,41 @@
 //! The kernels of gin-rt's standard collectives. They use only the public device API.
 //!
+//! Each block of a launch works with the same block of the other members, and with no other block.
+//! In every *round* it hears from all of them. Rounds take turns between two sets of mailboxes, so
+//! a block that has finished one round knows that the mailboxes of the next are free, and nothing
+//! needs to be acknowledged or flushed.
+//!
 //! This crate is internal and changes between releases. Copy from it freely.
 #![no_std]
 #![forbid(unsafe_code)]
+
+mod bulk;
+mod call;
+mod channel;
+mod mailboxes;
+mod packets;
+mod reduce;
+mod spans;
+mod varying;
+mod windows;
+
+pub use bulk::in_bulk;
+pub use call::{Call, Hop, Pieces};
+pub use channel::HEADER_BYTES;
+pub use mailboxes::MAILBOXES_PER_MEMBER;
+pub use packets::by_packets;
+pub use reduce::{Reduction, VECTOR_BYTES, number, operator};
+pub use spans::LINE_BYTES;
+pub use varying::{Varying, all_to_all_v};
+
+/// The codes of the errors that these kernels report.
+pub mod error {
+    /// The members made different calls.
+    pub const DIFFERENT_CALLS: u32 = 1;
+    /// A member's counts add up to more than its source holds.
+    pub const BAD_COUNTS: u32 = 2;
+    /// More was sent to this rank than its destination holds.
+    pub const NO_ROOM: u32 = 3;
+    /// A window that all members could see has no view, which would be a defect in gin-rt.
+    pub const HIDDEN_WINDOW: u32 = 4;
+}

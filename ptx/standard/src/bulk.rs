@@ -1,0 +1,114 @@
+//! The bandwidth algorithm: plain data and a signal, a slot at a time.
+
+use crate::call::{Call, Hop};
+use crate::channel::Channel;
+use crate::reduce::{Reduction, VECTOR_BYTES};
+use crate::spans::{Span, copy_each};
+use crate::windows;
+use gin_device::prelude::*;
+
+/// Does a call of any length. If it tries windows, they are the same memory as `to` and `from`.
+#[kernel(max_threads = 256)]
+pub fn in_bulk(
+    gin: Gin,
+    team: Team,
+    signals: Signal,
+    scratch: Window<u8>,
+    rounds: Buffer<u32>,
+    call: Call,
+    to: Buffer<u8>,
+    from: Buffer<u8>,
+    to_window: Window<u8>,
+    from_window: Window<u8>,
+) -> Result<(), Fatal> {
+    let state = (signals, scratch, rounds);
+    let mut channel = Channel::open(gin, team, state, call.slot, call.signature)?;
+    if call.tries_windows == 0
+        || !windows::settle_call(&mut channel, &call, to_window, from_window)?
+    {
+        call_by_slots(&mut channel, &call, to, from)?;
+    }
+    channel.close()
+}
+
+#[inline(always)]
+fn call_by_slots(
+    channel: &mut Channel,
+    call: &Call,
+    to: Buffer<u8>,
+    from: Buffer<u8>,
+) -> Result<(), Fatal> {
+    let (share, mut done) = (Span::of_block(channel.gin, call.share), 0);
+    while done < share.len {
+        for index in 0..call.hops {
+            let (hop, from) = if index == 0 { (call.first, from) } else { (call.second, to) };
+            if !hop_by_slots(channel, hop, share.part(done, call.slot), to, from)? {
+                return Ok(());
+            }
+        }
+        done += call.slot;
+    }
+    Ok(())
+}
+
+/// Moves `span` of every piece in one round. Returns whether the call goes on.
+#[inline(always)]
+fn hop_by_slots(
+    channel: &mut Channel,
+    hop: Hop,
+    span: Span,
+    to: Buffer<u8>,
+    from: Buffer<u8>,
+) -> Result<bool, Fatal> {
+    let (gin, team, me) = (channel.gin, channel.team, channel.team.rank());
+    let sent = |member| hop.sent.locate(member, team.size(), span).of(from);
+    let received = |member| hop.received.locate(member, team.size(), span).of(to);
+
+    copy_each(gin, team, span.len, |member| match member == me {
+        // This rank's own piece needs no slot.
+        true if hop.reduction.is_some() => Ok([sent(me); 2]),
+        true => Ok([received(me), sent(me)]),
+        false => Ok([channel.outgoing(member)?, sent(member)]),
+    })?;
+    if channel.exchange(0, |member| Ok((sent(member).len(), 0)))?.is_none() {
+        return Ok(false);
+    }
+    if hop.reduction.is_some() {
+        reduce_slots(channel, hop.reduction, received(me), sent(me))?;
+    } else {
+        copy_each(gin, team, span.len, |member| {
+            let to = received(member);
+            Ok([to, if member == me { to } else { channel.incoming(member)? }])
+        })?;
+    }
+    gin.block().sync()?; // The next hop may send what this one received.
+    Ok(true)
+}
+
+/// Combines what the other members sent with this rank's `own`.
+#[inline(always)]
+fn reduce_slots(
+    channel: &Channel,
+    reduction: Reduction,
+    to: Buffer<u8>,
+    own: Buffer<u8>,
+) -> Result<(), Fatal> {
+    let (block, team) = (channel.gin.block(), channel.team);
+    let (spare, len) = (channel.incoming(team.rank())?, to.len().div_ceil(VECTOR_BYTES));
+    // What is not whole, aligned vectors goes by way of this rank's slot, which is otherwise unused.
+    let is_ragged =
+        !(to.as_ptr().addr() | own.as_ptr().addr() | to.len()).is_multiple_of(VECTOR_BYTES);
+    if is_ragged {
+        block.copy(spare.slice(..own.len())?, own)?;
+    }
+    let source = |member| match member == team.rank() && !is_ragged {
+        true => Ok(own),
+        false => channel.incoming(member),
+    };
+    let destination = |_| Ok(if is_ragged { spare } else { to });
+    reduction.apply(block, len, (team.size(), source), (1, destination))?;
+    if is_ragged {
+        block.copy(to, spare.slice(..to.len())?)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,36 @@
+//! A block's part of a scratch window.
+
+use bytemuck::Pod;
+use gin_device::prelude::*;
+
+/// A block has an inbox and an outbox for even rounds, and the same for odd ones.
+pub const MAILBOXES_PER_MEMBER: usize = 4;
+
+#[derive(Clone, Copy)]
+pub struct Mailboxes<T> {
+    window: Window<T>,
+    members: usize,
+    len: usize,
+}
+
+impl<T: Pod> Mailboxes<T> {
+    /// Those of the caller's block, of `len` elements each.
+    #[inline(always)]
+    pub fn new(gin: Gin, team: Team, scratch: Window<T>, len: usize) -> Result<Self, Fatal> {
+        let members = team.size();
+        let window = scratch.chunk(gin.block().index(), MAILBOXES_PER_MEMBER * members * len)?;
+        Ok(Self { window, members, len })
+    }
+
+    /// Where what `sender` sends in `round` arrives, on any member.
+    #[inline(always)]
+    pub fn inbox(self, round: u32, sender: usize) -> Result<Window<T>, Fatal> {
+        Ok(self.window.chunk(round as usize % 2 * self.members + sender, self.len)?)
+    }
+
+    /// The source of the put to a `receiver` that only the proxy reaches.
+    #[inline(always)]
+    pub fn outbox(self, round: u32, receiver: usize) -> Result<Window<T>, Fatal> {
+        Ok(self.window.chunk((2 + round as usize % 2) * self.members + receiver, self.len)?)
+    }
+}

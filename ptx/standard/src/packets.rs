@@ -1,0 +1,100 @@
+//! The low-latency algorithm: one round of packets, with no fence and no signal.
+
+use crate::call::{Call, Hop, Pieces};
+use crate::mailboxes::Mailboxes;
+use crate::reduce::{Reduction, VECTOR_BYTES, Vector};
+use crate::spans::{Span, deal};
+use gin_device::prelude::*;
+
+const WORD_BYTES: usize = size_of::<u32>();
+const VECTOR_WORDS: usize = VECTOR_BYTES / WORD_BYTES;
+/// With a packet for each lane, a warp has all its loads in flight at once.
+const GRAIN: usize = 32;
+
+/// Does a call of one hop, whose pieces are whole words and whose share fits a slot. A block needs
+/// a share of shared memory for each member, and has the number of its next round in `rounds`.
+#[kernel(max_threads = 512)]
+pub fn by_packets(
+    gin: Gin,
+    team: Team,
+    scratch: Window<Packet>,
+    rounds: Buffer<u32>,
+    call: Call,
+    to: Buffer<u8>,
+    from: Buffer<u8>,
+) -> Result<(), Fatal> {
+    let (block, warp, me) = (gin.block(), gin.warp(), team.rank());
+    let gin = gin.context(block.index() % gin.contexts())?;
+    let mailboxes = Mailboxes::new(gin, team, scratch, call.slot / WORD_BYTES)?;
+    let round = rounds.load(block.index())?;
+    // Members that made different calls time out, instead of taking each other's data.
+    let flag = round.wrapping_add(call.signature as u32).max(1);
+    let (Hop { sent, received, reduction }, words) = (call.first, call.share / WORD_BYTES);
+    let piece = |buffer: Buffer<u8>, pieces: Pieces, member| {
+        pieces.locate(member, team.size(), Span::of_block(gin, call.share)).of(buffer).cast::<u32>()
+    };
+    let staging = |member| block.shared::<u32>().chunk(member, words);
+
+    // For the proxy, one long put is better than many short ones.
+    for (member, part) in deal(gin, team, words, if call.is_direct != 0 { GRAIN } else { words }) {
+        let data = piece(from, sent, member)?;
+        // A member that gets no data must still hear from this one.
+        let data = if data.is_empty() { rounds.chunk(block.index(), 1)? } else { data };
+        let part = part.within(data.len());
+        if member != me && !part.is_empty() {
+            let inbox = mailboxes.inbox(round, me)?.slice(part.clone())?;
+            let outbox = mailboxes.outbox(round, member)?.slice(part.clone())?;
+            let peer = team.world_rank(member)?;
+            gin.put_packets(warp, peer, inbox, data.slice(part)?, outbox, flag)?;
+        }
+    }
+    block.sync()?; // In place, what arrives replaces what was sent.
+
+    for (member, part) in deal(gin, team, words, GRAIN) {
+        let data = piece(to, received, member)?;
+        let data = match reduction.is_some() || data.is_empty() {
+            true => staging(member)?.slice(..data.len().max(1))?,
+            false => data,
+        };
+        let (own, inbox) = (piece(from, sent, me)?, mailboxes.inbox(round, member)?);
+        let part = part.within(if member == me { own.len() } else { data.len() });
+        for index in warp.stride(part.len()).map(|index| part.start + index) {
+            if member == me {
+                data.store(index, own.load(index)?)?;
+            } else {
+                data.store(index, gin.wait_packet(team.world_rank(member)?, inbox, index, flag)?)?;
+                // Flags come round again, and the calls between may not reach this far.
+                inbox.store(index, Packet::default())?;
+            }
+        }
+    }
+    if block.member() == 0 {
+        rounds.store(block.index(), round.wrapping_add(1))?;
+    }
+    if reduction.is_some() {
+        reduce_staged(block, team, reduction, piece(to, received, me)?, words / VECTOR_WORDS)?;
+    }
+    Ok(())
+}
+
+/// Combines the members' pieces in shared memory, which are `stride` vectors apart.
+#[inline(always)]
+fn reduce_staged(
+    block: Block,
+    team: Team,
+    reduction: Reduction,
+    to: Buffer<u32>,
+    stride: usize,
+) -> Result<(), Fatal> {
+    block.sync()?;
+    for index in block.stride(to.len().div_ceil(VECTOR_WORDS)) {
+        let load = |member| Ok([block.shared::<Vector>().load(member * stride + index)?]);
+        let result: [u32; VECTOR_WORDS] = bytemuck::cast(reduction.fold(team.size(), load)?);
+        for (at, word) in (index * VECTOR_WORDS..).zip(result) {
+            if at < to.len() {
+                to.store(at, word)?;
+            }
+        }
+    }
+    Ok(())
+}

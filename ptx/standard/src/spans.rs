@@ -1,0 +1,83 @@
+//! Dividing bytes among a block's warps.
+
+use bytemuck::Pod;
+use core::ops::Range;
+use gin_device::prelude::*;
+
+/// Shares and slots are multiples of this, so that no two warps write to one line of the cache.
+pub const LINE_BYTES: usize = 128;
+/// What a warp copies with one batch of loads.
+const COPY_GRAIN: usize = 2048;
+
+/// Some bytes or words of a piece, which may reach past its end.
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub start: usize,
+    pub len: usize,
+}
+
+impl Span {
+    /// The caller's block's, when each block has `share` bytes.
+    #[inline(always)]
+    pub fn of_block(gin: Gin, share: usize) -> Self {
+        Self { start: gin.block().index() * share, len: share }
+    }
+
+    /// At most `len` of these bytes, after the first `skipped`.
+    #[inline(always)]
+    pub fn part(self, skipped: usize, len: usize) -> Self {
+        Self { start: self.start + skipped, len: len.min(self.len.saturating_sub(skipped)) }
+    }
+
+    /// Those that a piece of `len` has.
+    #[inline(always)]
+    pub fn within(self, len: usize) -> Range<usize> {
+        self.start.min(len)..(self.start + self.len).min(len)
+    }
+
+    /// Those that `piece` has.
+    #[inline(always)]
+    pub fn of<T: Pod>(self, piece: Buffer<T>) -> Buffer<T> {
+        // In two steps, so that the compiler sees that neither can fail.
+        let rest = piece.slice(self.start.min(piece.len())..).unwrap_or(piece);
+        rest.slice(..self.len.min(rest.len())).unwrap_or(rest)
+    }
+}
+
+/// The caller's warp's work, when the block has `len` units for each member and cuts them at
+/// multiples of `grain`. Members are taken from the next one on, so that ranks start apart.
+#[inline(always)]
+pub fn deal(gin: Gin, team: Team, len: usize, grain: usize) -> impl Iterator<Item = (usize, Span)> {
+    let (warps, size) = (gin.block().size().div_ceil(32) as u32, team.size() as u32);
+    let grains = len.div_ceil(grain) as u32;
+    let parts = grains.min(warps).max(1);
+    let len = grains.div_ceil(parts) as usize * grain;
+    let mut next = gin.warp().index_in_block() as u32;
+    core::iter::from_fn(move || {
+        let (turn, part) = (next / parts, next % parts);
+        next += warps;
+        let ahead = team.rank() as u32 + 1 + turn;
+        let member = if ahead < size { ahead } else { ahead - size };
+        (turn < size).then_some((member as usize, Span { start: part as usize * len, len }))
+    })
+}
+
+/// The block copies up to `len` bytes for each member. `ends` gives a destination, and a source, of
+/// which the shorter counts. Warps work by themselves, so the block is not synchronised.
+#[inline(always)]
+pub fn copy_each(
+    gin: Gin,
+    team: Team,
+    len: usize,
+    ends: impl Fn(usize) -> Result<[Buffer<u8>; 2], Fatal>,
+) -> Result<(), Fatal> {
+    for (member, part) in deal(gin, team, len, COPY_GRAIN) {
+        let [to, from] = ends(member)?;
+        let (to, from) = (part.of(to), part.of(from));
+        if !from.is_empty() && to.as_ptr() != from.as_ptr() {
+            let len = to.len().min(from.len());
+            gin.warp().copy(to.slice(..len)?, from.slice(..len)?)?;
+        }
+    }
+    Ok(())
+}

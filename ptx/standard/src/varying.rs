@@ -1,0 +1,194 @@
+//! An all-to-all whose counts only the device knows.
+//!
+//! The first round carries the counts along with the first slots, so a short call takes no other.
+
+use crate::channel::{Channel, STOP};
+use crate::error;
+use crate::spans::{LINE_BYTES, Span, copy_each};
+use bytemuck::{Pod, Zeroable};
+use gin_device::prelude::*;
+
+/// In place of a count, from a member whose counts are bad.
+const REFUSED: u64 = u64::MAX;
+
+/// What the host knows of a call of [`all_to_all_v()`].
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Varying {
+    /// The size of an element.
+    pub element_bytes: usize,
+    /// The most bytes that a block sends to a member in a round.
+    pub slot: usize,
+    /// A piece goes to fewer blocks sooner than give them fewer bytes than this. It fits a slot.
+    pub least_share: usize,
+    /// The same on members that make the same call.
+    pub signature: u64,
+}
+
+impl Varying {
+    /// What a block needs in a team of `size`.
+    pub fn shared_bytes(size: usize) -> usize {
+        4 * size * size_of::<u64>()
+    }
+
+    /// The caller's block's share of a piece of `len` bytes.
+    #[inline(always)]
+    fn share(self, gin: Gin, len: usize) -> Span {
+        let even = len.div_ceil(gin.block().count()).next_multiple_of(LINE_BYTES);
+        Span::of_block(gin, even.max(self.least_share))
+    }
+}
+
+/// A buffer that holds a piece for each member, one after another.
+#[derive(Clone, Copy)]
+struct Packed {
+    bytes: Buffer<u8>,
+    /// In shared memory: each member's count, and then where its piece starts.
+    counts: Buffer<u64>,
+    starts: Buffer<u64>,
+}
+
+impl Packed {
+    /// Lays the pieces out. Returns the sum of the counts, which saturates, and the greatest.
+    #[inline(always)]
+    fn measure(
+        self,
+        block: Block,
+        count_of: impl Fn(usize) -> Result<u64, Fatal>,
+    ) -> Result<[u64; 2], Fatal> {
+        for member in block.stride(self.counts.len()) {
+            self.counts.store(member, count_of(member)?)?;
+        }
+        block.sync()?;
+        let (mut total, mut greatest) = (0u64, 0);
+        if block.member() == 0 {
+            for member in 0..self.counts.len() {
+                let count = self.counts.load(member)?;
+                self.starts.store(member, total)?;
+                (total, greatest) = (total.saturating_add(count), count.max(greatest));
+            }
+        }
+        Ok(block.broadcast([total, greatest], 0)?)
+    }
+
+    /// What this block moves of `member`'s piece in the round after `done` bytes of its share.
+    #[inline(always)]
+    fn part(
+        self,
+        gin: Gin,
+        call: Varying,
+        member: usize,
+        done: usize,
+    ) -> Result<Buffer<u8>, Fatal> {
+        let start = self.starts.load(member)? as usize * call.element_bytes;
+        let len = self.counts.load(member)? as usize * call.element_bytes;
+        Ok(call.share(gin, len).part(done, call.slot).of(Span { start, len }.of(self.bytes)))
+    }
+}
+
+/// Sends the next `from_counts[m]` elements of `from` to each member `m`. Packs what arrives into
+/// `to`, in the members' order, and stores its counts in `to_counts`.
+///
+/// A block needs [`Varying::shared_bytes`].
+#[kernel(max_threads = 256)]
+pub fn all_to_all_v(
+    gin: Gin,
+    team: Team,
+    signals: Signal,
+    scratch: Window<u8>,
+    rounds: Buffer<u32>,
+    call: Varying,
+    to: Buffer<u8>,
+    to_counts: Buffer<u64>,
+    from: Buffer<u8>,
+    from_counts: Buffer<u64>,
+) -> Result<(), Fatal> {
+    let (block, me, state) = (gin.block(), team.rank(), (signals, scratch, rounds));
+    let mut channel = Channel::open(gin, team, state, call.slot, call.signature)?;
+    let table = |index| block.shared::<u64>().chunk(index, team.size());
+    let from = Packed { bytes: from, counts: table(0)?, starts: table(1)? };
+    let to = Packed { bytes: to, counts: table(2)?, starts: table(3)? };
+
+    let [total, greatest] = from.measure(block, |member| Ok(from_counts.load(member)?))?;
+    let held = (from.bytes.len() / call.element_bytes) as u64;
+    let is_sound = total <= held;
+    if !is_sound && block.member() == 0 {
+        let text =
+            "the counts of an all-to-all-v add up to {} or more, but its source has {} elements";
+        gin.report(error::BAD_COUNTS, text, [total.min(i64::MAX as u64) as usize, held as usize]);
+    }
+    let sent = |member, done| match is_sound {
+        true => from.part(gin, call, member, done),
+        false => Ok(from.bytes.slice(..0)?),
+    };
+    let count_for = |member| if is_sound { from.counts.load(member) } else { Ok(REFUSED) };
+    let vote = if is_sound { greatest } else { STOP };
+
+    let (mut done, mut keeps) = (0, false);
+    loop {
+        copy_each(gin, team, call.slot, |member| {
+            let part = sent(member, done)?;
+            Ok([if member == me { part } else { channel.outgoing(member)? }, part])
+        })?;
+        let longest =
+            channel.exchange(vote, |member| Ok((sent(member, done)?.len(), count_for(member)?)))?;
+        let Some(longest) = longest else {
+            report_refusals(&channel)?;
+            break;
+        };
+        if done == 0 {
+            // A rank with no room still sends, and keeps step with the others.
+            keeps = accept(&channel, call, to, to_counts)?;
+        }
+        if keeps {
+            copy_each(gin, team, call.slot, |member| {
+                let part = to.part(gin, call, member, done)?;
+                let source =
+                    if member == me { sent(me, done)? } else { channel.incoming(member)? };
+                Ok([part, source])
+            })?;
+        }
+        done += call.slot;
+        if done >= call.share(gin, longest as usize * call.element_bytes).len {
+            break;
+        }
+    }
+    channel.close()
+}
+
+/// Takes the counts from the first round's notes. Returns whether `to` has room for them.
+#[inline(always)]
+fn accept(
+    channel: &Channel,
+    call: Varying,
+    to: Packed,
+    to_counts: Buffer<u64>,
+) -> Result<bool, Fatal> {
+    let (gin, block) = (channel.gin, channel.gin.block());
+    let [total, _] = to.measure(block, |member| {
+        let count = channel.note_from(member)?;
+        if block.index() == 0 {
+            to_counts.store(member, count)?;
+        }
+        Ok(count)
+    })?;
+    let room = (to.bytes.len() / call.element_bytes) as u64;
+    if total > room && block.member() == 0 {
+        let text = "an all-to-all-v sends {} elements to this rank, but its destination has {}";
+        gin.report(error::NO_ROOM, text, [total as usize, room as usize]);
+    }
+    Ok(total <= room)
+}
+
+#[inline(always)]
+fn report_refusals(channel: &Channel) -> Result<(), Fatal> {
+    let Channel { gin, team, .. } = *channel;
+    for member in gin.block().stride(team.size()) {
+        if channel.note_from(member)? == REFUSED {
+            let text =
+                "the counts of an all-to-all-v on rank {} add up to more than its source has";
+            gin.report(error::BAD_COUNTS, text, [team.world_rank(member)?]);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,69 @@
+//! The shortest way for a long call: one pass, straight between the members' own windows.
+
+use crate::call::{Call, Hop};
+use crate::channel::Channel;
+use crate::error;
+use crate::reduce::VECTOR_BYTES;
+use crate::spans::{Span, copy_each};
+use gin_device::prelude::*;
+
+/// Does the call or finds it refused, and returns true, unless some member cannot see another's
+/// windows. All members get the same answer.
+///
+/// The call is one hop of copies, or a reduction of whole vectors.
+#[inline(always)]
+pub fn settle_call(
+    channel: &mut Channel,
+    call: &Call,
+    to: Window<u8>,
+    from: Window<u8>,
+) -> Result<bool, Fatal> {
+    let (gin, team, block) = (channel.gin, channel.team, channel.gin.block());
+    let mut hidden = 0;
+    for member in block.stride(team.size()) {
+        let peer = team.world_rank(member)?;
+        let sees = |window: Window<u8>| gin.peer_view(peer, window.slice(..0)?);
+        hidden |= u64::from(sees(to)?.is_none() || sees(from)?.is_none());
+    }
+    // After this, every member's source is ready and its destination is free.
+    match channel.exchange(block.max(hidden)?, |_| Ok((0, 0)))? {
+        Some(0) => move_share(gin, team, call, to, from)?,
+        Some(_) => return Ok(false),
+        None => return Ok(true),
+    }
+    // And after this, no member still uses this rank's.
+    channel.exchange(0, |_| Ok((0, 0)))?;
+    Ok(true)
+}
+
+#[inline(always)]
+fn move_share(
+    gin: Gin,
+    team: Team,
+    call: &Call,
+    to: Window<u8>,
+    from: Window<u8>,
+) -> Result<(), Fatal> {
+    let (Hop { sent, received, reduction }, me, size) = (call.first, team.rank(), team.size());
+    let share = Span::of_block(gin, call.share);
+    let view = |member, window: Window<u8>, bytes: Span| -> Result<_, Fatal> {
+        let view =
+            gin.peer_view(team.world_rank(member)?, window.slice(bytes.within(window.len()))?)?;
+        Ok(view.ok_or_else(|| Fault::custom(error::HIDDEN_WINDOW))?)
+    };
+    let landing = received.locate(me, size, share);
+    if !reduction.is_some() {
+        return copy_each(gin, team, share.len, |member| {
+            Ok([view(member, to, landing)?, sent.locate(member, size, share).of(*from)])
+        });
+    }
+    let mine = sent.locate(me, size, share);
+    let source = |member| view(member, from, mine);
+    // Storing the results on every member saves the second hop.
+    let destination = |turn| {
+        let member = if me + turn < size { me + turn } else { me + turn - size };
+        view(member, to, landing)
+    };
+    let (len, destinations) = (mine.len / VECTOR_BYTES, if call.hops == 2 { size } else { 1 });
+    reduction.apply(gin.block(), len, (size, source), (destinations, destination))
+}

@@ -1,0 +1,102 @@
+//! How a plan divides its blocks and scratch memory. It is the same on every member but for `rank`.
+
+use crate::collectives::plan::invalid;
+use crate::{Result, Team};
+use gin_standard_kernels::{HEADER_BYTES, LINE_BYTES, MAILBOXES_PER_MEMBER, VECTOR_BYTES};
+
+/// The data that a block takes by packets from all members together: by default, and at most.
+const USUAL_PACKET_BYTES: usize = 4 << 10;
+const MOST_PACKET_BYTES: usize = 16 << 10;
+/// On the direct path, another block joins in for each this many bytes of all pieces together.
+const LEAST_PACKET_BYTES: usize = 2 << 10;
+const LEAST_BULK_BYTES: usize = 8 << 10;
+/// Through the proxy each block costs a message a member, so it needs this much of each piece.
+const LEAST_PROXIED_SHARE: usize = 32 << 10;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Geometry {
+    pub size: usize,
+    pub rank: usize,
+    pub is_direct: bool,
+    pub blocks: usize,
+    /// The bytes that a block can send to a member in a round, in bulk and by packets.
+    pub slot: usize,
+    pub packet_slot: usize,
+    /// The longest piece that goes by packets.
+    pub packet_limit: usize,
+}
+
+impl Geometry {
+    /// Refuses scratch memory that is too small for even one block.
+    pub fn check(size: usize, scratch_bytes: usize) -> Result<()> {
+        let least = least_scratch(size);
+        if scratch_bytes >= least {
+            return Ok(());
+        }
+        Err(invalid(format_args!(
+            "{scratch_bytes} bytes of scratch memory are too few: a team of {size} needs {least}"
+        )))
+    }
+
+    /// It takes fewer than `blocks` if the scratch memory, which has been checked, is short.
+    pub fn new(
+        team: &Team,
+        is_direct: bool,
+        blocks: usize,
+        scratch_bytes: usize,
+        packet_limit: Option<usize>,
+    ) -> Self {
+        let (size, rank) = (team.size(), team.rank());
+        let blocks = blocks.min(scratch_bytes / least_scratch(size));
+        let mailbox = scratch_bytes / (MAILBOXES_PER_MEMBER * size * blocks);
+        let wanted = packet_limit.unwrap_or(blocks * USUAL_PACKET_BYTES / size);
+        let most = MOST_PACKET_BYTES / size / VECTOR_BYTES * VECTOR_BYTES;
+        let packet_slot = wanted.div_ceil(blocks).min(most).next_multiple_of(VECTOR_BYTES);
+        Self {
+            size,
+            rank,
+            is_direct,
+            blocks,
+            slot: (mailbox - HEADER_BYTES) / LINE_BYTES * LINE_BYTES,
+            packet_slot,
+            packet_limit: wanted.min(blocks * packet_slot),
+        }
+    }
+
+    pub fn scratch_bytes(&self) -> usize {
+        self.mailboxes() * (HEADER_BYTES + self.slot)
+    }
+
+    pub fn packets(&self) -> usize {
+        self.mailboxes() * self.packet_slot / size_of::<u32>()
+    }
+
+    fn mailboxes(&self) -> usize {
+        MAILBOXES_PER_MEMBER * self.size * self.blocks
+    }
+
+    /// A block's bytes of a `piece` that is within the limit for packets.
+    pub fn packet_share(&self, piece: usize) -> usize {
+        let least = if self.is_direct { LEAST_PACKET_BYTES / self.size } else { piece };
+        self.share(piece, least).min(self.packet_slot)
+    }
+
+    /// A block's bytes of any other.
+    pub fn bulk_share(&self, piece: usize) -> usize {
+        self.share(piece, self.least_bulk_share())
+    }
+
+    pub fn least_bulk_share(&self) -> usize {
+        let least =
+            if self.is_direct { LEAST_BULK_BYTES.div_ceil(self.size) } else { LEAST_PROXIED_SHARE };
+        least.next_multiple_of(LINE_BYTES).min(self.slot)
+    }
+
+    fn share(&self, piece: usize, least: usize) -> usize {
+        piece.div_ceil(self.blocks).max(least.min(piece)).next_multiple_of(LINE_BYTES)
+    }
+}
+
+fn least_scratch(size: usize) -> usize {
+    MAILBOXES_PER_MEMBER * size * (HEADER_BYTES + LINE_BYTES)
+}

@@ -1,0 +1,224 @@
+//! The standard set: all-to-all, allgather, broadcast and the reductions.
+
+mod checks;
+mod geometry;
+mod operands;
+mod options;
+mod schedule;
+
+pub use operands::{Number, Operand, ReduceOp};
+pub use options::StandardOptions;
+
+use super::STANDARD_KERNELS;
+use super::plan::{self, invalid};
+use crate::{Buffer, Bytes, Communicator, Grid, Result, Signals, Stream, Team, Transport, Window};
+use geometry::Geometry;
+use gin_device::{Kernel, Packet, Pod};
+use gin_standard_kernels::{Varying, all_to_all_v, by_packets, in_bulk};
+use schedule::{Collective, Request, Schedule, signature};
+
+/// More blocks than these would only take more signals, or send more messages.
+const MOST_DIRECT_BLOCKS: usize = 64;
+const MOST_PROXIED_BLOCKS: usize = 8;
+
+/// A plan for the standard collectives on one team, of any length and type.
+///
+/// Each call queues one kernel. All members make the same calls in the same order, with the same
+/// counts. A plan's calls must not overlap, so use one plan for each stream that runs at once.
+///
+/// Buffers may be longer than a call needs. If `to` and `from` are the same one, the call works in
+/// place. Reductions combine the members in order, so all members, runs, algorithms and paths give
+/// the same bits.
+///
+/// ```
+/// use gin_rt::collectives::{ReduceOp, Standard, StandardOptions};
+///
+/// let sums = gin_rt::run_local(3, &gin_rt::Config::default(), |comm| {
+///     let plan = Standard::new(comm, &comm.world()?, &StandardOptions::default())?;
+///     let values = comm.buffer_from(&[1.0, comm.rank() as f32])?;
+///     plan.all_reduce(comm.stream(), &values, &values, 2, ReduceOp::Sum)?;
+///     comm.stream().synchronize()?;
+///     values.to_vec()
+/// })?;
+/// assert_eq!(sums, [[3.0, 3.0]; 3]);
+/// # Ok::<(), gin_rt::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Standard {
+    team: Team,
+    geometry: Geometry,
+    /// The most that a block has on this backend.
+    threads: usize,
+    signals: Signals,
+    /// Each algorithm has mailboxes of its own, and counts each block's rounds on the device.
+    scratch: Window<u8>,
+    rounds: Buffer<u32>,
+    packets: Window<Packet>,
+    packet_rounds: Buffer<u32>,
+}
+
+impl Standard {
+    /// Collective among all ranks of `comm`, each of which gives its own `team`.
+    pub fn new(comm: &Communicator, team: &Team, options: &StandardOptions) -> Result<Self> {
+        let StandardOptions { sms, scratch_bytes, low_latency_limit } = *options;
+        let checked = Geometry::check(team.size(), scratch_bytes).and(plan::blocks(comm, sms));
+        let own_blocks = plan::agree(comm, team, options, checked)?;
+        let reaches = |&rank: &usize| {
+            rank == comm.rank() || comm.placement().paths[rank] == Transport::Direct
+        };
+        let own = (own_blocks, team.world_ranks().iter().all(reaches));
+        let members = plan::gather(comm, team, &own)?;
+        let is_direct = members.iter().all(|&(_, is_direct)| is_direct);
+        let most = sms.unwrap_or(if is_direct { MOST_DIRECT_BLOCKS } else { MOST_PROXIED_BLOCKS });
+        let blocks = members.iter().fold(most, |least, &(blocks, _)| blocks.min(least));
+        let geometry = Geometry::new(team, is_direct, blocks, scratch_bytes, low_latency_limit);
+
+        comm.load_kernels(&STANDARD_KERNELS)?;
+        let signals = comm.reserve_signals(geometry.blocks)?;
+        let scratch = comm.window(geometry.scratch_bytes())?;
+        let packets = comm.window(geometry.packets())?;
+        let counters = || comm.buffer(geometry.blocks);
+        let (rounds, packet_rounds) =
+            plan::confirm(comm, counters().and_then(|it| Ok((it, counters()?))))?;
+        let (team, threads) = (team.clone(), plan::threads(comm, usize::MAX));
+        Ok(Self { team, geometry, threads, signals, scratch, rounds, packets, packet_rounds })
+    }
+
+    /// Sends piece `m` of `from` to member `m`, and stores what member `m` sends as piece `m` of
+    /// `to`. Pieces have `count` elements.
+    pub fn all_to_all<T: Pod>(
+        &self,
+        stream: &Stream,
+        to: &impl Operand<T>,
+        from: &impl Operand<T>,
+        count: usize,
+    ) -> Result<()> {
+        self.queue(stream, Collective::AllToAll, to, from, count)
+    }
+
+    /// Sends the next `from_counts[m]` elements of `from` to each member `m` in turn. What arrives is
+    /// packed into `to` in the members' order, and its counts are stored in `to_counts`. The kernel
+    /// reads the counts, so earlier work on the stream can make them. It does not work in place.
+    ///
+    /// Bad counts are errors of [`Stream::synchronize`], and the plan stays usable. If a member's add
+    /// up to more than its `from` holds, all members get the error and store nothing. If more
+    /// arrives than `to` holds, that member alone gets the error, and stores only `to_counts`.
+    pub fn all_to_all_v<T: Pod>(
+        &self,
+        stream: &Stream,
+        to: &Buffer<T>,
+        to_counts: &Buffer<u64>,
+        from: &Buffer<T>,
+        from_counts: &Buffer<u64>,
+    ) -> Result<()> {
+        let Self { team, geometry, signals, scratch, rounds, .. } = self;
+        checks::varying(team.size(), (to, to_counts), (from, from_counts))?;
+        let call = Varying {
+            element_bytes: size_of::<T>(),
+            slot: geometry.slot,
+            least_share: geometry.least_bulk_share(),
+            signature: signature([0, size_of::<T>() as u64]),
+        };
+        let grid = self
+            .grid::<all_to_all_v>(geometry.blocks)
+            .shared_bytes(Varying::shared_bytes(team.size()));
+        stream.launch::<all_to_all_v>(
+            grid,
+            (team, signals, scratch, rounds, call, Bytes(to), to_counts, Bytes(from), from_counts),
+        )
+    }
+
+    /// Stores the `count` elements of member `m`'s `from` as piece `m` of every member's `to`. In
+    /// place, each member's elements are already in its own piece.
+    pub fn all_gather<T: Pod>(
+        &self,
+        stream: &Stream,
+        to: &impl Operand<T>,
+        from: &impl Operand<T>,
+        count: usize,
+    ) -> Result<()> {
+        self.queue(stream, Collective::AllGather, to, from, count)
+    }
+
+    /// Copies the first `count` elements of member `root`'s `data` to every other member's.
+    pub fn broadcast<T: Pod>(
+        &self,
+        stream: &Stream,
+        data: &impl Operand<T>,
+        count: usize,
+        root: usize,
+    ) -> Result<()> {
+        let size = self.team.size();
+        if root >= size {
+            return Err(invalid(format_args!(
+                "the root of a broadcast is member {root}, but the team has {size} members"
+            )));
+        }
+        self.queue(stream, Collective::Broadcast { root }, data, data, count)
+    }
+
+    /// Combines piece `m` of every member's `from` into member `m`'s `to`. Pieces have `count`
+    /// elements. In place, each member's result replaces its own piece.
+    pub fn reduce_scatter<T: Number>(
+        &self,
+        stream: &Stream,
+        to: &impl Operand<T>,
+        from: &impl Operand<T>,
+        count: usize,
+        op: ReduceOp,
+    ) -> Result<()> {
+        self.queue(stream, Collective::ReduceScatter(op.of::<T>()), to, from, count)
+    }
+
+    /// Combines the first `count` elements of every member's `from` into every member's `to`.
+    pub fn all_reduce<T: Number>(
+        &self,
+        stream: &Stream,
+        to: &impl Operand<T>,
+        from: &impl Operand<T>,
+        count: usize,
+        op: ReduceOp,
+    ) -> Result<()> {
+        self.queue(stream, Collective::AllReduce(op.of::<T>()), to, from, count)
+    }
+
+    fn grid<K: Kernel>(&self, blocks: usize) -> Grid {
+        Grid::new(blocks, self.threads.min(K::MAX_THREADS))
+    }
+
+    fn queue<T: Pod>(
+        &self,
+        stream: &Stream,
+        collective: Collective,
+        to: &impl Operand<T>,
+        from: &impl Operand<T>,
+        count: usize,
+    ) -> Result<()> {
+        let Self { team, signals, scratch, rounds, packets, packet_rounds, .. } = self;
+        let ((to, to_window), (from, from_window)) = (to.views(), from.views());
+        if count == 0 {
+            return Ok(());
+        }
+        let is_in_place = checks::fixed(collective, team.size(), count, to.into(), from.into())?;
+        let windows = to_window.zip(from_window);
+        let ids = windows.map(|(to, from)| [to.id(), from.id()]);
+        let request =
+            Request { collective, len: count * size_of::<T>(), is_in_place, windows: ids };
+        let Schedule { uses_packets, blocks, call } = request.schedule(&self.geometry);
+        let (grid, to, from) = (self.grid::<in_bulk>(blocks), Bytes(to), Bytes(from));
+        match windows.filter(|_| call.tries_windows != 0) {
+            _ if uses_packets => stream.launch::<by_packets>(
+                self.grid::<by_packets>(blocks).shared_bytes(team.size() * call.share),
+                (team, packets, packet_rounds, call, to, from),
+            ),
+            Some((a, b)) => stream.launch::<in_bulk>(
+                grid,
+                (team, signals, scratch, rounds, call, to, from, Bytes(a), Bytes(b)),
+            ),
+            None => stream.launch::<in_bulk>(
+                grid,
+                (team, signals, scratch, rounds, call, to, from, scratch, scratch),
+            ),
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! Choosing a call's algorithm, and describing it to the kernel. Lengths are in bytes.
+
+use super::geometry::Geometry;
+use gin_standard_kernels::{Call, Hop, LINE_BYTES, Pieces, Reduction, VECTOR_BYTES};
+
+/// Up to this many times the low-latency limit, a second round costs more than the copies it saves.
+const ONE_ROUND_FACTOR: usize = 4;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Collective {
+    AllToAll,
+    AllGather,
+    Broadcast { root: usize },
+    ReduceScatter(Reduction),
+    AllReduce(Reduction),
+}
+
+/// A call whose arguments have been checked.
+pub struct Request {
+    pub collective: Collective,
+    /// What the call's count comes to. It is not zero.
+    pub len: usize,
+    pub is_in_place: bool,
+    /// What names the destination and the source on every rank, if both are windows.
+    pub windows: Option<[u64; 2]>,
+}
+
+pub struct Schedule {
+    pub uses_packets: bool,
+    pub blocks: usize,
+    pub call: Call,
+}
+
+impl Collective {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::AllToAll => "all_to_all",
+            Self::AllGather => "all_gather",
+            Self::Broadcast { .. } => "broadcast",
+            Self::ReduceScatter(_) => "reduce_scatter",
+            Self::AllReduce(_) => "all_reduce",
+        }
+    }
+
+    /// How many times the call's count the destination and the source hold.
+    pub fn pieces(self, size: usize) -> [usize; 2] {
+        match self {
+            Self::AllToAll => [size, size],
+            Self::AllGather => [size, 1],
+            Self::ReduceScatter(_) => [1, size],
+            Self::Broadcast { .. } | Self::AllReduce(_) => [1, 1],
+        }
+    }
+
+    fn words(self) -> [u64; 3] {
+        match self {
+            Self::AllToAll => [1, 0, 0],
+            Self::AllGather => [2, 0, 0],
+            Self::Broadcast { root } => [3, root as u64, 0],
+            Self::ReduceScatter(it) => [4, it.number.into(), it.operator.into()],
+            Self::AllReduce(it) => [5, it.number.into(), it.operator.into()],
+        }
+    }
+}
+
+/// A hash that is the same in every process.
+pub fn signature(words: impl IntoIterator<Item = u64>) -> u64 {
+    let mix =
+        |hash: u64, word: u64| (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);
+    words.into_iter().fold(1, mix)
+}
+
+impl Request {
+    pub fn schedule(&self, geometry: &Geometry) -> Schedule {
+        let Self { collective, len, .. } = *self;
+        let uses_packets = len <= geometry.packet_limit && len.is_multiple_of(size_of::<u32>());
+        let is_long = len > ONE_ROUND_FACTOR * geometry.packet_limit;
+        let windows =
+            self.windows.filter(|_| is_long && geometry.is_direct && self.suits_windows(geometry));
+        // Between two members, scattering and gathering moves as much as one hop does.
+        let scatters = is_long && geometry.size > 2;
+        let (first, second) = match collective {
+            Collective::AllReduce(reduction) if scatters || windows.is_some() => {
+                scattered_reduction(geometry, len, reduction)
+            }
+            Collective::Broadcast { root } if scatters => scattered_broadcast(geometry, len, root),
+            _ => (self.single_hop(geometry), None),
+        };
+        let piece = second.map_or(len, |second| second.received.len);
+        let (share, slot) = match uses_packets {
+            true => (geometry.packet_share(piece), geometry.packet_slot),
+            false => (geometry.bulk_share(piece), geometry.slot),
+        };
+        let words = collective.words().into_iter().chain([len as u64]);
+        let call = Call {
+            first,
+            second: second.unwrap_or_default(),
+            hops: 1 + usize::from(second.is_some()),
+            share,
+            slot,
+            signature: signature(words.chain(windows.into_iter().flatten())),
+            is_direct: geometry.is_direct.into(),
+            tries_windows: windows.is_some().into(),
+        };
+        Schedule { uses_packets, blocks: piece.div_ceil(share), call }
+    }
+
+    fn suits_windows(&self, geometry: &Geometry) -> bool {
+        match self.collective {
+            Collective::AllToAll => !self.is_in_place,
+            Collective::AllGather => true,
+            Collective::Broadcast { .. } => geometry.size <= 2,
+            Collective::ReduceScatter(_) | Collective::AllReduce(_) => {
+                self.len.is_multiple_of(VECTOR_BYTES)
+            }
+        }
+    }
+
+    /// Every member sends each of the others all that it needs.
+    fn single_hop(&self, &Geometry { size, rank, .. }: &Geometry) -> Hop {
+        let each = cut(size * self.len, self.len, 0, size);
+        let (all, none) = (repeat(each, 0), Reduction::default());
+        let own = if self.is_in_place { repeat(each, rank) } else { all };
+        let (sent, received, reduction) = match self.collective {
+            Collective::AllToAll => (each, each, none),
+            Collective::AllGather => (own, each, none),
+            Collective::Broadcast { root } => {
+                (if rank == root { all } else { Pieces::default() }, only(all, root), none)
+            }
+            Collective::ReduceScatter(reduction) => (each, own, reduction),
+            Collective::AllReduce(reduction) => (all, all, reduction),
+        };
+        Hop { sent, received, reduction }
+    }
+}
+
+/// A reduce-scatter and then an allgather.
+fn scattered_reduction(
+    &Geometry { size, rank, .. }: &Geometry,
+    len: usize,
+    reduction: Reduction,
+) -> (Hop, Option<Hop>) {
+    let each = cut(len, len.div_ceil(size).next_multiple_of(LINE_BYTES), 0, size);
+    let own = repeat(each, rank);
+    let gather = Hop { sent: own, received: each, ..Hop::default() };
+    (Hop { sent: each, received: own, reduction }, Some(gather))
+}
+
+/// The root sends each byte once, and the others pass their pieces on to each other.
+fn scattered_broadcast(
+    &Geometry { size, rank, .. }: &Geometry,
+    len: usize,
+    root: usize,
+) -> (Hop, Option<Hop>) {
+    let piece = len.div_ceil(size - 1).next_multiple_of(LINE_BYTES);
+    let each = cut(len, piece, (root + 1) % size, size - 1);
+    if rank == root {
+        let idle = Hop { received: Pieces { count: 0, ..each }, ..Hop::default() };
+        return (Hop { sent: each, ..Hop::default() }, Some(idle));
+    }
+    let own = repeat(each, (rank + size - root - 1) % size);
+    let gather = Hop { sent: own, received: each, ..Hop::default() };
+    (Hop { received: only(own, root), ..Hop::default() }, Some(gather))
+}
+
+/// `total` bytes in pieces of `len`, for `count` members from `first_member` on.
+fn cut(total: usize, len: usize, first_member: usize, count: usize) -> Pieces {
+    let (first_member, count) = (first_member as u32, count as u32);
+    Pieces { start: 0, stride: len, len, end: total, first_member, count }
+}
+
+/// Piece number `place` for all the members that `pieces` has.
+fn repeat(pieces: Pieces, place: usize) -> Pieces {
+    Pieces { start: place * pieces.stride, stride: 0, ..pieces }
+}
+
+/// The first of `pieces`, for `member` alone.
+fn only(pieces: Pieces, member: usize) -> Pieces {
+    Pieces { first_member: member as u32, count: 1, ..pieces }
+}

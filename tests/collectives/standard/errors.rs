@@ -1,0 +1,167 @@
+//! Bad arguments, bad counts on the device, and special numbers.
+
+use super::trial::Trial;
+use crate::support::{Paths, run, simulate};
+use gin_rt::collectives::{ReduceOp, Standard, StandardOptions};
+use gin_rt::{Communicator, ErrorKind, Result};
+
+#[track_caller]
+fn assert_fails<T: std::fmt::Debug>(outcome: Result<T>, kind: ErrorKind, words: &str) {
+    let error = outcome.unwrap_err();
+    assert!(
+        error.kind() == kind && error.to_string().contains(words),
+        "{:?}: {error}",
+        error.kind()
+    );
+}
+
+fn plan(comm: &Communicator) -> Result<Standard> {
+    Standard::new(comm, &comm.world()?, &Trial::cramped())
+}
+
+/// Three calls, so that both sets of mailboxes are used again.
+fn assert_still_works(comm: &Communicator, plan: &Standard) -> Result<()> {
+    let values = comm.buffer_from(&[1; 25])?;
+    for _ in 0..3 {
+        plan.all_reduce(comm.stream(), &values, &values, 25, ReduceOp::Sum)?;
+    }
+    comm.stream().synchronize()?;
+    assert_eq!(values.to_vec()?, [(comm.world_size() as i32).pow(3); 25]);
+    comm.host_barrier()
+}
+
+#[test]
+fn bad_arguments_are_refused_at_once() {
+    run(2, Paths::Direct, |comm| {
+        let (plan, stream) = (plan(comm)?, comm.stream());
+        let (long, short) = (comm.buffer::<f32>(8)?, comm.buffer::<f32>(4)?);
+        let [counts, others, few] = [comm.buffer(2)?, comm.buffer(2)?, comm.buffer(1)?];
+        let sum = ReduceOp::Sum;
+        for (outcome, words) in [
+            (
+                plan.all_to_all(stream, &long, &short, 4),
+                "source of `all_to_all` needs 8 elements, but has 4",
+            ),
+            (plan.all_gather(stream, &short, &long, 3), "destination of `all_gather` needs 6"),
+            (plan.all_gather(stream, &short, &short, 4), "needs 8"),
+            (
+                plan.reduce_scatter(stream, &short, &long, usize::MAX, sum),
+                "needs 36893488147419103230",
+            ),
+            (plan.all_reduce(stream, &short, &long, 5, sum), "destination of `all_reduce` needs 5"),
+            (plan.broadcast(stream, &long, 0, 2), "member 2, but the team has 2"),
+            (
+                plan.all_to_all_v(stream, &long, &counts, &short, &few),
+                "`from_counts` of `all_to_all_v` needs 2",
+            ),
+            (plan.all_to_all_v(stream, &long, &counts, &long, &others), "`to` and `from` overlap"),
+            (
+                plan.all_to_all_v(stream, &long, &counts, &short, &counts),
+                "`to_counts` and `from_counts` overlap",
+            ),
+        ] {
+            assert_fails(outcome, ErrorKind::InvalidInput, words);
+        }
+        assert_still_works(comm, &plan)
+    });
+}
+
+#[test]
+fn bad_options_fail_on_every_rank() {
+    run(2, Paths::Direct, |comm| {
+        let (world, usual) = (comm.world()?, StandardOptions::default);
+        let new = |options| Standard::new(comm, &world, &options);
+        assert_fails(new(usual().sms(0)), ErrorKind::InvalidInput, "at least one SM");
+        assert_fails(new(usual().scratch_bytes(2047)), ErrorKind::InvalidInput, "needs 2048");
+        assert_fails(new(usual().scratch_bytes(usize::MAX)), ErrorKind::InvalidInput, "limit");
+        assert_fails(new(usual().sms(1 + comm.rank())), ErrorKind::Mismatch, "same options");
+        let extreme = usual().sms(usize::MAX).scratch_bytes(2048).low_latency_limit(usize::MAX);
+        assert_still_works(comm, &new(extreme)?)
+    });
+}
+
+/// Every rank sends 50 elements to each, but rank 1 gives `counts` and has `room`.
+fn exchange(
+    comm: &Communicator,
+    plan: &Standard,
+    counts: [u64; 3],
+    room: usize,
+) -> Result<(Result<()>, Vec<i32>, Vec<u64>)> {
+    let (counts, room) = if comm.rank() == 1 { (counts, room) } else { ([50; 3], 150) };
+    let (to, to_counts) = (comm.buffer_from(&vec![-1; room])?, comm.buffer_from(&[7; 3])?);
+    let (from, from_counts) =
+        (comm.buffer_from(&[comm.rank() as i32; 150])?, comm.buffer_from(&counts)?);
+    plan.all_to_all_v(comm.stream(), &to, &to_counts, &from, &from_counts)?;
+    Ok((comm.stream().synchronize(), to.to_vec()?, to_counts.to_vec()?))
+}
+
+fn bad_counts(comm: &Communicator) -> Result<()> {
+    let plan = plan(comm)?;
+    for counts in [[50, 51, 50], [1, u64::MAX, 1]] {
+        let (outcome, to, to_counts) = exchange(comm, &plan, counts, 150)?;
+        let words =
+            if comm.rank() == 1 { "its source has 150 elements" } else { "on rank 1 add up" };
+        assert_fails(outcome, ErrorKind::Kernel, words);
+        assert_eq!((to, to_counts), (vec![-1; 150], vec![7; 3]));
+    }
+    let (outcome, to, to_counts) = exchange(comm, &plan, [50; 3], 149)?;
+    assert_eq!(to_counts, [50; 3]);
+    if comm.rank() == 1 {
+        assert_fails(
+            outcome,
+            ErrorKind::Kernel,
+            "sends 150 elements to this rank, but its destination has 149",
+        );
+        assert_eq!(to, [-1; 149]);
+    } else {
+        outcome?;
+        assert_eq!(to, [[0; 50], [1; 50], [2; 50]].concat());
+    }
+    assert_still_works(comm, &plan)
+}
+
+#[test]
+fn small_bad_counts_are_reported_store_nothing_and_leave_the_plan_usable() {
+    run(3, Paths::Nodes(2), bad_counts);
+}
+
+#[test]
+fn bad_counts_are_clean_in_the_simulator() {
+    simulate(3, Paths::Nodes(2), 0..1, bad_counts);
+}
+
+#[test]
+fn members_that_make_different_long_calls_are_told() {
+    run(3, Paths::Direct, |comm| {
+        let (plan, stream, is_odd) = (plan(comm)?, comm.stream(), comm.rank() == 2);
+        let (a, b) = (comm.window::<i32>(400)?, comm.window::<i32>(400)?);
+        plan.all_reduce(stream, &*a, &*a, 400, if is_odd { ReduceOp::Min } else { ReduceOp::Max })?;
+        assert_fails(stream.synchronize(), ErrorKind::Kernel, "differ in a collective's");
+        if comm.placement().paths.iter().all(|&path| path == gin_rt::Transport::Direct) {
+            plan.all_gather(
+                stream,
+                if is_odd { &a } else { &b },
+                if is_odd { &b } else { &a },
+                100,
+            )?;
+            assert_fails(stream.synchronize(), ErrorKind::Kernel, "root or windows");
+        }
+        assert_still_works(comm, &plan)
+    });
+}
+
+#[test]
+fn a_nan_wins_a_minimum_and_a_maximum() {
+    run(3, Paths::Direct, |comm| {
+        let (plan, mut values) = (plan(comm)?, [comm.rank() as f32; 4]);
+        values[comm.rank()] = f32::NAN;
+        let (to, from) = (comm.buffer(4)?, comm.buffer_from(&values)?);
+        for (op, last) in [(ReduceOp::Min, 0.0), (ReduceOp::Max, 2.0)] {
+            plan.all_reduce(comm.stream(), &to, &from, 4, op)?;
+            comm.stream().synchronize()?;
+            let got = to.to_vec()?;
+            assert!(got[..3].iter().all(|it| it.is_nan()) && got[3] == last, "{op:?}: {got:?}");
+        }
+        comm.host_barrier()
+    });
+}

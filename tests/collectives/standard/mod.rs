@@ -1,0 +1,148 @@
+//! The standard set.
+
+mod errors;
+mod numbers;
+mod reference;
+mod trial;
+
+use crate::support::{Paths, on_gpu, run, simulate};
+use gin_rt::collectives::{ReduceOp, Standard, StandardOptions};
+use numbers::Type;
+use reference::{Call, Kind};
+use std::ops::Range;
+use trial::{Teams, Trial};
+
+fn check(ranks: usize, paths: Paths, trial: &Trial) {
+    run(ranks, paths, |comm| trial.run(comm));
+}
+
+fn check_random_trials(seeds: Range<u64>) {
+    for seed in seeds {
+        let ranks = 1 + seed as usize % 9;
+        check(ranks, Paths::of_seed(seed), &Trial::random(seed, ranks, 12));
+    }
+}
+
+#[test]
+fn random_calls_match_the_reference_on_1_to_9_ranks() {
+    check_random_trials(0..if on_gpu() { 72 } else { 12 });
+}
+
+#[test]
+#[ignore = "takes minutes: tests/run long"]
+fn many_random_calls_match_the_reference() {
+    check_random_trials(100..316);
+}
+
+#[test]
+fn small_calls_of_every_kind_and_algorithm() {
+    check(3, Paths::Proxy, &Trial::of_every_kind(Trial::cramped(), &[0, 2, 7, 100]));
+}
+
+#[test]
+fn calls_between_windows_match_the_reference() {
+    for ranks in [1, 2, 4] {
+        let mut trial = Trial::of_every_kind(Trial::cramped(), &[104]);
+        trial.calls.iter_mut().for_each(|call| call.in_windows = true);
+        check(ranks, Paths::Direct, &trial);
+    }
+}
+
+/// Such lengths give every warp and block a part, and on a GPU take several rounds.
+#[test]
+fn long_calls_match_the_reference_with_the_default_options() {
+    let counts: &[usize] = if on_gpu() { &[2000, 8192, 30_001, 1 << 20] } else { &[170, 5004] };
+    let mut trial = Trial::of_every_kind(StandardOptions::default(), counts);
+    trial.calls.iter_mut().step_by(3).for_each(|call| call.in_windows = true);
+    check(3, Paths::Direct, &trial);
+}
+
+#[test]
+fn every_type_and_operator_gives_the_references_bits_by_every_algorithm() {
+    let mut trial = Trial::of_every_kind(Trial::cramped(), &[]);
+    for (element, op) in Type::NUMBERS.into_iter().flat_map(|it| numbers::OPS.map(|op| (it, op))) {
+        // By packets, in one round, in two, and between windows.
+        for (bytes, in_windows) in [(32, false), (104, false), (328, false), (320, true)] {
+            let call = Call::new(Kind::AllReduce, element, bytes / element.bytes());
+            trial.calls.push(Call { op, in_windows, ..call });
+        }
+    }
+    check(3, Paths::Direct, &trial);
+}
+
+#[test]
+fn a_graph_of_every_kind_is_replayed_on_new_data() {
+    // An odd number of rounds, so that replays start in either set of mailboxes.
+    let mut trial = Trial { replays: 3, ..Trial::of_every_kind(Trial::cramped(), &[4, 50]) };
+    trial.calls.push(Call::new(Kind::AllReduce, Type::F32, 1));
+    check(3, Paths::Nodes(2), &trial);
+}
+
+#[test]
+fn two_nodes_of_8_ranks_match_the_reference() {
+    let (options, counts): (_, &[usize]) = match on_gpu() {
+        true => (StandardOptions::default(), &[4, 1001, 40_000]),
+        false => (Trial::cramped().scratch_bytes(64 << 10), &[4, 70]),
+    };
+    let mut trial = Trial::of_every_kind(options, counts);
+    trial.calls.retain(|call| on_gpu() || !call.in_place);
+    check(16, Paths::Nodes(8), &trial);
+}
+
+#[test]
+fn plans_for_rows_and_columns_take_turns() {
+    let sums = run(6, Paths::Nodes(3), |comm| {
+        let (world, options) = (comm.world()?, Trial::cramped());
+        let rows = Standard::new(comm, &world.row(3)?, &options)?;
+        let columns = Standard::new(comm, &world.column(3)?, &options)?;
+        let values = comm.buffer_from(&[1i64 << comm.rank(); 50])?;
+        for plan in [&rows, &columns] {
+            plan.all_reduce(comm.stream(), &values, &values, 50, ReduceOp::Sum)?;
+        }
+        comm.stream().synchronize()?;
+        comm.host_barrier()?;
+        values.to_vec()
+    });
+    assert_eq!(sums, vec![vec![63; 50]; 6]);
+}
+
+#[test]
+fn windows_go_through_scratch_if_the_team_needs_the_proxy() {
+    for paths in [Paths::Proxy, Paths::Nodes(2)] {
+        let mut trial = Trial::of_every_kind(Trial::cramped(), &[104]);
+        trial.calls.iter_mut().for_each(|call| call.in_windows = true);
+        check(3, paths, &trial);
+    }
+}
+
+fn simulate_random_trials(seeds: Range<u64>, calls: usize) {
+    for seed in seeds {
+        let ranks = 2 + seed as usize / 4 % 4;
+        let trial = Trial { options: Trial::cramped(), ..Trial::random(seed, ranks, calls) };
+        simulate(ranks, Paths::of_seed(seed), seed..seed + 1, |comm| trial.run(comm));
+    }
+}
+
+#[test]
+fn every_kind_is_clean_in_the_simulator() {
+    let mut trial = Trial::of_every_kind(Trial::cramped(), &[2, 72]);
+    trial.calls.iter_mut().step_by(3).for_each(|call| call.in_windows = true);
+    for (seed, paths) in (0..).zip([Paths::Direct, Paths::Nodes(2)]) {
+        simulate(3, paths, seed..seed + 1, |comm| trial.run(comm));
+    }
+}
+
+#[test]
+#[ignore = "takes minutes: tests/run long"]
+fn random_calls_are_clean_in_the_simulator_under_200_seeds() {
+    simulate_random_trials(0..200, 10);
+}
+
+#[test]
+#[ignore = "takes minutes: tests/run long"]
+fn every_kind_is_clean_in_the_simulator_on_64_ranks() {
+    let options = Trial::cramped().sms(1).scratch_bytes(64 << 10);
+    let mut trial = Trial { teams: Teams::World, ..Trial::of_every_kind(options, &[1, 40]) };
+    trial.calls.retain(|call| !call.in_place);
+    simulate(64, Paths::Nodes(8), 0..1, |comm| trial.run(comm));
+}
