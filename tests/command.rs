@@ -62,6 +62,39 @@ fn every_benchmark_gives_a_verified_row_for_each_size() {
 }
 
 #[test]
+fn the_standard_collectives_have_the_sizes_and_bandwidths_of_nccl_tests() {
+    for (arguments, bytes, bus_factor) in [
+        ("alltoall --windows", 39_996, 2.0 / 3.0),
+        ("alltoallv --ranks-per-node 2", 39_996, 2.0 / 3.0),
+        ("All-Gather --dtype I64", 39_984, 2.0 / 3.0),
+        ("broadcast --processes", 40_000, 1.0),
+        ("reduce-scatter --dtype bf16 --op MAX", 39_996, 2.0 / 3.0),
+        ("allreduce", 40_000, 4.0 / 3.0),
+    ] {
+        let flags = "--ranks 3 --sizes 0,40000 --iters 2 --warmup 0 --calls 1 --json";
+        let rows = rows(&gin(&format!("{arguments} {flags}")).output().unwrap());
+        let sizes_and_wrong = rows.iter().flat_map(|row| [&row["bytes"], &row["wrong"]]);
+        assert_eq!(Vec::from_iter(sizes_and_wrong), [0, 0, bytes, 0], "{arguments}");
+        let [mean, algbw, busbw] = ["mean_us", "algbw_gb_per_s", "busbw_gb_per_s"]
+            .map(|key| rows[1][key].as_f64().unwrap());
+        let errors = [algbw * mean * 1e3 / f64::from(bytes) - 1.0, busbw / algbw - bus_factor];
+        assert!(errors.iter().all(|error| error.abs() < 1e-6), "{}", rows[1]);
+    }
+}
+
+#[test]
+fn a_collectives_round_is_timed_from_its_barrier_to_its_end() {
+    // Each call is one exchange of packets, which takes the link's latency.
+    let arguments = "allreduce --backend sim --link-latency 50us --sizes 8 --iters 2 --calls 3";
+    let row = &rows(&gin(&format!("{arguments} --json")).output().unwrap())[0];
+    assert!((row["p50_us"].as_f64().unwrap() - 50.0).abs() < 1.0, "{row}");
+    let table = String::from_utf8(gin(arguments).output().unwrap().stdout).unwrap();
+    for words in ["SIMULATED", "nodes: 2", "busbw GB/s", " f32 ", " sum "] {
+        assert!(table.contains(words), "{table}");
+    }
+}
+
+#[test]
 fn any_pair_of_processes_can_be_measured() {
     let rows = rows(
         &gin("put-latency --ranks 3 --processes --pair 2,1 --sizes 8 --iters 50 --json")
@@ -116,6 +149,13 @@ fn bad_usage_exits_2_and_a_failed_run_1() {
         ("rate --pair 0,2", "count from 0 to 1"),
         ("rate --iters 0", "at least 1"),
         ("rate --transport pigeon", "is not auto or"),
+        ("rate --dtype f32", "--dtype does not apply to rate"),
+        ("allgather --op max", "only to reduce-scatter, allreduce"),
+        ("allreduce --pair 0,1", "--pair does not apply"),
+        ("alltoallv --low-latency-limit 1K", "--low-latency-limit does not apply"),
+        ("allreduce --dtype fp8", "not f32, f64"),
+        ("allreduce --calls 0", "from 1 to 1024"),
+        ("allreduce --sms 0", "at least one SM"),
     ] {
         assert_fails(&mut gin(arguments), 2, words);
     }

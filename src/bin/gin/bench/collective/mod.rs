@@ -4,6 +4,7 @@
 //! flatten its own flags into [`Flags`].
 
 mod report;
+mod standard;
 mod timer;
 
 use super::simulated::Simulated;
@@ -14,7 +15,14 @@ use report::Report;
 use std::fmt::Debug;
 use timer::Timer;
 
-pub const BENCHMARKS: &[Benchmark] = &[];
+pub const BENCHMARKS: &[Benchmark] = &[
+    standard::ALL_TO_ALL,
+    standard::ALL_TO_ALL_V,
+    standard::ALL_GATHER,
+    standard::BROADCAST,
+    standard::REDUCE_SCATTER,
+    standard::ALL_REDUCE,
+];
 
 /// The flags that only these benchmarks take. Each is refused unless [`Benchmark::flags`] has it.
 #[derive(Args)]
@@ -26,6 +34,8 @@ pub struct Flags {
     /// How many SMs each rank may use [default: the plan's own choice]
     #[arg(long, value_name = "N", value_parser = parse_count)]
     sms: Option<usize>,
+    #[command(flatten)]
+    standard: standard::Flags,
 }
 
 /// A benchmark as the command line knows it.

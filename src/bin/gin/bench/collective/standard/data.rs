@@ -1,0 +1,133 @@
+//! A case's memory on the device.
+
+use super::case::{Case, Kind, Op, ROOT};
+use gin_rt::collectives::{Number, Operand, ReduceOp, Standard};
+use gin_rt::device::{Bf16, F16};
+use gin_rt::{Buffer, Communicator, Result, Stream, Window};
+
+/// No source or result comes to this.
+const UNWRITTEN: i64 = 1 << 30;
+
+pub trait Element: Number + PartialEq {
+    /// The nearest value.
+    fn of(number: i64) -> Self;
+}
+
+macro_rules! elements {
+    ($($type:ty: $convert:expr),+) => {$(
+        impl Element for $type {
+            fn of(number: i64) -> Self {
+                $convert(number as _)
+            }
+        }
+    )+};
+}
+
+elements!(f32: |it: f32| it, f64: |it: f64| it, i32: |it: i32| it, i64: |it: i64| it);
+elements!(F16: F16::from_f32, Bf16: Bf16::from_f32);
+
+/// The destination and the source.
+enum Memory<T> {
+    Buffers([Buffer<T>; 2]),
+    Windows([Window<T>; 2]),
+}
+
+pub struct Data<'a, T> {
+    case: &'a Case,
+    memory: Memory<T>,
+    to_counts: Buffer<u64>,
+    from_counts: Buffer<u64>,
+}
+
+impl<'a, T: Element> Data<'a, T> {
+    /// Collective.
+    pub fn new(comm: &Communicator, case: &'a Case, in_windows: bool) -> Result<Self> {
+        let (to, from) = (case.result_len(), case.source_len());
+        let memory = match in_windows {
+            true => Memory::Windows([comm.window(to)?, comm.window(from)?]),
+            false => Memory::Buffers([comm.buffer(to)?, comm.buffer(from)?]),
+        };
+        let counts = (0..case.ranks).map(|peer| case.piece(case.rank, peer) as u64);
+        let from_counts = comm.buffer_from(&Vec::from_iter(counts))?;
+        Ok(Self { case, memory, to_counts: comm.buffer(case.ranks)?, from_counts })
+    }
+
+    fn buffers(&self) -> [&Buffer<T>; 2] {
+        match &self.memory {
+            Memory::Buffers([to, from]) => [to, from],
+            Memory::Windows([to, from]) => [to, from],
+        }
+    }
+
+    /// Writes that `version` of the source, and spoils the destination.
+    pub fn fill(&self, version: u64) -> Result<()> {
+        let ([to, from], case) = (self.buffers(), self.case);
+        to.write(0, &vec![T::of(UNWRITTEN); to.len()])?;
+        let source = if case.kind == Kind::Broadcast && case.rank == ROOT { to } else { from };
+        source.write(0, &Vec::from_iter(case.source(version).map(T::of)))
+    }
+
+    /// The elements and counts that are not the result for that `version`.
+    pub fn wrong(&self, version: u64) -> Result<u64> {
+        let results = self.buffers()[0].to_vec()?.into_iter().zip(self.case.result(version));
+        let mut wrong = results.filter(|&(got, expected)| got != T::of(expected)).count();
+        if self.case.kind == Kind::AllToAllV {
+            let counts = self.to_counts.to_vec()?.into_iter().zip(self.from_counts.to_vec()?);
+            wrong += counts.filter(|(got, expected)| got != expected).count();
+        }
+        Ok(wrong as u64)
+    }
+
+    pub fn queue(&self, plan: &Standard, stream: &Stream) -> Result<()> {
+        match &self.memory {
+            Memory::Buffers(buffers) => self.queue_on(plan, stream, buffers),
+            Memory::Windows(windows) => self.queue_on(plan, stream, windows),
+        }
+    }
+
+    fn queue_on(
+        &self,
+        plan: &Standard,
+        stream: &Stream,
+        [to, from]: &[impl Operand<T>; 2],
+    ) -> Result<()> {
+        let (count, op) = match self.case.op {
+            Op::Sum => (self.case.count, ReduceOp::Sum),
+            Op::Min => (self.case.count, ReduceOp::Min),
+            Op::Max => (self.case.count, ReduceOp::Max),
+        };
+        match self.case.kind {
+            Kind::AllToAll => plan.all_to_all(stream, to, from, count),
+            Kind::AllToAllV => {
+                let [to, from] = self.buffers();
+                plan.all_to_all_v(stream, to, &self.to_counts, from, &self.from_counts)
+            }
+            Kind::AllGather => plan.all_gather(stream, to, from, count),
+            Kind::Broadcast => plan.broadcast(stream, to, count, ROOT),
+            Kind::ReduceScatter => plan.reduce_scatter(stream, to, from, count, op),
+            Kind::AllReduce => plan.all_reduce(stream, to, from, count, op),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use gin_rt::collectives::StandardOptions;
+
+    #[test]
+    fn unwritten_stale_and_wrong_results_are_counted() {
+        let counts = gin_rt::run_local(2, &gin_rt::Config::default(), |comm| {
+            let plan = Standard::new(comm, &comm.world()?, &StandardOptions::default())?;
+            let case = Case::new(Kind::AllReduce, Op::Sum, comm, 10);
+            let data = Data::<i32>::new(comm, &case, false)?;
+            data.fill(0)?;
+            let unwritten = data.wrong(0)?;
+            data.buffers()[1].write(3, &[1000])?;
+            data.queue(&plan, comm.stream())?;
+            comm.stream().synchronize()?;
+            Ok([unwritten, data.wrong(1)?, data.wrong(0)?])
+        });
+        assert_eq!(counts.unwrap(), [[10, 10, 1]; 2]);
+    }
+}
