@@ -22,7 +22,9 @@ pub fn in_bulk(
     from_window: Window<u8>,
 ) -> Result<(), Fatal> {
     let state = (signals, scratch, rounds);
-    let mut channel = Channel::open(gin, team, state, call.slot, call.signature)?;
+    let Some(mut channel) = Channel::open(gin, team, state, call.slot, call.signature)? else {
+        return Ok(());
+    };
     if call.tries_windows == 0
         || !windows::settle_call(&mut channel, &call, to_window, from_window)?
     {
@@ -31,7 +33,7 @@ pub fn in_bulk(
     channel.close()
 }
 
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn call_by_slots(
     channel: &mut Channel,
     call: &Call,
@@ -52,7 +54,7 @@ fn call_by_slots(
 }
 
 /// Moves `span` of every piece in one round. Returns whether the call goes on.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn hop_by_slots(
     channel: &mut Channel,
     hop: Hop,
@@ -86,7 +88,7 @@ fn hop_by_slots(
 }
 
 /// Combines what the other members sent with this rank's `own`.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn reduce_slots(
     channel: &Channel,
     reduction: Reduction,

@@ -2,12 +2,15 @@
 
 use crate::error;
 use crate::mailboxes::Mailboxes;
+use crate::rounds;
 use gin_device::prelude::*;
 
 /// A mailbox starts with a header, and its slot follows a line later.
 pub const HEADER_BYTES: usize = crate::spans::LINE_BYTES;
 /// The vote with which a member ends the call for all.
-pub const STOP: u64 = u64::MAX;
+pub const STOP: u64 = u64::MAX - 1;
+/// What counts as the vote of a member that is making another call.
+const DIFFERENT: u64 = u64::MAX;
 
 /// A header's words.
 const SIGNATURE: usize = 0;
@@ -23,42 +26,43 @@ pub struct Channel {
     rounds: Buffer<u32>,
     /// The one being prepared.
     round: u32,
+    /// Members that made different calls may also have launched different numbers of blocks.
+    is_in_step: bool,
 }
 
 impl Channel {
-    /// Each block has a signal from `signals` on, and the number of its next round in `rounds`.
-    #[inline(always)]
+    /// Each block has a signal from `signals` on, and the number of its next round in `rounds`. There
+    /// is no channel if an earlier call has failed.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub fn open(
         gin: Gin,
         team: Team,
         (signals, scratch, rounds): (Signal, Window<u8>, Buffer<u32>),
         slot: usize,
         signature: u64,
-    ) -> Result<Self, Fatal> {
+    ) -> Result<Option<Self>, Fatal> {
+        let Some(round) = rounds::take(gin, rounds)? else { return Ok(None) };
         let index = gin.block().index();
-        Ok(Self {
+        Ok(Some(Self {
             gin: gin.context(index % gin.contexts())?,
             team,
             mailboxes: Mailboxes::new(gin, team, scratch, HEADER_BYTES + slot)?,
             signal: signals.at(index),
             signature,
             rounds,
-            round: rounds.load(index)?,
-        })
+            round,
+            is_in_step: true,
+        }))
     }
 
     /// Leaves the round's number for the next launch.
     #[inline(always)]
     pub fn close(self) -> Result<(), Fatal> {
-        let block = self.gin.block();
-        if block.member() == 0 {
-            self.rounds.store(block.index(), self.round)?;
-        }
-        Ok(())
+        if self.is_in_step { rounds::put_back(self.gin, self.rounds, self.round) } else { Ok(()) }
     }
 
     /// The member's own inbox if this rank can store to it, and otherwise the outbox.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn mailbox_for(&self, member: usize) -> Result<Buffer<u8>, Fatal> {
         let inbox = self.mailboxes.inbox(self.round, self.team.rank())?;
         if member == self.team.rank() {
@@ -91,8 +95,8 @@ impl Channel {
     /// The block ends a round. For each member, `sent` gives the bytes in its slot, and a note.
     ///
     /// Returns the greatest `vote` of all members, or nothing if one has voted to stop or is making
-    /// another call. All get the same answer, so they stay in step.
-    #[inline(always)]
+    /// another call. All get the same answer.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub fn exchange(
         &mut self,
         vote: u64,
@@ -110,10 +114,12 @@ impl Channel {
             }
         }
         self.round = self.round.wrapping_add(1);
-        Ok(Some(block.max(greatest)?).filter(|&vote| vote != STOP))
+        greatest = block.max(greatest)?;
+        self.is_in_step = greatest != DIFFERENT;
+        Ok((greatest < STOP).then_some(greatest))
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn send(&self, member: usize, len: usize, header: [u64; 4]) -> Result<(), Fatal> {
         let (gin, mailbox) = (self.gin, self.mailbox_for(member)?);
         mailbox.cast::<u64>()?.store_vector(0, header)?;
@@ -129,7 +135,7 @@ impl Channel {
         Ok(gin.put_signal(gin.thread(), peer, to, from, self.signal)?)
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn await_vote(&self, member: usize) -> Result<u64, Fatal> {
         let (gin, peer) = (self.gin, self.team.world_rank(member)?);
         gin.wait_next_from(gin.thread(), peer, self.signal)?;
@@ -141,6 +147,6 @@ impl Channel {
         let text =
             "ranks {} and {} differ in a collective's kind, count, type, operator, root or windows";
         gin.report(error::DIFFERENT_CALLS, text, [gin.rank(), peer]);
-        Ok(STOP)
+        Ok(DIFFERENT)
     }
 }

@@ -15,6 +15,7 @@ mod channel;
 mod mailboxes;
 mod packets;
 mod reduce;
+mod rounds;
 mod spans;
 mod varying;
 mod windows;
@@ -38,4 +39,6 @@ pub mod error {
     pub const NO_ROOM: u32 = 3;
     /// A window that all members could see has no view, which would be a defect in gin-rt.
     pub const HIDDEN_WINDOW: u32 = 4;
+    /// An earlier call left the members out of step.
+    pub const BROKEN_PLAN: u32 = 5;
 }

@@ -3,6 +3,7 @@
 use crate::call::{Call, Hop, Pieces};
 use crate::mailboxes::Mailboxes;
 use crate::reduce::{Reduction, VECTOR_BYTES, Vector};
+use crate::rounds;
 use crate::spans::{Span, deal};
 use gin_device::prelude::*;
 
@@ -26,20 +27,21 @@ pub fn by_packets(
     let (block, warp, me) = (gin.block(), gin.warp(), team.rank());
     let gin = gin.context(block.index() % gin.contexts())?;
     let mailboxes = Mailboxes::new(gin, team, scratch, call.slot / WORD_BYTES)?;
-    let round = rounds.load(block.index())?;
+    let Some(round) = rounds::take(gin, rounds)? else { return Ok(()) };
     // Members that made different calls time out, instead of taking each other's data.
     let flag = round.wrapping_add(call.signature as u32).max(1);
     let (Hop { sent, received, reduction }, words) = (call.first, call.share / WORD_BYTES);
+    let share = Span::of_block(gin, call.share);
     let piece = |buffer: Buffer<u8>, pieces: Pieces, member| {
-        pieces.locate(member, team.size(), Span::of_block(gin, call.share)).of(buffer).cast::<u32>()
+        pieces.locate(member, team.size(), share).of(buffer).cast::<u32>()
     };
     let staging = |member| block.shared::<u32>().chunk(member, words);
 
     // For the proxy, one long put is better than many short ones.
     for (member, part) in deal(gin, team, words, if call.is_direct != 0 { GRAIN } else { words }) {
         let data = piece(from, sent, member)?;
-        // A member that gets no data must still hear from this one.
-        let data = if data.is_empty() { rounds.chunk(block.index(), 1)? } else { data };
+        // A member that gets no data must still hear from this one, and any word will do.
+        let data = if data.is_empty() { share.part(0, WORD_BYTES).of(from).cast()? } else { data };
         let part = part.within(data.len());
         if member != me && !part.is_empty() {
             let inbox = mailboxes.inbox(round, me)?.slice(part.clone())?;
@@ -68,9 +70,8 @@ pub fn by_packets(
             }
         }
     }
-    if block.member() == 0 {
-        rounds.store(block.index(), round.wrapping_add(1))?;
-    }
+    block.sync()?;
+    rounds::put_back(gin, rounds, round + 1)?;
     if reduction.is_some() {
         reduce_staged(block, team, reduction, piece(to, received, me)?, words / VECTOR_WORDS)?;
     }
@@ -78,7 +79,7 @@ pub fn by_packets(
 }
 
 /// Combines the members' pieces in shared memory, which are `stride` vectors apart.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn reduce_staged(
     block: Block,
     team: Team,
@@ -86,7 +87,6 @@ fn reduce_staged(
     to: Buffer<u32>,
     stride: usize,
 ) -> Result<(), Fatal> {
-    block.sync()?;
     for index in block.stride(to.len().div_ceil(VECTOR_WORDS)) {
         let load = |member| Ok([block.shared::<Vector>().load(member * stride + index)?]);
         let result: [u32; VECTOR_WORDS] = bytemuck::cast(reduction.fold(team.size(), load)?);

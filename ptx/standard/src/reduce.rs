@@ -55,7 +55,7 @@ impl Reduction {
 
     /// The block combines `len` vectors of each of `sources`, and stores the results in each of
     /// `destinations`. A source may be a destination. The block is not synchronised.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(crate) fn apply(
         self,
         block: Block,
@@ -86,7 +86,7 @@ impl Reduction {
     }
 
     /// Combines the `N` vectors that `load` gives for each of `members`.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(crate) fn fold<const N: usize>(
         self,
         members: usize,
@@ -100,7 +100,7 @@ impl Reduction {
         Ok(self.narrow(totals))
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn widen<const N: usize>(self, vectors: [Vector; N]) -> [Wide; N] {
         match self.number {
             number::F16 => each(vectors, |it| cast(each(cast::<_, [_; 8]>(it), F16::to_f32))),
@@ -109,7 +109,7 @@ impl Reduction {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn narrow<const N: usize>(self, totals: [Wide; N]) -> [Vector; N] {
         match self.number {
             number::F16 => each(totals, |it| cast(each(cast::<_, [_; 8]>(it), F16::from_f32))),
@@ -118,7 +118,7 @@ impl Reduction {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn combine<const N: usize>(self, a: [Wide; N], b: [Wide; N]) -> [Wide; N] {
         match self.number {
             number::F64 => self.combine_as::<f64, 4, 2, N>(a, b, |a, b| a + b),
@@ -129,7 +129,7 @@ impl Reduction {
     }
 
     /// A `Wide` has room for `LANES` of `T`, of which the first `USED` count.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn combine_as<T: Pod + PartialOrd, const LANES: usize, const USED: usize, const N: usize>(
         self,
         a: [Wide; N],

@@ -64,7 +64,7 @@ pub fn deal(gin: Gin, team: Team, len: usize, grain: usize) -> impl Iterator<Ite
 
 /// The block copies up to `len` bytes for each member. `ends` gives a destination, and a source, of
 /// which the shorter counts. Warps work by themselves, so the block is not synchronised.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub fn copy_each(
     gin: Gin,
     team: Team,

@@ -50,7 +50,7 @@ struct Packed {
 
 impl Packed {
     /// Lays the pieces out. Returns the sum of the counts, which saturates, and the greatest.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn measure(
         self,
         block: Block,
@@ -104,7 +104,9 @@ pub fn all_to_all_v(
     from_counts: Buffer<u64>,
 ) -> Result<(), Fatal> {
     let (block, me, state) = (gin.block(), team.rank(), (signals, scratch, rounds));
-    let mut channel = Channel::open(gin, team, state, call.slot, call.signature)?;
+    let Some(mut channel) = Channel::open(gin, team, state, call.slot, call.signature)? else {
+        return Ok(());
+    };
     let table = |index| block.shared::<u64>().chunk(index, team.size());
     let from = Packed { bytes: from, counts: table(0)?, starts: table(1)? };
     let to = Packed { bytes: to, counts: table(2)?, starts: table(3)? };
@@ -157,7 +159,7 @@ pub fn all_to_all_v(
 }
 
 /// Takes the counts from the first round's notes. Returns whether `to` has room for them.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn accept(
     channel: &Channel,
     call: Varying,
@@ -180,7 +182,7 @@ fn accept(
     Ok(total <= room)
 }
 
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn report_refusals(channel: &Channel) -> Result<(), Fatal> {
     let Channel { gin, team, .. } = *channel;
     for member in gin.block().stride(team.size()) {

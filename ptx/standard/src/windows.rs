@@ -11,7 +11,7 @@ use gin_device::prelude::*;
 /// windows. All members get the same answer.
 ///
 /// The call is one hop of copies, or a reduction of whole vectors.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub fn settle_call(
     channel: &mut Channel,
     call: &Call,
@@ -36,7 +36,7 @@ pub fn settle_call(
     Ok(true)
 }
 
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn move_share(
     gin: Gin,
     team: Team,

@@ -1,8 +1,9 @@
 //! Bad arguments, bad counts on the device, and special numbers.
 
 use super::trial::Trial;
-use crate::support::{Paths, run, simulate};
+use crate::support::{Paths, run, simulate, simulation};
 use gin_rt::collectives::{ReduceOp, Standard, StandardOptions};
+use gin_rt::sim::{FindingKind, Moment};
 use gin_rt::{Communicator, ErrorKind, Result};
 
 #[track_caller]
@@ -133,20 +134,20 @@ fn bad_counts_are_clean_in_the_simulator() {
 #[test]
 fn members_that_make_different_long_calls_are_told() {
     run(3, Paths::Direct, |comm| {
-        let (plan, stream, is_odd) = (plan(comm)?, comm.stream(), comm.rank() == 2);
+        let (stream, is_odd) = (comm.stream(), comm.rank() == 2);
         let (a, b) = (comm.window::<i32>(400)?, comm.window::<i32>(400)?);
-        plan.all_reduce(stream, &*a, &*a, 400, if is_odd { ReduceOp::Min } else { ReduceOp::Max })?;
+        let broken = plan(comm)?;
+        let op = if is_odd { ReduceOp::Min } else { ReduceOp::Max };
+        broken.all_reduce(stream, &*a, &*a, 400, op)?;
         assert_fails(stream.synchronize(), ErrorKind::Kernel, "differ in a collective's");
+        broken.all_reduce(stream, &*a, &*a, 400, ReduceOp::Sum)?;
+        assert_fails(stream.synchronize(), ErrorKind::Kernel, "make a new plan");
         if comm.placement().paths.iter().all(|&path| path == gin_rt::Transport::Direct) {
-            plan.all_gather(
-                stream,
-                if is_odd { &a } else { &b },
-                if is_odd { &b } else { &a },
-                100,
-            )?;
+            let (to, from) = if is_odd { (&a, &b) } else { (&b, &a) };
+            plan(comm)?.all_gather(stream, to, from, 100)?;
             assert_fails(stream.synchronize(), ErrorKind::Kernel, "root or windows");
         }
-        assert_still_works(comm, &plan)
+        assert_still_works(comm, &plan(comm)?)
     });
 }
 
@@ -164,4 +165,35 @@ fn a_nan_wins_a_minimum_and_a_maximum() {
         }
         comm.host_barrier()
     });
+}
+
+#[test]
+fn members_that_make_different_short_calls_take_nothing_from_each_other() {
+    let outcome = simulation(2, Paths::Direct, 0..1).run(|comm| {
+        let (plan, values) = (plan(comm)?, comm.buffer::<i32>(2)?);
+        let op = [ReduceOp::Min, ReduceOp::Max][comm.rank()];
+        plan.all_reduce(comm.stream(), &values, &values, 2, op)?;
+        comm.stream().synchronize()
+    });
+    assert_eq!(outcome.unwrap_err().kind, FindingKind::Deadlock);
+}
+
+#[test]
+fn a_member_that_dies_in_a_call_is_blamed() {
+    let blamed_in_calls = std::cell::Cell::new(0);
+    let dying = simulation(3, Paths::Nodes(2), 0..8).kill_rank(1, Moment::Random);
+    let outcome = dying.run(|comm| {
+        let (Ok(plan), values) = (plan(comm), comm.buffer::<f32>(100)?) else { return Ok(()) };
+        for count in [1, 100].repeat(5) {
+            plan.all_reduce(comm.stream(), &values, &values, count, ReduceOp::Sum)?;
+        }
+        if let Err(error) = comm.stream().synchronize() {
+            assert_eq!(error.culprit(), Some(1), "{error}");
+            blamed_in_calls.set(blamed_in_calls.get() + 1);
+        }
+        // It fails if the rank has died.
+        _ = comm.host_barrier();
+        Ok(())
+    });
+    assert!(outcome.is_ok() && blamed_in_calls.get() > 0, "{outcome:?}");
 }

@@ -3,6 +3,7 @@
 mod errors;
 mod numbers;
 mod reference;
+mod registered;
 mod trial;
 
 use crate::support::{Paths, on_gpu, run, simulate};
@@ -10,7 +11,7 @@ use gin_rt::collectives::{ReduceOp, Standard, StandardOptions};
 use numbers::Type;
 use reference::{Call, Kind};
 use std::ops::Range;
-use trial::{Teams, Trial};
+use trial::Trial;
 
 fn check(ranks: usize, paths: Paths, trial: &Trial) {
     run(ranks, paths, |comm| trial.run(comm));
@@ -115,14 +116,6 @@ fn windows_go_through_scratch_if_the_team_needs_the_proxy() {
     }
 }
 
-fn simulate_random_trials(seeds: Range<u64>, calls: usize) {
-    for seed in seeds {
-        let ranks = 2 + seed as usize / 4 % 4;
-        let trial = Trial { options: Trial::cramped(), ..Trial::random(seed, ranks, calls) };
-        simulate(ranks, Paths::of_seed(seed), seed..seed + 1, |comm| trial.run(comm));
-    }
-}
-
 #[test]
 fn every_kind_is_clean_in_the_simulator() {
     let mut trial = Trial::of_every_kind(Trial::cramped(), &[2, 72]);
@@ -135,14 +128,18 @@ fn every_kind_is_clean_in_the_simulator() {
 #[test]
 #[ignore = "takes minutes: tests/run long"]
 fn random_calls_are_clean_in_the_simulator_under_200_seeds() {
-    simulate_random_trials(0..200, 10);
+    for seed in 0..200 {
+        let ranks = 2 + seed as usize / 4 % 4;
+        let trial = Trial::random(seed, ranks, 10);
+        simulate(ranks, Paths::of_seed(seed), seed..seed + 1, |comm| trial.run(comm));
+    }
 }
 
 #[test]
 #[ignore = "takes minutes: tests/run long"]
 fn every_kind_is_clean_in_the_simulator_on_64_ranks() {
     let options = Trial::cramped().sms(1).scratch_bytes(64 << 10);
-    let mut trial = Trial { teams: Teams::World, ..Trial::of_every_kind(options, &[1, 40]) };
+    let mut trial = Trial::of_every_kind(options, &[1, 40]);
     trial.calls.retain(|call| !call.in_place);
     simulate(64, Paths::Nodes(8), 0..1, |comm| trial.run(comm));
 }
