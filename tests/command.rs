@@ -155,6 +155,7 @@ fn bad_usage_exits_2_and_a_failed_run_1() {
         ("alltoallv --low-latency-limit 1K", "--low-latency-limit does not apply"),
         ("allreduce --dtype fp8", "not f32, f64"),
         ("allreduce --calls 0", "from 1 to 1024"),
+        ("alltoallv --scratch 1k", "a team of 2 needs 2048"),
         ("allreduce --sms 0", "at least one SM"),
     ] {
         assert_fails(&mut gin(arguments), 2, words);

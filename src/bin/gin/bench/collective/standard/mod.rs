@@ -15,8 +15,10 @@ use gin_rt::collectives::{Standard, StandardOptions};
 use gin_rt::device::{Bf16, F16};
 use gin_rt::{Backend, Communicator, Result, Stream};
 
-const COPYING: &[&str] = &["sizes", "dtype", "sms", "calls", "windows", "low-latency-limit"];
-const REDUCING: &[&str] = &["sizes", "dtype", "sms", "calls", "windows", "low-latency-limit", "op"];
+const COPYING: &[&str] =
+    &["sizes", "dtype", "sms", "scratch", "calls", "windows", "low-latency-limit"];
+const REDUCING: &[&str] =
+    &["sizes", "dtype", "sms", "scratch", "calls", "windows", "low-latency-limit", "op"];
 
 pub const ALL_TO_ALL: Benchmark = Benchmark {
     names: &["alltoall", "all-to-all", "all_to_all"],
@@ -28,7 +30,7 @@ pub const ALL_TO_ALL: Benchmark = Benchmark {
 pub const ALL_TO_ALL_V: Benchmark = Benchmark {
     names: &["alltoallv", "all-to-all-v", "all_to_all_v"],
     about: "The same with uneven pieces, whose counts are on the device",
-    flags: &["sizes", "dtype", "sms", "calls"],
+    flags: &["sizes", "dtype", "sms", "scratch", "calls"],
     prepare: |request| Settings::prepare(Kind::AllToAllV, request),
     ..ALL_TO_ALL
 };
@@ -70,6 +72,9 @@ pub struct Flags {
     /// Keep the data in windows instead of buffers
     #[arg(long)]
     windows: bool,
+    /// The plan's scratch memory [default: 32M]
+    #[arg(long, value_name = "BYTES", value_parser = parse_size)]
+    scratch: Option<usize>,
     /// The longest piece that goes by packets [default: the plan's own choice]
     #[arg(long, value_name = "BYTES", value_parser = parse_size)]
     low_latency_limit: Option<usize>,
@@ -111,6 +116,7 @@ impl Settings {
         })?;
         let mut options = StandardOptions::default();
         options = shared.sms.into_iter().fold(options, StandardOptions::sms);
+        options = own.scratch.into_iter().fold(options, StandardOptions::scratch_bytes);
         options =
             own.low_latency_limit.into_iter().fold(options, StandardOptions::low_latency_limit);
         let sizes = request.sizes.or(request.is_simulated.then_some(&[256, 16 << 10]));
