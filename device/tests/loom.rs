@@ -2,7 +2,7 @@
 //! schedules and stale reads that the memory model allows, up to a bound on preemptions.
 //!
 //! ```text
-//! RUSTFLAGS="--cfg loom" cargo test -p gin-device --test loom --release --target-dir target/loom
+//! RUSTFLAGS="--cfg loom" cargo test -p gin-device --test loom --profile loom --target-dir target/loom
 //! ```
 //!
 //! `LOOM_MAX_PREEMPTIONS` overrides each test's bound, for a deeper run.
