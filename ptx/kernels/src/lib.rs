@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 pub mod exchange;
+pub mod experts;
 pub mod latency;
 pub mod probe;
 pub mod stamp;

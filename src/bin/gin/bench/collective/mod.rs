@@ -3,6 +3,7 @@
 //! To add one, give it a module with a [`Benchmark`] and a [`Suite`], list it in [`BENCHMARKS`], and
 //! flatten its own flags into [`Flags`].
 
+mod moe;
 mod report;
 mod standard;
 mod timer;
@@ -22,13 +23,14 @@ pub const BENCHMARKS: &[Benchmark] = &[
     standard::BROADCAST,
     standard::REDUCE_SCATTER,
     standard::ALL_REDUCE,
+    moe::BENCHMARK,
 ];
 
 /// The flags that only these benchmarks take. Each is refused unless [`Benchmark::flags`] has it.
 #[derive(Args)]
 #[command(next_help_heading = "For collectives", about = None, long_about = None)]
 pub struct Flags {
-    /// The elements' type: f32, f64, f16, bf16, i32 or i64 [default: f32]
+    /// The elements' type: f32, f64, f16, bf16, i32 or i64 [default: f32]; for moe, bf16 or fp8 [default: fp8]
     #[arg(long, value_name = "TYPE")]
     dtype: Option<String>,
     /// How many SMs each rank may use [default: the plan's own choice]
@@ -36,6 +38,8 @@ pub struct Flags {
     sms: Option<usize>,
     #[command(flatten)]
     standard: standard::Flags,
+    #[command(flatten)]
+    moe: moe::Flags,
 }
 
 /// A benchmark as the command line knows it.
