@@ -4,13 +4,18 @@
 //! A plan's calls only queue work on a [`Stream`](crate::Stream), so they can be captured in a graph, and they
 //! need no barrier between them.
 
+mod halo;
 mod moe;
+mod pencil;
 mod plan;
+mod regions;
 mod standard;
 
-pub use standard::{Number, Operand, ReduceOp, Standard, StandardOptions};
-
+pub use halo::{Halo, HaloOptions, Neighbour, PendingHalo};
 pub use moe::{Combining, Dispatched, Dispatching, Moe, MoeConfig, TokenFormat};
+pub use pencil::{Axis, PencilOptions, Pencils, Transpose, TransposeReport, TransposeTimes};
+pub use regions::{Domain, Receive};
+pub use standard::{Number, Operand, ReduceOp, Standard, StandardOptions};
 
 use crate::{Kernels, include_kernels};
 

@@ -4,6 +4,10 @@
 //! enough for Soft-RoCE.
 
 mod foundation;
+mod halo;
+mod halo_cases;
 mod moe;
+mod pencil;
+mod rounds;
 mod standard;
 mod support;

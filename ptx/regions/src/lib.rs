@@ -1,5 +1,20 @@
-//! The kernels of gin-rt's halo exchange and pencil transposes. They use only the public device API.
+//! The kernel behind gin-rt's halo exchanges and pencil transposes.
+//!
+//! Both move parts of arrays between ranks in a pattern that never changes. So the host works the
+//! pattern out once, as [`tables`], and one kernel, [`exchange()`], follows them. It uses only
+//! the public device API.
 //!
 //! This crate is internal and changes between releases. Copy from it freely.
 #![no_std]
 #![forbid(unsafe_code)]
+
+mod copy;
+mod protocol;
+mod stopwatch;
+pub mod tables;
+mod transpose;
+mod unmapped;
+
+pub use copy::LONG_ROW;
+pub use protocol::exchange;
+pub use transpose::{SHARED_BYTES_PER_WARP, tile_side};

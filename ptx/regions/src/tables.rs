@@ -1,0 +1,169 @@
+//! What the host tells the kernel.
+
+use bytemuck::{Pod, Zeroable};
+use core::ops::Range;
+
+/// How many of the caller's arrays fit in a launch's parameters. They are arrays 0 and up.
+pub const FIELDS: usize = 7;
+/// The array that holds the plan's inboxes and outboxes.
+pub const STAGING: u32 = FIELDS as u32;
+/// In place of a rank, a message or a list.
+pub const NONE: u32 = u32::MAX;
+
+/// The words that a plan keeps between launches.
+pub mod state {
+    /// The number of exchanges that have ended.
+    pub const ROUND: usize = 0;
+    /// Non-zero between an exchange's first launch and its last.
+    pub const UNDER_WAY: usize = 1;
+    /// The complement of the time at which this exchange first needed a peer, or zero.
+    pub const FIRST_CONTACT: usize = 2;
+    /// When this exchange started.
+    pub const STARTED: usize = 3;
+    /// When its last stage but one began to unpack.
+    pub const LAP_BEFORE: usize = 4;
+    /// When its last stage did.
+    pub const LAP: usize = 5;
+    /// The number of timed exchanges.
+    pub const SAMPLES: usize = 6;
+    /// The sum of their times.
+    pub const TOTAL_NS: usize = 7;
+    /// The part of that sum in which they were exchanging with peers.
+    pub const EXCHANGE_NS: usize = 8;
+    /// From here on, each message's count of finished jobs, over all rounds.
+    pub const JOBS_DONE: usize = 9;
+}
+
+/// Consecutive entries of a table.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Span {
+    /// The first.
+    pub start: usize,
+    /// The one after the last.
+    pub end: usize,
+}
+
+impl Span {
+    /// Every `step`th entry, from the `first` on.
+    #[inline(always)]
+    pub(crate) fn every(self, first: usize, step: usize) -> impl Iterator<Item = usize> {
+        let mut next = self.start + first;
+        core::iter::from_fn(move || {
+            let entry = next;
+            next += step;
+            (entry < self.end).then_some(entry)
+        })
+    }
+
+    /// The entries' numbers.
+    #[inline(always)]
+    pub fn range(self) -> Range<usize> {
+        self.start..self.end
+    }
+}
+
+/// Rows in one of a launch's arrays.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Place {
+    /// Where row 0 starts.
+    pub start: usize,
+    /// The distance between rows.
+    pub stride: usize,
+    /// Added to `start` in odd rounds, for an inbox that has two halves.
+    pub flip: usize,
+    /// A field's number, or [`STAGING`].
+    pub array: u32,
+    /// Where the rows' numbers start in the table of indices. With [`NONE`], they are 0, 1, 2 and so on.
+    pub list: u32,
+}
+
+impl Place {
+    #[inline(always)]
+    pub(crate) fn start_in(self, round: u64) -> usize {
+        self.start + if round & 1 == 0 { 0 } else { self.flip }
+    }
+}
+
+/// A copy that one warp makes. Its places and its width are in units.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C, align(16))]
+pub struct Job {
+    /// The destination.
+    pub to: Place,
+    /// The source, which is this rank's.
+    pub from: Place,
+    /// The number of the source's rows.
+    pub rows: u32,
+    /// The length of each, which is not zero.
+    pub width: u32,
+    /// The bytes of each load and store: 1, 2, 4, 8 or 16.
+    pub unit: u32,
+    /// Non-zero if the source's rows are the destination's columns. The unit is then 4 or more.
+    pub transposes: u32,
+    /// The direct peer that has the destination, or [`NONE`] for this rank.
+    pub peer: u32,
+    /// As [`Message::slack`], for that peer.
+    pub slack: u32,
+    /// The message that waits for this job, or [`NONE`].
+    pub message: u32,
+    /// How many jobs that message waits for.
+    pub siblings: u32,
+}
+
+/// What a peer is sent once some jobs are done: a put with a signal, or the signal alone. It is in bytes.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C, align(16))]
+pub struct Message {
+    /// The destination, at the peer.
+    pub to: Place,
+    /// The source.
+    pub from: Place,
+    /// Zero if the jobs have written to the peer by themselves.
+    pub bytes: usize,
+    /// The receiver.
+    pub peer: u32,
+    /// How many rounds the receiver may be behind: 1 for an inbox with two halves, and otherwise 0.
+    pub slack: u32,
+}
+
+/// A rank that sends to this one.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Sender {
+    /// Its world rank.
+    pub rank: usize,
+    /// How many messages it sends in a round.
+    pub messages: u64,
+}
+
+/// Some senders to wait for, and the jobs that then unpack what they sent.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Stage {
+    /// Entries of the table of senders.
+    pub senders: Span,
+    /// Entries of the table of jobs.
+    pub jobs: Span,
+}
+
+/// The part of an exchange that one launch does.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Step {
+    /// The jobs that need no data from a peer.
+    pub sends: Span,
+    /// The stages that follow them.
+    pub stages: Span,
+    /// The deadline of the blocks that wait for the first one, which waits for the senders.
+    pub patience_s: u64,
+    /// Which of the plan's signals counts this exchange's starts. Signal 0 counts messages.
+    pub ready: u32,
+    /// Non-zero in an exchange's first launch.
+    pub opens: u32,
+    /// Non-zero in its last, which has at least one stage.
+    pub closes: u32,
+    /// Non-zero to add the exchange's times to the state. It is then one launch, whose last stage is empty.
+    pub timed: u32,
+}

@@ -1,0 +1,272 @@
+//! Halo exchange, on structured grids and on meshes.
+
+mod structured;
+mod unstructured;
+
+use super::plan::{agree, gather};
+use super::regions::{
+    Domain, Exchanges, Field, Lengths, Link, MAX_BYTES, Pattern, Phase, Receive, Settings, refuse,
+};
+use crate::{AnyWindow, Communicator, Result, Stream, Team};
+use bytemuck::Pod;
+use gin_region_kernels::tables::FIELDS;
+use unstructured::Mesh;
+
+/// The fields that a [`Halo`] exchanges, and how. A team's members give the same, except for `sms`.
+#[derive(Clone, Debug, Default)]
+pub struct HaloOptions {
+    fields: Vec<FieldType>,
+    receive: Receive,
+    sms: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct FieldType {
+    element_size: usize,
+    components: usize,
+}
+
+impl FieldType {
+    fn point_bytes(&self) -> usize {
+        self.element_size.saturating_mul(self.components)
+    }
+}
+
+impl HaloOptions {
+    /// No fields yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a field with one `T` at each point.
+    #[must_use]
+    pub fn field<T: Pod>(self) -> Self {
+        self.field_of::<T>(1)
+    }
+
+    /// Adds a field with `components` consecutive `T`s at each point, such as the levels of a column.
+    #[must_use]
+    pub fn field_of<T: Pod>(mut self, components: usize) -> Self {
+        self.fields.push(FieldType { element_size: size_of::<T>(), components });
+        self
+    }
+
+    /// Where the halo first lands.
+    #[must_use]
+    pub fn receive(self, receive: Receive) -> Self {
+        Self { receive, ..self }
+    }
+
+    /// The most multiprocessors that a launch takes. By default it is this rank's share of the GPU.
+    #[must_use]
+    pub fn sms(self, sms: usize) -> Self {
+        Self { sms: Some(sms), ..self }
+    }
+
+    /// Of all the fields together.
+    fn point_bytes(&self) -> usize {
+        self.fields.iter().map(FieldType::point_bytes).fold(0, usize::saturating_add)
+    }
+}
+
+/// A plan that fills each rank's halo from the ranks that own those points.
+///
+/// ```
+/// use gin_rt::collectives::{Domain, Halo, HaloOptions};
+///
+/// let rows = gin_rt::run_local(2, &gin_rt::Config::default(), |comm| {
+///     let domain = Domain::split([8], [2], comm.rank())?.halo(1).periodic([true]);
+///     let options = HaloOptions::new().field::<u32>();
+///     let mut halo = Halo::structured(comm, &comm.world()?, &domain, &options)?;
+///     let field = comm.window::<u32>(domain.len())?;
+///     field.write(1, &[0, 1, 2, 3].map(|x| x + 4 * comm.rank() as u32))?;
+///
+///     let pending = halo.start(comm.stream(), &[&field])?;
+///     // Queue the work that needs no halo here.
+///     pending.wait(comm.stream())?;
+///     comm.stream().synchronize()?;
+///     field.to_vec()
+/// })?;
+/// assert_eq!(rows, [[7, 0, 1, 2, 3, 4], [3, 4, 5, 6, 7, 0]]);
+/// # gin_rt::Result::Ok(())
+/// ```
+pub struct Halo {
+    exchanges: Exchanges,
+    fields: Vec<FieldType>,
+    lengths: Lengths,
+    neighbours: Vec<Neighbour>,
+}
+
+/// A rank that owns some of this rank's halo. It may be this rank itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Neighbour {
+    /// Its number in the team.
+    pub member: usize,
+    /// How many halo points come from it.
+    pub points: usize,
+    /// Whether they are written to their final place, with no unpacking.
+    pub is_in_place: bool,
+}
+
+impl Halo {
+    /// Collective: a plan for a grid of which this rank has `domain`. The members' domains do not
+    /// overlap, and halo points that none owns are left alone.
+    pub fn structured<const D: usize>(
+        comm: &Communicator,
+        team: &Team,
+        domain: &Domain<D>,
+        options: &HaloOptions,
+    ) -> Result<Self> {
+        let own = domain.0;
+        let common = (&own.grid[..D], &own.periodic[..D], &options.fields, options.receive);
+        agree(comm, team, common, own.check(D, options.point_bytes()))?;
+        let domains = gather(comm, team, &own)?;
+        let lengths = Lengths::new(team, domains.iter().map(|domain| domain.len()));
+        Self::new(comm, team, structured::pattern(team, &domains), lengths, options)
+    }
+
+    /// Collective: a plan for a mesh, of which this rank's point `i` has the global id `ids[i]`.
+    ///
+    /// `halo` lists the points that it does not own, in any order. Exactly one member, which may be this
+    /// one, owns each of their ids.
+    pub fn unstructured(
+        comm: &Communicator,
+        team: &Team,
+        ids: &[u64],
+        halo: &[usize],
+        options: &HaloOptions,
+    ) -> Result<Self> {
+        let mesh = Mesh::new(ids, halo).and_then(|mesh| match options.point_bytes() {
+            bytes if bytes.saturating_mul(ids.len()) < MAX_BYTES => Ok(mesh),
+            bytes => {
+                refuse!("{} points of {bytes} bytes are not below the limit of 1 TiB", ids.len())
+            }
+        });
+        let mesh = agree(comm, team, (&options.fields, options.receive), mesh)?;
+        let lengths = Lengths::new(team, gather(comm, team, &ids.len())?);
+        Self::new(comm, team, Ok(mesh.pattern(comm, team)?), lengths, options)
+    }
+
+    fn new(
+        comm: &Communicator,
+        team: &Team,
+        pattern: Result<Pattern>,
+        lengths: Lengths,
+        options: &HaloOptions,
+    ) -> Result<Self> {
+        let field = |(number, field): (usize, &FieldType)| {
+            let (launch, array) = (number / FIELDS, (number % FIELDS) as u32);
+            Field { point_bytes: field.point_bytes(), launch, to: array, from: array }
+        };
+        let mut fields: Vec<_> = options.fields.iter().enumerate().map(field).collect();
+        fields.retain(|field| field.point_bytes != 0);
+        let links = pattern.as_ref().map_or(Vec::new(), |pattern| pattern.receives.clone());
+        let patterns =
+            pattern.map(|it| vec![if fields.is_empty() { Pattern::default() } else { it }]);
+        let HaloOptions { receive, sms, .. } = *options;
+        let settings = Settings { fields, receive, is_split: true, is_timed: false, sms };
+        let exchanges = Exchanges::new(comm, team, settings, patterns)?;
+        let neighbour = |link: &Link| Neighbour {
+            member: team.world_ranks().partition_point(|&rank| rank < link.peer),
+            points: link.points(),
+            is_in_place: !exchanges.unpacks(0, link.peer),
+        };
+        let neighbours = links.iter().map(neighbour).collect();
+        Ok(Self { exchanges, fields: options.fields.clone(), lengths, neighbours })
+    }
+
+    /// Queues the first half of an exchange, which sends this rank's points. Later work may change them,
+    /// but must not touch the halo before [`PendingHalo::wait`].
+    ///
+    /// `fields` has a window for each field of the options, and every member gives the same windows.
+    pub fn start<'a>(
+        &'a mut self,
+        stream: &'a Stream,
+        fields: &[&'a dyn AnyWindow],
+    ) -> Result<PendingHalo<'a>> {
+        self.check(fields)?;
+        self.exchanges.queue(stream, 0, Phase::Send, fields)?;
+        Ok(PendingHalo {
+            exchanges: &self.exchanges,
+            fields: fields.to_vec(),
+            stream: Some(stream),
+        })
+    }
+
+    /// Queues both halves of an exchange, as one launch for up to seven fields.
+    pub fn exchange(&self, stream: &Stream, fields: &[&dyn AnyWindow]) -> Result<()> {
+        self.check(fields)?;
+        self.exchanges.queue(stream, 0, Phase::Both, fields)
+    }
+
+    /// The ranks that this one receives from, in the team's order.
+    pub fn neighbours(&self) -> &[Neighbour] {
+        &self.neighbours
+    }
+
+    /// The device memory that this rank keeps for packed data.
+    pub fn staging_bytes(&self) -> usize {
+        self.exchanges.staging_bytes()
+    }
+
+    fn check(&self, windows: &[&dyn AnyWindow]) -> Result<()> {
+        if windows.len() != self.fields.len() {
+            refuse!("the plan has {} fields, but {} were given", self.fields.len(), windows.len());
+        }
+        for (number, (&window, field)) in windows.iter().zip(&self.fields).enumerate() {
+            let (size, planned) = (window.element_size(), field.element_size);
+            if size != planned {
+                refuse!(
+                    "field {number} has elements of {size} bytes, but the plan's have {planned}"
+                );
+            }
+            if let Some(first) =
+                windows[..number].iter().position(|it| std::ptr::addr_eq(*it, window))
+            {
+                refuse!("fields {first} and {number} are the same window");
+            }
+            self.lengths.check(format_args!("field {number}"), window, field.point_bytes())?;
+        }
+        Ok(())
+    }
+}
+
+/// An exchange that has been started. Dropping it queues the wait on the stream that started it.
+#[must_use = "dropping it waits at once, so nothing overlaps the exchange"]
+pub struct PendingHalo<'a> {
+    exchanges: &'a Exchanges,
+    fields: Vec<&'a dyn AnyWindow>,
+    /// Until the wait has been queued.
+    stream: Option<&'a Stream>,
+}
+
+impl PendingHalo<'_> {
+    /// Queues the second half of the exchange, after which the halo is filled. `stream` is the one that
+    /// started it, or one that the application has ordered after that.
+    pub fn wait(mut self, stream: &Stream) -> Result<()> {
+        self.stream = None;
+        self.exchanges.queue(stream, 0, Phase::Receive, &self.fields)
+    }
+}
+
+impl Drop for PendingHalo<'_> {
+    fn drop(&mut self) {
+        if let Some(stream) = self.stream {
+            // If it cannot be queued, the plan's next exchange reports that.
+            drop(self.exchanges.queue(stream, 0, Phase::Receive, &self.fields));
+        }
+    }
+}
+
+impl std::fmt::Debug for Halo {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Halo({} fields from {:?})", self.fields.len(), self.neighbours)
+    }
+}
+
+impl std::fmt::Debug for PendingHalo<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("PendingHalo")
+    }
+}

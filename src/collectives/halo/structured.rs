@@ -1,0 +1,72 @@
+//! Who owns each point of a box's halo.
+
+use crate::collectives::regions::{Geometry, Part, Pattern, refuse};
+use crate::{Result, Team};
+use std::array::from_fn;
+
+/// Only a halo that wraps round its grid many times comes near this.
+const MAX_PARTS: usize = 1 << 16;
+
+/// A run of one dimension that a receiver has and a sender owns.
+#[derive(Clone, Copy)]
+struct Overlap {
+    /// Its first coordinate, for the receiver and for the sender. They differ by whole periods.
+    to: isize,
+    from: isize,
+    len: usize,
+}
+
+/// It stops a little beyond [`MAX_PARTS`].
+fn overlaps(receiver: &Geometry, sender: &Geometry, at: usize) -> Vec<Overlap> {
+    let [below, above] = receiver.halo[at].map(|width| width as isize);
+    let (origin, period) = (receiver.origin[at] as isize, receiver.grid[at] as isize);
+    let (low, high) = (origin - below, origin + receiver.extent[at] as isize + above);
+    let images = match receiver.periodic[at] {
+        true => low.div_euclid(period)..=(high - 1).div_euclid(period),
+        false => 0..=0,
+    };
+    let overlap = |image: isize| {
+        let first = sender.origin[at] as isize + image * period;
+        let (to, end) = (first.max(low), (first + sender.extent[at] as isize).min(high));
+        (to < end).then(|| Overlap { to, from: to - image * period, len: (end - to) as usize })
+    };
+    images.filter_map(overlap).take(MAX_PARTS + 2).collect()
+}
+
+fn parts(receiver: &Geometry, sender: &Geometry, is_self: bool) -> Result<Vec<Part>> {
+    if receiver.is_empty() || sender.is_empty() {
+        return Ok(Vec::new());
+    }
+    let [xs, ys, zs] = from_fn(|at| overlaps(receiver, sender, at));
+    if xs.len() * ys.len() * zs.len() > MAX_PARTS {
+        refuse!(
+            "a halo wraps round its grid so often that it has over {MAX_PARTS} copies of one domain"
+        );
+    }
+    let mut parts = Vec::new();
+    for &z in &zs {
+        for &y in &ys {
+            for runs in xs.iter().map(|&x| [x, y, z]) {
+                let (to, from) = (runs.map(|run| run.to), runs.map(|run| run.from));
+                if !is_self || to != from {
+                    let (to, from) = (receiver.view(to), sender.view(from));
+                    parts.push(Part { extent: runs.map(|run| run.len), to, from });
+                }
+            }
+        }
+    }
+    Ok(parts)
+}
+
+/// `domains` has each member's, and they have been checked.
+pub fn pattern(team: &Team, domains: &[Geometry]) -> Result<Pattern> {
+    let (own, me) = (&domains[team.rank()], team.world_ranks()[team.rank()]);
+    let mut pattern = Pattern::default();
+    for (&peer, theirs) in team.world_ranks().iter().zip(domains) {
+        if peer != me && own.shared_with(theirs).is_some() {
+            refuse!("the domains of ranks {me} and {peer} overlap");
+        }
+        pattern.link(peer, parts(theirs, own, peer == me)?, parts(own, theirs, peer == me)?);
+    }
+    Ok(pattern)
+}

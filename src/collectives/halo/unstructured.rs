@@ -1,0 +1,99 @@
+//! Who owns each point of a mesh's halo.
+
+use crate::collectives::plan::{confirm, gather};
+use crate::collectives::regions::{Part, Pattern, View, refuse};
+use crate::{Communicator, Result, Team};
+use std::collections::HashMap;
+
+/// One rank's points.
+pub struct Mesh {
+    /// From the ids of the points that it owns to their indices.
+    owned: HashMap<u64, u32>,
+    /// The id and the index of each halo point, by index.
+    halo: Vec<(u64, u32)>,
+}
+
+impl Mesh {
+    pub fn new(ids: &[u64], halo: &[usize]) -> Result<Self> {
+        if ids.len() >= u32::MAX as usize {
+            refuse!("{} points on one rank are not below the limit of 2^32 - 1", ids.len());
+        }
+        let mut is_halo = vec![false; ids.len()];
+        for &index in halo {
+            match is_halo.get_mut(index) {
+                None => refuse!("the halo names point {index}, but there are {}", ids.len()),
+                Some(true) => refuse!("the halo names point {index} twice"),
+                Some(is_halo) => *is_halo = true,
+            }
+        }
+        let mut mesh = Self { owned: HashMap::new(), halo: Vec::new() };
+        for (index, (&id, is_halo)) in (0..).zip(ids.iter().zip(is_halo)) {
+            if is_halo {
+                mesh.halo.push((id, index));
+            } else if let Some(first) = mesh.owned.insert(id, index) {
+                refuse!(
+                    "points {first} and {index} both have the id {id}, and neither is in the halo"
+                );
+            }
+        }
+        Ok(mesh)
+    }
+
+    /// Collective. Each member says which ids it needs, and then which of the others' it has.
+    pub fn pattern(&self, comm: &Communicator, team: &Team) -> Result<Pattern> {
+        let halos = gather(comm, team, &self.halo)?;
+        let (mut pattern, mut offers) = (Pattern::default(), Vec::new());
+        for (member, halo) in halos.iter().enumerate() {
+            let (mut positions, mut to, mut from) = (Vec::new(), Vec::new(), Vec::new());
+            for (position, (id, index)) in halo.iter().enumerate() {
+                if let Some(&own) = self.owned.get(id) {
+                    positions.push(position);
+                    to.push(*index);
+                    from.push(own);
+                }
+            }
+            if !positions.is_empty() {
+                let (to, from) = (pattern.list(&to), pattern.list(&from));
+                let part = Part { extent: [positions.len(), 1, 1], to, from };
+                pattern.link(team.world_ranks()[member], vec![part], Vec::new());
+                offers.push((member, positions));
+            }
+        }
+        let offers = gather(comm, team, &offers)?;
+        confirm(comm, self.accept(team, &offers, pattern))
+    }
+
+    /// Adds the receives. Each member has offered, to some members, positions in their halos.
+    fn accept(
+        &self,
+        team: &Team,
+        offers: &[Vec<(usize, Vec<usize>)>],
+        mut pattern: Pattern,
+    ) -> Result<Pattern> {
+        let mut owners = vec![None; self.halo.len()];
+        for (&peer, offers) in team.world_ranks().iter().zip(offers) {
+            let Some((_, positions)) = offers.iter().find(|offer| offer.0 == team.rank()) else {
+                continue;
+            };
+            let mut to = Vec::new();
+            for &position in positions {
+                let Some(&(id, index)) = self.halo.get(position) else {
+                    refuse!("rank {peer} offered a point that nobody asked it for");
+                };
+                if let Some(first) = owners[position].replace(peer) {
+                    refuse!("ranks {first} and {peer} both own the id {id}");
+                }
+                to.push(index);
+            }
+            let part =
+                Part { extent: [to.len(), 1, 1], to: pattern.list(&to), from: View::default() };
+            pattern.link(peer, Vec::new(), vec![part]);
+        }
+        match self.halo.iter().zip(owners).find(|(_, owner)| owner.is_none()) {
+            Some(((id, index), _)) => {
+                refuse!("no member owns the id {id}, which halo point {index} has")
+            }
+            None => Ok(pattern),
+        }
+    }
+}

@@ -1,0 +1,247 @@
+//! What halo exchanges and pencil transposes share: moving parts of arrays in a fixed pattern.
+
+mod copies;
+mod domain;
+mod pattern;
+mod routes;
+mod schedule;
+
+pub use domain::Domain;
+pub(super) use domain::{Geometry, part_of};
+pub(super) use pattern::{Link, Part, Pattern, View};
+pub(super) use routes::Field;
+pub use routes::Receive;
+
+use super::{REGION_KERNELS, plan};
+use crate::{
+    AnyWindow, Buffer, Communicator, Grid, Result, Signals, Stream, Team, Transport, Window,
+};
+use gin_region_kernels::tables::{FIELDS, Job, Message, Sender, Span, Stage, Step, state};
+use gin_region_kernels::{SHARED_BYTES_PER_WARP, exchange};
+use routes::Rules;
+use schedule::Schedule;
+
+/// No window is this large.
+pub(super) const MAX_BYTES: usize = 1 << 40;
+/// The kernel's `max_threads`.
+const THREADS: usize = 384;
+const WARP: usize = 32;
+
+/// Returns an error for bad input.
+macro_rules! refuse {
+    ($($message:tt)+) => {
+        return Err($crate::collectives::plan::invalid(format_args!($($message)+)))
+    };
+}
+pub(super) use refuse;
+
+/// What the members of a team have agreed on, and this rank's own choices.
+pub(super) struct Settings {
+    pub fields: Vec<Field>,
+    pub receive: Receive,
+    /// Whether the caller's work may lie between the sends and the receives. There is then one pattern.
+    pub is_split: bool,
+    /// It needs an exchange to be one launch.
+    pub is_timed: bool,
+    pub sms: Option<usize>,
+}
+
+/// Which launches of an exchange to queue.
+#[derive(Clone, Copy)]
+pub(super) enum Phase {
+    Send,
+    Receive,
+    Both,
+}
+
+/// Patterns that take turns, and so share their staging memory.
+pub(super) struct Exchanges {
+    signals: Signals,
+    staging: Window<u8>,
+    programs: Vec<Program>,
+}
+
+/// One pattern, on the device.
+struct Program {
+    jobs: Buffer<Job>,
+    messages: Buffer<Message>,
+    senders: Buffer<Sender>,
+    stages: Buffer<Stage>,
+    indices: Buffer<u32>,
+    state: Buffer<u64>,
+    /// For each [`Phase`].
+    launches: [Vec<Launch>; 3],
+    /// The world ranks whose data this rank has to unpack.
+    packed: Vec<usize>,
+}
+
+#[derive(Clone, Copy)]
+struct Launch {
+    grid: Grid,
+    step: Step,
+    /// Its first array among the caller's.
+    first_array: usize,
+}
+
+impl Exchanges {
+    /// Collective. It fails on every rank if one has no `patterns`.
+    pub fn new(
+        comm: &Communicator,
+        team: &Team,
+        settings: Settings,
+        patterns: Result<Vec<Pattern>>,
+    ) -> Result<Self> {
+        let Settings { fields, receive, is_split, is_timed, sms } = settings;
+        let is_direct =
+            comm.placement().paths.iter().map(|&path| path == Transport::Direct).collect();
+        let rules = Rules { rank: comm.rank(), is_direct, fields, receive, is_split };
+        let checked = patterns.and_then(|patterns| {
+            patterns.iter().try_for_each(|pattern| rules.check(pattern))?;
+            Ok((patterns, plan::blocks(comm, sms)?))
+        });
+        let (patterns, blocks) = plan::confirm(comm, checked)?;
+        let warps = plan::threads(comm, THREADS) / WARP;
+
+        let inboxes = Vec::from_iter(patterns.iter().map(|pattern| rules.inboxes(pattern).0));
+        let inboxes = plan::gather(comm, team, &inboxes)?;
+        let mut staging_bytes = 0;
+        let programs = patterns.iter().enumerate().map(|(number, pattern)| {
+            let inbox = |receiver, sender| {
+                let inboxes = &inboxes[team.world_ranks().partition_point(|&rank| rank < receiver)];
+                inboxes[number].iter().find(|inbox| inbox.0 == sender).map_or(0, |inbox| inbox.1)
+            };
+            let schedule = Schedule::new(&rules, pattern, blocks * warps, inbox);
+            staging_bytes = schedule.staging_bytes.max(staging_bytes);
+            let step = Step {
+                patience_s: comm.timeout().as_secs().saturating_add(1).saturating_mul(2),
+                ready: 1 + number as u32,
+                timed: is_timed.into(),
+                ..Step::default()
+            };
+            Program::new(comm, &rules, pattern, schedule, step, (blocks, warps))
+        });
+        let programs = plan::confirm(comm, programs.collect())?;
+        comm.load_kernels(&REGION_KERNELS)?;
+        let signals = comm.reserve_signals(1 + patterns.len())?;
+        Ok(Self { signals, staging: comm.window(staging_bytes)?, programs })
+    }
+
+    pub fn queue(
+        &self,
+        stream: &Stream,
+        pattern: usize,
+        phase: Phase,
+        arrays: &[&dyn AnyWindow],
+    ) -> Result<()> {
+        let (Self { signals, staging, .. }, program) = (self, &self.programs[pattern]);
+        for &Launch { grid, step, first_array } in &program.launches[phase as usize] {
+            let [a, b, c, d, e, f, g]: [&dyn AnyWindow; FIELDS] =
+                std::array::from_fn(|at| arrays.get(first_array + at).copied().unwrap_or(staging));
+            let Program { jobs, messages, senders, stages, indices, state, .. } = program;
+            let args = (
+                signals, step, jobs, messages, senders, stages, indices, state, staging, a, b, c,
+                d, e, f, g,
+            );
+            stream.launch::<exchange>(grid, args)?;
+        }
+        Ok(())
+    }
+
+    /// Whether this rank has to unpack what comes from the world rank `sender`.
+    pub fn unpacks(&self, pattern: usize, sender: usize) -> bool {
+        self.programs[pattern].packed.contains(&sender)
+    }
+
+    /// The words that the kernel keeps between launches.
+    pub fn state(&self, pattern: usize) -> &Buffer<u64> {
+        &self.programs[pattern].state
+    }
+
+    pub fn staging_bytes(&self) -> usize {
+        self.staging.len()
+    }
+}
+
+impl Program {
+    fn new(
+        comm: &Communicator,
+        rules: &Rules,
+        pattern: &Pattern,
+        mut schedule: Schedule,
+        step: Step,
+        (blocks, warps): (usize, usize),
+    ) -> Result<Self> {
+        if step.timed != 0 {
+            schedule.stages.push(Stage::default());
+            schedule.receives[0].end += 1;
+        }
+        let last = schedule.sends.len() - 1;
+        let launch = |number: usize, sends: bool, receives: bool| {
+            let step = Step {
+                sends: if sends { schedule.sends[number] } else { Span::default() },
+                stages: if receives { schedule.receives[number] } else { Span::default() },
+                opens: (sends && number == 0).into(),
+                closes: (receives && number == last).into(),
+                ..step
+            };
+            let unpacks = schedule.stages[step.stages.range()].iter().map(|stage| stage.jobs);
+            let spans = unpacks.chain([step.sends]).map(|jobs| &schedule.jobs[jobs.range()]);
+            // An SM has four schedulers, so up to four warps do not slow each other.
+            let busy = spans.clone().map(|jobs| jobs.len().div_ceil(warps.min(4))).max();
+            let transposes = spans.flatten().any(|job| job.transposes != 0);
+            let grid = Grid::new(busy.unwrap_or(0).clamp(1, blocks), warps * WARP)
+                .shared_bytes(if transposes { warps * SHARED_BYTES_PER_WARP } else { 0 });
+            Launch { grid, step, first_array: number * FIELDS }
+        };
+        let each = |sends: bool| Vec::from_iter((0..=last).map(|at| launch(at, sends, !sends)));
+        let is_idle = schedule.jobs.is_empty() && schedule.senders.is_empty() && step.timed == 0;
+        let launches = match last {
+            _ if is_idle => Default::default(),
+            0 => [each(true), each(false), vec![launch(0, true, true)]],
+            _ => [each(true), each(false), [each(true), each(false)].concat()],
+        };
+        let packed = pattern.receives.iter().filter(|link| rules.is_packed(link));
+        Ok(Self {
+            jobs: comm.buffer_from(&schedule.jobs)?,
+            messages: comm.buffer_from(&schedule.messages)?,
+            senders: comm.buffer_from(&schedule.senders)?,
+            stages: comm.buffer_from(&schedule.stages)?,
+            indices: comm.buffer_from(&pattern.indices)?,
+            state: comm.buffer(state::JOBS_DONE + schedule.messages.len())?,
+            launches,
+            packed: packed.map(|link| link.peer).collect(),
+        })
+    }
+}
+
+/// The points that each member's array must have, by world rank. Every member checks them all, so that
+/// they fail together.
+pub(super) struct Lengths(Vec<usize>);
+
+impl Lengths {
+    pub fn new(team: &Team, points: impl IntoIterator<Item = usize>) -> Self {
+        let mut by_rank = vec![0; team.world_ranks().last().map_or(0, |last| last + 1)];
+        team.world_ranks().iter().zip(points).for_each(|(&rank, points)| by_rank[rank] = points);
+        Self(by_rank)
+    }
+
+    /// `name` is what the message calls the window.
+    pub fn check(
+        &self,
+        name: impl std::fmt::Display,
+        window: &dyn AnyWindow,
+        point_bytes: usize,
+    ) -> Result<()> {
+        let needs = self.0.iter().map(|points| points * point_bytes);
+        let mut copies =
+            window.byte_lens().iter().map(|&bytes| bytes as usize).zip(needs).enumerate();
+        match copies.find(|(_, (has, needs))| has < needs) {
+            Some((rank, (has, needs))) => refuse!(
+                "{name} has {} elements on rank {rank}, but needs {}",
+                has / window.element_size(),
+                needs / window.element_size()
+            ),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! How each link's data travels, and where it is staged.
+
+use super::copies::End;
+use super::pattern::{Link, Part, Pattern};
+use super::refuse;
+use crate::Result;
+use gin_region_kernels::tables::STAGING;
+
+/// Where the data from other ranks first lands.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Receive {
+    /// In its final place, if it comes on the direct path or is contiguous there. The rest is unpacked.
+    #[default]
+    Auto,
+    /// In its final place. Making the plan fails unless what comes from each other rank is contiguous,
+    /// whatever the paths are.
+    InPlace,
+    /// In the plan's own memory, from which it is unpacked.
+    Packed,
+}
+
+/// What is kept at each point of a pattern.
+#[derive(Clone, Copy, Debug)]
+pub struct Field {
+    pub point_bytes: usize,
+    /// Which launch has its arrays.
+    pub launch: usize,
+    /// Their numbers in that launch.
+    pub to: u32,
+    pub from: u32,
+}
+
+/// Both ends of a link come to the same choices from these.
+pub struct Rules {
+    pub rank: usize,
+    /// For each world rank.
+    pub is_direct: Vec<bool>,
+    pub fields: Vec<Field>,
+    pub receive: Receive,
+    /// Whether the caller's work lies between the sends and the receives. Sources are then always
+    /// copied, and inboxes have two halves so that a sender need not wait for the receiver to start.
+    pub is_split: bool,
+}
+
+/// One field's part, and where it is among its link's packed bytes.
+pub struct Segment<'a> {
+    pub field: Field,
+    pub part: &'a Part,
+    pub offset: usize,
+    pub bytes: usize,
+}
+
+impl Segment<'_> {
+    pub fn source(&self) -> End {
+        End { array: self.field.from, base: 0, flip: 0, view: self.part.from }
+    }
+
+    pub fn destination(&self) -> End {
+        End { array: self.field.to, base: 0, flip: 0, view: self.part.to }
+    }
+
+    /// In an inbox or an outbox that starts at `start`.
+    pub fn staged(&self, start: usize, flip: usize) -> End {
+        End { array: STAGING, base: start + self.offset, flip, view: self.part.packed() }
+    }
+}
+
+/// Each packed sender's world rank, with the start of its inbox.
+pub type Inboxes = Vec<(usize, usize)>;
+
+impl Rules {
+    /// Whether a kernel can write to `peer`'s memory.
+    pub fn reaches(&self, peer: usize) -> bool {
+        peer == self.rank || self.is_direct[peer]
+    }
+
+    /// Whether the link's data goes through the receiver's inbox.
+    pub fn is_packed(&self, link: &Link) -> bool {
+        self.receive == Receive::Packed || !(self.reaches(link.peer) || link.is_contiguous())
+    }
+
+    pub fn check(&self, pattern: &Pattern) -> Result<()> {
+        let mut others = pattern.receives.iter().filter(|link| link.peer != self.rank);
+        match others.find(|link| self.receive == Receive::InPlace && !link.is_contiguous()) {
+            Some(Link { peer, .. }) => refuse!(
+                "what rank {} gets from rank {peer} is not contiguous, so it cannot be received in place",
+                self.rank
+            ),
+            None => Ok(()),
+        }
+    }
+
+    /// Each starts at a multiple of 16 bytes, so that it can be copied in vectors.
+    pub fn segments<'a>(&self, link: &'a Link) -> Vec<Segment<'a>> {
+        let (mut segments, mut offset) = (Vec::new(), 0);
+        for &field in &self.fields {
+            for part in &link.parts {
+                let bytes = part.points() * field.point_bytes;
+                segments.push(Segment { field, part, offset, bytes });
+                offset += bytes.next_multiple_of(16);
+            }
+        }
+        segments
+    }
+
+    pub fn packed_bytes(&self, link: &Link) -> usize {
+        self.segments(link).last().map_or(0, |last| last.offset + last.bytes.next_multiple_of(16))
+    }
+
+    /// The distance between the halves of the link's inbox, or zero if it has one.
+    pub fn flip(&self, link: &Link) -> usize {
+        if self.is_split && link.peer != self.rank { self.packed_bytes(link) } else { 0 }
+    }
+
+    /// How many signals the receiver gets in a round.
+    pub fn messages(&self, link: &Link) -> usize {
+        match self.reaches(link.peer) || self.is_packed(link) {
+            true => 1,
+            false => self.fields.len() * link.parts.len(),
+        }
+    }
+
+    /// The inboxes come first in the staging window. It also gives their end.
+    pub fn inboxes(&self, pattern: &Pattern) -> (Inboxes, usize) {
+        let (mut inboxes, mut end) = (Vec::new(), 0);
+        for link in pattern.receives.iter().filter(|link| self.is_packed(link)) {
+            inboxes.push((link.peer, end));
+            end += self.packed_bytes(link) + self.flip(link);
+        }
+        (inboxes, end)
+    }
+}
