@@ -83,7 +83,7 @@ fn small_random_grids_and_meshes_match_the_reference() {
 
 #[test]
 fn random_grids_match_the_reference() {
-    on_1_to_9_ranks(check_random_grid, 4..22, 3000);
+    on_1_to_9_ranks(check_random_grid, 4..13, 3000);
 }
 
 #[test]

@@ -4,6 +4,7 @@
 //! enough for Soft-RoCE.
 
 mod foundation;
+mod grid_benchmarks;
 mod halo;
 mod halo_cases;
 mod moe;

@@ -3,6 +3,7 @@
 //! To add one, give it a module with a [`Benchmark`] and a [`Suite`], list it in [`BENCHMARKS`], and
 //! flatten its own flags into [`Flags`].
 
+mod grids;
 mod moe;
 mod report;
 mod standard;
@@ -24,6 +25,9 @@ pub const BENCHMARKS: &[Benchmark] = &[
     standard::REDUCE_SCATTER,
     standard::ALL_REDUCE,
     moe::BENCHMARK,
+    #[command(flatten)]
+    grids::HALO,
+    grids::TRANSPOSE,
 ];
 
 /// The flags that only these benchmarks take. Each is refused unless [`Benchmark::flags`] has it.
@@ -40,6 +44,8 @@ pub struct Flags {
     standard: standard::Flags,
     #[command(flatten)]
     moe: moe::Flags,
+    #[command(flatten)]
+    grids: grids::Flags,
 }
 
 /// A benchmark as the command line knows it.
