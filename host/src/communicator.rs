@@ -314,12 +314,13 @@ impl Communicator {
     }
 
     /// Collective: `count` signals that read as zero, and that no other such call gives out while they
-    /// are in use. They come from the top of the range, so number your own from zero.
+    /// are in use. They come from the top of the range, so number your own from zero. It waits for the
+    /// communicator's own stream.
     #[track_caller]
     pub fn reserve_signals(&self, count: usize) -> Result<Signals> {
         self.collectively(|_| {
             let mut reservations = self.signals.lock().unwrap_or_else(PoisonError::into_inner);
-            reservations.reserve(&self.runtime, count)
+            reservations.reserve(&self.runtime, &self.stream, count)
         })
     }
 

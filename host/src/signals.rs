@@ -50,16 +50,16 @@ impl std::fmt::Debug for Signals {
 pub(crate) struct Reservations(Vec<(Range<usize>, Weak<Storage>)>);
 
 impl Reservations {
-    /// Collective.
+    /// Collective. It takes no new stream, since a GPU deals its few hardware queues to streams in turn,
+    /// and ranks that come to share one can deadlock.
     #[track_caller]
-    pub fn reserve(&mut self, runtime: &Arc<Runtime>, count: usize) -> Result<Signals> {
+    pub fn reserve(&mut self, runtime: &Runtime, stream: &Stream, count: usize) -> Result<Signals> {
         let (control, all) =
             (runtime.network.control(), runtime.shared.wiring.layout.signals as usize);
         self.0.retain(|(_, token)| token.strong_count() != 0);
         let held: Vec<_> = self.0.iter().map(|(indices, _)| indices.clone()).collect();
         // An update from the signals' last user may still be on its way.
         let renew = |indices: Range<usize>| {
-            let stream = Stream::new(runtime.clone(), runtime.device.open_queue()?);
             stream.start::<renew_signals>(Grid::new(1, 1), (indices.start, indices.end))?.wait()
         };
         let quiet = renew(0..0).and_then(|()| Buffer::from_values(&runtime.device, &[]));
