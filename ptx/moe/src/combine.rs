@@ -4,10 +4,11 @@ use crate::chunk::{self, Chunk, VALUES};
 use crate::plan::{Peer, Plan, Shape, divide, phase};
 use crate::route::{Route, kind};
 use bytemuck::{Pod, Zeroable};
+use core::ops::Range;
 use gin_device::prelude::*;
 
-/// The chunks of a row that a warp sums at a time, two for each lane.
-const PIECE: usize = 64;
+/// The chunks of a row that a warp sums at a time.
+const PIECE: usize = 32;
 
 mod source {
     pub const NONE: u16 = 0;
@@ -56,8 +57,8 @@ pub fn moe_combine(
             batch.store(index, combine.term(first * topk + index)?)?;
         }
         block.sync()?;
-        for (token, piece) in plan.pieces(tokens, shape.pitch.div_ceil(PIECE * VALUES)) {
-            combine.sum(first + token, piece, batch.chunk(token, topk)?)?;
+        for (token, pieces) in plan.runs(tokens, shape.pitch.div_ceil(PIECE * VALUES)) {
+            combine.sum(first + token, pieces, batch.chunk(token, topk)?)?;
         }
         if is_relayed {
             block.sync()?;
@@ -138,47 +139,52 @@ impl Combine {
         Ok(term)
     }
 
-    /// The calling warp sums one piece of a token.
+    /// The calling warp sums some `pieces` of a token.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn sum(&self, token: usize, piece: usize, terms: Buffer<Term>) -> Result<(), Fatal> {
+    fn sum(&self, token: usize, pieces: Range<usize>, terms: Buffer<Term>) -> Result<(), Fatal> {
         let (plan, shape) = (&self.plan, &self.plan.shape);
         if self.is_relayed && tally(terms)? == (0, 0) {
             return Ok(());
-        }
-        let at = piece * PIECE + plan.gin.warp().member();
-        let (mut sums, mut choice) = ([[0.0; VALUES]; 2], 0);
-        while choice < terms.len() {
-            // Four terms' loads are under way before the first is used.
-            let (a, b) = (self.fetch(terms, choice, at)?, self.fetch(terms, choice + 1, at)?);
-            let (c, d) = (self.fetch(terms, choice + 2, at)?, self.fetch(terms, choice + 3, at)?);
-            sums = add(add(add(add(sums, a), b), c), d);
-            choice += 4;
         }
         let row = match self.is_relayed {
             true => *plan.area(shape.sums_out)?.chunk(token, shape.pitch)?,
             false => self.sums.chunk(token, shape.hidden)?,
         };
-        chunk::store_in_row(row, at, Chunk::narrow(sums[0]))?;
-        chunk::store_in_row(row, at + 32, Chunk::narrow(sums[1]))
+        // Finding a row takes longer than a piece of it, so the first few are found only once.
+        macro_rules! rows {
+            ($($choice:literal)+) => { [$(self.row(terms, $choice)?),+] };
+        }
+        let first = rows!(0 1 2 3 4 5 6 7);
+        for at in pieces.map(|piece| piece * PIECE + plan.gin.warp().member()) {
+            // All their loads are under way before the first is used.
+            macro_rules! sum {
+                ($($choice:literal)+) => {{
+                    let (chunks, mut sum) = ([$(chunk::load(first[$choice].1, at)?),+], [0.0; VALUES]);
+                    $(sum = add(sum, first[$choice].0, chunks[$choice]);)+
+                    sum
+                }};
+            }
+            let mut sum = sum!(0 1 2 3 4 5 6 7);
+            for choice in first.len()..terms.len() {
+                let (weight, chunks) = self.row(terms, choice)?;
+                sum = add(sum, weight, chunk::load(chunks, at)?);
+            }
+            chunk::store_in_row(row, at, Chunk::narrow(sum))?;
+        }
+        Ok(())
     }
 
-    /// A term's weight and the caller's two chunks of its row, or zeros.
+    /// A term's weight and its row, which is empty if it adds nothing.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn fetch(
-        &self,
-        terms: Buffer<Term>,
-        choice: usize,
-        at: usize,
-    ) -> Result<(f32, [Chunk; 2]), Fatal> {
+    fn row(&self, terms: Buffer<Term>, choice: usize) -> Result<(f32, Buffer<Chunk>), Fatal> {
         let (plan, shape) = (&self.plan, &self.plan.shape);
         let term = if choice < terms.len() { terms.load(choice)? } else { Term::default() };
         let rows = match term.source {
-            source::NONE => return Ok(Default::default()),
+            source::NONE => return Ok((0.0, terms.slice(..0)?.cast()?)),
             source::OUTPUTS => plan.view(term.rank, self.outputs)?,
             _ => *plan.area(shape.returns)?,
         };
-        let row = rows.chunk(term.row as usize, shape.pitch)?.cast()?;
-        Ok((term.weight, [chunk::load(row, at)?, chunk::load(row, at + 32)?]))
+        Ok((term.weight, rows.chunk(term.row as usize, shape.pitch)?.cast()?))
     }
 
     /// Sends the sum for a place in an inbox to the token's owner.
@@ -198,11 +204,10 @@ impl Combine {
 }
 
 #[inline(always)]
-fn add(mut sums: [[f32; VALUES]; 2], (weight, chunks): (f32, [Chunk; 2])) -> [[f32; VALUES]; 2] {
-    let values = [chunks[0].widen(), chunks[1].widen()];
+fn add(mut sum: [f32; VALUES], weight: f32, chunk: Chunk) -> [f32; VALUES] {
+    let values = chunk.widen();
     for at in 0..VALUES {
-        sums[0][at] = math::mul_add(weight, values[0][at], sums[0][at]);
-        sums[1][at] = math::mul_add(weight, values[1][at], sums[1][at]);
+        sum[at] = math::mul_add(weight, values[at], sum[at]);
     }
-    sums
+    sum
 }

@@ -1,6 +1,7 @@
 //! What the host has worked out, and every kernel goes by.
 
 use bytemuck::{Pod, Zeroable};
+use core::ops::Range;
 use gin_device::prelude::*;
 
 /// No member, link or inbox.
@@ -200,6 +201,24 @@ impl Plan {
     ) -> impl Iterator<Item = (usize, usize)> + use<> {
         let (warp, warps) = (self.gin.warp().index_in_block(), self.gin.block().size() / 32);
         every(warp, warps, tokens * pieces).map(move |item| divide(item, pieces))
+    }
+
+    /// The same, but the warp's pieces follow each other, and come in a run for each token.
+    #[inline(always)]
+    pub fn runs(
+        &self,
+        tokens: usize,
+        pieces: usize,
+    ) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
+        let (warp, warps) = (self.gin.warp().index_in_block(), self.gin.block().size() / 32);
+        let each = divide(tokens * pieces + warps - 1, warps).0;
+        let (mut next, end) = (warp * each, (tokens * pieces).min((warp + 1) * each));
+        core::iter::from_fn(move || {
+            let ((token, first), left) = (divide(next, pieces), end.saturating_sub(next));
+            let run = first..pieces.min(first + left);
+            next += run.len();
+            (left != 0).then_some((token, run))
+        })
     }
 }
 
