@@ -78,7 +78,10 @@ impl Reduction {
             for index in 0..destinations {
                 let to = destination(index)?.cast::<Vector>()?.slice(..len)?;
                 let store = |turn| place(turn).map_or(Ok(()), |at| to.store(at, results[turn]));
-                (store(0)?, store(1)?, store(2)?, store(3)?);
+                store(0)?;
+                store(1)?;
+                store(2)?;
+                store(3)?;
             }
             first += BATCH * block.size();
         }

@@ -117,7 +117,7 @@ mod tests {
 
     #[test]
     fn unwritten_stale_and_wrong_results_are_counted() {
-        let counts = gin_rt::run_local(2, &gin_rt::Config::default(), |comm| {
+        let counts = gin_rt::run_local(2, &gin_rt::Config::default(), |comm| -> Result<_> {
             let plan = Standard::new(comm, &comm.world()?, &StandardOptions::default())?;
             let case = Case::new(Kind::AllReduce, Op::Sum, comm, 10);
             let data = Data::<i32>::new(comm, &case, false)?;
