@@ -25,7 +25,6 @@ pub const BENCHMARKS: &[Benchmark] = &[
     standard::REDUCE_SCATTER,
     standard::ALL_REDUCE,
     moe::BENCHMARK,
-    #[command(flatten)]
     grids::HALO,
     grids::TRANSPOSE,
 ];
