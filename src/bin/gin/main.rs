@@ -22,7 +22,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Measure transfers between two ranks, or collectives among all
-    Bench(bench::Options),
+    Bench(Box<bench::Options>),
     /// Check this machine, and inside a job each pair of ranks
     Doctor(doctor::Options),
     /// Start a program as the ranks of a job on this host
