@@ -2,8 +2,9 @@
 
 use crate::halo_cases::{Boxes, Style, check_random_grid, check_random_mesh};
 use crate::rounds::{assert_fails, in_two_processes, unmapped_window};
-use crate::support::{Paths, run, simulate};
+use crate::support::{Paths, run, simulate, simulation};
 use gin_rt::collectives::{Domain, Halo, HaloOptions, Receive};
+use gin_rt::sim::Moment;
 use gin_rt::{Communicator, ErrorKind, Result, Transport};
 use std::ops::Range;
 
@@ -237,6 +238,27 @@ fn a_start_with_no_wait_is_reported_by_the_next() {
         assert_fails(stream.synchronize(), ErrorKind::Kernel, "has not been waited for");
         Ok(())
     });
+}
+
+#[test]
+fn a_rank_that_dies_is_blamed_and_nobody_hangs() {
+    let failures = std::cell::Cell::new(0);
+    let job = simulation(3, Paths::Nodes(2), 0..3).kill_rank(2, Moment::Random).run(|comm| {
+        let exchange = || {
+            let domain = Boxes::even([2, 2], [3, 1], 1).domain(comm.rank());
+            let halo = Halo::structured(comm, &comm.world()?, &domain, &Style::of(&[1]).options())?;
+            let field = comm.window::<u8>(domain.len())?;
+            (0..8).try_for_each(|_| halo.exchange(comm.stream(), &[&field]))?;
+            comm.stream().synchronize().and_then(|()| comm.host_barrier())
+        };
+        if let Err(error) = exchange() {
+            assert_eq!(error.culprit(), Some(2), "{error}");
+            failures.set(failures.get() + usize::from(error.kind() == ErrorKind::Kernel));
+        }
+        Ok(())
+    });
+    job.unwrap();
+    assert_ne!(failures.get(), 0, "no seed killed it during an exchange");
 }
 
 #[test]

@@ -166,17 +166,16 @@ impl<T: Pod> Pencils<T> {
             let name = format_args!("the {name} of {transpose}");
             self.lengths[axis as usize].check(name, window, size_of::<T>())?;
         }
-        if std::ptr::eq(to, from) {
-            if !self.options.in_place {
-                refuse!(
-                    "{transpose} was given one window as its input and its output, which needs `in_place`"
-                );
-            } else if self.pencil(input) == self.pencil(output) && !self.options.report {
-                // This rank has no peers, and each point is where it belongs.
-                return Ok(());
-            }
+        let is_in_place = std::ptr::eq(to, from);
+        if is_in_place && !self.options.in_place {
+            refuse!(
+                "{transpose} was given one window as its input and its output, which needs `in_place`"
+            );
         }
-        self.exchanges.queue(stream, transpose as usize, Phase::Both, &[to, from])
+        // With equal pencils this rank has no peers, and each point is already where it belongs.
+        let is_done = is_in_place && self.pencil(input) == self.pencil(output);
+        let phase = if is_done { Phase::Skip } else { Phase::Both };
+        self.exchanges.queue(stream, transpose as usize, phase, &[to, from])
     }
 
     /// The times of this rank's transposes. Synchronise their stream first.

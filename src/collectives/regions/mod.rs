@@ -52,6 +52,8 @@ pub(super) enum Phase {
     Send,
     Receive,
     Both,
+    /// None, except to count a sample. This rank must have no peers in the pattern.
+    Skip,
 }
 
 /// Patterns that take turns, and so share their staging memory.
@@ -70,7 +72,7 @@ struct Program {
     indices: Buffer<u32>,
     state: Buffer<u64>,
     /// For each [`Phase`].
-    launches: [Vec<Launch>; 3],
+    launches: [Vec<Launch>; 4],
     /// The world ranks whose data this rank has to unpack.
     packed: Vec<usize>,
 }
@@ -194,11 +196,15 @@ impl Program {
             Launch { grid, step, first_array: number * FIELDS }
         };
         let each = |sends: bool| Vec::from_iter((0..=last).map(|at| launch(at, sends, !sends)));
-        let is_idle = schedule.jobs.is_empty() && schedule.senders.is_empty() && step.timed == 0;
-        let launches = match last {
-            _ if is_idle => Default::default(),
-            0 => [each(true), each(false), vec![launch(0, true, true)]],
-            _ => [each(true), each(false), [each(true), each(false)].concat()],
+        let (first_half, second_half, whole) = (each(true), each(false), launch(0, true, true));
+        let both = if last == 0 { vec![whole] } else { [&first_half[..], &second_half].concat() };
+        let empty_stage = Span { start: whole.step.stages.end - 1, ..whole.step.stages };
+        let count_only = Step { sends: Span::default(), stages: empty_stage, ..whole.step };
+        let count_only = Launch { grid: Grid::new(1, WARP), step: count_only, first_array: 0 };
+        let launches = match step.timed != 0 {
+            true => [first_half, second_half, both, vec![count_only]],
+            false if schedule.jobs.is_empty() && schedule.senders.is_empty() => Default::default(),
+            false => [first_half, second_half, both, Vec::new()],
         };
         let packed = pattern.receives.iter().filter(|link| rules.is_packed(link));
         Ok(Self {

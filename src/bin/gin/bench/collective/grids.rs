@@ -110,9 +110,14 @@ impl Cubes {
         Ok(Self { sizes: sizes.into(), words, sms: request.flags.sms })
     }
 
-    /// The side of the cube that comes closest to `bytes`.
-    fn side(&self, bytes: usize) -> usize {
-        (bytes as f64 / (2 * self.words) as f64).cbrt().round() as usize
+    /// A cube of about `bytes`. If they are a power of two, it is the nearest box whose sides are too.
+    fn sides(&self, bytes: usize) -> [usize; 3] {
+        match bytes / (2 * self.words) {
+            points if points.is_power_of_two() => {
+                [2, 1, 0].map(|extra| 1 << ((points.ilog2() + extra) / 3))
+            }
+            points => [(points as f64).cbrt().round() as usize; 3],
+        }
     }
 
     /// `domain`'s array, with values up to `reach` points outside its box and zeros beyond. No value is zero.
@@ -158,8 +163,8 @@ impl Suite for Halos {
         let mut options = cubes.sms.into_iter().fold(HaloOptions::new(), HaloOptions::sms);
         options = (0..fields).fold(options, |options, _| options.field_of::<u16>(cubes.words));
         report.note("Bytes are those of one rank's halo. Bus bandwidth counts the part that other ranks send.")?;
-        for side in cubes.sizes.iter().map(|&bytes| cubes.side(bytes)) {
-            let grid = process_grid.map(|parts| parts * side);
+        for sides in cubes.sizes.iter().map(|&bytes| cubes.sides(bytes)) {
+            let grid = from_fn(|at| process_grid[at] * sides[at]);
             let domain =
                 Domain::split(grid, process_grid, comm.rank())?.halo(width).periodic([true; 3]);
             let halo = Halo::structured(comm, &comm.world()?, &domain, &options)?;
@@ -188,7 +193,7 @@ impl Suite for Halos {
                 }
                 let bus_factor = from_others as f64 / points.max(1) as f64;
                 let row = Row::new(points * fields * 2 * cubes.words, timing, bus_factor, wrong);
-                let row = row.with("call", call).with("domain", by(&[side; 3]));
+                let row = row.with("call", call).with("domain", by(&sides));
                 let row = row.with("process_grid", by(&process_grid));
                 report.row(row.with("width", width).with("fields", fields))?;
             }
@@ -208,7 +213,7 @@ impl Suite for Transposes {
     fn run(&self, comm: &Communicator, timer: &Timer, report: &mut Report) -> Result<()> {
         report.note("Bytes are those of rank 0's input pencil.")?;
         for &bytes in &self.cubes.sizes {
-            let grid = [self.cubes.side(bytes * comm.world_size()); 3];
+            let grid = self.cubes.sides(bytes * comm.world_size());
             match self.cubes.words {
                 1 => self.run_on::<1>(grid, comm, timer, report)?,
                 2 => self.run_on::<2>(grid, comm, timer, report)?,
