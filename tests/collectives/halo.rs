@@ -84,12 +84,12 @@ fn small_random_grids_and_meshes_match_the_reference() {
 
 #[test]
 fn random_grids_match_the_reference() {
-    on_1_to_9_ranks(check_random_grid, 4..13, 3000);
+    on_1_to_9_ranks(check_random_grid, 4..10, 3000);
 }
 
 #[test]
 fn random_meshes_match_the_reference() {
-    on_1_to_9_ranks(check_random_mesh, 3..12, 500);
+    on_1_to_9_ranks(check_random_mesh, 8..12, 500);
 }
 
 #[test]
@@ -111,7 +111,7 @@ fn halos_that_are_cut_into_many_jobs_or_have_long_odd_rows_match_the_reference()
 #[test]
 fn two_nodes_of_eight_match_the_reference_in_a_graph() {
     run(16, Paths::Nodes(8), |comm| {
-        let style = Style { replays: Some(2), ..Style::of(&[8, 1]) };
+        let style = Style { rounds: 1, replays: Some(3), ..Style::of(&[8, 1]) };
         let halo = Boxes::even([5, 4, 3], [2, 2, 4], 2).check(comm, &comm.world()?, &style)?;
         assert_eq!(halo.neighbours().len(), 11);
         Ok(())

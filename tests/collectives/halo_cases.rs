@@ -22,7 +22,7 @@ pub struct Style {
     pub point_bytes: Vec<usize>,
     pub receive: Receive,
     pub sms: usize,
-    /// Three, so that a replay starts in the other half of each inbox.
+    /// Odd, so that a replay starts in the other half of each inbox.
     pub rounds: usize,
     pub replays: Option<usize>,
 }

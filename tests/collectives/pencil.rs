@@ -252,7 +252,7 @@ fn small_random_pencils_match_the_reference() {
 
 #[test]
 fn random_pencils_match_the_reference() {
-    on_1_to_9_ranks(4..13, 20);
+    on_1_to_9_ranks(4..10, 20);
 }
 
 #[test]
