@@ -185,7 +185,8 @@ fn a_bad_plan_fails_on_every_rank_with_its_cause() {
         assert_fails(Domain::split([4, 4], [2, 1], 2), InvalidInput, "none for member 2");
 
         let in_place = options.clone().receive(Receive::InPlace);
-        let meshes: [(&[u64], &[usize], _); 6] = [
+        let meshes: [(&[u64], &[usize], _); 7] = [
+            (&[3, 1], &vec![1; 1_900_001], "more than the limit of 1900000"),
             (&[3, 1], &[2], "names point 2, but there are 2"),
             (&[3, 1], &[1, 1], "names point 1 twice"),
             (&[3, 3], &[], "both have the id 3"),

@@ -9,6 +9,7 @@ mod halo;
 mod halo_cases;
 mod moe;
 mod pencil;
+mod pencil_cases;
 mod rounds;
 mod standard;
 mod support;

@@ -63,6 +63,11 @@ impl HaloOptions {
         Self { sms: Some(sms), ..self }
     }
 
+    /// What a team's members must agree on.
+    fn common(&self) -> String {
+        format!("fields: {:?}, receive: {:?}", self.fields, self.receive)
+    }
+
     /// Of all the fields together.
     fn point_bytes(&self) -> usize {
         self.fields.iter().map(FieldType::point_bytes).fold(0, usize::saturating_add)
@@ -119,8 +124,9 @@ impl Halo {
         options: &HaloOptions,
     ) -> Result<Self> {
         let own = domain.0;
-        let common = (&own.grid[..D], &own.periodic[..D], &options.fields, options.receive);
-        agree(comm, team, common, own.check(D, options.point_bytes()))?;
+        let (grid, periodic) = (&own.grid[..D], &own.periodic[..D]);
+        let common = format!("a grid of {grid:?}, periodic: {periodic:?}, {}", options.common());
+        agree(comm, team, format_args!("{common}"), own.check(D, options.point_bytes()))?;
         let domains = gather(comm, team, &own)?;
         let lengths = Lengths::new(team, domains.iter().map(|domain| domain.len()));
         Self::new(comm, team, structured::pattern(team, &domains), lengths, options)
@@ -143,7 +149,7 @@ impl Halo {
                 refuse!("{} points of {bytes} bytes are not below the limit of 1 TiB", ids.len())
             }
         });
-        let mesh = agree(comm, team, (&options.fields, options.receive), mesh)?;
+        let mesh = agree(comm, team, format_args!("a mesh, {}", options.common()), mesh)?;
         let lengths = Lengths::new(team, gather(comm, team, &ids.len())?);
         Self::new(comm, team, Ok(mesh.pattern(comm, team)?), lengths, options)
     }

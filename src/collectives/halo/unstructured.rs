@@ -5,6 +5,9 @@ use crate::collectives::regions::{Part, Pattern, View, refuse};
 use crate::{Communicator, Result, Team};
 use std::collections::HashMap;
 
+/// So that a rank's list, as text, fits in one `host_allgather`.
+const MAX_HALO: usize = 1_900_000;
+
 /// One rank's points.
 pub struct Mesh {
     /// From the ids of the points that it owns to their indices.
@@ -17,6 +20,9 @@ impl Mesh {
     pub fn new(ids: &[u64], halo: &[usize]) -> Result<Self> {
         if ids.len() >= u32::MAX as usize {
             refuse!("{} points on one rank are not below the limit of 2^32 - 1", ids.len());
+        }
+        if halo.len() > MAX_HALO {
+            refuse!("a halo of {} points is more than the limit of {MAX_HALO}", halo.len());
         }
         let mut is_halo = vec![false; ids.len()];
         for &index in halo {
