@@ -93,7 +93,7 @@ impl HaloOptions {
 ///     field.to_vec()
 /// })?;
 /// assert_eq!(rows, [[7, 0, 1, 2, 3, 4], [3, 4, 5, 6, 7, 0]]);
-/// # gin_rt::Result::Ok(())
+/// # Ok::<(), gin_rt::Error>(())
 /// ```
 pub struct Halo {
     exchanges: Exchanges,

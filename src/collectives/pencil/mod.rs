@@ -88,7 +88,7 @@ impl PencilOptions {
 ///     y.to_vec()
 /// })?;
 /// assert_eq!(y_pencils, [[1.0, 3.0], [2.0, 4.0]]);
-/// # gin_rt::Result::Ok(())
+/// # Ok::<(), gin_rt::Error>(())
 /// ```
 pub struct Pencils<T> {
     exchanges: Exchanges,

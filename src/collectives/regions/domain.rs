@@ -14,7 +14,7 @@ use std::array::from_fn;
 /// let domain = Domain::split([10, 7], [2, 3], 5)?.halo(1).periodic([true, false]);
 /// assert_eq!((domain.origin(), domain.extent()), ([5, 5], [5, 2]));
 /// assert_eq!((domain.len(), domain.index([5, 5])), (7 * 4, Some(8)));
-/// # gin_rt::Result::Ok(())
+/// # Ok::<(), gin_rt::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Domain<const D: usize>(pub(in crate::collectives) Geometry);
