@@ -15,6 +15,7 @@ pub struct Scratch {
 
 impl Scratch {
     pub fn new(gpu: &dyn Gpu) -> Result<Arc<Self>, SetupError> {
+        gpu.expect_copier()?;
         let memory = Allocation::private(4096, Some(gpu))?;
         Ok(Arc::new(Self { memory, claimed: AtomicU64::new(0) }))
     }

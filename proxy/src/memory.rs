@@ -152,6 +152,10 @@ pub trait Gpu: Send + Sync {
     fn export_dmabuf(&self, allocation: &Allocation) -> Result<OwnedFd, SetupError>;
     /// Whether a running kernel sees a NIC's writes to this GPU in the order that they were made.
     fn orders_rdma_writes(&self) -> bool;
+    /// Makes, during set-up, what a later `copier` should not have to.
+    fn expect_copier(&self) -> Result<(), SetupError> {
+        Ok(())
+    }
     fn copier(&self) -> Result<Box<dyn Copier>, SetupError>;
 }
 

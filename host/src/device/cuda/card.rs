@@ -1,5 +1,6 @@
 //! What all communicators of a process share of one GPU.
 
+use super::copier::CopyStreams;
 use super::driver::{Context, Stream, call, check, log_failure};
 use super::modules::Loaded;
 use crate::error::{Result, fail};
@@ -23,6 +24,7 @@ pub struct Card {
     pub orders_rdma_writes: bool,
     /// For the host's own copies, which must not queue behind kernels.
     pub utility: Stream,
+    pub copy_streams: CopyStreams,
     pub ordinal: usize,
     pub device: sys::CUdevice,
     pub runs_sm90: bool,
@@ -113,6 +115,7 @@ impl Card {
                 >= sys::CUGPUDirectRDMAWritesOrdering::CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER
                     as i32,
             utility: Stream::new(Context(context), true)?,
+            copy_streams: CopyStreams::default(),
             ordinal,
             device,
             runs_sm90: major >= 9 && driver >= SM90_DRIVER,

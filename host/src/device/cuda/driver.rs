@@ -115,6 +115,13 @@ unsafe impl Sync for Stream {}
 
 static STREAMS: AtomicUsize = AtomicUsize::new(0);
 
+pub fn hardware_queues() -> usize {
+    std::env::var("CUDA_DEVICE_MAX_CONNECTIONS")
+        .ok()
+        .and_then(|text| text.parse().ok())
+        .unwrap_or(8)
+}
+
 impl Stream {
     /// Where blocks wait for room on the GPU, those of an `urgent` stream get it first.
     pub fn new(context: Context, urgent: bool) -> Result<Self> {
@@ -125,10 +132,7 @@ impl Stream {
             // SAFETY: room for the handle.
             unsafe { call!(sys::cuStreamCreateWithPriority(&mut raw, flags, priority)) }
         })?;
-        let queues = std::env::var("CUDA_DEVICE_MAX_CONNECTIONS")
-            .ok()
-            .and_then(|text| text.parse().ok())
-            .unwrap_or(8);
+        let queues = hardware_queues();
         if STREAMS.fetch_add(1, Ordering::Relaxed) == queues {
             crate::logging::warn(format_args!(
                 "this process has more than {queues} CUDA streams, so work can get stuck behind a waiting kernel; \

@@ -1,13 +1,12 @@
 //! GPU memory, and the transports' access to it.
 
 use super::card::Card;
-use super::driver::{Stream, call, log_failure, newer};
+use super::driver::{call, newer};
 use super::release::Deferred;
 use crate::error::{Error, Result, fail};
 use cust::sys;
 use gin_proxy::{Allocation, Copier, Gpu, Memory, SetupError};
 use std::os::fd::{FromRawFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering};
 
 /// The driver shares whole pages of this size, so an allocation for peers gets pages of its own.
 const GPU_PAGE: u64 = 2 << 20;
@@ -134,64 +133,13 @@ impl Gpu for Card {
         self.orders_rdma_writes
     }
 
+    fn expect_copier(&self) -> Result<(), SetupError> {
+        self.copy_streams.grow(self.context).map_err(setup_error)
+    }
+
     fn copier(&self) -> Result<Box<dyn Copier>, SetupError> {
         let progress = Allocation::host(8, Some(self))?;
         drop(progress.take_file());
-        Ok(Box::new(StreamCopier {
-            stream: Stream::new(self.context, true).map_err(setup_error)?,
-            progress,
-        }))
-    }
-}
-
-/// Copies on a stream of its own. The stream writes each mark to host memory, which is cheaper to
-/// poll than an event.
-struct StreamCopier {
-    stream: Stream,
-    progress: Allocation,
-}
-
-impl StreamCopier {
-    fn enqueue(&self, work: impl FnOnce(sys::CUstream) -> Result<()>) -> Result<(), String> {
-        self.stream.context.with(|| work(self.stream.raw)).map_err(|error| error.to_string())
-    }
-}
-
-impl Copier for StreamCopier {
-    unsafe fn copy(&mut self, to: u64, from: u64, len: u64) -> Result<(), String> {
-        // SAFETY: the caller keeps both ranges until the copy is done.
-        self.enqueue(|stream| unsafe { call!(sys::cuMemcpyAsync(to, from, len as usize, stream)) })
-    }
-
-    unsafe fn write(&mut self, to: u64, bytes: &[u8]) -> Result<(), String> {
-        if let (Ok(word), 0) = (bytes.try_into().map(u64::from_le_bytes), to % 8) {
-            // SAFETY: the caller keeps the target. One store, behind a fence, is what a signal needs.
-            return self.enqueue(|stream| unsafe {
-                call!(newer::cuStreamWriteValue64_v2(stream, to, word, 0))
-            });
-        }
-        // SAFETY: the caller keeps the target, and the driver stages pageable memory before it returns.
-        self.enqueue(|stream| unsafe {
-            call!(sys::cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), stream))
-        })
-    }
-
-    fn mark(&mut self, mark: u64) -> Result<(), String> {
-        // SAFETY: `drop` keeps the word until the stream is done. With no flags, a fence precedes the write.
-        self.enqueue(|stream| unsafe {
-            call!(newer::cuStreamWriteValue64_v2(stream, self.progress.kernel_address(), mark, 0))
-        })
-    }
-
-    fn reached(&mut self) -> u64 {
-        // SAFETY: a live, aligned word of host memory.
-        let progress = unsafe { AtomicU64::from_ptr(self.progress.address() as _) };
-        progress.load(Ordering::Acquire) // Partner: the fence before the stream's write in `mark`.
-    }
-}
-
-impl Drop for StreamCopier {
-    fn drop(&mut self) {
-        log_failure(self.stream.finish(|_| Ok(())));
+        self.copy_streams.copier(self.context, progress).map_err(setup_error)
     }
 }

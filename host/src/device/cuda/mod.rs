@@ -3,6 +3,7 @@
 mod adopt;
 mod card;
 pub(super) mod census;
+mod copier;
 mod driver;
 mod memory;
 mod modules;

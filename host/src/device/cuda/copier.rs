@@ -1,0 +1,91 @@
+//! The proxies' copies to and from GPU memory.
+
+use super::driver::{Context, Stream, call, hardware_queues, log_failure, newer};
+use crate::error::Result;
+use cust::sys;
+use gin_proxy::{Allocation, Copier};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+/// A copy that shares a hardware queue with a waiting kernel's stream may never start. So a process's
+/// proxies share a quarter of a GPU's queues, which is safe since copies wait for nothing.
+#[derive(Default)]
+pub struct CopyStreams(Mutex<Vec<Arc<Stream>>>);
+
+impl CopyStreams {
+    fn streams(&self) -> MutexGuard<'_, Vec<Arc<Stream>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Adds a stream, if there may be more. The driver deals queues in turn, to graphs too, so streams
+    /// are made during set-up and not by the first copy.
+    pub fn grow(&self, context: Context) -> Result<()> {
+        let mut streams = self.streams();
+        if streams.len() < hardware_queues().div_ceil(4).max(1) {
+            streams.push(Arc::new(Stream::new(context, true)?));
+        }
+        Ok(())
+    }
+
+    /// A copier on the least used stream. `progress` is a word of pinned memory.
+    pub fn copier(&self, context: Context, progress: Allocation) -> Result<Box<dyn Copier>> {
+        let mut streams = self.streams();
+        if streams.is_empty() {
+            streams.push(Arc::new(Stream::new(context, true)?));
+        }
+        streams.sort_by_cached_key(Arc::strong_count);
+        Ok(Box::new(StreamCopier { stream: streams[0].clone(), progress }))
+    }
+}
+
+/// The stream writes each mark to host memory, which is cheaper to
+/// poll than an event.
+struct StreamCopier {
+    stream: Arc<Stream>,
+    progress: Allocation,
+}
+
+impl StreamCopier {
+    fn enqueue(&self, work: impl FnOnce(sys::CUstream) -> Result<()>) -> Result<(), String> {
+        self.stream.context.with(|| work(self.stream.raw)).map_err(|error| error.to_string())
+    }
+}
+
+impl Copier for StreamCopier {
+    unsafe fn copy(&mut self, to: u64, from: u64, len: u64) -> Result<(), String> {
+        // SAFETY: the caller keeps both ranges until the copy is done.
+        self.enqueue(|stream| unsafe { call!(sys::cuMemcpyAsync(to, from, len as usize, stream)) })
+    }
+
+    unsafe fn write(&mut self, to: u64, bytes: &[u8]) -> Result<(), String> {
+        if let (Ok(word), 0) = (bytes.try_into().map(u64::from_le_bytes), to % 8) {
+            // SAFETY: the caller keeps the target. One store, behind a fence, is what a signal needs.
+            return self.enqueue(|stream| unsafe {
+                call!(newer::cuStreamWriteValue64_v2(stream, to, word, 0))
+            });
+        }
+        // SAFETY: the caller keeps the target, and the driver stages pageable memory before it returns.
+        self.enqueue(|stream| unsafe {
+            call!(sys::cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), stream))
+        })
+    }
+
+    fn mark(&mut self, mark: u64) -> Result<(), String> {
+        // SAFETY: `drop` keeps the word until the stream is done. With no flags, a fence precedes the write.
+        self.enqueue(|stream| unsafe {
+            call!(newer::cuStreamWriteValue64_v2(stream, self.progress.kernel_address(), mark, 0))
+        })
+    }
+
+    fn reached(&mut self) -> u64 {
+        // SAFETY: a live, aligned word of host memory.
+        let progress = unsafe { AtomicU64::from_ptr(self.progress.address() as _) };
+        progress.load(Ordering::Acquire) // Partner: the fence before the stream's write in `mark`.
+    }
+}
+
+impl Drop for StreamCopier {
+    fn drop(&mut self) {
+        log_failure(self.stream.finish(|_| Ok(())));
+    }
+}
