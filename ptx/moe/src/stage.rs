@@ -28,9 +28,10 @@ pub fn moe_stage(
         return Ok(());
     }
     let warp = gin.warp();
-    // Tiles are dealt to the warps in one sequence over all experts.
+    // Tiles are dealt to the warps in one sequence over all experts. It starts at the last, whose
+    // outputs are the likeliest to be still in the cache.
     let mut tile = warp.index();
-    for expert in 0..experts {
+    for expert in (0..experts).rev() {
         let (first, rows) = (offsets.load(expert)? as usize, counts.load(expert)? as usize);
         let range = first * shape.pitch..(first + rows) * shape.pitch;
         let (to, from) = (staged.slice(range.clone())?.cast()?, outputs.slice(range)?.cast()?);

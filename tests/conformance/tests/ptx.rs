@@ -2,10 +2,12 @@
 
 use std::process::Command;
 
+/// The first two are the suite's, and the others are shipped.
 fn texts() -> impl Iterator<Item = (&'static str, &'static str)> {
     // ptxas 13 no longer knows sm_70 hardware, but reads its PTX.
-    [gin_rt::SHIPPED_KERNELS, gin_conformance::KERNELS]
+    [&gin_conformance::KERNELS, &gin_rt::SHIPPED_KERNELS]
         .into_iter()
+        .chain(gin_rt::collectives::KERNELS)
         .flat_map(|kernels| ["sm_75", "sm_90"].into_iter().zip(kernels.texts()))
 }
 
@@ -16,7 +18,7 @@ fn it_assembles_and_no_shipped_kernel_spills() {
         let path = format!("{}/{index}.ptx", env!("CARGO_TARGET_TMPDIR"));
         std::fs::write(&path, ptx).unwrap();
         // The suite's kernels need only assemble, and optimising them takes minutes.
-        let effort = if index < 2 { "--opt-level=3" } else { "--Ofast-compile=max" };
+        let effort = if index >= 2 { "--opt-level=3" } else { "--Ofast-compile=max" };
         let output = Command::new("ptxas")
             .args(["-v", effort, "-arch", gpu, "-o", "/dev/null", &path])
             .output()
@@ -26,7 +28,7 @@ fn it_assembles_and_no_shipped_kernel_spills() {
         let spills = report
             .lines()
             .any(|line| line.contains("spill stores") && !line.contains(" 0 bytes spill stores"));
-        assert!(index >= 2 || !spills, "{report}");
+        assert!(index < 2 || !spills, "{report}");
     };
     std::thread::scope(|scope| {
         texts().enumerate().for_each(|text| _ = scope.spawn(move || assemble(text)))
