@@ -90,6 +90,29 @@ fn a_report_is_an_error_for_its_own_rank_alone_and_a_fault_replaces_it() {
     assert_eq!(of(fault), Some((FaultKind::Custom, Some(9))));
 }
 
+#[kernel]
+fn end_with(gin: Gin, code: u32) -> Result<(), Fault> {
+    match code {
+        1 => gin.report(code, "odd", []),
+        2 => return Err(Fault::custom(code)),
+        _ => {}
+    }
+    Ok(())
+}
+
+#[test]
+fn a_report_that_a_stream_has_put_away_hides_no_later_fault() {
+    let codes = run_local(1, &Config::default(), |comm| {
+        for code in [1].into_iter().chain([0; 600]).chain([2]) {
+            comm.stream().launch::<end_with>(Grid::new(1, 1), (code,))?;
+        }
+        Ok::<_, gin_rt::Error>(
+            comm.stream().synchronize().unwrap_err().kernel_fault().unwrap().fault.code(),
+        )
+    });
+    assert_eq!(codes.unwrap(), [Some(2)]);
+}
+
 #[kernel(max_threads = 40)]
 fn shift_bytes(gin: Gin, to: Buffer<u8>, from: Window<u8>) -> Result<(), Fatal> {
     Ok(gin.block().copy(to.slice(3..)?, *from.slice(..from.len() - 3)?)?)

@@ -113,11 +113,12 @@ impl<T: Pod> Arg<gin_device::Window<u8>> for Bytes<&Window<T>> {
 }
 
 /// A [`Window`] of any element type, for lists that mix them. A `&dyn AnyWindow` is passed for a
-/// `Window<u8>` parameter.
+/// `Window<u8>` parameter. No other type can implement it.
 pub trait AnyWindow {
     /// The bytes of one element.
     fn element_size(&self) -> usize;
     /// The bytes of each rank's copy, in rank order.
+    #[doc(hidden)]
     fn byte_lens(&self) -> &[u64];
     #[doc(hidden)]
     fn bind_bytes(&self, binder: &mut Binder) -> Result<gin_device::Window<u8>>;

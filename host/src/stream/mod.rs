@@ -7,7 +7,7 @@ use crate::error::{Error, Result, fail};
 use crate::kernels::ForeignKernel;
 use crate::launch::{Args, Call, Grid, Launch, Submitted, Work, finish_all};
 use crate::runtime::Runtime;
-use gin_device::Kernel;
+use gin_device::{FaultKind, Kernel};
 use operations::Batch;
 use std::collections::HashMap;
 use std::ffi::c_void;
@@ -147,7 +147,9 @@ impl Stream {
         let (runtime, ended) = (&self.runtime, self.queue.synchronize());
         let outcome = finish_all(runtime, &mut pending, true)
             .and_then(|()| ended.inspect_err(|error| runtime.report_if_of_device(error)));
-        unreported.map_or(outcome, Err).inspect_err(|error| runtime.acknowledge(error))
+        graver(unreported, outcome.err())
+            .map_or(Ok(()), Err)
+            .inspect_err(|error| runtime.acknowledge(error))
     }
 
     /// Starts a kernel whose launch the caller waits for.
@@ -203,7 +205,7 @@ impl Stream {
             count = pending.len();
         }
         let outcome = finish_all(&self.runtime, &mut Vec::from_iter(pending.drain(..count)), false);
-        state.unreported = state.unreported.take().or(outcome.err());
+        state.unreported = graver(state.unreported.take(), outcome.err());
     }
 
     fn outside_group(&self, what: &str) -> Result<MutexGuard<'_, State>> {
@@ -226,6 +228,14 @@ impl Stream {
     }
 }
 
+/// The earlier error, unless it is a kernel's report, which must not hide a failure.
+fn graver(earlier: Option<Error>, later: Option<Error>) -> Option<Error> {
+    let is_report = |error: &Error| {
+        error.kernel_fault().is_some_and(|it| it.fault.kind() == FaultKind::Reported)
+    };
+    earlier.into_iter().chain(later).min_by_key(is_report)
+}
+
 impl Drop for Stream {
     fn drop(&mut self) {
         let State { mut pending, unreported, .. } = std::mem::take(&mut *self.state());
@@ -234,7 +244,7 @@ impl Drop for Stream {
         } else {
             finish_all(&self.runtime, &mut pending, false)
         };
-        if let Some(error) = unreported.or(outcome.err()) {
+        if let Some(error) = graver(unreported, outcome.err()) {
             tracing::error!("a stream was dropped with an error: {error}");
         }
     }
