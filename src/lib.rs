@@ -64,6 +64,10 @@ pub use gin_host::{
 #[doc = include_str!("../docs/simulator.md")]
 struct SimulatorManual;
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/moe.md")]
+struct MoeManual;
+
 /// The PTX of `gin-kernels`.
 #[doc(hidden)]
 pub static SHIPPED_KERNELS: Kernels = include_kernels!("gin-kernels");

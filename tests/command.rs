@@ -83,6 +83,26 @@ fn the_standard_collectives_have_the_sizes_and_bandwidths_of_nccl_tests() {
 }
 
 #[test]
+fn the_moe_collective_reports_its_floor_and_what_crossed_between_nodes() {
+    let shape = "moe --ranks 4 --ranks-per-node 2 --tokens 3 --hidden 128 --topk 4 --experts 4";
+    // Every token goes to both ranks of the other node, and each call adds a signal for each link.
+    for (flags, row, crossings) in [("--dtype BF16", 256, 2), ("--mode prefill", 144, 1)] {
+        let rows = rows(&gin(&format!("{shape} {flags} --iters 1 --json")).output().unwrap());
+        assert_eq!(
+            Vec::from_iter(rows.iter().map(|row| &row["phase"])),
+            ["dispatch", "combine", "in-place"]
+        );
+        assert!(rows.iter().all(|row| row["wrong"] == 0 && row["floor_us"].as_f64() > Some(0.0)));
+        let (bytes, of_rows) =
+            (rows[0]["network_bytes"].as_u64().unwrap(), 4 * 3 * crossings * row);
+        assert!((of_rows..of_rows + 512).contains(&bytes), "{}", rows[0]);
+        assert!(rows[0]["descriptors_per_token"].as_f64().unwrap() > crossings as f64);
+    }
+    assert_fails(&mut gin("moe --dtype f32"), 2, "bf16 or fp8");
+    assert_fails(&mut gin("moe --topk 9 --experts 8"), 2, "only 8 experts");
+}
+
+#[test]
 fn a_collectives_round_is_timed_from_its_barrier_to_its_end() {
     // Each call is one exchange of packets, which takes the link's latency.
     let arguments = "allreduce --backend sim --link-latency 50us --sizes 8 --iters 2 --calls 3";

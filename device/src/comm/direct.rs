@@ -24,7 +24,7 @@ impl Gin {
 
     /// `peer`'s copy of `elements`, to load from and store to, or nothing if only the proxy reaches it.
     ///
-    /// Stores through the view count as puts on this context: a later signal vouches for them.
+    /// A later signal to a direct peer, on any context, vouches for accesses through the view.
     #[inline(always)]
     #[track_caller]
     pub fn peer_view<T: Pod>(

@@ -1,8 +1,9 @@
 //! Summing the experts' outputs: for this rank's own tokens, or in prefill for those that it carries.
 
 use crate::chunk::{self, Chunk, VALUES};
-use crate::plan::{Peer, Plan, Shape, divide, phase};
+use crate::plan::{Peer, Plan, Shape, divide};
 use crate::route::{Route, kind};
+use crate::state::{in_phase, phase};
 use bytemuck::{Pod, Zeroable};
 use core::ops::Range;
 use gin_device::prelude::*;
@@ -45,35 +46,15 @@ pub fn moe_combine(
     sums: Buffer<Bf16>,
     lost: Buffer<u32>,
 ) -> Result<(), Fatal> {
-    if state.load(0)? != own_phase {
-        return Ok(());
-    }
     let (plan, is_relayed) = (Plan { gin, shape, peers, wire }, own_phase == phase::REDUCING);
     let combine = Combine { plan, is_relayed, weights, senders, routes, outputs, sums };
-    let (block, topk) = (gin.block(), shape.topk);
-    let batch = block.shared::<Term>();
-    for (first, tokens) in plan.batches(count) {
-        for index in block.stride(tokens * topk) {
-            batch.store(index, combine.term(first * topk + index)?)?;
-        }
-        block.sync()?;
-        for (token, pieces) in plan.runs(tokens, shape.pitch.div_ceil(PIECE * VALUES)) {
-            combine.sum(first + token, pieces, batch.chunk(token, topk)?)?;
-        }
-        if is_relayed {
-            block.sync()?;
-        }
-        for token in block.stride(tokens) {
-            let (used, missing) = tally(batch.chunk(token, topk)?)?;
-            if !is_relayed {
-                lost.store(first + token, missing)?;
-            } else if used + missing != 0 {
-                combine.post(first + token)?;
-            }
-        }
-        block.sync()?;
-    }
-    Ok(())
+    in_phase(
+        gin,
+        state,
+        own_phase,
+        #[inline(always)]
+        || combine.run(count, lost),
+    )
 }
 
 /// How many of a token's terms add something, and how many are lost.
@@ -96,6 +77,27 @@ struct Combine {
 }
 
 impl Combine {
+    #[inline(always)]
+    fn run(&self, count: usize, lost: Buffer<u32>) -> Result<(), Fatal> {
+        let Self { plan, is_relayed, .. } = *self;
+        let (block, topk) = (plan.gin.block(), plan.shape.topk);
+        let batch = block.shared::<Term>();
+        for (first, tokens) in plan.batches(count) {
+            for index in block.stride(tokens * topk) {
+                batch.store(index, self.term(first * topk + index)?)?;
+            }
+            block.sync()?;
+            for (token, pieces) in plan.runs(tokens, plan.shape.pitch.div_ceil(PIECE * VALUES)) {
+                self.sum(first + token, pieces, batch.chunk(token, topk)?)?;
+            }
+            for token in block.stride(if is_relayed { 0 } else { tokens }) {
+                lost.store(first + token, tally(batch.chunk(token, topk)?)?.1)?;
+            }
+            block.sync()?;
+        }
+        Ok(())
+    }
+
     /// The term of choice `index`, counted over all tokens.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn term(&self, index: usize) -> Result<Term, Fatal> {
@@ -185,21 +187,6 @@ impl Combine {
             _ => *plan.area(shape.returns)?,
         };
         Ok((term.weight, rows.chunk(term.row as usize, shape.pitch)?.cast()?))
-    }
-
-    /// Sends the sum for a place in an inbox to the token's owner.
-    #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn post(&self, place: usize) -> Result<(), Fatal> {
-        let (plan, shape) = (&self.plan, &self.plan.shape);
-        let (inbox, token) = divide(place, shape.tokens);
-        let Some((_, Peer { rank, its_link, .. })) = plan.sender(self.senders, inbox)? else {
-            return Ok(());
-        };
-        let to = plan
-            .area::<Bf16>(shape.returns)?
-            .chunk(its_link as usize * shape.tokens + token, shape.pitch)?;
-        let from = plan.area(shape.sums_out)?.chunk(place, shape.pitch)?;
-        Ok(plan.towards(rank)?.put(plan.gin.thread(), rank as usize, to, from)?)
     }
 }
 

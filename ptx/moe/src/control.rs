@@ -1,7 +1,8 @@
 //! The signals and waits between the kernels that move rows. One block runs them, a thread for each member.
 
 use crate::layout::Segments;
-use crate::plan::{Area, NEAR, NONE, Peer, Plan, Shape, code, phase};
+use crate::plan::{Area, NEAR, NONE, Peer, Plan, Shape, code};
+use crate::state::{PHASE, ROUND, UNFINISHED, WORDS, phase};
 use gin_device::prelude::*;
 
 /// What one member tells another. Each is a signal, some with a put before it.
@@ -32,7 +33,7 @@ pub mod step {
 }
 
 /// Runs the steps of `program`, from its low byte up, and so goes from one of the phases whose bits
-/// are in `after` to `next`. The second word of `state` counts rounds.
+/// are in `after` to `next`.
 #[kernel]
 pub fn moe_control(
     gin: Gin,
@@ -50,10 +51,12 @@ pub fn moe_control(
 ) -> Result<(), Fatal> {
     let gin = if shape.masks_failures != 0 { gin.carrying_on() } else { gin };
     let (plan, block) = (Plan { gin, shape, peers, wire }, gin.block());
-    let [before, round] = state.load_vector(0)?;
+    let words = state.load_vector::<WORDS>(0)?;
+    let (before, round) =
+        (if words[UNFINISHED] == 0 { words[PHASE] } else { phase::BROKEN }, words[ROUND]);
     block.sync()?;
     if block.member() == 0 {
-        state.store(0, phase::BROKEN)?; // Until all steps have succeeded.
+        state.store(PHASE, phase::BROKEN)?; // Until all steps have succeeded.
     }
     if after >> before & 1 == 0 {
         let text = "the MoE plan is out of step: a call has failed, or graphs were replayed out of order; make a new plan";
@@ -82,7 +85,8 @@ pub fn moe_control(
         program >>= 8;
     }
     if block.member() == 0 {
-        state.store_vector(0, [next, round.wrapping_add(u32::from(next == phase::SENDING))])?;
+        state.store(PHASE, next)?;
+        state.store(ROUND, round.wrapping_add(u32::from(next == phase::SENDING)))?;
     }
     Ok(())
 }

@@ -1,8 +1,9 @@
 //! Sending tokens to their experts: this rank's own, or those that it carries for far members.
 
 use crate::encode::{PIECE, Part, Row};
-use crate::plan::{Peer, Plan, Shape, divide, phase};
-use crate::route::{Route, kind};
+use crate::plan::{Peer, Plan, Shape, divide};
+use crate::route::{Route, has, kind};
+use crate::state::{in_phase, phase};
 use gin_device::prelude::*;
 
 macro_rules! entry {
@@ -26,12 +27,9 @@ macro_rules! entry {
             scales: Window<f32>,
             origins: Window<[u32; 2]>,
         ) -> Result<(), Fatal> {
-            if state.load(0)? != own_phase {
-                return Ok(());
-            }
             let (plan, is_relayed) =
                 (Plan { gin, shape, peers, wire }, own_phase == phase::RELAYING);
-            Dispatch::<$is_fp8> {
+            let dispatch = Dispatch::<$is_fp8> {
                 plan,
                 is_relayed,
                 tokens,
@@ -41,8 +39,14 @@ macro_rules! entry {
                 rows,
                 scales,
                 origins,
-            }
-            .run(count)
+            };
+            in_phase(
+                gin,
+                state,
+                own_phase,
+                #[inline(always)]
+                || dispatch.run(count),
+            )
         }
     };
 }
@@ -122,7 +126,7 @@ impl<const FP8: bool> Dispatch<FP8> {
         let (plan, shape, warp) = (&self.plan, &self.plan.shape, self.plan.gin.warp());
         let part = if !self.is_relayed {
             Part::<FP8>::encode(warp, self.tokens.chunk(token, shape.hidden)?, piece)?
-        } else if has(routes, kind::ROW)? {
+        } else if has(routes, |kind| kind == kind::ROW)? {
             Part::load(warp, self.record(*plan.area(shape.records_in)?, token)?, piece)?
         } else {
             return Ok(());
@@ -174,10 +178,4 @@ impl<const FP8: bool> Dispatch<FP8> {
         let scales = record.slice(bytes..bytes + 4 * shape.scales)?.cast()?;
         Ok(Row { chunks: record.slice(..bytes)?.cast()?, scales })
     }
-}
-
-#[inline(always)]
-fn has(routes: Buffer<Route>, kind: u32) -> Result<bool, Fatal> {
-    (0..routes.len())
-        .try_fold(false, |found, choice| Ok(found | (routes.load(choice)?.kind == kind)))
 }

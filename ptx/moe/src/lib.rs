@@ -19,5 +19,7 @@ pub mod dispatch;
 mod encode;
 mod layout;
 pub mod plan;
+pub mod returns;
 pub mod route;
 pub mod stage;
+pub mod state;

@@ -21,19 +21,6 @@ pub mod code {
     pub const UNMAPPED: u32 = 4;
 }
 
-/// How far a rank has got. It is the first word of the plan's state, and a kernel that finds
-/// another phase than its own does nothing.
-pub mod phase {
-    pub const IDLE: u32 = 0;
-    pub const SENDING: u32 = 1;
-    pub const SENT: u32 = 2;
-    pub const RELAYING: u32 = 3;
-    pub const RECEIVED: u32 = 4;
-    pub const REDUCING: u32 = 5;
-    pub const OFFERED: u32 = 6;
-    pub const BROKEN: u32 = 7;
-}
-
 /// Bytes of the plan's `wire` window, which is laid out alike on all members.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -231,7 +218,7 @@ pub(crate) fn divide(value: usize, by: usize) -> (usize, usize) {
 
 /// `step_by` would divide.
 #[inline(always)]
-pub(crate) fn every(mut next: usize, step: usize, end: usize) -> impl Iterator<Item = usize> {
+fn every(mut next: usize, step: usize, end: usize) -> impl Iterator<Item = usize> {
     core::iter::from_fn(move || {
         next += step;
         Some(next - step).filter(|&index| index < end)

@@ -37,6 +37,12 @@ impl Route {
     }
 }
 
+/// Whether one of a token's `routes` is of a `wanted` kind.
+#[inline(always)]
+pub(crate) fn has(routes: Buffer<Route>, wanted: impl Fn(u32) -> bool) -> Result<bool, Fatal> {
+    (0..routes.len()).try_fold(false, |found, choice| Ok(found | wanted(routes.load(choice)?.kind)))
+}
+
 /// The number of the first of a token's `ids` before `choice` that is `id`. An expert gets a token once.
 #[inline(always)]
 fn repeated(ids: Buffer<i32>, choice: usize, id: i32) -> Result<Option<usize>, Fatal> {

@@ -1,8 +1,8 @@
 //! Putting the experts' outputs where their tokens' owners can get them.
 
 use crate::chunk::{self, Chunk, VALUES};
-use crate::plan::{Peer, Plan, Shape, divide, every, phase};
-use crate::route::{Route, kind};
+use crate::plan::Shape;
+use crate::state::{in_phase, phase};
 use gin_device::prelude::*;
 
 /// The chunks that a warp copies at a time.
@@ -24,29 +24,35 @@ pub fn moe_stage(
     choices: usize,
     weights: Buffer<f32>,
 ) -> Result<(), Fatal> {
-    if state.load(0)? != phase::RECEIVED {
-        return Ok(());
-    }
-    let warp = gin.warp();
-    // Tiles are dealt to the warps in one sequence over all experts. It starts at the last, whose
-    // outputs are the likeliest to be still in the cache.
-    let mut tile = warp.index();
-    for expert in (0..experts).rev() {
-        let (first, rows) = (offsets.load(expert)? as usize, counts.load(expert)? as usize);
-        let range = first * shape.pitch..(first + rows) * shape.pitch;
-        let (to, from) = (staged.slice(range.clone())?.cast()?, outputs.slice(range)?.cast()?);
-        let tiles = (rows * shape.pitch / VALUES).div_ceil(TILE);
-        while tile < tiles {
-            copy_tile(to, from, tile * TILE + warp.member())?;
-            tile += warp.count();
-        }
-        tile -= tiles;
-    }
-    let weights_out = wire.slice(shape.weights_out.start..)?.cast::<f32>()?;
-    for at in gin.thread().grid_stride(choices) {
-        weights_out.store(at, weights.load(at)?)?;
-    }
-    Ok(())
+    in_phase(
+        gin,
+        state,
+        phase::RECEIVED,
+        #[inline(always)]
+        || {
+            let warp = gin.warp();
+            // Tiles are dealt to the warps in one sequence over all experts. It starts at the last, whose
+            // outputs are the likeliest to be still in the cache.
+            let mut tile = warp.index();
+            for expert in (0..experts).rev() {
+                let (first, rows) = (offsets.load(expert)? as usize, counts.load(expert)? as usize);
+                let range = first * shape.pitch..(first + rows) * shape.pitch;
+                let (to, from) =
+                    (staged.slice(range.clone())?.cast()?, outputs.slice(range)?.cast()?);
+                let tiles = (rows * shape.pitch / VALUES).div_ceil(TILE);
+                while tile < tiles {
+                    copy_tile(to, from, tile * TILE + warp.member())?;
+                    tile += warp.count();
+                }
+                tile -= tiles;
+            }
+            let weights_out = wire.slice(shape.weights_out.start..)?.cast::<f32>()?;
+            for at in gin.thread().grid_stride(choices) {
+                weights_out.store(at, weights.load(at)?)?;
+            }
+            Ok(())
+        },
+    )
 }
 
 #[inline(always)]
@@ -58,35 +64,5 @@ fn copy_tile(to: Buffer<Chunk>, from: Buffer<Chunk>, first: usize) -> Result<(),
         }};
     }
     copy!(0 1 2 3 4 5 6 7);
-    Ok(())
-}
-
-/// In decode, sends each output that a far member's token is due, straight from `outputs`.
-#[kernel(max_threads = 512)]
-pub fn moe_return(
-    gin: Gin,
-    shape: Shape,
-    peers: Buffer<Peer>,
-    wire: Window<u8>,
-    state: Buffer<u32>,
-    senders: Buffer<u32>,
-    routes: Buffer<Route>,
-    outputs: Window<Bf16>,
-) -> Result<(), Fatal> {
-    if state.load(0)? != phase::RECEIVED {
-        return Ok(());
-    }
-    let (plan, thread) = (Plan { gin: gin.already_released(), shape, peers, wire }, gin.thread());
-    for index in every(thread.index(), thread.count(), shape.inboxes * shape.choices()) {
-        let (inbox, choice) = divide(index, shape.choices());
-        let Some((_, Peer { rank, .. })) = plan.sender(senders, inbox)? else { continue };
-        let route = routes.load(index)?;
-        plan.area(shape.served_out)?.store(index, u8::from(route.kind == kind::ROW))?;
-        if route.kind == kind::ROW {
-            let to = plan.area(shape.returns)?.chunk(choice, shape.pitch)?;
-            let from = outputs.chunk(route.row as usize, shape.pitch)?;
-            plan.towards(rank)?.put(thread, rank as usize, to, from)?;
-        }
-    }
     Ok(())
 }

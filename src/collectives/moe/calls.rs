@@ -1,64 +1,69 @@
 //! The calls of a MoE plan, and the handles that keep them in order.
 
+use super::launches::Launches;
 use super::{Moe, TokenFormat};
 use crate::collectives::plan::invalid;
 use crate::{Buffer, Result, Stream};
 use gin_device::Bf16;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-/// A dispatch that has been sent. [`Moe::dispatch_receive`] finishes it.
+/// A dispatch that has been sent. [`Moe::dispatch_receive`] finishes it. If it is dropped, the next
+/// dispatch does that and discards the result.
 #[derive(Debug)]
 #[must_use = "a dispatch that is sent must be received"]
-pub struct Dispatching(Arc<Step>);
+pub struct Dispatching(Arc<usize>);
 
 /// A dispatch that has been received, which [`Moe::combine`] sends back. It may be dropped instead.
 #[derive(Debug)]
-pub struct Dispatched(Arc<Step>);
+pub struct Dispatched(Arc<usize>);
 
-/// A combine that has been sent. [`Moe::combine_receive`] finishes it.
+/// A combine that has been sent. [`Moe::combine_receive`] finishes it. If it is dropped, the next
+/// dispatch does that and discards the result.
 #[derive(Debug)]
 #[must_use = "a combine that is sent must be received"]
-pub struct Combining(Arc<Step>);
+pub struct Combining(Arc<usize>);
 
-#[derive(Debug)]
-struct Step {
-    tokens: usize,
-    /// The call that has to come next, if one does.
-    awaits: Option<&'static str>,
+/// The second half of a call whose first has been queued.
+#[derive(Clone, Copy)]
+enum Half {
+    DispatchReceive,
+    CombineReceive,
 }
 
-/// The only handle that may be used. The device checks the order too, since graphs are replayed without the host.
+/// The only handle that may be used, and the half that is due. The device checks the order too, since
+/// graphs are replayed without the host. A handle holds its dispatch's number of tokens.
 #[derive(Default)]
-pub(super) struct Latest(Mutex<Weak<Step>>);
+pub(super) struct Latest(Mutex<(Weak<usize>, Option<Half>)>);
 
 impl Latest {
-    fn lock(&self) -> MutexGuard<'_, Weak<Step>> {
+    fn lock(&self) -> MutexGuard<'_, (Weak<usize>, Option<Half>)> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn issue(&self, tokens: usize, awaits: Option<&'static str>) -> Arc<Step> {
-        let step = Arc::new(Step { tokens, awaits });
-        *self.lock() = Arc::downgrade(&step);
-        step
+    fn issue(&self, tokens: usize, due: Option<Half>) -> Arc<usize> {
+        let handle = Arc::new(tokens);
+        *self.lock() = (Arc::downgrade(&handle), due);
+        handle
     }
 
     /// The tokens of the handle's dispatch.
-    fn check(&self, step: &Arc<Step>) -> Result<usize> {
-        match self.lock().as_ptr() == Arc::as_ptr(step) {
-            true => Ok(step.tokens),
+    fn check(&self, handle: &Arc<usize>) -> Result<usize> {
+        match self.lock().0.as_ptr() == Arc::as_ptr(handle) {
+            true => Ok(**handle),
             false => Err(invalid(
                 "the handle has been used, or is not of this MoE plan's latest dispatch",
             )),
         }
     }
 
-    fn check_idle(&self) -> Result<()> {
-        match self.lock().upgrade().and_then(|step| step.awaits) {
-            Some(call) => {
-                Err(invalid(format_args!("a dispatch cannot start before `{call}`; use two plans")))
-            }
-            None => Ok(()),
-        }
+    /// The half that is due but whose handle was dropped. One whose handle lives is an error.
+    fn abandoned(&self) -> Result<Option<Half>> {
+        let call = match &*self.lock() {
+            (handle, due) if handle.strong_count() == 0 || due.is_none() => return Ok(*due),
+            (_, Some(Half::DispatchReceive)) => "dispatch_receive",
+            _ => "combine_receive",
+        };
+        Err(invalid(format_args!("a dispatch cannot start before `{call}`; use two plans")))
     }
 }
 
@@ -84,9 +89,7 @@ impl<T: TokenFormat> Moe<T> {
         topk_ids: &Buffer<i32>,
         count: usize,
     ) -> Result<Dispatched> {
-        self.check_dispatch(tokens, topk_ids, count)?;
-        let mut launches = self.launches(stream);
-        launches.dispatch_send(tokens, topk_ids, count)?;
+        let mut launches = self.start_dispatch(stream, tokens, topk_ids, count)?;
         launches.dispatch_receive()?;
         launches.finish().map(|()| Dispatched(self.latest.issue(count, None)))
     }
@@ -100,10 +103,10 @@ impl<T: TokenFormat> Moe<T> {
         topk_ids: &Buffer<i32>,
         count: usize,
     ) -> Result<Dispatching> {
-        self.check_dispatch(tokens, topk_ids, count)?;
-        let mut launches = self.launches(stream);
-        launches.dispatch_send(tokens, topk_ids, count)?;
-        launches.finish().map(|()| Dispatching(self.latest.issue(count, Some("dispatch_receive"))))
+        let mut launches = self.start_dispatch(stream, tokens, topk_ids, count)?;
+        launches
+            .finish()
+            .map(|()| Dispatching(self.latest.issue(count, Some(Half::DispatchReceive))))
     }
 
     /// The second half of a [`dispatch`](Self::dispatch).
@@ -127,7 +130,7 @@ impl<T: TokenFormat> Moe<T> {
         sums: &Buffer<Bf16>,
     ) -> Result<()> {
         let count = self.check_combine(outputs, topk_weights, dispatched)?;
-        check_len("sums", sums.len(), count, self.shape.hidden)?;
+        self.check_sums(sums, count)?;
         let mut launches = self.launches(stream);
         launches.combine_send(outputs, topk_weights, count, false)?;
         launches.combine_receive(Some(topk_weights), sums, count)?;
@@ -146,7 +149,7 @@ impl<T: TokenFormat> Moe<T> {
         let count = self.check_combine(outputs, topk_weights, dispatched)?;
         let mut launches = self.launches(stream);
         launches.combine_send(outputs, topk_weights, count, true)?;
-        launches.finish().map(|()| Combining(self.latest.issue(count, Some("combine_receive"))))
+        launches.finish().map(|()| Combining(self.latest.issue(count, Some(Half::CombineReceive))))
     }
 
     /// The second half of a [`combine`](Self::combine).
@@ -157,22 +160,44 @@ impl<T: TokenFormat> Moe<T> {
         sums: &Buffer<Bf16>,
     ) -> Result<()> {
         let count = self.latest.check(&sent.0)?;
-        check_len("sums", sums.len(), count, self.shape.hidden)?;
+        self.check_sums(sums, count)?;
         let mut launches = self.launches(stream);
         launches.combine_receive(None, sums, count)?;
         launches.finish().map(|()| drop(self.latest.issue(count, None)))
     }
 
-    fn check_dispatch(&self, tokens: &Buffer<Bf16>, ids: &Buffer<i32>, count: usize) -> Result<()> {
-        self.latest.check_idle()?;
-        if count > self.shape.tokens {
-            let most = self.shape.tokens;
+    fn start_dispatch<'a>(
+        &'a self,
+        stream: &'a Stream,
+        tokens: &Buffer<Bf16>,
+        ids: &Buffer<i32>,
+        count: usize,
+    ) -> Result<Launches<'a, T>> {
+        let (abandoned, most) = (self.latest.abandoned()?, self.shape.tokens);
+        if count > most {
             return Err(invalid(format_args!(
                 "{count} tokens were given, but the plan was made for {most}"
             )));
+        } else if tokens.as_ptr() == self.received.as_ptr().cast() {
+            return Err(invalid("`tokens` cannot be the rows that the same plan receives into"));
         }
         check_len("tokens", tokens.len(), count, self.shape.hidden)?;
-        check_len("topk_ids", ids.len(), count, self.shape.topk)
+        check_len("topk_ids", ids.len(), count, self.shape.topk)?;
+        let mut launches = self.launches(stream);
+        match abandoned {
+            Some(Half::DispatchReceive) => launches.dispatch_receive()?,
+            Some(Half::CombineReceive) => launches.combine_receive(None, &self.outputs, 0)?,
+            None => {}
+        }
+        launches.finish()?;
+        launches.dispatch_send(tokens, ids, count).map(|()| launches)
+    }
+
+    fn check_sums(&self, sums: &Buffer<Bf16>, count: usize) -> Result<()> {
+        if [self.outputs.as_ptr(), self.received.as_ptr().cast()].contains(&sums.as_ptr()) {
+            return Err(invalid("`sums` cannot be the plan's own rows, which peers may be using"));
+        }
+        check_len("sums", sums.len(), count, self.shape.hidden)
     }
 
     fn check_combine(

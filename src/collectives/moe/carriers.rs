@@ -56,22 +56,25 @@ impl Carriers {
         carriers
     }
 
-    /// Gives each member that lacks a link the least busy carrier. Between nodes of one size, that is
-    /// the member on its own rail.
+    /// Gives each member that lacks a link a carrier: the one on its own rail, or else the least busy.
     fn connect(&mut self) {
         for (member, links) in self.links.iter_mut().enumerate().filter(|it| !self.masked[it.0]) {
+            let island = self.island_of[member];
+            let place = self.island_of[..member].iter().filter(|&&other| other == island).count();
             for (link, region) in links.iter_mut().zip(&self.regions) {
                 let is_served = link.is_some_and(|link| !self.masked[link.carrier]);
-                if is_served || self.island_of[region[0]] == self.island_of[member] {
+                if is_served || self.island_of[region[0]] == island {
                     continue;
                 }
                 let free = region
                     .iter()
                     .filter(|&&it| !self.masked[it] && self.senders[it].len() < self.inboxes);
-                *link = free.min_by_key(|&&it| self.senders[it].len()).map(|&carrier| {
-                    self.senders[carrier].push(member);
-                    Link { carrier, inbox: self.senders[carrier].len() - 1 }
-                });
+                let rail = region[place % region.len()];
+                *link =
+                    free.min_by_key(|&&it| (it != rail, self.senders[it].len())).map(|&carrier| {
+                        self.senders[carrier].push(member);
+                        Link { carrier, inbox: self.senders[carrier].len() - 1 }
+                    });
             }
         }
     }
@@ -131,6 +134,13 @@ impl Carriers {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn rails_do_not_depend_on_how_ranks_are_numbered() {
+        let direct: Vec<_> = (0..6).map(|member| vec![member % 3, member % 3 + 3]).collect();
+        let carrier = |me| Carriers::new(&direct, true).peers(me, &Vec::from_iter(0..6))[0].carrier;
+        assert_eq!([1, 2, 4, 5].map(carrier), [0, 0, 3, 3]);
+    }
 
     #[test]
     fn tokens_keep_to_their_rail_until_its_carrier_is_masked() {

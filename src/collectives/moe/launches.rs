@@ -8,9 +8,10 @@ use gin_moe_kernels::control::message::{COUNTS, OFFERED, READY, RELAYED, RETURNE
 use gin_moe_kernels::control::moe_control;
 use gin_moe_kernels::control::step::{CLOSE, HEAR, MASK_FAILED, PACK, TAKE_TALLY, TELL};
 use gin_moe_kernels::dispatch::{moe_dispatch_bf16, moe_dispatch_fp8};
-use gin_moe_kernels::plan::phase;
+use gin_moe_kernels::returns::moe_return;
 use gin_moe_kernels::route::{Route, moe_count};
-use gin_moe_kernels::stage::{moe_return, moe_stage};
+use gin_moe_kernels::stage::moe_stage;
+use gin_moe_kernels::state::phase;
 
 /// Of the kernels that move rows, on a GPU.
 pub(super) const THREADS: usize = 512;
@@ -119,15 +120,13 @@ impl<T: TokenFormat> Launches<'_, T> {
         if self.moe.relays_within_nodes() {
             self.control(&[phase::RECEIVED], &[TELL + OFFERED, HEAR + OFFERED], phase::REDUCING);
             self.sum(shape.inboxes * shape.tokens, None, &own.carried_routes, staged)?;
+            self.send_back(phase::REDUCING)?;
             self.control(&[phase::REDUCING], &[TELL + RETURNED], phase::OFFERED);
             return Ok(());
         }
         let mut steps = vec![TELL + OFFERED];
         if self.moe.uses_network() {
-            let grid = self.moe.grid(own.carried_routes.len().div_ceil(self.moe.threads));
-            let args =
-                (*shape, &own.peers, wire, &own.state, &own.senders, &own.carried_routes, staged);
-            self.stream.launch::<moe_return>(grid, args)?;
+            self.send_back(phase::RECEIVED)?;
             steps.push(TELL + RETURNED);
         }
         self.control(&[phase::RECEIVED], &steps, phase::OFFERED);
@@ -213,6 +212,22 @@ impl<T: TokenFormat> Launches<'_, T> {
         }
     }
 
+    fn send_back(&self, phase: u32) -> Result<()> {
+        let Moe { shape, own, wire, outputs, threads, .. } = self.moe;
+        let grid = self.moe.grid(own.carried_routes.len().div_ceil(*threads));
+        let args = (
+            *shape,
+            &own.peers,
+            wire,
+            &own.state,
+            phase,
+            &own.senders,
+            &own.carried_routes,
+            outputs,
+        );
+        self.stream.launch::<moe_return>(grid, args)
+    }
+
     fn sum(
         &mut self,
         count: usize,
@@ -238,5 +253,26 @@ impl<T: TokenFormat> Launches<'_, T> {
             &own.lost,
         );
         self.stream.launch::<moe_combine>(self.moe.grid(count), args)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::collectives::{Moe, MoeConfig};
+    use gin_device::Bf16;
+
+    #[test]
+    fn no_peer_is_told_of_tokens_whose_kernel_faulted() {
+        let culprits = crate::run_local(2, &crate::Config::default(), |comm| {
+            let config = MoeConfig::decode().tokens(2).hidden(8).topk(1).experts(2);
+            let (moe, stream) = (Moe::<Bf16>::new(comm, &comm.world()?, &config)?, comm.stream());
+            // The public calls would refuse rank 1's, which are too short.
+            let (tokens, ids) = (comm.buffer(16 - 8 * comm.rank())?, comm.buffer(2)?);
+            let mut launches = moe.launches(stream);
+            launches.dispatch_send(&tokens, &ids, 2)?;
+            launches.dispatch_receive().and_then(|()| launches.finish())?;
+            Ok::<_, crate::Error>(stream.synchronize().err().map(|error| error.culprit()))
+        });
+        assert_eq!(culprits.unwrap(), [Some(Some(1)), Some(None)]);
     }
 }

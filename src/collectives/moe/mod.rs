@@ -92,7 +92,7 @@ impl Own {
         Ok(Self {
             peers: comm.buffer(shape.members)?,
             senders: comm.buffer(shape.inboxes)?,
-            state: comm.buffer(2)?,
+            state: comm.buffer(gin_moe_kernels::state::WORDS)?,
             tally: comm.buffer(shape.is_prefill * shape.experts)?,
             counts: comm.buffer(experts)?,
             offsets: comm.buffer_from(&Vec::from_iter(offsets.map(|offset| offset as u32)))?,
@@ -218,7 +218,7 @@ impl<T: TokenFormat> Moe<T> {
         &self.own.lost
     }
 
-    /// The device memory that the plan takes on this rank.
+    /// The device memory that the plan takes on this rank, less its small tables.
     pub fn bytes(&self) -> usize {
         let routes = self.own.routes.len() + self.own.carried_routes.len();
         let row = self.shape.pitch * (size_of::<T>() + 2) + 4 * self.shape.scales + 8;

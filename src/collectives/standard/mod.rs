@@ -62,15 +62,19 @@ impl Standard {
     pub fn new(comm: &Communicator, team: &Team, options: &StandardOptions) -> Result<Self> {
         let StandardOptions { sms, scratch_bytes, low_latency_limit } = *options;
         let checked = Geometry::check(team.size(), scratch_bytes).and(plan::blocks(comm, sms));
-        let own_blocks = plan::agree(comm, team, options, checked)?;
+        let own_blocks =
+            plan::agree(comm, team, StandardOptions { sms: None, ..*options }, checked)?;
         let reaches = |&rank: &usize| {
             rank == comm.rank() || comm.placement().paths[rank] == Transport::Direct
         };
-        let own = (own_blocks, team.world_ranks().iter().all(reaches));
+        let own = (own_blocks, sms.is_some(), team.world_ranks().iter().all(reaches));
         let members = plan::gather(comm, team, &own)?;
-        let is_direct = members.iter().all(|&(_, is_direct)| is_direct);
-        let most = sms.unwrap_or(if is_direct { MOST_DIRECT_BLOCKS } else { MOST_PROXIED_BLOCKS });
-        let blocks = members.iter().fold(most, |least, &(blocks, _)| blocks.min(least));
+        let is_direct = members.iter().all(|&(.., is_direct)| is_direct);
+        let usual = if is_direct { MOST_DIRECT_BLOCKS } else { MOST_PROXIED_BLOCKS };
+        let budget = |&(blocks, is_chosen, _): &(usize, bool, _)| {
+            if is_chosen { blocks } else { blocks.min(usual) }
+        };
+        let blocks = members.iter().map(budget).min().unwrap_or(1);
         let geometry = Geometry::new(team, is_direct, blocks, scratch_bytes, low_latency_limit);
 
         comm.load_kernels(&STANDARD_KERNELS)?;

@@ -163,6 +163,12 @@ fn bad_calls_are_refused_and_leave_the_plan_usable() {
         refused(moe.combine(stream, moe.outputs(), weights, &fresh, &short), "`sums` has 5");
         moe.combine(stream, moe.outputs(), weights, &fresh, sums)?;
         refused(moe.combine(stream, moe.outputs(), weights, &fresh, sums), "has been used");
+        refused(moe.dispatch(stream, moe.received(), ids, 1).map(drop), "receives into");
+        // Halves whose handles are dropped are finished by the next dispatch.
+        drop(moe.dispatch_send(stream, tokens, ids, 3)?);
+        let last = moe.dispatch(stream, tokens, ids, 3)?;
+        refused(moe.combine(stream, moe.outputs(), weights, &last, moe.outputs()), "own rows");
+        drop(moe.combine_send(stream, moe.outputs(), weights, &last)?);
         stream.synchronize()?;
         layer.step(&SMALL.batches(2, 1), 0)
     });

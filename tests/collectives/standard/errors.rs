@@ -75,7 +75,12 @@ fn bad_options_fail_on_every_rank() {
         assert_fails(new(usual().sms(0)), ErrorKind::InvalidInput, "at least one SM");
         assert_fails(new(usual().scratch_bytes(2047)), ErrorKind::InvalidInput, "needs 2048");
         assert_fails(new(usual().scratch_bytes(usize::MAX)), ErrorKind::InvalidInput, "limit");
-        assert_fails(new(usual().sms(1 + comm.rank())), ErrorKind::Mismatch, "same options");
+        assert_fails(
+            new(usual().scratch_bytes(4096 << comm.rank())),
+            ErrorKind::Mismatch,
+            "same options",
+        );
+        new(usual().sms(1 + comm.rank()))?;
         let extreme = usual().sms(usize::MAX).scratch_bytes(2048).low_latency_limit(usize::MAX);
         assert_still_works(comm, &new(extreme)?)
     });

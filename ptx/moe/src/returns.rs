@@ -1,0 +1,60 @@
+//! What a carrier sends back to the owners of the tokens that it took.
+
+use crate::plan::{Peer, Plan, Shape, divide};
+use crate::route::{Route, has, kind};
+use crate::state::in_phase;
+use gin_device::prelude::*;
+
+/// In decode it sends each output straight from `outputs`, and in prefill each token's sum.
+#[kernel(max_threads = 512)]
+pub fn moe_return(
+    gin: Gin,
+    shape: Shape,
+    peers: Buffer<Peer>,
+    wire: Window<u8>,
+    state: Buffer<u32>,
+    own_phase: u32,
+    senders: Buffer<u32>,
+    routes: Buffer<Route>,
+    outputs: Window<Bf16>,
+) -> Result<(), Fatal> {
+    let plan = Plan { gin: gin.already_released(), shape, peers, wire };
+    in_phase(
+        gin,
+        state,
+        own_phase,
+        #[inline(always)]
+        || send_rows(&plan, senders, routes, outputs),
+    )
+}
+
+#[inline(always)]
+fn send_rows(
+    plan: &Plan,
+    senders: Buffer<u32>,
+    routes: Buffer<Route>,
+    outputs: Window<Bf16>,
+) -> Result<(), Fatal> {
+    let (shape, thread) = (&plan.shape, plan.gin.thread());
+    let of_inbox = if shape.is_prefill != 0 { shape.tokens } else { shape.choices() };
+    for index in thread.grid_stride(shape.inboxes * of_inbox) {
+        let (inbox, place) = divide(index, of_inbox);
+        let Some((_, Peer { rank, its_link, .. })) = plan.sender(senders, inbox)? else { continue };
+        let (rows, row, place) = if shape.is_prefill != 0 {
+            if !has(routes.chunk(index, shape.topk)?, |kind| kind != kind::NOTHING)? {
+                continue;
+            }
+            (plan.area(shape.sums_out)?, index, its_link as usize * shape.tokens + place)
+        } else {
+            let route = routes.load(index)?;
+            plan.area(shape.served_out)?.store(index, u8::from(route.kind == kind::ROW))?;
+            if route.kind != kind::ROW {
+                continue;
+            }
+            (outputs, route.row as usize, place)
+        };
+        let to = plan.area(shape.returns)?.chunk(place, shape.pitch)?;
+        plan.towards(rank)?.put(thread, rank as usize, to, rows.chunk(row, shape.pitch)?)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,42 @@
+//! How far a rank has got, which lasts from one launch to the next.
+
+use gin_device::prelude::*;
+
+/// The state's words: the phase, the dispatches so far, and the blocks that began and did not finish.
+pub(crate) const PHASE: usize = 0;
+pub(crate) const ROUND: usize = 1;
+pub(crate) const UNFINISHED: usize = 2;
+pub const WORDS: usize = 4;
+
+pub mod phase {
+    pub const IDLE: u32 = 0;
+    pub const SENDING: u32 = 1;
+    pub const SENT: u32 = 2;
+    pub const RELAYING: u32 = 3;
+    pub const RECEIVED: u32 = 4;
+    pub const REDUCING: u32 = 5;
+    pub const OFFERED: u32 = 6;
+    pub const BROKEN: u32 = 7;
+}
+
+/// The block does `work` if the rank is in `phase`. If it faults, no peer is told that the work is done.
+#[inline(always)]
+pub(crate) fn in_phase(
+    gin: Gin,
+    state: Buffer<u32>,
+    phase: u32,
+    work: impl FnOnce() -> Result<(), Fatal>,
+) -> Result<(), Fatal> {
+    let (block, unfinished) = (gin.block(), state.atomic(UNFINISHED, Scope::Device)?);
+    if state.load(PHASE)? != phase {
+        return Ok(());
+    } else if block.member() == 0 {
+        unfinished.fetch_add(1, Ordering::Relaxed);
+    }
+    work()?;
+    block.sync()?;
+    if block.member() == 0 {
+        unfinished.fetch_add(u32::MAX, Ordering::Relaxed);
+    }
+    Ok(())
+}
