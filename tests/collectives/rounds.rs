@@ -55,6 +55,7 @@ pub fn check_rounds<T: Pod + PartialEq + Debug>(
         })
     };
     let graph = replays.map(|_| stream.capture(&mut queue)).transpose()?;
+    comm.host_barrier()?; // On a GPU, making a graph can wait for another rank's running kernel.
     for pass in 0..replays.unwrap_or(1) {
         let all: Vec<_> = (pass * rounds..).take(rounds).flat_map(&contents).collect();
         tape.write(0, &Vec::from_iter(all.iter().flat_map(|it| it.before.iter().copied())))?;

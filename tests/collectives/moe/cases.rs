@@ -183,6 +183,7 @@ fn replay_steps(comm: &Communicator, shape: Shape) -> Result<()> {
     let alone = stream.capture(|| dispatch().map(drop))?;
     let whole =
         stream.capture(|| moe.combine(stream, moe.received(), weights, &dispatch()?, sums))?;
+    comm.host_barrier()?; // On a GPU, making a graph can wait for another rank's running kernel.
     for seed in 0..2 {
         let mut batches = shape.batches(comm.world_size(), seed);
         for batch in &mut batches {
@@ -212,8 +213,10 @@ fn graphs_that_are_replayed_out_of_order_are_an_error() {
         let layer = Layer::<Bf16>::new(comm, &comm.world()?, SMALL, SMALL.config())?;
         let (Layer { moe, weights, sums, .. }, stream) = (&layer, comm.stream());
         let dispatched = layer.dispatch(&SMALL.batches(2, 1), false)?;
+        comm.host_barrier()?;
         let combine =
             stream.capture(|| moe.combine(stream, moe.outputs(), weights, &dispatched, sums))?;
+        comm.host_barrier()?;
         stream.replay(&combine).and_then(|()| stream.synchronize())?;
         assert_says(
             stream.replay(&combine).and_then(|()| stream.synchronize()),

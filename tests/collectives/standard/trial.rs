@@ -91,6 +91,7 @@ impl Trial {
         }
         let queue_all = || queued.iter().try_for_each(|call| call.queue(&plan, stream));
         let graph = (self.replays > 0).then(|| stream.capture(queue_all)).transpose()?;
+        comm.host_barrier()?; // On a GPU, making a graph can wait for another rank's running kernel.
         for turn in 0..self.replays.max(1) {
             let expected: Vec<_> = (0..queued.len()).map(|index| contents(index, turn)).collect();
             queued.iter().zip(&expected).try_for_each(|(call, contents)| call.fill(contents))?;
