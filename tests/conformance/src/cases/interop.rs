@@ -45,7 +45,10 @@ pub fn the_application_captures_its_own_stream_and_replays_it(rank: &Rank) -> Re
     cuda!(c"cuStreamCreate"(&mut own => *mut Handle, 1 => u32));
     // SAFETY: the stream is destroyed after the handle.
     let stream = unsafe { rank.stream_from_raw(own) }?;
+    // The driver's calls for streams and graphs can wait for another rank's kernel, so none may be running.
+    rank.host_barrier()?;
     pipeline.check(0, || pipeline.queue(&stream).and(stream.synchronize()))?;
+    rank.host_barrier()?;
 
     cuda!(c"cuStreamBeginCapture_v2"(own => Handle, 1 => u32));
     pipeline.queue(&stream)?;
@@ -62,6 +65,7 @@ pub fn the_application_captures_its_own_stream_and_replays_it(rank: &Rank) -> Re
             lent.synchronize()
         })?;
     }
+    rank.host_barrier()?;
     cuda!(c"cuGraphExecDestroy"(instance => Handle));
     Ok(())
 }
