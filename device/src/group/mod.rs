@@ -158,8 +158,9 @@ pub struct Stride {
 }
 
 impl Stride {
+    /// Every `step`th index from `next` on, below `end`. Unlike `step_by`, it does not divide.
     #[inline(always)]
-    pub(crate) fn new(next: usize, step: usize, end: usize) -> Self {
+    pub fn new(next: usize, step: usize, end: usize) -> Self {
         Self { next, step, end }
     }
 }
