@@ -85,6 +85,19 @@ pub const fn widest_unit(size: usize) -> usize {
     1 << (size | 16).trailing_zeros()
 }
 
+/// Whether `is_done` holds within that many `polls`, in the shortest loop.
+#[inline(always)]
+pub fn within(mut polls: u32, is_done: impl Fn() -> bool) -> bool {
+    loop {
+        keep_rolled();
+        let done = is_done();
+        polls -= 1;
+        if done | (polls == 0) {
+            return done;
+        }
+    }
+}
+
 /// Loads a `T` in pieces of `unit` bytes. A racing store gives an unspecified value.
 ///
 /// # Safety

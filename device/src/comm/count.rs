@@ -1,11 +1,14 @@
 //! Waiting for a count that is never cleared: what signals and counters share.
 
 use crate::abi::{Baseline, peer_state};
-use crate::arch::{self, Scope};
+use crate::arch::{self, Scope, Word};
 use crate::fault::{Call, Fault, Site};
 use crate::gin::Gin;
 use crate::observe::{self, Count, Note};
 use crate::patience::{Check, reached};
+
+/// A wait's deadline starts after these, which take about 40 µs on host memory.
+const QUICK_POLLS: u32 = 32;
 
 /// What a wait is for.
 #[derive(Clone, Copy)]
@@ -54,13 +57,14 @@ pub(super) fn note_take(site: Site, index: usize, sender: Option<usize>) {
 
 impl Gin {
     /// Waits until `read` has reached `target`, and acquires what was released with it. A report
-    /// names the count by `index`, and gives it less `zero`.
+    /// names the count by `index`, and gives it less `zero`. `word` is the count, if that is one word.
     #[inline(always)]
     pub(super) fn await_count(
         &self,
         site: Site,
         sender: Option<usize>,
         [index, target, zero]: [u64; 3],
+        word: Option<&Word>,
         read: impl Fn() -> u64,
         hopeless: impl Fn(Check) -> Option<Fault>,
     ) -> Result<(), Fault> {
@@ -68,7 +72,12 @@ impl Gin {
             seen if reached(seen, target) => Ok(()),
             seen => Err([index, target.wrapping_sub(zero), seen.wrapping_sub(zero)]),
         };
-        self.poll_until(site, sender, poll, hopeless)?;
+        // Each instruction between a GPU's polls delays the end of a short wait.
+        let word = word.filter(|_| cfg!(target_arch = "nvptx64") && self.testing == 0);
+        let is_there = |word: &Word| reached(word.load(Scope::System), target);
+        if !word.is_some_and(|word| arch::within(QUICK_POLLS, || is_there(word))) {
+            self.poll_until(site, sender, poll, hopeless)?;
+        }
         // Partner: the release with which a transport or a direct sender updates the count.
         arch::fence_acquire(Scope::System);
         // Only its caller has a window signal's address.
@@ -86,6 +95,7 @@ impl Gin {
         site: Site,
         sender: Option<usize>,
         (index, baseline, goal): (usize, &Baseline, Goal),
+        word: Option<&Word>,
         read: impl Fn() -> u64,
         hopeless: impl Fn(Check) -> Option<Fault>,
     ) -> Result<(), Fault> {
@@ -97,6 +107,7 @@ impl Gin {
             site,
             sender,
             [index as u64, target, baseline.zero.load(Scope::Device)],
+            word,
             read,
             hopeless,
         )?;

@@ -127,6 +127,7 @@ impl Gin {
                     site,
                     None,
                     (counter.0, &state.baseline, goal),
+                    None,
                     || self.counted(words),
                     hopeless,
                 )

@@ -4,7 +4,7 @@ use super::by_leader;
 use super::count::{Goal, note_take};
 use super::signal::Signal;
 use crate::abi::{Baseline, peer_state};
-use crate::arch::{self, Scope, atomic64};
+use crate::arch::{self, Scope, Word, atomic64};
 use crate::fault::{Call, Fault, Site};
 use crate::gin::Gin;
 use crate::group::Group;
@@ -161,7 +161,7 @@ impl Gin {
             let zero = self.baseline(signal, sender).zero.load(Scope::Device);
             let (goal, read) =
                 ([signal.index() as u64, next(sender), zero], || self.sent_by(signal, sender));
-            arrived = self.await_count(site, Some(sender), goal, read, hopeless);
+            arrived = self.await_count(site, Some(sender), goal, None, read, hopeless);
             if arrived.is_err() {
                 break;
             }
@@ -196,7 +196,8 @@ impl Gin {
             site,
             #[inline(always)]
             || {
-                self.await_count(site, Some(sender), [index as u64, count, 0], read, hopeless)?;
+                let goal = [index as u64, count, 0];
+                self.await_count(site, Some(sender), goal, None, read, hopeless)?;
                 observe::note(|| Note::Saw {
                     count: Count::Word(word as u64),
                     target: Some(count),
@@ -229,7 +230,7 @@ impl Gin {
             group,
             site,
             #[inline(always)]
-            || self.await_goal(site, None, goal, || self.total(signal), hopeless),
+            || self.await_goal(site, None, goal, None, || self.total(signal), hopeless),
         )
     }
 
@@ -265,7 +266,23 @@ impl Gin {
         let is_direct = self.reaches(sender);
         let read = || self.sent_on_path(signal, sender, is_direct);
         let hopeless = |check| self.lost(site, check, sender);
-        self.await_goal(site, Some(sender), goal, read, hopeless)
+        let word = self.only_word(signal, sender, is_direct);
+        self.await_goal(site, Some(sender), goal, word, read, hopeless)
+    }
+
+    /// The word that holds all that `sender` has added, if there is just one.
+    #[inline(always)]
+    fn only_word(&self, signal: Signal, sender: usize, is_direct: bool) -> Option<&Word> {
+        let (view, cell) = (&self.view, self.view.layout.cell(signal.index(), sender));
+        // SAFETY: the tables hold every checked signal and sender, and a pair is two words.
+        unsafe {
+            let word = if is_direct {
+                view.direct_signals.add(cell)
+            } else {
+                view.signals.add(cell).cast()
+            };
+            (is_direct || view.layout.words == 1).then(|| &*word)
+        }
     }
 
     /// All that `sender` has ever added. It and the signal have been checked.

@@ -22,48 +22,53 @@ impl Producer<'_> {
     /// Lanes that arrive together claim adjacent slots with one atomic.
     #[inline(always)]
     pub fn post(&self, words: [u64; 4], release: bool) -> Result<u64, FaultKind> {
-        let lanes = arch::lanes_together(self.context);
-        let (ticket, filled, credit);
-        // A lone thread's rate is set by its count of instructions, so it has a path of its own.
-        if lanes & lanes.wrapping_sub(1) == 0 {
-            ticket = self.cursor.tail.fetch_add(1, Scope::Device);
-            let poisoned;
-            (poisoned, credit) = self.look(release);
-            filled = !poisoned && self.try_fill(ticket, credit, words);
-            if filled {
-                return Ok(ticket);
-            }
-        } else {
-            let (lane, leader, mut first) = (arch::lane(), lanes.trailing_zeros(), 0);
+        let (lanes, ticket, filled, credit, poisoned);
+        let take = |count: u32| self.cursor.tail.fetch_add(count.into(), Scope::Device);
+        if let Some(together) = arch::lanes_together(self.context) {
+            let (lane, leader) = (arch::lane(), together.trailing_zeros());
+            let first;
+            lanes = together;
             // Orders the leader's claim after the tickets that the other lanes took before.
             arch::warp_sync(lanes);
-            if lane == leader {
-                first = self.cursor.tail.fetch_add(lanes.count_ones().into(), Scope::Device);
-            }
-            let poisoned;
-            (poisoned, credit) = self.look(release);
+            (first, credit, poisoned) =
+                self.claim(release, || if lane == leader { take(lanes.count_ones()) } else { 0 });
             let before = (lanes & ((1 << lane) - 1)).count_ones();
             ticket = arch::shuffle_value(lanes, first, leader).wrapping_add(before.into());
             filled = !poisoned && self.try_fill(ticket, credit, words);
             if arch::ballot(lanes, !filled) == 0 {
                 return Ok(ticket);
             }
+        } else {
+            // A lone thread's rate is set by its count of instructions. Unless the 1 seems to differ
+            // by lane, ptxas adds a vote and shuffles to combine the lanes' atomics.
+            lanes = arch::lane_bit();
+            (ticket, credit, poisoned) = self.claim(release, || take(lanes.min(1)));
+            filled = !poisoned && self.try_fill(ticket, credit, words);
+            if filled {
+                return Ok(ticket);
+            }
         }
         self.fill_when_free(lanes, ticket, words, filled, credit).map(|()| ticket)
     }
 
-    /// Whether the ring is poisoned, and its credit. A claim, these loads and the fence do not depend on
-    /// each other, so their delays overlap.
+    /// What `take` gives, the ring's credit, and whether it is poisoned. A GPU stalls at the first use of
+    /// any of them, so all are asked for and the fence is begun before that, and their delays overlap.
     #[inline(always)]
-    fn look(&self, release: bool) -> (bool, u64) {
-        let poisoned = self.cursor.poisoned.load(Scope::Device) != 0;
-        if !release {
-            return (poisoned, self.cursor.credit.load_acquire());
+    fn claim(&self, release: bool, take: impl FnOnce() -> u64) -> (u64, u64, bool) {
+        let poisoned = self.cursor.poisoned.load(Scope::Device);
+        if !release && !cfg!(gin_sm90) {
+            // Without one-way fences, this is the cheaper acquire.
+            return (take(), self.cursor.credit.load_acquire(), poisoned != 0);
         }
-        let credit = self.cursor.credit.copy.load(Scope::Device);
-        // Partners: the release fence in `Mirror::refresh`, and the consumer's load of the slot.
-        arch::fence_both_ways(Scope::System);
-        (poisoned, credit)
+        let (credit, ticket) = (self.cursor.credit.copy.load(Scope::Device), take());
+        if release {
+            // Partners: the release fence in `Mirror::refresh`, and the consumer's load of the slot.
+            arch::fence_both_ways(Scope::System);
+            arch::keep_order();
+        } else {
+            arch::fence_acquire(Scope::Device); // Partner: the release fence in `Mirror::refresh`.
+        }
+        (ticket, credit, poisoned != 0)
     }
 
     #[inline(always)]

@@ -75,8 +75,19 @@ pub fn shared_memory() -> (*mut u8, usize) {
 }
 
 #[inline]
-pub fn lanes_together(key: u32) -> u32 {
-    ask(|scheduler| scheduler.lanes_together(key))
+pub fn keep_rolled() {}
+
+#[inline]
+pub fn keep_order() {}
+
+#[inline]
+pub fn lane_bit() -> u32 {
+    1 << lane()
+}
+
+#[inline]
+pub fn lanes_together(key: u32) -> Option<u32> {
+    Some(ask(|scheduler| scheduler.lanes_together(key))).filter(|lanes| !lanes.is_power_of_two())
 }
 
 #[inline]

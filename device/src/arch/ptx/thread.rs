@@ -54,19 +54,40 @@ pub fn shared_memory() -> (*mut u8, usize) {
     (start, special!("dynamic_smem_size") as usize)
 }
 
-/// The lanes that are executing this call together and passed the same `key`.
+/// Keeps ptxas from unrolling the loop that starts with it.
 #[inline(always)]
-pub fn lanes_together(key: u32) -> u32 {
+pub fn keep_rolled() {
+    // SAFETY: it is no instruction.
+    unsafe { asm!(".pragma \"nounroll\";", options(nostack)) };
+}
+
+/// Keeps ptxas from moving later instructions above it. Its event only matters to a profiler.
+#[inline(always)]
+pub fn keep_order() {
+    // SAFETY: it touches no register and no memory.
+    unsafe { asm!("pmevent 15;", options(nostack)) };
+}
+
+#[inline(always)]
+pub fn lane_bit() -> u32 {
+    special!("lanemask_eq")
+}
+
+/// The lanes that are executing this call together and passed the same `key`, or nothing for a lane
+/// that is known to be alone.
+#[inline(always)]
+pub fn lanes_together(key: u32) -> Option<u32> {
     let mut lanes: u32;
     // SAFETY: every lane in the active mask gets the same mask, and so goes on to the match.
     unsafe {
         asm!("activemask.b32 {};", out(reg32) lanes, options(nostack));
-        if lanes & lanes.wrapping_sub(1) != 0 {
-            asm!("match.any.sync.b32 {0}, {1}, {0};", inout(reg32) lanes, in(reg32) key,
-                options(nostack));
+        if lanes == lane_bit() {
+            return None;
         }
+        asm!("match.any.sync.b32 {0}, {1}, {0};", inout(reg32) lanes, in(reg32) key,
+            options(nostack));
     }
-    lanes
+    Some(lanes)
 }
 
 #[inline(always)]
