@@ -14,10 +14,11 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 /// Memory that a handle and the launches that were given it keep alive together.
 pub(crate) struct Storage {
     pub allocation: Arc<Allocation>,
-    pub device: Arc<dyn Device>,
     pub memory: Memory,
     /// Only a window has them.
     pub copies: Option<Copies>,
+    /// Dropped after the memory.
+    pub device: Arc<dyn Device>,
     holds: AtomicUsize,
     launches: Mutex<Vec<Weak<dyn Running>>>,
 }
@@ -221,7 +222,8 @@ impl<T: Pod> Buffer<T> {
 /// or a `Buffer<T>`, and the host has the methods of a [`Buffer`].
 ///
 /// Dropping it is not collective, and peers can still reach it afterwards. The memory is freed by the
-/// first window call after every rank has dropped its copy, or with the communicator.
+/// first window call after every rank has dropped its copy, or with the communicator once
+/// its peers have unmapped it.
 /// [`Communicator::deregister`](crate::Communicator::deregister) cuts it off at once.
 pub struct Window<T> {
     pub(crate) buffer: Buffer<T>,

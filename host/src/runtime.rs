@@ -25,8 +25,6 @@ pub struct Runtime {
     /// Tells this process's communicators apart.
     pub serial: u64,
     pub timeout: Duration,
-    /// Whether other processes map this rank's windows.
-    pub shares_memory: bool,
     /// The ranks, this one included, whose kernels share the device.
     pub sharers: usize,
     /// Whether the transport's copies between GPU windows take room on the device.
@@ -34,6 +32,16 @@ pub struct Runtime {
     pub launches: Mutex<LaunchSlots>,
     pub last_error: Mutex<Option<LaunchError>>,
     pub failure_hook: OnceLock<Arc<dyn Fn() + Send + Sync>>,
+    /// Dropped last, after the memory.
+    pub _farewell: Farewell,
+}
+
+pub struct Farewell(Arc<dyn Device>);
+
+impl Drop for Farewell {
+    fn drop(&mut self) {
+        self.0.await_unmapping();
+    }
 }
 
 /// What a runtime is made from.
@@ -63,11 +71,11 @@ impl Runtime {
             lookout,
             identity,
             shared,
+            _farewell: Farewell(device.clone()),
             device,
             monitor,
             serial: SERIAL.fetch_add(1, Ordering::Relaxed),
             timeout,
-            shares_memory: false,
             sharers: 1,
             copies_on_device: false,
             launches: Mutex::default(),

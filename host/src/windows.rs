@@ -2,7 +2,6 @@
 
 use crate::bootstrap::agree;
 use crate::error::{Result, fail};
-use crate::logging::warn;
 use crate::memory::{Copies, Storage};
 use crate::network::Step;
 use crate::runtime::Runtime;
@@ -18,16 +17,12 @@ struct Slot {
     /// Dead once this rank has dropped the window and no launch is using it.
     storage: Option<Weak<Storage>>,
     allocation: Option<Arc<Allocation>>,
-    /// It is the application's GPU memory, and other processes have mapped it.
-    exported: bool,
 }
 
 #[derive(Default)]
 pub struct WindowTable {
     /// Entry `i` is the proxy's slot `i + 1`, since slot 0 holds the signals.
     slots: Vec<Slot>,
-    /// The memory of freed windows. CUDA requires it to outlive other processes' mappings of it.
-    parked: Vec<Arc<Allocation>>,
 }
 
 /// What a rank asks for.
@@ -35,8 +30,6 @@ pub struct Wish {
     pub bytes: Result<u64>,
     pub element_bytes: usize,
     pub memory: Memory,
-    /// Whether the memory is the application's.
-    pub adopted: bool,
 }
 
 impl WindowTable {
@@ -49,7 +42,7 @@ impl WindowTable {
     pub fn add(
         &mut self,
         runtime: &Runtime,
-        Wish { bytes, element_bytes, memory, adopted }: Wish,
+        Wish { bytes, element_bytes, memory }: Wish,
         obtain: impl FnOnce(u64) -> Result<Allocation>,
     ) -> Result<(WindowId, Arc<Storage>, String)> {
         let is_dropped = |&index: &usize| {
@@ -67,7 +60,6 @@ impl WindowTable {
             Step::Window,
             &dropped.into_iter().filter(everywhere).collect::<Vec<_>>(),
         )?;
-        self.release_parked(runtime, Step::Window)?;
 
         let index =
             self.slots.iter().position(|slot| slot.storage.is_none()).unwrap_or(self.slots.len());
@@ -95,14 +87,12 @@ impl WindowTable {
             id.0
         );
         self.slots[index].allocation = Some(allocation.clone());
-        self.slots[index].exported =
-            adopted && bytes > 0 && runtime.shares_memory && allocation.memory() == Memory::Device;
         let storage = Arc::new(Storage::new(allocation, runtime.device.clone(), memory, copies));
         self.slots[index].storage = Some(Arc::downgrade(&storage));
         Ok((id, storage, registration))
     }
 
-    /// Collective. Parks a window once no rank's kernels or operations can reach it.
+    /// Collective. Frees a window's place once no rank's kernels or operations can reach it.
     pub fn remove(
         &mut self,
         runtime: &Runtime,
@@ -130,41 +120,9 @@ impl WindowTable {
         runtime.network.control().confirm(step, freed)?;
         for &index in unused {
             let generation = self.slots[index].generation.wrapping_add(1);
-            let slot =
-                std::mem::replace(&mut self.slots[index], Slot { generation, ..Slot::default() });
-            self.parked.extend(slot.allocation);
+            self.slots[index] = Slot { generation, ..Slot::default() };
         }
         Ok(())
-    }
-
-    /// Collective. Lets go of the parked memory, unless some rank has yet to unmap what it has dropped.
-    pub fn release_parked(&mut self, runtime: &Runtime, step: Step) -> Result<()> {
-        if !self.parked.is_empty() {
-            let is_behind = |_: &()| runtime.shares_memory && runtime.device.has_releases_due();
-            if !runtime.network.control().share(step, Ok(()), is_behind)?.1.contains(&true) {
-                self.parked.clear();
-            }
-        }
-        Ok(())
-    }
-}
-
-/// The application would use such memory again while a peer's kernel can still write it.
-impl Drop for WindowTable {
-    fn drop(&mut self) {
-        let exported: Vec<_> = self
-            .slots
-            .iter_mut()
-            .filter(|slot| slot.exported)
-            .map(|slot| slot.allocation.take())
-            .collect();
-        if !exported.is_empty() {
-            warn(format_args!(
-                "{} registered GPU windows were not deregistered, so their owners are never dropped",
-                exported.len()
-            ));
-            std::mem::forget(exported);
-        }
     }
 }
 

@@ -80,7 +80,7 @@ impl Allocation {
     }
 
     /// As `host`, for this process only.
-    pub(crate) fn private(len: u64, gpu: Option<&dyn Gpu>) -> Result<Self, SetupError> {
+    pub fn private(len: u64, gpu: Option<&dyn Gpu>) -> Result<Self, SetupError> {
         Self::host(len, gpu).inspect(|allocation| drop(allocation.take_file()))
     }
 

@@ -19,19 +19,16 @@ impl Communicator {
     /// Collective: as [`window`](Self::window), in `memory`.
     #[track_caller]
     pub fn window_in<T: Pod>(&self, memory: Memory, len: usize) -> Result<Window<T>> {
-        self.add_window(memory, len, false, |bytes| {
-            self.runtime.device.allocate(bytes, memory, true)
-        })
+        self.add_window(memory, len, |bytes| self.runtime.device.allocate(bytes, memory, true))
     }
 
     /// Collective: a window whose copy on this rank is the application's own `len` elements at
     /// `start`, which is aligned to 16 bytes. Other ranks may allocate their copies instead.
     ///
     /// `owner` is dropped once nothing can reach the memory any more, so it can be what frees it.
-    /// If other processes have mapped it and the communicator is dropped first, that moment never
-    /// comes, so deregister such GPU memory. They cannot map the application's host memory, and their
-    /// transfers with that are staged. Before Linux 5.12, a program that forks while verbs has its
-    /// host memory must set `RDMAV_FORK_SAFE=1`.
+    /// Other processes cannot map the application's host memory, and their transfers with that are
+    /// staged. Before Linux 5.12, a program that forks while verbs has its host memory
+    /// must set `RDMAV_FORK_SAFE=1`.
     ///
     /// # Safety
     /// The elements are in `memory`, and may be read and written until `owner` is dropped or
@@ -46,7 +43,7 @@ impl Communicator {
         owner: impl Send + Sync + 'static,
     ) -> Result<Window<T>> {
         // SAFETY: the caller's contract.
-        self.add_window(memory, len, true, |bytes| unsafe {
+        self.add_window(memory, len, |bytes| unsafe {
             adopt(&*self.runtime.device, memory, start, bytes, Box::new(owner))
         })
     }
@@ -64,9 +61,10 @@ impl Communicator {
             .and_then(|()| self.buffer_in(window.memory(), 0));
         let own = ready.as_ref().map(|_| (window.id, &*window.storage)).map_err(Clone::clone);
         self.collectively(|windows| windows.remove(&self.runtime, own))?;
-        // This drops the mappings of the peers' copies.
+        // This drops the mappings of the peers' copies. Ours can be freed at once when they have too.
+        let _own = window.storage.allocation.clone();
         (window.buffer, window.owner) = (ready?, None);
-        self.collectively(|windows| windows.release_parked(&self.runtime, Step::Deregister))
+        self.collectively(|_| self.runtime.network.control().confirm(Step::Deregister, Ok(())))
     }
 
     #[track_caller]
@@ -74,11 +72,9 @@ impl Communicator {
         &self,
         memory: Memory,
         len: usize,
-        adopted: bool,
         obtain: impl FnOnce(u64) -> Result<Allocation>,
     ) -> Result<Window<T>> {
-        let wish =
-            Wish { bytes: bytes_of::<T>(len), element_bytes: size_of::<T>(), memory, adopted };
+        let wish = Wish { bytes: bytes_of::<T>(len), element_bytes: size_of::<T>(), memory };
         let (id, storage, registration) =
             self.collectively(|windows| windows.add(&self.runtime, wish, obtain))?;
         Ok(Window {

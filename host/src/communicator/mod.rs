@@ -56,11 +56,11 @@ pub struct Communicator {
     /// Dropped first, which waits for its work.
     stream: Stream,
     listing: Option<Listing>,
+    /// Held for the whole of each collective call.
+    windows: Mutex<WindowTable>,
     runtime: Arc<Runtime>,
     placement: Placement,
     origin: Box<dyn Shrinker>,
-    /// Held for the whole of each collective call.
-    windows: Mutex<WindowTable>,
     signals: Mutex<Reservations>,
 }
 

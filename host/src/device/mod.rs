@@ -133,10 +133,8 @@ pub trait Device: Send + Sync {
     fn load(&self, _kernels: &crate::kernels::Kernels) -> Result<()> {
         Ok(())
     }
-    /// Whether memory that has been dropped is still waiting to be freed or unmapped.
-    fn has_releases_due(&self) -> bool {
-        false
-    }
+    /// Gives peers a moment to unmap the memory that has been dropped, so that it can be freed.
+    fn await_unmapping(&self) {}
     fn open_queue(&self) -> Result<Arc<dyn Queue>>;
     /// Tells the simulator where the application has made the call that is starting.
     fn note_call(&self, _place: &'static Location<'static>) {}

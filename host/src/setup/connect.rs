@@ -103,10 +103,6 @@ impl Meeting {
             timeout: config.timeout,
         };
         let runtime = Runtime {
-            shares_memory: (0..placement.paths.len()).any(|peer| {
-                matches!(placement.paths[peer], Transport::Direct | Transport::Shm)
-                    && self.whereabouts[peer].process != self.whereabouts[rank].process
-            }),
             sharers: self.devices.iter().filter(|&device| *device == self.devices[rank]).count(),
             copies_on_device: placement.paths.contains(&Transport::Shm),
             ..Runtime::new(parts)

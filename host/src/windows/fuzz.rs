@@ -49,10 +49,6 @@ fn fuzz_the_messages_that_make_a_window() {
             let bytes = case.boundary();
             let mut messages = vec![message((bytes, 1usize, Memory::Host, &dropped))];
             messages.extend(dropped.first().map(|_| message(())));
-            // Their memory takes another to release.
-            if !dropped.is_empty() || !table.parked.is_empty() {
-                messages.push(message(false));
-            }
             messages.extend([message(&key), message(())]);
             let spoilt = case.random.usize(..messages.len() + 1);
             if let Some(message) = messages.get_mut(spoilt) {
@@ -60,8 +56,7 @@ fn fuzz_the_messages_that_make_a_window() {
             }
             *script.lock().unwrap() = messages;
             control.allgather(NEXT).unwrap();
-            let wish =
-                Wish { bytes: Ok(8), element_bytes: 1, memory: Memory::Host, adopted: false };
+            let wish = Wish { bytes: Ok(8), element_bytes: 1, memory: Memory::Host };
             let obtain = |bytes| Ok(Allocation::host(bytes, None)?);
             let outcome = case.measure(|| table.add(comm.runtime(), wish, obtain).map(drop));
             comm.monitor().async_error().unwrap();

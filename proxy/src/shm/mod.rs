@@ -1,18 +1,19 @@
 //! The transport for ranks on one node: the proxy maps every rank's windows and copies.
 
+mod file;
 mod transport;
 
+pub use file::SharedFile;
 pub use transport::ShmTransport;
 
 use crate::copy_queue::Scratch;
 use crate::error::{SetupError, decode_each, encode};
 use crate::memory::{Allocation, Gpu, Memory};
 use crate::transport::{Fabric, Offer, Usage};
-use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
@@ -38,7 +39,7 @@ struct Key {
 
 #[derive(Serialize, Deserialize)]
 enum Handle {
-    File { pid: u32, descriptor: i32, inode: u64 },
+    File(SharedFile),
     Gpu(Vec<u8>),
 }
 
@@ -84,10 +85,7 @@ impl Shm {
         file: Option<&OwnedFd>,
     ) -> Result<Handle, SetupError> {
         match (file, &self.gpu) {
-            (Some(file), _) => {
-                let inode = rustix::fs::fstat(file).map_err(SetupError::during("fstat"))?.st_ino;
-                Ok(Handle::File { pid: std::process::id(), descriptor: file.as_raw_fd(), inode })
-            }
+            (Some(file), _) => Ok(Handle::File(SharedFile::new(file)?)),
             (None, Some(gpu)) if allocation.memory() == Memory::Device => {
                 Ok(Handle::Gpu(gpu.export(allocation)?))
             }
@@ -116,15 +114,7 @@ impl Shm {
                 .ok_or(SetupError("it has given up".into()));
         }
         let allocation = match (key.handle.map_err(SetupError)?, &self.gpu) {
-            (Handle::File { pid, descriptor, inode }, gpu) => {
-                let path = format!("/proc/{pid}/fd/{descriptor}");
-                let hint = format!("opening {path} (shm needs the same user and PID namespace)");
-                if rustix::fs::stat(&path).map_err(SetupError::during(&hint))?.st_ino != inode {
-                    return Err(SetupError(format!("{hint}: it is another file")));
-                }
-                let file = rustix::fs::open(&path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
-                Allocation::map(&file.map_err(SetupError::during(&hint))?, gpu.as_deref())?
-            }
+            (Handle::File(file), gpu) => Allocation::map(&file.open()?, gpu.as_deref())?,
             (Handle::Gpu(handle), Some(gpu)) => gpu.import(&handle)?,
             (Handle::Gpu(_), None) => {
                 return Err(SetupError("it is on a GPU, and this rank has none".into()));

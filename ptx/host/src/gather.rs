@@ -1,10 +1,16 @@
 //! The kernel with which a proxy makes many short copies in GPU memory for one call to the driver.
+//!
+//! A launch is slow to start. So a lone block can linger, and take the next copy from a mailbox in
+//! host memory. That copy is launched too, and the launch skips it if it is done, so it does not
+//! matter when the block leaves.
 
 /// The entry's name. It takes a `Batch`, and has a block for each copy.
 pub const ENTRY: &str = "gin_gather";
 pub const THREADS: u32 = 256;
 /// They travel in the kernel's parameters, each KiB of which delays a launch by 0.3 µs.
 pub const MAX_COPIES: usize = 32;
+pub const LINGER_NS: u64 = 100_000;
+pub const SHARED_BYTES: u32 = size_of::<Order>() as u32;
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -14,41 +20,30 @@ pub struct Piece {
     pub len: u64,
 }
 
+/// A piece's fields, and the mark to store behind it. No length sends a lingering block away.
+pub type Order = [u64; 4];
+
+#[repr(C, align(128))]
+pub struct Mailbox {
+    /// Each word has four bytes of an `Order`, below the turn of the block that it is for.
+    pub order: [u64; 8],
+    _apart: [u64; 8],
+    pub progress: u64,
+}
+
+#[derive(Default)]
 #[repr(C)]
 pub struct Batch {
-    /// Unless it is zero, the address to which a lone block stores `mark` behind its copy.
-    pub progress: u64,
+    /// Unless it is zero, the `Mailbox` in whose `progress` a lone block stores `mark` behind its copy.
+    pub mailbox: u64,
     pub mark: u64,
+    /// Whether the block before was offered this copy.
+    pub was_offered: bool,
+    /// Whether it lingers, and then takes an order for `turn`.
+    pub lingers: bool,
+    pub turn: u32,
     pub pieces: [Piece; MAX_COPIES],
 }
 
 #[cfg(target_arch = "nvptx64")]
-#[unsafe(no_mangle)]
-extern "ptx-kernel" fn gin_gather(batch: Batch) {
-    use gin_device::arch::{self, Scope, atomic64};
-    use gin_device::crew::Crew;
-
-    let at = arch::position();
-    let offset = core::mem::offset_of!(Batch, pieces) + at.block[0] as usize * size_of::<Piece>();
-    let (to, from, len): (u64, u64, usize);
-    // SAFETY: there are no more blocks than pieces. Indexed in Rust, the whole parameter would first
-    // be copied to every thread's stack.
-    unsafe {
-        core::arch::asm!(
-            "{{ .reg .u64 at; mov.u64 at, gin_gather_param_0; add.u64 at, at, {};",
-            "ld.param.u64 {}, [at]; ld.param.u64 {}, [at+8]; ld.param.u64 {}, [at+16]; }}",
-            in(reg64) offset, out(reg64) to, out(reg64) from, out(reg64) len,
-            options(nostack),
-        );
-    }
-    // SAFETY: the proxy has checked both ranges, and keeps them until a later mark.
-    unsafe { Crew { member: at.thread[0], size: THREADS }.copy(to, from, len) };
-    if batch.progress != 0 {
-        arch::block_count(true);
-        if at.thread[0] == 0 {
-            arch::fence_release(Scope::System); // Partner: the load in `Copier::reached`.
-            // SAFETY: an aligned word, which the copier keeps until its stream is done.
-            unsafe { atomic64::store(batch.progress as _, batch.mark, Scope::System) };
-        }
-    }
-}
+mod entry;

@@ -66,6 +66,24 @@ impl Card {
         Ok(known)
     }
 
+    /// The first address from `next` up to `end` that has no GPU memory behind it. The range of virtual
+    /// memory that `look_up` gives is all that was reserved, mapped or not.
+    fn first_unmapped(&self, mut next: u64, end: u64) -> Result<Option<u64>> {
+        self.context.with(|| {
+            while next < end {
+                let (mut start, mut len) = (0, 0);
+                // SAFETY: room for the answers. The driver checks the address.
+                let found =
+                    unsafe { call!(sys::cuMemGetAddressRange_v2(&mut start, &mut len, next)) };
+                if found.is_err() || start + len as u64 <= next {
+                    return Ok(Some(next));
+                }
+                next = start + len as u64;
+            }
+            Ok(None)
+        })
+    }
+
     /// # Safety
     /// As for `Device::adopt`.
     pub unsafe fn adopt(
@@ -103,9 +121,11 @@ impl Card {
                 "{what} run past the end of their allocation of {} bytes",
                 known.len
             );
+        } else if on_gpu && let Some(gap) = self.first_unmapped(address, end)? {
+            fail!(InvalidInput, "{what} are reserved, but nothing is mapped at {gap:#x}");
         } else if known.kind != 0 {
             // The owner may free the memory, which would wait for running kernels.
-            let owner = Deferred::new(self.context, move || {
+            let owner = Deferred::of(address..end, self.context, move || {
                 drop(owner);
                 Ok(())
             });

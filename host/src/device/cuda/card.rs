@@ -1,7 +1,7 @@
 //! What all communicators of a process share of one GPU.
 
 use super::copier::CopyStreams;
-use super::driver::{Context, Stream, call, check, code_of, log_failure};
+use super::driver::{Context, Stream, call, check, code_of, log_failure, newer};
 use super::modules::{Function, Loaded};
 use crate::error::{Result, fail};
 use crate::topology::choose_gpu;
@@ -22,6 +22,8 @@ pub struct Card {
     pub pci_address: Option<String>,
     pub multiprocessors: usize,
     pub orders_rdma_writes: bool,
+    /// Whether `cuStreamWriteValue64` works.
+    pub writes_in_streams: bool,
     /// For the host's own copies, which must not queue behind kernels.
     pub utility: Stream,
     pub copy_streams: CopyStreams,
@@ -34,9 +36,13 @@ pub struct Card {
 }
 
 pub fn attribute(device: sys::CUdevice, attribute: Attribute) -> Result<i32> {
+    numbered_attribute(device, attribute as i32)
+}
+
+fn numbered_attribute(device: sys::CUdevice, attribute: i32) -> Result<i32> {
     let mut value = 0;
     // SAFETY: room for the answer.
-    unsafe { call!(sys::cuDeviceGetAttribute(&mut value, attribute, device)) }?;
+    unsafe { call!(newer::cuDeviceGetAttribute(&mut value, attribute, device)) }?;
     Ok(value)
 }
 
@@ -116,6 +122,8 @@ impl Card {
             orders_rdma_writes: ordering
                 >= sys::CUGPUDirectRDMAWritesOrdering::CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER
                     as i32,
+            writes_in_streams: numbered_attribute(device, newer::CAN_USE_64_BIT_STREAM_MEM_OPS)?
+                != 0,
             utility: Stream::new(Context(context), true)?,
             copy_streams: CopyStreams::default(),
             ordinal,

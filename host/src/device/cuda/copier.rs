@@ -4,10 +4,14 @@ use super::driver::{Context, Stream, call, hardware_queues, is_mapped, log_failu
 use super::modules::Function;
 use crate::error::Result;
 use cust::sys;
-use gin_host_kernel::gather::{Batch, MAX_COPIES, Piece, THREADS};
+use gin_host_kernel::gather::{
+    Batch, LINGER_NS, MAX_COPIES, Mailbox, Order, Piece, SHARED_BYTES, THREADS,
+};
 use gin_proxy::{Allocation, Copier};
+use std::mem::offset_of;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 /// One block copies this much with a single round of loads.
 const PIECE: u64 = 7 * 16 * THREADS as u64;
@@ -15,7 +19,7 @@ const PIECE: u64 = 7 * 16 * THREADS as u64;
 const MAX_GATHERED: u64 = 512 << 10;
 
 /// A copy that shares a hardware queue with a waiting kernel's stream may never start. So a process's
-/// proxies share a quarter of a GPU's queues, which is safe since copies wait for nothing.
+/// proxies share a quarter of a GPU's queues, which is safe since copies wait for no kernel.
 #[derive(Default)]
 pub struct CopyStreams(Mutex<Vec<Arc<Stream>>>);
 
@@ -34,21 +38,20 @@ impl CopyStreams {
         Ok(())
     }
 
-    /// A copier on the least used stream. `progress` is a word of pinned memory.
+    /// A copier on the least used stream. `mailbox` is a zeroed `Mailbox` in pinned memory.
     pub fn copier(
         &self,
         context: Context,
         gather: Function,
-        progress: Allocation,
+        mailbox: Allocation,
     ) -> Result<Box<dyn Copier>> {
         let mut streams = self.streams();
         if streams.is_empty() {
             streams.push(Arc::new(Stream::new(context, true)?));
         }
         streams.sort_by_cached_key(Arc::strong_count);
-        let batch = Batch { progress: 0, mark: 0, pieces: [Piece::default(); MAX_COPIES] };
-        let stream = streams[0].clone();
-        Ok(Box::new(StreamCopier { stream, progress, gather, batch, gathered: 0 }))
+        let (stream, batch) = (streams[0].clone(), Batch::default());
+        Ok(Box::new(StreamCopier { stream, mailbox, gather, batch, gathered: 0, lingering: None }))
     }
 }
 
@@ -56,16 +59,51 @@ impl CopyStreams {
 /// poll than an event.
 struct StreamCopier {
     stream: Arc<Stream>,
-    progress: Allocation,
+    mailbox: Allocation,
     gather: Function,
     /// Its first `gathered` pieces have not been launched.
     batch: Batch,
     gathered: usize,
+    /// When the stream's last work was launched, if that lingers and has had no order.
+    lingering: Option<Instant>,
 }
 
 impl StreamCopier {
+    fn word(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: the callers give a word of the mailbox, which is live host memory.
+        unsafe { AtomicU64::from_ptr((self.mailbox.address() + offset as u64) as _) }
+    }
+
+    /// Gives a block that may be lingering its one order.
+    fn order(&mut self, order: Order) {
+        if self.lingering.take().is_some() {
+            for (index, part) in bytemuck::cast::<_, [u32; 8]>(order).into_iter().enumerate() {
+                let word = u64::from(self.batch.turn) << 32 | u64::from(part);
+                // Partner: the acquire fence in the kernel's `await_order`.
+                self.word(offset_of!(Mailbox, order) + 8 * index).store(word, Ordering::Release);
+            }
+        }
+    }
+
+    /// Launches the one piece that was gathered, with its mark.
+    fn launch_alone(&mut self, mark: u64) -> Result<(), String> {
+        let (now, Piece { to, from, len }) = (Instant::now(), self.batch.pieces[0]);
+        let is_there = |since| now - since < Duration::from_nanos(LINGER_NS);
+        self.batch.was_offered = self.lingering.is_some_and(is_there);
+        self.order(if self.batch.was_offered { [to, from, len, mark] } else { Order::default() });
+        // A lingering block would hold up copies that stream, or those of another proxy.
+        let lingers = self.reached() >= self.batch.mark && Arc::strong_count(&self.stream) == 2;
+        self.batch.turn = self.batch.turn.wrapping_add(lingers.into());
+        (self.batch.mailbox, self.batch.mark, self.batch.lingers) =
+            (self.mailbox.kernel_address(), mark, lingers);
+        self.enqueue(|_| Ok(()))?;
+        self.lingering = lingers.then_some(now);
+        Ok(())
+    }
+
     /// Queues what has been gathered, and then what `work` does.
     fn enqueue(&mut self, work: impl FnOnce(sys::CUstream) -> Result<()>) -> Result<(), String> {
+        self.order(Order::default());
         let (stream, blocks) = (self.stream.raw, std::mem::take(&mut self.gathered) as u32);
         let mut parameters = [(&raw mut self.batch).cast()];
         let queued = self.stream.context.with(|| {
@@ -82,7 +120,7 @@ impl StreamCopier {
                         THREADS,
                         1,
                         1,
-                        0,
+                        SHARED_BYTES,
                         stream,
                         parameters,
                         std::ptr::null_mut()
@@ -91,7 +129,7 @@ impl StreamCopier {
             }
             work(stream)
         });
-        self.batch.progress = 0;
+        (self.batch.mailbox, self.batch.was_offered, self.batch.lingers) = (0, false, false);
         queued.map_err(|error| error.to_string())
     }
 }
@@ -132,11 +170,11 @@ impl Copier for StreamCopier {
     }
 
     fn mark(&mut self, mark: u64) -> Result<(), String> {
-        let progress = self.progress.kernel_address();
         if self.gathered == 1 {
-            (self.batch.progress, self.batch.mark) = (progress, mark);
-            return self.enqueue(|_| Ok(()));
+            return self.launch_alone(mark);
         }
+        self.batch.mark = mark;
+        let progress = self.mailbox.kernel_address() + offset_of!(Mailbox, progress) as u64;
         // SAFETY: `drop` keeps the word until the stream is done. With no flags, a fence precedes the write.
         self.enqueue(|stream| unsafe {
             call!(newer::cuStreamWriteValue64_v2(stream, progress, mark, 0))
@@ -144,9 +182,8 @@ impl Copier for StreamCopier {
     }
 
     fn reached(&mut self) -> u64 {
-        // SAFETY: a live, aligned word of host memory.
-        let progress = unsafe { AtomicU64::from_ptr(self.progress.address() as _) };
-        progress.load(Ordering::Acquire) // Partner: the fence before either write in `mark`.
+        // Partner: the fence before the stream's or the kernel's write of a mark.
+        self.word(offset_of!(Mailbox, progress)).load(Ordering::Acquire)
     }
 }
 

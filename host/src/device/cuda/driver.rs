@@ -13,8 +13,10 @@ pub mod newer {
     use super::*;
 
     pub const DMA_BUF_FD: c_int = 1;
+    pub const CAN_USE_64_BIT_STREAM_MEM_OPS: c_int = 122;
 
     unsafe extern "C" {
+        pub fn cuDeviceGetAttribute(value: *mut c_int, attribute: c_int, device: c_int) -> u32;
         pub fn cuStreamWriteValue64_v2(
             stream: CUstream,
             address: CUdeviceptr,

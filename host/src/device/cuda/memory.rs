@@ -2,14 +2,26 @@
 
 use super::card::Card;
 use super::driver::{call, is_mapped, newer};
-use super::release::Deferred;
+use super::lease::Deed;
+use super::release::{Deferred, release_returned};
 use crate::error::{Error, Result, fail};
 use cust::sys::{self, CUpointer_attribute as Attribute};
+use gin_host_kernel::gather::Mailbox;
 use gin_proxy::{Allocation, Copier, Gpu, Memory, SetupError};
+use serde::{Deserialize, Serialize};
 use std::os::fd::{FromRawFd, OwnedFd};
 
 /// The driver shares whole pages of this size, so an allocation for peers gets pages of its own.
 const GPU_PAGE: u64 = 2 << 20;
+
+/// The driver shares only whole allocations, so its handle comes with the part that is meant.
+#[derive(Serialize, Deserialize)]
+struct Exported {
+    handle: [u64; 8],
+    offset: u64,
+    bytes: u64,
+    deed: Deed,
+}
 
 fn setup_error(error: Error) -> SetupError {
     SetupError(error.to_string())
@@ -17,6 +29,9 @@ fn setup_error(error: Error) -> SetupError {
 
 impl Card {
     pub fn allocate(&self, bytes: u64, for_peers: bool) -> Result<Allocation> {
+        if for_peers {
+            release_returned();
+        }
         let (len, mut address) =
             (bytes.max(1).next_multiple_of(if for_peers { GPU_PAGE } else { 256 }), 0);
         // SAFETY: room for the address.
@@ -26,8 +41,9 @@ impl Card {
             error.during(format_args!("allocating {bytes} bytes on {}", self.name))
         })?;
         // SAFETY: the release runs once, after the allocation's last use.
-        let owner =
-            Deferred::new(self.context, move || unsafe { call!(sys::cuMemFree_v2(address)) });
+        let owner = Deferred::of(address..address + len, self.context, move || unsafe {
+            call!(sys::cuMemFree_v2(address))
+        });
         // SAFETY: the range was just allocated.
         self.utility.finish(|stream| unsafe {
             call!(sys::cuMemsetD8Async(address, 0, len as usize, stream))
@@ -66,7 +82,6 @@ impl Gpu for Card {
         Ok(unsafe { Allocation::new(address, mapped, len, Memory::Host, owner) })
     }
 
-    /// The driver shares only whole allocations, so the handle is followed by an offset into one.
     fn export(&self, allocation: &Allocation) -> Result<Vec<u8>, SetupError> {
         let (mut handle, mut start) = (sys::CUipcMemHandle { reserved: [0; 64] }, 0);
         // SAFETY: an address in a live allocation, and room for the answers.
@@ -75,14 +90,17 @@ impl Gpu for Card {
             call!(sys::cuIpcGetMemHandle(&mut handle, start))
         });
         exported.map_err(setup_error)?;
-        let part = [allocation.address() - start, allocation.bytes()];
-        Ok([bytemuck::bytes_of(&handle.reserved), bytemuck::bytes_of(&part)].concat())
+        let (address, bytes) = (allocation.address(), allocation.bytes());
+        let (handle, deed) =
+            (bytemuck::cast(handle.reserved), Deed::new(address..address + bytes)?);
+        postcard::to_stdvec(&Exported { handle, offset: address - start, bytes, deed })
+            .map_err(SetupError::during("writing a CUDA IPC handle"))
     }
 
     fn import(&self, handle: &[u8]) -> Result<Allocation, SetupError> {
-        let [reserved @ .., offset, bytes]: [u64; 10] = bytemuck::try_pod_read_unaligned(handle)
+        let Exported { handle, offset, bytes, deed } = postcard::from_bytes(handle)
             .map_err(SetupError::during("reading a CUDA IPC handle"))?;
-        let reserved = bytemuck::cast(reserved);
+        let (reserved, lease) = (bytemuck::cast(handle), deed.lease()?);
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         let imported = self.context.with(|| {
             let (mut address, mut len) = (0, 0);
@@ -96,6 +114,7 @@ impl Gpu for Card {
             }?;
             // SAFETY: the release runs once, after the allocation's last use.
             let owner = Deferred::new(self.context, move || unsafe {
+                let _until_it_is_unmapped = lease;
                 call!(sys::cuIpcCloseMemHandle(address))
             });
             // SAFETY: room for the length, which comes from the driver and not from the peer.
@@ -162,13 +181,18 @@ impl Gpu for Card {
     }
 
     fn expect_copier(&self) -> Result<(), SetupError> {
+        if !self.writes_in_streams {
+            return Err(SetupError(format!(
+                "{} cannot write words from a stream (CAN_USE_64_BIT_STREAM_MEM_OPS), which the proxy's copies need",
+                self.name
+            )));
+        }
         self.copy_streams.grow(self.context).map_err(setup_error)
     }
 
     fn copier(&self) -> Result<Box<dyn Copier>, SetupError> {
-        let progress = Allocation::host(8, Some(self))?;
-        drop(progress.take_file());
+        let mailbox = Allocation::private(size_of::<Mailbox>() as u64, Some(self))?;
         let gather = self.gather.get().ok_or(SetupError("the GPU has not been opened".into()))?;
-        self.copy_streams.copier(self.context, *gather, progress).map_err(setup_error)
+        self.copy_streams.copier(self.context, *gather, mailbox).map_err(setup_error)
     }
 }

@@ -5,6 +5,7 @@ mod card;
 pub(super) mod census;
 mod copier;
 mod driver;
+mod lease;
 mod memory;
 mod modules;
 mod queue;
@@ -45,6 +46,13 @@ impl Cuda {
     }
 }
 
+/// Windows may outlive their communicator, but not their device.
+impl Drop for Cuda {
+    fn drop(&mut self) {
+        release::await_leases();
+    }
+}
+
 impl Device for Cuda {
     fn name(&self) -> String {
         self.card.name.clone()
@@ -66,8 +74,8 @@ impl Device for Cuda {
         self.card.load(kernels)
     }
 
-    fn has_releases_due(&self) -> bool {
-        release::any_due()
+    fn await_unmapping(&self) {
+        release::await_leases();
     }
 
     fn uses_host_cores(&self) -> bool {

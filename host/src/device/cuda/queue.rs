@@ -191,7 +191,8 @@ impl Queue for CudaQueue {
                 None => unsafe {
                     entrust(
                         self.graph_in_capture()?,
-                        Box::new((keepsake, Outstanding::of_graph(self.owner))),
+                        // The keepsake may be the last of its rank, whose releases cannot then wait.
+                        Box::new((Outstanding::of_graph(self.owner), keepsake)),
                     )
                 }?,
             }

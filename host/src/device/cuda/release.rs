@@ -1,13 +1,25 @@
 //! Freeing memory waits for every kernel on the GPU, and a kernel may be waiting for the thread
-//! that frees. So memory is freed only while none of this process's launches can be running.
+//! that frees. So memory is freed only while none of this process's launches can be running,
+//! and once no other process has a lease on it.
 
 use super::driver::{Context, log_failure};
+use super::lease::is_leased;
 use crate::device::Running;
 use crate::error::Result;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
-type Release = Box<dyn FnOnce() -> Result<()> + Send + Sync>;
+/// Ranks end at about the same time, so their leases do.
+const LEASE_GRACE: Duration = Duration::from_millis(200);
+
+struct Release {
+    /// The addresses that it frees, if another process could map them.
+    range: Range<u64>,
+    context: Context,
+    run: Box<dyn FnOnce() -> Result<()> + Send + Sync>,
+}
 
 /// Tells apart the ranks of this process.
 pub type Owner = usize;
@@ -25,7 +37,9 @@ struct Backlog {
     next_cover: u64,
     /// A thread is running releases, so no launch may start.
     releasing: bool,
-    waiting: Vec<(Context, Release)>,
+    waiting: Vec<Release>,
+    /// With the times of their drops. They are apart from the rest, so that the end of a launch does not ask about them.
+    leased: Vec<(Instant, Release)>,
 }
 
 static RELEASED: Condvar = Condvar::new();
@@ -36,11 +50,20 @@ fn backlog() -> MutexGuard<'static, Backlog> {
         next_cover: 0,
         releasing: false,
         waiting: Vec::new(),
+        leased: Vec::new(),
     });
     BACKLOG.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Backlog {
+    /// Lets the memory whose leases have ended wait like any other. Returns whether there was any.
+    fn end_leases(&mut self) -> bool {
+        let before = self.leased.len();
+        let ended = self.leased.extract_if(.., |(_, release)| !is_leased(&release.range));
+        self.waiting.extend(ended.map(|(_, release)| release));
+        self.leased.len() < before
+    }
+
     /// The latest launch is the likeliest to be running, so it is asked first.
     fn is_idle(&self, at_rest: Option<Owner>) -> bool {
         self.covers.values().rev().all(|cover| match cover {
@@ -64,7 +87,7 @@ fn release_if_idle(mut state: MutexGuard<'static, Backlog>, at_rest: Option<Owne
         let (due, releasing) = (std::mem::take(&mut state.waiting), Releasing);
         state.releasing = true;
         drop(state);
-        due.into_iter().for_each(|(context, release)| log_failure(context.with(release)));
+        due.into_iter().for_each(|release| log_failure(release.context.with(release.run)));
         drop(releasing);
         state = backlog();
     }
@@ -73,30 +96,63 @@ fn release_if_idle(mut state: MutexGuard<'static, Backlog>, at_rest: Option<Owne
 /// The application has synchronised, which it may do only while that rank's graphs are not running.
 /// Another rank's may be, and may be waiting for this one.
 pub fn release_after_synchronising(owner: Owner) {
-    release_if_idle(backlog(), Some(owner));
+    let mut state = backlog();
+    state.end_leases();
+    release_if_idle(state, Some(owner));
 }
 
-pub fn any_due() -> bool {
-    let state = backlog();
-    state.releasing || !state.waiting.is_empty()
+/// Releases the memory whose leases have ended.
+pub fn release_returned() {
+    let mut state = backlog();
+    if state.end_leases() {
+        release_if_idle(state, None);
+    }
+}
+
+/// For the end of a rank, after which nothing may ask again. It does not wait during a release, which
+/// may be its own caller and holds up every launch.
+pub fn await_leases() {
+    let (started, is_recent) = (Instant::now(), |since: Instant| since.elapsed() < LEASE_GRACE);
+    let may_end = |state: MutexGuard<Backlog>| {
+        !state.releasing && state.leased.last().is_some_and(|&(dropped, _)| is_recent(dropped))
+    };
+    release_returned();
+    while is_recent(started) && may_end(backlog()) {
+        std::thread::sleep(Duration::from_millis(1));
+        release_returned();
+    }
 }
 
 /// Runs its release at the first safe moment after it is dropped.
-pub struct Deferred(Option<(Context, Release)>);
+pub struct Deferred(Option<Release>);
 
 impl Deferred {
     pub fn new(
         context: Context,
         release: impl FnOnce() -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        Self(Some((context, Box::new(release))))
+        Self::of(0..0, context, release)
+    }
+
+    /// For memory that may be exported.
+    pub fn of(
+        range: Range<u64>,
+        context: Context,
+        release: impl FnOnce() -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self(Some(Release { range, context, run: Box::new(release) }))
     }
 }
 
 impl Drop for Deferred {
     fn drop(&mut self) {
         let mut backlog = backlog();
-        backlog.waiting.extend(self.0.take());
+        match self.0.take() {
+            Some(release) if is_leased(&release.range) => {
+                backlog.leased.push((Instant::now(), release))
+            }
+            release => backlog.waiting.extend(release),
+        }
         release_if_idle(backlog, None);
     }
 }

@@ -3,7 +3,7 @@
 use super::streams::Pipeline;
 use crate::rank::{Rank, assert_error, assert_fault, assert_same, noise};
 use gin_rt::device::{Buffer, FaultKind};
-use gin_rt::{Backend, ErrorKind, ForeignKernel, Grid, Kernels, Result};
+use gin_rt::{Backend, ErrorKind, ForeignKernel, Grid, Kernels, Memory, Result};
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 use std::sync::LazyLock;
@@ -67,6 +67,42 @@ pub fn the_application_captures_its_own_stream_and_replays_it(rank: &Rank) -> Re
     }
     rank.host_barrier()?;
     cuda!(c"cuGraphExecDestroy"(instance => Handle));
+    Ok(())
+}
+
+/// Rank 0 reserves three granules of addresses, and maps the first two apart.
+pub fn virtual_and_pooled_memory_is_taken_as_far_as_it_is_mapped(rank: &Rank) -> Result<()> {
+    const GRANULE: usize = 2 << 20;
+    if rank.rank() != 0 {
+        return Ok(());
+    }
+    let (mut device, mut start, mut pooled, stream) = (0, 0, 0, rank.stream().as_raw());
+    enter_context(rank);
+    cuda!(c"cuCtxGetDevice"(&mut device => *mut u32));
+    // Pinned memory on that device, which it may read and write.
+    let (properties, access) = ([1, 1 | u64::from(device) << 32, 0, 0], [1, device, 3]);
+    cuda!(c"cuMemAddressReserve"(&mut start => *mut usize, 3 * GRANULE => usize, 0 => usize, 0 => u64, 0 => u64));
+    for at in [start, start + GRANULE] {
+        let mut memory = 0;
+        cuda!(c"cuMemCreate"(&mut memory => *mut u64, GRANULE => usize, &properties => *const [u64; 4], 0 => u64));
+        cuda!(c"cuMemMap"(at => usize, GRANULE => usize, 0 => usize, memory => u64, 0 => u64));
+        cuda!(c"cuMemRelease"(memory => u64));
+        cuda!(c"cuMemSetAccess"(at => usize, GRANULE => usize, &access => *const [u32; 3], 1 => usize));
+    }
+    cuda!(c"cuMemAllocAsync"(&mut pooled => *mut usize, 2 * GRANULE => usize, stream => Handle));
+    cuda!(c"cuStreamSynchronize"(stream => Handle));
+
+    // SAFETY: the memory is freed after its buffers, and a range that is not all there is refused.
+    let take = |at, len| unsafe { rank.buffer_from_raw(Memory::Device, at as *mut u8, len, ()) };
+    assert_error(take(start, 2 * GRANULE + 1), ErrorKind::InvalidInput, "nothing is mapped at");
+    for at in [start, pooled] {
+        let (buffer, data) = (take(at + 16, 2 * GRANULE - 16)?, noise(at, 2 * GRANULE - 16));
+        buffer.write(0, &data)?;
+        assert_same("the application's memory", &buffer.to_vec()?, &data);
+    }
+    cuda!(c"cuMemFree_v2"(pooled => usize));
+    cuda!(c"cuMemUnmap"(start => usize, 2 * GRANULE => usize));
+    cuda!(c"cuMemAddressFree"(start => usize, 3 * GRANULE => usize));
     Ok(())
 }
 

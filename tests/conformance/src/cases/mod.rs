@@ -131,6 +131,7 @@ pub static CASES: &[Case] = cases! {
     windows::the_applications_own_memory_can_be_a_buffer;
     windows::a_plain_vector_can_be_one_ranks_copy [HostAtomics];
     windows::deregistering_waits_for_what_is_in_flight [Overlap];
+    windows::gpu_memory_lasts_as_long_as_a_peer_maps_it [Gpu];
     windows::a_put_that_is_due_in_a_second_lands_in_a_dropped_window;
 
     streams::host_operations_keep_their_place_among_kernels;
@@ -142,6 +143,7 @@ pub static CASES: &[Case] = cases! {
     streams::a_stream_takes_more_work_than_can_be_outstanding;
     streams::a_wait_is_ended_by_a_kernel_that_was_never_launched_before [Overlap];
     interop::the_application_captures_its_own_stream_and_replays_it [Gpu];
+    interop::virtual_and_pooled_memory_is_taken_as_far_as_it_is_mapped [Gpu];
     interop::ptx_that_was_built_elsewhere_is_checked_and_launched with |c| c.kernels(*interop::FOREIGN);
     interop::a_kernel_without_the_attribute_communicates_and_reports_its_fault [Gpu];
 

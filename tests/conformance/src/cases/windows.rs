@@ -4,7 +4,7 @@ use crate::rank::{Rank, assert_error, assert_fault, assert_same, noise};
 use crate::script::Script;
 use gin_kernels::experts::copy_bytes;
 use gin_rt::device::{FaultKind, Signal};
-use gin_rt::{Buffer, ErrorKind, Grid, Memory, Result, Window};
+use gin_rt::{Buffer, ErrorKind, Grid, Memory, Result, Transport, Window};
 use gin_test_kernels::compute::dawdle;
 use gin_test_kernels::script::{action::*, by};
 use std::sync::Arc;
@@ -183,6 +183,28 @@ pub fn deregistering_waits_for_what_is_in_flight(rank: &Rank) -> Result<()> {
     );
     // Its place is taken again.
     exchange(rank, &rank.zeros(LEN)?, &rank.zeros(LEN)?)
+}
+
+/// Rank 0 drops a second communicator, and its window there, before the others do.
+pub fn gpu_memory_lasts_as_long_as_a_peer_maps_it(rank: &Rank) -> Result<()> {
+    let (second, memory) = (rank.shrink()?, Arc::new(rank.buffer(START + LEN)?));
+    let window = register_part(&Rank { comm: &second, memory: Memory::Device }, &memory)?;
+    rank.host_barrier()?;
+    let held = (rank.rank() != 0).then_some((window, second));
+    if held.is_none() && matches!(rank.placement().paths[1], Transport::Direct | Transport::Shm) {
+        assert_eq!(Arc::strong_count(&memory), 2, "the owner was dropped too soon");
+    }
+    rank.host_barrier()?;
+    drop(held);
+    // Ranks that are threads take turns, since only one at a time can be freeing.
+    for turn in 0..rank.world_size() {
+        rank.host_barrier()?;
+        if turn == rank.rank() {
+            rank.stream().synchronize()?;
+            assert_eq!(Arc::strong_count(&memory), 1, "the owner was not dropped");
+        }
+    }
+    Ok(())
 }
 
 /// The others drop their handles while their kernels wait for rank 0's put.
