@@ -158,9 +158,8 @@ pub struct Stride {
 }
 
 impl Stride {
-    /// Every `step`th index from `next` on, below `end`. Unlike `step_by`, it does not divide.
     #[inline(always)]
-    pub fn new(next: usize, step: usize, end: usize) -> Self {
+    pub(crate) fn new(next: usize, step: usize, end: usize) -> Self {
         Self { next, step, end }
     }
 }

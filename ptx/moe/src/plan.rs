@@ -2,7 +2,6 @@
 
 use bytemuck::{Pod, Zeroable};
 use core::ops::Range;
-use gin_device::Stride;
 use gin_device::prelude::*;
 
 /// No member, link or inbox.
@@ -177,8 +176,7 @@ impl Plan {
         let start = |index: usize| index * each + index.min(extra);
         let (batch, end) =
             (divide(block.size(), self.shape.topk).0.max(1), start(block.index() + 1));
-        Stride::new(start(block.index()), batch, end)
-            .map(move |first| (first, batch.min(end - first)))
+        every(start(block.index()), batch, end).map(move |first| (first, batch.min(end - first)))
     }
 
     /// The calling warp's share of the `pieces` pieces of each of a batch's `tokens`.
@@ -189,7 +187,7 @@ impl Plan {
         pieces: usize,
     ) -> impl Iterator<Item = (usize, usize)> + use<> {
         let (warp, warps) = (self.gin.warp().index_in_block(), self.gin.block().size() / 32);
-        Stride::new(warp, warps, tokens * pieces).map(move |item| divide(item, pieces))
+        every(warp, warps, tokens * pieces).map(move |item| divide(item, pieces))
     }
 
     /// The same, but the warp's pieces follow each other, and come in a run for each token.
@@ -216,4 +214,13 @@ impl Plan {
 pub(crate) fn divide(value: usize, by: usize) -> (usize, usize) {
     let (value, by) = (value as u32, (by as u32).max(1));
     ((value / by) as usize, (value % by) as usize)
+}
+
+/// `step_by` would divide, and with the saturating add of `Stride`, a combine spills registers.
+#[inline(always)]
+fn every(mut next: usize, step: usize, end: usize) -> impl Iterator<Item = usize> {
+    core::iter::from_fn(move || {
+        next += step;
+        Some(next - step).filter(|&index| index < end)
+    })
 }

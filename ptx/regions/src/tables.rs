@@ -2,7 +2,6 @@
 
 use bytemuck::{Pod, Zeroable};
 use core::ops::Range;
-use gin_device::Stride;
 
 /// How many of the caller's arrays fit in a launch's parameters. They are arrays 0 and up.
 pub const FIELDS: usize = 7;
@@ -49,7 +48,12 @@ impl Span {
     /// Every `step`th entry, from the `first` on.
     #[inline(always)]
     pub(crate) fn every(self, first: usize, step: usize) -> impl Iterator<Item = usize> {
-        Stride::new(self.start + first, step, self.end)
+        let mut next = self.start + first;
+        core::iter::from_fn(move || {
+            let entry = next;
+            next += step;
+            (entry < self.end).then_some(entry)
+        })
     }
 
     /// The entries' numbers.
