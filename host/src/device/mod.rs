@@ -177,9 +177,5 @@ pub(crate) fn gpu_census() -> Option<Result<(i32, usize)>> {
 }
 
 fn allocate_host(bytes: u64, gpu: Option<&dyn Gpu>, for_peers: bool) -> Result<Allocation> {
-    let allocation = Allocation::host(bytes, gpu)?;
-    if !for_peers {
-        drop(allocation.take_file());
-    }
-    Ok(allocation)
+    Ok(if for_peers { Allocation::host(bytes, gpu)? } else { Allocation::private(bytes, gpu)? })
 }
