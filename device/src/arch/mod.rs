@@ -87,7 +87,7 @@ pub const fn widest_unit(size: usize) -> usize {
 
 /// Whether `is_done` holds within that many `polls`, in the shortest loop.
 #[inline(always)]
-pub fn within(mut polls: u32, is_done: impl Fn() -> bool) -> bool {
+pub(crate) fn within(mut polls: u32, is_done: impl Fn() -> bool) -> bool {
     loop {
         keep_rolled();
         let done = is_done();

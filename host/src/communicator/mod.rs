@@ -56,7 +56,8 @@ pub struct Communicator {
     /// Dropped first, which waits for its work.
     stream: Stream,
     listing: Option<Listing>,
-    /// Held for the whole of each collective call.
+    /// Held for the whole of each collective call. Dropped before `runtime`, which waits for peers to
+    /// unmap what has been dropped.
     windows: Mutex<WindowTable>,
     runtime: Arc<Runtime>,
     placement: Placement,

@@ -75,13 +75,13 @@ pub fn shared_memory() -> (*mut u8, usize) {
 }
 
 #[inline]
-pub fn keep_rolled() {}
+pub(crate) fn keep_rolled() {}
 
 #[inline]
-pub fn keep_order() {}
+pub(crate) fn keep_order() {}
 
 #[inline]
-pub fn lane_bit() -> u32 {
+pub(crate) fn lane_bit() -> u32 {
     1 << lane()
 }
 

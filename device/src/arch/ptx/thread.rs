@@ -56,20 +56,20 @@ pub fn shared_memory() -> (*mut u8, usize) {
 
 /// Keeps ptxas from unrolling the loop that starts with it.
 #[inline(always)]
-pub fn keep_rolled() {
+pub(crate) fn keep_rolled() {
     // SAFETY: it is no instruction.
     unsafe { asm!(".pragma \"nounroll\";", options(nostack)) };
 }
 
 /// Keeps ptxas from moving later instructions above it. Its event only matters to a profiler.
 #[inline(always)]
-pub fn keep_order() {
+pub(crate) fn keep_order() {
     // SAFETY: it touches no register and no memory.
     unsafe { asm!("pmevent 15;", options(nostack)) };
 }
 
 #[inline(always)]
-pub fn lane_bit() -> u32 {
+pub(crate) fn lane_bit() -> u32 {
     special!("lanemask_eq")
 }
 
