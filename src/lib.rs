@@ -81,8 +81,8 @@ mod manual {
         )*};
     }
 
-    pages!(collectives configuration diagnostics failures grids host);
-    pages!(kernels launching moe ordering simulator);
+    pages!(collectives configuration failures host kernels);
+    pages!(launching moe ordering simulator troubleshooting);
 
     #[doc = include_str!("../README.md")]
     mod readme {}

@@ -55,11 +55,15 @@ fn every_link_leads_to_a_file_and_a_heading() {
 
 #[test]
 fn every_page_is_listed_and_its_rust_is_compiled() {
-    let (readme, library) = (read("README.md"), read("src/lib.rs"));
+    let index = read("docs/README.md");
+    let library = read("src/lib.rs");
     let compiled = Vec::from_iter(library.lines().filter(|line| line.contains("pages!(")));
     for page in files("docs".as_ref(), "md") {
         let name = page.file_stem().unwrap().to_str().unwrap();
-        assert!(readme.contains(&format!("(docs/{name}.md)")), "the README omits {name}");
+        if name == "README" {
+            continue;
+        }
+        assert!(index.contains(&format!("({name}.md)")), "docs/README.md omits {name}");
         // `tests/install` follows the tutorial in a project of its own.
         if read(&page).contains("```rust") && name != "tutorial" {
             let mut names = compiled.iter().flat_map(|line| line.split(['(', ' ', ')']));

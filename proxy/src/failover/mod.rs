@@ -1,7 +1,7 @@
 //! Moving a lane to another pair of NICs, with no byte lost and no signal counted twice.
 //!
 //! Nothing here knows of verbs, threads or clocks. A [`Lane`] runs where its transport does, and each
-//! rank's [`Broker`] gets it new connections. `docs/failover.md` has the protocol.
+//! rank's [`Broker`] gets it new connections. `docs/architecture.md` has the protocol.
 
 mod broker;
 mod journal;
