@@ -9,8 +9,10 @@ use std::time::Instant;
 /// Two rounds in which each pair swaps 1 KiB, by two blocks of 64 threads.
 fn exchange(comm: &Communicator) -> Result<()> {
     const LEN: usize = 256;
-    let (me, len) = (comm.rank(), comm.world_size() * LEN);
-    let (send, recv) = (comm.window(len)?, comm.window(len)?);
+    let me = comm.rank();
+    let len = comm.world_size() * LEN;
+    let send = comm.window(len)?;
+    let recv = comm.window(len)?;
     for round in 0..2 {
         let value =
             |from: usize, to: usize, at: usize| (((round * 64 + from) * 64 + to) * LEN + at) as f32;
@@ -23,8 +25,10 @@ fn exchange(comm: &Communicator) -> Result<()> {
 
 /// Two rounds in which a warp puts to the next rank, passes a barrier and checks what came.
 fn barrier(comm: &Communicator) -> Result<()> {
-    let (send, recv, times, wrong) =
-        (comm.window(8)?, comm.window(16)?, comm.buffer(2)?, comm.buffer(1)?);
+    let send = comm.window(8)?;
+    let recv = comm.window(16)?;
+    let times = comm.buffer(2)?;
+    let wrong = comm.buffer(1)?;
     comm.run::<put_and_barrier>(Grid::new(1, 32), (&send, &recv, 1, &times, &wrong))?;
     assert_eq!(wrong.to_vec()?, [0]);
     Ok(())
@@ -44,7 +48,8 @@ fn main() {
     for (name, job, ranks, seconds) in
         [("all-to-all", exchange as Job, 64, 10), ("barrier", barrier, 1024, 60)]
     {
-        let (ranks, started) = (ranks / scale, Instant::now());
+        let ranks = ranks / scale;
+        let started = Instant::now();
         Simulation::new(ranks).seeds(0..1).run(job).unwrap();
         println!(
             "{name} on {ranks} ranks, one seed: {:.1?} (target {seconds} s), peak {} MiB (target 2048)",

@@ -85,7 +85,8 @@ impl Ranks {
         body: impl Fn(Setup) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
         let setups: Vec<_> = self.jobs.iter().map(setup).collect();
-        let (monitor, children) = (setups[0].monitor(), &mut self.children);
+        let monitor = setups[0].monitor();
+        let children = &mut self.children;
         std::thread::scope(|scope| {
             let (running, ended) = mpsc::channel::<()>();
             let watcher = scope.spawn(move || watch(children, &monitor, &ended));

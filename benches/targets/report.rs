@@ -54,8 +54,8 @@ pub fn table(rows: &[Row]) -> String {
             Bound::AtMost(most) => format!("≤ {most}"),
             Bound::None => String::new(),
         };
-        let (ours, met) =
-            (cell(&measured.ours), met.map_or("", |met| ["missed", "met"][met as usize]));
+        let ours = cell(&measured.ours);
+        let met = met.map_or("", |met| ["missed", "met"][met as usize]);
         text += &format!("| {title} | {ours} | {beside} | {ratio} | {target} | {met} |\n");
     }
     text

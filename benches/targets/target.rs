@@ -85,7 +85,8 @@ pub struct Figure {
 
 impl Figure {
     fn of(sample: &Sample) -> Self {
-        let (name, unit) = (sample.name.clone(), sample.unit.clone());
+        let name = sample.name.clone();
+        let unit = sample.unit.clone();
         Self { name, bytes: sample.bytes, unit, spread: sample.spread() }
     }
 }

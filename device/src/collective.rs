@@ -155,7 +155,8 @@ impl Gin {
     #[inline(always)]
     #[track_caller]
     pub fn wait_for_blocks(self, done: impl Fn() -> u64, count: u64) -> Result<(), Fault> {
-        let (site, block) = (Call::GridSync.here(), self.block());
+        let site = Call::GridSync.here();
+        let block = self.block();
         let poll = || match done() {
             seen if seen >= count => Ok(()),
             seen => Err([seen, count, 0]),

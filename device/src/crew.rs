@@ -23,12 +23,13 @@ impl Crew {
     #[inline(always)]
     fn each<T: Pod>(self, to: u64, from: u64, len: usize, load: impl Fn(u64) -> T) {
         let [first, step] = [self.member, self.size].map(|units| units * size_of::<T>() as u32);
-        let (mut to, mut from) = (to + u64::from(first), from + u64::from(first));
+        let mut to = to + u64::from(first);
+        let mut from = from + u64::from(first);
         let mut left = len as i64 - i64::from(first);
         while left > 0 {
             let has_second = i64::from(step) < left;
-            let (a, b) =
-                (load(from), if has_second { load(from + u64::from(step)) } else { T::zeroed() });
+            let a = load(from);
+            let b = if has_second { load(from + u64::from(step)) } else { T::zeroed() };
             // SAFETY: callers in this file pass `len` aligned, writable bytes.
             let store =
                 |at: u64, value| unsafe { arch::store(at as *mut T, value, size_of::<T>()) };
@@ -56,11 +57,16 @@ impl Crew {
     /// As for `units`, and the crew has at least `LANES` members.
     #[inline(always)]
     unsafe fn tiles<const LANES: u32>(self, to: u64, from: u64, len: usize) {
-        let (row, team, teams) = (16 * LANES, self.member / LANES, self.size / LANES);
-        let (first, step) = (team * 7 * row + self.member % LANES * 16, teams * 7 * row);
+        let row = 16 * LANES;
+        let team = self.member / LANES;
+        let teams = self.size / LANES;
+        let first = team * 7 * row + self.member % LANES * 16;
+        let step = teams * 7 * row;
         let mut at = if team < teams { u64::from(first) } else { len as u64 };
         while at < len as u64 {
-            let (to, from, near) = (to + at, from + at, (len as u64 - at).min(1 << 16) as u32);
+            let to = to + at;
+            let from = from + at;
+            let near = (len as u64 - at).min(1 << 16) as u32;
             macro_rules! move_rows {
                 ($($unit:ident $turn:literal)+) => {
                     $(let mut $unit = [0u64; 2];
@@ -85,7 +91,8 @@ impl Crew {
     /// `len` bytes are readable at `from` and writable at `to`.
     #[inline(never)]
     pub unsafe fn copy(self, to: u64, from: u64, len: usize) {
-        let (mut head, mut body) = (0, 0);
+        let mut head = 0;
+        let mut body = 0;
         if len >= LEAST_WITH_BODY {
             head = (to.wrapping_neg() % 16) as usize;
             // A skewed source is read in whole words, which must not reach outside it.
@@ -179,7 +186,9 @@ impl Crew {
         let load = |words: u64| {
             // SAFETY: the caller's contract. The third word is touched only by a skewed source.
             let word = |at: usize| unsafe { arch::load_fresh((words as *const u64).add(at)) };
-            let (low, middle, high) = (word(0), word(1), if shift == 0 { 0 } else { word(2) });
+            let low = word(0);
+            let middle = word(1);
+            let high = if shift == 0 { 0 } else { word(2) };
             [join(low, middle), join(middle, high)]
         };
         self.each(to, from & !7, len, load);
@@ -223,9 +232,11 @@ mod tests {
             (0..256).map(|case| (case % 16, case / 16, [1, 3, 32, 40, 64][case % 5]))
         {
             for len in (0..100).chain([239, 4200, 9000]) {
-                let (mut got, mut expected) = (Memory([0; 9024]), [0; 9024]);
+                let mut got = Memory([0; 9024]);
+                let mut expected = [0; 9024];
                 expected[to..to + len].copy_from_slice(&source.0[from..from + len]);
-                let (there, here) = (got.0.as_mut_ptr() as u64, source.0.as_ptr() as u64);
+                let there = got.0.as_mut_ptr() as u64;
+                let here = source.0.as_ptr() as u64;
                 for member in 0..size {
                     // SAFETY: both ranges lie inside their arrays.
                     unsafe {

@@ -241,7 +241,8 @@ impl Gin {
 
     #[inline(always)]
     pub(crate) fn ring(&self) -> Producer<'_> {
-        let (view, context) = (&self.view, self.context as usize);
+        let view = &self.view;
+        let context = self.context as usize;
         // SAFETY: promised to `new`, and `Gin::context` keeps the index in range.
         unsafe {
             Producer {
@@ -349,8 +350,9 @@ impl Gin {
                 continue;
             };
             if check.new_beat {
-                let (view, head, [a, b, c]) =
-                    (&self.view, site.head(FaultKind::Timeout, peer), seen);
+                let view = &self.view;
+                let head = site.head(FaultKind::Timeout, peer);
+                let [a, b, c] = seen;
                 // SAFETY: the view's own pointers.
                 unsafe {
                     WaitRecord::publish(

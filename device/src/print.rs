@@ -47,8 +47,10 @@ impl Gin {
 
 #[inline(never)]
 fn print_line(rank: usize, message: fmt::Arguments) {
-    let (at, mut line) = (arch::position(), Line { bytes: [0; 256], len: 0 });
-    let (block, thread) = (at.block_in_grid(), at.thread_in_block());
+    let at = arch::position();
+    let mut line = Line { bytes: [0; 256], len: 0 };
+    let block = at.block_in_grid();
+    let thread = at.thread_in_block();
     // If a value fails to format itself, what came before it is still worth printing.
     let _ = write!(line, "[rank {rank} block {block} thread {thread}] {message}");
     if let Ok(text) = CStr::from_bytes_until_nul(&line.bytes) {

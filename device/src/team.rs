@@ -27,7 +27,8 @@ impl Gin {
     /// All ranks.
     #[inline(always)]
     pub fn world(self) -> Team {
-        let (size, rank) = (self.view.layout.senders, self.view.rank);
+        let size = self.view.layout.senders;
+        let rank = self.view.rank;
         Team::of(TeamView { ranks: core::ptr::null(), size, rank })
     }
 
@@ -121,7 +122,9 @@ impl Team {
         if stride == 0 || last >= self.size() {
             return Err(self.misfit(Call::Team.here(), stride, size));
         }
-        let (start, stride, size) = (start as u32, stride.min(self.size()) as u32, size as u32);
+        let start = start as u32;
+        let stride = stride.min(self.size()) as u32;
+        let size = size as u32;
         let distance = self.rank.wrapping_sub(start);
         let member =
             self.rank >= start && distance.is_multiple_of(stride) && distance / stride < size;

@@ -46,5 +46,7 @@ fn recovery_from_the_end_of_a_process() {
     let rank = |job: &Job| start(Command::new(program).envs(job.env()).env("GIN_BACKEND", "cpu"));
     let mut ranks = Vec::from_iter(Job::local_processes(3).unwrap().iter().map(rank));
     assert_eq!(ranks.remove(1).wait().unwrap().code(), Some(1));
-    ranks.into_iter().for_each(|rank| expect(rank, "got the right line"));
+    for rank in ranks {
+        expect(rank, "got the right line");
+    }
 }

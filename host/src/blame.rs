@@ -29,7 +29,8 @@ impl Runtime {
 
     /// Tells the peers of an error that no kernel's record tells, since they may wait for this rank.
     pub fn tell_peers_of(&self, error: &Error) {
-        let (rank, health) = (self.rank(), &self.monitor.0);
+        let rank = self.rank();
+        let health = &self.monitor.0;
         let text = format!("on rank {rank}, {error}");
         let (kind, cause) = match (error.culprit(), error.kind()) {
             (Some(culprit), _) => (FailureKind::Faulted, health.first_cause(culprit, rank)),

@@ -7,7 +7,8 @@ use std::os::fd::{AsFd, AsRawFd};
 /// cannot hold that.
 pub(crate) fn peer_credentials(socket: impl AsFd) -> io::Result<libc::ucred> {
     let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
-    let (socket, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
+    let socket = socket.as_fd().as_raw_fd();
+    let mut len = size_of_val(&peer) as libc::socklen_t;
     // SAFETY: an open socket, and room for `len` bytes.
     let code = unsafe {
         libc::getsockopt(

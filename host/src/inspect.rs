@@ -96,7 +96,8 @@ impl Runtime {
         }
         let before = self.shared.wait_records();
         std::thread::sleep(Duration::from_nanos(5 << (BEAT_SHIFT - 1)));
-        let (after, again) = (self.shared.wait_records(), self.shared.wait_records());
+        let after = self.shared.wait_records();
+        let again = self.shared.wait_records();
         // One that differs between two readings in a row was being written.
         let renewed = (0..after.len()).filter(|&index| {
             after[index].beat != before[index].beat && after[index] == again[index]

@@ -282,7 +282,9 @@ mod tests {
 
     #[test]
     fn a_host_gives_the_address_that_reached_the_root_in_a_family_that_all_hosts_have() {
-        let (ib0, eth1, ipv6) = ("ib0 198.51.100.1", "eth1 192.0.2.2", "eth0 2001:db8::1");
+        let ib0 = "ib0 198.51.100.1";
+        let eth1 = "eth1 192.0.2.2";
+        let ipv6 = "eth0 2001:db8::1";
         for (host, proven, other_host, expected) in [
             (&[LO, "lo 203.0.113.1", DOCKER][..], 1, &[ETH0][..], 1),
             (&[ETH0, eth1], 1, &[ETH0], 1),
@@ -305,7 +307,8 @@ mod tests {
 
     #[test]
     fn a_pair_is_of_two_allowed_devices_that_reach_other_hosts() {
-        let (ib0, ib1) = ("ib0 198.51.100.1", "ib1 198.51.100.2");
+        let ib0 = "ib0 198.51.100.1";
+        let ib1 = "ib1 198.51.100.2";
         for (host, list, expected) in [
             (&[LO, ib0, ib1, ETH0][..], None, Some(["ib0", "eth0"])),
             (&[LO, ib0, ib1, ETH0], Some("ib"), Some(["ib0", "ib1"])),
@@ -326,7 +329,8 @@ mod tests {
 
     #[test]
     fn lists_select_by_prefix_exact_name_and_exclusion() {
-        let (eth10, eth1) = ("eth10 192.0.2.10", "eth1 192.0.2.2");
+        let eth10 = "eth10 192.0.2.10";
+        let eth1 = "eth1 192.0.2.2";
         for (list, expected) in [
             ("eth1", eth10),
             ("=eth1", eth1),

@@ -94,7 +94,8 @@ impl<P: Params> ForeignKernel<P> {
     /// The entry takes a `Gin` and then exactly `P`, and is sound for any such arguments. It was built
     /// with this release of `gin-device`, and runs its body through `gin_device::enter`.
     pub unsafe fn new(kernels: &Kernels, entry: &'static str) -> Result<Self> {
-        let (entries, name) = (crate::ptx::entries(kernels.portable), kernels.name);
+        let entries = crate::ptx::entries(kernels.portable);
+        let name = kernels.name;
         let expected = [&[size_of::<Gin>()], P::SIZES].concat();
         match entries.iter().find(|found| found.0 == entry) {
             _ if !kernels.foreign => {

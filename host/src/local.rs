@@ -45,7 +45,9 @@ pub fn run_setups<T: Send, E: From<Error> + Send>(
         let heard = monitors[rank].0.failures().into_iter().map(|failure| failure.cause.culprit);
         let heard_of = heard.filter(|&culprit| culprit != rank).collect::<BTreeSet<_>>().len();
         failures.lock().unwrap_or_else(PoisonError::into_inner).push((heard_of, failure));
-        monitors.iter().for_each(|monitor| monitor.abort());
+        for monitor in monitors.iter() {
+            monitor.abort();
+        }
     };
     let run = |rank, setup| match catch_unwind(AssertUnwindSafe(|| body(rank, setup))) {
         Ok(result) => result.map_err(|error| fail(rank, Ok(error))).ok(),

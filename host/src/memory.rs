@@ -198,7 +198,8 @@ pub(crate) unsafe fn adopt<T>(
     bytes: u64,
     owner: Keepsake,
 ) -> Result<Allocation> {
-    let (address, alignment) = (start as u64, align_of::<T>().max(16));
+    let address = start as u64;
+    let alignment = align_of::<T>().max(16);
     if bytes == 0 {
         return device.allocate(0, memory, true);
     } else if address == 0 || !address.is_multiple_of(alignment as u64) {

@@ -60,8 +60,8 @@ impl dyn Control + '_ {
         let mut packed = pack(outcome.as_ref().map(message))?;
         packed.push(step as u8);
         let gathered = self.allgather(&packed);
-        let (outcome, mut gathered) =
-            (outcome?, gathered.map_err(|error| error.during(STEP_NAMES[step as usize]))?);
+        let outcome = outcome?;
+        let mut gathered = gathered.map_err(|error| error.during(STEP_NAMES[step as usize]))?;
         let name = |message: &mut Vec<u8>| {
             message
                 .pop()
@@ -120,7 +120,8 @@ pub fn drain_verdict<T: Transport>(
     } else if health.aborted() {
         return Some(Err(aborted()));
     }
-    let (limit, peers) = (passed?, engine.dispatcher().busy_peers());
+    let limit = passed?;
+    let peers = engine.dispatcher().busy_peers();
     let message =
         format!("operations with ranks {peers:?} were not complete {limit:?} after the kernel");
     Some(Err(Error::new(ErrorKind::Timeout, message)))
@@ -157,8 +158,9 @@ impl<F: Fabric> Link<F> {
 
     /// Waits for what is in the rings, and gives each thread's outcome to `judge`.
     fn await_rings(&self, limit: Duration, judge: Judge<F::Transport>) -> Result<()> {
-        let (end, monitor, mut drain) =
-            (Instant::now() + limit, self.monitor.clone(), Drain::default());
+        let end = Instant::now() + limit;
+        let monitor = self.monitor.clone();
+        let mut drain = Drain::default();
         let outcomes = self.ask_each(move |engine| {
             let outcome = drain_verdict(
                 engine,
@@ -259,7 +261,9 @@ impl<F: Fabric> Network for Link<F> {
             let answer = proxy.ask(|engine| Some(engine.dispatcher().traffic()));
             let peers = answer.recv_timeout(patience).ok()?;
             total.resize(peers.len(), Traffic::default());
-            total.iter_mut().zip(peers).for_each(|(total, peer)| total.add(peer));
+            for (total, peer) in total.iter_mut().zip(peers) {
+                total.add(peer);
+            }
         }
         Some(total)
     }

@@ -47,7 +47,8 @@ impl Nodes {
         keys: impl Iterator<Item = K>,
         pretend_size: Option<usize>,
     ) -> Self {
-        let (mut seen, mut numbers) = (HashMap::new(), HashMap::new());
+        let mut seen = HashMap::new();
+        let mut numbers = HashMap::new();
         let size = pretend_size.unwrap_or(usize::MAX);
         let place = |key: K| {
             let earlier: usize = *seen.entry(key).and_modify(|count| *count += 1).or_default();
@@ -103,7 +104,8 @@ pub fn choose(
         };
         ends.iter().try_for_each(of_end)
     };
-    let (direct, verbs) = (both(|end| &end.direct), both(|end| &end.verbs));
+    let direct = both(|end| &end.direct);
+    let verbs = both(|end| &end.verbs);
     let (path, why) = match (wanted, same_node) {
         (Transport::Auto, true) => match direct {
             Ok(()) => (Transport::Direct, "it is on this node".into()),

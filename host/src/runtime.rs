@@ -107,7 +107,9 @@ impl Runtime {
     pub fn report_failure(&self, error: &Error) {
         *self.last_error.lock().unwrap_or_else(PoisonError::into_inner) =
             Some(LaunchError::of(error));
-        self.failure_hook.get().into_iter().for_each(|hook| hook());
+        if let Some(hook) = self.failure_hook.get() {
+            hook();
+        }
     }
 
     pub fn last_error(&self) -> Option<LaunchError> {

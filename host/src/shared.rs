@@ -137,8 +137,9 @@ impl SharedMemory {
             baselines,
             _tables: tables,
         };
-        (0..shape.contexts)
-            .try_for_each(|context| shared.restart_cursor(device, context, config.first_ticket))?;
+        for context in 0..shape.contexts {
+            shared.restart_cursor(device, context, config.first_ticket)?;
+        }
         Ok(shared)
     }
 
@@ -218,7 +219,8 @@ impl SharedMemory {
         signal: usize,
     ) -> Result<(Vec<(u64, u64)>, u64)> {
         let Wiring { rank, layout, signals, direct_signals, .. } = &self.wiring;
-        let (world, each) = (layout.senders as usize, 2 * layout.pairs_per_cell());
+        let world = layout.senders as usize;
+        let each = 2 * layout.pairs_per_cell();
         if signal >= layout.signals as usize {
             fail!(Internal, "a kernel's report names signal {signal}");
         }

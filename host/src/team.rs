@@ -20,7 +20,8 @@ pub struct Team {
 impl Team {
     #[track_caller]
     pub(crate) fn new(runtime: &Runtime, ranks: Vec<usize>) -> Result<Self> {
-        let (own, world) = (runtime.rank(), runtime.world_size());
+        let own = runtime.rank();
+        let world = runtime.world_size();
         let mut sorted = ranks.clone();
         sorted.sort_unstable();
         if let Some(rank) = sorted.last().filter(|&&rank| rank >= world) {
@@ -101,7 +102,8 @@ impl Arg<gin_device::Team> for &Team {
     fn bind(self, binder: &mut Binder) -> Result<gin_device::Team> {
         self.check_owner(binder.communicator)?;
         let ranks: gin_device::Buffer<u32> = (&*self.on_device).bind(binder)?;
-        let (size, rank) = (self.size() as u32, self.rank as u32);
+        let size = self.size() as u32;
+        let rank = self.rank as u32;
         // SAFETY: the list was checked when it was made, nothing else has it, and the launch keeps it.
         Ok(unsafe { gin_device::Team::from_raw_parts(ranks.as_ptr(), size, rank) })
     }

@@ -71,8 +71,8 @@ impl WindowTable {
         } else if index == self.slots.len() {
             self.slots.push(Slot::default());
         }
-        let (id, lens): (_, Arc<[u64]>) =
-            (self.id(index), ranks.iter().map(|rank| rank.0).collect());
+        let id = self.id(index);
+        let lens: Arc<[u64]> = ranks.iter().map(|rank| rank.0).collect();
         let mut copies = None;
         // Before any peer can reach it.
         let own =

@@ -136,7 +136,8 @@ impl<T: Transport> Allgather<T> {
         timeout: Duration,
         health: Arc<Health>,
     ) -> Self {
-        let (mailbox, bytes) = (Mailbox::of(world), mailbox_bytes(world));
+        let mailbox = Mailbox::of(world);
+        let bytes = mailbox_bytes(world);
         assert!(memory.memory() == Memory::Host && memory.holds(0, bytes));
         let settings = Settings {
             rank,
@@ -201,7 +202,8 @@ impl<T: Transport> Allgather<T> {
             if bytes > MAX_BYTES {
                 return Err(AllgatherError::TooLong { rank, bytes });
             }
-            let (start, left) = (message.len(), (bytes as usize).saturating_sub(sent));
+            let start = message.len();
+            let left = (bytes as usize).saturating_sub(sent);
             message.resize(start + left.min(PAYLOAD), 0);
             self.memory.read_host(self.mailbox.incoming(rank) + 8, &mut message[start..]);
             whole &= left <= PAYLOAD;
@@ -226,7 +228,8 @@ impl<T: Transport> Allgather<T> {
 
     fn exchange(&mut self, len: u64, pace: &dyn Pace) -> Result<(), AllgatherError> {
         self.round += 1;
-        let (started, world) = (pace.now(), self.mailbox.0.senders as usize);
+        let started = pace.now();
+        let world = self.mailbox.0.senders as usize;
         let clear_to_send = Descriptor {
             opcode: opcode::SIGNAL,
             signal: CLEAR_TO_SEND,
@@ -247,8 +250,9 @@ impl<T: Transport> Allgather<T> {
         let mut to_post: Vec<_> = (0..world).map(|peer| (peer, clear_to_send)).collect();
         let mut not_clear: Vec<usize> = (0..world).collect();
         let mut not_arrived = not_clear.clone();
-        let (mut next_probe, mut next_note, mut doomed_since) =
-            (PROBE_INTERVAL, PROBE_INTERVAL, None);
+        let mut next_probe = PROBE_INTERVAL;
+        let mut next_note = PROBE_INTERVAL;
+        let mut doomed_since = None;
         loop {
             // Asked first, so that whatever a peer sent before it went still counts.
             let gone = not_arrived.iter().find_map(|&peer| self.health.gone(peer));
@@ -272,7 +276,8 @@ impl<T: Transport> Allgather<T> {
             if all_sent && not_arrived.is_empty() {
                 return Ok(());
             }
-            let (waited, timeout) = (pace.now() - started, self.timeout);
+            let waited = pace.now() - started;
+            let timeout = self.timeout;
             if waited >= next_probe && to_post.is_empty() && !self.dispatcher.is_busy() {
                 next_probe = waited + PROBE_INTERVAL;
                 to_post.extend(not_clear.iter().map(|&peer| (peer, Mailbox::PROBE)));

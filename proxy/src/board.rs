@@ -84,7 +84,8 @@ impl Board {
     /// # Safety
     /// The board outlives the consumer.
     pub(crate) unsafe fn consumer(&self, context: usize, first_ticket: u64) -> Consumer {
-        let (port, first) = (self.port(context), self.memory.address() + self.shape.slots(context));
+        let port = self.port(context);
+        let first = self.memory.address() + self.shape.slots(context);
         // SAFETY: the ring lies inside the block, and the caller keeps that alive.
         unsafe { Consumer::new(Slots::new(first as _, self.shape.ring_shift), port, first_ticket) }
     }
@@ -124,8 +125,9 @@ impl Board {
 
     /// Lets kernels wait for the counters again, once the host has reported what they lost.
     pub fn forget_lost_counts(&self) {
-        (0..self.shape.counters)
-            .for_each(|index| self.counter(index).lost.atomic().store(0, Ordering::Relaxed));
+        for index in 0..self.shape.counters {
+            self.counter(index).lost.atomic().store(0, Ordering::Relaxed);
+        }
     }
 
     pub(crate) fn set_peer_state(&self, rank: usize, state: u64) {

@@ -169,14 +169,16 @@ mod tests {
             vendor_error: 0,
             route: Route::named("mlx5_0"),
         };
-        let (time, host) = (SystemTime::UNIX_EPOCH, String::new());
+        let time = SystemTime::UNIX_EPOCH;
+        let host = String::new();
         ErrorRecord { sequence: 0, time, host, communicator: 0, error, flushed: 0, survived: false }
     }
 
     #[test]
     fn a_flood_keeps_the_first_cause_and_a_slow_reader_learns_what_it_missed() {
-        let (mut store, mut quick, mut slow) =
-            (Store::new(), ErrorReader::new(), ErrorReader::new());
+        let mut store = Store::new();
+        let mut quick = ErrorReader::new();
+        let mut slow = ErrorReader::new();
         for peer in 0..1000 {
             store.add(ErrorRecord { survived: peer < 100, ..record(peer, 12) });
             assert_eq!(quick.read_from(&store).len(), 1);

@@ -298,7 +298,8 @@ mod tests {
     #[test]
     fn a_second_death_is_news_and_after_a_while_has_its_own_cause() {
         for (after, culprit) in [(Duration::ZERO, 2), (GIVING_UP, 1)] {
-            let (mut ledger, start) = (Ledger::default(), Instant::now());
+            let mut ledger = Ledger::default();
+            let start = Instant::now();
             ledger.enter_at(start, Failure::of(2, Died, ""));
             ledger.enter_at(start, fault(1, (2, 0), 0));
             ledger.acknowledge(&[2]);
@@ -327,7 +328,8 @@ mod tests {
 
     #[test]
     fn a_failure_that_was_survived_is_no_reason_to_give_up_later() {
-        let (mut ledger, start) = (Ledger::default(), Instant::now());
+        let mut ledger = Ledger::default();
+        let start = Instant::now();
         ledger.enter_at(start, Failure::of(2, Died, ""));
         ledger.enter_at(start, fault(0, (2, 0), 0));
         let reason =

@@ -63,7 +63,9 @@ impl Health {
 
     fn show(&self, ledger: &Ledger, ranks: impl IntoIterator<Item = usize>) {
         let Some(board) = self.board() else { return };
-        ranks.into_iter().for_each(|rank| board.set_peer_state(rank, ledger.state(rank)));
+        for rank in ranks {
+            board.set_peer_state(rank, ledger.state(rank));
+        }
         if ledger.all().any(|failure| ledger.state(failure.rank) != 0) {
             board.raise(alarm::PEER_FAILED);
         } else {

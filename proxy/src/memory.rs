@@ -87,7 +87,8 @@ impl Allocation {
     /// Maps the whole of a file that `host` made, here or in another process.
     pub(crate) fn map(file: &OwnedFd, gpu: Option<&dyn Gpu>) -> Result<Self, SetupError> {
         let map = MmapRaw::map_raw(file).map_err(SetupError::during("mmap"))?;
-        let (address, len) = (map.as_mut_ptr() as u64, map.len() as u64);
+        let address = map.as_mut_ptr() as u64;
+        let len = map.len() as u64;
         // SAFETY: the mapping is page-aligned and writable for as long as it is owned.
         let allocation = unsafe { Self::new(address, address, len, Memory::Host, map) };
         match gpu {

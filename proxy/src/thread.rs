@@ -89,7 +89,9 @@ impl<T: Transport> Drop for Proxy<T> {
 
 fn pin_this_thread(cpus: &[usize]) -> Result<(), SetupError> {
     let mut wanted = CpuSet::new();
-    cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU).for_each(|&cpu| wanted.set(cpu));
+    for &cpu in cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU) {
+        wanted.set(cpu);
+    }
     // The kernel drops cores that it will not give in silence, unless it would drop them all.
     let granted = match sched_setaffinity(None, &wanted).and_then(|()| sched_getaffinity(None)) {
         Err(rustix::io::Errno::INVAL) => CpuSet::new(),

@@ -50,7 +50,9 @@ impl Timeline {
         rest: std::fmt::Arguments,
     ) {
         // Viewers keep process 0 for the idle task, and want threads' numbers to differ between processes.
-        let (pid, tid, ts) = (rank + 1, (rank as u64 + 1) * 100_000 + track, microseconds(time_ns));
+        let pid = rank + 1;
+        let tid = (rank as u64 + 1) * 100_000 + track;
+        let ts = microseconds(time_ns);
         let _ = write!(
             self.events,
             ",\n{{\"ph\":\"{phase}\",\"pid\":{pid},\"tid\":{tid},\"ts\":{ts},{rest}}}"
@@ -86,7 +88,8 @@ impl Timeline {
     /// Each end is a span of a nanosecond, since an arrow can only join spans.
     pub fn arrow(&mut self, from: Point, to: Point, name: impl Display) {
         self.last_arrow += 1;
-        let (id, to) = (self.last_arrow, Point { time_ns: to.time_ns.max(from.time_ns + 1), ..to });
+        let id = self.last_arrow;
+        let to = Point { time_ns: to.time_ns.max(from.time_ns + 1), ..to };
         for (phase, end) in [('s', from), ('f', to)] {
             self.span(end, 1, &name);
             self.event(

@@ -61,7 +61,8 @@ pub(super) fn agree<T>(
     let members = gather(comm, team, &own)?;
     let mismatch = |message: String| Err(Error::new(ErrorKind::Mismatch, message));
     let differing = team.world_ranks().iter().zip(members).find(|(_, theirs)| *theirs != own);
-    let (me, (own_team, options)) = (comm.rank(), own);
+    let me = comm.rank();
+    let (own_team, options) = own;
     let agreed = match differing {
         Some((rank, (theirs, _))) if theirs != own_team => mismatch(format!(
             "the team of rank {me} is {}, but that of rank {rank} is {}",

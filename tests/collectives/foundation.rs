@@ -7,7 +7,10 @@ use gin_rt::{Bytes, Config, ErrorKind, Grid, Transport, run_local};
 #[kernel]
 fn list_members(_gin: Gin, team: Team, list: Buffer<usize>) -> Result<(), Fault> {
     list.store(0, team.rank())?;
-    team.world_ranks().zip(1..).try_for_each(|(rank, at)| list.store(at, rank))
+    for (rank, at) in team.world_ranks().zip(1..) {
+        list.store(at, rank)?;
+    }
+    Ok(())
 }
 
 #[test]
@@ -41,13 +44,17 @@ fn a_bad_team_is_refused() {
 #[kernel]
 fn read_and_signal(gin: Gin, signal: Signal, seen: Buffer<u64>) -> Result<(), Fault> {
     seen.store(0, gin.read_signal_from(gin.rank(), signal.at(1))?)?;
-    gin.ranks().try_for_each(|peer| gin.signal(gin.thread(), peer, signal.at(1)))
+    for peer in gin.ranks() {
+        gin.signal(gin.thread(), peer, signal.at(1))?;
+    }
+    Ok(())
 }
 
 #[test]
 fn reserved_signals_are_fresh_and_are_given_out_again_once_all_have_dropped_them() {
     simulate(3, Paths::Proxy, 0..10, |comm| {
-        let (seen, mut kept) = (comm.buffer(1)?, Vec::new());
+        let seen = comm.buffer(1)?;
+        let mut kept = Vec::new();
         for (round, start) in [2046, 2046, 2044, 2044].into_iter().enumerate() {
             let signals = comm.reserve_signals(2)?;
             comm.run::<read_and_signal>(Grid::new(1, 1), (&signals, &seen))?;
@@ -122,7 +129,8 @@ fn shift_bytes(gin: Gin, to: Buffer<u8>, from: Window<u8>) -> Result<(), Fatal> 
 fn a_group_copies_the_bytes_of_typed_memory() {
     let values: Vec<u32> = (0..999u32).map(|at| at.wrapping_mul(0x9e37_79b9)).collect();
     let copied = run_local(1, &Config::default().transport(Transport::Direct), |comm| {
-        let (to, from) = (comm.buffer::<u16>(2 * 999)?, comm.window::<u32>(999)?);
+        let to = comm.buffer::<u16>(2 * 999)?;
+        let from = comm.window::<u32>(999)?;
         from.write(0, &values)?;
         comm.run::<shift_bytes>(Grid::new(1, 40), (Bytes(&to), Bytes(&from)))?;
         let refused = comm.run::<shift_bytes>(Grid::new(1, 41), (Bytes(&to), Bytes(&from)));

@@ -135,8 +135,10 @@ fn differ_in(
 ) -> Result<(), Fault> {
     let odd = usize::from(group.member() == group.size() - 1);
     let signal = Signal::new(0);
-    let (to, from) = (a.chunk(0, 2)?, b.chunk(0, 2)?);
-    let (words, packets) = (*b.chunk(3, 1)?.cast::<u32>()?, a.chunk(2, 2)?.cast::<Packet>()?);
+    let to = a.chunk(0, 2)?;
+    let from = b.chunk(0, 2)?;
+    let words = *b.chunk(3, 1)?.cast::<u32>()?;
+    let packets = a.chunk(2, 2)?.cast::<Packet>()?;
     match which {
         0 => gin.put(group, odd, to, from),
         1 => gin.put(group, 0, a.chunk(odd, 2)?, from),
@@ -176,7 +178,8 @@ fn differ(gin: Gin, which: usize, a: Window<u64>, b: Window<u64>) -> Result<(), 
 #[test]
 fn members_that_give_a_group_call_different_arguments_fault_and_send_nothing() {
     everywhere(|comm| {
-        let (a, b) = (comm.window::<u64>(8)?, comm.window::<u64>(8)?);
+        let a = comm.window::<u64>(8)?;
+        let b = comm.window::<u64>(8)?;
         b.write(0, &[7; 8])?;
         for threads in [5, 40] {
             for (which, words) in DIFFERENCES.into_iter().enumerate() {
@@ -200,7 +203,9 @@ const WAYS_TO_DIVERGE: usize = 7;
 /// meanwhile, unless the calls are the block's.
 #[kernel]
 fn diverge(gin: Gin, way: usize, words: Window<u32>) -> Result<(), Fault> {
-    let (warp, block, signal) = (gin.warp(), gin.block(), Signal::new(0));
+    let warp = gin.warp();
+    let block = gin.block();
+    let signal = Signal::new(0);
     if warp.index() == 1 && way > 1 {
         return gin.wait_total(warp, signal.at(1), 1);
     }
@@ -269,7 +274,8 @@ fn a_bad_index_names_its_row_its_peer_and_its_side() {
     ];
     everywhere(|comm| {
         let len = [16, 8][comm.rank()];
-        let (to, from) = (comm.window::<u32>(len)?, comm.window::<u32>(len)?);
+        let to = comm.window::<u32>(len)?;
+        let from = comm.window::<u32>(len)?;
         for (gets, bad, side, start, len) in cases {
             if comm.rank() == 0 {
                 let outcome = comm.run::<move_rows>(Grid::new(1, 4), (gets, &to, &from, bad));

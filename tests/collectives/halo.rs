@@ -15,7 +15,8 @@ fn small_two_periodic_ranks_get_each_others_ends_and_then_new_values() {
             let domain = Domain::split([8], [2], comm.rank())?.halo(1).periodic([true]);
             let options = HaloOptions::default().field::<u32>().receive(Receive::InPlace);
             let mut halo = Halo::structured(comm, &comm.world()?, &domain, &options)?;
-            let (field, stream) = (comm.window::<u32>(domain.len())?, comm.stream());
+            let field = comm.window::<u32>(domain.len())?;
+            let stream = comm.stream();
             let mut rows = Vec::new();
             for base in [0, 100] {
                 field.write(1, &[0, 1, 2, 3].map(|x| base + x + 4 * comm.rank() as u32))?;
@@ -36,9 +37,12 @@ fn small_fields_of_three_types_may_change_between_start_and_wait() {
         let domain = Domain::split([4, 4], [2, 2], comm.rank())?.halo(1).periodic([true; 2]);
         let options = HaloOptions::default().field::<f64>().field::<u8>().field_of::<i16>(3);
         let mut halo = Halo::structured(comm, &comm.world()?, &domain, &options)?;
-        let (heat, mask, wind) =
-            (comm.window::<f64>(16)?, comm.window::<u8>(16)?, comm.window::<i16>(48)?);
-        let (zeros, stream, me) = (comm.window::<f64>(2)?, comm.stream(), comm.rank());
+        let heat = comm.window::<f64>(16)?;
+        let mask = comm.window::<u8>(16)?;
+        let wind = comm.window::<i16>(48)?;
+        let zeros = comm.window::<f64>(2)?;
+        let stream = comm.stream();
+        let me = comm.rank();
         heat.write(0, &[me as f64 + 0.5; 16])?;
         mask.write(0, &[me as u8; 16])?;
         wind.write(0, [[-1, me as i16, 1]; 16].as_flattened())?;
@@ -154,8 +158,10 @@ fn only_what_is_not_contiguous_is_unpacked() {
 #[test]
 fn a_direct_peers_unmapped_window_is_filled() {
     in_two_processes("halo::a_direct_peers_unmapped_window_is_filled", |comm| {
-        let (boxes, style) = (Boxes::even([3, 2], [2, 1], 1), Style::of(&[4]));
-        let (domain, points) = (boxes.domain(comm.rank()), boxes.points(comm.rank()));
+        let boxes = Boxes::even([3, 2], [2, 1], 1);
+        let style = Style::of(&[4]);
+        let domain = boxes.domain(comm.rank());
+        let points = boxes.points(comm.rank());
         let mut halo = Halo::structured(comm, &comm.world()?, &domain, &style.options())?;
         style.check_in(comm, &mut halo, &points, &[unmapped_window(comm, 4 * domain.len())?])
     });
@@ -165,8 +171,9 @@ fn a_direct_peers_unmapped_window_is_filled() {
 fn a_bad_plan_fails_on_every_rank_with_its_cause() {
     use ErrorKind::{InvalidInput, Mismatch};
     run(2, Paths::Direct, |comm| {
-        let (world, me, options) =
-            (comm.world()?, comm.rank(), HaloOptions::default().field::<f32>());
+        let world = comm.world()?;
+        let me = comm.rank();
+        let options = HaloOptions::default().field::<f32>();
         let good = Domain::split([4, 4], [2, 1], me)?.halo(1);
         // Only rank 1's is bad.
         let domains = [
@@ -220,11 +227,13 @@ fn a_bad_plan_fails_on_every_rank_with_its_cause() {
 #[test]
 fn bad_fields_are_refused_on_every_rank_and_the_plan_still_works() {
     run(2, Paths::Direct, |comm| {
-        let (boxes, style) = (Boxes::even([4], [2], 1), Style::of(&[1, 1]));
+        let boxes = Boxes::even([4], [2], 1);
+        let style = Style::of(&[1, 1]);
         let mut halo =
             Halo::structured(comm, &comm.world()?, &boxes.domain(comm.rank()), &style.options())?;
-        let (good, short, wide) =
-            (comm.window::<u8>(6)?, comm.window::<u8>(6 - comm.rank())?, comm.window::<u32>(6)?);
+        let good = comm.window::<u8>(6)?;
+        let short = comm.window::<u8>(6 - comm.rank())?;
+        let wide = comm.window::<u32>(6)?;
         let calls: [(&[&dyn gin_rt::AnyWindow], _); 4] = [
             (&[&good], "has 2 fields, but 1 were given"),
             (&[&good, &wide], "field 1 has elements of 4 bytes"),
@@ -241,7 +250,8 @@ fn bad_fields_are_refused_on_every_rank_and_the_plan_still_works() {
 #[test]
 fn a_start_with_no_wait_is_reported_by_the_next() {
     run(1, Paths::Direct, |comm| {
-        let (domain, stream) = (Domain::new([2], [0], [2]).halo(1).periodic([true]), comm.stream());
+        let domain = Domain::new([2], [0], [2]).halo(1).periodic([true]);
+        let stream = comm.stream();
         let mut halo =
             Halo::structured(comm, &comm.world()?, &domain, &HaloOptions::default().field::<u8>())?;
         let field = comm.window::<u8>(4)?;
@@ -260,7 +270,9 @@ fn a_rank_that_dies_is_blamed_and_nobody_hangs() {
             let domain = Boxes::even([2, 2], [3, 1], 1).domain(comm.rank());
             let halo = Halo::structured(comm, &comm.world()?, &domain, &Style::of(&[1]).options())?;
             let field = comm.window::<u8>(domain.len())?;
-            (0..8).try_for_each(|_| halo.exchange(comm.stream(), &[&field]))?;
+            for _ in 0..8 {
+                halo.exchange(comm.stream(), &[&field])?;
+            }
             comm.stream().synchronize().and_then(|()| comm.host_barrier())
         };
         if let Err(error) = exchange() {

@@ -75,10 +75,11 @@ impl Style {
         assert_eq!(halo.neighbours().iter().map(|it| it.points).sum::<usize>(), filled);
         let fields = Vec::from_iter(windows.iter().map(|window| window as &dyn AnyWindow));
         let field = |round, (field, &bytes): (usize, &usize)| {
-            let (mut before, mut after) = (Vec::new(), Vec::new());
+            let mut before = Vec::new();
+            let mut after = Vec::new();
             for (index, &point) in points.iter().enumerate() {
-                let (value, junk) =
-                    (|id| [round, field, 0, id], [round, field, 1 + comm.rank(), index]);
+                let value = |id| [round, field, 0, id];
+                let junk = [round, field, 1 + comm.rank(), index];
                 let keys = match point {
                     Point::Owned(id) => (value(id), value(id)),
                     Point::Filled(id) => (junk, value(id)),
@@ -130,8 +131,8 @@ impl<const D: usize> Boxes<D> {
 
     /// Uneven and empty boxes, perhaps with a hole, and halos that may be wider than the grid.
     fn random(rng: &mut Rng, team: &Team, longest: usize) -> Self {
-        let (grid, parts) =
-            (from_fn(|_| rng.usize(1..=longest)), random_factors::<D>(rng, team.size()));
+        let grid = from_fn(|_| rng.usize(1..=longest));
+        let parts = random_factors::<D>(rng, team.size());
         let cuts: [Vec<usize>; D] = from_fn(|at| {
             let mut cuts = Vec::from_iter((1..parts[at]).map(|_| rng.usize(..=grid[at])));
             cuts.extend([0, grid[at]]);
@@ -207,8 +208,10 @@ impl<const D: usize> Boxes<D> {
 
 /// `scale` is about the most points that a grid has.
 pub fn check_random_grid(comm: &Communicator, seed: u64, scale: usize) -> Result<()> {
-    let ((team, mut rng), style) = (random_team(comm, seed)?, Style::random(seed));
-    let (square, cube) = (scale.isqrt(), (scale as f64).cbrt() as usize);
+    let (team, mut rng) = random_team(comm, seed)?;
+    let style = Style::random(seed);
+    let square = scale.isqrt();
+    let cube = (scale as f64).cbrt() as usize;
     match rng.usize(..5) {
         0 => Boxes::<1>::random(&mut rng, &team, square).check(comm, &team, &style),
         1 | 2 => Boxes::<2>::random(&mut rng, &team, square).check(comm, &team, &style),
@@ -219,7 +222,8 @@ pub fn check_random_grid(comm: &Communicator, seed: u64, scale: usize) -> Result
 
 /// `scale` is about the most points that a member has. Some have none, and some need an id twice.
 pub fn check_random_mesh(comm: &Communicator, seed: u64, scale: usize) -> Result<()> {
-    let ((team, mut rng), style) = (random_team(comm, seed)?, Style::random(seed));
+    let (team, mut rng) = random_team(comm, seed)?;
+    let style = Style::random(seed);
     let owners =
         Vec::from_iter((0..rng.usize(..scale * team.size())).map(|_| rng.usize(..team.size())));
     let rng = &mut Rng::with_seed(rng.u64(..) ^ team.rank() as u64);

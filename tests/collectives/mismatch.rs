@@ -37,7 +37,8 @@ fn halos_of_different_windows_are_a_mismatch_and_write_to_neither() {
         run(2, paths, |comm| {
             let mut halo = ring(comm, widths, receive)?;
             let windows = [comm.window::<u32>(3)?, comm.window::<u32>(3)?];
-            let (own, before) = (&windows[comm.rank()], [0, 1 + comm.rank() as u32, 0]);
+            let own = &windows[comm.rank()];
+            let before = [0, 1 + comm.rank() as u32, 0];
             for window in &windows {
                 window.write(0, &before)?;
             }
@@ -58,7 +59,8 @@ fn different_transposes_are_a_mismatch_even_if_one_needs_no_peer() {
         run(2, Paths::Direct, |comm| {
             let options = PencilOptions::new([2, 2, 2], [1, 2]).in_place(in_place);
             let pencils = Pencils::<u32>::new(comm, &comm.world()?, &options)?;
-            let (from, other) = (comm.window(4)?, comm.window(4)?);
+            let from = comm.window(4)?;
+            let other = comm.window(4)?;
             let to = if in_place { &from } else { &other };
             for transpose in [[odd, Transpose::YToZ][comm.rank()], Transpose::YToZ] {
                 pencils.transpose(comm.stream(), transpose, to, &from)?;
@@ -73,8 +75,10 @@ fn different_transposes_are_a_mismatch_even_if_one_needs_no_peer() {
 #[test]
 fn grid_plans_for_different_types_of_one_size_are_a_mismatch() {
     run(2, Paths::Direct, |comm| {
-        let (world, domain) = (comm.world()?, Domain::split([4], [2], comm.rank())?);
-        let (fields, grid) = (HaloOptions::default(), PencilOptions::new([2; 3], [1, 2]));
+        let world = comm.world()?;
+        let domain = Domain::split([4], [2], comm.rank())?;
+        let fields = HaloOptions::default();
+        let grid = PencilOptions::new([2; 3], [1, 2]);
         let (fields, pencils) = match comm.rank() {
             0 => (fields.field::<f32>(), Pencils::<f32>::new(comm, &world, &grid).map(drop)),
             _ => (fields.field::<i32>(), Pencils::<i32>::new(comm, &world, &grid).map(drop)),
@@ -90,8 +94,11 @@ fn a_dispatch_against_a_combine_is_a_mismatch() {
     for options in [MoeOptions::decode(), MoeOptions::prefill().mask_failures(true)] {
         run(3, Paths::Nodes(2), |comm| {
             let options = options.tokens(1).hidden(8).topk(1).experts(3);
-            let (moe, stream) = (Moe::<Bf16>::new(comm, &comm.world()?, &options)?, comm.stream());
-            let (tokens, ids, weights) = (comm.buffer(8)?, comm.buffer(1)?, comm.buffer(1)?);
+            let moe = Moe::<Bf16>::new(comm, &comm.world()?, &options)?;
+            let stream = comm.stream();
+            let tokens = comm.buffer(8)?;
+            let ids = comm.buffer(1)?;
+            let weights = comm.buffer(1)?;
             let dispatched = moe.dispatch(stream, &tokens, &ids, 1)?;
             match comm.rank() {
                 1 => drop(moe.dispatch(stream, &tokens, &ids, 1)?),
@@ -107,7 +114,8 @@ fn a_dispatch_against_a_combine_is_a_mismatch() {
 #[test]
 fn rows_and_columns_that_wait_for_each_other_in_a_cycle_are_a_mismatch() {
     simulate(4, Paths::Nodes(2), 0..2, |comm| {
-        let (world, values) = (comm.world()?, comm.buffer::<i32>(2)?);
+        let world = comm.world()?;
+        let values = comm.buffer::<i32>(2)?;
         let mut plans =
             [(standard(comm, &world.row(2)?)?, 1), (standard(comm, &world.column(2)?)?, 2)];
         if [1, 2].contains(&comm.rank()) {
@@ -154,7 +162,8 @@ fn plans_that_have_shared_a_stream_may_move_to_others_in_any_order() {
     run(2, Paths::Direct, |comm| {
         let mut calls = Vec::new();
         for value in [1, 10] {
-            let (plan, sum) = (standard(comm, &comm.world()?)?, comm.buffer_from(&[value])?);
+            let plan = standard(comm, &comm.world()?)?;
+            let sum = comm.buffer_from(&[value])?;
             plan.all_reduce(comm.stream(), &sum, &sum, 1, ReduceOp::Sum)?;
             calls.push((plan, sum, value));
         }
@@ -221,7 +230,9 @@ impl<'a> Program<'a> {
 
     /// Makes a call on data that only this `step` has, and checks the result unless it fails.
     fn call(&self, step: usize, family: Family, argument: usize) -> Result<()> {
-        let (comm, stream, me) = (self.comm, self.comm.stream(), self.comm.rank());
+        let comm = self.comm;
+        let stream = self.comm.stream();
+        let me = self.comm.rank();
         let value = |place: usize| (10 * step + place) as u32;
         let [window, other] = [&self.windows[argument], &self.windows[1 - argument]];
         match family {
@@ -255,7 +266,8 @@ impl<'a> Program<'a> {
                 stream.synchronize()?;
                 assert_eq!(self.moe.received().to_vec()?[0], token((me + 3) % 4));
                 if argument == 1 {
-                    let (weights, sums) = (comm.buffer_from(&[1.0])?, comm.buffer(1)?);
+                    let weights = comm.buffer_from(&[1.0])?;
+                    let sums = comm.buffer(1)?;
                     self.moe.combine(stream, self.moe.received(), &weights, &dispatched, &sums)?;
                     stream.synchronize()?;
                     assert_eq!(sums.to_vec()?, [token(me)]);
@@ -275,7 +287,8 @@ fn run_perturbed(comm: &Communicator, seed: u64) -> Result<()> {
         Vec::from_iter((0..4).map(|step| (step, FAMILIES[rng.usize(..5)], rng.usize(..2))));
     // Each plan is used again, and in the end all ranks need each other.
     steps.extend((4..).zip(FAMILIES.into_iter().rev()).map(|(step, family)| (step, family, 1)));
-    let (odd_rank, odd_step) = (rng.usize(..4), rng.usize(..4));
+    let odd_rank = rng.usize(..4);
+    let odd_step = rng.usize(..4);
     let swaps = rng.bool() && steps[odd_step].1 != steps[odd_step + 1].1;
     if comm.rank() == odd_rank && swaps {
         steps.swap(odd_step, odd_step + 1);

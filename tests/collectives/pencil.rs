@@ -80,7 +80,8 @@ fn small_a_step_with_no_peers_is_skipped_and_the_report_is_right() {
                 let bytes = times.gb_per_s() * times.exchange.as_nanos() as f64;
                 assert_eq!(bytes.round() as usize, times.bytes);
             }
-            let (table, csv) = (report.to_string(), report.to_csv());
+            let table = report.to_string();
+            let csv = report.to_csv();
             let cells: Vec<Vec<_>> = csv.lines().map(|line| line.split(',').collect()).collect();
             assert!(
                 table.lines().map(|line| Vec::from_iter(line.split_whitespace())).eq(cells.clone())
@@ -148,7 +149,8 @@ fn two_nodes_of_eight_match_the_reference_in_a_graph() {
 #[test]
 fn a_direct_peers_unmapped_window_is_filled() {
     in_two_processes("pencil::a_direct_peers_unmapped_window_is_filled", |comm| {
-        let (case, world) = (Case::new([5, 4, 2], [2, 1]).axis_contiguous(), comm.world()?);
+        let case = Case::new([5, 4, 2], [2, 1]).axis_contiguous();
+        let world = comm.world()?;
         let pencils = case.plan::<u32>(comm, &world)?;
         let window = || unmapped_window(comm, pencils.max_len());
         case.check_in(comm, &world, &pencils, &[window()?, window()?])
@@ -160,12 +162,14 @@ fn a_pencil_with_margins_takes_a_halo() {
     run(2, Paths::Direct, |comm| {
         let options =
             PencilOptions::new([4, 2, 1], [2, 1]).axis_contiguous().margins(Axis::Y, [1, 0, 0]);
-        let (world, stream) = (comm.world()?, comm.stream());
+        let world = comm.world()?;
+        let stream = comm.stream();
         let pencils = Pencils::<u32>::new(comm, &world, &options)?;
         let domain =
             pencils.pencil(Axis::Y).halo_widths([[1, 1], [0, 0], [0, 0]]).periodic([true; 3]);
         let halo = Halo::structured(comm, &world, &domain, &HaloOptions::default().field::<u32>())?;
-        let (x, y) = (comm.window::<u32>(4)?, comm.window::<u32>(domain.len())?);
+        let x = comm.window::<u32>(4)?;
+        let y = comm.window::<u32>(domain.len())?;
         x.write(0, &[[1, 2, 3, 4], [11, 12, 13, 14]][comm.rank()])?;
         pencils.transpose(stream, Transpose::XToY, &y, &x)?;
         halo.exchange(stream, &[&y])?;
@@ -182,7 +186,8 @@ fn a_pencil_with_margins_takes_a_halo() {
 fn bad_plans_and_calls_fail_on_every_rank_with_their_cause() {
     use ErrorKind::{InvalidInput, Mismatch};
     run(2, Paths::Direct, |comm| {
-        let (world, good) = (comm.world()?, PencilOptions::new([4; 3], [2, 1]));
+        let world = comm.world()?;
+        let good = PencilOptions::new([4; 3], [2, 1]);
         let plans = [
             (PencilOptions::new([4; 3], [2, 0]), InvalidInput, "2 by 0 does not suit a team of 2"),
             (PencilOptions::new([1 << 30; 3], [2, 1]), InvalidInput, "limit of 1 TiB"),
@@ -194,7 +199,8 @@ fn bad_plans_and_calls_fail_on_every_rank_with_their_cause() {
             assert_fails(Pencils::<u32>::new(comm, &world, &options), kind, words);
         }
         let pencils = Pencils::<u32>::new(comm, &world, &good)?;
-        let (whole, short) = (comm.window(32)?, comm.window(32 - comm.rank())?);
+        let whole = comm.window(32)?;
+        let short = comm.window(32 - comm.rank())?;
         let call = |to, from| pencils.transpose(comm.stream(), Transpose::XToY, to, from);
         assert_fails(
             call(&short, &whole),

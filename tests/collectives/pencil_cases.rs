@@ -24,7 +24,8 @@ pub struct Case {
 
 impl Case {
     pub fn new(grid: [usize; 3], process_grid: [usize; 2]) -> Self {
-        let (orders, margins) = ([[0, 1, 2]; 3], [[0; 3]; 3]);
+        let orders = [[0, 1, 2]; 3];
+        let margins = [[0; 3]; 3];
         Self {
             grid,
             process_grid,
@@ -44,7 +45,9 @@ impl Case {
     /// The reference: for each element of `member`'s array, which point of the grid it is, if any.
     pub fn points(&self, axis: usize, member: usize) -> Vec<Option<usize>> {
         let [rows, columns] = self.process_grid;
-        let (row, column, whole) = ((member / columns, rows), (member % columns, columns), (0, 1));
+        let row = (member / columns, rows);
+        let column = (member % columns, columns);
+        let whole = (0, 1);
         let places = [[whole, row, column], [row, whole, column], [row, column, whole]][axis];
         // Dealing the points out in turn gives each part its size.
         let dealt = |at: usize, parts: Range<usize>| {
@@ -99,7 +102,9 @@ impl Case {
             let fill = |array: &mut Vec<T>, axis: usize| {
                 let owned =
                     points[axis].iter().enumerate().filter_map(|(at, id)| Some((at, (*id)?)));
-                owned.for_each(|(at, id)| array[at] = element([round, 2, 0, id]));
+                for (at, id) in owned {
+                    array[at] = element([round, 2, 0, id]);
+                }
             };
             let junk = |window| {
                 (0..pencils.max_len()).map(move |at| element([round, window, comm.rank(), at]))
@@ -130,7 +135,11 @@ pub fn check_random(comm: &Communicator, seed: u64, longest: usize) -> Result<()
     let mut case = Case::new(grid, random_factors(&mut rng, team.size()));
     match rng.u8(..3) {
         0 => case = case.axis_contiguous(),
-        1 => case.orders.iter_mut().for_each(|order| rng.shuffle(order)),
+        1 => {
+            for order in case.orders.iter_mut() {
+                rng.shuffle(order);
+            }
+        }
         _ => {}
     }
     if rng.u8(..3) == 0 {

@@ -31,7 +31,8 @@ pub fn check_rounds<T: Pod + PartialEq + Debug>(
     contents: impl Fn(usize) -> Vec<Contents<T>>,
     mut exchange: impl FnMut(&Stream, usize) -> Result<()>,
 ) -> Result<()> {
-    let (stream, me) = (comm.stream(), comm.rank());
+    let stream = comm.stream();
+    let me = comm.rank();
     let len: usize = windows.iter().map(|window| window.len()).sum();
     let tape = comm.window::<T>(rounds * len)?;
     let wind = |round: usize, saves: bool| {
@@ -63,7 +64,8 @@ pub fn check_rounds<T: Pod + PartialEq + Debug>(
         stream.synchronize()?;
         let mut saved = tape.to_vec()?.into_iter();
         for (number, Contents { after, .. }) in all.iter().enumerate() {
-            let (round, window) = (number / windows.len(), number % windows.len());
+            let round = number / windows.len();
+            let window = number % windows.len();
             for (index, (expected, got)) in after.iter().zip(&mut saved).enumerate() {
                 assert_eq!(
                     got, *expected,
@@ -90,7 +92,8 @@ pub fn random_team(comm: &Communicator, seed: u64) -> Result<(Team, Rng)> {
 
 /// `D` numbers whose product is `product`.
 pub fn random_factors<const D: usize>(rng: &mut Rng, mut product: usize) -> [usize; D] {
-    let (mut factors, mut prime) = ([1; D], 2);
+    let mut factors = [1; D];
+    let mut prime = 2;
     while product > 1 {
         if product.is_multiple_of(prime) {
             factors[rng.usize(..D)] *= prime;

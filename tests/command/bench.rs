@@ -67,8 +67,8 @@ fn the_moe_collective_reports_its_floor_and_what_crossed_between_nodes() {
             ["dispatch", "combine", "in-place"]
         );
         assert!(rows.iter().all(|row| row["wrong"] == 0 && row["floor_us"].as_f64() > Some(0.0)));
-        let (bytes, of_rows) =
-            (rows[0]["network_bytes"].as_u64().unwrap(), 4 * 3 * crossings * row);
+        let bytes = rows[0]["network_bytes"].as_u64().unwrap();
+        let of_rows = 4 * 3 * crossings * row;
         assert!((of_rows..of_rows + 512).contains(&bytes), "{}", rows[0]);
         assert!(rows[0]["descriptors_per_token"].as_f64().unwrap() > crossings as f64);
     }

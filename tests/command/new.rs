@@ -36,10 +36,12 @@ fn a_project_takes_its_folders_name_and_this_commands_source() {
 #[test]
 fn a_command_from_git_pins_its_commit() {
     let root = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let (gin, project) = (root.path().join("bin/gin"), root.path().join("new/ring"));
+    let gin = root.path().join("bin/gin");
+    let project = root.path().join("new/ring");
     fs::create_dir(root.path().join("bin")).unwrap();
     fs::hard_link(PROGRAM, &gin).unwrap();
-    let (url, commit) = ("ssh://git@example.com/gin-rt.git", "0123456789abcdef".repeat(2));
+    let url = "ssh://git@example.com/gin-rt.git";
+    let commit = "0123456789abcdef".repeat(2);
     let ours = format!("gin-rt {} (git+{url}?branch=next#{commit})", env!("CARGO_PKG_VERSION"));
     let record = json!({"installs": {"another 1.0.0 (git+file:///another#00)": {}, ours: {}}});
     fs::write(root.path().join(".crates2.json"), record.to_string()).unwrap();

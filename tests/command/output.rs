@@ -12,7 +12,8 @@ fn csv_has_the_fields_of_json() {
             let flags = "--backend sim --link-model --sizes 8,1K --iters 2";
             bench(&format!("{name} {flags} {format}")).output().unwrap()
         };
-        let (json, text) = (rows(&run("--json")), printed(&run("--csv")));
+        let json = rows(&run("--json"));
+        let text = printed(&run("--csv"));
         let mut reader = csv::Reader::from_reader(text.as_bytes());
         let names = reader.headers().unwrap().clone();
         let records: Vec<_> = reader.records().map(Result::unwrap).collect();

@@ -142,7 +142,8 @@ fn a_terminal_gives_rank_0_its_input_and_each_rank_one_interrupt() {
     unsafe {
         command.pre_exec(|| Ok(setsid().and_then(|_| ioctl_tiocsctty(rustix::stdio::stdin()))?))
     };
-    let (mut job, mut keyboard) = (Running::start(&mut command), File::from(master));
+    let mut job = Running::start(&mut command);
+    let mut keyboard = File::from(master);
     let mut lines = job.lines();
     keyboard.write_all(b"typed\n").unwrap();
     assert_eq!(lines.take(2), [":", ":typed"]);

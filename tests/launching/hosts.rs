@@ -21,8 +21,10 @@ pub struct Host {
 impl Host {
     fn new(index: usize) -> Self {
         // As on Debian, a host takes its own name to mean loopback.
-        let (scratch, other) = (Scratch::new(), 1 - index);
-        let (name, hosts) = (NAMES[index], scratch.path("hosts"));
+        let scratch = Scratch::new();
+        let other = 1 - index;
+        let name = NAMES[index];
+        let hosts = scratch.path("hosts");
         let lines = format!(
             "127.0.0.1 localhost\n127.0.1.1 {name}\n{} {}\n",
             ADDRESSES[other], NAMES[other]
@@ -48,7 +50,8 @@ impl Host {
     /// Lays a cable, which routes take only if there is none with a lower index. As with several RoCE
     /// ports in one subnet, each end answers for its own address only.
     pub fn join(hosts: &[Self; 2], index: usize, addresses: [&str; 2]) {
-        let (name, other) = (format!("eth{index}"), &hosts[1].holder);
+        let name = format!("eth{index}");
+        let other = &hosts[1].holder;
         hosts[0].shell(&format!("ip link add {name} type veth peer name {name} netns {other}"));
         for (host, address) in hosts.iter().zip(addresses) {
             host.shell(&format!(

@@ -8,7 +8,8 @@ use std::os::unix::process::CommandExt;
 #[test]
 #[ignore = "needs root and strace: tests/run netns"]
 fn a_job_on_one_host_binds_no_address_but_loopback() {
-    let ([host, _other], scratch) = (Host::pair(), Scratch::new());
+    let [host, _other] = Host::pair();
+    let scratch = Scratch::new();
     let mut scripts =
         vec![r#"./gin run -n 4 "$@""#.to_owned(), r#""$@" --ranks=4 --processes"#.into()];
     scripts.extend((0..4).map(|launcher| {

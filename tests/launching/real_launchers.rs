@@ -7,7 +7,8 @@ use std::os::unix::fs::PermissionsExt;
 
 /// `spread` has the flags for two hosts, and `pass` those that give every rank the root.
 fn check(launcher: &[&str], spread: &[&str], pass: &[&str], advice: &str) {
-    let ([first, second], scratch) = (Host::pair(), Scratch::new());
+    let [first, second] = Host::pair();
+    let scratch = Scratch::new();
     // Hydra can die of SIGPIPE, with no output, if it forwards the end of input to a job that is over.
     let (input, _kept_open) = std::io::pipe().unwrap();
     let launch = |flags: &[&[&str]]| {

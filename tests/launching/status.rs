@@ -27,7 +27,11 @@ fn a_rank() {
     match (&*role, role.parse()) {
         (_, Ok(peer)) => drop(wait(peer).unwrap_err()),
         ("barrier", _) => drop(comm.host_barrier().unwrap_err()),
-        ("often", _) => (0..6).for_each(|_| drop(wait(0).unwrap_err())),
+        ("often", _) => {
+            for _ in 0..6 {
+                drop(wait(0).unwrap_err());
+            }
+        }
         _ => {}
     }
     let _ = std::io::stdin().read(&mut [0]);
@@ -101,7 +105,8 @@ fn stuck_ranks_show_their_paths_counters_and_waits_and_whom_they_lead_to() {
     for words in ["errors: 0", "direct to ranks 0-1", "rank 1 has no wait"] {
         assert!(text.contains(words), "{text}");
     }
-    let (scratch, saved) = (Scratch::new(), report.to_string());
+    let scratch = Scratch::new();
+    let saved = report.to_string();
     fs::write(scratch.path("saved"), saved).unwrap();
     assert_eq!(merged(&scratch.path("saved")), report);
 }
@@ -131,7 +136,9 @@ fn the_dumps_of_a_killed_ranks_peers_name_it() {
     ranks.report_once(|report| waiting(report) == 2);
     assert!(!fs::exists(&folder).unwrap(), "nothing has failed yet");
     ranks.signal(2, rustix::process::Signal::KILL);
-    ranks.0.into_iter().for_each(|rank| drop(rank.finish()));
+    for rank in ranks.0 {
+        drop(rank.finish());
+    }
 
     let report = merged(&folder);
     assert_eq!(verdict(&report), json!(["cause", [2]]), "{report}");
@@ -147,7 +154,9 @@ fn the_dumps_of_ranks_that_timed_out_name_the_rank_that_they_waited_for() {
         let folder = scratch.path("dumps");
         let mut ranks = Ranks::start(&roles, &format!("GIN_DUMP_DIR={folder} GIN_TIMEOUT=2s"));
         let _idle = ranks.0.pop();
-        ranks.0.into_iter().for_each(|rank| drop(rank.finish().succeeded()));
+        for rank in ranks.0 {
+            drop(rank.finish().succeeded());
+        }
         let report = merged(&folder);
         assert_eq!(verdict(&report), json!(["awaited", [2]]), "{roles:?}: {report}");
     }
@@ -219,7 +228,8 @@ fn a_dump_of_version_1_is_read_whatever_fields_are_added_to_it() {
 
 #[test]
 fn what_is_not_a_dump_is_refused_by_name() {
-    let (scratch, dump) = (Scratch::new(), fs::read_to_string(FIXTURE).unwrap());
+    let scratch = Scratch::new();
+    let dump = fs::read_to_string(FIXTURE).unwrap();
     status(&[&scratch.path("")]).assert_failed(2, "no dumps");
     status(&[&scratch.path("absent")]).assert_failed(2, "absent: No such file");
     status(&["--pid", &std::process::id().to_string()]).assert_failed(2, "no communicator");

@@ -27,7 +27,9 @@ pub fn command(words: &[&str], variables: &str) -> Command {
 /// The variables that each launcher gives `rank` of four, if each node has `per_node` of them and
 /// the first is called `node09`. `job` tells jobs apart.
 pub fn launchers(job: u32, rank: usize, per_node: usize) -> [(&'static str, String); 4] {
-    let (node, local, nodes) = (rank / per_node, rank % per_node, 4 / per_node);
+    let node = rank / per_node;
+    let local = rank % per_node;
+    let nodes = 4 / per_node;
     let list = if nodes == 1 { "node09" } else { "node[09-10]" };
     let torchrun = format!(
         "RANK={rank} WORLD_SIZE=4 LOCAL_RANK={local} LOCAL_WORLD_SIZE={per_node} GROUP_RANK={node} \

@@ -63,7 +63,8 @@ fn ranks_that_were_started_by_hand_join_two_hosts() {
 #[test]
 #[ignore = "needs root: tests/run netns"]
 fn a_job_moves_past_ports_that_are_taken() {
-    let (hosts, root) = (Host::pair(), "node09:29400-29403");
+    let hosts = Host::pair();
+    let root = "node09:29400-29403";
     let mut squatters = [1, 2].map(|count| {
         let squatter = Running::start(&mut hosts[0].command(&BENCH, &by_hand(0, root, "other")));
         eventually(|| hosts[0].shell("ss -Hltn").lines().count() == count);
@@ -93,7 +94,9 @@ fn an_applications_allgather_joins_two_hosts_with_direct_paths_within_each() {
     if let (Ok(rank), Ok(files)) = (env::var("TEST_RANK"), env::var("TEST_FILES")) {
         return be_rank(rank.parse().unwrap(), &files);
     }
-    let (hosts, scratch, test) = (Host::pair(), Scratch::new(), env::current_exe().unwrap());
+    let hosts = Host::pair();
+    let scratch = Scratch::new();
+    let test = env::current_exe().unwrap();
     let words = [test.to_str().unwrap(), "--ignored", "an_applications_allgather_joins"];
     let start = |rank: usize| {
         let mut command = hosts[rank / 2].command(&words, &format!("TEST_RANK={rank}"));
@@ -103,7 +106,8 @@ fn an_applications_allgather_joins_two_hosts_with_direct_paths_within_each() {
 }
 
 fn be_rank(rank: usize, files: &str) {
-    let (config, mut round) = (Config::default(), 0);
+    let config = Config::default();
+    let mut round = 0;
     let allgather = |mine: &[u8], all: &mut [u8]| {
         round += 1;
         fs::write(format!("{files}-{round}-{rank}"), mine)?;

@@ -16,7 +16,9 @@ where
 {
     let seen = RefCell::new(BTreeSet::new());
     let ran = Simulation::new(ranks).unchecked().seeds(0..60).run(|comm| {
-        let (send, recv, noted) = (comm.window(LEN)?, comm.window(2 * LEN)?, comm.buffer(1)?);
+        let send = comm.window(LEN)?;
+        let recv = comm.window(2 * LEN)?;
+        let noted = comm.buffer(1)?;
         send.write(0, &[1; LEN])?;
         comm.run::<K>(Grid::new(1, threads), (&send, &recv, &noted))?;
         let noted = noted.to_vec()?.pop().filter(|_| comm.rank() == 1);
@@ -59,7 +61,8 @@ fn weak_after_a_put(
     recv: Window<u32>,
     noted: Buffer<u32>,
 ) -> Result<(), Fault> {
-    let (me, halves) = (gin.thread(), [recv.chunk(0, LEN)?, recv.chunk(1, LEN)?]);
+    let me = gin.thread();
+    let halves = [recv.chunk(0, LEN)?, recv.chunk(1, LEN)?];
     if gin.rank() == 0 {
         gin.put(me, 1, halves[0], send)?;
         return gin.put_signal(me, 1, halves[1], send, SENT.weak());

@@ -9,8 +9,10 @@ use std::collections::BTreeSet;
 
 /// Three rounds of a verified all-to-all, and a barrier. `rounds` counts those that end.
 pub fn exchange(comm: &Communicator, grid: Grid, len: usize, rounds: &mut usize) -> Result<()> {
-    let (me, world) = (comm.rank(), comm.world_size());
-    let (send, recv) = (comm.window(world * len)?, comm.window(world * len)?);
+    let me = comm.rank();
+    let world = comm.world_size();
+    let send = comm.window(world * len)?;
+    let recv = comm.window(world * len)?;
     for round in 0..3 {
         let value = |from: usize, to: usize, at: usize| {
             (((round * 100 + from) * 100 + to) * 64 + at) as f32

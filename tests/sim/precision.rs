@@ -232,7 +232,8 @@ fn send_on(gin: Gin, from: Window<u32>, to: Window<u32>, quiet: u32) -> Result<(
 fn a_host_barrier_does_not_deliver_puts() {
     let verdicts = [1, 0].map(|quiet| {
         verdict(2, |comm| {
-            let (from, to) = (comm.window(8)?, comm.window(8)?);
+            let from = comm.window(8)?;
+            let to = comm.window(8)?;
             comm.run::<send_on>(Grid::new(1, 1), (&from, &to, quiet))?;
             from.write(0, &[1])?; // The wait for a launch is a flush.
             comm.host_barrier()?;
@@ -246,7 +247,8 @@ fn a_host_barrier_does_not_deliver_puts() {
 fn a_report_names_the_hosts_own_lines() {
     let line = line!();
     let finding = simulate(2, |comm| {
-        let (from, to) = (comm.window::<u32>(8)?, comm.window::<u32>(8)?);
+        let from = comm.window::<u32>(8)?;
+        let to = comm.window::<u32>(8)?;
         to.write(6, &[1, 2])?;
         comm.stream().put(1 - comm.rank(), &to, 0, &from, ..7)?;
         comm.stream().synchronize()
@@ -284,7 +286,8 @@ fn a_collective_call_that_one_host_skips_is_a_deadlock() {
 #[test]
 fn deregistered_memory_has_all_its_puts() {
     let found = verdict(2, |comm| {
-        let (from, memory) = (comm.window(8)?, comm.buffer::<u32>(8)?);
+        let from = comm.window(8)?;
+        let memory = comm.buffer::<u32>(8)?;
         // SAFETY: the buffer outlives the window.
         let mut to = unsafe { comm.register(gin_rt::Memory::Device, memory.as_ptr(), 8, ()) }?;
         from.write(0, &[5; 8])?;

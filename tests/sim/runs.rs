@@ -13,7 +13,9 @@ const SENT: Signal = Signal::new(0);
 #[kernel]
 fn note_times(gin: Gin, times: Buffer<u64>) -> Result<(), Fault> {
     let me = gin.thread();
-    gin.ranks().try_for_each(|peer| gin.signal(me, peer, SENT))?;
+    for peer in gin.ranks() {
+        gin.signal(me, peer, SENT)?;
+    }
     gin.wait_total(me, SENT, me.index() as u64 + 1)?;
     times.store(me.index(), gin.now_ns())
 }
@@ -137,7 +139,9 @@ fn incast(
         return took.store(0, gin.now_ns() - 1_000_000);
     }
     let own = cells.chunk(gin.rank(), len)?;
-    (0..count).try_for_each(|_| gin.put(me, 0, own, own))?;
+    for _ in 0..count {
+        gin.put(me, 0, own, own)?;
+    }
     gin.signal(me, 0, SENT)
 }
 
@@ -156,7 +160,8 @@ fn a_link_model_gives_the_times_that_follow_from_its_costs() {
     ] {
         let simulation = Simulation::new(ranks).config(&Config::default().pretend_node_size(node));
         let ran = simulation.link_model(model).unchecked().seeds(0..1).run(|comm| -> Result<()> {
-            let (cells, took) = (comm.window(200_000)?, comm.buffer(1)?);
+            let cells = comm.window(200_000)?;
+            let took = comm.buffer(1)?;
             comm.run::<incast>(Grid::new(1, 1), (&cells, shape, &took))?;
             let took = took.to_vec()?[0] as f64 / 1e3;
             assert!(comm.rank() != 0 || (took - expected).abs() < 0.1, "{took} and not {expected}");

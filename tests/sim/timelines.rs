@@ -11,7 +11,8 @@ const SENT: Signal = Signal::new(0);
 /// Passes 48 bytes round the ring, starting at rank 0.
 #[kernel]
 fn relay(gin: Gin, send: Window<u8>, recv: Window<u8>) -> Result<(), Fault> {
-    let (me, rank) = (gin.thread(), gin.rank());
+    let me = gin.thread();
+    let rank = gin.rank();
     if rank != 0 {
         gin.wait_next_from(me, rank - 1, SENT)?;
     }
@@ -33,14 +34,15 @@ fn read(path: &Path, ranks: u64) -> (Vec<Span>, Vec<[usize; 2]>) {
     let named = BTreeSet::from_iter(named.map(|event| event["pid"].as_u64().unwrap()));
     assert_eq!(named, (1..=ranks).collect());
     let nanoseconds = |value: &Value| (value.as_f64().unwrap() * 1e3).round() as u64;
-    let (mut spans, mut tracks, mut arrows) =
-        (Vec::new(), BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
+    let mut spans = Vec::new();
+    let mut tracks = BTreeMap::<_, Vec<_>>::new();
+    let mut arrows = BTreeMap::new();
     for event in events.iter().filter(|event| event["ph"] != "M") {
-        let (start, track) =
-            (nanoseconds(&event["ts"]), tracks.entry(event["tid"].as_u64()).or_default());
+        let start = nanoseconds(&event["ts"]);
+        let track = tracks.entry(event["tid"].as_u64()).or_default();
         if event["ph"] == "X" {
-            let (rank, name) =
-                (event["pid"].as_u64().unwrap() - 1, event["name"].as_str().unwrap().into());
+            let rank = event["pid"].as_u64().unwrap() - 1;
+            let name = event["name"].as_str().unwrap().into();
             spans.push(Span { rank, name, times: [start, start + nanoseconds(&event["dur"])] });
             track.push(spans.len() - 1);
         } else {

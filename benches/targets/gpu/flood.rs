@@ -37,13 +37,15 @@ impl Flood {
     fn run(self, config: &Config) -> Result<f64, Stop> {
         let Self { grid: [blocks, threads], each, proxies, released } = self;
         let config = config.clone().proxy_threads(proxies);
-        let (totals, senders) = (Totals::default(), blocks * threads);
+        let totals = Totals::default();
+        let senders = blocks * threads;
         let setups = Job::local(2)?.iter().map(|job| Setup::new(job, &config)).collect();
         let times = gin_host::run_setups(setups, |rank, setup| {
             let comm = setup
                 .connect_over(|context| Ok(DiscardFabric::new(context.shm()?, totals.clone())))?;
             // Nothing reads the window. In GPU memory, it would have half the GPU kept for copies.
-            let (window, time) = (comm.window_in::<u64>(Memory::Host, senders)?, comm.buffer(1)?);
+            let window = comm.window_in::<u64>(Memory::Host, senders)?;
+            let time = comm.buffer(1)?;
             let mut times = Vec::new();
             for _ in 0..if rank == 0 { 2 } else { 0 } {
                 let arguments = (&window, [each, proxies], u32::from(released), &time);
@@ -54,7 +56,8 @@ impl Flood {
             Ok::<_, gin_rt::Error>(times)
         })?
         .remove(0);
-        let (launches, puts) = (times.len() as u64, (senders * each) as u64);
+        let launches = times.len() as u64;
+        let puts = (senders * each) as u64;
         let offsets = (8 * senders * (senders - 1) / 2 * each) as u64;
         if *totals.lock().unwrap() != (launches * puts, launches * offsets) {
             return Err(Stop::Failed("the count of puts or the sum of offsets is wrong".into()));

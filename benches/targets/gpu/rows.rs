@@ -25,8 +25,10 @@ pub fn measure(bench: &Bench) -> Samples {
 
 fn times(bench: &Bench, transport: Transport, blocks: usize) -> Result<Vec<u64>, Stop> {
     let ranks = gin_rt::run_local(2, &super::config(transport)?, |comm| {
-        let (send, recv) = (comm.window::<u8>(ROWS * BYTES)?, comm.window::<u8>(ROWS * BYTES)?);
-        let (time, mut times) = (comm.buffer(1)?, Vec::new());
+        let send = comm.window::<u8>(ROWS * BYTES)?;
+        let recv = comm.window::<u8>(ROWS * BYTES)?;
+        let time = comm.buffer(1)?;
+        let mut times = Vec::new();
         for run in 0..=bench.repeats {
             let data: Vec<_> = (0..ROWS * BYTES).map(|index| pattern(run, index)).collect();
             if comm.rank() == 0 {
@@ -46,7 +48,8 @@ fn times(bench: &Bench, transport: Transport, blocks: usize) -> Result<Vec<u64>,
             comm.host_barrier()?;
         }
         // The passes write the same places, so the data alone would not show a lost one.
-        let (puts, proxied) = (((1 + bench.repeats) * PASSES * ROWS) as u64, comm.proxied());
+        let puts = ((1 + bench.repeats) * PASSES * ROWS) as u64;
+        let proxied = comm.proxied();
         if transport == Transport::Shm
             && comm.rank() == 0
             && proxied.is_none_or(|[_, bytes]| bytes < puts * BYTES as u64)

@@ -18,7 +18,8 @@ type Figures = Vec<(&'static str, &'static str, f64)>;
 pub fn through_proxies(bench: &Bench) -> Samples {
     repeat(bench, Transport::Shm, |comm| {
         let ([floor, floor_p99], [writing_floor, _]) = (floor(comm, false)?, floor(comm, true)?);
-        let (([p50, p99], _), ([loaded, _], bulk)) = (trip(comm, false)?, trip(comm, true)?);
+        let ([p50, p99], _) = trip(comm, false)?;
+        let ([loaded, _], bulk) = trip(comm, true)?;
         Ok(vec![
             ("bare.round_trip", "us", floor),
             ("bare.round_trip_p99", "us", floor_p99),
@@ -36,7 +37,9 @@ pub fn through_proxies(bench: &Bench) -> Samples {
 
 pub fn packets(bench: &Bench) -> Samples {
     let samples = repeat(bench, Transport::Direct, |comm| {
-        let (inbox, times, (peer, serves)) = (comm.window(1)?, comm.buffer(ROUNDS)?, roles(comm));
+        let inbox = comm.window(1)?;
+        let times = comm.buffer(ROUNDS)?;
+        let (peer, serves) = roles(comm);
         comm.run::<relay_packets>(Grid::new(1, 1), (peer, serves, &inbox, &times))?;
         Ok(vec![("gin.direct.packet_trip", "us", percentiles(&times)?[0])])
     })?;
@@ -76,8 +79,8 @@ fn percentiles(times: &Buffer<u64>) -> Result<[f64; 2], Stop> {
 
 /// A host window whose elements hold their indices, and one of a single word that holds none of them.
 fn numbers_and_inbox(comm: &Communicator) -> Result<(Window<u64>, Window<u64>), Stop> {
-    let (numbers, inbox) =
-        (comm.window_in(Memory::Host, ROUNDS)?, comm.window_in(Memory::Host, 1)?);
+    let numbers = comm.window_in(Memory::Host, ROUNDS)?;
+    let inbox = comm.window_in(Memory::Host, 1)?;
     numbers.write(0, &Vec::from_iter(0..ROUNDS as u64))?;
     inbox.write(0, &[u64::MAX])?;
     comm.host_barrier()?;
@@ -86,7 +89,8 @@ fn numbers_and_inbox(comm: &Communicator) -> Result<(Window<u64>, Window<u64>), 
 
 /// Rank 0's host thread answers its kernel's flags.
 fn floor(comm: &Communicator, writes: bool) -> Result<[f64; 2], Stop> {
-    let (flags, times) = (comm.buffer_in::<u64>(Memory::Host, mailbox::LEN)?, comm.buffer(ROUNDS)?);
+    let flags = comm.buffer_in::<u64>(Memory::Host, mailbox::LEN)?;
+    let times = comm.buffer(ROUNDS)?;
     comm.host_barrier()?;
     if comm.rank() == 0 {
         // SAFETY: aligned words of live host memory, which both sides access as single words.
@@ -111,11 +115,14 @@ fn floor(comm: &Communicator, writes: bool) -> Result<[f64; 2], Stop> {
 
 /// Also returns the GB/s that this rank streamed meanwhile.
 fn trip(comm: &Communicator, is_loaded: bool) -> Result<([f64; 2], f64), Stop> {
-    let ((send, recv), (peer, serves)) = (numbers_and_inbox(comm)?, roles(comm));
-    let (bulk, puts) = (comm.window_in::<u8>(Memory::Host, 2 * BULK_BYTES)?, comm.buffer(2)?);
+    let (send, recv) = numbers_and_inbox(comm)?;
+    let (peer, serves) = roles(comm);
+    let bulk = comm.window_in::<u8>(Memory::Host, 2 * BULK_BYTES)?;
+    let puts = comm.buffer(2)?;
     let data = |rank| Vec::from_iter((0..BULK_BYTES).map(|index| pattern(rank, index)));
     bulk.write(0, &data(comm.rank()))?;
-    let (times, grid) = (comm.buffer(ROUNDS)?, Grid::new(1 + usize::from(is_loaded), 1));
+    let times = comm.buffer(ROUNDS)?;
+    let grid = Grid::new(1 + usize::from(is_loaded), 1);
     comm.host_barrier()?;
     comm.run::<relay>(grid, (peer, serves, &send, &recv, &bulk, &puts, &times))?;
     comm.host_barrier()?;
@@ -128,8 +135,11 @@ fn trip(comm: &Communicator, is_loaded: bool) -> Result<([f64; 2], f64), Stop> {
 
 fn writing_trip(comm: &Communicator) -> Result<[f64; 2], Stop> {
     let window = || comm.window_in::<u8>(Memory::Host, 8);
-    let (send, recv, (peer, serves)) = (window()?, window()?, roles(comm));
-    let (times, wrong) = (comm.buffer(ROUNDS)?, comm.buffer(1)?);
+    let send = window()?;
+    let recv = window()?;
+    let (peer, serves) = roles(comm);
+    let times = comm.buffer(ROUNDS)?;
+    let wrong = comm.buffer(1)?;
     comm.host_barrier()?;
     comm.run::<ping_pong>(Grid::new(1, 1), (peer, serves, &send, &recv, 1, &times, &wrong))?;
     if wrong.to_vec()? != [0] {
@@ -139,7 +149,8 @@ fn writing_trip(comm: &Communicator) -> Result<[f64; 2], Stop> {
 }
 
 fn get(comm: &Communicator) -> Result<[f64; 2], Stop> {
-    let ((source, recv), times) = (numbers_and_inbox(comm)?, comm.buffer(ROUNDS)?);
+    let (source, recv) = numbers_and_inbox(comm)?;
+    let times = comm.buffer(ROUNDS)?;
     comm.host_barrier()?;
     if comm.rank() == 0 {
         comm.run::<fetch>(Grid::new(1, 1), (1, &source, &recv, &times))?;

@@ -50,7 +50,9 @@ impl Rank {
 
 /// Each put has a word of its own, and carries `round`. The counts include three signals.
 fn stream(sender: &Rank, receiver: &Rank, round: u64) -> Result<Counts, Stop> {
-    let (time, wrong, shape) = (sender.comm.buffer(1)?, receiver.comm.buffer(1)?, [PUTS, BYTES, 1]);
+    let time = sender.comm.buffer(1)?;
+    let wrong = receiver.comm.buffer(1)?;
+    let shape = [PUTS, BYTES, 1];
     spy::take();
     let arguments = (0, &receiver.recv, shape, round, 1, &wrong);
     let receiving = receiver.comm.launch::<receive_rounds>(Grid::new(1, 1), arguments)?;

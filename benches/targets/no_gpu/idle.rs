@@ -30,7 +30,8 @@ fn shares_of_a_core(bench: &Bench, transport: Transport) -> Result<Vec<f64>, Sto
         let _window = comm.window::<u64>(1)?;
         thread::sleep(REST);
         let share = |_| {
-            let (before, started) = (proxy_seconds()?, Instant::now());
+            let before = proxy_seconds()?;
+            let started = Instant::now();
             thread::sleep(WATCHED);
             Ok(100.0 * (proxy_seconds()? - before) / started.elapsed().as_secs_f64())
         };
@@ -60,7 +61,8 @@ fn first_puts(bench: &Bench) -> Result<[Vec<f64>; 2], Stop> {
     let (mut ring, engine) = Ring::with_engine(2)?;
     let as_beside_a_gpu = Idle { spin: false, share_cores: false };
     let proxy = Proxy::spawn("napping proxy".into(), engine, as_beside_a_gpu, Arc::default())?;
-    let (mut random, mut runs) = (fastrand::Rng::with_seed(1), [Vec::new(), Vec::new()]);
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut runs = [Vec::new(), Vec::new()];
     for _ in 0..bench.repeats {
         let mut times = Vec::new();
         for _ in 0..FIRST_PUTS {

@@ -39,7 +39,9 @@ fn in_turns(bench: &Bench) -> Samples {
             gin(bench, "get-latency", [WORD, GETS], "p50_us")?,
             perftest("ib_read_lat", [WORD, GETS], MEDIAN_COLUMN)?,
         ];
-        samples.iter_mut().zip(figures).for_each(|(sample, figure)| sample.runs.push(figure));
+        for (sample, figure) in samples.iter_mut().zip(figures) {
+            sample.runs.push(figure);
+        }
     }
     Ok(samples.into())
 }

@@ -80,7 +80,8 @@ impl Ring {
     }
 
     fn producer(&self) -> Producer<'_> {
-        let (start, port) = (self.board.kernel_address(), self.board.shape().port(0));
+        let start = self.board.kernel_address();
+        let port = self.board.shape().port(0);
         // SAFETY: the board holds the slots and then the port, and outlives the producer.
         let (slots, port) =
             unsafe { (Slots::new(start as _, RING_SHIFT), &*((start + port) as *const _)) };

@@ -48,23 +48,30 @@ fn mean_costs(bench: &Bench, path: &str, ranks: usize) -> Result<Costs, Stop> {
         // One that has ended instead says why below.
         let _ = stdout.read_exact(&mut [0]);
     }
-    children.iter_mut().for_each(|child| drop(child.stdin.take()));
+    for child in children.iter_mut() {
+        drop(child.stdin.take());
+    }
     let outputs = Vec::from_iter(children.into_iter().map(Child::wait_with_output));
     let mut mean = Costs::default();
     for output in outputs {
         let costs: Costs = child::answer_of(&output?)?;
-        mean.iter_mut().zip(costs).for_each(|(mean, cost)| *mean += cost / ranks as f64);
+        for (mean, cost) in mean.iter_mut().zip(costs) {
+            *mean += cost / ranks as f64;
+        }
     }
     Ok(mean)
 }
 
 fn be_a_rank() -> Result<Costs, Stop> {
-    let (job, config) = (Job::from_env()?, Config::from_env()?);
+    let job = Job::from_env()?;
+    let config = Config::from_env()?;
     // All say that they are ready, and start when their input ends.
     io::stdout().write_all(b"\n")?;
     io::stdin().read_to_end(&mut Vec::new())?;
 
-    let (memory, cpu, started) = (resident_mib()?, cpu_ms(), Instant::now());
+    let memory = resident_mib()?;
+    let cpu = cpu_ms();
+    let started = Instant::now();
     let comm = Communicator::connect(&job, &config)?;
     let _window = comm.window::<u64>(512)?;
     let costs = [cpu_ms() - cpu, started.elapsed().as_secs_f64() * 1e3, resident_mib()? - memory];

@@ -61,14 +61,16 @@ fn max_threads(arguments: TokenStream) -> syn::Result<Option<usize>> {
 
 fn expand(function: &ItemFn, max_threads: Option<usize>, device: &Tokens) -> syn::Result<Tokens> {
     let types = parameter_types(&function.sig)?;
-    let (name, visibility) = (&function.sig.ident, &function.vis);
+    let name = &function.sig.ident;
+    let visibility = &function.vis;
     let values: Vec<_> = (0..types.len()).map(|index| format_ident!("__param{index}")).collect();
     let count = types.len();
     let param_types =
         types.iter().map(|ty| quote_spanned!(ty.span()=> #device::entry::ParamType::of::<#ty>()));
     // gin-build reads the bound from the entry's name.
     let bound = max_threads.map(|most| format!("_max{most}")).unwrap_or_default();
-    let (label, entry) = (name.unraw().to_string(), entry_name(function) + &bound);
+    let label = name.unraw().to_string();
+    let entry = entry_name(function) + &bound;
     // The host looks for this name beside the entry's.
     let fingerprints = format!("{entry}_fingerprints");
     let max_threads = max_threads.unwrap_or(1024);

@@ -46,7 +46,8 @@ impl WaitRecord {
         started: u64,
     ) {
         let now = arch::now_ns();
-        let (beat, turn) = (now >> BEAT_SHIFT, turn.cast_mut().cast());
+        let beat = now >> BEAT_SHIFT;
+        let turn = turn.cast_mut().cast();
         // SAFETY: the caller's contract, and the index is checked.
         unsafe {
             // The beat in the high bits resets the count in the low.

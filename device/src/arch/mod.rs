@@ -58,7 +58,8 @@ pub struct Position {
 impl Position {
     #[inline(always)]
     pub fn thread_in_block(&self) -> u32 {
-        let ([x, y, z], [nx, ny, _]) = (self.thread, self.block_dims);
+        let [x, y, z] = self.thread;
+        let [nx, ny, _] = self.block_dims;
         x + nx * (y + ny * z)
     }
 
@@ -70,7 +71,8 @@ impl Position {
     /// The host refuses grids whose block count does not fit.
     #[inline(always)]
     pub fn block_in_grid(&self) -> u32 {
-        let ([x, y, z], [nx, ny, _]) = (self.block, self.grid_dims);
+        let [x, y, z] = self.block;
+        let [nx, ny, _] = self.grid_dims;
         x + nx * (y + ny * z)
     }
 

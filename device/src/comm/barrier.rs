@@ -37,8 +37,10 @@ impl Gin {
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     #[track_caller]
     pub fn sync_team(self, group: impl Group, team: Team, signal: Signal) -> Result<(), Fault> {
-        let (site, gin) = (Call::Barrier.here(), self.blocking());
-        let (rank, size) = (team.rank(), team.size());
+        let site = Call::Barrier.here();
+        let gin = self.blocking();
+        let rank = team.rank();
+        let size = team.size();
         gin.check_signal(site, signal)?;
         let roster = group.enter(site, |call| {
             team.list_arguments(call)

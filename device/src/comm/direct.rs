@@ -32,7 +32,8 @@ impl Gin {
         peer: usize,
         elements: impl Into<Remote<T>>,
     ) -> Result<Option<Buffer<T>>, Fault> {
-        let (site, elements) = (Call::View.here(), elements.into());
+        let site = Call::View.here();
+        let elements = elements.into();
         let bytes = elements.len() * size_of::<T>();
         self.check_rank(site, peer)?;
         elements.whole.check(site, peer, elements.offset, bytes as u64)?;

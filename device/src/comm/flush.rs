@@ -155,7 +155,8 @@ impl Gin {
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     #[track_caller]
     pub fn finish_flush(self, group: impl Group, pending: PendingFlush) -> Result<(), Fault> {
-        let (site, gin) = (Call::Flush.here(), Self { context: pending.context, ..self });
+        let site = Call::Flush.here();
+        let gin = Self { context: pending.context, ..self };
         self.by_leader(
             group,
             site,
@@ -225,7 +226,8 @@ impl Gin {
 
     #[inline(always)]
     fn promise(&self, peer: Option<usize>, is_quiet: bool) -> Promise {
-        let (first, started) = (self.context, observe::moment());
+        let first = self.context;
+        let started = observe::moment();
         Promise::new(Flush { first, end: first + 1, peer, is_quiet, started })
     }
 
@@ -252,7 +254,8 @@ impl Gin {
     /// Has the proxy say when the checked `peer`'s earlier operations are complete.
     #[inline(always)]
     fn mark(&self, site: Site, peer: usize) -> Result<u64, Fault> {
-        let (opcode, flags) = (opcode::SIGNAL, flag::PUBLISHED);
+        let opcode = opcode::SIGNAL;
+        let flags = flag::PUBLISHED;
         self.post(
             site,
             Descriptor { opcode, flags, peer: peer as u32, ..Descriptor::default() },
@@ -263,7 +266,8 @@ impl Gin {
     /// Waits for a descriptor that was posted to the checked `peer` with `flag::PUBLISHED`.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(super) fn await_peer(&self, site: Site, peer: usize, ticket: u64) -> Result<(), Fault> {
-        let (context, target) = (self.context as usize, ticket.wrapping_add(1) << 1);
+        let context = self.context as usize;
+        let target = ticket.wrapping_add(1) << 1;
         // SAFETY: there is a word for every context and rank.
         let completed =
             unsafe { &*self.view.peer_completed.add(context * self.world_size() + peer) };
@@ -288,7 +292,9 @@ impl Gin {
     /// Waits for every ticket before `end`.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn await_completion(&self, site: Site, end: u64) -> Result<(), Fault> {
-        let (ring, context, target) = (self.ring(), u64::from(self.context), end << 1);
+        let ring = self.ring();
+        let context = u64::from(self.context);
+        let target = end << 1;
         let crowded = ring.cursor.flushing.fetch_add(1, Scope::Device) >= DIRECT_POLLERS;
         if !crowded {
             ring.port.flush_end.store(end, Scope::System);

@@ -35,7 +35,8 @@ impl Gin {
 
     #[inline(always)]
     fn await_blocks(&self, site: Site) -> Result<(), Fault> {
-        let (state, blocks) = (self.state(), self.block().count() as u64);
+        let state = self.state();
+        let blocks = self.block().count() as u64;
         let phase = state.phase.load(Scope::Device);
         // Partner: the acquire fence of the last block to arrive.
         arch::fence_release(Scope::Device);

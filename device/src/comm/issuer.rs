@@ -63,7 +63,8 @@ impl Issues for EachLane {
         checked: Result<(), Fault>,
         operation: &Operation,
     ) -> Result<(), Fault> {
-        let (warp, active) = (self.warp, self.active);
+        let warp = self.warp;
+        let active = self.active;
         let roster = warp.enter(site, no_arguments)?;
         warp.agree(
             site,
@@ -77,10 +78,8 @@ impl Issues for EachLane {
                 // SAFETY: checked above.
                 unsafe { operation.copy_by(Crew::ALONE, there) };
             }
-            let ([to, from], whole) = (
-                operation.ends(there),
-                Crew { member: warp.member() as u32, size: warp.size() as u32 },
-            );
+            let [to, from] = operation.ends(there);
+            let whole = Crew { member: warp.member() as u32, size: warp.size() as u32 };
             while waiting != 0 {
                 let [to, from, len] = warp
                     .value_of_lane([to, from, operation.len], waiting.trailing_zeros() as usize);

@@ -140,7 +140,8 @@ impl Operation {
     pub(super) unsafe fn put_word(&self) -> u64 {
         // SAFETY: the caller's contract. A wait drops the cache, so a plain load sees a peer's data.
         let word = unsafe { arch::load(self.local_address as *const u64, 8) };
-        let (start, mut nowhere) = (self.remote.address(self.peer), 0);
+        let start = self.remote.address(self.peer);
+        let mut nowhere = 0;
         let there = if start == 0 { 0 } else { start + self.remote_offset };
         // SAFETY: the caller's contract, and windows are aligned. Behind a branch, the store would
         // take the first load with it.
@@ -237,7 +238,8 @@ impl Gin {
     /// Does all of a checked operation but a direct copy, which its crew has finished.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(super) fn send(&self, site: Site, operation: &Operation, there: u64) -> Result<(), Fault> {
-        let (direct, has_data) = (self.reaches(operation.peer), operation.opcode != opcode::SIGNAL);
+        let direct = self.reaches(operation.peer);
+        let has_data = operation.opcode != opcode::SIGNAL;
         let attached = operation.update.filter(|update| has_data && update.fits_a_put());
         // Direct packets have been shown one by one, and are only counted here.
         let shown = operation.opcode == opcode::PACKETS && there != 0;

@@ -60,7 +60,8 @@ impl Gin {
         outbox: Window<Packet>,
         flag: u32,
     ) -> Result<(), Fault> {
-        let (site, to) = (Call::Put.here(), to.into());
+        let site = Call::Put.here();
+        let to = to.into();
         let put = Operation::copy(opcode::PACKETS, peer, to, outbox);
         check_flag(site, flag)?;
         same_length(site, to.len(), from.len())?;
@@ -102,7 +103,9 @@ impl Gin {
             value: packet.0,
             counter: None,
         };
-        let (peer, context, at) = (put.peer, self.context, site.line());
+        let peer = put.peer;
+        let context = self.context;
+        let at = site.line();
         Note::Issues { peer, context, transfer: Some(transfer), addition: None, at }
     }
 

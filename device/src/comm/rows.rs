@@ -115,7 +115,8 @@ impl Gin {
         row_len: usize,
         starts: impl Fn(usize) -> Result<(usize, usize), Fault>,
     ) -> Result<(), Fault> {
-        let (opcode, remote) = (opcode::PUT, to.into());
+        let opcode = opcode::PUT;
+        let remote = to.into();
         Rows { opcode, peer, remote, local: from, count: rows, row_len, shape: None, starts }
             .transfer(self, group, Call::Put.here())
     }
@@ -134,7 +135,8 @@ impl Gin {
         row_len: usize,
         starts: impl Fn(usize) -> Result<(usize, usize), Fault>,
     ) -> Result<(), Fault> {
-        let (opcode, remote) = (opcode::GET, from.into());
+        let opcode = opcode::GET;
+        let remote = from.into();
         Rows { opcode, peer, remote, local: to, count: rows, row_len, shape: None, starts }
             .transfer(self, group, Call::Get.here())
     }
@@ -227,10 +229,12 @@ impl<T: Pod, F: Fn(usize) -> Result<(usize, usize), Fault>> Rows<T, F> {
         }
 
         // Long rows go to whole warps, and short ones to single threads.
-        let (member, size) = (group.member() as u32, group.size() as u32);
+        let member = group.member() as u32;
+        let size = group.size() as u32;
         let long = self.row_len.saturating_mul(size_of::<T>()) as u64 > SOLO_BYTES;
         let (crew, rows) = if roster.complete && long && size >= WARP {
-            let (warp, warps) = ((member / WARP) as usize, (size / WARP) as usize);
+            let warp = (member / WARP) as usize;
+            let warps = (size / WARP) as usize;
             let rows = Stride::new(warp, warps, if warp < warps { self.count } else { 0 });
             (Crew { member: member % WARP, size: WARP }, rows)
         } else {

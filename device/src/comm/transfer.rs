@@ -26,7 +26,8 @@ impl Gin {
         to: impl Into<Remote<T>>,
         from: Window<T>,
     ) -> Result<(), Fault> {
-        let (site, to) = (Call::Put.here(), to.into());
+        let site = Call::Put.here();
+        let to = to.into();
         let put = Operation::copy(opcode::PUT, peer, to, from);
         group.issue(&self, site, same_length(site, to.len(), from.len()), &put)
     }
@@ -42,7 +43,8 @@ impl Gin {
         from: Window<T>,
         signal: impl Into<SignalUpdate>,
     ) -> Result<(), Fault> {
-        let (site, to) = (Call::Put.here(), to.into());
+        let site = Call::Put.here();
+        let to = to.into();
         let put = Operation::copy(opcode::PUT, peer, to, from).then(signal);
         group.issue(&self, site, same_length(site, to.len(), from.len()), &put)
     }
@@ -60,7 +62,8 @@ impl Gin {
         index: usize,
         value: T,
     ) -> Result<(), Fault> {
-        let (site, to) = (Call::PutValue.here(), to.into());
+        let site = Call::PutValue.here();
+        let to = to.into();
         let put = Operation::value(peer, to.narrow((index, 1)), value);
         group.issue(&self, site, to.check_part(site, index, 1), &put)
     }
@@ -78,7 +81,8 @@ impl Gin {
         value: T,
         signal: impl Into<SignalUpdate>,
     ) -> Result<(), Fault> {
-        let (site, to) = (Call::PutValue.here(), to.into());
+        let site = Call::PutValue.here();
+        let to = to.into();
         let put = Operation::value(peer, to.narrow((index, 1)), value).then(signal);
         group.issue(&self, site, to.check_part(site, index, 1), &put)
     }
@@ -94,7 +98,8 @@ impl Gin {
         to: Window<T>,
         from: impl Into<Remote<T>>,
     ) -> Result<(), Fault> {
-        let (site, from) = (Call::Get.here(), from.into());
+        let site = Call::Get.here();
+        let from = from.into();
         let get = Operation::copy(opcode::GET, peer, from, to);
         group.issue(&self, site, same_length(site, to.len(), from.len()), &get)
     }

@@ -162,8 +162,8 @@ impl Gin {
         for sender in members.clone().map(|member| team.at(member)) {
             note_take(site, signal.index(), Some(sender));
             let zero = self.baseline(signal, sender).zero.load(Scope::Device);
-            let (goal, read) =
-                ([signal.index() as u64, next(sender), zero], || self.sent_by(signal, sender));
+            let goal = [signal.index() as u64, next(sender), zero];
+            let read = || self.sent_by(signal, sender);
             arrived = self.await_count(site, Some(sender), goal, None, read, hopeless);
             if arrived.is_err() {
                 break;
@@ -290,7 +290,8 @@ impl Gin {
     /// The word that holds all that `sender` has added, if there is just one.
     #[inline(always)]
     fn only_word(&self, signal: Signal, sender: usize, is_direct: bool) -> Option<&Word> {
-        let (view, cell) = (&self.view, self.view.layout.cell(signal.index(), sender));
+        let view = &self.view;
+        let cell = self.view.layout.cell(signal.index(), sender);
         // SAFETY: the tables hold every checked signal and sender, and a pair is two words.
         unsafe {
             let word = if is_direct {
@@ -310,7 +311,8 @@ impl Gin {
 
     #[inline(always)]
     fn sent_on_path(&self, signal: Signal, sender: usize, is_direct: bool) -> u64 {
-        let (view, cell) = (&self.view, self.view.layout.cell(signal.index(), sender));
+        let view = &self.view;
+        let cell = self.view.layout.cell(signal.index(), sender);
         if is_direct {
             // SAFETY: the table holds every checked signal and sender.
             return unsafe { &*view.direct_signals.add(cell) }.load(Scope::System);

@@ -82,7 +82,8 @@ impl fmt::Debug for Fault {
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let which = Call::from_byte((self.head.get() >> 8) as u8);
-        let (call, [head, a, b, c]) = (which.name(), self.to_words());
+        let call = which.name();
+        let [head, a, b, c] = self.to_words();
         // The alternate form is for a wait that is still going on.
         let (waited, ended) = if f.alternate() {
             ("waiting", "is waiting")

@@ -190,8 +190,8 @@ impl Site {
     /// The first word of a fault.
     #[inline(always)]
     pub(crate) fn head(self, kind: FaultKind, peer: Option<usize>) -> u64 {
-        let (line, peer) =
-            (u64::from(self.location.line() as u16), peer.map_or(NO_PEER, |peer| peer as u32));
+        let line = u64::from(self.location.line() as u16);
+        let peer = peer.map_or(NO_PEER, |peer| peer as u32);
         kind as u64 | (self.call as u64) << 8 | line << 16 | u64::from(peer) << 32
     }
 

@@ -133,7 +133,8 @@ impl Members for Block {
         let size = arch::position().block_size();
         // A faulted thread exits, so a full count also shows that none here has faulted.
         if arch::block_count(true) == size {
-            let (lanes, warps) = (self.warp.lanes(), low_bits(size.div_ceil(WARP)));
+            let lanes = self.warp.lanes();
+            let warps = low_bits(size.div_ceil(WARP));
             return Ok(Roster { leads: self.member() == 0, complete: true, lanes, warps });
         }
         let (lanes, warps) = self.call_the_roll();

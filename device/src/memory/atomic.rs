@@ -96,7 +96,9 @@ impl<T: AtomicValue> Atomic<T> {
     #[inline(always)]
     #[track_caller]
     fn note(self, reads: bool, writes: bool, order: Ordering) {
-        let (address, len, at) = (self.at as u64, size_of::<T>() as u64, Location::caller());
+        let address = self.at as u64;
+        let len = size_of::<T>() as u64;
+        let at = Location::caller();
         observe::note(|| Note::Atomic { address, len, reads, writes, order, at });
     }
 

@@ -73,7 +73,8 @@ impl<T: Pod> Buffer<T> {
         writes: bool,
     ) -> Result<*mut T, Fault> {
         let first = self.part(site, start, len)?.start;
-        let (address, len) = (first as u64, (len * size_of::<T>()) as u64);
+        let address = first as u64;
+        let len = (len * size_of::<T>()) as u64;
         observe::note(|| Note::Access { address, len, writes, at: site.line() });
         Ok(first)
     }
@@ -172,7 +173,8 @@ impl<T: Pod> Buffer<T> {
     #[track_caller]
     pub fn cast<U: Pod>(self) -> Result<Buffer<U>, Fault> {
         const { assert!(size_of::<U>() > 0) };
-        let (start, bytes) = (self.start.cast::<U>(), self.len * size_of::<T>());
+        let start = self.start.cast::<U>();
+        let bytes = self.len * size_of::<T>();
         if !start.is_aligned() || !bytes.is_multiple_of(size_of::<U>()) {
             let values = [bytes as u64, start.addr() as u64, size_of::<U>() as u64];
             return Err(Call::Slice.here().fault(FaultKind::BadCast, values));

@@ -45,8 +45,10 @@ pub fn within(range: impl RangeBounds<usize>, whole: usize) -> Result<(usize, us
 /// The start and length of `group`'s part when the launch's groups of its kind divide `whole`.
 #[inline(always)]
 pub fn share(group: impl Group, whole: usize) -> (usize, usize) {
-    let (index, count) = (group.index(), group.count().max(1));
-    let (each, extra) = (whole / count, whole % count);
+    let index = group.index();
+    let count = group.count().max(1);
+    let each = whole / count;
+    let extra = whole % count;
     (index * each + index.min(extra), each + usize::from(index < extra))
 }
 

@@ -21,7 +21,8 @@ fn prefetch(_slot: *const Slot) {
 #[inline(always)]
 fn read(slot: &Slot) -> [u64; 4] {
     // Partner: the release fence in `Producer::post`.
-    let ([a, b], [c, d]) = (slot.0[0].load_acquire(), slot.0[1].load_acquire());
+    let [a, b] = slot.0[0].load_acquire();
+    let [c, d] = slot.0[1].load_acquire();
     [a, b, c, d]
 }
 
@@ -87,7 +88,8 @@ impl Consumer {
     /// The next descriptor, once both its halves have arrived.
     #[inline(always)]
     pub fn peek(&self) -> Option<[u64; 4]> {
-        let ([a, b, c, d], lap) = (read(self.slots.of(self.head)), self.slots.lap(self.head));
+        let [a, b, c, d] = read(self.slots.of(self.head));
+        let lap = self.slots.lap(self.head);
         (((a ^ lap) | (c ^ lap)) & LAP_MASK == 0).then_some([a, b, c, d])
     }
 
@@ -110,8 +112,10 @@ impl Consumer {
         // With the lap among the bits, the same comparison shows that a slot is whole and fresh.
         let with_lap =
             |[a, b, c, d]: [u64; 4], lap| [a & !LAP_MASK | lap, b, c & !LAP_MASK | lap, d];
-        let (model, bits) = (with_lap(model, self.slots.lap(self.head)), with_lap(bits, LAP_MASK));
-        let (first, mut ticket) = (self.head, self.head);
+        let model = with_lap(model, self.slots.lap(self.head));
+        let bits = with_lap(bits, LAP_MASK);
+        let first = self.head;
+        let mut ticket = self.head;
         for slot in self.slots.within_lap(first, most) {
             prefetch(core::ptr::from_ref(slot).wrapping_add(PREFETCHED_SLOTS));
             let words = read(slot);

@@ -57,7 +57,8 @@ impl Slots {
 
     #[inline(always)]
     fn fill(&self, ticket: u64, [a, b, c, d]: [u64; 4]) {
-        let (slot, lap) = (self.of(ticket), self.lap(ticket));
+        let slot = self.of(ticket);
+        let lap = self.lap(ticket);
         slot.0[0].store([a | lap, b]);
         slot.0[1].store([c | lap, d]);
     }

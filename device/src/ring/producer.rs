@@ -25,7 +25,8 @@ impl Producer<'_> {
         let (lanes, ticket, filled, credit, poisoned);
         let take = |count: u32| self.cursor.tail.fetch_add(count.into(), Scope::Device);
         if let Some(together) = arch::lanes_together(self.context) {
-            let (lane, leader) = (arch::lane(), together.trailing_zeros());
+            let lane = arch::lane();
+            let leader = together.trailing_zeros();
             let first;
             lanes = together;
             // Orders the leader's claim after the tickets that the other lanes took before.
@@ -60,7 +61,8 @@ impl Producer<'_> {
             // Without one-way fences, this is the cheaper acquire.
             return (take(), self.cursor.credit.load_acquire(), poisoned != 0);
         }
-        let (credit, ticket) = (self.cursor.credit.copy.load(Scope::Device), take());
+        let credit = self.cursor.credit.copy.load(Scope::Device);
+        let ticket = take();
         if release {
             // Partners: the release fence in `Mirror::refresh`, and the consumer's load of the slot.
             arch::fence_both_ways(Scope::System);

@@ -17,7 +17,8 @@ pub fn shuffle(
     inbox: Window<u32>,
     counts: Window<u32>,
 ) -> Result<(), Fatal> {
-    let (block, rank) = (gin.block(), gin.rank());
+    let block = gin.block();
+    let rank = gin.rank();
     let peer = block.index();
     let gin = gin.context(peer % gin.contexts())?;
 
@@ -38,7 +39,8 @@ pub fn shuffle(
     // Like every call that a block makes, this wait also synchronises the block.
     gin.wait_next_from(block, peer, READY)?;
     let count = cursor.load(Ordering::Relaxed);
-    let (to, from) = (inbox.chunk(rank, keys.len())?, packed.slice(..count as usize)?);
+    let to = inbox.chunk(rank, keys.len())?;
+    let from = packed.slice(..count as usize)?;
     gin.put(block, peer, to.slice(..from.len())?, from)?;
     // The signal vouches for the keys as well as for their count.
     gin.put_value_signal(block, peer, counts, rank, count, ARRIVED)?;

@@ -11,7 +11,8 @@ pub fn relax_interior(
     [width, height]: [usize; 2],
     changes: Buffer<f32>,
 ) -> Result<(), Fatal> {
-    let (block, mut largest) = (gin.block(), 0f32);
+    let block = gin.block();
+    let mut largest = 0f32;
     for at in gin.thread().grid_stride((width - 2) * (height - 2)) {
         let point = [2 + at % (width - 2), 2 + at / (width - 2)];
         largest = largest.max(relax(new, old, width, point)?);
@@ -32,7 +33,8 @@ pub fn relax_edges(
     [width, height]: [usize; 2],
     changes: Buffer<f32>,
 ) -> Result<(), Fatal> {
-    let (block, mut largest) = (gin.block(), 0f32);
+    let block = gin.block();
+    let mut largest = 0f32;
     for at in gin.thread().grid_stride(width) {
         for y in [1, height] {
             largest = largest.max(relax(new, old, width, [1 + at, y])?);

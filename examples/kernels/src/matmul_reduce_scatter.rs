@@ -27,16 +27,20 @@ pub fn matmul_reduce_scatter(
     eager: u32,
     stats: Buffer<[u64; 3]>,
 ) -> Result<(), Fatal> {
-    let (block, rank, ranks) = (gin.block(), gin.rank(), gin.world_size());
+    let block = gin.block();
+    let rank = gin.rank();
+    let ranks = gin.world_size();
     let gin = gin.context(block.index() % gin.contexts())?;
     let arrived = Signal::new(block.index());
 
     // This block has the same tiles of every band. Its own rank's band, which stays here, comes last.
-    let (tiles, across) = (c.len() / AREA, n / TILE);
+    let tiles = c.len() / AREA;
+    let across = n / TILE;
     let mine = (block.index()..tiles).step_by(block.count());
     let peers = (1..ranks).map(|step| (rank + step) % ranks);
     let slot = |window: Window<f32>, band, tile| window.chunk(band * tiles + tile, AREA);
-    let (y, x) = (block.member() / TILE, block.member() % TILE);
+    let y = block.member() / TILE;
+    let x = block.member() % TILE;
     let send = |peer, tile| {
         gin.put_signal(block, peer, slot(inbox, rank, tile)?, slot(outbox, peer, tile)?, arrived)
     };
@@ -44,7 +48,8 @@ pub fn matmul_reduce_scatter(
     let start = gin.now_ns();
     for band in peers.clone().chain([rank]) {
         for tile in mine.clone() {
-            let (row, column) = ((band * tiles + tile) / across * TILE, tile % across * TILE);
+            let row = (band * tiles + tile) / across * TILE;
+            let column = tile % across * TILE;
             let element = multiply_tile(block, a, b, [k, n], [row + y, column + x])?;
             let window = if band == rank { inbox } else { outbox };
             slot(window, band, tile)?.store(block.member(), element)?;
@@ -54,10 +59,13 @@ pub fn matmul_reduce_scatter(
         }
     }
 
-    let (multiplied, early) = (gin.now_ns(), gin.read_signal(arrived)?);
+    let multiplied = gin.now_ns();
+    let early = gin.read_signal(arrived)?;
     if eager == 0 {
         for peer in peers.clone() {
-            mine.clone().try_for_each(|tile| send(peer, tile))?;
+            for tile in mine.clone() {
+                send(peer, tile)?;
+            }
         }
     }
     for peer in peers {
@@ -87,8 +95,11 @@ fn multiply_tile(
     [k, n]: [usize; 2],
     [row, column]: [usize; 2],
 ) -> Result<f32, Fatal> {
-    let (left, right) = (block.shared().chunk(0, AREA)?, block.shared().chunk(1, AREA)?);
-    let (y, x, mut sum) = (row % TILE, column % TILE, 0.0);
+    let left = block.shared().chunk(0, AREA)?;
+    let right = block.shared().chunk(1, AREA)?;
+    let y = row % TILE;
+    let x = column % TILE;
+    let mut sum = 0.0;
     for first in (0..k).step_by(TILE) {
         left.store(y * TILE + x, a.load(row * k + first + x)?)?;
         right.store(y * TILE + x, b.load((first + y) * n + column)?)?;

@@ -45,10 +45,12 @@ pub fn grouped_linear(
 ) -> Result<(), Fatal> {
     // The host never learns how many rows an expert has, so it never has to wait for the dispatch.
     for expert in 0..counts.len() {
-        let (first, count) = (offsets.load(expert)? as usize, counts.load(expert)? as usize);
+        let first = offsets.load(expert)? as usize;
+        let count = counts.load(expert)? as usize;
         let matrix = matrices.chunk(expert, outputs * inputs)?;
         for at in gin.thread().grid_stride(count * outputs) {
-            let (row, column) = (first + at / outputs, at % outputs);
+            let row = first + at / outputs;
+            let column = at % outputs;
             let sum = dot(from.chunk(row, inputs)?, matrix.chunk(column, inputs)?)?;
             let value = if silu != 0 { sum * sigmoid(sum) } else { sum };
             to.store(row * outputs + column, Bf16::from_f32(value))?;

@@ -13,7 +13,9 @@ pub fn ping_pong(
     rounds: u64,
     elapsed_ns: Buffer<u64>,
 ) -> Result<(), Fault> {
-    let (me, peer, start) = (gin.thread(), 1 - gin.rank(), gin.now_ns());
+    let me = gin.thread();
+    let peer = 1 - gin.rank();
+    let start = gin.now_ns();
     let serves = gin.rank() == 0;
     for round in 1..=rounds {
         if !serves {

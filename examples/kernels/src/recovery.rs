@@ -11,9 +11,12 @@ pub fn gradient(
     [slope, intercept]: [f64; 2],
     sums: Buffer<f64>,
 ) -> Result<(), Fault> {
-    let (block, rank, ranks) = (gin.block(), gin.rank(), gin.world_size());
+    let block = gin.block();
+    let rank = gin.rank();
+    let ranks = gin.world_size();
     let share = points.slice(rank * points.len() / ranks..(rank + 1) * points.len() / ranks)?;
-    let (mut by_slope, mut by_intercept) = (0.0, 0.0);
+    let mut by_slope = 0.0;
+    let mut by_intercept = 0.0;
     for at in block.stride(share.len()) {
         let [x, y] = share.load(at)?;
         let error = slope * x + intercept - y;

@@ -9,14 +9,18 @@ use gin_device::prelude::*;
 /// next rank had read all of its inbox.
 #[kernel]
 pub fn ring_allreduce(gin: Gin, data: Window<f32>, inbox: Window<f32>) -> Result<(), Fatal> {
-    let (block, rank, ranks) = (gin.block(), gin.rank(), gin.world_size());
-    let (next, previous) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
+    let block = gin.block();
+    let rank = gin.rank();
+    let ranks = gin.world_size();
+    let next = (rank + 1) % ranks;
+    let previous = (rank + ranks - 1) % ranks;
     let gin = gin.context(block.index() % gin.contexts())?;
     let arrived = Signal::new(block.index());
 
     // At each step, a rank sends the piece that it got at the step before.
     let piece = |window: Window<f32>, step: usize| {
-        let (index, len) = ((rank + 2 * ranks - step) % ranks, window.len());
+        let index = (rank + 2 * ranks - step) % ranks;
+        let len = window.len();
         Ok::<_, Fatal>(
             window.slice(index * len / ranks..(index + 1) * len / ranks)?.share_of(block),
         )
@@ -26,7 +30,8 @@ pub fn ring_allreduce(gin: Gin, data: Window<f32>, inbox: Window<f32>) -> Result
     for step in 0..ranks - 1 {
         gin.put_signal(block, next, piece(inbox, step)?, piece(data, step)?, arrived)?;
         gin.wait_next_from(block, previous, arrived)?;
-        let (own, theirs) = (piece(data, step + 1)?, piece(inbox, step + 1)?);
+        let own = piece(data, step + 1)?;
+        let theirs = piece(inbox, step + 1)?;
         for at in block.stride(own.len()) {
             own.store(at, own.load(at)? + theirs.load(at)?)?;
         }

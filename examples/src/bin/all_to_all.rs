@@ -17,9 +17,12 @@ fn keys_of(rank: usize, round: usize) -> Vec<u32> {
 }
 
 fn exchange(comm: &Communicator) -> Result<()> {
-    let (rank, ranks) = (comm.rank(), comm.world_size());
-    let (outbox, inbox) = (comm.window::<u32>(ranks * KEYS)?, comm.window::<u32>(ranks * KEYS)?);
-    let (counts, keys) = (comm.window::<u32>(ranks)?, comm.buffer::<u32>(KEYS)?);
+    let rank = comm.rank();
+    let ranks = comm.world_size();
+    let outbox = comm.window::<u32>(ranks * KEYS)?;
+    let inbox = comm.window::<u32>(ranks * KEYS)?;
+    let counts = comm.window::<u32>(ranks)?;
+    let keys = comm.buffer::<u32>(KEYS)?;
     let grid = Grid::new(ranks, 64).shared_bytes(size_of::<u32>());
 
     for round in 0..ROUNDS {
@@ -27,7 +30,8 @@ fn exchange(comm: &Communicator) -> Result<()> {
         comm.run::<shuffle>(grid, (&keys, &outbox, &inbox, &counts))?;
 
         for (sender, count) in counts.to_vec()?.into_iter().enumerate() {
-            let (mut received, mut expected) = (vec![0; count as usize], keys_of(sender, round));
+            let mut received = vec![0; count as usize];
+            let mut expected = keys_of(sender, round);
             inbox.read(sender * KEYS, &mut received)?;
             expected.retain(|&key| key as usize % ranks == rank);
             received.sort();

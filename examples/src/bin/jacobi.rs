@@ -16,16 +16,21 @@ fn main() -> Result<()> {
 }
 
 fn solve(comm: &Communicator) -> Result<()> {
-    let (ranks, team, stream) = (comm.world_size(), comm.world()?, comm.stream());
-    let down = (1..=ranks.isqrt()).rfind(|parts| ranks % parts == 0).unwrap_or(1);
+    let ranks = comm.world_size();
+    let team = comm.world()?;
+    let stream = comm.stream();
+    let down = (1..=ranks.isqrt()).rfind(|parts| ranks.is_multiple_of(*parts)).unwrap_or(1);
     let domain = Domain::split([WIDTH, HEIGHT], [ranks / down, down], comm.rank())?.halo(1);
-    let ([left, top], size) = (domain.origin(), domain.extent());
+    let [left, top] = domain.origin();
+    let size = domain.extent();
     assert!(size[0] >= 2 && size[1] >= 2, "the plate is too small for {ranks} ranks");
 
     let mut halo = Halo::structured(comm, &team, &domain, &HaloOptions::default().field::<f32>())?;
     let standard = Standard::new(comm, &team, &StandardOptions::default())?;
-    let (mut old, mut new) = (comm.window::<f32>(domain.len())?, comm.window::<f32>(domain.len())?);
-    let (changes, grid) = (comm.buffer::<f32>(BLOCKS)?, Grid::new(BLOCKS, 32));
+    let mut old = comm.window::<f32>(domain.len())?;
+    let mut new = comm.window::<f32>(domain.len())?;
+    let changes = comm.buffer::<f32>(BLOCKS)?;
+    let grid = Grid::new(BLOCKS, 32);
 
     // An exchange leaves alone the halo outside the plate, which therefore holds the fixed edges.
     if let Some(above) = domain.index([left as isize, -1]) {
@@ -47,7 +52,8 @@ fn solve(comm: &Communicator) -> Result<()> {
         steps += STEPS_PER_TEST;
     }
 
-    let (heat, (expected_steps, expected)) = (old.to_vec()?, solve_alone());
+    let heat = old.to_vec()?;
+    let (expected_steps, expected) = solve_alone();
     assert_eq!(steps, expected_steps);
     for (x, y) in (left..left + size[0]).flat_map(|x| (top..top + size[1]).map(move |y| (x, y))) {
         let at = domain.index([x as isize, y as isize]).expect("the point is in the box");
@@ -62,10 +68,12 @@ fn solve(comm: &Communicator) -> Result<()> {
 
 /// The steps that the whole plate takes, and its heat then, with the edges round it.
 fn solve_alone() -> (usize, [[f32; WIDTH + 2]; HEIGHT + 2]) {
-    let (mut steps, mut heat) = (0, [[0f32; WIDTH + 2]; HEIGHT + 2]);
+    let mut steps = 0;
+    let mut heat = [[0f32; WIDTH + 2]; HEIGHT + 2];
     heat[0].fill(1.0);
     loop {
-        let (old, mut change) = (heat, 0f32);
+        let old = heat;
+        let mut change = 0f32;
         for (x, y) in (1..=WIDTH).flat_map(|x| (1..=HEIGHT).map(move |y| (x, y))) {
             heat[y][x] = (old[y][x - 1] + old[y][x + 1] + old[y - 1][x] + old[y + 1][x]) / 4.0;
             change = change.max((heat[y][x] - old[y][x]).abs());

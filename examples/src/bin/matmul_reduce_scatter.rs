@@ -30,10 +30,13 @@ fn matrix(rows: usize, columns: usize, element: impl Fn(usize, usize) -> f32) ->
 }
 
 fn multiply(comm: &Communicator) -> Result<()> {
-    let (rank, ranks) = (comm.rank(), comm.world_size());
+    let rank = comm.rank();
+    let ranks = comm.world_size();
     let b = comm.buffer_from(&matrix(K, N, |inner, column| b_at(rank * K + inner, column)))?;
-    let (a, c) = (comm.buffer::<f32>(ranks * BAND * K)?, comm.buffer::<f32>(BAND * N)?);
-    let (outbox, inbox) = (comm.window(ranks * BAND * N)?, comm.window(ranks * BAND * N)?);
+    let a = comm.buffer::<f32>(ranks * BAND * K)?;
+    let c = comm.buffer::<f32>(BAND * N)?;
+    let outbox = comm.window(ranks * BAND * N)?;
+    let inbox = comm.window(ranks * BAND * N)?;
     let stats = comm.buffer::<[u64; 3]>(BLOCKS)?;
     let grid = Grid::new(BLOCKS, AREA).shared_bytes(SHARED_BYTES);
 
@@ -52,7 +55,8 @@ fn multiply(comm: &Communicator) -> Result<()> {
 
         if rank == 0 {
             let [multiplied, waited, early] = stats.to_vec()?[0];
-            let (multiplied, waited) = (multiplied / 1000, waited / 1000);
+            let multiplied = multiplied / 1000;
+            let waited = waited / 1000;
             let due = (ranks - 1) * BAND * N / AREA / BLOCKS;
             println!(
                 "{name:>15}: a block multiplied for {multiplied} µs, by when {early} of its {due} \

@@ -11,13 +11,15 @@ fn main() -> Result<()> {
 
 fn play(comm: &Communicator) -> Result<()> {
     assert_eq!(comm.world_size(), 2, "ping-pong takes two ranks");
-    let (ball, elapsed_ns) = (comm.window::<u64>(1)?, comm.buffer::<u64>(1)?);
+    let ball = comm.window::<u64>(1)?;
+    let elapsed_ns = comm.buffer::<u64>(1)?;
     comm.run::<ping_pong>(Grid::new(1, 1), (&ball, ROUNDS, &elapsed_ns))?;
 
     if comm.rank() == 0 {
         assert_eq!(ball.to_vec()?, [ROUNDS * (ROUNDS + 1)], "both ranks added every round");
         let micros = elapsed_ns.to_vec()?[0] as f64 / 1e3 / ROUNDS as f64;
-        let (device, path) = (&comm.placement().device, comm.placement().paths[1]);
+        let device = &comm.placement().device;
+        let path = comm.placement().paths[1];
         println!("{ROUNDS} round trips of {micros:.1} µs each, on {device} and the {path} path");
     }
     // A rank must not leave while its peer may still need it.

@@ -24,7 +24,8 @@ fn main() -> Result<()> {
         }
         survive(comm, &mut history)?;
 
-        let (line, expected) = (history[STEPS], descend_alone());
+        let line = history[STEPS];
+        let expected = descend_alone();
         assert!((0..2).all(|at| (line[at] - expected[at]).abs() < 1e-9), "{line:?}, {expected:?}");
         println!("rank {} got the right line, y = {:.4} x + {:.4}", comm.rank(), line[0], line[1]);
         Ok(())
@@ -54,7 +55,8 @@ fn survive(comm: &Communicator, history: &mut Vec<Line>) -> Result<()> {
 /// Extends `history` to `steps` steps, with the points divided among the ranks of `comm`.
 fn descend(comm: &Communicator, history: &mut Vec<Line>, steps: usize) -> Result<()> {
     let plan = Standard::new(comm, &comm.world()?, &StandardOptions::default())?;
-    let (points, sums) = (comm.buffer_from(&points())?, comm.buffer::<f64>(2)?);
+    let points = comm.buffer_from(&points())?;
+    let sums = comm.buffer::<f64>(2)?;
     let stream = comm.stream();
     for step in history.len() - 1..steps {
         let line = history[step];

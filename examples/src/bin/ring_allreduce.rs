@@ -16,8 +16,10 @@ fn input(rank: usize, round: usize, at: usize) -> f32 {
 }
 
 fn reduce(comm: &Communicator) -> Result<()> {
-    let (rank, ranks) = (comm.rank(), comm.world_size());
-    let (data, inbox) = (comm.window::<f32>(LEN)?, comm.window::<f32>(LEN)?);
+    let rank = comm.rank();
+    let ranks = comm.world_size();
+    let data = comm.window::<f32>(LEN)?;
+    let inbox = comm.window::<f32>(LEN)?;
     for round in 0..ROUNDS {
         data.write(0, &Vec::from_iter((0..LEN).map(|at| input(rank, round, at))))?;
         comm.run::<ring_allreduce>(Grid::new(4, 64), (&data, &inbox))?;

@@ -39,7 +39,11 @@ pub fn admit(job: &Job, deadline: &Deadline) -> Result<Vec<Wire>> {
             break;
         }
         match lobby.next_members(job.world - 1 - table.seats.len()) {
-            Ok(members) => members.into_iter().for_each(|member| table.greet(member)),
+            Ok(members) => {
+                for member in members {
+                    table.greet(member);
+                }
+            }
             Err(error) => table.close(error),
         }
     }
@@ -114,7 +118,8 @@ impl Table<'_> {
     }
 
     fn check(&self, &Claim { ref version, world, rank, .. }: &Claim) -> Result<()> {
-        let (ours, our_world) = (env!("CARGO_PKG_VERSION"), self.job.world);
+        let ours = env!("CARGO_PKG_VERSION");
+        let our_world = self.job.world;
         if version != ours {
             fail!(
                 Mismatch,

@@ -39,7 +39,8 @@ fn fuzz_hellos_to_rank_0() {
     let _quiet = tracing::subscriber::set_default(tracing_subscriber::registry());
     let target = Target { name: "hellos", cost: 20, max_bytes: 16 << 10, least_percent: 30 };
     target.run(|case| {
-        let (jobs, monitor) = (Job::local_processes(2).unwrap(), Monitor::default());
+        let jobs = Job::local_processes(2).unwrap();
+        let monitor = Monitor::default();
         let deadline = Deadline::new(PATIENCE, &monitor);
         // A member signs whatever it claims, so nonsense gets past the lobby.
         let mut member = jobs[1].clone();
@@ -48,7 +49,8 @@ fn fuzz_hellos_to_rank_0() {
             (member.rank, member.world) = (case.boundary() as usize, case.boundary() as usize);
             member.world = case.pick(&[2, member.world]);
         }
-        let (endpoint, mut theirs) = (&endpoints_to_call(&member.root).unwrap()[0], case.fork());
+        let endpoint = &endpoints_to_call(&member.root).unwrap()[0];
+        let mut theirs = case.fork();
         let call = || {
             let socket = loop {
                 deadline.check().unwrap();
@@ -91,9 +93,12 @@ fn fuzz_hellos_to_rank_0() {
 fn fuzz_challenges_and_answers_from_rank_0() {
     let target = Target { name: "answers", cost: 40, max_bytes: 16 << 10, least_percent: 15 };
     target.run(|case| {
-        let (jobs, monitor) = (Job::local_processes(2).unwrap(), Monitor::default());
-        let (deadline, never) = (Deadline::new(PATIENCE, &monitor), Monitor::default());
-        let (listener, mut theirs) = (Listener::open(&jobs[0], &deadline).unwrap(), case.fork());
+        let jobs = Job::local_processes(2).unwrap();
+        let monitor = Monitor::default();
+        let deadline = Deadline::new(PATIENCE, &monitor);
+        let never = Monitor::default();
+        let listener = Listener::open(&jobs[0], &deadline).unwrap();
+        let mut theirs = case.fork();
         // Returns whether the rank has been sent rank 0's signature.
         let mut serve = || {
             let deadline = Deadline::new(PATIENCE, &never);
@@ -104,7 +109,8 @@ fn fuzz_challenges_and_answers_from_rank_0() {
                     break Wire::new(socket).unwrap();
                 }
             };
-            let (challenge, mut has_signed) = (Challenge::new().unwrap(), false);
+            let challenge = Challenge::new().unwrap();
+            let mut has_signed = false;
             if theirs.one_in(3) {
                 send_mutated(&mut theirs, &wire, &challenge);
             } else {

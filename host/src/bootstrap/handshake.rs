@@ -58,7 +58,8 @@ impl Challenge {
     /// the other ports cannot pass a handshake on to rank 0.
     fn transcript(&self, choice: usize, claim: &Claim) -> Transcript {
         let numbers = [choice, claim.world, claim.rank].map(|number| (number as u64).to_le_bytes());
-        let (version, numbers) = (claim.version.as_bytes(), numbers.as_flattened());
+        let version = claim.version.as_bytes();
+        let numbers = numbers.as_flattened();
         Transcript(digest([&self.nonce, &claim.nonce, &claim.instance, version, numbers]))
     }
 
@@ -101,7 +102,8 @@ mod tests {
 
     #[test]
     fn a_signature_holds_for_one_side_of_one_handshake_on_one_port() {
-        let (jobs, challenge) = (Job::local_processes(2).unwrap(), Challenge::new().unwrap());
+        let jobs = Job::local_processes(2).unwrap();
+        let challenge = Challenge::new().unwrap();
         let (mut hello, transcript) = challenge.answer(&jobs[1], 0).unwrap();
         let signature = challenge.countersign(&jobs[0], 0, &hello).unwrap();
         assert!(transcript.is_signed_by_root(&jobs[1], &signature));

@@ -53,7 +53,8 @@ pub fn join(job: &Job, deadline: &Deadline) -> Result<Wire> {
     let start = Instant::now();
     let mut calls: Vec<Call> = Vec::new();
     let mut next_lookup = start;
-    let (mut absent, mut foreign) = (None, None);
+    let mut absent = None;
+    let mut foreign = None;
     loop {
         // The name may have no address yet, or still that of an earlier host.
         if Instant::now() >= next_lookup {

@@ -134,7 +134,8 @@ impl Rendezvous {
     fn ask_root(&mut self, outgoing: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
         let mut deadline = Deadline::new(self.timeout, &self.monitor);
         deadline.end += GRACE;
-        let (wire, root) = (&mut self.wires[0], &self.job.root);
+        let wire = &mut self.wires[0];
+        let root = &self.job.root;
         // If rank 0 has hung up, it left its reason to be read.
         let _ = wire.send(&outgoing, &deadline);
         match wire

@@ -55,7 +55,8 @@ fn endpoints(
             Ok(vec![Endpoint { address, choice: 0 }])
         }
         Root::Tcp { host, ports, everywhere } => {
-            let (hosts, mut endpoints) = (hosts(host, *everywhere)?, Vec::new());
+            let hosts = hosts(host, *everywhere)?;
+            let mut endpoints = Vec::new();
             for (choice, port) in ports.clone().enumerate() {
                 for mut address in hosts.iter().copied() {
                     address.set_port(port);

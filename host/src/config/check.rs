@@ -50,7 +50,8 @@ impl Config {
             );
         }
         if !self.proxy_cpus.is_valid() {
-            let (cpus, accepts) = (&self.proxy_cpus, ProxyCpus::accepts());
+            let cpus = &self.proxy_cpus;
+            let accepts = ProxyCpus::accepts();
             fail!(InvalidInput, "GIN_PROXY_CPUS is {cpus:?}, but it takes {accepts}");
         }
         if let Some(key @ (0 | 0x8000)) = self.ib_pkey {

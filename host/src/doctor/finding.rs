@@ -48,7 +48,8 @@ impl Topic {
     }
 
     pub fn at(self, level: Level, summary: impl Display, remedy: &str) -> Finding {
-        let (check, summary) = (self.0.into(), summary.to_string());
+        let check = self.0.into();
+        let summary = summary.to_string();
         Finding { check, level, summary, remedy: Some(remedy.into()), ranks: Vec::new() }
     }
 }

@@ -29,7 +29,8 @@ fn level_of_lack(needed: bool, hardware_is_there: bool) -> Level {
 }
 
 fn gpus(machine: &Machine) -> Vec<Finding> {
-    let (topic, on_bus) = (Topic("gpu"), machine.gpus_on_bus);
+    let topic = Topic("gpu");
+    let on_bus = machine.gpus_on_bus;
     let cuda = match &machine.cuda {
         Some(Ok(cuda)) => cuda,
         None => {
@@ -49,7 +50,8 @@ fn gpus(machine: &Machine) -> Vec<Finding> {
             return vec![topic.problem(why, remedy)];
         }
     };
-    let (major, minor) = (cuda.driver / 1000, cuda.driver % 1000 / 10);
+    let major = cuda.driver / 1000;
+    let minor = cuda.driver % 1000 / 10;
     let driver = Topic("driver").ok(format!("the NVIDIA driver supports CUDA {major}.{minor}"));
     let gpu = |gpu: &Result<Gpu, String>| {
         match gpu {
@@ -64,7 +66,8 @@ fn gpus(machine: &Machine) -> Vec<Finding> {
 }
 
 fn rdma(machine: &Machine) -> Vec<Finding> {
-    let (topic, Machine { needs, ports, .. }) = (Topic("rdma"), machine);
+    let topic = Topic("rdma");
+    let Machine { needs, ports, .. } = machine;
     let mut findings: Vec<_> = ports.iter().map(port).collect();
     match &machine.rdma {
         Some(Ok(rdma)) => {
@@ -113,7 +116,8 @@ fn port(Port { name, state, physical_state, link_layer, rate }: &Port) -> Findin
 }
 
 fn gid(Gid { port, index, address, roce_version }: &Gid) -> Finding {
-    let (topic, summary) = (Topic("gid"), format!("{port} uses GID {index}, {address}"));
+    let topic = Topic("gid");
+    let summary = format!("{port} uses GID {index}, {address}");
     let link_local =
         address.to_ipv4_mapped().map_or(address.is_unicast_link_local(), |ip| ip.is_link_local());
     let remedy = "give the port's interface a routable address, and unset GIN_IB_GID_INDEX and NCCL_IB_GID_INDEX or name a RoCE v2 entry";
@@ -164,7 +168,8 @@ fn gpudirect(machine: &Machine, Gpu { name, registration, .. }: &Gpu) -> Option<
 }
 
 fn distance(Gpu { name, .. }: &Gpu, nic: &str, distance: Option<Distance>) -> Finding {
-    let (topic, both) = (Topic("distance"), format!("{name} and {nic}"));
+    let topic = Topic("distance");
+    let both = format!("{name} and {nic}");
     let nearer = "let GIN_IB_HCA allow a nearer port, or use another GPU; `nvidia-smi topo -m` shows the choices";
     match distance {
         Some(Distance::Switch) => topic.ok(format!("{both} share a PCIe switch")),

@@ -100,7 +100,8 @@ impl<'a> Panel<'a> {
 
     /// Collective. In round `r` the ranks that add up to `r` meet, so all pairs have their turn.
     fn try_each_pair(&mut self, places: &[Whereabouts], probe: Probe) -> Result<Vec<Pair>> {
-        let (world, mut pairs) = (self.job.world, Vec::new());
+        let world = self.job.world;
+        let mut pairs = Vec::new();
         for round in 0..world {
             let partner_of = |rank: usize| (round + world - rank) % world;
             let trials = match self.connect_to(partner_of(self.job.rank), places)? {
@@ -128,9 +129,10 @@ impl<'a> Panel<'a> {
         partner: usize,
         places: &[Whereabouts],
     ) -> Result<Option<Result<Communicator>>> {
-        let (rank, mut config) = (self.job.rank, self.config.clone());
-        let (real, pretended) =
-            (Nodes::new(places, None), Nodes::new(places, config.pretend_node_size));
+        let rank = self.job.rank;
+        let mut config = self.config.clone();
+        let real = Nodes::new(places, None);
+        let pretended = Nodes::new(places, config.pretend_node_size);
         let together = |nodes: &Nodes| nodes.node(rank) == nodes.node(partner);
         let own_address = self.rendezvous.choose_address(&config)?;
         let open_root = || {
@@ -161,7 +163,8 @@ impl<'a> Panel<'a> {
 
 /// One finding for all the ranks that have it. `findings` is by rank.
 fn merge(findings: Vec<Vec<Finding>>) -> Vec<Finding> {
-    let (mut merged, mut places) = (Vec::new(), BTreeMap::new());
+    let mut merged = Vec::new();
+    let mut places = BTreeMap::new();
     for (rank, findings) in findings.into_iter().enumerate() {
         for finding in findings {
             let key = (finding.check.clone(), finding.summary.clone(), finding.level as u8);
@@ -176,7 +179,8 @@ fn merge(findings: Vec<Vec<Finding>>) -> Vec<Finding> {
 }
 
 fn judge_pairs(Report { pairs, hosts, .. }: &Report, config: &Config) -> Vec<Finding> {
-    let (mut findings, mut counts) = (Vec::new(), BTreeMap::new());
+    let mut findings = Vec::new();
+    let mut counts = BTreeMap::new();
     for Pair { ranks: ranks @ [a, b], path, error } in pairs {
         let Some(why) = error else {
             *counts.entry(path.as_deref().unwrap_or("?")).or_insert(0) += 1;

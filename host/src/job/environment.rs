@@ -81,7 +81,8 @@ fn launched(
         )
     };
     check_rank(rank, world)?;
-    let (rank, world) = (rank.1, world.1);
+    let rank = rank.1;
+    let world = world.1;
     let one_node = launcher.has_one_node(variables, world)?;
     let mut identity = launcher.identity(variables, one_node);
     let mut token = given_token(variables)?;

@@ -27,7 +27,8 @@ fn is_batch_script(task: Process) -> bool {
 
 /// The shell of `srun --pty` leads a session, and gives each command a group of its own.
 fn is_our_shell(task: Process) -> bool {
-    let (this, task) = (Process::this(), Some(task.0.into()));
+    let this = Process::this();
+    let task = Some(task.0.into());
     this.session() == task && this.group() != task
 }
 
@@ -51,7 +52,8 @@ pub fn root_host(variables: &Variables<impl Fn(&str) -> Option<String>>) -> Resu
 
 /// `rack[2-3]n[07,09],login` begins with `rack2n07`.
 fn first_host(list: &str) -> Option<String> {
-    let (mut host, mut rest) = (String::new(), list);
+    let mut host = String::new();
+    let mut rest = list;
     loop {
         let (literal, tail) = rest.split_at(rest.find(['[', ',']).unwrap_or(rest.len()));
         host += literal;

@@ -66,7 +66,8 @@ impl<T: Pod> Arg<gin_device::Window<T>> for &Window<T> {
     fn bind(self, binder: &mut Binder) -> Result<gin_device::Window<T>> {
         self.check_owner(binder.communicator)?;
 
-        let (local, (copies, least_bytes)) = ((&self.buffer).bind(binder)?, self.copies());
+        let local = (&self.buffer).bind(binder)?;
+        let (copies, least_bytes) = self.copies();
         // SAFETY: the launch keeps the window's storage, and so the table and what it points to.
         let window = unsafe { gin_device::Window::new(local, self.id, copies as _, least_bytes) };
         let is_across_pcie =

@@ -95,7 +95,8 @@ impl<P: Copy + 'static> Call<P> {
         args: A,
     ) -> Result<Submitted> {
         let Self { entry, body, max_threads, mut binder } = self;
-        let (shape, params) = (grid.check()?, args.bind_all(&mut binder)?);
+        let shape = grid.check()?;
+        let params = args.bind_all(&mut binder)?;
         if shape.block_size() > max_threads {
             fail!(
                 LaunchRefused,
@@ -112,7 +113,11 @@ impl<P: Copy + 'static> Call<P> {
         let gin = unsafe { Gin::new(view) };
         let addresses = [vec![(&raw const gin).cast()], A::addresses(&params)].concat();
         let parameters = Parameters(gin, params);
-        let body = Arc::new(move || body.into_iter().for_each(|body| parameters.run(body)));
+        let body = Arc::new(move || {
+            if let Some(body) = body {
+                parameters.run(body);
+            }
+        });
         let request = Request { entry, shape, view, addresses: &addresses, body };
         if captured {
             let slot = seat.slot;
@@ -136,7 +141,9 @@ impl<P: Copy + 'static> Call<P> {
 
 /// Each rank that shares a device gets an equal part of it, so that all ranks decide alike.
 fn check_residency(runtime: &Runtime, entry: Entry, shape: Shape) -> Result<()> {
-    let (blocks, threads, sharers) = (shape.block_count(), shape.block_size(), runtime.sharers);
+    let blocks = shape.block_count();
+    let threads = shape.block_size();
+    let sharers = runtime.sharers;
     let room = runtime.device.resident_blocks(entry, shape)? / sharers;
     if shape.resident && blocks > room {
         let shared = if sharers > 1 {

@@ -87,7 +87,8 @@ impl Lookout {
         if !self.has_faulted(slot) {
             return None;
         }
-        let (mut slots, record) = (self.slots(), self.record(slot));
+        let mut slots = self.slots();
+        let record = self.record(slot);
         self.memory.clear_record(slot);
         let (kernel, sighting) = slots.get_mut(&slot)?;
         let untold = std::mem::replace(sighting, Sighting::Nothing) != Sighting::Told;
@@ -95,7 +96,8 @@ impl Lookout {
     }
 
     fn failure(&self, kernel: &'static str, record: &FaultRecord) -> Option<Failure> {
-        let (fault, error) = (record.fault()?, describe(self.rank, kernel, record, None)?);
+        let fault = record.fault()?;
+        let error = describe(self.rank, kernel, record, None)?;
         let (kind, cause) = match fault.kind() {
             FaultKind::Aborted | FaultKind::Cancelled => return None, // Their cause is told by itself.
             FaultKind::Reported => return None,

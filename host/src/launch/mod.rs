@@ -130,7 +130,9 @@ impl Launch {
 /// Waits for `launches`, and returns the first error. With `graphs`, it also reports the faults in
 /// the application's own graphs that are not running.
 pub(crate) fn finish_all(runtime: &Runtime, launches: &mut [Launch], graphs: bool) -> Result<()> {
-    let (mut ended, mut slots, mut counted) = (Ok(()), Vec::new(), 0);
+    let mut ended = Ok(());
+    let mut slots = Vec::new();
+    let mut counted = 0;
     for launch in launches {
         counted += usize::from(std::mem::take(&mut launch.counted));
         if let Some(running) = &launch.running {

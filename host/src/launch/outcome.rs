@@ -15,7 +15,8 @@ const DRAIN_AFTER_FAULT: Duration = Duration::from_millis(500);
 /// Waits for the operations of the ended kernels in `slots`, and returns the first one's error.
 /// They belong to `launches` of the outstanding launches, which no longer count afterwards.
 pub fn collect(runtime: &Runtime, slots: &[(usize, &'static str)], launches: usize) -> Result<()> {
-    let (mut first, mut reported) = (Ok(None), None);
+    let mut first = Ok(None);
+    let mut reported = None;
     for &(slot, kernel) in slots {
         // Taking a record makes its slot ready for the next launch, so every one is taken.
         let record = take_record(runtime, slot);
@@ -67,13 +68,16 @@ pub fn take_record(runtime: &Runtime, slot: usize) -> Result<Option<FaultRecord>
         runtime.watch.catch_up();
     }
     let Some((record, untold)) = runtime.lookout.take(slot) else { return Ok(None) };
-    untold.into_iter().for_each(|failure| runtime.watch.tell(failure));
+    if let Some(failure) = untold {
+        runtime.watch.tell(failure);
+    }
     runtime.shared.slots.reset_state(&*runtime.device, slot).map(|()| Some(record))
 }
 
 /// The record of a wait for a sum names no rank, but its report may leave only one.
 fn tell_who_was_missing(runtime: &Runtime, error: &Error) {
-    let (rank, epoch) = (runtime.rank(), runtime.monitor.0.epoch());
+    let rank = runtime.rank();
+    let epoch = runtime.monitor.0.epoch();
     if let [missing] = Vec::from_iter(error.awaited().into_iter().filter(|&it| it != rank))[..] {
         let cause = runtime.lookout.cause_of_timeout(Some(missing), error);
         runtime.watch.tell(Failure { rank, kind: FailureKind::TimedOut, cause, epoch });
@@ -109,7 +113,8 @@ pub fn fault_in(
     record: &FaultRecord,
     drained: &Result<()>,
 ) -> Option<Error> {
-    let (fault, health) = (record.fault()?, &runtime.monitor.0);
+    let fault = record.fault()?;
+    let health = &runtime.monitor.0;
     let lost = drained.clone().err().filter(|error| error.kind() != ErrorKind::Aborted);
     let earlier =
         || runtime.monitor.async_error().err().filter(|error| error.kind() != ErrorKind::Aborted);

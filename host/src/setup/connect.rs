@@ -38,7 +38,8 @@ impl Meeting {
         let Connected { plan: Plan { mut paths, fabric }, allgather, transports, layout } =
             self.connect_transports(plan)?;
         // From here on the fabric carries everything.
-        let (Setup { config, monitor, .. }, rank) = (&self.setup, self.rank());
+        let Setup { config, monitor, .. } = &self.setup;
+        let rank = self.rank();
         let control: &dyn Control = &allgather;
         let direct_signals = self.share_direct_signals(control, &fabric, layout, &mut paths)?;
         let (((signals, offer), trace), peers) = control.share(
@@ -136,7 +137,9 @@ impl Meeting {
     }
 
     fn connect_transports<F: Fabric>(&mut self, plan: Result<Plan<F>>) -> Result<Connected<F>> {
-        let (rank, world, shares) = (self.rank(), self.world(), self.shares());
+        let rank = self.rank();
+        let world = self.world();
+        let shares = self.shares();
         let opened = plan.and_then(|plan| {
             // The allgather's transport comes first.
             let open = [vec![0]]
@@ -187,7 +190,8 @@ impl Meeting {
         layout: SignalLayout,
         paths: &mut [Choice],
     ) -> Result<Vec<Option<Arc<Allocation>>>> {
-        let (rank, wanted) = (self.rank(), self.setup.config.transport);
+        let rank = self.rank();
+        let wanted = self.setup.config.transport;
         // A rank that has direct peers is one of them, so every rank decides this alike.
         if paths[rank].path != Transport::Direct {
             return Ok(vec![None; self.world()]);
@@ -251,7 +255,8 @@ impl Meeting {
         signal_memory: &[Memory],
         trace: Option<PathBuf>,
     ) -> Result<Vec<Proxy<F::Transport>>> {
-        let (Setup { config, monitor, .. }, rank) = (&self.setup, self.rank());
+        let Setup { config, monitor, .. } = &self.setup;
+        let rank = self.rank();
         let [neighbours, _] = self.real_nodes.teams(rank);
         let pinning =
             Pinning::plan(config, self.neighbourhood.as_ref(), self.local_rank(), neighbours.len());
@@ -293,7 +298,8 @@ impl Meeting {
 fn log_paths(rank: usize, paths: &[Choice]) {
     let mut first = 0;
     for run in paths.chunk_by(PartialEq::eq) {
-        let (Choice { path, why }, last) = (&run[0], first + run.len() - 1);
+        let Choice { path, why } = &run[0];
+        let last = first + run.len() - 1;
         let peers = if first == last {
             format!("rank {first}")
         } else {

@@ -44,7 +44,8 @@ impl Meeting {
 
     /// Collective. The inner error is this rank's alone, which the others have yet to be told.
     pub fn choose_paths(&mut self) -> Result<Result<Plan<Mixed>>> {
-        let (rank, wanted) = (self.rank(), self.setup.config.transport);
+        let rank = self.rank();
+        let wanted = self.setup.config.transport;
         let nics = match wanted {
             Transport::Verbs => Ok(self.open_nics()),
             Transport::Auto if self.setup.config.ib_disable => Err(format!(
@@ -81,7 +82,8 @@ impl Meeting {
     }
 
     fn plan(&self, paths: Vec<Choice>, nics: Result<Nics>) -> Result<Plan<Mixed>> {
-        let (config, rank) = (&self.setup.config, self.rank());
+        let config = &self.setup.config;
+        let rank = self.rank();
         let by_tcp = |peer: &usize| paths[*peer].path == Transport::Tcp;
         let is_remote = |peer: &usize| self.real_nodes.node(*peer) != self.real_nodes.node(rank);
         let tcp_peers = Vec::from_iter((0..self.world()).filter(by_tcp));
@@ -137,8 +139,10 @@ impl Meeting {
 
     #[cfg(feature = "verbs")]
     fn open_nics(&self) -> Result<Nics> {
-        let (place, near) = ((self.rank(), self.world()), self.neighbourhood.as_ref());
-        let (config, health) = (&self.setup.config, self.setup.monitor.0.clone());
+        let place = (self.rank(), self.world());
+        let near = self.neighbourhood.as_ref();
+        let config = &self.setup.config;
+        let health = self.setup.monitor.0.clone();
         let options =
             crate::verbs_options::verbs_options(config, place, self.local_rank(), near, health);
         let verbs = gin_proxy::verbs::Verbs::new(options, self.device.gpu())?;

@@ -49,7 +49,9 @@ impl Setup {
     /// Collective: meets the other ranks, chooses a path to each, connects and starts the proxy. If
     /// any rank fails or disagrees, all get an error that says why.
     pub fn connect(self) -> Result<Communicator> {
-        let (job, config, monitor) = (self.job.clone(), self.config.clone(), self.monitor());
+        let job = self.job.clone();
+        let config = self.config.clone();
+        let monitor = self.monitor();
         self.connect_without_dump().inspect_err(|error| dump_set_up(&job, &config, &monitor, error))
     }
 

@@ -29,10 +29,12 @@ pub(crate) struct Origin {
 impl Shrinker for Origin {
     /// Each attempt but the last has lost a rank, so their number is bounded.
     fn shrink(&self, runtime: &Runtime, quorum: Quorum) -> Result<Communicator> {
-        let (watch, timeout) = (&runtime.watch, self.config.timeout);
+        let watch = &runtime.watch;
+        let timeout = self.config.timeout;
         watch.give_up();
         loop {
-            let (before, mut listener) = (watch.present(), None);
+            let before = watch.present();
+            let mut listener = None;
             let survivors = watch.gather_survivors(
                 quorum,
                 &Deadline::new(timeout, &runtime.monitor),
@@ -77,7 +79,8 @@ impl Origin {
     /// Until the new communicator has a watch, only the old one's can tell a dead rank from a late one.
     fn connect(&self, runtime: &Runtime, job: &Job, survivors: &Survivors) -> Result<Communicator> {
         let setup = Setup::new(job, &self.config).on_device(runtime.device.clone());
-        let (monitor, (connecting, done)) = (setup.monitor(), mpsc::channel());
+        let monitor = setup.monitor();
+        let (connecting, done) = mpsc::channel();
         thread::scope(|scope| {
             let relay = move || relay(runtime, survivors, &monitor, &done);
             let started =

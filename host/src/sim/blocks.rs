@@ -101,7 +101,8 @@ impl State {
     pub fn start_block(&mut self, stream_index: usize, index: usize) {
         let stream = &mut self.streams[stream_index];
         let Some(launch) = &mut stream.launch else { return };
-        let (shape, process) = (launch.kernel.shape, stream.process);
+        let shape = launch.kernel.shape;
+        let process = stream.process;
         let memory = launch
             .spare_shared
             .pop()
@@ -112,15 +113,16 @@ impl State {
         };
         // Not zeros, since a GPU gives none.
         memory.write_host(0, &vec![0xa5; shape.shared_bytes]);
-        let (address, bytes) = (memory.address(), memory.bytes());
+        let address = memory.address();
+        let bytes = memory.bytes();
         // SAFETY: the same memory, which it keeps.
         let shared = Arc::new(unsafe {
             Allocation::new(address, address, bytes, Memory::Host, memory.clone())
         });
         let label = Label { what: "shared memory", process, made_at: None };
-        self.checker
-            .iter_mut()
-            .for_each(|checker| checker.watch(&shared, size_of::<SharedHeader>() as u64, label));
+        if let Some(checker) = &mut self.checker {
+            checker.watch(&shared, size_of::<SharedHeader>() as u64, label);
+        }
         let thread = |thread| Thread {
             view: View::new(stream.agent.thread(index, thread), stream.clock.clone()),
             fenced: None,
@@ -152,7 +154,9 @@ impl State {
             memory,
             barriers: (0..=size.div_ceil(WARP as usize)).map(|_| Barrier::default()).collect(),
         });
-        (0..size).for_each(|thread| self.schedule(Task::Thread(key, thread), 0));
+        for thread in 0..size {
+            self.schedule(Task::Thread(key, thread), 0);
+        }
     }
 
     /// Returns false if the thread's group is in another call, or gave other arguments.
@@ -224,10 +228,9 @@ impl State {
         let stream = &mut self.streams[index];
         if let Some(launch) = &mut stream.launch {
             // Those that were cut short have not brought their views yet.
-            threads
-                .iter()
-                .filter(|thread| !thread.has_exited)
-                .for_each(|thread| thread.view.release(&mut launch.ending));
+            for thread in threads.iter().filter(|thread| !thread.has_exited) {
+                thread.view.release(&mut launch.ending);
+            }
             // No one sees this before all the other blocks have ended too.
             barriers[0].gathering.release(stream.agent, &mut launch.ending);
             launch.spare_shared.push(memory);

@@ -29,8 +29,8 @@ pub fn connect(world: &World, member: usize) -> Result<Communicator> {
     let me = Membership { world: world.id(), member };
     let (wiring, placement, config, health, device) = {
         let state = world.state();
-        let (&Member { rank, process, group, ref health, .. }, plan) =
-            (&state.members[member], &state.plan);
+        let &Member { rank, process, group, ref health, .. } = &state.members[member];
+        let plan = &state.plan;
         let Group { processes, layout, signals, direct_signals, .. } = &state.groups[group];
         let is_direct = |peer: usize| plan.is_direct(process, processes[peer]);
         let nodes =
@@ -65,7 +65,9 @@ pub fn connect(world: &World, member: usize) -> Result<Communicator> {
     world.state().members[member].board = Some(shared.board.clone());
     // Only a ring that starts at zero can do without its engine until it is used.
     if config.first_ticket != 0 {
-        (0..=config.contexts as u32).for_each(|context| world.start_engine(member, context));
+        for context in 0..=config.contexts as u32 {
+            world.start_engine(member, context);
+        }
     }
     let watch = Watch::carried_by(&world.state().members[member].herald, Box::new(SimCourier(me)));
     let queue = device.open_queue()?;
@@ -89,7 +91,9 @@ impl Courier for SimCourier {
         let Ok(world) = self.0.world.get() else { return };
         world.state().announce(self.0.member, |herald, flood| {
             herald.look_around(flood);
-            news.into_iter().for_each(|news| herald.tell(news, flood));
+            if let Some(news) = news {
+                herald.tell(news, flood);
+            }
         });
     }
 }
@@ -107,7 +111,8 @@ impl Drop for SimCourier {
 /// The survivors agree at once, where real ones take a vote. No rank is ever cut off, so they have a quorum.
 impl Shrinker for Membership {
     fn shrink(&self, runtime: &Runtime, _: Quorum) -> Result<Communicator> {
-        let (world, member) = (self.world.get()?, self.member);
+        let world = self.world.get()?;
+        let member = self.member;
         runtime.watch.give_up();
         world.state().volunteer(member);
         let limit = world.state().plan.timeout_ns();

@@ -29,7 +29,8 @@ impl Pace for SimPace<'_> {
 
     fn idle(&self, moved: bool, waited: Duration) -> bool {
         let Self(world, control) = self;
-        let (now, timeout) = (self.now().as_nanos() as u64, world.state().plan.timeout_ns());
+        let now = self.now().as_nanos() as u64;
+        let timeout = world.state().plan.timeout_ns();
         let alarm = match control.health.failures().is_empty() {
             true => Alarm {
                 time: now + timeout.saturating_sub(waited.as_nanos() as u64),
@@ -44,12 +45,13 @@ impl Pace for SimPace<'_> {
 impl SimControl {
     pub fn new(world: &World, me: Membership) -> Self {
         let mut state = world.state();
-        let (rank, health) =
-            (state.members[me.member].rank, state.members[me.member].health.clone());
+        let rank = state.members[me.member].rank;
+        let health = state.members[me.member].health.clone();
         let mailboxes = state.group_of(me.member).mailboxes.clone();
         let allgather = mailboxes.get(rank).map(|own| {
             let port = Port::new(me.world, state.open_socket(me.member, None), rank, 4);
-            let (memory, place) = ((own.clone(), mailboxes.clone()), (rank, mailboxes.len()));
+            let memory = (own.clone(), mailboxes.clone());
+            let place = (rank, mailboxes.len());
             Mutex::new(Allgather::new(
                 port,
                 memory,
@@ -66,7 +68,8 @@ impl SimControl {
         let member = self.me.member;
         let (ranks, timeout) = {
             let mut state = world.state();
-            let (rank, fellows) = (state.members[member].rank, state.fellows(member));
+            let rank = state.members[member].rank;
+            let fellows = state.fellows(member);
             let messages =
                 &mut state.group_of(member).exchanges.entry(number).or_default().messages;
             messages.insert(rank, message.to_vec());
@@ -108,7 +111,8 @@ impl SimControl {
 impl Control for SimControl {
     /// All that the hosts did before it happens before all that they do after it.
     fn allgather(&self, message: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let (world, member) = (self.me.world.get()?, self.me.member);
+        let world = self.me.world.get()?;
+        let member = self.me.member;
         let process = world.host()?;
         if world.state().take_step(process, true) {
             world.host_pauses(1)?;
@@ -116,8 +120,8 @@ impl Control for SimControl {
         let number = {
             let state = &mut *world.state();
             state.members[member].exchanges += 1;
-            let (number, view) =
-                (state.members[member].exchanges, state.processes[process].view.clone());
+            let number = state.members[member].exchanges;
+            let view = state.processes[process].view.clone();
             view.release(&mut state.group_of(member).exchanges.entry(number).or_default().clock);
             number
         };

@@ -24,7 +24,8 @@ impl SimDevice {
     fn check(&self, memory: &Allocation, offset: u64, len: usize, deed: Deed) {
         let Ok(world) = self.me.world.get() else { return };
         let Ok(process) = world.host() else { return };
-        let (state, start) = (&mut *world.state(), memory.address() + offset);
+        let state = &mut *world.state();
+        let start = memory.address() + offset;
         let host = &mut state.processes[process];
         let Some((checker, at)) = state.checker.as_mut().zip(host.called_from) else { return };
         let verdict = checker.access(&mut host.view, start..start + len as u64, deed, at);
@@ -101,6 +102,8 @@ unsafe impl Device for SimDevice {
             process: self.process,
             made_at: state.processes[self.process].called_from,
         };
-        state.checker.iter_mut().for_each(|checker| checker.watch(memory, 0, label));
+        if let Some(checker) = &mut state.checker {
+            checker.watch(memory, 0, label);
+        }
     }
 }

@@ -83,7 +83,8 @@ pub fn run(plan: Plan, stacks: &mut Stacks, body: Body) -> Result<Ending> {
 
 impl Driver<'_> {
     fn run(&mut self, body: Body) -> Result<()> {
-        let (world, ranks) = (self.world, self.world.state().plan.ranks);
+        let world = self.world;
+        let ranks = self.world.state().plan.ranks;
         world.state().found_group((0..ranks).collect())?;
         for rank in 0..ranks {
             let stack = DefaultStack::new(HOST_STACK_BYTES)
@@ -204,7 +205,8 @@ impl Driver<'_> {
         let (view, process) = {
             let mut state = world.state();
             let block = &state.blocks[key];
-            let (process, position) = (block.process, block.position);
+            let process = block.process;
+            let position = block.position;
             if state.processes[process].is_dead {
                 return Ok(());
             }
@@ -214,8 +216,9 @@ impl Driver<'_> {
             self.threads[key].resize_with(size, || None);
             let kernel = &state.launch_of(key).kernel;
             if self.threads[key][index].is_none() {
-                let (stack, body, world) =
-                    (self.stacks.take()?, kernel.body.clone(), world.clone());
+                let stack = self.stacks.take()?;
+                let body = kernel.body.clone();
+                let world = world.clone();
                 let number = stack.number;
                 let coroutine = Coroutine::with_stack(stack, move |yielder, ()| {
                     world.yielder.set(yielder);
@@ -247,11 +250,14 @@ impl Driver<'_> {
         let has_faulted = unsafe { &*view.state }.faulted.load(gin_device::Scope::Device) != 0;
         if has_faulted && !std::mem::replace(&mut state.launch_of(key).has_faulted, true) {
             // SAFETY: as above, and no thread is running.
-            let (record, kernel) = (unsafe { &*view.record }, state.launch_of(key).kernel.name);
+            let record = unsafe { &*view.record };
+            let kernel = state.launch_of(key).kernel.name;
             state.first_fault =
                 state.first_fault.take().or_else(|| describe(process, kernel, record, None));
             // The lookout tells of a fault when it sees it for the second time.
-            (0..2).for_each(|_| state.look_around(process));
+            for _ in 0..2 {
+                state.look_around(process);
+            }
             state.touch(process);
         }
         if !state.has_ended && state.blocks[key].state.has_ended() {
@@ -317,7 +323,9 @@ impl Drop for Driver<'_> {
     fn drop(&mut self) {
         self.world.state().has_ended = true;
         let processes = self.world.state().processes.len();
-        (0..processes).for_each(|process| self.bury(process));
+        for process in 0..processes {
+            self.bury(process);
+        }
         with_default(NoSubscriber::new(), || self.communicators.clear());
     }
 }

@@ -149,7 +149,9 @@ impl fmt::Display for Finding {
         if !self.subject.is_empty() {
             writeln!(f, "  {}", self.subject)?;
         }
-        self.parties.iter().take(MAX_LISTED).try_for_each(|party| writeln!(f, "  - {party}"))?;
+        for party in self.parties.iter().take(MAX_LISTED) {
+            writeln!(f, "  - {party}")?;
+        }
         if self.parties.len() > MAX_LISTED {
             writeln!(f, "  - and {} more", self.parties.len() - MAX_LISTED)?;
         }

@@ -76,7 +76,8 @@ pub struct Member {
 impl State {
     /// Returns the number of its first member. Each of them then connects by itself.
     pub fn found_group(&mut self, processes: Vec<usize>) -> Result<usize> {
-        let (world, first_member) = (processes.len(), self.members.len());
+        let world = processes.len();
+        let first_member = self.members.len();
         // One word a sender will do, since nothing here runs at the same time.
         let layout = SignalLayout::of_communicator(self.plan.config.signals, world, 1);
         let region = |is_used: bool, bytes: u64| -> Result<Region> {
@@ -151,7 +152,9 @@ impl State {
         }
         let mut said = Vec::new();
         speak(herald, &mut |news| said.push(news.clone()));
-        said.iter().for_each(|news| self.flood(member, news));
+        for news in said.iter() {
+            self.flood(member, news);
+        }
         if !said.is_empty() {
             self.touch(process);
         }
@@ -176,7 +179,9 @@ impl State {
             (self.processes[victim].drops_clear_to_send, self.reports_hangs) = (true, false);
             return;
         }
-        self.checker.iter_mut().for_each(|checker| checker.let_off(victim));
+        if let Some(checker) = &mut self.checker {
+            checker.let_off(victim);
+        }
         if blow == Blow::FailNic {
             self.processes[victim].has_lost_nic = true;
             return;

@@ -28,8 +28,8 @@ impl World {
         let Some(board) = board.clone().filter(|_| !sockets.contains_key(&context)) else { return };
         let socket = state.open_socket(member, Some(context));
         state.members[member].sockets.insert(context, socket);
-        let (&Member { rank, group, ref health, ref windows, .. }, config) =
-            (&state.members[member], &state.plan.config);
+        let &Member { rank, group, ref health, ref windows, .. } = &state.members[member];
+        let config = &state.plan.config;
         let settings = Settings {
             rank,
             layout: state.groups[group].layout,
@@ -37,12 +37,12 @@ impl World {
             max_message: config.max_message as u32,
             stall_limit: Duration::MAX, // Every request completes or fails.
         };
-        let (port, signals) = (
-            Port::new(self.id(), socket, rank, config.queue_depth),
-            state.groups[group].signals.clone(),
-        );
+        let port = Port::new(self.id(), socket, rank, config.queue_depth);
+        let signals = state.groups[group].signals.clone();
         let mut dispatcher = Dispatcher::new(port, settings, health.clone(), signals, &[]);
-        windows.values().for_each(|window| install(&mut dispatcher, window));
+        for window in windows.values() {
+            install(&mut dispatcher, window);
+        }
         self.engines
             .borrow_mut()
             .insert((member, context), Engine::new(dispatcher, board, config.first_ticket));
@@ -74,9 +74,9 @@ impl World {
 
     fn each_engine(&self, member: usize, mut action: impl FnMut(u32, &mut Engine<Port>)) {
         let mut engines = self.engines.borrow_mut();
-        engines
-            .range_mut((member, 0)..(member + 1, 0))
-            .for_each(|(key, engine)| action(key.1, engine));
+        for (key, engine) in engines.range_mut((member, 0)..(member + 1, 0)) {
+            action(key.1, engine);
+        }
     }
 }
 
@@ -86,7 +86,8 @@ fn install(dispatcher: &mut Dispatcher<Port>, Window { id, lens, region }: &Wind
 
 impl SimNetwork {
     fn await_rings(&self, world: &World, limit: Duration) -> Result<()> {
-        let (member, mut drains) = (self.me.member, BTreeMap::<u32, Drain>::new());
+        let member = self.me.member;
+        let mut drains = BTreeMap::<u32, Drain>::new();
         let health = world.state().members[member].health.clone();
         world.host_waits(HostWait::Operations, limit.as_nanos() as u64, |is_late| {
             let mut outcome = Some(Ok(()));
@@ -120,7 +121,8 @@ impl Network for SimNetwork {
         allocation: Result<Arc<Allocation>>,
         prepare: &mut Prepare,
     ) -> Result<(Arc<Allocation>, String)> {
-        let (world, member) = (self.me.world.get()?, self.me.member);
+        let world = self.me.world.get()?;
+        let member = self.me.member;
         let rank = world.state().members[member].rank;
         let offered = allocation
             .inspect(|own| _ = world.state().group_of(member).offers.insert(rank, own.clone()));
@@ -145,7 +147,8 @@ impl Network for SimNetwork {
     }
 
     fn remove_window(&self, id: WindowId) -> Result<()> {
-        let (world, member) = (self.me.world.get()?, self.me.member);
+        let world = self.me.world.get()?;
+        let member = self.me.member;
         // A put may be complete and still in the network.
         let delay = {
             let state = world.state();
@@ -156,7 +159,9 @@ impl Network for SimNetwork {
         if let Some(Window { region, .. }) = &window {
             let state = &mut *world.state();
             let own = &region[state.members[member].rank];
-            state.checker.iter_mut().for_each(|checker| checker.forget(own));
+            if let Some(checker) = &mut state.checker {
+                checker.forget(own);
+            }
         }
         world.each_engine(member, |_, engine| drop(engine.dispatcher().remove_window(id)));
         Ok(())
@@ -166,7 +171,9 @@ impl Network for SimNetwork {
         let world = self.me.world.get()?;
         let mut outcome = self.await_rings(&world, limit);
         world.each_engine(self.me.member, |_, engine| {
-            engine.discarded().iter().for_each(|cause| outcome = Err(Error::from(&**cause)));
+            for cause in engine.discarded().iter() {
+                outcome = Err(Error::from(&**cause));
+            }
         });
         outcome
     }

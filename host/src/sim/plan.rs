@@ -51,7 +51,8 @@ impl Plan {
     /// Depths that the program has not chosen are the seed's. Shallow ones bring out back-pressure, and
     /// let a thousand ranks fit in memory.
     pub fn for_seed(&self, seed: u64) -> Self {
-        let (mut config, mut random) = (self.config.clone(), fastrand::Rng::with_seed(!seed));
+        let mut config = self.config.clone();
+        let mut random = fastrand::Rng::with_seed(!seed);
         let choice = if self.link_model.is_some() { 2 } else { random.usize(..3) };
         if !config.is_set("GIN_RING_DEPTH") {
             config.ring_depth = [8, 64, 512][choice];

@@ -60,7 +60,8 @@ impl Transport for Port {
     }
 
     fn push(&mut self, lane: LaneId, id: RequestId, work: Work) {
-        let (rank, peer) = (self.rank, lane.peer as usize);
+        let rank = self.rank;
+        let peer = lane.peer as usize;
         let write = |from, to, len: u32, unit| Effect::Write {
             from: self.end(rank, from),
             to: self.end(peer, to),
@@ -84,7 +85,9 @@ impl Transport for Port {
 
     fn submit(&mut self) {
         if let Ok(world) = self.world.get() {
-            self.pushed.drain(..).for_each(|request| world.state().send(request));
+            for request in self.pushed.drain(..) {
+                world.state().send(request);
+            }
         }
     }
 

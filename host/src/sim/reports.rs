@@ -90,7 +90,9 @@ impl State {
         // The threads of a rank that wait alike get one line, which names the first.
         let mut waits = BTreeMap::<_, (Party, usize)>::new();
         // By process, those that wait in a barrier, and whom the other waits are for.
-        let (mut in_barriers, mut awaited, mut is_polling) = (BTreeSet::new(), Vec::new(), false);
+        let mut in_barriers = BTreeSet::new();
+        let mut awaited = Vec::new();
+        let mut is_polling = false;
         let mut absent = BTreeSet::<usize>::new();
         for (_, block) in
             self.blocks.iter().filter(|(_, block)| !self.processes[block.process].is_dead)
@@ -218,8 +220,8 @@ impl State {
                 )
             }
             Some(HostWait::Shrink(member)) => {
-                let (mut absent, group) =
-                    (self.survivors(member), &self.groups[self.members[member].group]);
+                let mut absent = self.survivors(member);
+                let group = &self.groups[self.members[member].group];
                 absent.retain(|&other| !group.volunteers.contains(&self.members[other].rank));
                 (host.called_from, format!("is waiting in `shrink` for {}", ranks(absent)))
             }

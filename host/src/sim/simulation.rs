@@ -165,8 +165,8 @@ impl Simulation {
         &self,
         body: impl Fn(&Communicator) -> Result<T, E>,
     ) -> Result<Vec<T>, E> {
-        let (seed, outcomes) =
-            (self.plan.config.seed.unwrap_or(self.seeds.start), RefCell::new(Vec::new()));
+        let seed = self.plan.config.seed.unwrap_or(self.seeds.start);
+        let outcomes = RefCell::new(Vec::new());
         let rank = |comm: &Communicator| {
             let outcome = body(comm);
             let flow =
@@ -176,7 +176,8 @@ impl Simulation {
         };
         let mut ending =
             run_seed(&self.plan, seed, &mut Stacks::default(), &rank, || drop(outcomes.take()))?;
-        let (finding, panic) = (ending.finding.take(), ending.panic.take());
+        let finding = ending.finding.take();
+        let panic = ending.panic.take();
         save_timeline(&self.plan, ending)?;
         match (finding, panic) {
             (Some(finding), _) => return Err(Error::new(ErrorKind::Simulation, finding).into()),
@@ -212,9 +213,12 @@ fn run_seed(
         }) {
             return Ok(rehearsed);
         }
-        let (steps, mut random) = (rehearsed.steps, fastrand::Rng::with_seed(seed));
+        let steps = rehearsed.steps;
+        let mut random = fastrand::Rng::with_seed(seed);
         forget();
-        plan.mishaps.iter_mut().for_each(|mishap| *mishap = mishap.settled(&steps, &mut random));
+        for mishap in plan.mishaps.iter_mut() {
+            *mishap = mishap.settled(&steps, &mut random);
+        }
     }
     driver::run(plan, stacks, body)
 }

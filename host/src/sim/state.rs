@@ -214,7 +214,8 @@ impl State {
     }
 
     pub fn put_to_sleep(&mut self, task: Task, alarm: Option<Alarm>) {
-        let (process, time) = (self.process_of(task), alarm.map_or(u64::MAX, |alarm| alarm.time));
+        let process = self.process_of(task);
+        let time = alarm.map_or(u64::MAX, |alarm| alarm.time);
         let post = match task {
             Task::Thread(block, thread) => self.blocks[block].threads[thread].post,
             Task::Host(_) => None,

@@ -74,8 +74,10 @@ struct SimRunning {
 impl Runner for SimRunner {
     unsafe fn start(&self, kernels: Vec<Kernel>) -> Result<Arc<dyn Running>> {
         let world = self.world.get()?;
-        let (process, state) = (world.host()?, &mut *world.state());
-        let (stream, host) = (&mut state.streams[self.stream], &state.processes[process]);
+        let process = world.host()?;
+        let state = &mut *world.state();
+        let stream = &mut state.streams[self.stream];
+        let host = &state.processes[process];
         let outcome = Arc::new(SimRunning {
             world: self.world,
             member: stream.member,
@@ -147,7 +149,8 @@ impl State {
         let process = self.members[member].process;
         let agent = Agent::stream(process, self.processes[process].streams);
         self.processes[process].streams += 1;
-        let (history, jobs) = (Vec::new(), VecDeque::new());
+        let history = Vec::new();
+        let jobs = VecDeque::new();
         self.streams.push(Stream {
             member,
             process,
@@ -170,7 +173,8 @@ impl State {
                 }
                 return;
             };
-            let (shape, count) = (launch.kernel.shape, launch.kernel.shape.block_count());
+            let shape = launch.kernel.shape;
+            let count = launch.kernel.shape.block_count();
             let at_once =
                 if shape.resident { count } else { INDEPENDENT_THREADS / shape.block_size() };
             if launch.started_blocks < count
@@ -181,7 +185,9 @@ impl State {
                     (launch.started_blocks + 1, launch.live_blocks + 1);
                 self.start_block(index, block);
             } else if launch.live_blocks == 0 {
-                let (agent, since, name) = (stream.agent, launch.started_at, launch.kernel.name);
+                let agent = stream.agent;
+                let since = launch.started_at;
+                let name = launch.kernel.name;
                 stream.clock = std::mem::take(&mut launch.ending);
                 stream.launch = None;
                 self.record_span(agent, since, || format!("kernel {name}"));

@@ -60,7 +60,9 @@ unsafe impl Scheduler for World {
 
     fn preempt(&self) {
         let delay = self.state().poll_delay();
-        self.thread().into_iter().for_each(|thread| self.give_way(thread, delay));
+        if let Some(thread) = self.thread() {
+            self.give_way(thread, delay);
+        }
     }
 
     /// Lanes that happen to post together would also happen to be ordered.
@@ -97,7 +99,9 @@ impl Observer for World {
     fn note(&self, note: Note) {
         let Some(at @ (block, thread)) = self.thread() else { return };
         let delay = self.state().delay_before(block, thread, &note);
-        delay.into_iter().for_each(|delay| self.give_way(at, delay));
+        if let Some(delay) = delay {
+            self.give_way(at, delay);
+        }
         if let Note::Posts(context) = note {
             let member = self.state().member_of(block);
             self.start_engine(member, context);
@@ -154,7 +158,8 @@ impl State {
             let is_turn = matches!(note, Note::Access { .. }) && self.links.is_none();
             return (is_turn && self.whims.random.u32(..ACCESSES_PER_TURN) == 0).then_some(0);
         };
-        let (process, now) = (self.blocks[block].process, self.now());
+        let process = self.blocks[block].process;
+        let now = self.now();
         let is_struck = self.take_step(process, false);
         let is_direct =
             self.plan.is_direct(process, self.peer_process(self.member_of(block), peer));
@@ -173,18 +178,19 @@ impl State {
     }
 
     fn take_note(&mut self, key: usize, index: usize, note: Note) {
-        let (member, now, stands_for) =
-            (self.member_of(key), self.now(), self.launch_of(key).stands_for);
-        let (process, line) = (self.blocks[key].process, |at: Line| stands_for.unwrap_or(at));
-        let (group, checker) = (&self.groups[self.members[member].group], self.checker.as_mut());
+        let member = self.member_of(key);
+        let now = self.now();
+        let stands_for = self.launch_of(key).stands_for;
+        let process = self.blocks[key].process;
+        let line = |at: Line| stands_for.unwrap_or(at);
+        let group = &self.groups[self.members[member].group];
+        let checker = self.checker.as_mut();
         let thread = &mut self.blocks[key].threads[index];
         let view = &mut thread.view;
         let verdict = match note {
             Note::Access { address, len, writes, at } => {
-                let (at, deed) = (
-                    thread.acts_for.take().unwrap_or(at),
-                    if writes { Deed::Store } else { Deed::Load },
-                );
+                let at = thread.acts_for.take().unwrap_or(at);
+                let deed = if writes { Deed::Store } else { Deed::Load };
                 checker.map(|checker| checker.access(view, address..address + len, deed, line(at)))
             }
             Note::Atomic { address, len, reads, writes, order, at } => {
@@ -198,7 +204,9 @@ impl State {
                 });
                 if is_change {
                     self.make_progress();
-                    self.plan.node_of(process).for_each(|neighbour| self.touch(neighbour));
+                    for neighbour in self.plan.node_of(process) {
+                        self.touch(neighbour);
+                    }
                 }
                 verdict
             }
@@ -250,8 +258,8 @@ impl State {
             }
             Note::Posted { context, ticket, adds, is_weak } => {
                 thread.post = None;
-                let (update, origin) =
-                    (thread.issued.update.take_if(|_| adds), thread.issued.origin.take());
+                let update = thread.issued.update.take_if(|_| adds);
+                let origin = thread.issued.origin.take();
                 let tag = Tag { is_weak, update, origin };
                 if let Some(&socket) = self.members[member]
                     .sockets
@@ -263,13 +271,13 @@ impl State {
                 return self.wake_engine(member, context, 0);
             }
             Note::Added(word) => {
-                let (update, peer) = (thread.issued.update.take(), thread.issued.peer);
+                let update = thread.issued.update.take();
+                let peer = thread.issued.peer;
                 // SAFETY: the thread has just added to this word.
                 let sum = unsafe { (word as *const u64).read() };
-                checker
-                    .into_iter()
-                    .zip(update)
-                    .for_each(|(checker, update)| checker.arrive(&update, sum));
+                for (checker, update) in checker.into_iter().zip(update) {
+                    checker.arrive(&update, sum);
+                }
                 return self.touch(peer);
             }
             Note::ReachesGridBarrier => return self.reach_grid_barrier(key),
@@ -307,7 +315,8 @@ impl State {
 
     fn issue(&mut self, key: usize, index: usize, note: Note, stands_for: Option<Line>) {
         let Note::Issues { peer: rank, context, transfer, addition, at } = note else { return };
-        let (member, process) = (self.member_of(key), self.blocks[key].process);
+        let member = self.member_of(key);
+        let process = self.blocks[key].process;
         let peer = self.peer_process(member, rank);
         // The engine refuses an operation on a stale window.
         let locate = |Spot { window, offset }| {
@@ -332,7 +341,9 @@ impl State {
         };
         let mut origin = self.origin_of(self.blocks[key].threads[index].view.agent, &note);
         if self.plan.is_direct(process, peer) {
-            origin.take().into_iter().for_each(|origin| self.record_arrival(origin, peer));
+            if let Some(origin) = origin.take() {
+                self.record_arrival(origin, peer);
+            }
             self.touch(peer);
         }
         if transfer.is_some_and(|transfer| transfer.counter.is_some()) {

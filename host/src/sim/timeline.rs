@@ -36,7 +36,8 @@ impl Recorder {
     }
 
     fn point(&mut self, agent: Agent, time_ns: u64) -> Point {
-        let (rank, next) = (agent.process(), self.tracks.len() as u64 + 1);
+        let rank = agent.process();
+        let next = self.tracks.len() as u64 + 1;
         let track = *self.tracks.entry(agent).or_insert_with(|| {
             let name = match agent.block_and_thread() {
                 Some((block, thread)) => format!("block {block} thread {thread}"),
@@ -65,7 +66,8 @@ impl State {
     }
 
     pub fn origin_of(&mut self, agent: Agent, note: &Note) -> Option<Origin> {
-        let (now, recorder) = (self.agenda.now(), self.recorder.as_mut()?);
+        let now = self.agenda.now();
+        let recorder = self.recorder.as_mut()?;
         let &Note::Issues { peer, transfer, at, .. } = note else { return None };
         let is_get = transfer.is_some_and(|transfer| transfer.opcode == opcode::GET);
         let what = match transfer {
@@ -83,6 +85,8 @@ impl State {
             track: ARRIVALS,
             time_ns: self.now(),
         };
-        self.recorder.iter_mut().for_each(|recorder| recorder.timeline.arrow(point, end, &name));
+        if let Some(recorder) = &mut self.recorder {
+            recorder.timeline.arrow(point, end, &name);
+        }
     }
 }

@@ -141,7 +141,9 @@ impl State {
     }
 
     pub fn send(&mut self, request: Request) {
-        let (socket, peer, now) = (request.socket, request.peer, self.now());
+        let socket = request.socket;
+        let peer = request.peer;
+        let now = self.now();
         let [sender, _] = self.ends(socket, peer);
         let Some(links) = &mut self.links else { return self.carry_out(request) };
         let bytes = match request.effect {
@@ -155,7 +157,8 @@ impl State {
 
     /// Plans all that a request does, and then its completion.
     fn carry_out(&mut self, Request { socket, peer, id, ticket, effect }: Request) {
-        let ([sender, receiver], now) = (self.ends(socket, peer), self.now());
+        let [sender, receiver] = self.ends(socket, peer);
+        let now = self.now();
         let is_get = matches!(effect, Effect::Read { .. });
         let modelled = self.links.as_mut().map(|links| match effect {
             Effect::Read { len, .. } => links.send(receiver, now, len),
@@ -255,7 +258,8 @@ impl State {
     ) -> u64 {
         let mut landed = start;
         for piece in self.whims.pieces(len, unit) {
-            let (time, len) = (start + self.whims.flight(start), piece.end - piece.start);
+            let time = start + self.whims.flight(start);
+            let len = piece.end - piece.start;
             actions.push((
                 time,
                 Action::Copy { from: from.at(piece.start), to: to.at(piece.start), len },
@@ -268,8 +272,8 @@ impl State {
     /// Whether this addition is the clear-to-send that is to be lost.
     fn drops(&mut self, socket: usize, word: &End) -> bool {
         let Socket { member, context, .. } = self.sockets[socket];
-        let (process, world) =
-            (self.members[member].process, self.groups[self.members[member].group].processes.len());
+        let process = self.members[member].process;
+        let world = self.groups[self.members[member].group].processes.len();
         let is_clear_to_send = context.is_none() && gin_proxy::is_clear_to_send(world, word.1);
         is_clear_to_send && std::mem::take(&mut self.processes[process].drops_clear_to_send)
     }
@@ -302,10 +306,9 @@ impl State {
                 let sum = unsafe { word.read() }.wrapping_add(amount);
                 // SAFETY: as above.
                 unsafe { word.write(sum) };
-                self.checker
-                    .iter_mut()
-                    .zip(update)
-                    .for_each(|(checker, update)| checker.arrive(&update, sum));
+                for (checker, update) in self.checker.iter_mut().zip(update) {
+                    checker.arrive(&update, sum);
+                }
                 self.touch(receiver);
             }
             Action::Arrive(origin) => self.record_arrival(origin, receiver),

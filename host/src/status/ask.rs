@@ -38,8 +38,8 @@ pub fn ask_this_node(pids: &[u32]) -> Result<Report> {
 
 fn find_sockets(pids: &[u32]) -> Vec<Holders> {
     let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
-    let (mut sockets, unlinked) =
-        (BTreeMap::<_, Holders>::new(), format!("{SOCKET_NAME} (deleted)"));
+    let mut sockets = BTreeMap::<_, Holders>::new();
+    let unlinked = format!("{SOCKET_NAME} (deleted)");
     for process in entries(Path::new("/proc")) {
         let pid = process.file_name().to_str().and_then(|name| name.parse().ok());
         let Some(pid) = pid.filter(|pid| pids.is_empty() || pids.contains(pid)) else { continue };

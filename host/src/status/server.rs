@@ -82,7 +82,8 @@ fn answer(client: &UnixStream, report: fn() -> Vec<u8>) -> io::Result<()> {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
     client.set_write_timeout(Some(PATIENCE))?;
-    let (report, end) = (report(), Instant::now() + PATIENCE);
+    let report = report();
+    let end = Instant::now() + PATIENCE;
     let mut rest = &report[..];
     while !rest.is_empty() && Instant::now() < end {
         // The application may not ignore SIGPIPE.

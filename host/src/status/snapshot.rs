@@ -73,8 +73,8 @@ fn this_process() -> Process {
 }
 
 fn report_of(communicators: Vec<CommunicatorState>) -> Report {
-    let (mut report, mut reader) =
-        (Report { communicators, ..Report::empty() }, ErrorReader::new());
+    let mut report = Report { communicators, ..Report::empty() };
+    let mut reader = ErrorReader::new();
     let process = &this_process();
     let entry = |record: ErrorRecord| {
         let state = report.communicators.iter().find(|state| state.id == record.communicator);
@@ -89,7 +89,8 @@ fn report_of(communicators: Vec<CommunicatorState>) -> Report {
 }
 
 fn error_entry(record: &ErrorRecord, process: &Process, job: Option<String>) -> ErrorEntry {
-    let (error, route) = (&record.error, &record.error.route);
+    let error = &record.error;
+    let route = &record.error.route;
     ErrorEntry {
         time: record.time.into(),
         process: process.clone(),

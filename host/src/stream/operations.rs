@@ -71,8 +71,8 @@ impl Stream {
     ) -> Result<()> {
         self.check_rank(peer)?;
         let (first, len) = resolve(range, from.len());
-        let (local, remote) =
-            (self.place(from, self.runtime.rank(), first, len)?, self.place(to, peer, start, len)?);
+        let local = self.place(from, self.runtime.rank(), first, len)?;
+        let remote = self.place(to, peer, start, len)?;
         let put = Operation {
             local,
             remote,
@@ -94,8 +94,8 @@ impl Stream {
     ) -> Result<()> {
         self.check_rank(peer)?;
         let (first, len) = resolve(range, from.lens().nth(peer).unwrap_or(0));
-        let (local, remote) =
-            (self.place(to, self.runtime.rank(), start, len)?, self.place(from, peer, first, len)?);
+        let local = self.place(to, self.runtime.rank(), start, len)?;
+        let remote = self.place(from, peer, first, len)?;
         let get = Operation {
             local,
             remote,
@@ -182,7 +182,8 @@ impl Stream {
 
     fn on_signal(&self, kind: u64, peer: usize, signal: Signal, count: u64) -> Result<Operation> {
         self.check_rank(peer)?;
-        let (index, signals) = (signal.index(), self.runtime.shared.wiring.layout.numbered());
+        let index = signal.index();
+        let signals = self.runtime.shared.wiring.layout.numbered();
         if index >= signals {
             fail!(InvalidInput, "there is no signal {index} among {signals} (GIN_SIGNALS)");
         }
@@ -219,7 +220,8 @@ impl Stream {
     #[track_caller]
     fn add(&self, operation: Operation, windows: &[&Arc<Storage>]) -> Result<()> {
         self.runtime.note_call();
-        let (mut state, mut alone) = (self.state(), None);
+        let mut state = self.state();
+        let mut alone = None;
         let batch = state
             .groups
             .get_mut(&thread::current().id())

@@ -25,7 +25,8 @@ impl Host {
     fn eight_by_eight() -> Self {
         let host = Self::empty();
         for (index, nic) in NICS.iter().enumerate() {
-            let (bus, socket) = (index / 2 * 2, index as i32 / 4);
+            let bus = index / 2 * 2;
+            let socket = index as i32 / 4;
             let switch = format!("pci0000:{bus}0/0000:{bus}0:01.0/0000:{bus}1:00.0");
             host.gpu(&format!("{switch}/0000:{bus}2:0{index}.0"), index, socket);
             host.nic(&format!("{switch}/0000:{bus}2:1{index}.0/0000:{index}b:00.0"), nic, socket);
@@ -88,7 +89,9 @@ impl Host {
 
 fn set_of(cpus: &[usize]) -> CpuSet {
     let mut set = CpuSet::new();
-    cpus.iter().for_each(|&cpu| set.set(cpu));
+    for &cpu in cpus.iter() {
+        set.set(cpu);
+    }
     set
 }
 
@@ -139,7 +142,8 @@ fn gpus_on_a_flat_bus_divide_the_nics_of_their_numa_node() {
 
 #[test]
 fn nothing_is_chosen_without_information() {
-    let (host, config) = (Host::empty(), Config::default());
+    let host = Host::empty();
+    let config = Config::default();
     assert!(Neighbourhood::under(host.0.path(), &gpu_address(0)).is_none());
     assert!(Pinning::within(&set_of(&all_cpus()), &config, None, 0, 1).cpus.is_empty());
     host.gpu("pci0000:00", 0, -1);
@@ -149,7 +153,8 @@ fn nothing_is_chosen_without_information() {
 
 #[test]
 fn proxies_get_the_cores_of_their_gpus_socket() {
-    let (host, config) = (Host::eight_by_eight(), Config::default().proxy_threads(2));
+    let host = Host::eight_by_eight();
+    let config = Config::default().proxy_threads(2);
     let sockets: [Vec<_>; 2] = [(0..8).chain(16..24).collect(), (8..16).chain(24..32).collect()];
     for rank in 0..8 {
         assert_eq!(host.cpus(rank, 8, &config, &all_cpus()), vec![sockets[rank / 4].clone(); 2]);
@@ -159,7 +164,8 @@ fn proxies_get_the_cores_of_their_gpus_socket() {
 
 #[test]
 fn pinning_stays_inside_the_mask_and_never_crowds_proxies() {
-    let (host, config) = (Host::eight_by_eight(), Config::default());
+    let host = Host::eight_by_eight();
+    let config = Config::default();
     assert_eq!(host.cpus(0, 2, &config, &[5, 6, 7, 8, 9]), [[5, 6, 7]]);
     assert!(host.cpus(0, 4, &config, &[5, 6, 7, 8, 9]).is_empty(), "four proxies on three cores");
     assert!(host.cpus(0, 1, &config, &[7, 8, 9]).is_empty(), "a single near core");

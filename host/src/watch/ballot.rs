@@ -62,12 +62,14 @@ impl Watch {
         connected: Result<T>,
         deadline: &Deadline,
     ) -> Result<T> {
-        let (inbox, started) = (&self.inbox, Instant::now());
+        let inbox = &self.inbox;
+        let started = Instant::now();
         let objection = connected.as_ref().err().map(|error| (error.kind(), error.to_string()));
         self.send(News::Vote { rank: inbox.rank, round, objection });
         loop {
             // Asked first, so that the vote of a rank that has gone since still counts.
-            let (present, state) = (self.present(), inbox.roll.state());
+            let present = self.present();
+            let state = inbox.roll.state();
             let is_due = |&&rank: &&usize| !state.ballot.has_voted(rank, round);
             let due = members.iter().filter(is_due).find(|rank| present.contains(rank));
             let objection = state.ballot.objection(round);

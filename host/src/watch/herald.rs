@@ -49,7 +49,8 @@ impl Herald {
 
     /// Tells what has gone wrong on this rank since the last time.
     pub fn look_around(&mut self, flood: Flood) {
-        let (rank, health) = (self.inbox.rank, self.inbox.health.clone());
+        let rank = self.inbox.rank;
+        let health = self.inbox.health.clone();
         for failure in self.lookout.get().map(|lookout| lookout()).unwrap_or_default() {
             self.tell(News::Failure(failure), flood);
         }

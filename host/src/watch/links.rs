@@ -104,10 +104,9 @@ impl Links {
             Self::Threads(key) => {
                 let others: Vec<_> =
                     threads().get(key).into_iter().flatten().filter_map(Weak::upgrade).collect();
-                others
-                    .iter()
-                    .filter(|other| other.rank != rank)
-                    .for_each(|other| other.hear(news.clone()));
+                for other in others.iter().filter(|other| other.rank != rank) {
+                    other.hear(news.clone());
+                }
             }
             Self::Sockets(sockets) => sockets.flood(rank, news.clone()),
         }

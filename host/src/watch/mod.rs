@@ -77,7 +77,8 @@ impl Watch {
     ) -> Result<Self> {
         let herald = Herald::new(settings.rank, settings.world, monitor.0.clone());
         let links = Links::connect(rendezvous, settings, &herald.inbox)?;
-        let (inbox, lookout) = (herald.inbox.clone(), herald.lookout.clone());
+        let inbox = herald.inbox.clone();
+        let lookout = herald.lookout.clone();
         Ok(Self { inbox, lookout, courier: Box::new(Post::open(herald, links)?) })
     }
 

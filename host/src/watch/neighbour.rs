@@ -46,7 +46,9 @@ impl Neighbour {
     }
 
     pub fn post(&mut self, frame: &Frame) {
-        self.wires.iter_mut().for_each(|wire| wire.post(frame));
+        for wire in &mut self.wires {
+            wire.post(frame);
+        }
     }
 
     pub fn flush(&mut self) {

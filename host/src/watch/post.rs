@@ -31,7 +31,8 @@ impl Post {
     pub fn open(herald: Herald, links: Links) -> Result<Self> {
         let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
         let doorbell = Arc::new(eventfd(0, flags).map_err(SetupError::during("eventfd"))?);
-        let ((orders, ordered), rung) = (mpsc::channel(), doorbell.clone());
+        let (orders, ordered) = mpsc::channel();
+        let rung = doorbell.clone();
         let thread = thread::Builder::new()
             .name(format!("gin-watch-{}", herald.inbox.rank))
             .spawn(move || run(herald, links, &rung, &ordered));
@@ -84,7 +85,9 @@ pub(super) fn run(
         let flood = &mut |news: &News| links.flood(rank, news);
         herald.look_around(flood);
         for (news, _done) in taken {
-            news.into_iter().for_each(|news| herald.tell(news, flood));
+            if let Some(news) = news {
+                herald.tell(news, flood);
+            }
         }
         if is_last {
             flood(&herald.goodbye());

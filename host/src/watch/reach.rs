@@ -94,7 +94,8 @@ impl Reach {
 
     /// Places `first` and all that it hears through ranks that are not placed yet, and returns them.
     fn spread(&self, first: usize, placed: &mut [bool]) -> Vec<usize> {
-        let (mut group, mut visited) = (vec![first], 0);
+        let mut group = vec![first];
+        let mut visited = 0;
         placed[first] = true;
         while let Some(&listener) = group.get(visited) {
             visited += 1;

@@ -70,7 +70,8 @@ impl Roll {
 impl Watch {
     /// If a failure is why this rank shrinks, those who wait for it need not go on, and know whom to blame.
     pub fn give_up(&self) {
-        let (rank, health) = (self.inbox.rank, &self.inbox.health);
+        let rank = self.inbox.rank;
+        let health = &self.inbox.health;
         let first = || health.first_cause(health.first_error()?.peer()?, rank);
         if let Some(cause) = health.reason_to_give_up(rank).or_else(first) {
             self.tell(Failure { rank, kind: FailureKind::Faulted, cause, epoch: health.epoch() });
@@ -89,7 +90,8 @@ impl Watch {
         deadline: &Deadline,
         mut listen: impl FnMut() -> Result<String>,
     ) -> Result<Survivors> {
-        let (inbox, roll) = (&self.inbox, &self.inbox.roll);
+        let inbox = &self.inbox;
+        let roll = &self.inbox.roll;
         let round = roll.state().next_round();
         self.send(News::Volunteer { rank: inbox.rank, round });
         let mut has_decided = false;

@@ -76,7 +76,9 @@ impl Sockets {
     fn pass_on(&mut self, origin: usize, news: &Frame) {
         self.has_news = true;
         self.late.remember(origin, news);
-        self.neighbours.iter_mut().for_each(|neighbour| neighbour.post(news));
+        for neighbour in &mut self.neighbours {
+            neighbour.post(news);
+        }
     }
 
     /// Closes the connections once the neighbours have all that was sent. Closing sooner would reset
@@ -102,7 +104,9 @@ impl Sockets {
         }
         // If this rank was stopped itself, its neighbours' silence meanwhile proves nothing.
         if now - std::mem::replace(&mut self.last_turn, now) > self.limits.cut_off / 2 {
-            self.neighbours.iter_mut().for_each(|neighbour| neighbour.excuse(now));
+            for neighbour in &mut self.neighbours {
+                neighbour.excuse(now);
+            }
             self.late.excuse(now);
         }
         for index in 0..self.neighbours.len() {
@@ -127,7 +131,9 @@ impl Sockets {
         self.disconnect_the_silent(inbox);
         if now - self.last_heartbeat >= self.limits.heartbeat() {
             self.last_heartbeat = now;
-            self.neighbours.iter_mut().for_each(|neighbour| neighbour.post(&Frame::Heartbeat));
+            for neighbour in &mut self.neighbours {
+                neighbour.post(&Frame::Heartbeat);
+            }
         }
         self.neighbours.iter_mut().for_each(Neighbour::flush);
     }

@@ -39,7 +39,8 @@ impl<T: Transport> Issuer<'_, T> {
         while budget > 0
             && let Some(words) = ring.peek()
         {
-            let (ticket, descriptor) = (ring.head(), Descriptor::decode(words));
+            let ticket = ring.head();
+            let descriptor = Descriptor::decode(words);
             // Each arm compiles to code that knows its opcode.
             let cost = match descriptor.opcode {
                 _ if descriptor.flags & Receipt::FLAGS != 0 => None,
@@ -236,7 +237,8 @@ impl<T: Transport> Issuer<'_, T> {
     #[inline(always)]
     pub fn push(&mut self, lane: &mut Lane, operation: &Operation, work: Work, lands_on_gpu: bool) {
         let (kind, bytes) = work.kind_and_bytes();
-        let (id, device) = (lane.id, self.transport.device(lane.id));
+        let id = lane.id;
+        let device = self.transport.device(lane.id);
         let ticket = operation.ticket;
         let request = Request {
             ticket,

@@ -55,8 +55,9 @@ impl<T: Transport> Engine<T> {
         let consumer = |context| unsafe { board.consumer(context, first_ticket) };
         let rings = dispatcher.contexts().map(consumer).collect();
         for context in dispatcher.contexts() {
-            (0..dispatcher.world())
-                .for_each(|peer| board.publish_peer_completion(context, peer, first_ticket, false));
+            for peer in 0..dispatcher.world() {
+                board.publish_peer_completion(context, peer, first_ticket, false);
+            }
         }
         Self { rings, dispatcher, board, tracer: None, unawaited: 0 }
     }

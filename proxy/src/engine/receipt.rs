@@ -34,7 +34,8 @@ impl Receipt {
             rest.operand &= (1 << COUNTER_SHIFT) - 1;
             (descriptor.operand >> COUNTER_SHIFT) as usize
         });
-        let (peer, published) = (descriptor.peer as usize, descriptor.flags & flag::PUBLISHED != 0);
+        let peer = descriptor.peer as usize;
+        let published = descriptor.flags & flag::PUBLISHED != 0;
         let receipt = Self { ticket, peer, counter, published, loss: None };
         (rest, (descriptor.flags & Self::FLAGS != 0).then_some(receipt))
     }

@@ -65,7 +65,8 @@ impl RequestTable {
     /// Files the lane's next request.
     #[inline(always)]
     pub fn append(&mut self, lane: &mut Lane, request: Request) -> RequestId {
-        let (slot, id) = (self.slot(lane, lane.tail), RequestId::new(lane.index, lane.tail));
+        let slot = self.slot(lane, lane.tail);
+        let id = RequestId::new(lane.index, lane.tail);
         lane.tail = lane.tail.wrapping_add(1);
         lane.bytes += u64::from(request.bytes);
         self.requests[slot] = request;

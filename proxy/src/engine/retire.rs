@@ -43,10 +43,14 @@ impl<T: Transport> Dispatcher<T> {
         if completions.iter().any(|completion| completion.failure.is_some()) {
             put_causes_first(&mut completions);
         }
-        completions.drain(..).for_each(|completion| self.complete(completion));
+        for completion in completions.drain(..) {
+            self.complete(completion);
+        }
         self.completions = completions;
         if any && self.limits.flush_reads {
-            (0..self.channels.len()).for_each(|channel| self.flush_gets(channel));
+            for channel in 0..self.channels.len() {
+                self.flush_gets(channel);
+            }
         }
         if now >= self.next_stall_check {
             self.next_stall_check = now + STALL_CHECK_INTERVAL;
@@ -142,7 +146,8 @@ impl<T: Transport> Dispatcher<T> {
 
     #[inline(always)]
     fn retire_through(&mut self, index: usize, sequence: u32) {
-        let (lane, end) = (&mut self.lanes[index], sequence.wrapping_add(1));
+        let lane = &mut self.lanes[index];
+        let end = sequence.wrapping_add(1);
         let channel = &mut self.channels[lane.id.channel as usize];
         channel.changed = true;
         while lane.gpu_gets > 0 && lane.head != end {
@@ -168,12 +173,16 @@ impl<T: Transport> Dispatcher<T> {
             return;
         }
         let state = &mut self.channels[channel];
-        state.flushing.drain(..).for_each(|lane| self.lanes[lane].flushing = None);
+        for lane in state.flushing.drain(..) {
+            self.lanes[lane].flushing = None;
+        }
         if let Some(failure) =
             self.lanes[index].failure.clone().filter(|_| !state.unflushed.is_empty())
         {
             state.discard(&failure);
-            state.unflushed.drain(..).for_each(|lane| self.lanes[lane].unflushed = None);
+            for lane in state.unflushed.drain(..) {
+                self.lanes[lane].unflushed = None;
+            }
         }
         mem::swap(&mut state.unflushed, &mut state.flushing);
         let mut ticket = None;
@@ -232,8 +241,10 @@ impl<T: Transport> Dispatcher<T> {
         sequence: u32,
         (status, vendor_error): (Status, u32),
     ) -> CompletionError {
-        let (rank, lane) = (self.settings.rank, &self.lanes[index]);
-        let (request, peer) = (self.requests.get(lane, sequence), lane.id.peer as usize);
+        let rank = self.settings.rank;
+        let lane = &self.lanes[index];
+        let request = self.requests.get(lane, sequence);
+        let peer = lane.id.peer as usize;
         let error = CompletionError {
             rank,
             peer: if peer == self.world() { rank } else { peer },

@@ -34,19 +34,15 @@ fn now_ns() -> u64 {
 
 impl Tracer {
     pub fn new<T: Transport>(file: TraceFile, dispatcher: &Dispatcher<T>) -> Self {
-        let (rank, mut timeline) = (
-            dispatcher.settings.rank,
-            Timeline::numbered_from(RandomState::new().hash_one(()) >> 1),
-        );
+        let rank = dispatcher.settings.rank;
+        let mut timeline = Timeline::numbered_from(RandomState::new().hash_one(()) >> 1);
         timeline.name_rank(rank, format_args!("rank {rank}"));
         timeline.name_track(rank, ARRIVALS, "arrivals");
         for context in dispatcher.contexts() {
             timeline.name_track(rank, context as u64 + 1, format_args!("context {context}"));
         }
-        let (lanes, busy_since) = (
-            vec![Default::default(); dispatcher.lanes.len()],
-            vec![None; dispatcher.channels.len()],
-        );
+        let lanes = vec![Default::default(); dispatcher.lanes.len()];
+        let busy_since = vec![None; dispatcher.channels.len()];
         Self { file: Some(file), timeline, written_at: now_ns(), lanes, busy_since }
     }
 
@@ -64,7 +60,8 @@ impl Tracer {
     }
 
     fn record<T: Transport>(&mut self, dispatcher: &Dispatcher<T>, now: u64) {
-        let (rank, world) = (dispatcher.settings.rank, dispatcher.world());
+        let rank = dispatcher.settings.rank;
+        let world = dispatcher.world();
         let channels = dispatcher.lanes.chunks(world + 1).zip(self.lanes.chunks_mut(world + 1));
         for (channel, (lanes, seen)) in channels.enumerate() {
             let on_track = |time_ns| Point {
@@ -85,17 +82,16 @@ impl Tracer {
                     // The lane for flush reads loops back.
                     let peer =
                         Some(lane.id.peer as usize).filter(|&peer| peer < world).unwrap_or(rank);
-                    let (kind, bytes) = (request.kind(), request.bytes);
+                    let kind = request.kind();
+                    let bytes = request.bytes;
                     let is_read = matches!(kind, RequestKind::Get | RequestKind::FlushRead);
                     let end = Point {
                         rank: if is_read { rank } else { peer },
                         track: ARRIVALS,
                         time_ns: now,
                     };
-                    let (way, lost) = (
-                        if is_read { "from" } else { "to" },
-                        if lane.failure.is_some() { ", lost" } else { "" },
-                    );
+                    let way = if is_read { "from" } else { "to" };
+                    let lost = if lane.failure.is_some() { ", lost" } else { "" };
                     self.timeline.arrow(
                         on_track(posted),
                         end,

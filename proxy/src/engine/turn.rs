@@ -54,7 +54,8 @@ impl<T: Transport> Dispatcher<T> {
             layout: self.settings.layout,
             rank: self.settings.rank,
         };
-        let (validator, lanes) = (&self.validator, &mut self.lanes[lanes]);
+        let validator = &self.validator;
+        let lanes = &mut self.lanes[lanes];
         Turn { issuer, validator, lanes, budget: TURN_BUDGET, moved: false }
     }
 }

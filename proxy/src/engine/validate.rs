@@ -164,7 +164,8 @@ impl Validator {
             opcode::QUIET => return Ok(bare),
             _ => return Err(Refusal::Opcode(opcode)),
         };
-        let ((remote, remote_on_gpu), amount) = (remote(len)?, descriptor.amount.into());
+        let (remote, remote_on_gpu) = remote(len)?;
+        let amount = descriptor.amount.into();
         Ok(Operation { local_on_gpu, remote_on_gpu, local, remote, len, amount, ..bare })
     }
 }

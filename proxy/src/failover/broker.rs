@@ -184,7 +184,8 @@ impl<N: Network> Broker<N> {
     /// Tells the lanes whose connections are `lost`. With `is_fatal`, they do not try another.
     pub fn lose(&mut self, lost: impl Fn(&N::Connection) -> bool, status: &Status, is_fatal: bool) {
         for (&lane, record) in self.lanes.iter().filter(|lane| lost(&lane.1.enrolled.connection)) {
-            let (epoch, status) = (record.epoch, status.clone());
+            let epoch = record.epoch;
+            let status = status.clone();
             let notice = match is_fatal {
                 true => Notice::Fatal { epoch, status },
                 false => Notice::Broken { epoch, status },
@@ -196,7 +197,8 @@ impl<N: Network> Broker<N> {
     fn break_lanes(&mut self, status: &Status, is_hit: impl Fn(&Record<N>) -> bool) {
         for (&lane, record) in &self.lanes {
             if record.enrolled.peer_nics > 0 && is_hit(record) {
-                let (epoch, status) = (record.epoch, status.clone());
+                let epoch = record.epoch;
+                let status = status.clone();
                 self.network.notify(lane, Notice::Broken { epoch, status });
             }
         }
@@ -326,7 +328,9 @@ impl<N: Network> Broker<N> {
             }
             &mut Stage::Probing { ref mut search, since, ref mut first_echo } => {
                 let choices = candidates(home, [*nics, theirs], search.shunned);
-                choices.iter().for_each(|&path| probe(path, RESEND));
+                for &path in choices.iter() {
+                    probe(path, RESEND);
+                }
                 let works = |&path: &Path| paths.worked((peer, path), since).is_some();
                 let Some(best) = choices.iter().position(works) else { return true };
                 let hoped_for = (now + search.move_limit + *patience).min(search.ends);
@@ -351,7 +355,8 @@ impl<N: Network> Broker<N> {
             Stage::Asking { asked, offer, .. } => {
                 if now >= *asked + RESEND {
                     *asked = now;
-                    let (epoch, endpoint) = (record.offered, offer.endpoint.clone());
+                    let epoch = record.offered;
+                    let endpoint = offer.endpoint.clone();
                     let body = Body::Move { lane, twin, epoch, endpoint };
                     network.send(peer, offer.path, message(body));
                 }

@@ -116,7 +116,9 @@ impl Journal {
     fn retire_first(&mut self, count: usize, completions: &mut Vec<Completion>) {
         completions.push(Completion::success(self.entries[count - 1].id));
         if self.totals.is_some() {
-            (0..count).for_each(|index| self.count_entry(index));
+            for index in 0..count {
+                self.count_entry(index);
+            }
         }
         self.entries.drain(..count);
         (self.head, self.posted) = (self.head.wrapping_add(count as u32), self.posted - count);

@@ -58,7 +58,9 @@ impl Beacons {
     #[inline]
     pub fn set_own(&mut self, raised: bool) {
         if std::mem::replace(&mut self.raised, raised) != raised {
-            self.own.iter().for_each(|own| word(own).store(raised.into(), Ordering::Relaxed));
+            for own in self.own.iter() {
+                word(own).store(raised.into(), Ordering::Relaxed);
+            }
         }
     }
 

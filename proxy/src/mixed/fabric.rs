@@ -176,7 +176,8 @@ unsafe impl Fabric for Mixed {
     }
 
     fn open(&self, contexts: &[usize]) -> Result<(MixedTransport, Vec<Vec<u8>>), SetupError> {
-        let (options, gpu) = (&self.options, &self.shm.gpu);
+        let options = &self.options;
+        let gpu = &self.shm.gpu;
         if options.uses(Carrier::Verbs) != self.verbs.is_some() {
             return Err(SetupError(
                 "verbs must be set up exactly when a peer is reached by it".into(),
@@ -190,7 +191,8 @@ unsafe impl Fabric for Mixed {
             .map(|(verbs, &context)| verbs.open_streams(context, &by_verbs, gpu.is_some()));
         let (streams, stream_addresses) = streams.transpose()?.unzip();
 
-        let (listener, mut beacons) = (self.listen()?, Beacons::default());
+        let listener = self.listen()?;
+        let mut beacons = Beacons::default();
         let beacon = if self.has_neighbours() { beacons.offer()? } else { Vec::new() };
         if options.uses(Carrier::Tcp) {
             beacons.always_listen();
@@ -216,7 +218,8 @@ unsafe impl Fabric for Mixed {
             agent = Some(Agent::new(wires, place, contexts.len(), options.inbox.clone())?);
             self.unequipped.fetch_add(1, Ordering::Relaxed);
         }
-        let (router, shm) = (Router::new(options, contexts.len()), self.shm.open(contexts)?.0);
+        let router = Router::new(options, contexts.len());
+        let shm = self.shm.open(contexts)?.0;
         Ok((MixedTransport::new(router, shm, verbs, agent, beacons, listener), addresses))
     }
 
@@ -237,7 +240,9 @@ unsafe impl Fabric for Mixed {
         }
         if let Some(listener) = transport.listener.take() {
             let neighbours = self.peers().filter(|&peer| options.is_neighbour(peer));
-            neighbours.for_each(|peer| transport.beacons.watch(&peers[peer].beacon));
+            for peer in neighbours {
+                transport.beacons.watch(&peers[peer].beacon);
+            }
             let addresses: Vec<_> = peers.iter().map(|peer| peer.tcp).collect();
             let patience = Patience { timeout: options.timeout, health: &options.health };
             let sockets = listener.connect(options.rank, &addresses, patience)?;
@@ -249,7 +254,8 @@ unsafe impl Fabric for Mixed {
     }
 
     fn offer(&self, allocation: &Arc<Allocation>, usage: Usage) -> Result<Offer<Held>, SetupError> {
-        let (memory, mut ways) = (allocation.memory(), Vec::new());
+        let memory = allocation.memory();
+        let mut ways = Vec::new();
         let epoch = self.next_epoch.fetch_add(1, Ordering::Relaxed);
         let mut key = Key { epoch, memory, shm: Vec::new(), verbs: None };
         let mut held = Held { allocation: allocation.clone(), usage, _shm: None, verbs: None };
@@ -287,10 +293,12 @@ unsafe impl Fabric for Mixed {
 
     fn attach(&self, held: &Held, keys: &[Vec<u8>]) -> Result<Arc<Region>, SetupError> {
         let Options { rank: own, carriers, .. } = &self.options;
-        let (keys, mut reasons) = (decode_each::<Key>(keys, carriers.len())?, Reasons::default());
+        let keys = decode_each::<Key>(keys, carriers.len())?;
+        let mut reasons = Reasons::default();
         let shm = self.map_copies(held, &keys, &mut reasons)?;
 
-        let (mut verbs_keys, mut staged_over_verbs) = (vec![None; keys.len()], false);
+        let mut verbs_keys = vec![None; keys.len()];
+        let mut staged_over_verbs = false;
         for rank in self.peers().filter(|&rank| rank == *own || carriers[rank] == Carrier::Verbs) {
             match &keys[rank].verbs {
                 Some(Ok(key)) => verbs_keys[rank] = Some(&key[..]),

@@ -89,7 +89,9 @@ impl Router {
             let signals = self.regions[SIGNAL_SLOT as usize].as_ref();
             let signals = signals.map(|_| Place { slot: SIGNAL_SLOT, offset: 0 });
             let touched = self.lanes.iter_mut().flat_map(|lane| &mut lane.touched);
-            touched.filter(|at| at.is_some_and(|at| at.slot == slot)).for_each(|at| *at = signals);
+            for at in touched.filter(|at| at.is_some_and(|at| at.slot == slot)) {
+                *at = signals;
+            }
         }
         old
     }
@@ -100,7 +102,9 @@ impl Router {
         if self.staged_regions > 0 {
             return false;
         }
-        self.lanes.iter_mut().for_each(|lane| lane.way = Way::usual(lane.carrier));
+        for lane in &mut self.lanes {
+            lane.way = Way::usual(lane.carrier);
+        }
         self.lanes.iter().all(|lane| lane.way == Way::Shm)
     }
 

@@ -91,7 +91,9 @@ impl MixedTransport {
                 None => self.completions.push(Completion::success(id)),
             },
             (Way::Staged, verbs, Some(agent)) => {
-                verbs.iter_mut().for_each(|verbs| verbs.note_staged(lane, work));
+                for verbs in verbs.iter_mut() {
+                    verbs.note_staged(lane, work);
+                }
                 if self.router.lane(lane).carrier == Carrier::Shm {
                     self.beacons.set_own(true);
                 }
@@ -169,7 +171,9 @@ impl MixedTransport {
                 self.collect_fences(completions, first);
             }
         }
-        self.agent.iter_mut().for_each(|agent| agent.poll(completions));
+        if let Some(agent) = &mut self.agent {
+            agent.poll(completions);
+        }
         if !self.holding.is_empty() {
             let mut holding = std::mem::take(&mut self.holding);
             holding.retain(|&lane| !self.release(lane));
@@ -230,7 +234,9 @@ impl Transport for MixedTransport {
     #[inline]
     fn submit(&mut self) {
         self.shm.submit();
-        self.verbs.iter_mut().for_each(|verbs| verbs.submit());
+        if let Some(verbs) = &mut self.verbs {
+            verbs.submit();
+        }
         self.agent.iter_mut().for_each(Agent::submit);
     }
 
@@ -273,7 +279,9 @@ impl Transport for MixedTransport {
     fn abandon(&mut self, lane: LaneId) {
         self.router.lane(lane).held.clear();
         self.shm.abandon(lane);
-        self.verbs.iter_mut().for_each(|verbs| verbs.abandon(lane));
+        if let Some(verbs) = &mut self.verbs {
+            verbs.abandon(lane);
+        }
         if let Some(agent) =
             self.agent.as_mut().filter(|_| (lane.peer as usize) < self.router.world)
         {

@@ -35,7 +35,9 @@ impl Streams for Wires {
         if self.listens_to_tcp {
             self.tcp.readable(peers);
         }
-        self.verbs.iter_mut().for_each(|verbs| verbs.readable(peers));
+        if let Some(verbs) = &mut self.verbs {
+            verbs.readable(peers);
+        }
     }
 
     fn read(&mut self, peer: usize, to: &mut [IoSliceMut]) -> Result<usize, Broken> {

@@ -153,7 +153,8 @@ unsafe impl Fabric for Shm {
 
     fn offer(&self, allocation: &Arc<Allocation>, _: Usage) -> Result<Offer<Held>, SetupError> {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
-        let (serial, file) = (SERIAL.fetch_add(1, Ordering::Relaxed), allocation.take_file());
+        let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
+        let file = allocation.take_file();
         let handle = self.handle(allocation, file.as_ref()).map_err(|error| error.0);
         let key = encode(&Key { process: process_identity(), serial, handle })?;
         on_offer().insert(serial, allocation.clone());

@@ -281,7 +281,9 @@ impl<S: Streams> Agent<S> {
         let why = Broken::because(why);
         self.deferred.clear();
         for peer in 0..self.links.len() {
-            self.links[peer].lanes.iter_mut().for_each(|lane| lane.lose_copies(why.clone()));
+            for lane in self.links[peer].lanes.iter_mut() {
+                lane.lose_copies(why.clone());
+            }
             self.close(peer, &why);
         }
         true

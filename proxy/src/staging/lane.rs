@@ -86,7 +86,8 @@ impl Lane {
         let Some(Unsent { header, local, after_reads }) = self.unsent.front_mut() else {
             return false;
         };
-        let (sent, done) = (&mut self.sent, self.done);
+        let sent = &mut self.sent;
+        let done = self.done;
         let is_read = header.kind == kind::READ;
         let unanswered =
             if is_read { sent.reads - done.reads } else { sent.updates - done.updates };
@@ -198,7 +199,8 @@ fn frame(lane: LaneId, work: Work, windows: &Windows) -> Result<Option<Unsent>, 
     };
     let Place { slot, offset } = remote;
     let epoch = windows.get(slot).and_then(|window| window.epochs.get(lane.peer as usize));
-    let (epoch, channel) = (*epoch.ok_or("its window is not registered")?, lane.channel as u16);
+    let epoch = *epoch.ok_or("its window is not registered")?;
+    let channel = lane.channel as u16;
     let header = Header { kind, reason: 0, channel, slot, epoch, len, offset, operand };
     Ok(Some(Unsent {
         header,

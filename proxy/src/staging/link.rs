@@ -86,7 +86,8 @@ impl Link {
         {
             self.answer();
         }
-        let (turns, mut passed) = (self.lanes.len() + 1, 0);
+        let turns = self.lanes.len() + 1;
+        let mut passed = 0;
         while passed < turns && self.outbox.has_room() {
             let emitted = match self.lanes.get_mut(self.turn) {
                 Some(lane) => lane.emit(&mut self.outbox, gpu),
@@ -108,8 +109,8 @@ impl Link {
             if let Some(refusal) = served.refused
                 && !std::mem::replace(&mut served.told_refusal, true)
             {
-                let (reason, Count { updates: operand, reads: offset }) =
-                    (refusal as u8, served.accepted);
+                let reason = refusal as u8;
+                let Count { updates: operand, reads: offset } = served.accepted;
                 self.outbox.put(&Header { kind: kind::REFUSAL, reason, operand, offset, ..header });
             }
         }
@@ -138,6 +139,8 @@ impl Link {
         (self.closed, self.payload) = (true, None);
         self.replies.clear();
         self.outbox.clear(gpu);
-        self.lanes.iter_mut().for_each(|lane| lane.cut_off(why.clone()));
+        for lane in &mut self.lanes {
+            lane.cut_off(why.clone());
+        }
     }
 }

@@ -124,7 +124,9 @@ impl Outbox {
             return false;
         }
         let mut slices = [IoSlice::new(&[]); MAX_PIECES];
-        let (mut inline, mut sent, mut count) = (&self.inline[..], self.sent, 0);
+        let mut inline = &self.inline[..];
+        let mut sent = self.sent;
+        let mut count = 0;
         for (slice, piece) in slices.iter_mut().zip(self.pieces.iter().take_while(ready)) {
             let bytes = match &piece.source {
                 Source::Inline => inline.split_off(..piece.len).unwrap_or_default(),

@@ -86,14 +86,16 @@ impl Receiver<'_> {
             Some(Payload { kind: kind::WRITE | kind::DATA, to: Some(to), .. })
                 if !to.on_gpu() && to.len() >= DIRECT_PAYLOAD =>
             {
-                let (address, len) = (to.address() as *mut u8, to.len() as usize);
+                let address = to.address() as *mut u8;
+                let len = to.len() as usize;
                 // SAFETY: live host memory, which is only copied into.
                 (unsafe { std::slice::from_raw_parts_mut(address, len) }, READ_AHEAD_OF_DIRECT)
             }
             Some(payload) => (&mut [], payload.left as usize + READ_AHEAD),
             None => (&mut [], READ_AHEAD),
         };
-        let (direct_len, end) = (direct.len(), room.len().min(kept + wanted));
+        let direct_len = direct.len();
+        let end = room.len().min(kept + wanted);
         let mut slices = [IoSliceMut::new(direct), IoSliceMut::new(&mut room[kept..end])];
         let count = streams.read(self.peer, &mut slices[usize::from(direct_len == 0)..])?;
         if count == 0 {
@@ -124,7 +126,8 @@ impl Receiver<'_> {
             }
             at += HEADER;
         }
-        let (rest, (partial, kept)) = (&bytes[at..], &mut self.link.partial);
+        let rest = &bytes[at..];
+        let (partial, kept) = &mut self.link.partial;
         partial[..rest.len()].copy_from_slice(rest);
         *kept = rest.len();
         Ok(())
@@ -171,7 +174,9 @@ impl Receiver<'_> {
     fn advance_payload(&mut self, len: u32) {
         let Some(payload) = &mut self.link.payload else { return };
         payload.left -= len;
-        payload.to.iter_mut().for_each(|to| to.skip(len));
+        for to in payload.to.iter_mut() {
+            to.skip(len);
+        }
         match self.link.payload.take_if(|payload| payload.left == 0) {
             Some(Payload { kind: kind::DATA, channel, to: Some(_), .. }) => {
                 self.finish(channel.into(), Sequel::Read)
@@ -226,7 +231,8 @@ impl Receiver<'_> {
 
     fn take_request(&mut self, header: &Header) -> Result<(), &'static str> {
         let &Header { kind, len, operand, .. } = header;
-        let (channel, checked) = (usize::from(header.channel), self.check(header));
+        let channel = usize::from(header.channel);
+        let checked = self.check(header);
         let most_replies = CREDIT as usize * self.link.served.len();
         let served = &mut self.link.served[channel];
         if served.accepted.updates - served.visible > CREDIT

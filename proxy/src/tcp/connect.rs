@@ -154,7 +154,8 @@ impl Listener {
             if health.aborted() {
                 return Err(SetupError("the communicator was aborted".into()));
             } else if started.elapsed() >= timeout {
-                let (theirs, ours) = (address.at, meeting.listener.at);
+                let theirs = address.at;
+                let ours = meeting.listener.at;
                 let trouble = trouble.map_or(String::new(), |why| format!(" (accept: {why})"));
                 return Err(SetupError(match peer < rank {
                     true => {

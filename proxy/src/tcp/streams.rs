@@ -62,7 +62,8 @@ impl Streams for TcpStreams {
         // It fails only when interrupted, and the next step asks again.
         let _ = epoll::wait(epoll, spare_capacity(&mut self.events), Some(&Timespec::default()));
         while let Some(event) = self.events.pop() {
-            let (peer, socket) = (event.data.u64() as usize >> 8, event.data.u64() as u8);
+            let peer = event.data.u64() as usize >> 8;
+            let socket = event.data.u64() as u8;
             if self.stripes(peer).is_some_and(|stripes| stripes.note_ready(socket.into())) {
                 peers.push(peer);
             }

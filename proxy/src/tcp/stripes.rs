@@ -60,7 +60,8 @@ impl Stripes {
         if self.ready & 1 << socket == 0 {
             return Ok(0);
         }
-        let (mut left, mut wanted) = (self.reading.left(self.sockets.len()), 0);
+        let mut left = self.reading.left(self.sockets.len());
+        let mut wanted = 0;
         let mut slices = [IoSliceMut::new(&mut []), IoSliceMut::new(&mut [])];
         for (slice, whole) in slices.iter_mut().zip(to) {
             let len = whole.len().min(left);
@@ -82,14 +83,15 @@ impl Stripes {
 
     pub fn write(&mut self, from: &[IoSlice]) -> usize {
         let mut slices = [IoSlice::new(&[]); MAX_SLICES];
-        let (mut left, mut count) = (self.writing.left(self.sockets.len()), 0);
+        let mut left = self.writing.left(self.sockets.len());
+        let mut count = 0;
         for (slice, whole) in slices.iter_mut().zip(from) {
             let len = whole.len().min(left);
             *slice = IoSlice::new(&whole[..len]);
             (left, count) = (left - len, count + usize::from(left > 0));
         }
-        let (socket, mut none) =
-            (&self.sockets[self.writing.socket], SendAncillaryBuffer::default());
+        let socket = &self.sockets[self.writing.socket];
+        let mut none = SendAncillaryBuffer::default();
         let written = match sendmsg(socket, &slices[..count], &mut none, SendFlags::NOSIGNAL) {
             Ok(written) => written,
             Err(Errno::AGAIN | Errno::INTR) => 0,
@@ -110,7 +112,9 @@ impl Stripes {
         if self.write_error.is_none() {
             self.write_error = Some(error);
             // It fails only on a socket that has ended already.
-            self.sockets.iter().for_each(|socket| drop(socket.shutdown(Shutdown::Write)));
+            for socket in self.sockets.iter() {
+                drop(socket.shutdown(Shutdown::Write));
+            }
         }
         0
     }

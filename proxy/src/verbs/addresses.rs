@@ -39,7 +39,8 @@ impl Addresses {
         }
         let is_new = !self.known.contains_key(&key) && !self.pending.contains_key(&key);
         if is_new && self.pending.len() < MAX_PENDING {
-            let (mut attributes, nic) = (from.address_of(to, nic, options), nic.clone());
+            let mut attributes = from.address_of(to, nic, options);
+            let nic = nic.clone();
             let make = move || {
                 // SAFETY: a live domain, and the verbs are counterparts.
                 let handle = unsafe {

@@ -21,7 +21,8 @@ impl CompletionQueue {
         entries: u32,
         wakes: Option<&Handle<sys::ibv_comp_channel>>,
     ) -> Result<Self, SetupError> {
-        let (context, wakes) = (nic.context.get(), wakes.map_or(ptr::null_mut(), Handle::get));
+        let context = nic.context.get();
+        let wakes = wakes.map_or(ptr::null_mut(), Handle::get);
         // SAFETY: an open device, a live channel or none, and the verbs are counterparts.
         let handle = unsafe {
             let queue = sys::ibv_create_cq(context, entries as i32, ptr::null_mut(), wakes, 0);

@@ -54,7 +54,10 @@ impl Datagrams {
         let wakes = wakes.map_err(SetupError::during("ibv_create_comp_channel"))?;
         let completions = CompletionQueue::new(nic, slots, Some(&wakes))?;
         let pair = QueuePair::for_datagrams(nic, &completions, SENDS, RECEIVES)?;
-        let (free, in_use, arrived, nic) = (Vec::new(), Vec::new(), Vec::new(), nic.clone());
+        let free = Vec::new();
+        let in_use = Vec::new();
+        let arrived = Vec::new();
+        let nic = nic.clone();
         let mut this =
             Self { pair, completions, wakes, registered, memory, nic, free, in_use, arrived };
         rustix::io::ioctl_fionbio(this.descriptor(), true)
@@ -80,17 +83,23 @@ impl Datagrams {
         self.free = (RECEIVES..RECEIVES + SENDS).collect();
         self.in_use = vec![None; SENDS as usize];
         self.arm();
-        (0..RECEIVES).try_for_each(|slot| self.expect(slot))
+        for slot in 0..RECEIVES {
+            self.expect(slot)?;
+        }
+        Ok(())
     }
 
     fn piece(&self, slot: u32, len: usize) -> sys::ibv_sge {
-        let (addr, lkey) = (self.memory.address() + offset(slot), self.registered.local_key(0));
+        let addr = self.memory.address() + offset(slot);
+        let lkey = self.registered.local_key(0);
         sys::ibv_sge { addr, length: len as u32, lkey: lkey.unwrap_or(0) }
     }
 
     fn expect(&self, slot: u32) -> Result<(), SetupError> {
-        let (mut piece, pair) = (self.piece(slot, SLOT), self.pair.handle.get());
-        let (wr_id, next) = (slot.into(), ptr::null_mut());
+        let mut piece = self.piece(slot, SLOT);
+        let pair = self.pair.handle.get();
+        let wr_id = slot.into();
+        let next = ptr::null_mut();
         let mut request = sys::ibv_recv_wr { wr_id, next, sg_list: &mut piece, num_sge: 1 };
         // SAFETY: a live queue pair, and a slot that outlives it.
         let code = unsafe {
@@ -102,7 +111,8 @@ impl Datagrams {
 
     /// Has the next completion make the descriptor readable.
     fn arm(&self) {
-        let (mut queue, mut context) = (self.completions.handle.get(), ptr::null_mut());
+        let mut queue = self.completions.handle.get();
+        let mut context = ptr::null_mut();
         // SAFETY: a live channel, whose only queue is live too. Each event is acknowledged.
         unsafe {
             while sys::ibv_get_cq_event(self.wakes.get(), &mut queue, &mut context) == 0 {
@@ -119,7 +129,8 @@ impl Datagrams {
         }
         let Some(slot) = self.free.pop_if(|_| bytes.len() <= MAX_BYTES) else { return };
         self.memory.write_host(offset(slot), bytes);
-        let (mut piece, mut request) = (self.piece(slot, bytes.len()), sys::ibv_send_wr::default());
+        let mut piece = self.piece(slot, bytes.len());
+        let mut request = sys::ibv_send_wr::default();
         (request.wr_id, request.sg_list, request.num_sge) = (slot.into(), &mut piece, 1);
         request.opcode = sys::ibv_wr_opcode::IBV_WR_SEND;
         request.send_flags = sys::ibv_send_flags::IBV_SEND_SIGNALED.0;

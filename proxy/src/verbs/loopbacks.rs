@@ -64,7 +64,9 @@ impl Loopbacks {
 
     pub fn hold(&mut self, id: RequestId, work: Work) {
         let now = Instant::now();
-        self.loopbacks.iter_mut().for_each(|loopback| loopback.read = Read::Due(now));
+        for loopback in self.loopbacks.iter_mut() {
+            loopback.read = Read::Due(now);
+        }
         self.held = Some((id, work));
     }
 

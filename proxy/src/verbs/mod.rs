@@ -154,7 +154,8 @@ unsafe impl Fabric for Verbs {
         usage: Usage,
     ) -> Result<Offer<Self::Held>, SetupError> {
         let registered = Registered::new(&self.nics, allocation, usage, self.gpu.as_deref())?;
-        let (key, registration) = (encode(&registered.key())?, registered.routes());
+        let key = encode(&registered.key())?;
+        let registration = registered.routes();
         Ok(Offer { key, registration, held: Arc::new(registered) })
     }
 

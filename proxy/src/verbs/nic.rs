@@ -85,7 +85,8 @@ fn all_ports() -> Result<Vec<Candidate>, SetupError> {
             "this host has no RDMA device (ibv_get_device_list: {why})"
         )));
     }
-    let (mut candidates, mut trouble) = (Vec::new(), String::new());
+    let mut candidates = Vec::new();
+    let mut trouble = String::new();
     for index in 0..count as usize {
         // SAFETY: the list holds `count` devices, and is not freed yet.
         match unsafe { ports_of(*list.add(index)) } {
@@ -209,7 +210,8 @@ fn gid_indices(port: &sys::ibv_port_attr) -> impl Iterator<Item = u8> + use<> {
 }
 
 fn gid_at(context: &Handle<sys::ibv_context>, port: &Port, index: u8) -> Option<Gid> {
-    let (mut entry, size) = (sys::ibv_gid_entry::default(), size_of::<sys::ibv_gid_entry>());
+    let mut entry = sys::ibv_gid_entry::default();
+    let size = size_of::<sys::ibv_gid_entry>();
     // SAFETY: an open device, and room for the answer. An empty entry gives ENODATA.
     let code = unsafe {
         sys::_ibv_query_gid_ex(context.get(), port.number.into(), index.into(), &mut entry, 0, size)

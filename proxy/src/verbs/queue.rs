@@ -139,10 +139,11 @@ impl QueuePair {
             (State::IBV_QPS_RTR, Mask(0)),
             (State::IBV_QPS_RTS, Mask::IBV_QP_SQ_PSN),
         ];
-        steps.into_iter().try_for_each(|(state, mask)| {
+        for (state, mask) in steps {
             let code = self.enter(state, attributes, mask);
-            check(code, format_args!("ibv_modify_qp to state {state} for datagrams on {nic}"))
-        })
+            check(code, format_args!("ibv_modify_qp to state {state} for datagrams on {nic}"))?;
+        }
+        Ok(())
     }
 
     pub fn reliable(
@@ -184,7 +185,8 @@ impl QueuePair {
     ) -> Result<(), SetupError> {
         let local = self.local;
         if remote.link_layer != local.link_layer {
-            let (ours, theirs) = (local.link_layer, remote.link_layer);
+            let ours = local.link_layer;
+            let theirs = remote.link_layer;
             let variable = options.sources.devices;
             return Err(SetupError(format!(
                 "{nic} is {ours} and the peer's port is {theirs}; choose ports with {variable}"
@@ -249,7 +251,8 @@ impl QueuePair {
         &self,
         first: *mut sys::ibv_send_wr,
     ) -> Result<(), (*mut sys::ibv_send_wr, io::Error)> {
-        let (pair, mut refused) = (self.handle.get(), ptr::null_mut());
+        let pair = self.handle.get();
+        let mut refused = ptr::null_mut();
         // SAFETY: a live queue pair, and the caller's contract.
         let code = match unsafe { (*(*pair).context).ops.post_send } {
             // SAFETY: as above.

@@ -132,7 +132,8 @@ impl Registration {
         usage: Usage,
         route: &'static str,
     ) -> io::Result<Self> {
-        let (address, len) = (memory.address(), memory.bytes() as usize);
+        let address = memory.address();
+        let len = memory.bytes() as usize;
         // SAFETY: `Registered` keeps the memory for longer than this registration.
         unsafe {
             Self::new(nic, usage, route, |access| {
@@ -171,8 +172,10 @@ fn register_gpu(
     gpu: &dyn Gpu,
 ) -> Result<Registration, SetupError> {
     let by_dmabuf = gpu.export_dmabuf(memory).and_then(|buffer| {
-        let (address, len) = (memory.address(), memory.bytes() as usize);
-        let (domain, offset) = (nic.domain.get(), address % rustix::param::page_size() as u64);
+        let address = memory.address();
+        let len = memory.bytes() as usize;
+        let domain = nic.domain.get();
+        let offset = address % rustix::param::page_size() as u64;
         // SAFETY: the buffer holds the allocation at that offset, and a region keeps it open.
         let registration = unsafe {
             Registration::new(nic, usage, "DMA-BUF", |access| {

@@ -124,9 +124,11 @@ impl VerbsStreams {
     }
 
     pub(super) fn connect(&mut self, addresses: &[Vec<u8>]) -> Result<(), SetupError> {
-        let (mut ranks, mut lanes) = (Vec::new(), Vec::new());
+        let mut ranks = Vec::new();
+        let mut lanes = Vec::new();
         for (peer, (stream, address)) in self.streams.iter_mut().zip(addresses).enumerate() {
-            let (mut key, mut lane) = (Key::default(), Vec::new());
+            let mut key = Key::default();
+            let mut lane = Vec::new();
             if let Some(stream) = stream {
                 (stream.remote, key, lane) = postcard::from_bytes(address).map_err(
                     SetupError::during(format_args!("connecting to rank {peer} for staging")),
@@ -205,7 +207,8 @@ impl Stream {
         let id = |chains: u32| RequestId(u64::from(self.lane.peer) << 32 | u64::from(chains));
         let place = |start: u64, at| Place { slot: RINGS, offset: start.wrapping_add(at) };
         if len > 0 {
-            let (from, to) = (place(self.outgoing, at), place(self.remote.ring, at));
+            let from = place(self.outgoing, at);
+            let to = place(self.remote.ring, at);
             lanes.push(self.lane, id(self.posted), Work::Write { from, to, len: len as u32 });
         }
         self.posted = self.posted.wrapping_add(1);
@@ -233,7 +236,8 @@ impl Streams for VerbsStreams {
 
     fn read(&mut self, peer: usize, to: &mut [IoSliceMut]) -> Result<usize, Broken> {
         let Some(stream) = &mut self.streams[peer] else { return Ok(0) };
-        let (at, arrived) = (stream.taken % stream.local.ring_bytes, stream.arrived());
+        let at = stream.taken % stream.local.ring_bytes;
+        let arrived = stream.arrived();
         if arrived == 0 {
             return stream.broken.clone().map_or(Ok(0), Err);
         }
@@ -252,7 +256,8 @@ impl Streams for VerbsStreams {
         let Some(stream) = self.streams[peer].as_mut().filter(|stream| stream.can_post()) else {
             return 0;
         };
-        let (ring, at) = (stream.local.ring_bytes, stream.sent % stream.local.ring_bytes);
+        let ring = stream.local.ring_bytes;
+        let at = stream.sent % stream.local.ring_bytes;
         // In parts, so that the peer empties one while the next is on its way.
         let len = stream.room().min(ring - at).min(ring / 4) as usize;
         // SAFETY: bytes of the outgoing ring whose last contents the peer has taken.

@@ -90,9 +90,10 @@ impl Switchboard {
     }
 
     fn try_send(&mut self, peer: usize, path: Path, message: Message<Endpoint>) -> Option<()> {
-        let (contact, local) = (self.contacts.get(&peer)?, usize::from(path.local));
-        let (datagrams, to) =
-            (self.datagrams.get_mut(local)?, contact.endpoints.get(usize::from(path.remote))?);
+        let contact = self.contacts.get(&peer)?;
+        let local = usize::from(path.local);
+        let datagrams = self.datagrams.get_mut(local)?;
+        let to = contact.endpoints.get(usize::from(path.remote))?;
         let ends = [&datagrams.endpoint(), to];
         let address = self.addresses.get((peer, path), &self.nics[local], ends, &self.options)?;
         let envelope =

@@ -83,8 +83,10 @@ impl VerbsTransport {
         wanted: &[bool],
         queue_depth: u32,
     ) -> Result<Self, SetupError> {
-        let (world, keys) = (warden.options.world, warden.reserve(channels.len() * wanted.len()));
-        let (mut lanes, mut landings) = (Vec::new(), Vec::new());
+        let world = warden.options.world;
+        let keys = warden.reserve(channels.len() * wanted.len());
+        let mut lanes = Vec::new();
+        let mut landings = Vec::new();
         let count = wanted.iter().filter(|&&wanted| wanted).count().max(1) as u32;
         for &(context, nic) in channels {
             let landing = Landing::new(nic, count * queue_depth)?;
@@ -144,10 +146,12 @@ impl VerbsTransport {
             |rank| addresses.get(rank).and_then(|bytes: &Vec<u8>| postcard::from_bytes(bytes).ok());
         let peers: Vec<Address> =
             (0..self.world).map(|rank| decode(rank).unwrap_or_default()).collect();
-        let (mut enrolled, depth) = (Vec::new(), self.limits.queue_depth);
+        let mut enrolled = Vec::new();
+        let depth = self.limits.queue_depth;
         for (index, lane) in self.lanes.iter_mut().enumerate() {
             let Some(Lane { link, state, .. }) = lane else { continue };
-            let (channel, peer) = (index / (self.world + 1), link.peer);
+            let channel = index / (self.world + 1);
+            let peer = link.peer;
             let Connection { pair, landing } = &*link.connection;
             let (twin, theirs) = match peers.get(index % (self.world + 1)) {
                 Some(address) => (address.lanes.get(channel).copied(), &address.broker),
@@ -165,7 +169,9 @@ impl VerbsTransport {
             let can_move = own.endpoints.len() * theirs.endpoints.len() > 1;
             (link.home, *state) = (link.path(), failover::Lane::new(depth, can_move));
             let peer_nics = if can_move { theirs.endpoints.len() as u8 } else { 0 };
-            let (lane, home, connection) = (link.key, link.home, link.connection.clone());
+            let lane = link.key;
+            let home = link.home;
+            let connection = link.connection.clone();
             enrolled.push(Enrolment { lane, peer, twin, peer_nics, home, depth, connection });
         }
         let contacts = peers.into_iter().map(|address| address.broker).enumerate();
@@ -191,7 +197,8 @@ impl VerbsTransport {
         act: impl FnOnce(&mut failover::Lane, &mut VerbsWire, &mut Vec<Completion>),
     ) {
         let Some(Some(lane)) = self.lanes.get_mut(index) else { return };
-        let (regions, warden) = (&self.regions[..], &*self.warden);
+        let regions = &self.regions[..];
+        let warden = &*self.warden;
         let mut wire = VerbsWire { link: &mut lane.link, index, regions, warden };
         act(&mut lane.state, &mut wire, &mut self.finished);
         lane.list(index, &mut self.moved);
@@ -217,7 +224,8 @@ impl VerbsTransport {
             let done = &self.polled[position];
             let tag = Tag(done.wr_id());
             if let Some((status, vendor_error)) = done.error() {
-                let (which, how) = ((epoch, tag.sequence()), (Status::Verbs(status), vendor_error));
+                let which = (epoch, tag.sequence());
+                let how = (Status::Verbs(status), vendor_error);
                 self.steer(tag.lane(), |lane, wire, out| lane.failed(wire, which, how, out));
             } else if let Some(Some(lane)) = self.lanes.get_mut(tag.lane())
                 && lane.state.succeeded(epoch, tag.sequence(), &mut self.finished)
@@ -286,14 +294,16 @@ impl VerbsTransport {
         let Some(sequence) = lane.state.admit(id, work) else {
             return self.steer(index, |lane, wire, out| lane.hold(wire, id, work, out));
         };
-        let (to, tag) = ((&*lane.link.connection, lane.link.peer), Tag::new(index, sequence));
+        let to = (&*lane.link.connection, lane.link.peer);
+        let tag = Tag::new(index, sequence);
         let Some(request) = Staged::new(&self.regions, to, tag, work) else {
             lane.chain = None;
             return self.steer(index, |lane, wire, out| {
                 lane.refuse(wire, sequence, unregistered(), out);
             });
         };
-        let (staged, position) = (self.staged.as_mut_ptr(), self.staged_count);
+        let staged = self.staged.as_mut_ptr();
+        let position = self.staged_count;
         self.staged_count += 1;
         // SAFETY: both positions are below `STAGED`, and only raw pointers reach the array.
         unsafe {

@@ -36,13 +36,17 @@ pub struct Warden {
 
 impl Warden {
     pub fn spawn(nics: &[Arc<Nic>], options: &Options) -> Result<Self, SetupError> {
-        nics.iter().try_for_each(|nic| events::never_block(nic))?;
+        for nic in nics.iter() {
+            events::never_block(nic)?;
+        }
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         let bell = Arc::new(bell.map_err(SetupError::during("eventfd"))?);
         let switchboard = Switchboard::new(nics, options);
-        let (contact, patience) = (switchboard.own.clone(), options.failover.unwrap_or_default());
+        let contact = switchboard.own.clone();
+        let patience = options.failover.unwrap_or_default();
         let broker = Broker::new(switchboard, nics.len() as u8, patience);
-        let ((tasks, inbox), heard) = (mpsc::channel(), bell.clone());
+        let (tasks, inbox) = mpsc::channel();
+        let heard = bell.clone();
         let thread = thread::Builder::new()
             .name(format!("gin-nics-{}", options.rank))
             .spawn(move || run(broker, &inbox, &heard))
@@ -89,7 +93,9 @@ impl Warden {
 
     /// The receiver's channel closes once the thread holds none of the lanes' connections.
     pub fn forget(&self, keys: Range<u32>) -> Receiver<()> {
-        keys.clone().for_each(|key| self.tally().forget(LaneKey(key)));
+        for key in keys.clone() {
+            self.tally().forget(LaneKey(key));
+        }
         let (done, wait) = mpsc::channel();
         self.ask(move |broker, _| {
             for lane in keys.map(LaneKey) {
@@ -167,9 +173,15 @@ fn react(broker: &mut Broker<Switchboard>, source: &Nic, event: Event, status: &
     let ports = nics.iter().filter(|nic| Arc::ptr_eq(&nic.context, &source.context));
     let numbered = |number| ports.clone().filter(move |nic| nic.port.number == number);
     match event {
-        Event::PortUp(port) => numbered(port).for_each(|nic| broker.port_is_up(nic.index)),
+        Event::PortUp(port) => {
+            for nic in numbered(port) {
+                broker.port_is_up(nic.index);
+            }
+        }
         Event::PortDown(port) => {
-            numbered(port).for_each(|nic| broker.port_is_down(nic.index, status));
+            for nic in numbered(port) {
+                broker.port_is_down(nic.index, status);
+            }
         }
         // An address handle names its GID by an index.
         Event::GidsChanged => broker.network.addresses = Default::default(),

@@ -36,7 +36,8 @@ pub struct VerbsWire<'a> {
 
 impl VerbsWire<'_> {
     fn stage(&self, sequence: u32, work: Work) -> Result<Staged, Status> {
-        let (to, tag) = ((&*self.link.connection, self.link.peer), Tag::new(self.index, sequence));
+        let to = (&*self.link.connection, self.link.peer);
+        let tag = Tag::new(self.index, sequence);
         Staged::new(self.regions, to, tag, work).ok_or_else(unregistered)
     }
 }
@@ -76,9 +77,12 @@ impl Wire for VerbsWire<'_> {
     }
 
     fn moved(&mut self, cause: Option<&Cause>) {
-        let (&Link { key, context, peer, home, .. }, route) = (&*self.link, self.route());
-        let (options, is_home) = (&self.warden.options, self.link.path() == home);
-        let (rank, warn) = (options.rank, options.warn);
+        let &Link { key, context, peer, home, .. } = &*self.link;
+        let route = self.route();
+        let options = &self.warden.options;
+        let is_home = self.link.path() == home;
+        let rank = options.rank;
+        let warn = options.warn;
         let lane = format!("rank {rank}'s lane to rank {peer} for context {context}");
         match cause {
             Some(Cause { route: old, status, .. }) => {

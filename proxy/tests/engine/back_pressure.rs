@@ -16,7 +16,8 @@ fn a_full_send_queue_is_never_overrun_and_keeps_order() {
     // Odd depths part a put from its signal.
     for depth in [1, 3, 4] {
         let mut rig = Rig::with_limits(Limits { queue_depth: depth, ..LIMITS });
-        let (mut sent, mut posted) = (Vec::new(), 0);
+        let mut sent = Vec::new();
+        let mut posted = 0;
         for completed in 0..expected.len() {
             while posted < PUTS
                 && rig.offer(0, Descriptor { remote_offset: 8 * posted, amount: 1, ..put(1, 8) })

@@ -169,7 +169,8 @@ fn nearly_valid_words() -> impl Strategy<Value = [u64; 4]> {
 fn requests_for(descriptors: Vec<[u64; 4]>, queue_depth: u32, flush_reads: bool) -> Vec<Pushed> {
     let limits = Limits { queue_depth, flush_reads, max_host_message: 4096, max_gpu_message: 1000 };
     let mut rig = Rig::with_limits(limits);
-    let (count, mut requests) = (descriptors.len() as u64, Vec::new());
+    let count = descriptors.len() as u64;
+    let mut requests = Vec::new();
     for words in descriptors {
         let mut sent = rig.post(0, [Descriptor::decode(words)]);
         while !sent.is_empty() {

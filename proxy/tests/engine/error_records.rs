@@ -12,7 +12,8 @@ fn read(reader: &mut ErrorReader, rig: &Rig) -> Vec<ErrorRecord> {
 
 #[test]
 fn fifty_flush_errors_fold_into_their_cause_which_two_readers_each_get_once() {
-    let (mut rig, started) = (Rig::new(), SystemTime::now());
+    let mut rig = Rig::new();
+    let started = SystemTime::now();
     let mut readers = [ErrorReader::new(), ErrorReader::new()];
     rig.post(0, [put(1, 8), put(2, 8)]);
     let cause = rig.post(0, [get(1, 100)])[0];
@@ -55,7 +56,9 @@ fn requests_for_a_peer_that_has_died_make_one_record_that_says_so() {
     let mut rig = Rig::new();
     rig.post(0, [put(2, 8), get(1, 100), put(1, 8), put(1, 8)]);
     rig.health.enter(Failure::of(1, FailureKind::Died, "rank 1 died"));
-    (0..2).for_each(|_| rig.advance(Duration::from_millis(10)));
+    for _ in 0..2 {
+        rig.advance(Duration::from_millis(10));
+    }
 
     let records = read(&mut ErrorReader::new(), &rig);
     let [ErrorRecord { error, flushed: 2, survived: false, .. }] = &records[..] else {

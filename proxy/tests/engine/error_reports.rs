@@ -36,7 +36,8 @@ fn a_failure_on_the_second_device_names_its_link_layer_and_both_gids() {
     use LinkLayer::{InfiniBand, Roce};
     for (first, second, name) in [(InfiniBand, Roce, "RoCE"), (Roce, InfiniBand, "InfiniBand")] {
         let mut rig = Setup { links: vec![first, second], ..Setup::default() }.build();
-        let (healthy, broken) = (rig.post(0, [put(2, 8)])[0], rig.post(1, [put(2, 8)])[0]);
+        let healthy = rig.post(0, [put(2, 8)])[0];
+        let broken = rig.post(1, [put(2, 8)])[0];
         rig.complete([broken.fails(RETRY_EXC_ERR, 0x81), healthy.succeeds()]);
 
         let error = rig.failure();
@@ -71,7 +72,8 @@ fn every_kind_of_request_fails_under_its_own_name() {
 
 #[test]
 fn every_status_has_its_own_name_and_meaning() {
-    let (mut names, mut meanings) = (BTreeSet::new(), BTreeSet::new());
+    let mut names = BTreeSet::new();
+    let mut meanings = BTreeSet::new();
     for code in 0..=23 {
         let text = Status::Verbs(code).to_string();
         // Without the number, which would make any two differ.

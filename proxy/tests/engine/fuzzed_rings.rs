@@ -60,13 +60,15 @@ fn fuzz_ring_descriptors() {
             [(); WORLD as usize].map(|()| case.pick(&[Memory::Host, Memory::Device]));
         let Rig { dispatcher, health, .. } =
             Setup { limits, signal_memory, ..Setup::default() }.build();
-        let (ring, first) = (Ring::new(4), case.boundary());
+        let ring = Ring::new(4);
+        let first = case.boundary();
         let mut engine = Engine::new(dispatcher, ring.board.clone(), first);
         let descriptors = [(); DESCRIPTORS].map(|()| words(case));
         let fails_at = case.one_in(4).then(|| case.random.usize(..100));
         let mut random = case.random.fork();
 
-        let (mut posted, mut requests) = (0, 0);
+        let mut posted = 0;
+        let mut requests = 0;
         case.measure(|| {
             for step in 0.. {
                 assert!(step < 100_000, "a flush would never return");

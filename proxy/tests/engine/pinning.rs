@@ -21,7 +21,8 @@ fn allowed_cores() -> String {
 
 #[test]
 fn pinning_confines_the_proxy_and_not_its_caller() {
-    let (proxy, before) = (proxy(), allowed_cores());
+    let proxy = proxy();
+    let before = allowed_cores();
     let last = before.rsplit([',', '-']).next().unwrap();
     proxy.pin(&[last.parse().unwrap()]).unwrap();
     assert_eq!(proxy.ask(|_| Some(allowed_cores())).recv().unwrap(), last);

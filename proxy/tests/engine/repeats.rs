@@ -46,7 +46,9 @@ impl Twins {
 
     #[track_caller]
     fn post(&mut self, descriptors: &[Descriptor]) -> Vec<Pushed> {
-        self.waiting.iter_mut().for_each(|waiting| waiting.extend(descriptors));
+        for waiting in self.waiting.iter_mut() {
+            waiting.extend(descriptors);
+        }
         self.settle()
     }
 
@@ -83,7 +85,9 @@ impl Twins {
         }
         let mut both =
             [std::mem::take(&mut self.engine.dispatcher().transport().sent), self.reference.sent()];
-        both.iter_mut().for_each(|sent| sent.sort_by_key(|pushed| pushed.lane.peer));
+        for sent in both.iter_mut() {
+            sent.sort_by_key(|pushed| pushed.lane.peer);
+        }
         let [sent, expected] = both;
         assert_eq!(sent, expected);
 
@@ -131,7 +135,8 @@ fn kinds() -> [Descriptor; 3] {
 /// Changes the middle one of a run. All before it must go out, and all the rest unless it is refused.
 #[track_caller]
 fn assert_middle(base: Descriptor, change: impl Fn(&mut Descriptor), refusal: Option<&str>) {
-    let (mut twins, mut descriptors) = (Twins::new(), run(base, 2 * MIDDLE));
+    let mut twins = Twins::new();
+    let mut descriptors = run(base, 2 * MIDDLE);
     change(&mut descriptors[MIDDLE]);
     let sent = twins.post(&descriptors);
     assert_eq!(twins.finish(sent), if refusal.is_some() { MIDDLE } else { 2 * MIDDLE });
@@ -148,7 +153,8 @@ fn each_repeat_keeps_its_own_peer_offsets_and_value() {
         let sent = Twins::new().post(&descriptors);
         let expected = (0..WORLD).flat_map(|peer| {
             descriptors.iter().filter(move |each| each.peer == peer).map(|each| {
-                let (local, remote) = (at(HOST, each.operand), at(HOST, each.remote_offset));
+                let local = at(HOST, each.operand);
+                let remote = at(HOST, each.remote_offset);
                 match base {
                     _ if base == put(0, 8) => Work::Write { from: local, to: remote, len: 8 },
                     _ if base == get(0, 8) => Work::Read { from: remote, to: local, len: 8 },
@@ -244,10 +250,15 @@ fn repeats_cross_laps_and_the_last_laps_are_not_taken_again() {
 fn a_repeat_waits_for_both_its_halves() {
     for half in 0..2 {
         let Twins { ring, mut engine, .. } = Twins::with(LIMITS, 4);
-        let (words, torn) = (put(1, 8).encode(), 16 + MIDDLE as u64);
-        (0..16).for_each(|ticket| ring.post(ticket, words));
+        let words = put(1, 8).encode();
+        let torn = 16 + MIDDLE as u64;
+        for ticket in 0..16 {
+            ring.post(ticket, words);
+        }
         engine.progress(Duration::ZERO);
-        (16..32).filter(|&ticket| ticket != torn).for_each(|ticket| ring.post(ticket, words));
+        for ticket in (16..32).filter(|&ticket| ticket != torn) {
+            ring.post(ticket, words);
+        }
         for (half, consumed) in [(half, torn), (1 - half, 32)] {
             ring.post_half(torn, words, half);
             engine.progress(Duration::ZERO);
@@ -283,7 +294,9 @@ fn repeats_for_a_failed_lane_are_discarded_and_the_others_go_out() {
     let mut sent = twins.post(&run(put(0, 8), 40));
     let lost = Vec::from_iter(sent.extract_if(.., |pushed| pushed.lane.peer == 2));
     // These come in the very next turn, while the lane is still listed.
-    twins.waiting.iter_mut().for_each(|waiting| waiting.extend(run(put(0, 8), 40)));
+    for waiting in twins.waiting.iter_mut() {
+        waiting.extend(run(put(0, 8), 40));
+    }
     sent.extend(twins.complete([lost[3].fails(RETRY_EXC_ERR, 0)]));
     sent.extend(twins.post(&run(put(0, 8), 40)));
     assert!(sent.iter().all(|pushed| pushed.lane.peer != 2));

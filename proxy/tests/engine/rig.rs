@@ -64,7 +64,8 @@ impl Setup {
             max_message: self.max_message,
             stall_limit: STALL_LIMIT,
         };
-        let (fake, health) = (Fake::new(self.limits, self.links), Arc::new(Health::default()));
+        let fake = Fake::new(self.limits, self.links);
+        let health = Arc::new(Health::default());
         let mut dispatcher =
             Dispatcher::new(fake, settings, health.clone(), (), &self.signal_memory);
         dispatcher.add_window(HOST, [HOST_BYTES; WORLD as usize].into(), Memory::Host, ());

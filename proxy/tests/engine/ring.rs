@@ -13,7 +13,8 @@ pub struct Ring {
 
 impl Ring {
     pub fn new(ring_shift: u32) -> Self {
-        let (world, counters) = (WORLD as usize, LAYOUT.signals as usize);
+        let world = WORLD as usize;
+        let counters = LAYOUT.signals as usize;
         let shape = BoardShape { world, contexts: CONTEXTS[0] + 1, counters, ring_shift };
         let memory = Arc::new(Allocation::host(shape.bytes(), None).unwrap());
         Self { board: Arc::new(Board::new(memory.clone(), shape)), slots: 1 << ring_shift, memory }
@@ -26,7 +27,9 @@ impl Ring {
 
     /// The lap is always right, since a slot with any other is merely not filled yet.
     pub fn post(&self, ticket: u64, words: [u64; 4]) {
-        (0..2).for_each(|half| self.post_half(ticket, words, half));
+        for half in 0..2 {
+            self.post_half(ticket, words, half);
+        }
     }
 
     pub fn post_half(&self, ticket: u64, words: [u64; 4], half: usize) {

@@ -55,7 +55,8 @@ fn for_each_run(runs: u64, doubtful: bool, mut body: impl FnMut(&mut Run)) {
         let network = &RefCell::new(network);
         let rank =
             |rank| Rank::new(network, rank, nics, program::random(&mut random, 300, doubtful));
-        let (ranks, broker_away) = ([0, 1].map(rank), Default::default());
+        let ranks = [0, 1].map(rank);
+        let broker_away = Default::default();
         body(&mut Run { network, ranks, nics, random, away_until: [0; 2], broker_away });
     }
 }
@@ -80,7 +81,9 @@ impl Run<'_> {
     }
 
     fn pass(&mut self, most: u64) {
-        (0..self.random.u64(..most)).for_each(|_| self.tick());
+        for _ in 0..self.random.u64(..most) {
+            self.tick();
+        }
     }
 
     /// Returns the ticks that it took.
@@ -144,7 +147,8 @@ impl Run<'_> {
 
 #[test]
 fn receivers_see_each_request_once_and_in_order_through_any_one_fault() {
-    let (mut failovers, mut too_late) = (0, 0);
+    let mut failovers = 0;
+    let mut too_late = 0;
     for_each_run(2000, false, |run| {
         run.stream_through_faults();
         assert_eq!(run.ranks.each_ref().map(|rank| &rank.failure), [&None; 2]);
@@ -200,7 +204,8 @@ fn the_contract_holds_through_faults_when_writes_land_out_of_order() {
 #[test]
 fn what_is_in_doubt_fails_its_lane_with_the_reason_and_is_never_repeated() {
     let reasons = ["low-latency packets", "a window address", "add up to zero"];
-    let (mut given, mut survived) = ([0; 3], 0);
+    let mut given = [0; 3];
+    let mut survived = 0;
     for_each_run(1000, true, |run| {
         run.stream_through_faults();
         run.check_sights();
@@ -222,7 +227,9 @@ fn lanes_go_back_to_a_mended_port_with_nothing_in_doubt() {
         let programs = run.ranks.each_mut().map(|rank| std::mem::take(&mut rank.program));
         run.harm((1, run.ranks[1].home.local), Fault::Down);
         run.until(|rank| rank.plug.path() != rank.home);
-        run.ranks.iter_mut().zip(programs).for_each(|(rank, program)| rank.program = program);
+        for (rank, program) in run.ranks.iter_mut().zip(programs) {
+            rank.program = program;
+        }
         run.mend();
         run.until(|rank| rank.is_done() && rank.plug.path() == rank.home);
         assert_eq!(run.ranks.each_ref().map(|rank| &rank.failure), [&None; 2]);
@@ -257,7 +264,9 @@ fn a_lane_on_its_way_home_outlasts_a_peer_that_stalls() {
         }
         let stalls = usize::from(moves(run)[0] != before[0]);
         run.broker_away[stalls].0 = run.network.borrow().now + ticks(2 * PATIENCE);
-        run.ranks.iter_mut().zip(programs).for_each(|(rank, program)| rank.program = program);
+        for (rank, program) in run.ranks.iter_mut().zip(programs) {
+            rank.program = program;
+        }
         run.until(|rank| rank.is_done());
         assert_eq!(run.ranks.each_ref().map(|rank| &rank.failure), [&None; 2]);
         run.check_sights();
@@ -268,7 +277,9 @@ fn a_lane_on_its_way_home_outlasts_a_peer_that_stalls() {
 fn with_no_path_left_the_first_error_comes_back_in_bounded_time() {
     for_each_run(100, false, |run| {
         run.pass(50);
-        (0..run.nics[1]).for_each(|nic| run.harm((1, nic), Fault::Silent));
+        for nic in 0..run.nics[1] {
+            run.harm((1, nic), Fault::Silent);
+        }
         assert!(TICK * run.until(|rank| rank.is_done()) < 2 * PATIENCE);
         for rank in &run.ranks {
             assert_eq!(rank.failure, Some(Status::Verbs(RETRIES_EXCEEDED)));
@@ -283,10 +294,16 @@ fn with_no_path_left_the_first_error_comes_back_in_bounded_time() {
 fn an_idle_lane_outlives_an_outage_of_every_path() {
     for_each_run(50, false, |run| {
         let programs = run.ranks.each_mut().map(|rank| std::mem::take(&mut rank.program));
-        (0..run.nics[1]).for_each(|nic| run.harm((1, nic), Fault::Down));
-        (0..ticks(2 * PATIENCE)).for_each(|_| run.tick());
+        for nic in 0..run.nics[1] {
+            run.harm((1, nic), Fault::Down);
+        }
+        for _ in 0..ticks(2 * PATIENCE) {
+            run.tick();
+        }
         run.mend();
-        run.ranks.iter_mut().zip(programs).for_each(|(rank, program)| rank.program = program);
+        for (rank, program) in run.ranks.iter_mut().zip(programs) {
+            rank.program = program;
+        }
         run.until(|rank| rank.is_done());
         assert_eq!(run.ranks.each_ref().map(|rank| &rank.failure), [&None; 2]);
         run.check_sights();

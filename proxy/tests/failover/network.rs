@@ -132,7 +132,8 @@ impl Network {
 
     fn transmit(&mut self, id: EndId, position: usize) {
         let end = &self.ends[id];
-        let (to, ask) = (end.remote.unwrap(), end.requests[position].ask);
+        let to = end.remote.unwrap();
+        let ask = end.requests[position].ask;
         let number = end.acknowledged + position as u32;
         let ports = [end.port, self.ends[to].port];
         let is_held_up = self.reorders_writes && self.random.u8(..8) == 0;
@@ -156,7 +157,9 @@ impl Network {
         self.now += 1;
         let now = self.now;
         let arrivals = Vec::from_iter(self.packets.extract_if(.., |packet| packet.0 <= now));
-        arrivals.into_iter().for_each(|(_, packet)| self.arrive(packet));
+        for (_, packet) in arrivals {
+            self.arrive(packet);
+        }
         for id in 0..self.ends.len() {
             let end = &mut self.ends[id];
             if end.requests.is_empty() || now < end.progressed + RESEND_AFTER {
@@ -164,7 +167,9 @@ impl Network {
             }
             (end.progressed, end.resends) = (now, end.resends + 1);
             if end.resends <= RESENDS {
-                (0..end.requests.len()).for_each(|position| self.transmit(id, position));
+                for position in 0..end.requests.len() {
+                    self.transmit(id, position);
+                }
             } else if let Some(first) = end.requests.pop_front() {
                 end.completions.push_back((first.sequence, Some(Status::Verbs(RETRIES_EXCEEDED))));
                 self.close(id);
@@ -203,7 +208,8 @@ impl Network {
                     }
                 }
                 let value = if let Ask::Word(place) = ask { target.word(place) } else { 0 };
-                let (from, to) = (end.port, end.remote.unwrap());
+                let from = end.port;
+                let to = end.remote.unwrap();
                 self.launch([from, self.ends[to].port], 0, Packet::Answer { to, number, value });
             }
             Packet::Answer { to, number, value } => {

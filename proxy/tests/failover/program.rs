@@ -62,7 +62,9 @@ impl Target {
     /// The reference: each request once and in order.
     pub fn after(program: &[Work]) -> Self {
         let mut target = Self::default();
-        program.iter().for_each(|&work| target.carry_out(work));
+        for &work in program.iter() {
+            target.carry_out(work);
+        }
         target
     }
 }

@@ -22,7 +22,8 @@ impl failover::Network for Nics<'_> {
     type Endpoint = EndId;
 
     fn send(&mut self, peer: usize, path: Path, message: Message<EndId>) {
-        let (from, to) = ((self.rank, path.local), (peer, path.remote));
+        let from = (self.rank, path.local);
+        let to = (peer, path.remote);
         self.network.borrow_mut().send_datagram(from, to, message);
     }
 
@@ -124,9 +125,10 @@ impl<'a> Rank<'a> {
         program: Vec<Work>,
     ) -> Self {
         let plug = Plug { network, end: rank, wants_to_move: None, moves_asked: 0, failovers: 0 };
-        let (mut broker, peer) =
-            (Broker::new(Nics { network, rank }, nics[rank], PATIENCE), 1 - rank);
-        let (home, depth) = (plug.path(), DEPTH as u32);
+        let mut broker = Broker::new(Nics { network, rank }, nics[rank], PATIENCE);
+        let peer = 1 - rank;
+        let home = plug.path();
+        let depth = DEPTH as u32;
         let [lane, twin] = [rank, peer].map(|rank| LaneKey(rank as u32));
         let peer_nics = nics[peer];
         broker.enrol(Enrolment { lane, peer, twin, peer_nics, home, depth, connection: rank });
@@ -152,20 +154,26 @@ impl<'a> Rank<'a> {
 
     /// Pushes a chain of up to `most` requests, and takes notices and completions.
     pub fn step_lane(&mut self, most: usize) {
-        let (lane, plug, mut out) = (&mut self.lane, &mut self.plug, Vec::new());
+        let lane = &mut self.lane;
+        let plug = &mut self.plug;
+        let mut out = Vec::new();
         let network = plug.network;
         let end = (self.pushed + most).min(self.completed + DEPTH).min(self.program.len());
         for index in std::mem::replace(&mut self.pushed, end)..end {
-            let (id, work) = (RequestId(index as u64), self.program[index]);
+            let id = RequestId(index as u64);
+            let work = self.program[index];
             match lane.admit(id, work) {
                 Some(sequence) => plug.start(sequence, Ask::Work(work), index + 1 == end),
                 None => lane.hold(plug, id, work, &mut out),
             }
         }
         // A connection that the lane has left may still have completions.
-        let (polled, epoch) = (plug.end, lane.epoch());
+        let polled = plug.end;
+        let epoch = lane.epoch();
         let notices = std::mem::take(&mut network.borrow_mut().notices[self.rank]);
-        notices.into_iter().for_each(|(_, notice)| lane.notice(plug, notice, &mut out));
+        for (_, notice) in notices {
+            lane.notice(plug, notice, &mut out);
+        }
         let completions = std::mem::take(&mut network.borrow_mut().ends[polled].completions);
         for (sequence, failure) in completions {
             match failure {
@@ -174,7 +182,9 @@ impl<'a> Rank<'a> {
                 None => {}
             }
         }
-        out.into_iter().for_each(|completion| self.complete(completion));
+        for completion in out {
+            self.complete(completion);
+        }
     }
 
     fn complete(&mut self, Completion { id, failure }: Completion) {

@@ -116,8 +116,10 @@ fn request(case: &mut Case) -> (Vec<u8>, u32) {
 
 /// Gives the agent a request of its own, and returns an answer to it.
 fn answer(case: &mut Case, agent: &mut Agent<Script>, updates: &mut [u64]) -> (Vec<u8>, u32) {
-    let (channel, (at, len)) = (case.random.usize(..CHANNELS), range(case, &LENS[1..], false));
-    let (lane, id) = (LaneId { channel: channel as u32, peer: PEER as u32 }, RequestId(0));
+    let channel = case.random.usize(..CHANNELS);
+    let (at, len) = range(case, &LENS[1..], false);
+    let lane = LaneId { channel: channel as u32, peer: PEER as u32 };
+    let id = RequestId(0);
     let nowhere = Place::default();
     if case.one_in(12) {
         (header(REFUSAL, channel, nowhere, 0, updates[channel]), 0)
@@ -132,7 +134,8 @@ fn answer(case: &mut Case, agent: &mut Agent<Script>, updates: &mut [u64]) -> (V
 }
 
 fn stream(case: &mut Case, agent: &mut Agent<Script>) -> Vec<u8> {
-    let (mut bytes, mut updates) = (Vec::new(), [0; CHANNELS]);
+    let mut bytes = Vec::new();
+    let mut updates = [0; CHANNELS];
     for _ in 0..case.random.usize(1..24) {
         let (header, payload) =
             if case.one_in(4) { answer(case, agent, &mut updates) } else { request(case) };

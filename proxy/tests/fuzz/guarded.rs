@@ -17,7 +17,8 @@ impl Guarded {
     /// Zeroed, and `skew` bytes past a multiple of 8.
     pub fn new(len: u64, skew: u64, memory: Memory) -> Self {
         let block = Arc::new(application_memory(len + 2 * GUARD_BYTES, skew, memory));
-        let (address, real) = (block.address(), block.kernel_address());
+        let address = block.address();
+        let real = block.kernel_address();
         // SAFETY: both lie in the block and keep it. The stand-in's kernel address is host memory.
         let (whole, window) = unsafe {
             (

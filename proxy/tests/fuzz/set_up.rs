@@ -32,7 +32,8 @@ fn was_decoded<T>(outcome: &Result<T, SetupError>) -> bool {
 fn fuzz_transport_addresses() {
     let target = Target { name: "addresses", cost: 4, max_bytes: 16 << 10, least_percent: 20 };
     // Only rank 0 gets them. It dials nobody, so no mutated address is ever called.
-    let (ours, theirs) = (fabric(0, Carrier::Tcp), fabric(1, Carrier::Tcp));
+    let ours = fabric(0, Carrier::Tcp);
+    let theirs = fabric(1, Carrier::Tcp);
     let (_listening, valid) = theirs.open(&[0]).unwrap();
     target.run(|case| {
         let (mut transport, own) = ours.open(&[0]).unwrap();
@@ -56,7 +57,8 @@ fn file_of(key: &[u8]) -> Option<(u32, i32)> {
 fn fuzz_window_keys() {
     let target = Target { name: "window keys", cost: 1, max_bytes: 16 << 10, least_percent: 20 };
     let [(ours, own), (_theirs, valid)] = [0, 1].map(|rank| {
-        let (fabric, memory) = (fabric(rank, Carrier::Shm), Allocation::host(4096, None).unwrap());
+        let fabric = fabric(rank, Carrier::Shm);
+        let memory = Allocation::host(4096, None).unwrap();
         memory.write_host(0, &[rank as u8 + 1]);
         let offer = fabric.offer(&Arc::new(memory), Usage::Data).unwrap();
         (fabric, offer)

@@ -72,7 +72,8 @@ fn a_peer_that_never_comes_is_named_with_its_address_and_the_setting() {
     for rank in [0, 1] {
         let mut pair =
             open_pair(|options| Options { timeout: Duration::from_millis(50), ..options });
-        let (addresses, at) = (addresses_for(rank, &pair), door(&pair).0);
+        let addresses = addresses_for(rank, &pair);
+        let at = door(&pair).0;
         let Opened { fabric, transport, .. } = &mut pair[rank];
         let message = fabric.connect(transport, &addresses).unwrap_err().0;
         let parts = [&format!("rank {}", 1 - rank), &at.to_string(), "GIN_SOCKET_IFNAME"];
@@ -100,7 +101,8 @@ fn frame(kind: u8, channel: u16, len: u32, offset: u64, operand: u64) -> Vec<u8>
 /// Plays rank 1, sends `bytes` and stops sending. Returns why rank 0's own request then fails.
 fn send_to_rank_0(bytes: &[u8]) -> String {
     let mut pair = open_pair(|options| Options { sockets: 1, ..options });
-    let ((at, secret), addresses) = (door(&pair), addresses_for(0, &pair));
+    let (at, secret) = door(&pair);
+    let addresses = addresses_for(0, &pair);
     let Opened { fabric, transport, .. } = &mut pair[0];
     let mut member = TcpStream::connect(at).unwrap();
     member.write_all(&hello(secret, 1, 0)).unwrap();
@@ -144,7 +146,9 @@ fn random_frames_cause_no_panic() {
         for _ in 0..20 {
             let kind = [1, 2, 3, 4, 5, 8][random.below(6) as usize];
             let mut number = || [0, 8, 8, 16, 3, 4090, u64::MAX][random.below(7) as usize];
-            let (len, offset, operand) = (number() as u32 % 5000, number(), number());
+            let len = number() as u32 % 5000;
+            let offset = number();
+            let operand = number();
             bytes.extend(frame(kind, 0, len, offset, operand));
             bytes.extend(random.bytes(if kind < 3 { len as usize } else { 0 }));
         }

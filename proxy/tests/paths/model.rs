@@ -60,7 +60,8 @@ pub struct Model {
 impl Model {
     /// Adds a window of each kind to the rig. No transfer is to be longer than `longest`.
     pub fn new(rig: &mut Rig, seed: u64, longest: u64) -> Self {
-        let (mut random, mut bytes) = (Random(seed), BTreeMap::new());
+        let mut random = Random(seed);
+        let mut bytes = BTreeMap::new();
         let len = COUNTERS + 6 * longest;
         for (slot, kind) in (1..).zip(KINDS) {
             rig.add_window(slot, kind, len);
@@ -76,8 +77,12 @@ impl Model {
     /// Posts up to `requests` at once, and follows them to their end.
     pub fn run(&mut self, rig: &mut Rig, requests: usize) {
         self.free_from.clear();
-        self.lanes.values_mut().for_each(|lane| lane.vouched_for = lane.effects.len());
-        (0..requests).for_each(|_| self.post(&mut rig.ranks).unwrap_or_default());
+        for lane in self.lanes.values_mut() {
+            lane.vouched_for = lane.effects.len();
+        }
+        for _ in 0..requests {
+            self.post(&mut rig.ranks).unwrap_or_default();
+        }
         rig.run_until(|ranks| {
             self.check(ranks);
             ranks.iter().all(Rank::is_done)
@@ -126,7 +131,8 @@ impl Model {
                 (Work::Write { from, to, len: len as u32 }, Effect::Put(to, len as usize))
             }
             3 => {
-                let (to, len) = (self.target(peer, len, true)?, len & !7);
+                let to = self.target(peer, len, true)?;
+                let len = len & !7;
                 self.copy((rank, from), (peer, to), len);
                 (len > 0).then_some((
                     Work::Packets { from, to, len: len as u32 },
@@ -139,14 +145,16 @@ impl Model {
                 (Work::Read { from, to, len: len as u32 }, Effect::Get(to, len as usize))
             }
             6 => {
-                let (value, len) = (random.next(), 1 + len as usize % 8);
-                let to = self.target(peer, len as u64, value % 2 == 0)?;
+                let value = random.next();
+                let len = 1 + len as usize % 8;
+                let to = self.target(peer, len as u64, value.is_multiple_of(2))?;
                 self.slice(peer, to, len).copy_from_slice(&value.to_le_bytes()[..len]);
                 (Work::Value { value, to, len: len as u32, is_packet: false }, Effect::Put(to, len))
             }
             7 => (Work::FlushRead { from }, Effect::Nothing),
             _ => {
-                let (slot, amount) = (random.below(4) as u32, 1 + random.below(1 << 40));
+                let slot = random.below(4) as u32;
+                let amount = 1 + random.below(1 << 40);
                 let after_reads = random.below(2) == 0;
                 let to = at(
                     slot,
@@ -175,7 +183,8 @@ impl Model {
                 Effect::Count(word, total) => ranks[peer].word(word) >= total,
                 Effect::Nothing => true,
             };
-            let (log, name) = (ranks[rank].lane(channel, peer), (rank, channel, peer));
+            let log = ranks[rank].lane(channel, peer);
+            let name = (rank, channel, peer);
             assert_eq!(log.failure, None, "on {name:?}");
             let completed = &lane.effects[lane.completed..log.done as usize];
             assert!(completed.iter().all(shows), "a request of {name:?} completed early");

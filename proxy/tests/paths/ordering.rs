@@ -14,7 +14,9 @@ fn add(to: Place) -> Work {
 }
 
 fn step_a_while(rig: &mut Rig) {
-    (0..200).for_each(|_| rig.ranks.iter_mut().for_each(Rank::step));
+    for _ in 0..200 {
+        rig.ranks.iter_mut().for_each(Rank::step);
+    }
 }
 
 #[test]
@@ -41,7 +43,9 @@ fn additions_to_a_gpu_word_all_count_and_wrap_around() {
         let mut rig = Rig::uniform(2, carrier);
         rig.add_window(1, Kind::Gpu, 8);
         rig.ranks[1].write(at(1, 0), &(u64::MAX - 3).to_le_bytes());
-        (0..100).for_each(|_| rig.ranks[0].post(0, 1, add(at(1, 0))));
+        for _ in 0..100 {
+            rig.ranks[0].post(0, 1, add(at(1, 0)));
+        }
         rig.finish();
         assert_eq!(rig.ranks[1].word(at(1, 0)), 96);
     }
@@ -97,7 +101,9 @@ fn a_lane_changes_route_only_when_the_old_one_is_done() {
 
     // The signal goes by shm, and so needs nothing of rank 1 but that it has served the value.
     rig.ranks[0].gpu.0.paused.store(false, Relaxed);
-    (0..200).for_each(|_| rig.ranks[0].step());
+    for _ in 0..200 {
+        rig.ranks[0].step();
+    }
     assert_eq!((rig.ranks[0].lane(0, 1).done, rig.ranks[1].word(SIGNAL)), (1, 0));
     rig.run_until(|ranks| ranks[1].word(SIGNAL) == 1);
     assert_eq!(rig.ranks[1].word(at(2, 0)), 7);
@@ -160,8 +166,12 @@ fn a_peer_that_does_not_read_holds_up_no_other() {
     let mut rig = Rig::uniform(3, Carrier::Tcp);
     rig.add_window(1, Kind::Gpu, (8 * MIB).into());
     let put = Work::Write { from: at(1, 0), to: at(1, 0), len: 8 * MIB };
-    (0..8).for_each(|turn| rig.ranks[0].post(turn % CHANNELS, 1, put));
-    (0..1000).for_each(|_| rig.ranks[0].step());
+    for turn in 0..8 {
+        rig.ranks[0].post(turn % CHANNELS, 1, put);
+    }
+    for _ in 0..1000 {
+        rig.ranks[0].step();
+    }
     rig.ranks[0].post(0, 2, put);
     rig.run_some(&[0, 2], |ranks| ranks[0].lane(0, 2).done == 1);
 }
@@ -175,7 +185,9 @@ fn an_abandoned_lane_leaves_local_memory_alone_and_its_neighbour_goes_on() {
     rig.ranks[1].write(at(2, 0), &vec![9; MIB as usize]);
     rig.ranks[0].post(0, 1, Work::Read { from: at(2, 0), to: at(2, 0), len: MIB });
     rig.ranks[0].post(0, 1, Work::Write { from: at(1, 0), to: at(1, 0), len: LEN });
-    (0..100).for_each(|_| rig.ranks[0].step());
+    for _ in 0..100 {
+        rig.ranks[0].step();
+    }
     rig.ranks[0].transport().abandon(LaneId { channel: 0, peer: 1 });
     rig.ranks[0].lanes.clear();
     rig.ranks[0].write(at(1, 0), &vec![5; LEN as usize]);

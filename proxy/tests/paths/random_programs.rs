@@ -16,7 +16,9 @@ fn matches_the_model(make: impl Fn() -> Rig) {
             Vec::from_iter(rig.ranks.iter().map(|rank| rank.gpu.0.pinned_bytes.load(Relaxed)))
         };
         let before = pinned(&rig);
-        (0..3).for_each(|_| model.run(&mut rig, 600));
+        for _ in 0..3 {
+            model.run(&mut rig, 600);
+        }
         assert_eq!(pinned(&rig), before, "a transport pinned memory by itself");
     }
 }

@@ -34,9 +34,10 @@ fn assert_refused(mut rig: Rig, bad: Work, reason: &str) {
 
 #[test]
 fn a_bad_range_or_alignment_writes_nothing_and_stops_only_its_lane() {
-    let (outside, misaligned) =
-        ("the range is outside its window", "the target is not aligned 8-byte words");
-    let (from, end) = (at(2, 0), at(1, LEN.into()));
+    let outside = "the range is outside its window";
+    let misaligned = "the target is not aligned 8-byte words";
+    let from = at(2, 0);
+    let end = at(1, LEN.into());
     for kind in [Kind::Host, Kind::Gpu] {
         for (bad, reason) in [
             (Work::Write { from, to: at(1, 1), len: LEN }, outside),
@@ -76,7 +77,9 @@ fn a_slot_works_after_a_window_that_only_one_rank_installed() {
     let mut rig = pair(Kind::Host);
     let (_, region) = rig.register(Kind::Host, 8, Usage::Data).remove(0);
     rig.ranks[0].transport().set_region(3, Some(region));
-    rig.ranks.iter_mut().for_each(|rank| drop(rank.transport().set_region(3, None)));
+    for rank in rig.ranks.iter_mut() {
+        drop(rank.transport().set_region(3, None));
+    }
     rig.add_window(3, Kind::Host, 8);
     rig.ranks[0].post(0, 1, Work::Value { value: 6, to: at(3, 0), len: 8, is_packet: false });
     rig.finish();

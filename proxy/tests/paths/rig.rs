@@ -116,7 +116,9 @@ impl Rank {
         }
         for completion in completions {
             let id = completion.id.0;
-            let (request, channel, peer) = ((id >> 32) as u32, id as u32 >> 16, id as u16 as u32);
+            let request = (id >> 32) as u32;
+            let channel = id as u32 >> 16;
+            let peer = id as u16 as u32;
             let lane = self.lanes.get_mut(&(channel, peer)).unwrap();
             if lane.failure.is_some() {
                 continue;
@@ -173,7 +175,9 @@ impl Rig {
             let (mut transport, addresses) =
                 fabric.open(&Vec::from_iter(0..CHANNELS as usize)).unwrap();
             transport.allow_delayed_acks(true);
-            let (transport, windows, lanes) = (Some(transport), BTreeMap::new(), BTreeMap::new());
+            let transport = Some(transport);
+            let windows = BTreeMap::new();
+            let lanes = BTreeMap::new();
             (Rank { transport, fabric, gpu, windows, lanes }, addresses)
         };
         let (mut ranks, addresses): (Vec<_>, Vec<_>) = (0..world).map(open).unzip();

@@ -63,7 +63,9 @@ fn a_lane_goes_back_to_shm_when_the_staged_window_is_gone() {
     rig.add_window(1, Kind::Owned, 8);
     rig.ranks[0].post(0, 1, Work::Value { value: 1, to: at(1, 0), len: 8, is_packet: false });
     rig.finish();
-    rig.ranks.iter_mut().for_each(|rank| drop(rank.transport().set_region(1, None)));
+    for rank in rig.ranks.iter_mut() {
+        drop(rank.transport().set_region(1, None));
+    }
     rig.ranks[0].post(0, 1, Work::Add { to: at(0, 0), amount: 4, after_reads: false });
     rig.ranks[0].step();
     assert_eq!((rig.ranks[0].lane(0, 1).done, rig.ranks[1].word(at(0, 0))), (2, 4));

@@ -2,7 +2,8 @@
 
 /// Gives each entry whose name ends in `_max` and a number a `.maxntid` of that many threads.
 pub fn declare(ptx: &str) -> String {
-    let (mut bounded, mut pending) = (String::with_capacity(ptx.len()), None);
+    let mut bounded = String::with_capacity(ptx.len());
+    let mut pending = None;
     for line in ptx.split_inclusive('\n') {
         if let Some(entry) = line.strip_prefix(".visible .entry ") {
             let name = entry.split('(').next().unwrap_or(entry);

@@ -41,7 +41,9 @@ const VARIANTS: [Variant; 2] = [
 /// reports the cause to Cargo, which fails the build.
 pub fn compile(package: &str) {
     if let Err(message) = try_compile(package) {
-        message.lines().for_each(|line| println!("cargo::error={line}"));
+        for line in message.lines() {
+            println!("cargo::error={line}");
+        }
     }
 }
 

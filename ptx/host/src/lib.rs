@@ -108,7 +108,8 @@ pub fn host_operations(
 
 #[inline(always)]
 fn carry_out(gin: Gin, count: usize, operations: [Operation; BATCH]) -> Result<(), Fault> {
-    let (block, all) = (gin.block(), gin);
+    let block = gin.block();
+    let all = gin;
     let gin = gin.host_context().already_released();
     // Indexed by a variable, the parameters would first be copied to every thread's stack.
     macro_rules! pick {
@@ -118,7 +119,8 @@ fn carry_out(gin: Gin, count: usize, operations: [Operation; BATCH]) -> Result<(
     }
     for index in 0..count {
         let operation = &pick!(index: 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14);
-        let (peer, count) = (operation.peer as usize, operation.count);
+        let peer = operation.peer as usize;
+        let count = operation.count;
         let signal = Signal::new(operation.signal as usize);
         match operation.kind {
             kind::PUT | kind::GET => transfer(gin, block, operation)?,
@@ -141,7 +143,8 @@ fn carry_out(gin: Gin, count: usize, operations: [Operation; BATCH]) -> Result<(
 #[inline(always)]
 fn transfer(gin: Gin, block: Block, operation: &Operation) -> Result<(), Fault> {
     let &Operation { local, remote, .. } = operation;
-    let (peer, len) = (operation.peer as usize, operation.count as usize);
+    let peer = operation.peer as usize;
+    let len = operation.count as usize;
     let (start, end) = if gin.is_direct(peer) {
         let part = len.div_ceil(block.count().max(1)).next_multiple_of(512);
         (len.min(block.index() * part), len.min((block.index() + 1) * part))

@@ -11,7 +11,8 @@ use gin_device::prelude::*;
 pub fn all_to_all(gin: Gin, send: Window<f32>, recv: Window<f32>, n: usize) -> Result<(), Fault> {
     let block = gin.block();
     let gin = gin.context(block.index() % gin.contexts())?;
-    let (ready, arrived) = (Signal::new(2 * block.index()), Signal::new(2 * block.index() + 1));
+    let ready = Signal::new(2 * block.index());
+    let arrived = Signal::new(2 * block.index() + 1);
 
     // A rank that has started this launch is done with the last one's data.
     for peer in gin.ranks() {

@@ -22,7 +22,8 @@ pub fn apply_gains(
 ) -> Result<(), Fatal> {
     let block = gin.block();
     for expert in 0..counts.len() {
-        let (start, count) = (offsets.load(expert)? as usize, counts.load(expert)? as usize);
+        let start = offsets.load(expert)? as usize;
+        let count = counts.load(expert)? as usize;
         for row in (start + block.index()..start + count).step_by(block.count().max(1)) {
             for at in block.stride(pitch / 4).map(|piece| 4 * piece) {
                 let (values, scale) = if scales.is_empty() {

@@ -94,11 +94,12 @@ pub fn put_and_barrier(
     times: Buffer<u64>,
     wrong: Buffer<u64>,
 ) -> Result<(), Fault> {
-    let (block, next) =
-        (gin.block(), if gin.rank() + 1 == gin.world_size() { 0 } else { gin.rank() + 1 });
+    let block = gin.block();
+    let next = if gin.rank() + 1 == gin.world_size() { 0 } else { gin.rank() + 1 };
     for index in 0..times.len() {
         let round = first_round + index as u64;
-        let (half, start) = (recv.chunk(round as usize % 2, send.len())?, gin.now_ns());
+        let half = recv.chunk(round as usize % 2, send.len())?;
+        let start = gin.now_ns();
         if block.member() == 0 {
             stamp::write(*send, round)?;
         }

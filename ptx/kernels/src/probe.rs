@@ -58,7 +58,8 @@ pub fn flood(
     time: Buffer<u64>,
 ) -> Result<(), Fault> {
     let me = gin.thread();
-    let (mine, mut peer) = (window.chunk(me.index(), 1)?, me.index() % gin.world_size());
+    let mine = window.chunk(me.index(), 1)?;
+    let mut peer = me.index() % gin.world_size();
     let sender = gin.context(gin.block().index() % contexts.max(1))?;
     let sender = if released == 0 { sender } else { sender.already_released() };
     let start = gin.now_ns();
@@ -94,7 +95,8 @@ pub fn scatter_rows(
     [rows, bytes, passes]: [usize; 3],
     time: Buffer<u64>,
 ) -> Result<(), Fatal> {
-    let (warp, sender) = (gin.warp(), gin.already_released());
+    let warp = gin.warp();
+    let sender = gin.already_released();
     gin.grid_sync()?;
     let start = gin.now_ns();
     for turn in (warp.index()..rows * passes).step_by(warp.count().max(1)) {

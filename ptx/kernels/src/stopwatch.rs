@@ -20,7 +20,8 @@ pub fn start_lap(gin: Gin, barrier: Signal, stopwatch: Buffer<u64>) -> Result<()
 /// One thread ends a lap, and adds its nanoseconds to `laps`.
 #[kernel]
 pub fn end_lap(gin: Gin, stopwatch: Buffer<u64>, laps: Buffer<u64>) -> Result<(), Fault> {
-    let (now, lap) = (gin.now_ns(), stopwatch.load(LAPS)?);
+    let now = gin.now_ns();
+    let lap = stopwatch.load(LAPS)?;
     laps.store(lap as usize, now - stopwatch.load(STARTED)?)?;
     stopwatch.store(LAPS, lap + 1)
 }

@@ -25,7 +25,8 @@ pub fn send_rounds(
     first_round: u64,
     times: Buffer<u64>,
 ) -> Result<(), Fault> {
-    let (me, block) = (gin.thread(), gin.block());
+    let me = gin.thread();
+    let block = gin.block();
     for index in 0..times.len() {
         for message in me.grid_stride(messages) {
             stamp::write(*send.chunk(message, bytes)?, first_round + index as u64)?;

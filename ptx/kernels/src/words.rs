@@ -22,10 +22,13 @@ pub fn relay(
     bulk_puts: Buffer<u64>,
     times: Buffer<u64>,
 ) -> Result<(), Fatal> {
-    let (me, stop) = (gin.thread(), bulk_puts.atomic(1, Scope::Device)?);
+    let me = gin.thread();
+    let stop = bulk_puts.atomic(1, Scope::Device)?;
     if gin.block().index() == 1 {
-        let (stream, half) = (gin.context(1)?.already_released(), bulk.len() / 2);
-        let (mut pending, mut puts) = (stream.start_flush(me)?, 0);
+        let stream = gin.context(1)?.already_released();
+        let half = bulk.len() / 2;
+        let mut pending = stream.start_flush(me)?;
+        let mut puts = 0;
         while stop.load(Ordering::Relaxed) == 0 {
             stream.put(me, peer, bulk.chunk(1, half)?, bulk.chunk(0, half)?)?;
             stream.finish_flush(me, core::mem::replace(&mut pending, stream.start_flush(me)?))?;
@@ -81,7 +84,8 @@ pub fn relay_packets(
 ) -> Result<(), Fatal> {
     let me = gin.thread();
     for round in 0..times.len() {
-        let (flag, start) = (round as u32 + 1, gin.now_ns());
+        let flag = round as u32 + 1;
+        let start = gin.now_ns();
         for sends in [serves != 0, serves == 0] {
             if sends {
                 gin.put_value(me, peer, inbox, 0, Packet::new(round as u32, flag))?;

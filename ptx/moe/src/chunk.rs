@@ -58,7 +58,8 @@ pub fn load_from_row(row: Buffer<Bf16>, [a, b, c, d]: [usize; 4]) -> Result<[Chu
 
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn load_ragged(row: Buffer<Bf16>, index: usize) -> Result<Chunk, Fatal> {
-    let (mut bits, mut at) = (0u128, row.len().min((index + 1) * VALUES));
+    let mut bits = 0u128;
+    let mut at = row.len().min((index + 1) * VALUES);
     while at > index * VALUES {
         at -= 1;
         bits = bits << 16 | u128::from(row.load(at)?.to_bits());

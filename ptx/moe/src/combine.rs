@@ -46,7 +46,8 @@ pub fn moe_combine(
     sums: Buffer<Bf16>,
     lost: Buffer<u32>,
 ) -> Result<(), Fatal> {
-    let (plan, is_relayed) = (Plan { gin, shape, peers, wire }, own_phase == phase::REDUCING);
+    let plan = Plan { gin, shape, peers, wire };
+    let is_relayed = own_phase == phase::REDUCING;
     let combine = Combine { plan, is_relayed, weights, senders, routes, outputs, sums };
     in_phase(
         gin,
@@ -80,7 +81,8 @@ impl Combine {
     #[inline(always)]
     fn run(&self, count: usize, lost: Buffer<u32>) -> Result<(), Fatal> {
         let Self { plan, is_relayed, .. } = *self;
-        let (block, topk) = (plan.gin.block(), plan.shape.topk);
+        let block = plan.gin.block();
+        let topk = plan.shape.topk;
         let batch = block.shared::<Term>();
         for (first, tokens) in plan.batches(count) {
             for index in block.stride(tokens * topk) {
@@ -101,8 +103,10 @@ impl Combine {
     /// The term of choice `index`, counted over all tokens.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn term(&self, index: usize) -> Result<Term, Fatal> {
-        let (plan, shape) = (&self.plan, &self.plan.shape);
-        let (token, mut weights) = (divide(index, shape.topk).0, self.weights);
+        let plan = &self.plan;
+        let shape = &self.plan.shape;
+        let token = divide(index, shape.topk).0;
+        let mut weights = self.weights;
         if self.is_relayed {
             if plan.sender(self.senders, divide(token, shape.tokens).0)?.is_none() {
                 return Ok(Term::default());
@@ -111,8 +115,9 @@ impl Combine {
         } else if weights.is_empty() {
             weights = *plan.area(shape.weights_out)?;
         }
-        let (weight, mut route, mut first) =
-            (weights.load(index)?, self.routes.load(index)?, index);
+        let weight = weights.load(index)?;
+        let mut route = self.routes.load(index)?;
+        let mut first = index;
         if route.kind == kind::REPEAT {
             first = token * shape.topk + route.row as usize;
             route = self.routes.load(first)?;
@@ -144,7 +149,8 @@ impl Combine {
     /// The calling warp sums some `pieces` of a token.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn sum(&self, token: usize, pieces: Range<usize>, terms: Buffer<Term>) -> Result<(), Fatal> {
-        let (plan, shape) = (&self.plan, &self.plan.shape);
+        let plan = &self.plan;
+        let shape = &self.plan.shape;
         if self.is_relayed && tally(terms)? == (0, 0) {
             return Ok(());
         }
@@ -179,7 +185,8 @@ impl Combine {
     /// A term's weight and its row, which is empty if it adds nothing.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn row(&self, terms: Buffer<Term>, choice: usize) -> Result<(f32, Buffer<Chunk>), Fatal> {
-        let (plan, shape) = (&self.plan, &self.plan.shape);
+        let plan = &self.plan;
+        let shape = &self.plan.shape;
         let term = if choice < terms.len() { terms.load(choice)? } else { Term::default() };
         let rows = match term.source {
             source::NONE => return Ok((0.0, terms.slice(..0)?.cast()?)),

@@ -129,7 +129,8 @@ fn run<const HAS_NETWORK: bool>(
         block.sync()?;
     }
     while steps != 0 {
-        let (step, message) = (steps as u8, steps as u8 & 0xf);
+        let step = steps as u8;
+        let message = steps as u8 & 0xf;
         match step {
             step::TAKE_TALLY => plan.take_tally(tally, round as usize)?,
             step::PACK => plan.pack(segments, round as usize)?,
@@ -184,13 +185,17 @@ impl Plan {
         signal: Signal,
         round: usize,
     ) -> Result<bool, Fatal> {
-        let (gin, peer, message) = (self.gin, self.peers.load(member)?, step & 0xf);
+        let gin = self.gin;
+        let peer = self.peers.load(member)?;
+        let message = step & 0xf;
         let peer = match HAS_NETWORK {
             true => peer,
             false => Peer { carrier: NEAR, link: NONE, its_inbox: NONE, ..peer },
         };
-        let (rank, is_near) = (peer.rank as usize, peer.carrier == NEAR);
-        let (is_carrier, is_carried) = (peer.link != NONE, peer.its_inbox != NONE);
+        let rank = peer.rank as usize;
+        let is_near = peer.carrier == NEAR;
+        let is_carrier = peer.link != NONE;
+        let is_carried = peer.its_inbox != NONE;
         let has_failed = if peer.is_absent != 0 {
             false
         } else if step == step::MASK_FAILED {
@@ -230,7 +235,8 @@ impl Plan {
         from: Window<u8>,
         signal: Signal,
     ) -> Result<(), Fatal> {
-        let (gin, thread) = (self.towards(rank)?, self.gin.thread());
+        let gin = self.towards(rank)?;
+        let thread = self.gin.thread();
         if from.is_empty() {
             gin.signal(thread, rank as usize, signal)?;
         } else {
@@ -262,7 +268,8 @@ impl Plan {
         peer: Peer,
         round: usize,
     ) -> Result<[Window<u8>; 2], Fatal> {
-        let (shape, choices) = (&self.shape, self.shape.choices());
+        let shape = &self.shape;
+        let choices = self.shape.choices();
         let (from, part, to, place, len): (Area, _, Area, _, _) = match message {
             message::COUNTS => {
                 let [from, to] = self.counts(shape.member, member, round)?;

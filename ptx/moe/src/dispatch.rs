@@ -74,8 +74,10 @@ impl<const FP8: bool, const WIDE: bool> Dispatch<FP8, WIDE> {
     #[inline(always)]
     fn run(&self, count: usize) -> Result<(), Fatal> {
         let Plan { gin, shape, .. } = &self.plan;
-        let (block, topk) = (gin.block(), shape.topk);
-        let (batch, uses_network) = (block.shared::<Route>(), self.has_network && !self.is_relayed);
+        let block = gin.block();
+        let topk = shape.topk;
+        let batch = block.shared::<Route>();
+        let uses_network = self.has_network && !self.is_relayed;
         for (first, tokens) in self.plan.batches(count) {
             for index in block.stride(tokens * topk) {
                 let route = self.route(first * topk + index)?;
@@ -104,9 +106,11 @@ impl<const FP8: bool, const WIDE: bool> Dispatch<FP8, WIDE> {
     /// Routes choice `index`, counted over all tokens.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn route(&self, index: usize) -> Result<Route, Fatal> {
-        let (plan, shape) = (&self.plan, &self.plan.shape);
+        let plan = &self.plan;
+        let shape = &self.plan.shape;
         let (token, choice) = divide(index, shape.topk);
-        let (mut ids, mut origin) = (self.ids, [shape.member as u32, token as u32]);
+        let mut ids = self.ids;
+        let mut origin = [shape.member as u32, token as u32];
         if self.is_relayed {
             let (inbox, token) = divide(token, shape.tokens);
             let Some((sender, _)) = plan.sender(self.senders, inbox)? else {
@@ -128,7 +132,9 @@ impl<const FP8: bool, const WIDE: bool> Dispatch<FP8, WIDE> {
     /// The calling warp reads one piece of a token, and writes it wherever the token's `routes` lead.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn deliver(&self, token: usize, piece: usize, routes: Buffer<Route>) -> Result<(), Fatal> {
-        let (plan, shape, warp) = (&self.plan, &self.plan.shape, self.plan.gin.warp());
+        let plan = &self.plan;
+        let shape = &self.plan.shape;
+        let warp = self.plan.gin.warp();
         let part = if !self.is_relayed {
             Part::<FP8, WIDE>::encode(warp, self.tokens.chunk(token, shape.hidden)?, piece)?
         } else if has(routes, |kind| kind == kind::ROW)? {
@@ -162,7 +168,8 @@ impl<const FP8: bool, const WIDE: bool> Dispatch<FP8, WIDE> {
         if route.kind != kind::CARRIED {
             return Ok(());
         }
-        let (plan, shape) = (&self.plan, &self.plan.shape);
+        let plan = &self.plan;
+        let shape = &self.plan.shape;
         let Peer { rank, inbox, .. } = plan.peers.load(route.member as usize)?;
         let to = plan
             .area::<u8>(shape.records_in)?
@@ -179,7 +186,8 @@ impl<const FP8: bool, const WIDE: bool> Dispatch<FP8, WIDE> {
 
     #[inline(always)]
     fn record(&self, records: Buffer<u8>, token: usize) -> Result<Row, Fatal> {
-        let (shape, bytes) = (&self.plan.shape, self.row_bytes());
+        let shape = &self.plan.shape;
+        let bytes = self.row_bytes();
         let record = records.chunk(token, shape.record)?;
         let scales = record.slice(bytes..bytes + 4 * shape.scales)?.cast()?;
         Ok(Row { chunks: record.slice(..bytes)?.cast()?, scales })

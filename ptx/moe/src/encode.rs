@@ -37,7 +37,8 @@ impl<const FP8: bool, const WIDE: bool> Part<FP8, WIDE> {
     /// Eight lanes share a group. The first keeps the scale of their first chunks, and so on.
     #[inline(always)]
     fn scale_place(warp: Warp, piece: usize, row: Row) -> Option<usize> {
-        let (group, chunk) = (warp.member() / 8, warp.member() % 8);
+        let group = warp.member() / 8;
+        let chunk = warp.member() % 8;
         let at = (piece * Self::CHUNKS + chunk) * 4 + group;
         (FP8 && chunk < Self::CHUNKS && at < row.scales.len()).then_some(at)
     }
@@ -52,7 +53,8 @@ impl<const FP8: bool, const WIDE: bool> Part<FP8, WIDE> {
         let [a, b, c, d] = places.map(|place| 2 * place);
         let low = chunk::load_from_row(token, [a, a + 1, b, b + 1])?;
         let high = if WIDE { chunk::load_from_row(token, [c, c + 1, d, d + 1])? } else { low };
-        let (a, b) = (quantise(warp, low[0], low[1]), quantise(warp, low[2], low[3]));
+        let a = quantise(warp, low[0], low[1]);
+        let b = quantise(warp, low[2], low[3]);
         let (c, d) = match WIDE {
             true => (quantise(warp, high[0], high[1]), quantise(warp, high[2], high[3])),
             false => Default::default(),
@@ -68,7 +70,8 @@ impl<const FP8: bool, const WIDE: bool> Part<FP8, WIDE> {
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub fn load(warp: Warp, row: Row, piece: usize) -> Result<Self, Fatal> {
-        let ([a, b, c, d], from) = (Self::places(warp, piece), row.chunks);
+        let [a, b, c, d] = Self::places(warp, piece);
+        let from = row.chunks;
         let mut chunks =
             [chunk::load(from, a)?, chunk::load(from, b)?, Chunk::default(), Chunk::default()];
         if WIDE {
@@ -100,7 +103,8 @@ impl<const FP8: bool, const WIDE: bool> Part<FP8, WIDE> {
 /// Sixteen values as FP8, and the scale that they share with the seven lanes beside them.
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn quantise(warp: Warp, low: Chunk, high: Chunk) -> (Chunk, f32) {
-    let (low, high) = (low.widen(), high.widen());
+    let low = low.widen();
+    let high = high.widen();
     // Magnitudes order as their bits do, and a NaN then spoils its whole group on every backend.
     let mut peak = LEAST_PEAK;
     for at in 0..chunk::VALUES {

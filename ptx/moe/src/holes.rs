@@ -77,7 +77,8 @@ impl Plan {
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn move_row(&self, rows: Rows, to: usize, from: usize) -> Result<(), Fatal> {
-        let (warp, shape) = (self.gin.warp(), &self.shape);
+        let warp = self.gin.warp();
+        let shape = &self.shape;
         let bytes = shape.pitch * if shape.scales == 0 { 2 } else { 1 };
         warp.copy(rows.tokens.chunk(to, bytes)?, rows.tokens.chunk(from, bytes)?)?;
         for at in warp.stride(shape.scales) {
@@ -98,7 +99,8 @@ impl Plan {
         rows: Rows,
         round: u32,
     ) -> Result<(), Fatal> {
-        let (shape, outputs) = (&self.shape, rows.outputs);
+        let shape = &self.shape;
+        let outputs = rows.outputs;
         for expert in self.experts_of_warp(segments) {
             let end = segments.offsets.load(expert)? + segments.counts.load(expert)?;
             let old_end =

@@ -31,7 +31,8 @@ impl Plan {
         to: usize,
         round: usize,
     ) -> Result<[Window<u32>; 2], Fatal> {
-        let (shape, len) = (&self.shape, self.shape.experts_of(to));
+        let shape = &self.shape;
+        let len = self.shape.experts_of(to);
         let source = self
             .area(shape.counts_out)?
             .slice(round % 2 * shape.experts + shape.first_expert(to)..)?;
@@ -48,7 +49,8 @@ impl Plan {
         Segments { counts, offsets }: Segments,
         round: usize,
     ) -> Result<(), Fatal> {
-        let (block, shape) = (self.gin.block(), &self.shape);
+        let block = self.gin.block();
+        let shape = &self.shape;
         for expert in block.stride(counts.len()) {
             let mut due = 0;
             for member in 0..shape.members {
@@ -61,7 +63,9 @@ impl Plan {
         }
         block.sync()?;
         for expert in block.stride(counts.len()) {
-            let (mut offset, mut room, mut all) = (0, 0, 0);
+            let mut offset = 0;
+            let mut room = 0;
+            let mut all = 0;
             for earlier in 0..=expert {
                 offset += divide(room + shape.alignment - 1, shape.alignment).0 * shape.alignment;
                 let due = counts.load(earlier)? as usize;
@@ -82,10 +86,13 @@ impl Plan {
     /// Counts the rows that were claimed, and frees them for the next dispatch.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(crate) fn close(&self, Segments { counts, offsets }: Segments) -> Result<(), Fatal> {
-        let (shape, cursors) = (&self.shape, self.area::<u64>(self.shape.cursors)?);
+        let shape = &self.shape;
+        let cursors = self.area::<u64>(self.shape.cursors)?;
         for expert in self.gin.block().stride(counts.len()) {
-            let (cursor, offset) = (cursors.load(expert * CURSOR_STRIDE)?, offsets.load(expert)?);
-            let (claimed, room) = (cursor as u32 - offset, (cursor >> 32) as u32 - offset);
+            let cursor = cursors.load(expert * CURSOR_STRIDE)?;
+            let offset = offsets.load(expert)?;
+            let claimed = cursor as u32 - offset;
+            let room = (cursor >> 32) as u32 - offset;
             counts.store(expert, claimed.min(room))?;
             cursors.store(expert * CURSOR_STRIDE, cursor - u64::from(claimed))?;
             if claimed > room {

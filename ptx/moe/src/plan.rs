@@ -179,8 +179,8 @@ impl Plan {
         let block = self.gin.block();
         let (each, extra) = divide(tokens, block.count());
         let start = |index: usize| index * each + index.min(extra);
-        let (batch, end) =
-            (divide(block.size(), self.shape.topk).0.max(1), start(block.index() + 1));
+        let batch = divide(block.size(), self.shape.topk).0.max(1);
+        let end = start(block.index() + 1);
         every(start(block.index()), batch, end).map(move |first| (first, batch.min(end - first)))
     }
 
@@ -191,7 +191,8 @@ impl Plan {
         tokens: usize,
         pieces: usize,
     ) -> impl Iterator<Item = (usize, usize)> + use<> {
-        let (warp, warps) = (self.gin.warp().index_in_block(), self.gin.block().size() / 32);
+        let warp = self.gin.warp().index_in_block();
+        let warps = self.gin.block().size() / 32;
         every(warp, warps, tokens * pieces).map(move |item| divide(item, pieces))
     }
 
@@ -202,11 +203,14 @@ impl Plan {
         tokens: usize,
         pieces: usize,
     ) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
-        let (warp, warps) = (self.gin.warp().index_in_block(), self.gin.block().size() / 32);
+        let warp = self.gin.warp().index_in_block();
+        let warps = self.gin.block().size() / 32;
         let each = divide(tokens * pieces + warps - 1, warps).0;
-        let (mut next, end) = (warp * each, (tokens * pieces).min((warp + 1) * each));
+        let mut next = warp * each;
+        let end = (tokens * pieces).min((warp + 1) * each);
         core::iter::from_fn(move || {
-            let ((token, first), left) = (divide(next, pieces), end.saturating_sub(next));
+            let (token, first) = divide(next, pieces);
+            let left = end.saturating_sub(next);
             let run = first..pieces.min(first + left);
             next += run.len();
             (left != 0).then_some((token, run))
@@ -217,7 +221,8 @@ impl Plan {
 /// The quotient and the remainder. The host keeps all counts below 2^31, and a GPU divides 64 bits slowly.
 #[inline(always)]
 pub(crate) fn divide(value: usize, by: usize) -> (usize, usize) {
-    let (value, by) = (value as u32, (by as u32).max(1));
+    let value = value as u32;
+    let by = (by as u32).max(1);
     ((value / by) as usize, (value % by) as usize)
 }
 

@@ -37,7 +37,8 @@ fn send_rows(
     routes: Buffer<Route>,
     outputs: Window<Bf16>,
 ) -> Result<(), Fatal> {
-    let (shape, thread) = (&plan.shape, plan.gin.thread());
+    let shape = &plan.shape;
+    let thread = plan.gin.thread();
     let of_inbox = if shape.is_prefill != 0 { shape.tokens } else { shape.choices() };
     for index in thread.grid_stride(shape.inboxes * of_inbox) {
         let (inbox, place) = divide(index, of_inbox);

@@ -66,7 +66,8 @@ impl Plan {
         is_relayed: bool,
         state: Buffer<u32>,
     ) -> Result<(Route, bool), Fatal> {
-        let (shape, id) = (&self.shape, ids.load(choice)?);
+        let shape = &self.shape;
+        let id = ids.load(choice)?;
         if id as usize >= shape.experts {
             if id != -1 {
                 let text =
@@ -101,7 +102,8 @@ impl Plan {
         let claim = holes::claim(state.load(ROUND)?, shape.member as u32);
         let cursor =
             cursors.atomic(expert * CURSOR_STRIDE, Scope::System)?.fetch_add(1, Ordering::Relaxed);
-        let (row, end) = (cursor as u32, (cursor >> 32) as u32);
+        let row = cursor as u32;
+        let end = (cursor >> 32) as u32;
         if row < end {
             cursors.store(shape.first_claim + row as usize, claim)?;
         }
@@ -129,7 +131,8 @@ pub fn moe_count(
     tally: Buffer<u32>,
 ) -> Result<(), Fatal> {
     for index in gin.thread().grid_stride(count * shape.topk) {
-        let ((token, choice), id) = (divide(index, shape.topk), ids.load(index)?);
+        let (token, choice) = divide(index, shape.topk);
+        let id = ids.load(index)?;
         if (id as usize) < shape.experts
             && repeated(ids.chunk(token, shape.topk)?, choice, id)?.is_none()
         {

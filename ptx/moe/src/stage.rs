@@ -35,10 +35,11 @@ pub fn moe_stage(
             // outputs are the likeliest to be still in the cache.
             let mut tile = warp.index();
             for expert in (0..experts).rev() {
-                let (first, rows) = (offsets.load(expert)? as usize, counts.load(expert)? as usize);
+                let first = offsets.load(expert)? as usize;
+                let rows = counts.load(expert)? as usize;
                 let range = first * shape.pitch..(first + rows) * shape.pitch;
-                let (to, from) =
-                    (staged.slice(range.clone())?.cast()?, outputs.slice(range)?.cast()?);
+                let to = staged.slice(range.clone())?.cast()?;
+                let from = outputs.slice(range)?.cast()?;
                 let tiles = (rows * shape.pitch / VALUES).div_ceil(TILE);
                 while tile < tiles {
                     copy_tile(to, from, tile * TILE + warp.member())?;

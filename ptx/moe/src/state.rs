@@ -31,7 +31,8 @@ pub(crate) fn in_phase(
     phase: u32,
     work: impl FnOnce() -> Result<(), Fatal>,
 ) -> Result<(), Fatal> {
-    let (block, unfinished) = (gin.block(), state.atomic(UNFINISHED, Scope::Device)?);
+    let block = gin.block();
+    let unfinished = state.atomic(UNFINISHED, Scope::Device)?;
     if state.load(PHASE)? != phase {
         return Ok(());
     } else if block.member() == 0 {

@@ -91,7 +91,8 @@ fn long_rows(
     from: Rows<u8>,
     indices: Buffer<u32>,
 ) -> Result<(), Fatal> {
-    let (unit, width) = (job.unit as usize, job.width as usize);
+    let unit = job.unit as usize;
+    let width = job.width as usize;
     for row in 0..job.rows {
         let there = look_up(indices, to.list, row)? as usize * to.stride;
         let here = look_up(indices, from.list, row)? as usize * from.stride;
@@ -112,9 +113,11 @@ fn short_rows<U: Pod>(
     from: Rows<U>,
     indices: Buffer<u32>,
 ) -> Result<(), Fatal> {
-    let (lane, lanes) = (warp.member() as u32, warp.size() as u32);
+    let lane = warp.member() as u32;
+    let lanes = warp.size() as u32;
     let width = width.max(1);
-    let (down, across) = (lanes / width, lanes % width);
+    let down = lanes / width;
+    let across = lanes % width;
     let after = |(row, column): (u32, u32)| match column + across {
         column if column < width => (row + down, column),
         column => (row + down + 1, column - width),

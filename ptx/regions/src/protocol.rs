@@ -217,7 +217,8 @@ impl Launch {
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn open(&self) -> Result<(), Fatal> {
-        let (gin, block) = (self.gin, self.gin.block());
+        let gin = self.gin;
+        let block = self.gin.block();
         if block.member() == 0 {
             self.stopwatch.start()?;
         }
@@ -227,7 +228,8 @@ impl Launch {
         let words = self.staging.cast::<u64>()?;
         let place = self.ready_place(gin.rank(), self.round);
         for peer in block.stride(peers.len()) {
-            let (rank, ready) = (peers.load(peer)?.rank, Packet::new(0, self.call()?.flag()));
+            let rank = peers.load(peer)?.rank;
+            let ready = Packet::new(0, self.call()?.flag());
             let towards = self.towards(rank)?.already_released();
             towards.put_value(gin.thread(), rank, words, place, bytemuck::cast(ready))?;
         }
@@ -245,7 +247,9 @@ impl Launch {
     /// The array that `job` writes to, unless it is a peer's and cannot be mapped.
     #[inline(always)]
     fn view(&self, job: &Job) -> Result<Option<Buffer<u8>>, Fatal> {
-        let (gin, array, peer) = (self.gin, self.array(job.to.array), job.peer as usize);
+        let gin = self.gin;
+        let array = self.array(job.to.array);
+        let peer = job.peer as usize;
         Ok(if job.peer == NONE {
             Some(*array)
         } else {
@@ -255,7 +259,8 @@ impl Launch {
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn send_share(&self, jobs: Buffer<Job>, number: usize) -> Result<(), Fatal> {
-        let (gin, sends) = (self.gin, self.step.sends);
+        let gin = self.gin;
+        let sends = self.step.sends;
         self.await_receivers(jobs, number)?;
         let mut is_done = true;
         for job in share(gin, sends, number) {
@@ -290,7 +295,8 @@ impl Launch {
     /// False if it has left the job for later.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn send(&self, job: &Job) -> Result<bool, Fatal> {
-        let (gin, warp) = (self.gin, self.gin.warp());
+        let gin = self.gin;
+        let warp = self.gin.warp();
         let Some(view) = self.view(job)? else { return Ok(false) };
         let to = Rows::new(view, job.to, job.unit, self.round)?;
         let from = Rows::new(*self.array(job.from.array), job.from, job.unit, self.round)?;
@@ -354,12 +360,15 @@ impl Launch {
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn deliver(&self, message: Message) -> Result<(), Fatal> {
-        let (peer, bytes) = (message.peer as usize, message.bytes);
-        let (gin, me) = (self.towards(peer)?, self.gin.thread());
+        let peer = message.peer as usize;
+        let bytes = message.bytes;
+        let gin = self.towards(peer)?;
+        let me = self.gin.thread();
         if bytes == 0 {
             return Ok(gin.signal(me, peer, self.arrived)?);
         }
-        let (there, here) = (message.to.start_in(self.round), message.from.start);
+        let there = message.to.start_in(self.round);
+        let here = message.from.start;
         let to = gin.remote(peer, self.array(message.to.array))?.slice(there..there + bytes)?;
         let from = self.array(message.from.array).slice(here..here + bytes)?;
         Ok(gin.put_signal(me, peer, to, from, self.arrived)?)
@@ -370,7 +379,8 @@ impl Launch {
     /// one wait for a receiver that shows a stall, since too many threads make the others.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn check_peers(&self) -> Result<(), Fatal> {
-        let (warp, peers) = (self.gin.warp(), self.peers()?);
+        let warp = self.gin.warp();
+        let peers = self.peers()?;
         let is_last = (warp.index_in_block() + 1) * warp.size() == self.gin.block().size();
         for peer in warp.stride(if is_last { peers.len() } else { 0 }) {
             let Peer { rank, messages, slack } = peers.load(peer)?;
@@ -384,7 +394,8 @@ impl Launch {
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn await_senders(&self, senders: Span) -> Result<(), Fatal> {
-        let (gin, block) = (self.gin, self.gin.block());
+        let gin = self.gin;
+        let block = self.gin.block();
         for sender in senders.every(block.member(), block.size()) {
             let sender = self.peers()?.load(sender)?;
             self.stopwatch.note_contact()?;
@@ -397,7 +408,8 @@ impl Launch {
     /// For one block, once every task is done.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn close(&self) -> Result<(), Fatal> {
-        let (gin, block) = (self.gin, self.gin.block());
+        let gin = self.gin;
+        let block = self.gin.block();
         if !self.messages.is_empty() {
             for context in block.stride(gin.contexts()) {
                 gin.context(context)?.flush(gin.thread())?;

@@ -50,7 +50,8 @@ impl Stopwatch {
         if !self.is_on {
             return Ok(());
         }
-        let (now, state) = (self.gin.now_ns(), self.state);
+        let now = self.gin.now_ns();
+        let state = self.state;
         let [started, arrived, unpacked] = state.load_vector(STARTED)?;
         let exchange = match !state.atomic(FIRST_CONTACT, Scope::Device)?.swap(0, Ordering::Relaxed)
         {

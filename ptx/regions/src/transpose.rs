@@ -33,18 +33,24 @@ fn tiles<U: Pod, const N: usize>(
     to: Rows<U>,
     from: Rows<U>,
 ) -> Result<(), Fatal> {
-    let (warp, side) = (gin.warp(), tile_side(size_of::<U>()) as u32);
+    let warp = gin.warp();
+    let side = tile_side(size_of::<U>()) as u32;
     let shared = gin.block().shared::<u8>();
     let tile = shared.chunk(warp.index_in_block(), SHARED_BYTES_PER_WARP)?.cast::<U>()?;
     // The warp covers `lines` lines of the tile at once, and this lane is `along` the `first`.
     let lane = warp.member() as u32 % LANES;
-    let (lines, first, along) = (LANES / side, lane / side, lane % side);
+    let lines = LANES / side;
+    let first = lane / side;
+    let along = lane % side;
     // A spare element in each row spreads a column over all the banks.
-    let (pitch, step) = (side as usize + 1, lines as usize);
+    let pitch = side as usize + 1;
+    let step = lines as usize;
 
-    let (mut top, mut left) = (0, 0);
+    let mut top = 0;
+    let mut left = 0;
     while top < rows {
-        let (height, breadth) = (side.min(rows - top), side.min(width - left));
+        let height = side.min(rows - top);
+        let breadth = side.min(width - left);
         let mut row = first;
         while row < height && along < breadth {
             let cells = tile.slice(row as usize * pitch + along as usize..)?;

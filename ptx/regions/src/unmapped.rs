@@ -29,7 +29,8 @@ pub fn put_piece(
 ) -> Result<(), Fatal> {
     let unit = job.unit as usize;
     let len = if job.transposes == 0 { job.width as usize } else { 1 };
-    let (row, column) = (piece / pieces_per_row(job), piece % pieces_per_row(job));
+    let row = piece / pieces_per_row(job);
+    let column = piece % pieces_per_row(job);
     let (to_row, to_column) = if job.transposes == 0 { (row, 0) } else { (column, row) };
     let there = look_up(indices, job.to.list, to_row)? as usize * job.to.stride;
     let here = look_up(indices, job.from.list, row)? as usize * job.from.stride;

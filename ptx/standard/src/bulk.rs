@@ -50,7 +50,8 @@ fn call_by_slots(
     to: Buffer<u8>,
     from: Buffer<u8>,
 ) -> Result<(), Fatal> {
-    let (share, mut done) = (Span::of_lane(channel.lane, call.share), 0);
+    let share = Span::of_lane(channel.lane, call.share);
+    let mut done = 0;
     while done < share.len {
         for index in 0..call.hops {
             let (hop, from) = if index == 0 { (call.first, from) } else { (call.second, to) };
@@ -72,7 +73,9 @@ fn hop_by_slots(
     to: Buffer<u8>,
     from: Buffer<u8>,
 ) -> Result<bool, Fatal> {
-    let (gin, team, me) = (channel.gin, channel.team, channel.team.rank());
+    let gin = channel.gin;
+    let team = channel.team;
+    let me = channel.team.rank();
     let sent = |member| hop.sent.locate(member, team.size(), span).of(from);
     let received = |member| hop.received.locate(member, team.size(), span).of(to);
 
@@ -105,8 +108,10 @@ fn reduce_slots(
     to: Buffer<u8>,
     own: Buffer<u8>,
 ) -> Result<(), Fatal> {
-    let (block, team) = (channel.gin.block(), channel.team);
-    let (spare, len) = (channel.incoming(team.rank())?, to.len().div_ceil(VECTOR_BYTES));
+    let block = channel.gin.block();
+    let team = channel.team;
+    let spare = channel.incoming(team.rank())?;
+    let len = to.len().div_ceil(VECTOR_BYTES);
     // What is not whole, aligned vectors goes by way of this rank's slot, which is otherwise unused.
     let is_ragged =
         !(to.as_ptr().addr() | own.as_ptr().addr() | to.len()).is_multiple_of(VECTOR_BYTES);

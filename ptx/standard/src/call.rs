@@ -27,7 +27,8 @@ impl Pieces {
     /// Where `span` of `member`'s piece is, in a team of `size`.
     #[inline(always)]
     pub(crate) fn locate(self, member: usize, size: usize, span: Span) -> Span {
-        let (member, first) = (member as u32, self.first_member);
+        let member = member as u32;
+        let first = self.first_member;
         let place = if member < first { member + size as u32 - first } else { member - first };
         let start = self.start + place as usize * self.stride;
         let len = if place < self.count { self.len.min(self.end.saturating_sub(start)) } else { 0 };

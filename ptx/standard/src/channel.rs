@@ -114,7 +114,8 @@ impl Channel {
         vote: u64,
         sent: impl Fn(usize) -> Result<(usize, u64), Fatal>,
     ) -> Result<Option<u64>, Fatal> {
-        let (block, mut greatest) = (self.gin.block(), vote);
+        let block = self.gin.block();
+        let mut greatest = vote;
         block.sync()?;
         for member in block.stride(self.team.size()) {
             let (len, note) = sent(member)?;
@@ -133,7 +134,8 @@ impl Channel {
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn send(&self, member: usize, len: usize, header: [u64; 4]) -> Result<(), Fatal> {
-        let (gin, mailbox) = (self.gin, self.mailbox_for(member)?);
+        let gin = self.gin;
+        let mailbox = self.mailbox_for(member)?;
         mailbox.cast::<u64>()?.store_vector(0, header)?;
         if member == self.team.rank() {
             return Ok(());
@@ -143,13 +145,15 @@ impl Channel {
         // What was stored through a view is there already, and needs only the signal.
         let len = if mailbox.as_ptr() == outbox.as_ptr() { HEADER_BYTES + len } else { 0 };
         let peer = self.team.world_rank(member)?;
-        let (to, from) = (inbox.slice(..len)?, outbox.slice(..len)?);
+        let to = inbox.slice(..len)?;
+        let from = outbox.slice(..len)?;
         Ok(gin.put_signal(gin.thread(), peer, to, from, self.signal)?)
     }
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn await_vote(&self, member: usize) -> Result<u64, Fatal> {
-        let (gin, peer) = (self.gin, self.team.world_rank(member)?);
+        let gin = self.gin;
+        let peer = self.team.world_rank(member)?;
         let mut count = 1;
         loop {
             self.call.wait_after_trying(

@@ -151,7 +151,8 @@ impl Lane<'_> {
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn keep_own(&self, part: Span) -> Result<(), Fatal> {
         let me = self.team.rank();
-        let (to, from) = (self.landing(me)?, self.piece(self.from, self.call.first.sent, me)?);
+        let to = self.landing(me)?;
+        let from = self.piece(self.from, self.call.first.sent, me)?;
         let part = part.within(if to.as_ptr() == from.as_ptr() { 0 } else { from.len() });
         for index in self.gin.warp().stride(part.len()).map(|index| part.start + index) {
             to.store(index, from.load(index)?)?;
@@ -172,7 +173,8 @@ impl Lane<'_> {
         }
         let inbox = self.inbox(self.team.rank())?.slice(part.clone())?;
         let outbox = self.mailboxes()?.outbox(self.ticket.call(), member)?.slice(part.clone())?;
-        let (peer, flag) = (self.team.world_rank(member)?, self.collective().flag());
+        let peer = self.team.world_rank(member)?;
+        let flag = self.collective().flag();
         let gin = match self.call.is_direct {
             0 => self.gin.context(self.ticket.lane() % self.gin.contexts())?,
             _ => self.gin,
@@ -182,7 +184,8 @@ impl Lane<'_> {
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn receive(&self, member: usize, part: Span) -> Result<(), Fatal> {
-        let (data, inbox) = (self.landing(member)?, self.inbox(member)?);
+        let data = self.landing(member)?;
+        let inbox = self.inbox(member)?;
         let peer = self.team.world_rank(member)?;
         let collective = self.collective();
         let part = part.within(data.len());

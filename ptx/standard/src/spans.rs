@@ -55,13 +55,15 @@ pub fn deal(
     grain: usize,
     most_parts: usize,
 ) -> impl Iterator<Item = (usize, Span)> {
-    let (warps, size) = (gin.block().size().div_ceil(32) as u32, team.size() as u32);
+    let warps = gin.block().size().div_ceil(32) as u32;
+    let size = team.size() as u32;
     let grains = len.div_ceil(grain) as u32;
     let parts = grains.min(most_parts as u32).max(1);
     let len = grains.div_ceil(parts) as usize * grain;
     let mut next = gin.warp().index_in_block() as u32;
     core::iter::from_fn(move || {
-        let (turn, part) = (next / parts, next % parts);
+        let turn = next / parts;
+        let part = next % parts;
         next += warps;
         let ahead = team.rank() as u32 + 1 + turn;
         let member = if ahead < size { ahead } else { ahead - size };
@@ -80,7 +82,8 @@ pub fn copy_each(
 ) -> Result<(), Fatal> {
     for (member, part) in deal(gin, team, len, COPY_GRAIN, gin.block().size().div_ceil(32)) {
         let [to, from] = ends(member)?;
-        let (to, from) = (part.of(to), part.of(from));
+        let to = part.of(to);
+        let from = part.of(from);
         if !from.is_empty() && to.as_ptr() != from.as_ptr() {
             let len = to.len().min(from.len());
             gin.warp().copy(to.slice(..len)?, from.slice(..len)?)?;

@@ -61,7 +61,8 @@ impl Packed {
             self.counts.store(member, count_of(member)?)?;
         }
         block.sync()?;
-        let (mut total, mut greatest) = (0u64, 0);
+        let mut total = 0u64;
+        let mut greatest = 0;
         if block.member() == 0 {
             for member in 0..self.counts.len() {
                 let count = self.counts.load(member)?;
@@ -106,7 +107,8 @@ pub fn all_to_all_v(
     from: Buffer<u8>,
     from_counts: Buffer<u64>,
 ) -> Result<(), Fatal> {
-    let (block, me) = (gin.block(), team.rank());
+    let block = gin.block();
+    let me = team.rank();
     let state = PlanState { signals, scratch, tickets, stall_record };
     let Some(mut channel) = Channel::open(gin, team, state, call.slot, call.label)? else {
         return Ok(());
@@ -131,7 +133,8 @@ pub fn all_to_all_v(
     let count_for = |member| if is_sound { from.counts.load(member) } else { Ok(REFUSED) };
     let vote = if is_sound { greatest } else { STOP };
 
-    let (mut done, mut keeps) = (0, false);
+    let mut done = 0;
+    let mut keeps = false;
     loop {
         copy_each(gin, team, call.slot, |member| {
             let part = sent(member, done)?;
@@ -171,7 +174,8 @@ fn accept(
     to: Packed,
     to_counts: Buffer<u64>,
 ) -> Result<bool, Fatal> {
-    let (gin, block) = (channel.gin, channel.gin.block());
+    let gin = channel.gin;
+    let block = channel.gin.block();
     let [total, _] = to.measure(block, |member| {
         let count = channel.note_from(member)?;
         if channel.lane == 0 {

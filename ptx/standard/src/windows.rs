@@ -18,7 +18,9 @@ pub fn settle_call(
     to: Window<u8>,
     from: Window<u8>,
 ) -> Result<bool, Fatal> {
-    let (gin, team, block) = (channel.gin, channel.team, channel.gin.block());
+    let gin = channel.gin;
+    let team = channel.team;
+    let block = channel.gin.block();
     let mut hidden = 0;
     for member in block.stride(team.size()) {
         let peer = team.world_rank(member)?;
@@ -44,7 +46,9 @@ fn move_share(
     from: Window<u8>,
 ) -> Result<(), Fatal> {
     let Channel { gin, team, lane, .. } = *channel;
-    let (Hop { sent, received, reduction }, me, size) = (call.first, team.rank(), team.size());
+    let Hop { sent, received, reduction } = call.first;
+    let me = team.rank();
+    let size = team.size();
     let share = Span::of_lane(lane, call.share);
     let view = |member, window: Window<u8>, bytes: Span| -> Result<_, Fatal> {
         let view =
@@ -64,6 +68,7 @@ fn move_share(
         let member = if me + turn < size { me + turn } else { me + turn - size };
         view(member, to, landing)
     };
-    let (len, destinations) = (mine.len / VECTOR_BYTES, if call.hops == 2 { size } else { 1 });
+    let len = mine.len / VECTOR_BYTES;
+    let destinations = if call.hops == 2 { size } else { 1 };
     reduction.apply(gin.block(), len, (size, source), (destinations, destination))
 }

@@ -107,8 +107,10 @@ impl Chart {
             .bold_line_style(BLACK.mix(0.15))
             .draw()?;
         for line in self.lines.iter().filter(|line| !line.shown().is_empty()) {
-            let (points, colour) = (line.shown(), COLOURS[line.colour % COLOURS.len()]);
-            let (style, dash) = (colour.stroke_width(2), if line.is_dashed { 6 } else { 2000 });
+            let points = line.shown();
+            let colour = COLOURS[line.colour % COLOURS.len()];
+            let style = colour.stroke_width(2);
+            let dash = if line.is_dashed { 6 } else { 2000 };
             let path = points.iter().map(|point| (point.place(), point.value));
             chart
                 .draw_series(DashedLineSeries::new(path.clone(), dash, 4, style))?

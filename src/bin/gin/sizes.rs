@@ -11,7 +11,8 @@ pub struct Sizes(pub Vec<usize>);
 pub fn parse_size(text: &str) -> Result<usize, String> {
     let (number, unit) =
         text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
-    let (number, unit) = (number.trim().replace('_', ""), unit.trim().to_uppercase());
+    let number = number.trim().replace('_', "");
+    let unit = unit.trim().to_uppercase();
     let spelled = |name: &str| {
         ["", "B", "I", "IB", "BYTES"].iter().any(|ending| unit == format!("{name}{ending}"))
     };

@@ -126,7 +126,8 @@ impl Halo {
         options: &HaloOptions,
     ) -> Result<Self> {
         let own = domain.0;
-        let (grid, periodic) = (&own.grid[..D], &own.periodic[..D]);
+        let grid = &own.grid[..D];
+        let periodic = &own.periodic[..D];
         let common = format!("a grid of {grid:?}, periodic: {periodic:?}, {}", options.common());
         agree(comm, team, format_args!("{common}"), own.check(D, options.point_bytes()))?;
         let domains = gather(comm, team, &own)?;
@@ -164,7 +165,8 @@ impl Halo {
         options: &HaloOptions,
     ) -> Result<Self> {
         let field = |(number, field): (usize, &FieldType)| {
-            let (launch, array) = (number / FIELDS, (number % FIELDS) as u32);
+            let launch = number / FIELDS;
+            let array = (number % FIELDS) as u32;
             Field { point_bytes: field.point_bytes(), launch, to: array, from: array }
         };
         let mut fields: Vec<_> = options.fields.iter().enumerate().map(field).collect();
@@ -228,7 +230,8 @@ impl Halo {
             start..start + self.points * self.fields[number].point_bytes()
         };
         for (number, (&window, field)) in windows.iter().zip(&self.fields).enumerate() {
-            let (size, planned) = (window.element_size(), field.element_size);
+            let size = window.element_size();
+            let planned = field.element_size;
             if size != planned {
                 refuse!(
                     "field {number} has elements of {size} bytes, but the plan's have {planned}"

@@ -19,15 +19,18 @@ struct Overlap {
 /// It stops a little beyond [`MAX_PARTS`].
 fn overlaps(receiver: &Geometry, sender: &Geometry, at: usize) -> Vec<Overlap> {
     let [below, above] = receiver.halo[at].map(|width| width as isize);
-    let (origin, period) = (receiver.origin[at] as isize, receiver.grid[at] as isize);
-    let (low, high) = (origin - below, origin + receiver.extent[at] as isize + above);
+    let origin = receiver.origin[at] as isize;
+    let period = receiver.grid[at] as isize;
+    let low = origin - below;
+    let high = origin + receiver.extent[at] as isize + above;
     let images = match receiver.periodic[at] {
         true => low.div_euclid(period)..=(high - 1).div_euclid(period),
         false => 0..=0,
     };
     let overlap = |image: isize| {
         let first = sender.origin[at] as isize + image * period;
-        let (to, end) = (first.max(low), (first + sender.extent[at] as isize).min(high));
+        let to = first.max(low);
+        let end = (first + sender.extent[at] as isize).min(high);
         (to < end).then(|| Overlap { to, from: to - image * period, len: (end - to) as usize })
     };
     images.filter_map(overlap).take(MAX_PARTS + 2).collect()
@@ -47,9 +50,11 @@ fn parts(receiver: &Geometry, sender: &Geometry, is_self: bool) -> Result<Vec<Pa
     for &z in &zs {
         for &y in &ys {
             for runs in xs.iter().map(|&x| [x, y, z]) {
-                let (to, from) = (runs.map(|run| run.to), runs.map(|run| run.from));
+                let to = runs.map(|run| run.to);
+                let from = runs.map(|run| run.from);
                 if !is_self || to != from {
-                    let (to, from) = (receiver.view(to), sender.view(from));
+                    let to = receiver.view(to);
+                    let from = sender.view(from);
                     parts.push(Part { extent: runs.map(|run| run.len), to, from });
                 }
             }
@@ -60,7 +65,8 @@ fn parts(receiver: &Geometry, sender: &Geometry, is_self: bool) -> Result<Vec<Pa
 
 /// `domains` has each member's, and they have been checked.
 pub fn pattern(team: &Team, domains: &[Geometry]) -> Result<Pattern> {
-    let (own, me) = (&domains[team.rank()], team.world_ranks()[team.rank()]);
+    let own = &domains[team.rank()];
+    let me = team.world_ranks()[team.rank()];
     let mut pattern = Pattern::default();
     for (&peer, theirs) in team.world_ranks().iter().zip(domains) {
         if peer != me && own.shared_with(theirs).is_some() {

@@ -48,9 +48,12 @@ impl Mesh {
     /// Collective. Each member says which ids it needs, and then which of the others' it has.
     pub fn pattern(&self, comm: &Communicator, team: &Team) -> Result<Pattern> {
         let halos = gather(comm, team, &self.halo)?;
-        let (mut pattern, mut offers) = (Pattern::default(), Vec::new());
+        let mut pattern = Pattern::default();
+        let mut offers = Vec::new();
         for (member, halo) in halos.iter().enumerate() {
-            let (mut positions, mut to, mut from) = (Vec::new(), Vec::new(), Vec::new());
+            let mut positions = Vec::new();
+            let mut to = Vec::new();
+            let mut from = Vec::new();
             for (position, (id, index)) in halo.iter().enumerate() {
                 if let Some(&own) = self.owned.get(id) {
                     positions.push(position);
@@ -59,7 +62,8 @@ impl Mesh {
                 }
             }
             if !positions.is_empty() {
-                let (to, from) = (pattern.list(&to), pattern.list(&from));
+                let to = pattern.list(&to);
+                let from = pattern.list(&from);
                 let part = Part { extent: [positions.len(), 1, 1], to, from };
                 pattern.link(team.world_ranks()[member], vec![part], Vec::new());
                 offers.push((member, positions));

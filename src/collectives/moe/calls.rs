@@ -111,7 +111,8 @@ impl<T: TokenFormat> Moe<T> {
 
     /// The second half of a [`dispatch`](Self::dispatch).
     pub fn dispatch_receive(&self, stream: &Stream, sent: &Dispatching) -> Result<Dispatched> {
-        let (count, mut launches) = (self.latest.check(&sent.0)?, self.launches(stream));
+        let count = self.latest.check(&sent.0)?;
+        let mut launches = self.launches(stream);
         launches.dispatch_receive()?;
         launches.finish().map(|()| Dispatched(self.latest.issue(count, None)))
     }
@@ -173,7 +174,8 @@ impl<T: TokenFormat> Moe<T> {
         ids: &Buffer<i32>,
         count: usize,
     ) -> Result<Launches<'a, T>> {
-        let (abandoned, most) = (self.latest.abandoned()?, self.shape.tokens);
+        let abandoned = self.latest.abandoned()?;
+        let most = self.shape.tokens;
         if count > most {
             return Err(invalid(format_args!(
                 "{count} tokens were given, but the plan was made for {most}"

@@ -80,7 +80,9 @@ impl Carriers {
     }
 
     pub fn mask(&mut self, members: &[usize]) {
-        members.iter().for_each(|&member| self.masked[member] = true);
+        for &member in members.iter() {
+            self.masked[member] = true;
+        }
         self.connect();
     }
 
@@ -110,7 +112,9 @@ impl Carriers {
         let mut peers: Vec<_> = ranks.iter().enumerate().map(blank).collect();
         for (region, members) in self.regions.iter().enumerate() {
             if let Some(Link { carrier, inbox }) = self.links[me][region] {
-                members.iter().for_each(|&member| peers[member].carrier = carrier as u32);
+                for &member in members.iter() {
+                    peers[member].carrier = carrier as u32;
+                }
                 (peers[carrier].link, peers[carrier].inbox) =
                     (self.link_number(me, region), inbox as u32);
             }
@@ -146,7 +150,8 @@ mod tests {
     fn tokens_keep_to_their_rail_until_its_carrier_is_masked() {
         let direct: Vec<_> =
             (0..12).map(|member| Vec::from_iter(member / 4 * 4..member / 4 * 4 + 4)).collect();
-        let (mut carriers, ranks) = (Carriers::new(&direct, true), Vec::from_iter(0..12));
+        let mut carriers = Carriers::new(&direct, true);
+        let ranks = Vec::from_iter(0..12);
         let used =
             |carriers: &Carriers, me| [0, 4, 8].map(|to| carriers.peers(me, &ranks)[to].carrier);
         assert_eq!([used(&carriers, 1), used(&carriers, 10)], [[NEAR, 5, 9], [2, 6, NEAR]]);

@@ -58,7 +58,8 @@ impl<T: TokenFormat> Launches<'_, T> {
         ids: &Buffer<i32>,
         count: usize,
     ) -> Result<()> {
-        let (Moe { shape, own, .. }, mut steps) = (self.moe, Vec::new());
+        let Moe { shape, own, .. } = self.moe;
+        let mut steps = Vec::new();
         steps.extend((shape.masks_failures != 0).then_some(MASK_FAILED));
         if shape.is_prefill != 0 {
             let grid = self.moe.grid((count * shape.topk).div_ceil(self.moe.threads));
@@ -217,7 +218,8 @@ impl<T: TokenFormat> Launches<'_, T> {
     ) -> Result<()> {
         self.finish()?;
         let Moe { shape, own, wire, received, scales, origins, .. } = self.moe;
-        let (grid, rows) = (self.moe.grid(count), Bytes(received));
+        let grid = self.moe.grid(count);
+        let rows = Bytes(received);
         let args = (
             *shape,
             &own.peers,
@@ -293,9 +295,11 @@ mod tests {
     fn no_peer_is_told_of_tokens_whose_kernel_faulted() {
         let culprits = crate::run_local(2, &crate::Config::default(), |comm| {
             let options = MoeOptions::decode().tokens(2).hidden(8).topk(1).experts(2);
-            let (moe, stream) = (Moe::<Bf16>::new(comm, &comm.world()?, &options)?, comm.stream());
+            let moe = Moe::<Bf16>::new(comm, &comm.world()?, &options)?;
+            let stream = comm.stream();
             // The public calls would refuse rank 1's, which are too short.
-            let (tokens, ids) = (comm.buffer(16 - 8 * comm.rank())?, comm.buffer(2)?);
+            let tokens = comm.buffer(16 - 8 * comm.rank())?;
+            let ids = comm.buffer(2)?;
             let mut launches = moe.launches(stream);
             launches.dispatch_send(&tokens, &ids, 2)?;
             launches.dispatch_receive().and_then(|()| launches.finish())?;

@@ -17,15 +17,16 @@ impl MoeOptions {
         [links, inboxes]: [usize; 2],
         is_fp8: bool,
     ) -> Result<Layout> {
-        let (Self { tokens, hidden, topk, experts, alignment, is_prefill, .. }, [members, member]) =
-            (*self, team);
+        let Self { tokens, hidden, topk, experts, alignment, is_prefill, .. } = *self;
+        let [members, member] = team;
         let count = |what: &str, count: usize| match count {
             ..=MAX_COUNT => Ok(count),
             _ => Err(invalid(format_args!(
                 "the MoE plan would have {count} {what}, but the limit is {MAX_COUNT}"
             ))),
         };
-        let (choices, local) = (tokens * topk, experts.div_ceil(members));
+        let choices = tokens * topk;
+        let local = experts.div_ceil(members);
         count("choices of experts on all members", members * choices)?;
         let worst = members * tokens * if is_prefill { topk.min(local) } else { 1 };
         let capacity = self.capacity.map_or(worst, |capacity| capacity.min(worst));
@@ -40,7 +41,8 @@ impl MoeOptions {
         let scales = if is_fp8 { hidden.div_ceil(SCALE_GROUP) } else { 0 };
         let record = if is_fp8 { pitch + (4 * scales).next_multiple_of(16) } else { 2 * pitch };
 
-        let (on_network, prefill) = (usize::from(inboxes != 0), usize::from(is_prefill));
+        let on_network = usize::from(inboxes != 0);
+        let prefill = usize::from(is_prefill);
         let mut wire = 0;
         let mut area = |len: usize| {
             let start = wire;

@@ -88,8 +88,8 @@ struct Own {
 impl Own {
     /// It also gives each expert its rows, which in prefill every dispatch does anew.
     fn new(comm: &Communicator, shape: &Shape, wire: &Window<u8>) -> Result<Self> {
-        let (experts, room) =
-            (shape.experts_of(shape.member), shape.capacity * (1 - shape.is_prefill));
+        let experts = shape.experts_of(shape.member);
+        let room = shape.capacity * (1 - shape.is_prefill);
         let offsets = (0..experts).map(|expert| expert * room.next_multiple_of(shape.alignment));
         let mut cursors = vec![0; experts * CURSOR_STRIDE];
         for (cursor, offset) in cursors.iter_mut().step_by(CURSOR_STRIDE).zip(offsets.clone()) {
@@ -131,7 +131,8 @@ impl<T: TokenFormat> Moe<T> {
         let Layout { shape, rows, wire } = plan::confirm(comm, layout)?;
 
         comm.load_kernels(&MOE_KERNELS)?;
-        let (signals, wire) = (comm.reserve_signals(message::ALL)?, comm.window(wire)?);
+        let signals = comm.reserve_signals(message::ALL)?;
+        let wire = comm.window(wire)?;
         let calls = plan::confirm(comm, comm.plan_calls(team))?;
         let mut moe = Self {
             received: comm.window(rows * shape.pitch)?,
@@ -160,13 +161,15 @@ impl<T: TokenFormat> Moe<T> {
     /// Every other member calls this with the same ranks between the same two steps, once its stream
     /// has been synchronised. It needs no word from any rank. Ranks outside the team are ignored.
     pub fn mask(&mut self, ranks: &[usize]) -> Result<()> {
-        let (members, me) = (self.team.world_ranks(), self.team.rank());
+        let members = self.team.world_ranks();
+        let me = self.team.rank();
         if ranks.contains(&members[me]) {
             return Err(invalid(format_args!("rank {} cannot mask itself", members[me])));
         }
         let masked = ranks.iter().filter_map(|&rank| self.team.rank_of(rank));
         self.carriers.mask(&Vec::from_iter(masked));
-        let (mut peers, senders) = (self.carriers.peers(me, members), self.carriers.senders(me));
+        let mut peers = self.carriers.peers(me, members);
+        let senders = self.carriers.senders(me);
         for (peer, known) in peers.iter_mut().zip(self.own.peers.to_vec()?) {
             peer.is_absent |= known.is_absent;
         }

@@ -67,13 +67,17 @@ impl Layout {
         }
         // The first member's pencils are the largest.
         let axes = [Axis::X, Axis::Y, Axis::Z];
-        axes.into_iter().try_for_each(|axis| self.pencil(axis, 0).0.check(3, element_size))
+        for axis in axes {
+            self.pencil(axis, 0).0.check(3, element_size)?;
+        }
+        Ok(())
     }
 
     pub fn pencil(&self, axis: Axis, member: usize) -> Domain<3> {
         let [rows, columns] = self.process_grid;
         let cut = [[1, 2], [0, 2], [0, 1]][axis as usize];
-        let (mut origin, mut extent) = ([0; 3], self.grid);
+        let mut origin = [0; 3];
+        let mut extent = self.grid;
         (origin[cut[0]], extent[cut[0]]) = part_of(self.grid[cut[0]], rows, member / columns);
         (origin[cut[1]], extent[cut[1]]) = part_of(self.grid[cut[1]], columns, member % columns);
         Domain::new(self.grid, origin, extent)

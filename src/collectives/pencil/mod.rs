@@ -110,7 +110,8 @@ impl<T: Pod> Pencils<T> {
         const { assert!(size_of::<T>() > 0, "elements need a size") };
         let PencilOptions { layout, in_place, report, sms } = *options;
         let checked = layout.check(team.size(), size_of::<T>());
-        let (size, element) = (size_of::<T>(), TypeName::<T>::default());
+        let size = size_of::<T>();
+        let element = TypeName::<T>::default();
         agree(
             comm,
             team,
@@ -166,7 +167,8 @@ impl<T: Pod> Pencils<T> {
         to: &Window<T>,
         from: &Window<T>,
     ) -> Result<()> {
-        let (input, output) = (transpose.input(), transpose.output());
+        let input = transpose.input();
+        let output = transpose.output();
         for (name, axis, window) in [("input", input, from), ("output", output, to)] {
             let name = format_args!("the {name} of {transpose}");
             self.lengths[axis as usize].check(name, window, size_of::<T>())?;
@@ -187,7 +189,8 @@ impl<T: Pod> Pencils<T> {
         // With equal pencils this rank has no peers, and each point is already where it belongs.
         let is_done = is_in_place && self.pencil(input) == self.pencil(output);
         let phase = if is_done { Phase::Skip } else { Phase::Both };
-        let (to_id, from_id) = (to.id(), from.id());
+        let to_id = to.id();
+        let from_id = from.id();
         let description =
             format_args!("`transpose` {transpose} from window {from_id} to window {to_id}");
         self.exchanges.queue(stream, transpose as usize, phase, &[to, from], description)
@@ -209,7 +212,10 @@ impl<T: Pod> Pencils<T> {
 
     /// Forgets the samples so far, such as those of a warm-up. Synchronise their stream first.
     pub fn reset_report(&self) -> Result<()> {
-        (0..4).try_for_each(|number| self.exchanges.state(number).write(SAMPLES, &[0; 3]))
+        for number in 0..4 {
+            self.exchanges.state(number).write(SAMPLES, &[0; 3])?;
+        }
+        Ok(())
     }
 
     /// The device memory that this rank keeps for packed data.

@@ -80,7 +80,9 @@ impl fmt::Display for TransposeReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for [operation, figures @ ..] in self.lines() {
             write!(f, "{operation:<9}")?;
-            figures.iter().try_for_each(|figure| write!(f, " {figure:>12}"))?;
+            for figure in figures.iter() {
+                write!(f, " {figure:>12}")?;
+            }
             writeln!(f)?;
         }
         Ok(())

@@ -90,7 +90,8 @@ impl Copy {
             (rows, rows.to)
         };
 
-        let (to, from) = (to.place(point_bytes, to_stride), from.place(point_bytes, rows.from));
+        let to = to.place(point_bytes, to_stride);
+        let from = from.place(point_bytes, rows.from);
         let planes = [0, 1].map(|at| dimensions.get(at).copied().unwrap_or(FLAT));
         let steps = planes.iter().fold(width | 16, |bits, plane| bits | plane.to | plane.from);
         let bits = [to, from].iter().fold(steps, |bits, at| bits | at.start | at.stride | at.flip);
@@ -112,9 +113,11 @@ impl Copy {
 
     /// Adds jobs of about `quota` loads each, which are otherwise `like` that one.
     pub fn cut(&self, quota: usize, like: Job, jobs: &mut Vec<Job>) {
-        let (unit, side) = (self.unit, tile_side(self.unit));
+        let unit = self.unit;
+        let side = tile_side(self.unit);
         let (least_rows, least_width) = if self.transposes { (side, side) } else { (1, TURN) };
-        let (quota, width) = (quota * self.bytes_per_load() / unit, self.width / unit);
+        let quota = quota * self.bytes_per_load() / unit;
+        let width = self.width / unit;
         let even_cut = |len: usize, most: usize, multiple: usize| {
             len.div_ceil(len.div_ceil(most.max(multiple))).next_multiple_of(multiple).min(len)
         };
@@ -131,7 +134,8 @@ impl Copy {
         };
         let [inner, outer] = self.planes;
         for plane in 0..inner.len * outer.len {
-            let (near, far) = (plane % inner.len, plane / inner.len);
+            let near = plane % inner.len;
+            let far = plane / inner.len;
             for row in (0..self.rows).step_by(job_rows) {
                 for column in (0..width).step_by(job_width) {
                     let there = if self.transposes { (column, row) } else { (row, column) };

@@ -38,7 +38,8 @@ fn widen<T: Copy, const D: usize>(given: [T; D], rest: impl Fn(usize) -> T) -> [
 
 /// The start and the length of part `index` of `len` points over `parts`.
 pub fn part_of(len: usize, parts: usize, index: usize) -> (usize, usize) {
-    let (each, extra) = (len / parts, len % parts);
+    let each = len / parts;
+    let extra = len % parts;
     (index * each + index.min(extra), each + usize::from(index < extra))
 }
 
@@ -59,7 +60,9 @@ impl<const D: usize> Domain<D> {
     /// The domain of `member` when each dimension is cut into `parts`. Part i of N over P has N div P
     /// points, plus one if i < N mod P. Members count through the last dimension first, as in MPI.
     pub fn split(grid: [usize; D], parts: [usize; D], member: usize) -> Result<Self> {
-        let (mut origin, mut extent, mut rest) = ([0; D], [0; D], member);
+        let mut origin = [0; D];
+        let mut extent = [0; D];
+        let mut rest = member;
         if parts.contains(&0) {
             refuse!("a grid cannot be cut into {parts:?} parts");
         }
@@ -156,7 +159,9 @@ impl Geometry {
     }
 
     fn strides(&self) -> [usize; 3] {
-        let (shape, mut strides, mut stride) = (self.shape(), [0; 3], 1usize);
+        let shape = self.shape();
+        let mut strides = [0; 3];
+        let mut stride = 1usize;
         for dimension in self.order.into_iter().filter(|&dimension| dimension < 3) {
             strides[dimension] = stride;
             stride = stride.saturating_mul(shape[dimension]);
@@ -165,7 +170,9 @@ impl Geometry {
     }
 
     fn index(&self, point: [isize; 3]) -> Option<usize> {
-        let (shape, strides, margins) = (self.shape(), self.strides(), self.margins());
+        let shape = self.shape();
+        let strides = self.strides();
+        let margins = self.margins();
         (0..3).try_fold(0usize, |index, at| {
             let along = point[at] as i128 - self.origin[at] as i128 + margins[at][0] as i128;
             let inside = !self.is_empty() && (0..shape[at] as i128).contains(&along);
@@ -203,7 +210,8 @@ impl Geometry {
         if !(0..dimensions).all(|dimension| order.contains(&dimension)) {
             refuse!("the order {order:?} does not name each dimension once");
         }
-        let (halo, margins) = (&self.halo[..dimensions], &self.margins()[..dimensions]);
+        let halo = &self.halo[..dimensions];
+        let margins = &self.margins()[..dimensions];
         if halo.as_flattened().iter().zip(margins.as_flattened()).any(|(halo, room)| halo > room) {
             refuse!("a halo of {halo:?} does not fit in margins of {margins:?}");
         }

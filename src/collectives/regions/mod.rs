@@ -107,7 +107,9 @@ impl Exchanges {
         let header_bytes = header::bytes(patterns.as_ref().map_or(0, Vec::len), comm.world_size());
         let rules = Rules { rank: comm.rank(), is_direct, fields, receive, is_split, header_bytes };
         let checked = patterns.and_then(|patterns| {
-            patterns.iter().try_for_each(|pattern| rules.check(pattern))?;
+            for pattern in patterns.iter() {
+                rules.check(pattern)?;
+            }
             Ok((patterns, plan::blocks(comm, sms)?))
         });
         let (patterns, blocks) = plan::confirm(comm, checked)?;
@@ -152,7 +154,8 @@ impl Exchanges {
         arrays: &[&dyn AnyWindow],
         description: std::fmt::Arguments,
     ) -> Result<()> {
-        let (Self { signal, staging, calls, .. }, program) = (self, &self.programs[pattern]);
+        let Self { signal, staging, calls, .. } = self;
+        let program = &self.programs[pattern];
         let label = calls.label(description);
         for &Launch { grid, mut step, first_array, part } in &program.launches[phase as usize] {
             step.label = CallLabel { part, ..label };
@@ -240,7 +243,9 @@ impl Program {
             }
         };
         let each = |sends: bool| Vec::from_iter((0..=last).map(|at| launch(at, sends, !sends)));
-        let (first_half, second_half, whole) = (each(true), each(false), launch(0, true, true));
+        let first_half = each(true);
+        let second_half = each(false);
+        let whole = launch(0, true, true);
         let both = if last == 0 { vec![whole] } else { [&first_half[..], &second_half].concat() };
         let timed_stages = usize::from(step.timed != 0);
         let empty_stage = Span { start: whole.step.stages.end - timed_stages, ..whole.step.stages };
@@ -278,7 +283,9 @@ pub(super) struct Lengths(Vec<usize>);
 impl Lengths {
     pub fn new(team: &Team, points: impl IntoIterator<Item = usize>) -> Self {
         let mut by_rank = vec![0; team.world_ranks().iter().max().map_or(0, |last| last + 1)];
-        team.world_ranks().iter().zip(points).for_each(|(&rank, points)| by_rank[rank] = points);
+        for (&rank, points) in team.world_ranks().iter().zip(points) {
+            by_rank[rank] = points;
+        }
         Self(by_rank)
     }
 

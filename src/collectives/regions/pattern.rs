@@ -29,7 +29,8 @@ impl Part {
     pub fn packed(&self) -> View {
         let mut order = [0, 1, 2];
         order.sort_by_key(|&dimension| self.to.strides[dimension]);
-        let (mut strides, mut stride) = ([0; 3], 1);
+        let mut strides = [0; 3];
+        let mut stride = 1;
         for dimension in order {
             strides[dimension] = stride;
             stride *= self.extent[dimension];

@@ -95,7 +95,8 @@ impl Rules {
 
     /// Each starts at a multiple of 16 bytes, so that it can be copied in vectors.
     pub fn segments<'a>(&self, link: &'a Link) -> Vec<Segment<'a>> {
-        let (mut segments, mut offset) = (Vec::new(), 0);
+        let mut segments = Vec::new();
+        let mut offset = 0;
         for &field in &self.fields {
             for part in &link.parts {
                 let bytes = part.points() * field.point_bytes;
@@ -125,7 +126,8 @@ impl Rules {
 
     /// The inboxes follow the staging window's header. It also gives their end.
     pub fn inboxes(&self, pattern: &Pattern) -> (Inboxes, usize) {
-        let (mut inboxes, mut end) = (Vec::new(), self.header_bytes);
+        let mut inboxes = Vec::new();
+        let mut end = self.header_bytes;
         for link in pattern.receives.iter().filter(|link| self.is_packed(link)) {
             inboxes.push((link.peer, end));
             end += self.packed_bytes(link) + self.flip(link);

@@ -70,7 +70,8 @@ impl<'a> Schedule<'a> {
             receives: Vec::new(),
             staging_bytes: rules.inboxes(pattern).1,
         };
-        let (me, world) = (rules.rank, rules.is_direct.len());
+        let me = rules.rank;
+        let world = rules.is_direct.len();
         let distance = |from: usize, to: usize| (to + world - from) % world;
 
         // The network gets its work first, and then comes the rank's own part.
@@ -117,7 +118,8 @@ impl<'a> Schedule<'a> {
     /// Adds the link's messages, and gives the work that leads to them.
     fn send(&mut self, link: &Link, inbox: usize) -> Vec<Task> {
         let rules = self.rules;
-        let (segments, is_packed) = (rules.segments(link), rules.is_packed(link));
+        let segments = rules.segments(link);
+        let is_packed = rules.is_packed(link);
         let flip = if is_packed { rules.flip(link) } else { 0 };
         let target = |segment: &Segment| match is_packed {
             true => segment.staged(inbox, flip),
@@ -141,9 +143,10 @@ impl<'a> Schedule<'a> {
         let keeps_sources = !rules.is_split && rules.receive != Receive::Packed;
         let mut tasks = Vec::new();
         for message in segments.chunks(if is_packed { segments.len() } else { 1 }) {
-            let (first, last) = (&message[0], &message[message.len() - 1]);
-            let (bytes, point_bytes) =
-                (last.offset + last.bytes - first.offset, first.field.point_bytes);
+            let first = &message[0];
+            let last = &message[message.len() - 1];
+            let bytes = last.offset + last.bytes - first.offset;
+            let point_bytes = first.field.point_bytes;
             let put = Message { to: target(first).place(point_bytes, 0), bytes, ..signal };
             if keeps_sources && message.len() == 1 && first.part.is_packed_in(first.part.from) {
                 let like =
@@ -183,14 +186,17 @@ impl<'a> Schedule<'a> {
     fn add_receives(&mut self, links: &[&Link], inbox: impl Fn(usize) -> usize) {
         let rules = self.rules;
         let (mut unpacks, mut stages): (Vec<Vec<Task>>, Vec<(Span, Span)>) = Default::default();
-        let (mut senders, mut staged, mut work) = (Span::default(), Span::default(), 0);
+        let mut senders = Span::default();
+        let mut staged = Span::default();
+        let mut work = 0;
         for link in links {
             if rules.is_packed(link) {
                 if work >= self.warps * TURN {
                     stages.push((senders, staged));
                     (senders.start, staged.start, work) = (senders.end, staged.end, 0);
                 }
-                let (inbox, flip) = (inbox(link.peer), rules.flip(link));
+                let inbox = inbox(link.peer);
+                let flip = rules.flip(link);
                 let unpack =
                     |it| Task::new(it, it.destination(), it.staged(inbox, flip), local_job());
                 let tasks: Vec<_> = rules.segments(link).iter().map(unpack).collect();

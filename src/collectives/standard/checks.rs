@@ -46,12 +46,14 @@ pub fn fixed(
     to: Extent,
     from: Extent,
 ) -> Result<bool> {
-    let (name, [to_pieces, from_pieces]) = (collective.name(), collective.pieces(size));
+    let name = collective.name();
+    let [to_pieces, from_pieces] = collective.pieces(size);
     let used = |extent: Extent, pieces: usize, role: &str| {
         let what = || format!("with a count of {count} on {size} members, the {role} of `{name}`");
         extent.first(pieces as u128 * count as u128, what)
     };
-    let (from, to) = (used(from, from_pieces, "source")?, used(to, to_pieces, "destination")?);
+    let from = used(from, from_pieces, "source")?;
+    let to = used(to, to_pieces, "destination")?;
     if to.address != from.address && to.overlaps(from) {
         return Err(invalid(format_args!(
             "the source and the destination of `{name}` overlap, but do not start together"
@@ -70,8 +72,10 @@ pub fn varying<T: Pod>(
         let what = || format!("on {size} members, `{name}` of `all_to_all_v`");
         Ok((name, Extent::from(counts).first(size as u128, what)?))
     };
-    let (written, read) = (counts("to_counts", to_counts)?, counts("from_counts", from_counts)?);
-    let (to, from) = (("to", Extent::from(to)), ("from", Extent::from(from)));
+    let written = counts("to_counts", to_counts)?;
+    let read = counts("from_counts", from_counts)?;
+    let to = ("to", Extent::from(to));
+    let from = ("from", Extent::from(from));
     let pairs = [(to, from), (to, read), (to, written), (written, from), (written, read)];
     match pairs.into_iter().find(|(a, b)| a.1.overlaps(b.1)) {
         Some(((a, _), (b, _))) => Err(invalid(format_args!(

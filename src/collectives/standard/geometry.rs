@@ -48,7 +48,8 @@ impl Geometry {
         scratch_bytes: usize,
         packet_limit: Option<usize>,
     ) -> Self {
-        let (size, rank) = (team.size(), team.rank());
+        let size = team.size();
+        let rank = team.rank();
         let blocks = blocks.min(scratch_bytes / least_scratch(size));
         let mailbox = scratch_bytes / (MAILBOXES_PER_MEMBER * size * blocks);
         let usual = if is_direct { DIRECT_PACKET_BYTES } else { PROXIED_PACKET_BYTES };

@@ -107,7 +107,8 @@ impl Standard {
             .all(|&rank| packets.is_mapped(rank) && scratch.is_mapped(rank));
         let own_memory = || Ok((comm.plan_calls(team)?, comm.buffer(1)?, comm.buffer(1)?));
         let (calls, tickets, filler) = plan::confirm(comm, own_memory())?;
-        let (team, threads) = (team.clone(), plan::threads(comm, usize::MAX));
+        let team = team.clone();
+        let threads = plan::threads(comm, usize::MAX);
         Ok(Self {
             team,
             geometry,
@@ -164,7 +165,9 @@ impl Standard {
         let grid = self
             .grid::<all_to_all_v>(geometry.blocks)
             .shared_bytes(Varying::shared_bytes(team.size()));
-        let (record, to, from) = (calls.record(), Bytes(to), Bytes(from));
+        let record = calls.record();
+        let to = Bytes(to);
+        let from = Bytes(from);
         let args =
             (team, signals, scratch, tickets, record, call, to, to_counts, from, from_counts);
         calls.launch::<all_to_all_v>(stream, Some(&call.label), grid, args)
@@ -237,7 +240,8 @@ impl Standard {
         count: usize,
     ) -> Result<()> {
         let Self { team, signals, scratch, packets, tickets, filler, calls, .. } = self;
-        let ((to, to_window), (from, from_window)) = (to.views(), from.views());
+        let (to, to_window) = to.views();
+        let (from, from_window) = from.views();
         let is_in_place = checks::fixed(collective, team.size(), count, to.into(), from.into())?;
         let windows = to_window.zip(from_window);
         let len = count * size_of::<T>();
@@ -246,7 +250,8 @@ impl Standard {
         let windows = windows.filter(|_| call.tries_windows != 0);
         call.label = calls.label(format_args!("{}", Description { collective, count, windows }));
 
-        let (label, record) = (Some(&call.label), calls.record());
+        let label = Some(&call.label);
+        let record = calls.record();
         if uses_packets {
             let shared_bytes = team.size() * call.share;
             let grid = self.grid::<by_packets>(blocks).shared_bytes(shared_bytes);
@@ -265,7 +270,8 @@ impl Standard {
             Some((to, from)) => (to, from),
             None => (scratch, scratch),
         };
-        let (to, from) = (Bytes(to), Bytes(from));
+        let to = Bytes(to);
+        let from = Bytes(from);
         let args = (team, signals, scratch, tickets, record, call, to, from, a, b);
         let grid = self.grid::<in_bulk>(blocks);
         match self.maps_mailboxes {

@@ -104,7 +104,8 @@ impl Request {
     /// Every member sends each of the others all that it needs.
     fn single_hop(&self, &Geometry { size, rank, .. }: &Geometry) -> Hop {
         let each = cut(size * self.len, self.len, 0, size);
-        let (all, none) = (repeat(each, 0), Reduction::default());
+        let all = repeat(each, 0);
+        let none = Reduction::default();
         let own = if self.is_in_place { repeat(each, rank) } else { all };
         let (sent, received, reduction) = match self.collective {
             Collective::AllToAll => (each, each, none),
@@ -150,7 +151,8 @@ fn scattered_broadcast(
 
 /// `total` bytes in pieces of `len`, for `count` members from `first_member` on.
 fn cut(total: usize, len: usize, first_member: usize, count: usize) -> Pieces {
-    let (first_member, count) = (first_member as u32, count as u32);
+    let first_member = first_member as u32;
+    let count = count as u32;
     Pieces { start: 0, stride: len, len, end: total, first_member, count }
 }
 

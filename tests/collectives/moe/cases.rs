@@ -127,7 +127,8 @@ fn a_bad_id_is_an_error_on_its_own_rank_and_the_rest_is_delivered() {
 #[test]
 fn bad_settings_fail_on_every_rank() {
     run(2, Paths::Direct, |comm| {
-        let (world, good) = (comm.world()?, SMALL.options());
+        let world = comm.world()?;
+        let good = SMALL.options();
         let new = |options: [MoeOptions; 2]| Moe::<Bf16>::new(comm, &world, &options[comm.rank()]);
         assert_says(new([MoeOptions::decode(); 2]), ErrorKind::InvalidInput, "`tokens` is 0");
         assert_says(new([good.topk(usize::MAX); 2]), ErrorKind::InvalidInput, "must be 1 to 2048");
@@ -148,7 +149,8 @@ fn bad_settings_fail_on_every_rank() {
 fn bad_calls_are_refused_and_leave_the_plan_usable() {
     run(2, Paths::Direct, |comm| {
         let layer = Layer::<Bf16>::new(comm, &comm.world()?, SMALL, SMALL.options())?;
-        let (Layer { moe, tokens, ids, weights, sums, .. }, stream) = (&layer, comm.stream());
+        let Layer { moe, tokens, ids, weights, sums, .. } = &layer;
+        let stream = comm.stream();
         let refused =
             |outcome: Result<()>, words| assert_says(outcome, ErrorKind::InvalidInput, words);
         let short = comm.buffer(5)?;
@@ -178,7 +180,8 @@ fn bad_calls_are_refused_and_leave_the_plan_usable() {
 fn replay_steps(comm: &Communicator, shape: Shape) -> Result<()> {
     let mut layer = Layer::<Bf16>::new(comm, &comm.world()?, shape, shape.options())?;
     layer.gain = |_| 1.0;
-    let (Layer { moe, tokens, ids, weights, sums, .. }, stream) = (&layer, comm.stream());
+    let Layer { moe, tokens, ids, weights, sums, .. } = &layer;
+    let stream = comm.stream();
     let dispatch = || moe.dispatch(stream, tokens, ids, shape.tokens);
     let alone = stream.capture(|| dispatch().map(drop))?;
     let whole =
@@ -192,7 +195,9 @@ fn replay_steps(comm: &Communicator, shape: Shape) -> Result<()> {
             batch.weights.resize(shape.tokens, vec![1.0; shape.topk]);
         }
         layer.load(&batches)?;
-        [&alone, &alone, &whole, &whole].into_iter().try_for_each(|graph| stream.replay(graph))?;
+        for graph in [&alone, &alone, &whole, &whole] {
+            stream.replay(graph)?;
+        }
         stream.synchronize()?;
         layer.check_sums(&batches, |_| false)?;
     }
@@ -211,7 +216,8 @@ fn graphs_replay_back_to_back() {
 fn graphs_that_are_replayed_out_of_order_are_an_error() {
     run(2, Paths::Direct, |comm| {
         let layer = Layer::<Bf16>::new(comm, &comm.world()?, SMALL, SMALL.options())?;
-        let (Layer { moe, weights, sums, .. }, stream) = (&layer, comm.stream());
+        let Layer { moe, weights, sums, .. } = &layer;
+        let stream = comm.stream();
         let dispatched = layer.dispatch(&SMALL.batches(2, 1), false)?;
         comm.host_barrier()?;
         let combine =
@@ -232,7 +238,8 @@ fn in_decode_the_first_halves_finish_before_any_peer_has_started() {
     run(3, Paths::Nodes(2), |comm| {
         let mut layer = Layer::<Bf16>::new(comm, &comm.world()?, SMALL, SMALL.options())?;
         layer.gain = |_| 1.0;
-        let (Layer { moe, tokens, ids, weights, sums, .. }, stream) = (&layer, comm.stream());
+        let Layer { moe, tokens, ids, weights, sums, .. } = &layer;
+        let stream = comm.stream();
         let batches = SMALL.batches(3, 3);
         let count = layer.load(&batches)?;
         let sent = in_turn(comm, || moe.dispatch_send(stream, tokens, ids, count))?;
@@ -248,7 +255,9 @@ fn in_decode_the_first_halves_finish_before_any_peer_has_started() {
 
 /// Each rank's work has ended before the next rank queues its own.
 fn in_turn<T>(comm: &Communicator, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    (0..comm.rank()).try_for_each(|_| comm.host_barrier())?;
+    for _ in 0..comm.rank() {
+        comm.host_barrier()?;
+    }
     let result = work()?;
     comm.stream().synchronize()?;
     (comm.rank()..comm.world_size()).try_for_each(|_| comm.host_barrier()).map(|()| result)

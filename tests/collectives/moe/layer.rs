@@ -126,7 +126,8 @@ impl<'a, T: Format> Layer<'a, T> {
     }
 
     pub fn dispatch(&self, batches: &[Batch], in_halves: bool) -> Result<Dispatched> {
-        let (count, stream) = (self.load(batches)?, self.comm.stream());
+        let count = self.load(batches)?;
+        let stream = self.comm.stream();
         if !in_halves {
             return self.moe.dispatch(stream, &self.tokens, &self.ids, count);
         }
@@ -136,9 +137,11 @@ impl<'a, T: Format> Layer<'a, T> {
 
     /// Each local expert's rows, in the order in which they lie.
     pub fn arrivals(&self) -> Result<Vec<Vec<Arrival>>> {
-        let (moe, groups) = (&self.moe, self.shape.hidden.div_ceil(128));
-        let (rows, scales, origins) =
-            (moe.received().to_vec()?, moe.scales().to_vec()?, moe.origins().to_vec()?);
+        let moe = &self.moe;
+        let groups = self.shape.hidden.div_ceil(128);
+        let rows = moe.received().to_vec()?;
+        let scales = moe.scales().to_vec()?;
+        let origins = moe.origins().to_vec()?;
         let row = |row: usize| {
             let scale =
                 |at: usize| if T::IS_QUANTISED { scales[row * groups + at / 128] } else { 1.0 };
@@ -152,7 +155,8 @@ impl<'a, T: Format> Layer<'a, T> {
         };
         let mut end = 0;
         let expert = |(offset, count): (u32, u32)| {
-            let (offset, alignment) = (offset as usize, self.shape.alignment);
+            let offset = offset as usize;
+            let alignment = self.shape.alignment;
             assert!(offset >= end && offset.is_multiple_of(alignment), "{offset} after {end}");
             end = offset + count as usize;
             (offset..end).map(row).collect()
@@ -189,7 +193,8 @@ impl<'a, T: Format> Layer<'a, T> {
 
     /// Runs the experts, and queues the combine.
     pub fn combine(&self, dispatched: &Dispatched, in_place: bool, in_halves: bool) -> Result<()> {
-        let (moe, stream) = (&self.moe, self.comm.stream());
+        let moe = &self.moe;
+        let stream = self.comm.stream();
         let own = self.comm.buffer(if in_place { 0 } else { moe.outputs().len() })?;
         let outputs = if in_place { moe.outputs() } else { &own };
         let experts = moe.local_experts().zip(moe.offsets().to_vec()?).zip(self.arrivals()?);
@@ -232,8 +237,9 @@ impl<'a, T: Format> Layer<'a, T> {
         is_lost: impl Fn(usize) -> bool,
     ) -> (Vec<f32>, u32) {
         let Batch { tokens, ids, weights } = &batches[self.member];
-        let (token, mut terms, mut lost) =
-            (reference::as_received(&tokens[index], T::IS_QUANTISED), Vec::new(), 0);
+        let token = reference::as_received(&tokens[index], T::IS_QUANTISED);
+        let mut terms = Vec::new();
+        let mut lost = 0;
         for (&id, &weight) in ids[index].iter().zip(&weights[index]).filter(|it| *it.0 != -1) {
             let expert = id as usize;
             if expert >= self.shape.experts || is_lost(expert) {

@@ -74,7 +74,8 @@ fn step_despite_victim(
 
     layer.combine(&dispatched, seed.is_multiple_of(2), false)?;
     comm.stream().synchronize()?;
-    let (sums, lost) = (layer.sums(batches[comm.rank()].tokens.len())?, layer.moe.lost().to_vec()?);
+    let sums = layer.sums(batches[comm.rank()].tokens.len())?;
+    let lost = layer.moe.lost().to_vec()?;
     for (index, got) in sums.into_iter().zip(lost).enumerate() {
         let possible = [0..0, VICTIM..VICTIM + 1, 0..if shape.is_prefill { node_size } else { 0 }];
         let without = |members: Range<usize>| {
@@ -106,7 +107,8 @@ fn outlive_the_victim(
 fn kill_at_random(seeds: Range<u64>) {
     for shape in both_modes(SHAPE) {
         for seed in seeds.clone() {
-            let (died_early, node_size) = (Cell::new(false), [2, 1, 4][seed as usize % 3]);
+            let died_early = Cell::new(false);
+            let node_size = [2, 1, 4][seed as usize % 3];
             let job = simulation(4, Paths::Nodes(node_size), seed..seed + 1);
             job.kill_rank(VICTIM, Moment::Random)
                 .run(|comm| outlive_the_victim(comm, shape, node_size, &died_early))

@@ -50,7 +50,8 @@ fn random_shapes(seeds: Range<u64>) {
             alignment: [1, 1, 4, 7][random.usize(..4)],
         };
         let shape = Shape { tokens: shape.tokens.min(6000 / shape.hidden), ..shape };
-        let (ranks, teams) = (9 - seed as usize % 9, if seed % 5 == 4 { 2 } else { 1 });
+        let ranks = 9 - seed as usize % 9;
+        let teams = if seed % 5 == 4 { 2 } else { 1 };
         let steps = if random.bool() { steps::<F8E4M3> } else { steps::<Bf16> };
         run(ranks, Paths::of_seed(seed), |comm| steps(comm, shape, teams, seed));
     }
@@ -96,7 +97,8 @@ fn a_token_may_have_more_ids_than_a_block_has_threads() {
 
 fn in_the_simulator(seeds: Range<u64>) {
     for seed in seeds {
-        let (shape, ranks) = (both_modes(SMALL)[seed as usize / 4 % 2], 3 + seed as usize % 3);
+        let shape = both_modes(SMALL)[seed as usize / 4 % 2];
+        let ranks = 3 + seed as usize % 3;
         let steps = if seed % 5 < 3 { steps::<F8E4M3> } else { steps::<Bf16> };
         simulate(ranks, Paths::of_seed(seed), seed..seed + 1, |comm| steps(comm, shape, 1, seed));
     }

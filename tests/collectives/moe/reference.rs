@@ -15,7 +15,8 @@ pub fn round(value: f32) -> f32 {
 }
 
 pub fn e4m3(bits: u8) -> f32 {
-    let (exponent, mantissa) = (i32::from(bits >> 3 & 15), f32::from(bits & 7));
+    let exponent = i32::from(bits >> 3 & 15);
+    let mantissa = f32::from(bits & 7);
     let magnitude = match exponent {
         0 => mantissa / 512.0,
         _ => (8.0 + mantissa) * 2f32.powi(exponent - 10),

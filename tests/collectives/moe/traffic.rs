@@ -13,7 +13,8 @@ fn a_token_crosses_once_to_a_rank_in_decode_and_once_to_a_node_in_prefill() {
     for shape in both_modes(Shape { tokens: 6, hidden: 2048, topk: 6, experts: 12, ..SMALL }) {
         run(6, Paths::Nodes(2), |comm| {
             let layer = Layer::<F8E4M3>::new(comm, &comm.world()?, shape, shape.options())?;
-            let (batches, me) = (shape.batches(6, 7), comm.rank());
+            let batches = shape.batches(6, 7);
+            let me = comm.rank();
             // GIN_TRANSPORT can make every rank a node of its own.
             let node = |rank: usize| {
                 rank / (1 + usize::from(comm.placement().paths[me] == Transport::Direct))
@@ -37,8 +38,9 @@ fn a_token_crosses_once_to_a_rank_in_decode_and_once_to_a_node_in_prefill() {
                 };
                 tokens.map(of_token).sum::<usize>()
             };
-            let (experts, ranks, nodes) =
-                (crossings(&|it| it), crossings(&|it| it / 2), crossings(&|it| node(it / 2)));
+            let experts = crossings(&|it| it);
+            let ranks = crossings(&|it| it / 2);
+            let nodes = crossings(&|it| node(it / 2));
             assert!(experts > ranks && ranks >= nodes && nodes > 10);
             let [out, back] = if shape.is_prefill { [nodes; 2] } else { [ranks, experts] };
 
@@ -63,7 +65,10 @@ fn a_token_crosses_once_to_a_rank_in_decode_and_once_to_a_node_in_prefill() {
 /// The formula of docs/moe.md, which leaves out a few KiB.
 #[test]
 fn memory_is_as_the_manual_says() {
-    let (tokens, hidden, topk, local) = (16, 1024, 4, 2);
+    let tokens = 16;
+    let hidden = 1024;
+    let topk = 4;
+    let local = 2;
     for shape in both_modes(Shape {
         tokens,
         hidden,
@@ -81,7 +86,9 @@ fn memory_is_as_the_manual_says() {
                 .filter(|&&path| path == Transport::Direct)
                 .count()
                 .max(1);
-            let (token, output, far) = (hidden + hidden / 32, 2 * hidden, 6 - node);
+            let token = hidden + hidden / 32;
+            let output = 2 * hidden;
+            let far = 6 - node;
             let expected = if shape.is_prefill {
                 let inboxes = far.div_ceil((node - 1).max(1));
                 20 * (token + output)

@@ -34,8 +34,10 @@ fn assert_still_works(comm: &Communicator, plan: &Standard) -> Result<()> {
 #[test]
 fn bad_arguments_are_refused_at_once() {
     run(2, Paths::Direct, |comm| {
-        let (plan, stream) = (plan(comm)?, comm.stream());
-        let (long, short) = (comm.buffer::<f32>(8)?, comm.buffer::<f32>(4)?);
+        let plan = plan(comm)?;
+        let stream = comm.stream();
+        let long = comm.buffer::<f32>(8)?;
+        let short = comm.buffer::<f32>(4)?;
         let [counts, others, few] = [comm.buffer(2)?, comm.buffer(2)?, comm.buffer(1)?];
         let sum = ReduceOp::Sum;
         for (outcome, words) in [
@@ -70,7 +72,8 @@ fn bad_arguments_are_refused_at_once() {
 #[test]
 fn bad_options_fail_on_every_rank() {
     run(2, Paths::Direct, |comm| {
-        let (world, usual) = (comm.world()?, StandardOptions::default);
+        let world = comm.world()?;
+        let usual = StandardOptions::default;
         let new = |options| Standard::new(comm, &world, &options);
         assert_fails(new(usual().sms(0)), ErrorKind::InvalidInput, "at least one SM");
         assert_fails(new(usual().scratch_bytes(2047)), ErrorKind::InvalidInput, "needs 2048");
@@ -94,9 +97,10 @@ fn exchange(
     room: usize,
 ) -> Result<(Result<()>, Vec<i32>, Vec<u64>)> {
     let (counts, room) = if comm.rank() == 1 { (counts, room) } else { ([50; 3], 150) };
-    let (to, to_counts) = (comm.buffer_from(&vec![-1; room])?, comm.buffer_from(&[7; 3])?);
-    let (from, from_counts) =
-        (comm.buffer_from(&[comm.rank() as i32; 150])?, comm.buffer_from(&counts)?);
+    let to = comm.buffer_from(&vec![-1; room])?;
+    let to_counts = comm.buffer_from(&[7; 3])?;
+    let from = comm.buffer_from(&[comm.rank() as i32; 150])?;
+    let from_counts = comm.buffer_from(&counts)?;
     plan.all_to_all_v(comm.stream(), &to, &to_counts, &from, &from_counts)?;
     Ok((comm.stream().synchronize(), to.to_vec()?, to_counts.to_vec()?))
 }
@@ -139,9 +143,11 @@ fn bad_counts_are_clean_in_the_simulator() {
 #[test]
 fn a_nan_wins_a_minimum_and_a_maximum() {
     run(3, Paths::Direct, |comm| {
-        let (plan, mut values) = (plan(comm)?, [comm.rank() as f32; 4]);
+        let plan = plan(comm)?;
+        let mut values = [comm.rank() as f32; 4];
         values[comm.rank()] = f32::NAN;
-        let (to, from) = (comm.buffer(4)?, comm.buffer_from(&values)?);
+        let to = comm.buffer(4)?;
+        let from = comm.buffer_from(&values)?;
         for (op, last) in [(ReduceOp::Min, 0.0), (ReduceOp::Max, 2.0)] {
             plan.all_reduce(comm.stream(), &to, &from, 4, op)?;
             comm.stream().synchronize()?;

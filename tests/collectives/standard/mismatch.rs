@@ -19,8 +19,10 @@ fn plan(comm: &Communicator) -> Result<Standard> {
 #[test]
 fn small_a_count_of_zero_on_one_rank_is_a_mismatch_and_no_later_sum_is_given() {
     run(3, Paths::Nodes(2), |comm| {
-        let (plan, stream) = (plan(comm)?, comm.stream());
-        let (first, second) = (comm.buffer_from(&[1; 4])?, comm.buffer_from(&[10; 4])?);
+        let plan = plan(comm)?;
+        let stream = comm.stream();
+        let first = comm.buffer_from(&[1; 4])?;
+        let second = comm.buffer_from(&[10; 4])?;
         let count = if comm.rank() == 1 { 0 } else { 4 };
         plan.all_reduce(stream, &first, &first, count, ReduceOp::Sum)?;
         plan.all_reduce(stream, &second, &second, 4, ReduceOp::Sum)?;
@@ -68,7 +70,8 @@ fn every_argument_that_differs_is_named_on_every_rank() {
 #[test]
 fn long_calls_between_different_windows_are_a_mismatch() {
     simulate(3, Paths::Direct, 0..1, |comm| {
-        let (a, b) = (comm.window::<i32>(400)?, comm.window::<i32>(400)?);
+        let a = comm.window::<i32>(400)?;
+        let b = comm.window::<i32>(400)?;
         let (to, from) = if comm.rank() == 2 { (&a, &b) } else { (&b, &a) };
         plan(comm)?.all_gather(comm.stream(), to, from, 100)?;
         assert_mismatch(comm.stream().synchronize(), &["rank 2 called", "from window"]);
@@ -79,7 +82,9 @@ fn long_calls_between_different_windows_are_a_mismatch() {
 #[test]
 fn graphs_that_are_replayed_in_different_orders_are_a_mismatch() {
     run(2, Paths::Direct, |comm| {
-        let (plan, stream, values) = (plan(comm)?, comm.stream(), comm.buffer::<f32>(4)?);
+        let plan = plan(comm)?;
+        let stream = comm.stream();
+        let values = comm.buffer::<f32>(4)?;
         let capture = |op| stream.capture(|| plan.all_reduce(stream, &values, &values, 4, op));
         let graphs = [capture(ReduceOp::Min)?, capture(ReduceOp::Max)?];
         comm.host_barrier()?;
@@ -93,7 +98,8 @@ fn graphs_that_are_replayed_in_different_orders_are_a_mismatch() {
 #[test]
 fn a_mismatch_is_still_explained_after_a_host_barrier() {
     run(2, Paths::Direct, |comm| {
-        let (plan, values) = (plan(comm)?, comm.buffer::<f32>(4)?);
+        let plan = plan(comm)?;
+        let values = comm.buffer::<f32>(4)?;
         plan.all_reduce(comm.stream(), &values, &values, 1 + comm.rank(), ReduceOp::Sum)?;
         values.to_vec()?; // It waits for the kernel, and leaves the error to the stream.
         comm.host_barrier()?;
@@ -133,10 +139,12 @@ fn perturb(calls: &mut [Call], index: usize, rng: &mut Rng, ranks: usize) {
 
 /// Every call gives the right answer or an error. From the perturbed one on, all give errors.
 fn run_perturbed(comm: &Communicator, seed: u64) -> Result<()> {
-    let (ranks, stream) = (comm.world_size(), comm.stream());
+    let ranks = comm.world_size();
+    let stream = comm.stream();
     let Trial { options, mut calls, .. } = Trial::random(seed, ranks, 5);
     let mut rng = Rng::with_seed(!seed);
-    let (odd_rank, odd_call) = (rng.usize(..ranks), rng.usize(..calls.len() - 1));
+    let odd_rank = rng.usize(..ranks);
+    let odd_call = rng.usize(..calls.len() - 1);
     let mut perturbed = calls.clone();
     perturb(&mut perturbed, odd_call, &mut rng, ranks);
     // All ranks make a call's windows together, and those must agree.

@@ -45,7 +45,9 @@ fn small_calls_of_every_kind_and_algorithm() {
 fn calls_between_windows_match_the_reference() {
     for ranks in [1, 2, 4] {
         let mut trial = Trial::of_every_kind(Trial::cramped(), &[104]);
-        trial.calls.iter_mut().for_each(|call| call.in_windows = true);
+        for call in trial.calls.iter_mut() {
+            call.in_windows = true;
+        }
         check(ranks, Paths::Direct, &trial);
     }
 }
@@ -55,7 +57,9 @@ fn calls_between_windows_match_the_reference() {
 fn long_calls_match_the_reference_with_the_default_options() {
     let counts: &[usize] = if on_gpu() { &[2000, 8192, 30_001, 1 << 20] } else { &[170, 5004] };
     let mut trial = Trial::of_every_kind(StandardOptions::default(), counts);
-    trial.calls.iter_mut().step_by(3).for_each(|call| call.in_windows = true);
+    for call in trial.calls.iter_mut().step_by(3) {
+        call.in_windows = true;
+    }
     check(3, Paths::Direct, &trial);
 }
 
@@ -94,7 +98,8 @@ fn two_nodes_of_8_ranks_match_the_reference() {
 #[test]
 fn plans_for_rows_and_columns_take_turns() {
     let sums = run(6, Paths::Nodes(3), |comm| {
-        let (world, options) = (comm.world()?, Trial::cramped());
+        let world = comm.world()?;
+        let options = Trial::cramped();
         let rows = Standard::new(comm, &world.row(3)?, &options)?;
         let columns = Standard::new(comm, &world.column(3)?, &options)?;
         let values = comm.buffer_from(&[1i64 << comm.rank(); 50])?;
@@ -112,8 +117,8 @@ fn plans_for_rows_and_columns_take_turns() {
 fn a_plans_calls_on_different_streams_run_in_the_order_in_which_they_were_made() {
     run(2, Paths::Direct, |comm| {
         let plan = Standard::new(comm, &comm.world()?, &Trial::cramped())?;
-        let (streams, values) =
-            ([comm.new_stream()?, comm.new_stream()?], comm.buffer_from(&[1; 50])?);
+        let streams = [comm.new_stream()?, comm.new_stream()?];
+        let values = comm.buffer_from(&[1; 50])?;
         comm.host_barrier()?;
         for turn in 0..20 {
             plan.all_reduce(&streams[turn % 2], &values, &values, 50, ReduceOp::Sum)?;
@@ -130,7 +135,9 @@ fn a_plans_calls_on_different_streams_run_in_the_order_in_which_they_were_made()
 fn windows_go_through_scratch_if_the_team_needs_the_proxy() {
     for paths in [Paths::Proxy, Paths::Nodes(2)] {
         let mut trial = Trial::of_every_kind(Trial::cramped(), &[104]);
-        trial.calls.iter_mut().for_each(|call| call.in_windows = true);
+        for call in trial.calls.iter_mut() {
+            call.in_windows = true;
+        }
         check(3, paths, &trial);
     }
 }
@@ -138,7 +145,9 @@ fn windows_go_through_scratch_if_the_team_needs_the_proxy() {
 #[test]
 fn every_kind_is_clean_in_the_simulator() {
     let mut trial = Trial::of_every_kind(Trial::cramped(), &[2, 72]);
-    trial.calls.iter_mut().step_by(3).for_each(|call| call.in_windows = true);
+    for call in trial.calls.iter_mut().step_by(3) {
+        call.in_windows = true;
+    }
     for (seed, paths) in (0..).zip([Paths::Direct, Paths::Nodes(2)]) {
         simulate(3, paths, seed..seed + 1, |comm| trial.run(comm));
     }

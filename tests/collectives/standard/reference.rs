@@ -74,7 +74,8 @@ impl Call {
 
     /// The buffers of member `me` of `size`. Their lengths do not depend on `seed`.
     pub fn contents(&self, seed: u64, size: usize, me: usize) -> Contents {
-        let (mut rng, piece) = (Rng::with_seed(seed), self.count * self.element.bytes());
+        let mut rng = Rng::with_seed(seed);
+        let piece = self.count * self.element.bytes();
         let is_whole = matches!(self.kind, Kind::Broadcast | Kind::AllReduce);
         let len = if is_whole { self.count } else { size * self.count } + SPARE;
         let sources: Vec<_> = (0..size).map(|_| self.element.random(&mut rng, len)).collect();

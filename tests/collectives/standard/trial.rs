@@ -64,7 +64,8 @@ impl Trial {
                 2 => rng.usize(..20),
                 _ => rng.usize(..200),
             };
-            let (op, root) = (OPS[rng.usize(..3)], rng.usize(..ranks));
+            let op = OPS[rng.usize(..3)];
+            let root = rng.usize(..ranks);
             Call { kind, element, count, op, root, in_place: rng.bool(), in_windows: rng.bool() }
         };
         let calls = (0..calls).map(call).collect();
@@ -80,7 +81,8 @@ impl Trial {
     }
 
     pub fn run(&self, comm: &Communicator) -> Result<()> {
-        let (team, stream) = (self.team(comm)?, comm.stream());
+        let team = self.team(comm)?;
+        let stream = comm.stream();
         let plan = Standard::new(comm, &team, &self.options)?;
         let contents = |index: usize, turn: u64| {
             let seed =
@@ -96,13 +98,16 @@ impl Trial {
         comm.host_barrier()?; // On a GPU, making a graph can wait for another rank's running kernel.
         for turn in 0..self.replays.max(1) {
             let expected: Vec<_> = (0..queued.len()).map(|index| contents(index, turn)).collect();
-            queued.iter().zip(&expected).try_for_each(|(call, contents)| call.fill(contents))?;
+            for (call, contents) in queued.iter().zip(&expected) {
+                call.fill(contents)?;
+            }
             graph.as_ref().map_or_else(queue_all, |graph| stream.replay(graph))?;
             stream.synchronize()?;
             for (index, (call, contents)) in queued.iter().zip(&expected).enumerate() {
                 if let Some(wrong) = call.fault(contents)? {
                     let Self { seed, teams, options, calls, .. } = self;
-                    let (rank, call) = (comm.rank(), calls[index]);
+                    let rank = comm.rank();
+                    let call = calls[index];
                     panic!(
                         "rank {rank}, seed {seed}, turn {turn}, call {index}: {wrong}\n{call:?}\n{teams:?}, {options:?}"
                     );
@@ -209,7 +214,8 @@ impl<T: Element> Typed<T> {
         match kind {
             Kind::AllToAll => plan.all_to_all(stream, to, from, count),
             Kind::AllToAllV => {
-                let ([to, from], [to_counts, from_counts]) = (self.buffers(), &self.counts);
+                let [to, from] = self.buffers();
+                let [to_counts, from_counts] = &self.counts;
                 plan.all_to_all_v(stream, to, to_counts, from, from_counts)
             }
             Kind::AllGather => plan.all_gather(stream, to, from, count),
@@ -237,8 +243,10 @@ impl<T: Element> Prepared for Typed<T> {
     }
 
     fn fault(&self, contents: &Contents) -> Result<Option<String>> {
-        let ([to, from], counts) = (self.buffers(), self.counts[0].to_vec()?);
-        let (to, from) = (to.to_vec()?, from.to_vec()?);
+        let [to, from] = self.buffers();
+        let counts = self.counts[0].to_vec()?;
+        let to = to.to_vec()?;
+        let from = from.to_vec()?;
         let differs = |(got, expected): (&u8, &u8)| got != expected;
         Ok(match cast_slice(&to).iter().zip(&contents.to_after).position(differs) {
             Some(byte) => Some(format!("byte {byte} of the destination is wrong")),

@@ -64,7 +64,9 @@ fn run(options: &Options) -> Result<bool> {
     }
     let prints = ranks.has_root();
     let say = |line: String| prints.then(|| println!("{line}"));
-    let (mut passed, mut skipped, mut has_heading) = (0, 0, false);
+    let mut passed = 0;
+    let mut skipped = 0;
+    let mut has_heading = false;
     for case in
         CASES.iter().filter(|case| case.name.contains(options.filter.as_deref().unwrap_or("")))
     {
@@ -79,7 +81,8 @@ fn run(options: &Options) -> Result<bool> {
                 (skipped + 1, say(format!("skipped {}: --sanitized was given", case.name)));
             continue;
         }
-        let (config, started) = ((case.configure)(config.clone()), Instant::now());
+        let config = (case.configure)(config.clone());
+        let started = Instant::now();
         let check = |comm: &Communicator| {
             Ok((case.run(comm, memory, !options.no_large)?, format!("{:?}", comm.placement())))
         };
@@ -124,7 +127,9 @@ fn main() -> ExitCode {
     match run(&options) {
         Ok(true) => ExitCode::SUCCESS,
         outcome => {
-            outcome.err().into_iter().for_each(|error| eprintln!("gin-conformance: {error}"));
+            if let Err(error) = outcome {
+                eprintln!("gin-conformance: {error}");
+            }
             ExitCode::FAILURE
         }
     }

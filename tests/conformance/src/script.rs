@@ -69,7 +69,8 @@ impl Script {
         local: &Window<u8>,
         remote: &Window<u8>,
     ) -> Result<Vec<u8>> {
-        let (steps, seen) = (rank.buffer_from(&self.steps)?, rank.buffer(self.seen_bytes)?);
+        let steps = rank.buffer_from(&self.steps)?;
+        let seen = rank.buffer(self.seen_bytes)?;
         let grid = Grid::new(1, [1, 32, 100][group as usize]);
         rank.run::<script>(grid, (group, &steps, local, remote, &seen))?;
         seen.to_vec()

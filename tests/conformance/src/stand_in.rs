@@ -193,7 +193,8 @@ unsafe impl Device for StandInDevice {
         if memory == Memory::Host {
             return Ok(real);
         }
-        let (kernel_address, len) = (real.address(), real.bytes());
+        let kernel_address = real.address();
+        let len = real.bytes();
         let hole = MmapOptions::new().len(len as usize).map_anon().unwrap();
         let address = hole.as_ptr() as u64;
         // SAFETY: nothing refers to the new mapping.

@@ -104,8 +104,8 @@ unsafe impl<F: Fabric> Fabric for Tampered<F> {
     }
 
     fn open(&self, contexts: &[usize]) -> Result<(Self::Transport, Vec<Vec<u8>>), SetupError> {
-        let ((inner, addresses), is_set_up) =
-            (self.inner.open(contexts)?, self.opened.fetch_add(1, Ordering::Relaxed) == 0);
+        let (inner, addresses) = self.inner.open(contexts)?;
+        let is_set_up = self.opened.fetch_add(1, Ordering::Relaxed) == 0;
         Ok((
             TamperedTransport { inner, judge: self.judge.clone(), is_set_up, failures: Vec::new() },
             addresses,

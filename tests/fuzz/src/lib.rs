@@ -73,7 +73,8 @@ impl Target {
             .map_or(DEFAULT_ROUNDS, |text| text.parse().expect("FUZZ_ROUNDS takes a number"));
         // With fewer, the share would be left to chance.
         let rounds = (asked / self.cost).max(100);
-        let (mut deep, mut peak) = (0, 0);
+        let mut deep = 0;
+        let mut peak = 0;
         for seed in 0..rounds {
             let mut case = Case::new(seed);
             let passed = catch_unwind(AssertUnwindSafe(|| round(&mut case)));

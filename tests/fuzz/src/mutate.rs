@@ -45,13 +45,16 @@ impl Case {
     }
 
     fn mutate_once(&mut self, bytes: &mut Vec<u8>) {
-        let (len, at) = (bytes.len(), self.random.usize(..bytes.len().max(1)));
+        let len = bytes.len();
+        let at = self.random.usize(..bytes.len().max(1));
         match self.random.u8(..16) {
             0..5 if len > 0 => bytes[at] ^= 1 << self.random.u8(..8),
             5..9 => {
                 let width = self.pick(&[1, 2, 4, 8]);
                 let field = bytes[at / width * width..].iter_mut().take(width);
-                field.zip(self.boundary().to_le_bytes()).for_each(|(byte, new)| *byte = new);
+                for (byte, new) in field.zip(self.boundary().to_le_bytes()) {
+                    *byte = new;
+                }
             }
             9..12 => {
                 // Postcard's numbers and lengths end at the first byte whose top bit is clear.

@@ -5,9 +5,13 @@ use gin_device::prelude::*;
 /// Each thread stores where it is.
 #[kernel]
 pub fn whereabouts(gin: Gin, out: Buffer<[usize; 19]>) -> Result<(), Fault> {
-    let (me, warp, block) = (gin.thread(), gin.warp(), gin.block());
-    let ([tx, ty, tz], [bx, by, bz]) = (me.coords(), block.coords());
-    let ([dx, dy, _], [gx, gy, _]) = (block.dims(), block.grid_dims());
+    let me = gin.thread();
+    let warp = gin.warp();
+    let block = gin.block();
+    let [tx, ty, tz] = me.coords();
+    let [bx, by, bz] = block.coords();
+    let [dx, dy, _] = block.dims();
+    let [gx, gy, _] = block.grid_dims();
     let groups = [
         block.index(),
         block.member(),
@@ -28,7 +32,9 @@ pub fn whereabouts(gin: Gin, out: Buffer<[usize; 19]>) -> Result<(), Fault> {
 /// Each thread stores what its warp and its block make of `values`.
 #[kernel]
 pub fn cooperate(gin: Gin, values: Buffer<i64>, out: Buffer<[i64; 9]>) -> Result<(), Fault> {
-    let (warp, block, value) = (gin.warp(), gin.block(), values.load(gin.thread().index())?);
+    let warp = gin.warp();
+    let block = gin.block();
+    let value = values.load(gin.thread().index())?;
     // Composing affine maps is associative but not commutative, so it shows the order.
     let compose =
         |[a, b]: [i64; 2], [c, d]: [i64; 2]| [a.wrapping_mul(c), b.wrapping_mul(c).wrapping_add(d)];
@@ -52,11 +58,14 @@ pub fn reverse_shares(gin: Gin, data: Buffer<u32>) -> Result<(), Fault> {
     let block = gin.block();
     let share = data.share_of(block);
     let tile = block.shared::<u32>().slice(..share.len())?;
-    block
-        .stride(share.len())
-        .try_for_each(|at| tile.store(share.len() - 1 - at, share.load(at)?))?;
+    for at in block.stride(share.len()) {
+        tile.store(share.len() - 1 - at, share.load(at)?)?;
+    }
     block.sync()?;
-    block.stride(share.len()).try_for_each(|at| share.store(at, tile.load(at)?))
+    for at in block.stride(share.len()) {
+        share.store(at, tile.load(at)?)?;
+    }
+    Ok(())
 }
 
 /// Copies vectors of 8 elements from each offset, aligned or not.
@@ -75,7 +84,9 @@ pub fn contend(
     single: Buffer<f32>,
     double: Buffer<f64>,
 ) -> Result<(), Fault> {
-    let (index, block, relaxed) = (gin.thread().index() as u64, gin.block(), Ordering::Relaxed);
+    let index = gin.thread().index() as u64;
+    let block = gin.block();
+    let relaxed = Ordering::Relaxed;
     let cell = |at| unsigned.atomic(at, Scope::Device);
     cell(0)?.fetch_add(index << 24, relaxed);
     cell(1)?.fetch_max(index << 40, relaxed);

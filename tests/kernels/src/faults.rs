@@ -58,7 +58,8 @@ pub fn incomplete_grid_barrier(gin: Gin) -> Result<(), Fault> {
 /// Puts through a handle of another generation, as a dropped window's would be, and then signals.
 #[kernel]
 pub fn put_to_stale_window(gin: Gin, window: Window<u32>, flushes: u32) -> Result<(), Fault> {
-    let (me, stale) = (gin.thread(), window.with_id(WindowId(window.id().0 ^ 1 << 12)));
+    let me = gin.thread();
+    let stale = window.with_id(WindowId(window.id().0 ^ 1 << 12));
     gin.put_value(me, gin.rank(), stale, 0, 7)?;
     gin.signal(me, gin.rank(), NEVER)?;
     if flushes == 0 { Ok(()) } else { gin.flush(me) }
@@ -101,7 +102,9 @@ pub fn poll_in_vain(gin: Gin, nanoseconds: u64) -> Result<(), Fault> {
 /// Signals every rank, and waits for every rank.
 #[kernel]
 pub fn greet_everyone(gin: Gin) -> Result<(), Fault> {
-    gin.ranks().try_for_each(|peer| gin.signal(gin.warp(), peer, NEVER))?;
+    for peer in gin.ranks() {
+        gin.signal(gin.warp(), peer, NEVER)?;
+    }
     gin.wait_next_from_each(gin.warp(), NEVER)
 }
 
@@ -114,7 +117,10 @@ pub fn wait_and_carry_on(gin: Gin, sender: usize) -> Result<(), Fault> {
 /// Stores 1 for each rank that has failed.
 #[kernel]
 pub fn note_failed_ranks(gin: Gin, failed: Buffer<u32>) -> Result<(), Fault> {
-    gin.ranks().try_for_each(|rank| failed.store(rank, gin.has_failed(rank).into()))
+    for rank in gin.ranks() {
+        failed.store(rank, gin.has_failed(rank).into())?;
+    }
+    Ok(())
 }
 
 /// A type that differs between the two builds, as one that a Cargo feature chooses can.

@@ -5,22 +5,29 @@ use gin_device::prelude::*;
 /// Stores each value's encoding in the four small formats.
 #[kernel]
 pub fn narrow(gin: Gin, values: Buffer<f32>, out: Buffer<[u16; 4]>) -> Result<(), Fault> {
-    gin.thread().grid_stride(values.len()).try_for_each(|at| {
+    for at in gin.thread().grid_stride(values.len()) {
         let x = values.load(at)?;
         let eight = [F8E4M3::from_f32(x).to_bits(), F8E5M2::from_f32(x).to_bits()].map(u16::from);
-        out.store(at, [F16::from_f32(x).to_bits(), Bf16::from_f32(x).to_bits(), eight[0], eight[1]])
-    })
+        out.store(
+            at,
+            [F16::from_f32(x).to_bits(), Bf16::from_f32(x).to_bits(), eight[0], eight[1]],
+        )?;
+    }
+    Ok(())
 }
 
 /// Stores the value of each encoding in the four small formats, and a sum and a product.
 #[kernel]
 pub fn widen(gin: Gin, out: Buffer<[f32; 6]>) -> Result<(), Fault> {
-    gin.thread().grid_stride(out.len()).try_for_each(|at| {
-        let (half, brain) = (F16::from_bits(at as u16), Bf16::from_bits(at as u16));
+    for at in gin.thread().grid_stride(out.len()) {
+        let half = F16::from_bits(at as u16);
+        let brain = Bf16::from_bits(at as u16);
         let eight = [F8E4M3::from_bits(at as u8).to_f32(), F8E5M2::from_bits(at as u8).to_f32()];
-        let (sum, product) = (half + F16::from_f32(1.5), -brain * Bf16::from_f32(3.0));
-        out.store(at, [half.into(), brain.into(), eight[0], eight[1], sum.into(), product.into()])
-    })
+        let sum = half + F16::from_f32(1.5);
+        let product = -brain * Bf16::from_f32(3.0);
+        out.store(at, [half.into(), brain.into(), eight[0], eight[1], sum.into(), product.into()])?;
+    }
+    Ok(())
 }
 
 /// Stores the approximate functions of each value, and the exact ones in both precisions.
@@ -42,9 +49,10 @@ pub fn functions(
             math::mul_add(x, x, positive),
         ]
     }
-    gin.thread().grid_stride(values.len()).try_for_each(|at| {
+    for at in gin.thread().grid_stride(values.len()) {
         let x = values.load(at)?;
-        let (positive, far) = (x.abs() + 1e-3, x * 12_000.0);
+        let positive = x.abs() + 1e-3;
+        let far = x * 12_000.0;
         let relative =
             [math::exp(x), math::exp2(x), math::rsqrt(positive), math::powf(positive, 3.7)];
         let [a, b, c, d] = relative;
@@ -63,6 +71,7 @@ pub fn functions(
             ],
         )?;
         single.store(at, exact(x, positive))?;
-        double.store(at, exact(f64::from(x), f64::from(positive)))
-    })
+        double.store(at, exact(f64::from(x), f64::from(positive)))?;
+    }
+    Ok(())
 }

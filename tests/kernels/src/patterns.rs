@@ -18,13 +18,11 @@ pub fn each_lane_transfers(
     source: Window<u8>,
     cells: Window<u8>,
 ) -> Result<(), Fault> {
-    let (warp, [peer, there, here, len]) =
-        (gin.warp(), plan.load(gin.thread().index())?.map(|word| word as usize));
-    let (lanes, there, here) = (
-        warp.each_lane(peer != u32::MAX as usize),
-        cells.slice(there..there + len)?,
-        source.slice(here..here + len)?,
-    );
+    let warp = gin.warp();
+    let [peer, there, here, len] = plan.load(gin.thread().index())?.map(|word| word as usize);
+    let lanes = warp.each_lane(peer != u32::MAX as usize);
+    let there = cells.slice(there..there + len)?;
+    let here = source.slice(here..here + len)?;
     if gets == 0 {
         gin.put_signal(lanes, peer, there, here, DONE)
     } else {
@@ -41,7 +39,8 @@ pub fn put_rows(
     source: Window<u16>,
     cells: Window<u16>,
 ) -> Result<(), Fault> {
-    let (block, rows) = (gin.block(), rows.share_of(gin.block()));
+    let block = gin.block();
+    let rows = rows.share_of(gin.block());
     let starts =
         |row| rows.load(row).map(|[to, from]| (to as usize * row_len, from as usize * row_len));
     gin.put_indexed(block, neighbours(gin).1, cells, source, rows.len(), row_len, starts)?;
@@ -57,7 +56,8 @@ pub fn write_through_view(
     seen: Buffer<u32>,
     direct: Buffer<[u32; 2]>,
 ) -> Result<(), Fault> {
-    let (block, (previous, next)) = (gin.block(), neighbours(gin));
+    let block = gin.block();
+    let (previous, next) = neighbours(gin);
     let view = gin.peer_view(next, cells)?;
     if block.member() == 0 {
         direct.store(0, [view.is_some().into(), gin.is_direct(next).into()])?;
@@ -71,7 +71,10 @@ pub fn write_through_view(
     }
     gin.signal(block, next, DONE)?;
     gin.wait_next_from(block, previous, DONE)?;
-    block.stride(cells.len()).try_for_each(|index| seen.store(index, cells.load(index)?))
+    for index in block.stride(cells.len()) {
+        seen.store(index, cells.load(index)?)?;
+    }
+    Ok(())
 }
 
 /// Each thread's number goes round the ring `laps` times in a packet, and every rank adds one to it.
@@ -82,7 +85,8 @@ pub fn relay_packets(
     packets: Window<Packet>,
     numbers: Buffer<u32>,
 ) -> Result<(), Fault> {
-    let (me, (previous, next)) = (gin.thread(), neighbours(gin));
+    let me = gin.thread();
+    let (previous, next) = neighbours(gin);
     let mut number = me.index() as u32;
     for lap in 1..=laps {
         if gin.rank() != 0 {
@@ -105,9 +109,10 @@ pub fn relay_packets(
 /// Adds `addend` to each of `from`'s elements, in `to`.
 #[kernel]
 pub fn add_to_each(gin: Gin, to: Buffer<u32>, from: Buffer<u32>, addend: u32) -> Result<(), Fault> {
-    gin.thread()
-        .grid_stride(to.len())
-        .try_for_each(|index| to.store(index, from.load(index)? + addend))
+    for index in gin.thread().grid_stride(to.len()) {
+        to.store(index, from.load(index)? + addend)?;
+    }
+    Ok(())
 }
 
 /// Signals this rank. No other case launches it.

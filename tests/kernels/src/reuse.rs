@@ -28,14 +28,20 @@ pub fn reusing_stream(
     end: u64,
     wrong: Buffer<u32>,
 ) -> Result<(), Fault> {
-    let (me, peer, half) = (gin.thread(), 1 - gin.rank(), PUTS * LEN);
-    let (cells, got) = (window.chunk(1, half)?, window.chunk(2 * PUTS, LEN)?);
+    let me = gin.thread();
+    let peer = 1 - gin.rank();
+    let half = PUTS * LEN;
+    let cells = window.chunk(1, half)?;
+    let got = window.chunk(2 * PUTS, LEN)?;
     let check = |kind, is_right: bool| wrong.store(kind, wrong.load(kind)? + u32::from(!is_right));
     let meet = || gin.signal(me, peer, STEP).and_then(|()| gin.wait_next_from(me, peer, STEP));
     for round in first..end {
-        (0..half).try_for_each(|at| window.store(at, stamp(gin.rank(), round, at)))?;
+        for at in 0..half {
+            window.store(at, stamp(gin.rank(), round, at))?;
+        }
         for put in 0..PUTS {
-            let (to, from) = (cells.chunk(put, LEN)?, window.chunk(put, LEN)?);
+            let to = cells.chunk(put, LEN)?;
+            let from = window.chunk(put, LEN)?;
             gin.put_signal(me, peer, to, from, ARRIVED.at(put % 2))?;
         }
         for put in 0..PUTS {
@@ -50,8 +56,12 @@ pub fn reusing_stream(
         }
         gin.flush(me)?;
         meet()?; // Whatever the peer would repeat, it has repeated.
-        (0..half).try_for_each(|at| check(1, cells.load(at)? == REUSED))?;
-        (0..LEN).try_for_each(|at| check(2, got.load(at)? == stamp(peer, round, at)))?;
+        for at in 0..half {
+            check(1, cells.load(at)? == REUSED)?;
+        }
+        for at in 0..LEN {
+            check(2, got.load(at)? == stamp(peer, round, at))?;
+        }
         for signal in 0..2 {
             let sent = (round + 1) * PUTS as u64 / 2;
             check(3, gin.read_signal_from(peer, ARRIVED.at(signal))? == sent)?;

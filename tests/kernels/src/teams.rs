@@ -33,11 +33,13 @@ pub fn describe_team(
 ) -> Result<(), Fault> {
     let Some(team) = team(gin, which)? else { return Ok(()) };
     own.store(0, team.rank() as u32)?;
-    (0..team.size())
-        .try_for_each(|member| members.store(member, team.world_rank(member)? as u32))?;
-    gin.ranks().try_for_each(|rank| {
-        numbers.store(rank, team.rank_of(rank).map_or(NONE, |number| number as u32))
-    })
+    for member in 0..team.size() {
+        members.store(member, team.world_rank(member)? as u32)?;
+    }
+    for rank in gin.ranks() {
+        numbers.store(rank, team.rank_of(rank).map_or(NONE, |number| number as u32))?;
+    }
+    Ok(())
 }
 
 /// Block `b` works on team `b`, with barriers of its own. In each round it puts the round's number to
@@ -49,11 +51,13 @@ pub fn barriers_at_once(
     cells: Window<u32>,
     sums: Buffer<u32>,
 ) -> Result<(), Fault> {
-    let (block, me) = (gin.block(), gin.thread());
+    let block = gin.block();
+    let me = gin.thread();
     let Some(team) = team(gin, block.index())? else { return Ok(()) };
-    let (gin, signal) = (gin.context(block.index() % gin.contexts())?, Signal::new(block.index()));
-    let (cells, sum) =
-        (cells.chunk(block.index(), gin.world_size())?, sums.atomic(block.index(), Scope::Block)?);
+    let gin = gin.context(block.index() % gin.contexts())?;
+    let signal = Signal::new(block.index());
+    let cells = cells.chunk(block.index(), gin.world_size())?;
+    let sum = sums.atomic(block.index(), Scope::Block)?;
     for round in 1..=rounds {
         for member in block.stride(team.size()) {
             gin.put_value(me, team.world_rank(member)?, cells, gin.rank(), round)?;
@@ -66,7 +70,9 @@ pub fn barriers_at_once(
         if round % 2 == 0 {
             gin.sync_team(block, team, signal)?;
         } else {
-            team.world_ranks().try_for_each(|peer| gin.signal(block, peer, signal.at(TEAMS)))?;
+            for peer in team.world_ranks() {
+                gin.signal(block, peer, signal.at(TEAMS))?;
+            }
             gin.wait_next_from_team(block, team, signal.at(TEAMS))?;
         }
     }

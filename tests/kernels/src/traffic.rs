@@ -17,10 +17,12 @@ pub fn everyone_puts(
     cells: Window<u32>,
     seen: Buffer<u32>,
 ) -> Result<(), Fault> {
-    let (me, (previous, next)) = (gin.thread(), neighbours(gin));
-    let (index, gin) = (me.index(), gin.context(me.index() / 3 % gin.contexts())?);
+    let me = gin.thread();
+    let (previous, next) = neighbours(gin);
+    let index = me.index();
+    let gin = gin.context(me.index() / 3 % gin.contexts())?;
     let value = (1_000_000 * gin.rank() + index) as u32;
-    if index % 5 == 0 {
+    if index.is_multiple_of(5) {
         source.store(index, value)?;
         gin.put_signal(me, next, cells.chunk(index, 1)?, source.chunk(index, 1)?, DONE)?;
     } else {
@@ -44,10 +46,14 @@ pub fn every_warp_gets(
     seen: Buffer<u32>,
 ) -> Result<(), Fault> {
     let warp = gin.warp();
-    let (mine, seen) = (cells.share_of(warp), seen.share_of(warp));
+    let mine = cells.share_of(warp);
+    let seen = seen.share_of(warp);
     gin.get(warp, neighbours(gin).1, mine, source.share_of(warp))?;
     gin.flush(warp)?;
-    warp.stride(mine.len()).try_for_each(|at| seen.store(at, mine.load(at)?))
+    for at in warp.stride(mine.len()) {
+        seen.store(at, mine.load(at)?)?;
+    }
+    Ok(())
 }
 
 /// Block 0 puts each chunk of `n` elements with a signal and never flushes. Block 1 copies each to
@@ -60,7 +66,8 @@ pub fn signalled_stream(
     seen: Buffer<u32>,
     n: usize,
 ) -> Result<(), Fault> {
-    let (block, (previous, next)) = (gin.block(), neighbours(gin));
+    let block = gin.block();
+    let (previous, next) = neighbours(gin);
     for chunk in 0..cells.len() / n {
         if block.index() == 0 {
             gin.already_released().put_signal(
@@ -72,9 +79,9 @@ pub fn signalled_stream(
             )?;
         } else {
             gin.wait_from(block, previous, DONE, chunk as u64 + 1)?;
-            block
-                .stride(n)
-                .try_for_each(|at| seen.store(chunk * n + at, cells.load(chunk * n + at)?))?;
+            for at in block.stride(n) {
+                seen.store(chunk * n + at, cells.load(chunk * n + at)?)?;
+            }
         }
     }
     Ok(())
@@ -89,7 +96,8 @@ pub fn one_signal_for_the_grid(
     cells: Window<u32>,
     seen: Buffer<u32>,
 ) -> Result<(), Fault> {
-    let (me, (previous, next)) = (gin.thread(), neighbours(gin));
+    let me = gin.thread();
+    let (previous, next) = neighbours(gin);
     source.store(me.index(), (1_000_000 * gin.rank() + me.index()) as u32)?;
     gin.release(gin.block())?.put(
         me,
@@ -115,7 +123,9 @@ pub fn without_some_members(
     cells: Window<u32>,
     sums: Buffer<[u32; 2]>,
 ) -> Result<(), Fault> {
-    let (block, warp, me) = (gin.block(), gin.warp(), gin.thread().index());
+    let block = gin.block();
+    let warp = gin.warp();
+    let me = gin.thread().index();
     if me < absent {
         return Ok(());
     }
@@ -130,7 +140,8 @@ pub fn without_some_members(
 /// One thread puts all of `source`, while every block stays on the device until its own copy is there.
 #[kernel]
 pub fn everyone_waits(gin: Gin, source: Window<u32>, cells: Window<u32>) -> Result<(), Fault> {
-    let (me, (previous, next)) = (gin.thread(), neighbours(gin));
+    let me = gin.thread();
+    let (previous, next) = neighbours(gin);
     gin.grid_sync()?;
     if me.index() == 0 {
         // A signal needs no copy. After these, both neighbours' blocks are on their devices too.

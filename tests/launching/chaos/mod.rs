@@ -37,7 +37,8 @@ fn strike_at_random(paths: &[&str], blows: &[Blow], seeds: Range<usize>) {
         let (first, end) = range.split_once("..").expect("CHAOS_SEEDS is a range, such as 0..200");
         first.parse().unwrap()..end.parse().unwrap()
     }));
-    let (tally, failures) = (Mutex::new(BTreeMap::new()), Mutex::new(Vec::new()));
+    let tally = Mutex::new(BTreeMap::new());
+    let failures = Mutex::new(Vec::new());
     let next_seed = || seeds.lock().unwrap().next();
     let run_trials = || {
         while let Some(seed) = next_seed() {

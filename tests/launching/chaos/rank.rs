@@ -21,7 +21,9 @@ fn payload(rank: usize, round: usize) -> Vec<u32> {
 
 /// `enter` returns whether to go on.
 fn work(comm: &Communicator, enter: impl Fn(Phase) -> bool) -> Result<()> {
-    let (rank, world, stream) = (comm.rank(), comm.world_size(), comm.stream());
+    let rank = comm.rank();
+    let world = comm.world_size();
+    let stream = comm.stream();
     // A peer is at most one round ahead, so two inboxes are enough.
     let mut windows = [comm.window(SLOT)?, comm.window(2 * world * SLOT)?];
     let [source, inboxes] = &windows;
@@ -40,7 +42,9 @@ fn work(comm: &Communicator, enter: impl Fn(Phase) -> bool) -> Result<()> {
                 stream.signal(peer, Signal::new(0), 1)
             })
         })?;
-        (0..world).try_for_each(|peer| stream.wait_from(peer, Signal::new(0), round as u64))?;
+        for peer in 0..world {
+            stream.wait_from(peer, Signal::new(0), round as u64)?;
+        }
         stream.synchronize()?;
         let arrived = inboxes.to_vec()?;
         for sender in 0..world {
@@ -51,12 +55,16 @@ fn work(comm: &Communicator, enter: impl Fn(Phase) -> bool) -> Result<()> {
         }
     }
     enter(Phase::Teardown);
-    windows.iter_mut().try_for_each(|window| comm.deregister(window))
+    for window in windows.iter_mut() {
+        comm.deregister(window)?;
+    }
+    Ok(())
 }
 
 /// `members` has the first number of each rank of the communicator, if there is one.
 fn tell_of(error: Error, members: Option<&[usize]>) {
-    let (at, connected) = (SystemTime::now(), members.is_some());
+    let at = SystemTime::now();
+    let connected = members.is_some();
     let culprit = error.culprit().and_then(|culprit| Some(members?[culprit]));
     tell(Event::Failed { at, connected, culprit, text: format!("{error:?}") });
 }
@@ -81,7 +89,8 @@ fn live(trial: &Trial, job: &Job, enter: impl Fn(Phase) -> bool) -> Result<()> {
             return Ok(());
         }
     };
-    let (mut members, mut outcome) = (Vec::from_iter(0..trial.ranks), work(&comm, &enter));
+    let mut members = Vec::from_iter(0..trial.ranks);
+    let mut outcome = work(&comm, &enter);
     while let Err(error) = outcome {
         tell_of(error, Some(&members));
         if (&*trial.path, trial.first.blow, trial.first.phase)
@@ -129,7 +138,8 @@ fn shared_memory() -> Vec<String> {
 
 pub fn run(trial: &Trial) {
     let job = Job::from_env().unwrap();
-    let (fate, now_in) = (trial.strike_on(job.rank()), &Mutex::new(Phase::SetUp));
+    let fate = trial.strike_on(job.rank());
+    let now_in = &Mutex::new(Phase::SetUp);
     let outcome = std::thread::scope(|scope| {
         let (start, started) = mpsc::channel();
         scope.spawn(move || {

@@ -21,7 +21,8 @@ pub struct Verdict {
 }
 
 fn start(trial: &Trial, variables: &str, hosts: Option<&[Host; 2]>) -> Vec<Running> {
-    let (itself, job) = (std::env::current_exe().unwrap(), unique());
+    let itself = std::env::current_exe().unwrap();
+    let job = unique();
     let words = [itself.to_str().unwrap(), "--exact", super::ENTRY, "--nocapture"];
     let side = |rank| usize::from(rank == trial.first.victim);
     let root = match hosts {
@@ -119,7 +120,8 @@ fn judge(trial: &Trial, ranks: &[Finished]) -> Result<Verdict, String> {
         }
     }
     for shrink in shrinks.values() {
-        let (members, came) = (&shrink[0].1, shrink.iter().map(|(rank, _)| rank));
+        let members = &shrink[0].1;
+        let came = shrink.iter().map(|(rank, _)| rank);
         let spared = members.iter().filter(|&&member| trial.spares(member));
         if shrink.iter().any(|(_, theirs)| theirs != members) || !spared.eq(came) {
             return Err("the survivors disagree on who they are".into());

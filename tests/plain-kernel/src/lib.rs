@@ -11,8 +11,11 @@ use gin_device::{Gin, Group, Signal, Window};
 #[allow(improper_ctypes_definitions)] // Kernel parameters have the same layout on the host.
 extern "ptx-kernel" fn plain_shift(gin: Gin, send: Window<u8>, recv: Window<u8>, first: usize) {
     gin_device::enter(gin, |gin| {
-        let (block, rank, ranks) = (gin.block(), gin.rank(), gin.world_size());
-        let (next, previous) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
+        let block = gin.block();
+        let rank = gin.rank();
+        let ranks = gin.world_size();
+        let next = (rank + 1) % ranks;
+        let previous = (rank + ranks - 1) % ranks;
         let arrived = Signal::new(first + block.index());
         gin.put_signal(block, next, recv.share_of(block), send.share_of(block), arrived)?;
         gin.wait_next_from(block, previous, arrived)?;

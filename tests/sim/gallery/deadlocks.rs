@@ -10,14 +10,16 @@ const TOKEN: Signal = Signal::new(3);
 /// Every rank waits for the token before it passes it on.
 #[kernel]
 fn nobody_starts(gin: Gin, _: Window<u32>, _: Window<u32>) -> Result<(), Fault> {
-    let (block, ranks) = (gin.block(), gin.world_size());
+    let block = gin.block();
+    let ranks = gin.world_size();
     gin.wait_next_from(block, (gin.rank() + ranks - 1) % ranks, TOKEN)?; // <-
     gin.signal(block, (gin.rank() + 1) % ranks, TOKEN)
 }
 
 #[kernel]
 fn everybody_starts(gin: Gin, _: Window<u32>, _: Window<u32>) -> Result<(), Fault> {
-    let (block, ranks) = (gin.block(), gin.world_size());
+    let block = gin.block();
+    let ranks = gin.world_size();
     gin.signal(block, (gin.rank() + 1) % ranks, TOKEN)?;
     gin.wait_next_from(block, (gin.rank() + ranks - 1) % ranks, TOKEN)
 }

@@ -41,7 +41,8 @@ fn a_weak_signal_is_taken_to_cover_an_earlier_put() {
 /// Block 0 signals for both blocks, though the other's put may come later.
 #[kernel]
 fn signals_for_another_block(gin: Gin, send: Window<u32>, recv: Window<u32>) -> Result<(), Fault> {
-    let (block, peer) = (gin.block(), 1 - gin.rank());
+    let block = gin.block();
+    let peer = 1 - gin.rank();
     gin.put(block, peer, recv.share_of(block), send.share_of(block))?; // <-
     if block.index() == 0 {
         gin.signal(block, peer, ARRIVED)?;
@@ -52,7 +53,8 @@ fn signals_for_another_block(gin: Gin, send: Window<u32>, recv: Window<u32>) -> 
 
 #[kernel]
 fn waits_for_the_other_block(gin: Gin, send: Window<u32>, recv: Window<u32>) -> Result<(), Fault> {
-    let (block, peer) = (gin.block(), 1 - gin.rank());
+    let block = gin.block();
+    let peer = 1 - gin.rank();
     gin.put(block, peer, recv.share_of(block), send.share_of(block))?;
     gin.grid_sync()?;
     if block.index() == 0 {
@@ -75,7 +77,8 @@ fn a_signal_is_taken_to_cover_another_blocks_put() {
 /// A signal says nothing of a get.
 #[kernel]
 fn reads_its_get_at_once(gin: Gin, send: Window<u32>, recv: Window<u32>) -> Result<(), Fault> {
-    let (me, peer) = (gin.thread(), 1 - gin.rank());
+    let me = gin.thread();
+    let peer = 1 - gin.rank();
     gin.get(me, peer, recv, send)?; // <-
     gin.signal(me, peer, ARRIVED)?;
     gin.wait_next_from(me, peer, ARRIVED)?;
@@ -84,7 +87,8 @@ fn reads_its_get_at_once(gin: Gin, send: Window<u32>, recv: Window<u32>) -> Resu
 
 #[kernel]
 fn flushes_its_get(gin: Gin, send: Window<u32>, recv: Window<u32>) -> Result<(), Fault> {
-    let (me, peer) = (gin.thread(), 1 - gin.rank());
+    let me = gin.thread();
+    let peer = 1 - gin.rank();
     gin.get(me, peer, recv, send)?;
     gin.flush_peer(me, peer)?;
     recv.load(0).map(drop)
@@ -100,7 +104,8 @@ fn a_get_is_read_with_no_flush() {
 /// `sync_team` says that everyone has arrived, but not that their puts have.
 #[kernel]
 fn only_synchronises(gin: Gin, send: Window<u32>, recv: Window<u32>) -> Result<(), Fault> {
-    let (warp, next) = (gin.warp(), (gin.rank() + 1) % gin.world_size());
+    let warp = gin.warp();
+    let next = (gin.rank() + 1) % gin.world_size();
     gin.put(warp, next, recv, send)?; // <-
     gin.sync_team(warp, gin.world(), ARRIVED)?;
     recv.load(warp.member()).map(drop) // <-
@@ -108,7 +113,8 @@ fn only_synchronises(gin: Gin, send: Window<u32>, recv: Window<u32>) -> Result<(
 
 #[kernel]
 fn passes_a_barrier(gin: Gin, send: Window<u32>, recv: Window<u32>) -> Result<(), Fault> {
-    let (warp, next) = (gin.warp(), (gin.rank() + 1) % gin.world_size());
+    let warp = gin.warp();
+    let next = (gin.rank() + 1) % gin.world_size();
     gin.put(warp, next, recv, send)?;
     gin.barrier(warp, gin.world(), ARRIVED)?;
     recv.load(warp.member()).map(drop)

@@ -24,7 +24,8 @@ type Windows = (Window<u32>, Window<u32>);
 fn launch<K: Kernel<Params = Windows>>(grid: Grid) -> impl Fn(&Communicator) -> Result<()> {
     move |comm| {
         let len = LEN * comm.world_size();
-        let (send, recv) = (comm.window::<u32>(len)?, comm.window::<u32>(len)?);
+        let send = comm.window::<u32>(len)?;
+        let recv = comm.window::<u32>(len)?;
         comm.run::<K>(grid, (&send, &recv))
     }
 }

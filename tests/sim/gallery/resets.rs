@@ -11,7 +11,8 @@ const BARRIER: Signal = Signal::new(1);
 /// The peer's signal for the next round can come between the wait and the reset, and is then lost.
 #[kernel]
 fn resets_after_each_round(gin: Gin, _: Window<u32>, _: Window<u32>) -> Result<(), Fault> {
-    let (me, peer) = (gin.thread(), 1 - gin.rank());
+    let me = gin.thread();
+    let peer = 1 - gin.rank();
     for _ in 0..ROUNDS {
         gin.signal(me, peer, ARRIVED)?; // <-
         gin.wait_total(me, ARRIVED, 1)?;
@@ -22,7 +23,8 @@ fn resets_after_each_round(gin: Gin, _: Window<u32>, _: Window<u32>) -> Result<(
 
 #[kernel]
 fn resets_before_a_barrier(gin: Gin, _: Window<u32>, _: Window<u32>) -> Result<(), Fault> {
-    let (me, peer) = (gin.thread(), 1 - gin.rank());
+    let me = gin.thread();
+    let peer = 1 - gin.rank();
     for _ in 0..ROUNDS {
         gin.signal(me, peer, ARRIVED)?;
         gin.wait_total(me, ARRIVED, 1)?;
@@ -43,7 +45,8 @@ fn a_reset_races_with_the_next_rounds_signal() {
 /// Rank 1 clears its window signal at the start, when rank 0 may have sent already.
 #[kernel]
 fn clears_its_word_late(gin: Gin, _: Window<u32>, recv: Window<u32>) -> Result<(), Fault> {
-    let (me, words) = (gin.thread(), recv.cast::<u64>()?);
+    let me = gin.thread();
+    let words = recv.cast::<u64>()?;
     if gin.rank() == 0 {
         gin.signal(me, 1, words.signal(1)?) // <-
     } else {
@@ -54,7 +57,8 @@ fn clears_its_word_late(gin: Gin, _: Window<u32>, recv: Window<u32>) -> Result<(
 
 #[kernel]
 fn clears_its_word_first(gin: Gin, _: Window<u32>, recv: Window<u32>) -> Result<(), Fault> {
-    let (me, words) = (gin.thread(), recv.cast::<u64>()?);
+    let me = gin.thread();
+    let words = recv.cast::<u64>()?;
     words.store(1, 0)?;
     gin.sync_team(me, gin.world(), BARRIER)?;
     if gin.rank() == 0 {

@@ -35,7 +35,8 @@ fn a_source_is_reused_with_no_flush() {
 /// Two puts share a counter, and the first to be counted may be either.
 #[kernel]
 fn trusts_half_a_count(gin: Gin, send: Window<u32>, recv: Window<u32>) -> Result<(), Fault> {
-    let (warp, sent) = (gin.warp(), Counter::new(0));
+    let warp = gin.warp();
+    let sent = Counter::new(0);
     if gin.rank() == 0 {
         for peer in 1..3 {
             gin.counting(sent)?.put(warp, peer, recv.slice(..LEN)?, send.chunk(peer, LEN)?)?; // <-
@@ -48,7 +49,8 @@ fn trusts_half_a_count(gin: Gin, send: Window<u32>, recv: Window<u32>) -> Result
 
 #[kernel]
 fn counts_each_put(gin: Gin, send: Window<u32>, recv: Window<u32>) -> Result<(), Fault> {
-    let (warp, sent) = (gin.warp(), Counter::new(0));
+    let warp = gin.warp();
+    let sent = Counter::new(0);
     if gin.rank() == 0 {
         for peer in 1..3 {
             gin.counting(sent.at(peer))?.put(
@@ -75,7 +77,8 @@ fn a_source_is_reused_when_its_counter_has_counted_another_put() {
 /// Rank 0 says that it is ready while its own put may still be reading.
 #[kernel]
 fn invites_too_soon(gin: Gin, send: Window<u32>, recv: Window<u32>) -> Result<(), Fault> {
-    let (thread, ready) = (gin.thread(), Signal::new(0));
+    let thread = gin.thread();
+    let ready = Signal::new(0);
     if gin.rank() == 0 {
         gin.put(thread, 0, recv, send)?;
         gin.signal(thread, 1, ready)?;
@@ -104,7 +107,8 @@ fn faults_before_its_flush(gin: Gin, send: Window<u32>, recv: Window<u32>) -> Re
 #[test]
 fn a_race_between_launches_names_them_and_the_fault_that_skipped_the_flush() {
     let finding = simulate(1, |comm| {
-        let (send, recv) = (comm.window::<u32>(4)?, comm.window::<u32>(4)?);
+        let send = comm.window::<u32>(4)?;
+        let recv = comm.window::<u32>(4)?;
         for _ in 0..2 {
             comm.stream().launch::<faults_before_its_flush>(Grid::new(1, 1), (&send, &recv))?;
         }

@@ -11,8 +11,10 @@ const READY: Signal = Signal::new(1);
 /// In a ring, a rank hears only from the previous one, and so can get a round ahead of the next.
 #[kernel]
 fn runs_ahead(gin: Gin, send: Window<u32>, recv: Window<u32>) -> Result<(), Fault> {
-    let (warp, ranks) = (gin.warp(), gin.world_size());
-    let (next, previous) = ((gin.rank() + 1) % ranks, (gin.rank() + ranks - 1) % ranks);
+    let warp = gin.warp();
+    let ranks = gin.world_size();
+    let next = (gin.rank() + 1) % ranks;
+    let previous = (gin.rank() + ranks - 1) % ranks;
     for _ in 0..ROUNDS {
         gin.put_signal(warp, next, recv, send, ARRIVED)?; // <-
         gin.wait_next_from(warp, previous, ARRIVED)?;
@@ -24,8 +26,10 @@ fn runs_ahead(gin: Gin, send: Window<u32>, recv: Window<u32>) -> Result<(), Faul
 
 #[kernel]
 fn waits_until_ready(gin: Gin, send: Window<u32>, recv: Window<u32>) -> Result<(), Fault> {
-    let (warp, ranks) = (gin.warp(), gin.world_size());
-    let (next, previous) = ((gin.rank() + 1) % ranks, (gin.rank() + ranks - 1) % ranks);
+    let warp = gin.warp();
+    let ranks = gin.world_size();
+    let next = (gin.rank() + 1) % ranks;
+    let previous = (gin.rank() + ranks - 1) % ranks;
     for _ in 0..ROUNDS {
         gin.signal(warp, previous, READY)?;
         gin.wait_next_from(warp, next, READY)?;

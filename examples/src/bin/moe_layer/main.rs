@@ -24,12 +24,15 @@ fn layer(comm: &Communicator) -> Result<()> {
     let up = app.tensor(&Vec::from_iter(moe.local_experts().flat_map(model::up)))?;
     let down = app.tensor(&Vec::from_iter(moe.local_experts().flat_map(model::down)))?;
     let tokens = app.tensor(&model::tokens(comm.rank()))?;
-    let (ids, weights) = (app.zeros(2 * TOKENS)?, app.zeros(2 * TOKENS)?);
-    let (inner, result) = (app.zeros(moe.rows() * INNER)?, app.zeros(TOKENS * HIDDEN)?);
+    let ids = app.zeros(2 * TOKENS)?;
+    let weights = app.zeros(2 * TOKENS)?;
+    let inner = app.zeros(moe.rows() * INNER)?;
+    let result = app.zeros(TOKENS * HIDDEN)?;
     // Ranks that share a process must be done with the CUDA driver before a kernel waits for them.
     comm.host_barrier()?;
 
-    let (stream, grid) = (&app.stream, Grid::new(2, 64));
+    let stream = &app.stream;
+    let grid = Grid::new(2, 64);
     let linear = |to, from, matrices, shape: [usize; 2], silu: bool| {
         let args = (to, from, matrices, shape, u32::from(silu), moe.offsets(), moe.counts());
         stream.launch::<grouped_linear>(grid, args)
@@ -45,7 +48,9 @@ fn layer(comm: &Communicator) -> Result<()> {
     let expected = model::tokens(comm.rank()).chunks(HIDDEN).flat_map(model::layer).collect();
     let error = model::relative_error(result.to_vec()?, expected);
     assert!(error < 0.02, "the error of {error} is more than BF16's rounding explains");
-    let (rank, experts, counts) = (comm.rank(), moe.local_experts(), moe.counts().to_vec()?);
+    let rank = comm.rank();
+    let experts = moe.local_experts();
+    let counts = moe.counts().to_vec()?;
     println!("rank {rank}: experts {experts:?} got {counts:?} tokens; the error is {error:.4}");
     comm.host_barrier()
 }

@@ -49,7 +49,9 @@ pub fn layer(token: &[Bf16]) -> Vec<f64> {
     let mut result = vec![0.0; HIDDEN];
     for &(expert, score) in &ranking[..2] {
         let mut inner = product(&up(expert), &token);
-        inner.iter_mut().for_each(|x| *x /= 1.0 + (-*x).exp());
+        for x in inner.iter_mut() {
+            *x /= 1.0 + (-*x).exp();
+        }
         for (sum, output) in result.iter_mut().zip(product(&down(expert), &inner)) {
             *sum += score.exp() / total * output;
         }

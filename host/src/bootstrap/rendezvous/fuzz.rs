@@ -14,7 +14,8 @@ use std::net::{Ipv4Addr, Shutdown};
 /// A rank of a job of two, and the other's end of their connection.
 fn connected(job: &Job) -> (Rendezvous, Socket) {
     let (ours, theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
-    let (wires, timeout) = (vec![Wire::new(ours).unwrap()], Duration::from_secs(30));
+    let wires = vec![Wire::new(ours).unwrap()];
+    let timeout = Duration::from_secs(30);
     (Rendezvous { job: job.clone(), wires, timeout, monitor: Monitor::default() }, theirs)
 }
 

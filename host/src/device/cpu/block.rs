@@ -157,10 +157,10 @@ impl BlockState {
     }
 
     fn end_meeting_if_full(&mut self, thread: usize) {
-        let ((warp, bit), ThreadState { mask, call, .. }) =
-            (warp_and_bit(thread), self.threads[thread]);
-        let (lanes, threads) =
-            ((mask | bit) & self.warps[warp].live, &self.threads[warp * LANES..]);
+        let (warp, bit) = warp_and_bit(thread);
+        let ThreadState { mask, call, .. } = self.threads[thread];
+        let lanes = (mask | bit) & self.warps[warp].live;
+        let threads = &self.threads[warp * LANES..];
         let agrees = |lane: usize| {
             threads[lane].mask == mask && discriminant(&threads[lane].call) == discriminant(&call)
         };

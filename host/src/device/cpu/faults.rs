@@ -36,7 +36,8 @@ pub fn panic_message(panic: &(dyn Any + Send)) -> &str {
 /// # Safety
 /// The view's launch has not ended.
 pub unsafe fn raise_panic(view: &LaunchView, panic: &(dyn Any + Send)) {
-    let ((file, line), fault) = (PLACE.take(), Fault::of_kernel(FaultKind::Panic));
+    let (file, line) = PLACE.take();
+    let fault = Fault::of_kernel(FaultKind::Panic);
     // SAFETY: the caller's contract.
     unsafe {
         FaultRecord::raise(view.record, view.state, fault, (&file, line), panic_message(panic))

@@ -68,8 +68,8 @@ impl Turns {
     }
 
     fn switch_to(&self, seat: usize, thread: usize) {
-        let (Shape { threads, blocks, .. }, block) =
-            (self.shape, self.with_block(seat, |block| block.coords));
+        let Shape { threads, blocks, .. } = self.shape;
+        let block = self.with_block(seat, |block| block.coords);
         self.running.set((seat, thread));
         self.position.set(Position {
             thread: coords(thread, threads),
@@ -211,7 +211,9 @@ pub unsafe fn run(shape: Shape, view: LaunchView, body: Box<dyn Fn() + Send>) ->
             spare_shared: Vec::new(),
             next_block: 0,
         };
-        (0..seats).for_each(|seat| scheduler.seat_next_block(seat));
+        for seat in 0..seats {
+            scheduler.seat_next_block(seat);
+        }
         scheduler.run_rounds().map(|()| IDLE_STACKS.keep(&mut scheduler.spare_stacks))
     })
 }
@@ -270,7 +272,8 @@ impl Scheduler {
         let stack = stack.map_err(SetupError::during(
             "mapping a kernel thread's stack (see `sysctl vm.max_map_count`)",
         ))?;
-        let (turns, body) = (self.turns.clone(), self.body.clone());
+        let turns = self.turns.clone();
+        let body = self.body.clone();
         Ok(Coroutine::with_stack(stack, move |yielder, ()| {
             turns.yielder.set(yielder);
             body();

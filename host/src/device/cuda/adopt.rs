@@ -77,7 +77,8 @@ impl Card {
     fn first_unmapped(&self, mut next: u64, end: u64) -> Result<Option<u64>> {
         self.context.with(|| {
             while next < end {
-                let (mut start, mut len) = (0, 0);
+                let mut start = 0;
+                let mut len = 0;
                 // SAFETY: room for the answers. The driver checks the address.
                 let found =
                     unsafe { call!(sys::cuMemGetAddressRange_v2(&mut start, &mut len, next)) };

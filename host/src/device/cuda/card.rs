@@ -50,7 +50,8 @@ fn pci_address(device: sys::CUdevice) -> Option<String> {
 
 /// Which of the `count` GPUs the calling thread's context is on, if it has one.
 fn current_ordinal(count: i32) -> Option<usize> {
-    let (mut context, mut current) = (ptr::null_mut(), 0);
+    let mut context = ptr::null_mut();
+    let mut current = 0;
     // SAFETY: room for the answers.
     unsafe {
         call!(sys::cuCtxGetCurrent(&mut context)).ok().filter(|()| !context.is_null())?;
@@ -75,12 +76,16 @@ impl Card {
             return Ok(card.clone());
         }
         let card = Arc::new(Self::open(ordinal)?);
-        cards.values().for_each(|other| card.share_with(other));
+        for other in cards.values() {
+            card.share_with(other);
+        }
         Ok(cards.entry(ordinal).or_insert(card).clone())
     }
 
     fn open(ordinal: usize) -> Result<Self> {
-        let (device, mut driver, mut context) = (device_at(ordinal as i32)?, 0, ptr::null_mut());
+        let device = device_at(ordinal as i32)?;
+        let mut driver = 0;
+        let mut context = ptr::null_mut();
         let mut name = [0u8; 256];
         // SAFETY: each call has room for its answer.
         unsafe {

@@ -6,7 +6,8 @@ use cust::sys;
 
 /// The CUDA version that the driver supports, such as 12040, and the number of visible GPUs.
 pub fn census() -> Result<(i32, usize)> {
-    let (mut version, mut count) = (0, 0);
+    let mut version = 0;
+    let mut count = 0;
     // SAFETY: room for the answers.
     let asked = unsafe {
         call!(sys::cuInit(0))

@@ -107,8 +107,8 @@ pub fn log_failure(result: Result<()>) {
 /// Whether the current context's kernels can use that GPU address. Peer access does
 /// not cover every GPU, nor another's pools and virtual memory.
 pub fn is_mapped(address: u64) -> bool {
-    let (mut mapped, attribute) =
-        (0u64, sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER);
+    let mut mapped = 0u64;
+    let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER;
     // SAFETY: room for the answer. The driver checks the address.
     let asked =
         unsafe { call!(sys::cuPointerGetAttribute((&raw mut mapped).cast(), attribute, address)) };
@@ -172,8 +172,8 @@ impl Stream {
     /// Where blocks wait for room on the GPU, those of an `urgent` stream get it first.
     pub fn new(context: Context, urgent: bool) -> Result<Self> {
         let priority = if urgent { -100 } else { 0 }; // The driver clamps it to its range.
-        let (mut raw, flags) =
-            (std::ptr::null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        let mut raw = std::ptr::null_mut();
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         context.with(|| {
             // SAFETY: room for the handle.
             unsafe { call!(sys::cuStreamCreateWithPriority(&mut raw, flags, priority)) }

@@ -28,8 +28,8 @@ fn setup_error(error: Error) -> SetupError {
 
 impl Card {
     pub fn allocate(&self, bytes: u64, for_peers: bool) -> Result<Allocation> {
-        let (len, mut address) =
-            (bytes.max(1).next_multiple_of(if for_peers { GPU_PAGE } else { 256 }), 0);
+        let len = bytes.max(1).next_multiple_of(if for_peers { GPU_PAGE } else { 256 });
+        let mut address = 0;
         // SAFETY: room for the address.
         let allocated =
             self.context.with(|| unsafe { call!(sys::cuMemAlloc_v2(&mut address, len as usize)) });
@@ -51,7 +51,9 @@ impl Card {
 
 impl Gpu for Card {
     fn pin(&self, host: Allocation) -> Result<Allocation, SetupError> {
-        let (address, len, mut mapped) = (host.address(), host.bytes(), 0);
+        let address = host.address();
+        let len = host.bytes();
+        let mut mapped = 0;
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: live host memory, which the owner below keeps until it is unregistered.
         let registered = self.context.with(|| unsafe {
@@ -72,16 +74,18 @@ impl Gpu for Card {
     }
 
     fn export(&self, allocation: &Allocation) -> Result<Vec<u8>, SetupError> {
-        let (mut handle, mut start) = (sys::CUipcMemHandle { reserved: [0; 64] }, 0);
+        let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
+        let mut start = 0;
         // SAFETY: an address in a live allocation, and room for the answers.
         let exported = self.context.with(|| unsafe {
             call!(sys::cuMemGetAddressRange_v2(&mut start, &mut 0, allocation.address()))?;
             call!(sys::cuIpcGetMemHandle(&mut handle, start))
         });
         exported.map_err(setup_error)?;
-        let (address, bytes) = (allocation.address(), allocation.bytes());
-        let (handle, deed) =
-            (bytemuck::cast(handle.reserved), Deed::new(address..address + bytes)?);
+        let address = allocation.address();
+        let bytes = allocation.bytes();
+        let handle = bytemuck::cast(handle.reserved);
+        let deed = Deed::new(address..address + bytes)?;
         postcard::to_stdvec(&Exported { handle, offset: address - start, bytes, deed })
             .map_err(SetupError::during("writing a CUDA IPC handle"))
     }
@@ -89,10 +93,12 @@ impl Gpu for Card {
     fn import(&self, handle: &[u8]) -> Result<Allocation, SetupError> {
         let Exported { handle, offset, bytes, deed } = postcard::from_bytes(handle)
             .map_err(SetupError::during("reading a CUDA IPC handle"))?;
-        let (reserved, lease) = (bytemuck::cast(handle), deed.lease()?);
+        let reserved = bytemuck::cast(handle);
+        let lease = deed.lease()?;
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         let imported = self.context.with(|| {
-            let (mut address, mut len) = (0, 0);
+            let mut address = 0;
+            let mut len = 0;
             // SAFETY: room for the address. The driver checks the handle.
             unsafe {
                 call!(sys::cuIpcOpenMemHandle_v2(
@@ -122,14 +128,16 @@ impl Gpu for Card {
 
     fn export_dmabuf(&self, allocation: &Allocation) -> Result<OwnedFd, SetupError> {
         let page = rustix::param::page_size() as u64;
-        let (mut descriptor, start) = (-1, allocation.address() / page * page);
+        let mut descriptor = -1;
+        let start = allocation.address() / page * page;
         let len =
             (allocation.address() + allocation.bytes() - start).next_multiple_of(page) as usize;
         // SAFETY: whole pages of a live allocation, a flag of that size, and room for the descriptor.
         let exported = self.context.with(|| unsafe {
             // The application's `cuMemcpy` must have landed when it returns, since a NIC may read next.
             // This also serves peermem, which is tried later. Some kinds of memory refuse it.
-            let (on, attribute) = (1u32, Attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS);
+            let on = 1u32;
+            let attribute = Attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
             _ = call!(sys::cuPointerSetAttribute(
                 (&raw const on).cast(),
                 attribute,

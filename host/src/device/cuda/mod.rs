@@ -37,7 +37,9 @@ pub struct Cuda {
 impl Cuda {
     pub fn open(config: &Config, local_rank: usize) -> Result<Self> {
         let card = Card::get(config.gpu, local_rank)?;
-        config.kernels.iter().chain([&HOST_KERNEL]).try_for_each(|kernels| card.load(kernels))?;
+        for kernels in config.kernels.iter().chain([&HOST_KERNEL]) {
+            card.load(kernels)?;
+        }
         let inbox = card.inbox()?;
         Ok(Self { card, inbox })
     }
@@ -147,8 +149,9 @@ unsafe impl Device for Cuda {
     }
 
     fn resident_blocks(&self, entry: Entry, shape: Shape) -> Result<usize> {
-        let (function, threads, name) =
-            (self.card.function(entry)?, shape.block_size(), &self.card.name);
+        let function = self.card.function(entry)?;
+        let threads = shape.block_size();
+        let name = &self.card.name;
         if threads > function.max_threads {
             fail!(
                 LaunchRefused,
@@ -156,7 +159,8 @@ unsafe impl Device for Cuda {
                 function.max_threads
             );
         } else if shape.shared_bytes > function.max_shared_bytes {
-            let (most, asked) = (function.max_shared_bytes, shape.shared_bytes);
+            let most = function.max_shared_bytes;
+            let asked = shape.shared_bytes;
             fail!(
                 LaunchRefused,
                 "{name} gives a block {most} bytes of shared memory, and with gin-rt's own it needs {asked}"

@@ -93,8 +93,9 @@ impl Card {
     }
 
     fn prepare(&self, module: sys::CUmodule, symbol: &str, spare_stack: usize) -> Result<Function> {
-        let (symbol, mut raw, mut stack) =
-            (CString::new(symbol).unwrap_or_default(), ptr::null_mut(), 0);
+        let symbol = CString::new(symbol).unwrap_or_default();
+        let mut raw = ptr::null_mut();
+        let mut stack = 0;
         // SAFETY: a loaded module, a terminated name, and room for the handle.
         unsafe { call!(sys::cuModuleGetFunction(&mut raw, module, symbol.as_ptr())) }?;
         let ask = |attribute| {
@@ -147,7 +148,8 @@ impl Card {
 
 fn load_module(text: &str) -> Result<sys::CUmodule> {
     let Ok(text) = CString::new(text) else { fail!(InvalidInput, "the PTX holds a zero byte") };
-    let (mut module, mut log) = (ptr::null_mut(), vec![0u8; 4096]);
+    let mut module = ptr::null_mut();
+    let mut log = vec![0u8; 4096];
     let mut options = [
         sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
         sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,

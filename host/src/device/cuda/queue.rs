@@ -70,8 +70,8 @@ impl CudaQueue {
     /// # Safety
     /// As for `Queue::launch`, and the context is current.
     unsafe fn enqueue(&self, Request { entry, shape, addresses, .. }: Request) -> Result<()> {
-        let (function, parameters) =
-            (self.card.function(entry)?.raw, addresses.as_ptr().cast_mut().cast());
+        let function = self.card.function(entry)?.raw;
+        let parameters = addresses.as_ptr().cast_mut().cast();
         let Shape { blocks: [bx, by, bz], threads: [tx, ty, tz], shared_bytes, .. } = shape;
         // SAFETY: the caller's contract. The driver copies the parameters before it returns.
         unsafe {
@@ -93,8 +93,8 @@ impl CudaQueue {
 
     /// Queues what `work` does, and an event behind it.
     fn watched(&self, work: impl FnOnce() -> Result<()>) -> Result<Arc<dyn Running>> {
-        let (ended, outstanding) =
-            (Arc::new(Event::new(self.card.context)?), Outstanding::starting());
+        let ended = Arc::new(Event::new(self.card.context)?);
+        let outstanding = Outstanding::starting();
         self.in_context(|| {
             work()?;
             // SAFETY: a live event and stream. Without the event, the work would outlive its memory.
@@ -160,7 +160,8 @@ impl Queue for CudaQueue {
     fn end_capture(&self) -> Result<Recording> {
         let capture = self.own_capture().take();
         let context = self.card.context;
-        let (mut graph, mut raw) = (ptr::null_mut(), ptr::null_mut());
+        let mut graph = ptr::null_mut();
+        let mut raw = ptr::null_mut();
         // SAFETY: a live stream, and room for the handles. An instance does not need its graph.
         context.with(|| unsafe {
             call!(sys::cuStreamEndCapture(self.raw, &mut graph))?;

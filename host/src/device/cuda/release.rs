@@ -280,7 +280,8 @@ pub fn await_launches() -> bool {
 /// For the end of a rank, after which nothing may ask again. It does not wait during a release, which
 /// may be its own caller and holds up every launch.
 pub fn await_leases() {
-    let (started, is_recent) = (Instant::now(), |since: Instant| since.elapsed() < LEASE_GRACE);
+    let started = Instant::now();
+    let is_recent = |since: Instant| since.elapsed() < LEASE_GRACE;
     let may_end = |state: MutexGuard<Backlog>| {
         !state.releasing && state.leased.last().is_some_and(|&(dropped, _)| is_recent(dropped))
     };

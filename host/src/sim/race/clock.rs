@@ -28,7 +28,8 @@ impl Agent {
 
     /// A thread of this stream.
     pub fn thread(self, block: usize, thread: usize) -> Self {
-        let (warp, lane) = (thread as u64 / u64::from(WARP), thread as u64 % u64::from(WARP));
+        let warp = thread as u64 / u64::from(WARP);
+        let lane = thread as u64 % u64::from(WARP);
         let block = block as u64 % ((1 << 28) - 1);
         Self(self.0 | (block + 1) << MEMBER_BITS[2] | (warp + 1) << MEMBER_BITS[1] | (lane + 1))
     }
@@ -80,7 +81,9 @@ impl Clock {
     }
 
     pub fn join(&mut self, other: &Self, mut near: [Stamp; 3]) {
-        near.iter_mut().filter(|stamp| self.knows(**stamp)).for_each(|stamp| stamp.time = 0);
+        for stamp in near.iter_mut().filter(|stamp| self.knows(**stamp)) {
+            stamp.time = 0;
+        }
         let is_near_known = near.iter().all(|stamp| stamp.time == 0);
         if is_near_known && (self.is(other) || other.0.is_empty()) {
             return;
@@ -106,7 +109,8 @@ fn merge(a: &[Stamp], b: &[Stamp]) -> Vec<Stamp> {
     let mut merged = Vec::with_capacity(a.len().max(b.len()) + 8);
     // The latest entry of each level.
     let [mut thread, mut warp, mut block, mut stream] = [NOTHING; 4];
-    let (mut i, mut j) = (0, 0);
+    let mut i = 0;
+    let mut j = 0;
     while i < a.len() || j < b.len() {
         let takes_a = j == b.len()
             || i < a.len()
@@ -189,7 +193,8 @@ impl View {
 
     /// What it knows of its own rank, which is all that "earlier" needs.
     pub fn of_own_rank(&self) -> Clock {
-        let (entries, process) = (&self.clock.0, self.agent.process());
+        let entries = &self.clock.0;
+        let process = self.agent.process();
         let [start, end] = [process, process + 1]
             .map(|bound| entries.partition_point(|entry| entry.agent.process() < bound));
         let [thread, warp, block] = self.near();
@@ -243,17 +248,21 @@ mod tests {
         for _ in 0..50 {
             let mut views: Vec<_> =
                 (0..16).map(|at| View::new(agent(at), Clock::default())).collect();
-            let (mut known, mut events) = ([0u128; 16], Vec::new());
+            let mut known = [0u128; 16];
+            let mut events = Vec::new();
             while events.len() < 128 {
-                let (at, other) = (random.usize(..16), random.usize(..16));
+                let at = random.usize(..16);
+                let other = random.usize(..16);
                 match random.usize(..6) {
                     level @ (1 | 2) => {
                         let members = at >> level << level..((at >> level) + 1) << level;
                         let mut gathering = Gathering::default();
-                        views[members.clone()].iter().for_each(|view| gathering.arrive(view));
-                        views[members.clone()]
-                            .iter_mut()
-                            .for_each(|view| gathering.dismiss(view, level));
+                        for view in views[members.clone()].iter() {
+                            gathering.arrive(view);
+                        }
+                        for view in views[members.clone()].iter_mut() {
+                            gathering.dismiss(view, level);
+                        }
                         let all = known[members.clone()].iter().fold(0, |all, each| all | each);
                         known[members].fill(all);
                     }

@@ -42,7 +42,8 @@ pub struct Issue {
 impl Checker {
     /// Returns the update, whose arrival the caller must report.
     pub fn issue(&mut self, view: &mut View, issue: &Issue) -> Verdict<Option<Rc<Update>>> {
-        let (stamp, lane) = (view.act(self.tick()), self.promises.lane(issue.context, issue.peer));
+        let stamp = view.act(self.tick());
+        let lane = self.promises.lane(issue.context, issue.peer);
         let addition = issue.addition.filter(|(addition, _)| addition.amount != 0);
         let update = addition.map(|(Addition { amount, is_weak, .. }, target)| {
             Rc::new(Update {
@@ -54,7 +55,9 @@ impl Checker {
                 numbers: Cell::default(),
             })
         });
-        update.iter().for_each(|update| self.promises.send(lane, update));
+        for update in update.iter() {
+            self.promises.send(lane, update);
+        }
         let bare = || Operation {
             issued: stamp,
             opcode: opcode::SIGNAL,
@@ -83,7 +86,8 @@ impl Checker {
                 &signal(Operation { starts: [0, word], ..bare() }),
             )?,
             Some(Target::Signal { member, index }) => {
-                let (state, access) = (self.signal(member, index), signal(bare()));
+                let state = self.signal(member, index);
+                let access = signal(bare());
                 if let Some(reset) = state.reset.clone().filter(|reset| !view.knows(reset.stamp)) {
                     return Err(reset_race(issue.peer, index, [reset, access]));
                 }
@@ -180,7 +184,8 @@ impl Checker {
     }
 
     fn see(&mut self, view: &mut View, tally: usize, target: Option<u64>) {
-        let (time, tally) = (self.tick(), &mut self.promises.tallies[tally]);
+        let time = self.tick();
+        let tally = &mut self.promises.tallies[tally];
         tally.see(tally.needed_for(target), view, time);
     }
 
@@ -203,7 +208,8 @@ impl Checker {
     }
 
     pub fn see_counter(&mut self, view: &mut View, member: usize, index: usize, target: u64) {
-        let (time, tally) = (self.tick(), self.counter(member, index));
+        let time = self.tick();
+        let tally = self.counter(member, index);
         let tally = &mut self.promises.tallies[tally];
         tally.see(tally.all_or_none_for(target), view, time);
     }
@@ -231,8 +237,8 @@ impl Checker {
 
     pub fn reset(&mut self, view: &mut View, member: usize, index: usize, at: Line) -> Verdict {
         let stamp: Stamp = view.act(self.tick());
-        let (state, reset) =
-            (self.signal(member, index), Access { deed: Deed::Reset, stamp, at, operation: None });
+        let state = self.signal(member, index);
+        let reset = Access { deed: Deed::Reset, stamp, at, operation: None };
         state.reset = Some(reset.clone());
         let mut updates = std::mem::take(&mut state.updates).into_values();
         match updates.find(|update| !is_over(&self.promises, &self.failed, update, 0..8, view)) {

@@ -141,7 +141,8 @@ impl Promises {
                 None if flush.is_quiet => &mut self.contexts[context].quiets,
                 None => &mut self.contexts[context].flushes,
             };
-            let (ended, earlier) = (caller.act(time), caller.of_own_rank());
+            let ended = caller.act(time);
+            let earlier = caller.of_own_rank();
             pledges.push(Pledge { ended, started: flush.started.0, earlier });
         }
     }
@@ -171,7 +172,8 @@ impl Promises {
     }
 
     fn prove(&self, operation: &Operation, stage: Stage, viewer: &View) -> Option<Stamp> {
-        let (lane, issued) = (&self.lanes[operation.lane], operation.issued);
+        let lane = &self.lanes[operation.lane];
+        let issued = operation.issued;
         let context = &self.contexts[lane.context];
         let pledged = |pledges: &[Pledge]| {
             let later =
@@ -209,7 +211,8 @@ impl Promises {
     }
 
     fn sighting(&self, update: &Update, viewer: &View) -> Option<Stamp> {
-        let ((own, sum), (in_own, in_sum)) = (update.tallies, update.numbers.get()?);
+        let (own, sum) = update.tallies;
+        let (in_own, in_sum) = update.numbers.get()?;
         self.tallies[own]
             .sighting(in_own, viewer)
             .or_else(|| self.tallies[sum?].sighting(in_sum, viewer))

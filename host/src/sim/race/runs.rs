@@ -140,7 +140,9 @@ impl Runs {
         let (start, run) = self.around(bytes.start);
         let [first, end] = [bytes.start, bytes.end].map(|address| address - start);
         if end - first <= ELEMENT_BYTES && end <= run.len() && run.len() <= STRETCH_BYTES {
-            [first, end].into_iter().for_each(|offset| run.refine(offset));
+            for offset in [first, end] {
+                run.refine(offset);
+            }
             return enter(
                 bytes.start,
                 run.unit,
@@ -151,13 +153,17 @@ impl Runs {
             && end <= run.len()
         {
             let stretch = start + first / STRETCH_BYTES * STRETCH_BYTES;
-            [stretch, stretch + STRETCH_BYTES].into_iter().for_each(|address| self.split(address));
+            for address in [stretch, stretch + STRETCH_BYTES] {
+                self.split(address);
+            }
             return self.record(bytes, access, is_over, random);
         }
-        [bytes.start, bytes.end].into_iter().for_each(|address| self.split(address));
-        self.0
-            .range_mut(bytes.clone())
-            .try_for_each(|(&start, run)| enter(start, run.unit, &mut run.cells))?;
+        for address in [bytes.start, bytes.end] {
+            self.split(address);
+        }
+        for (&start, run) in self.0.range_mut(bytes.clone()) {
+            enter(start, run.unit, &mut run.cells)?;
+        }
         if access.is_exclusive() {
             self.replace(bytes, Cell { exclusive: Some(access.clone()), sharers: Vec::new() });
         }
@@ -166,7 +172,9 @@ impl Runs {
 
     /// Forgets the accesses to `bytes`, which lie inside.
     pub fn clear(&mut self, bytes: Range<u64>) {
-        [bytes.start, bytes.end].into_iter().for_each(|address| self.split(address));
+        for address in [bytes.start, bytes.end] {
+            self.split(address);
+        }
         self.replace(bytes, Cell::default());
     }
 
@@ -193,15 +201,14 @@ mod tests {
         const START: u64 = 4099;
         let mut random = fastrand::Rng::with_seed(2);
         for _ in 0..20 {
-            let (mut runs, mut writes) = (Runs::new(START..START + 5000), [0; 5000]);
+            let mut runs = Runs::new(START..START + 5000);
+            let mut writes = [0; 5000];
             for time in 1..300 {
-                let (len, deed) = (
-                    [1, 2, 4, 16, 33, 1500][random.usize(..6)],
-                    [Deed::Load, Deed::Store][random.usize(..2)],
-                );
+                let len = [1, 2, 4, 16, 33, 1500][random.usize(..6)];
+                let deed = [Deed::Load, Deed::Store][random.usize(..2)];
                 let first = random.u64(..=5000 - len);
-                let (stamp, at) =
-                    (Stamp { agent: Agent::host(0), time }, std::panic::Location::caller());
+                let stamp = Stamp { agent: Agent::host(0), time };
+                let at = std::panic::Location::caller();
                 let met = RefCell::new(BTreeSet::new());
                 let is_over = |old: &Access, bytes: Range<u64>| {
                     met.borrow_mut().extend(

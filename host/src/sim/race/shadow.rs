@@ -43,7 +43,9 @@ impl Shadow {
         if addresses.is_empty() || overlapping.iter().any(|&(_, users)| users != 0) {
             return false;
         }
-        overlapping.iter().for_each(|(start, _)| drop(self.0.remove(start)));
+        for (start, _) in overlapping.iter() {
+            drop(self.0.remove(start));
+        }
         if self.0.len().is_power_of_two() {
             self.0.retain(|_, region| region.allocation.strong_count() != 0);
         }

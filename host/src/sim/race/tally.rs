@@ -73,7 +73,9 @@ impl Tally {
     pub fn see(&mut self, count: usize, viewer: &mut View, time: u64) {
         self.take(count);
         viewer.acquire(&self.clock);
-        self.latest.iter().for_each(|sender| viewer.acquire_view(sender));
+        for sender in self.latest.iter() {
+            viewer.acquire_view(sender);
+        }
         let is_repeat = |&(stamp, seen): &(Stamp, u64)| seen == self.seen && viewer.knows(stamp);
         if self.seen != 0 && !self.sightings.last().is_some_and(is_repeat) {
             self.sightings.push((viewer.act(time), self.seen));

@@ -124,14 +124,17 @@ impl Job<'_> {
     fn awaited(&self, graph: &WaitGraph) -> Option<Verdict> {
         let mut waiters = BTreeMap::<usize, Vec<usize>>::new();
         for (&rank, awaited) in graph {
-            awaited.iter().for_each(|&other| waiters.entry(other).or_default().push(rank));
+            for &other in awaited.iter() {
+                waiters.entry(other).or_default().push(rank);
+            }
         }
         let ends =
             waiters.iter().filter(|(rank, _)| graph.get(rank).is_none_or(BTreeSet::is_empty));
         let most = ends.clone().map(|(_, waiters)| waiters.len()).max()?;
         let ends = Vec::from_iter(ends.filter(|end| end.1.len() == most).map(|end| *end.0));
 
-        let (mut held_up, mut unvisited) = (BTreeSet::new(), ends.clone());
+        let mut held_up = BTreeSet::new();
+        let mut unvisited = ends.clone();
         while let Some(rank) = unvisited.pop() {
             let behind = waiters.get(&rank).into_iter().flatten();
             unvisited.extend(behind.filter(|&&waiter| held_up.insert(waiter)));
@@ -160,7 +163,8 @@ impl Job<'_> {
 
     fn cycle(&self, graph: &WaitGraph) -> Option<Verdict> {
         let mut rank = *graph.iter().find(|(_, awaited)| !awaited.is_empty())?.0;
-        let (mut path, mut seen) = (Vec::new(), BTreeSet::new());
+        let mut path = Vec::new();
+        let mut seen = BTreeSet::new();
         while seen.insert(rank) {
             path.push(rank);
             rank = *graph.get(&rank)?.first()?;

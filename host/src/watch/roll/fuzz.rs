@@ -24,7 +24,8 @@ fn with_shrink(test: impl Fn(&dyn Fn(&[usize]) -> Result<Communicator>) + Sync) 
     // Never mutated, so that only a name of the test's own is listened at or called.
     let root = Job::local_processes(1).unwrap()[0].root.to_string();
     let body = |comm: &Communicator| {
-        let (runtime, inbox) = (comm.runtime(), &comm.runtime().watch.inbox);
+        let runtime = comm.runtime();
+        let inbox = &comm.runtime().watch.inbox;
         let shrink = |members: &[usize]| {
             let round = inbox.roll.state().round + 1;
             // The second counts if the first is ignored, and ends the call at once.
@@ -51,7 +52,8 @@ fn fuzz_plans_to_shrink() {
     with_shrink(|shrink| {
         target.run(|case| {
             let mut members = case.pick(&[&[0, 1, 2][..], &[0, 1], &[1, 2]]).to_vec();
-            let (at, odd) = (case.random.usize(..members.len()), case.boundary() as usize);
+            let at = case.random.usize(..members.len());
+            let odd = case.boundary() as usize;
             match case.random.u8(..6) {
                 0 => members[at] = odd,
                 1 => members.insert(at, odd),

@@ -22,7 +22,8 @@ type Post = (Herald, Links, OwnedFd);
 
 /// A rank whose neighbours are ranks 0 and 2, and their ends of the links.
 fn post(inbox: &Arc<Inbox>) -> (Post, [Socket; 2]) {
-    let (now, mut wires) = (Instant::now(), Vec::new());
+    let now = Instant::now();
+    let mut wires = Vec::new();
     let others = [0, 2].map(|rank| {
         let (ours, theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
         wires.push((rank, Wire::new(ours).unwrap()));
@@ -118,7 +119,8 @@ fn fuzz_the_watchs_frames() {
 #[test]
 fn news_in_a_ranks_own_name_does_not_upset_its_numbering() {
     let (post, [sender, listener]) = post(&Arc::new(Inbox::new(RANK, WORLD, Arc::default())));
-    let (news, mut sender) = (News::Volunteer { rank: 0, round: 1 }, Wire::new(sender).unwrap());
+    let news = News::Volunteer { rank: 0, round: 1 };
+    let mut sender = Wire::new(sender).unwrap();
     sender.post(&Frame::News { origin: RANK, number: u64::MAX, news });
     run(post);
     assert_eq!(news_on(listener), [(RANK, 1)], "only its goodbye");

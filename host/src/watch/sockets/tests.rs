@@ -50,13 +50,15 @@ impl Job {
     fn new(world: usize, nics: usize) -> Self {
         let now = Instant::now();
         let watch = |_| watch(Vec::new(), world, now);
-        let (mut watches, mut cables) = (Vec::from_iter((0..world).map(watch)), Vec::new());
+        let mut watches = Vec::from_iter((0..world).map(watch));
+        let mut cables = Vec::new();
         let pairs = (0..world).flat_map(|a| neighbours(a, world).into_iter().map(move |b| [a, b]));
         for ranks @ [a, b] in pairs.filter(|[a, b]| a < b) {
             for nic in 0..nics {
                 let ends = [(a, b), (b, a)].map(|(rank, other)| {
                     let (ours, end) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
-                    let (known, wire) = (&mut watches[rank].neighbours, Wire::new(ours).unwrap());
+                    let known = &mut watches[rank].neighbours;
+                    let wire = Wire::new(ours).unwrap();
                     match known.iter_mut().find(|each| each.rank == other) {
                         Some(neighbour) => neighbour.add(wire),
                         None => known.push(Neighbour::new(other, wire, now)),
@@ -73,7 +75,9 @@ impl Job {
 
     /// Cuts these cables and mends the rest.
     fn cut(&mut self, is_cut: impl Fn(&Cable) -> bool) {
-        self.cables.iter_mut().for_each(|cable| cable.is_cut = is_cut(cable));
+        for cable in &mut self.cables {
+            cable.is_cut = is_cut(cable);
+        }
     }
 
     fn run_for(&mut self, time: Duration) {
@@ -81,7 +85,9 @@ impl Job {
         while self.now < end {
             self.now += TIMEOUT / 20;
             for (watch, inbox) in self.watches.iter_mut().zip(&self.inboxes) {
-                watch.iter_mut().for_each(|watch| watch.take_turn(inbox, self.now));
+                for watch in watch.iter_mut() {
+                    watch.take_turn(inbox, self.now);
+                }
                 self.cables.iter().filter(|cable| !cable.is_cut).for_each(Cable::carry);
             }
         }

@@ -53,7 +53,8 @@ impl Choice {
         for flag in given.ids().map(|id| id.as_str()).filter(typed).map(|id| id.replace('_', "-")) {
             let takers: Vec<_> = Self::all().filter(|it| it.takes(&flag)).map(Self::name).collect();
             if !takers.is_empty() && !self.takes(&flag) {
-                let (name, takers) = (self.name(), takers.join(", "));
+                let name = self.name();
+                let takers = takers.join(", ");
                 return Err(usage(format!("--{flag} does not apply to {name}, only to {takers}")));
             }
         }

@@ -42,7 +42,8 @@ impl Interrupt {
         };
         // SAFETY: the handler only stores to atomics.
         unsafe { low_level::register(SIGINT, handler) }.map_err(failed)?;
-        let (mut signals, shared) = (Signals::new([SIGINT]).map_err(failed)?, interrupt.clone());
+        let mut signals = Signals::new([SIGINT]).map_err(failed)?;
+        let shared = interrupt.clone();
         let stop = move || {
             signals.forever().next();
             thread::sleep(WAIT_FOR_PEERS);

@@ -28,7 +28,10 @@ pub fn measure(
     progress: &Progress,
 ) -> Result<Measured> {
     let all_rounds = plan.warmup + plan.iters;
-    let (mut times, mut left, mut rounds, mut next_round) = (Vec::new(), all_rounds, 1, 1);
+    let mut times = Vec::new();
+    let mut left = all_rounds;
+    let mut rounds = 1;
+    let mut next_round = 1;
     if plan.simulated.is_some() {
         rounds = MAX_ROUNDS_PER_LAUNCH; // The host's clock must have no say.
     }

@@ -140,7 +140,8 @@ impl Plan {
             Bench::Rate => (&[8], 20),
             Bench::Barrier => (&[0, 8], 1000),
         };
-        let ((iters, warmup), [a, b]) = (options.rounds(iters, simulated.is_some())?, options.pair);
+        let (iters, warmup) = options.rounds(iters, simulated.is_some())?;
+        let [a, b] = options.pair;
         if ranks < 2 {
             return Err(usage(format!("a benchmark needs at least 2 ranks, not {ranks}")));
         } else if a.max(b) >= ranks {
@@ -180,12 +181,13 @@ impl Run {
             }
             Choice::Collective(benchmark) => benchmark,
         };
-        let (flags, is_simulated) = (&options.collective, simulated.is_some());
+        let flags = &options.collective;
+        let is_simulated = simulated.is_some();
         let sizes = options.sizes.as_ref().map(|sizes| &sizes.0[..]);
         let suite =
             (benchmark.prepare)(&collective::Request { flags, sizes, ranks, is_simulated })?;
-        let (name, (iters, warmup)) =
-            (benchmark.names[0], options.rounds(benchmark.iters, is_simulated)?);
+        let name = benchmark.names[0];
+        let (iters, warmup) = options.rounds(benchmark.iters, is_simulated)?;
         Ok(Self::Collective(collective::Plan { name, suite, iters, warmup, simulated }))
     }
 
@@ -305,7 +307,8 @@ fn showing(
 
 /// Returns the number of wrong bytes on all ranks.
 fn run_transfers(comm: &Communicator, plan: &Plan, output: &Output) -> Result<u64> {
-    let (mut report, mut wrong) = (None, 0);
+    let mut report = None;
+    let mut wrong = 0;
     for bytes in output.progress.sizes(&plan.sizes) {
         let workload = Workload::new(comm, plan, bytes)?;
         let report = match &mut report {

@@ -105,7 +105,8 @@ impl<'a> Report<'a> {
     }
 
     fn heading(&self) -> String {
-        let (backend, ranks) = (self.comm.placement().backend, self.comm.world_size());
+        let backend = self.comm.placement().backend;
+        let ranks = self.comm.world_size();
         let mut lines = vec![format!(
             "# {} on the {backend} backend, {ranks} ranks, windows in {} memory",
             self.name, self.plan.memory
@@ -136,7 +137,8 @@ impl<'a> Report<'a> {
         operations: usize,
         &Measured { p50_us, p99_us, mean_us, wrong }: &Measured,
     ) -> Result<()> {
-        let (placement, iters) = (self.comm.placement(), self.plan.iters);
+        let placement = self.comm.placement();
+        let iters = self.plan.iters;
         // A coarse clock can read no time at all for a round.
         let mops = operations as f64 / mean_us.max(1e-3);
         let gb_per_s = mops * bytes as f64 / 1e3;

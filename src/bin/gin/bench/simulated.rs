@@ -53,7 +53,8 @@ impl SimOptions {
     }
 
     pub fn simulation(&self, ranks: usize, config: Config) -> (Simulation, Simulated) {
-        let (seed, model) = (self.seed.or(config.chosen_seed()).unwrap_or(0), self.link_model());
+        let seed = self.seed.or(config.chosen_seed()).unwrap_or(0);
+        let model = self.link_model();
         let simulation = Simulation::new(ranks).config(&config.seed(seed));
         let simulation =
             model.into_iter().fold(simulation, |it, model| it.link_model(model).unchecked());

@@ -40,7 +40,8 @@ fn message(sender: usize, offset: usize, bytes: usize, round: u64) -> Vec<u8> {
 impl<'a> Workload<'a> {
     /// Collective.
     pub fn new(comm: &'a Communicator, plan: &Plan, bytes: usize) -> Result<Self> {
-        let ([a, b], rank) = (plan.pair, comm.rank());
+        let [a, b] = plan.pair;
+        let rank = comm.rank();
         let messages = match plan.bench {
             Bench::PutLatency | Bench::GetLatency | Bench::Barrier => 1,
             Bench::Bandwidth => (ROUND_BYTES / bytes.max(1)).clamp(2, 256),
@@ -49,11 +50,10 @@ impl<'a> Workload<'a> {
             }
         };
         let sources = if plan.bench == Bench::GetLatency { 2 } else { messages };
-        let (everyone, world) = (plan.bench == Bench::Barrier, comm.world_size());
-        let (send, recv) = (
-            comm.window_in(plan.memory, sources * bytes)?,
-            comm.window_in(plan.memory, if everyone { 2 } else { messages } * bytes)?,
-        );
+        let everyone = plan.bench == Bench::Barrier;
+        let world = comm.world_size();
+        let send = comm.window_in(plan.memory, sources * bytes)?;
+        let recv = comm.window_in(plan.memory, if everyone { 2 } else { messages } * bytes)?;
         let role = [(true, a, b), (false, b, a)]
             .into_iter()
             .find(|role| role.1 == rank)
@@ -93,7 +93,8 @@ impl<'a> Workload<'a> {
     pub fn run(&self, first_round: u64, count: usize) -> Result<Vec<u64>> {
         let Some((starts, peer)) = self.role else { return Ok(Vec::new()) };
         let Self { comm, send, recv, wrong, .. } = self;
-        let (times, shape) = (comm.buffer(count)?, [self.messages, self.bytes, self.contexts]);
+        let times = comm.buffer(count)?;
+        let shape = [self.messages, self.bytes, self.contexts];
         let target =
             if self.bench == Bench::Barrier { (comm.rank() + 1) % comm.world_size() } else { peer };
         // A direct copy is as fast as the threads that share it.

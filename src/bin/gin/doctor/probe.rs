@@ -13,8 +13,10 @@ fn element(sender: usize, receiver: usize, index: usize) -> f32 {
 }
 
 pub fn probe(comm: &Communicator) -> Result<()> {
-    let (rank, len) = (comm.rank(), comm.world_size() * ELEMENTS);
-    let (send, receive) = (comm.window::<f32>(len)?, comm.window::<f32>(len)?);
+    let rank = comm.rank();
+    let len = comm.world_size() * ELEMENTS;
+    let send = comm.window::<f32>(len)?;
+    let receive = comm.window::<f32>(len)?;
     send.write(0, &Vec::from_iter((0..len).map(|at| element(rank, at / ELEMENTS, at % ELEMENTS))))?;
     let grid = Grid::new(BLOCKS, 32).independent_blocks();
     comm.run::<all_to_all>(grid, (&send, &receive, ELEMENTS))?;

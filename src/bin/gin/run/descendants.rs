@@ -84,7 +84,8 @@ fn descendants() -> Vec<Pid> {
     {
         children.entry(parent).or_default().push(pid);
     }
-    let (mut found, mut next) = (children.remove(&getpid()).unwrap_or_default(), 0);
+    let mut found = children.remove(&getpid()).unwrap_or_default();
+    let mut next = 0;
     while let Some(parent) = found.get(next) {
         found.extend(children.remove(parent).unwrap_or_default());
         next += 1;
@@ -95,7 +96,8 @@ fn descendants() -> Vec<Pid> {
 /// Returns when no descendant is left. Those that are there now get `SIGTERM`, unless they are
 /// `asked` already, and whatever is there after `grace` gets `SIGKILL`.
 pub fn end_all(signals: &Signals, grace: Duration, ranks: &[Pid], asked: HashSet<Pid>) {
-    let (start, mut ranks) = (Instant::now(), ranks.to_vec());
+    let start = Instant::now();
+    let mut ranks = ranks.to_vec();
     let everyone = |ranks: &[Pid]| {
         let found = descendants();
         if found.is_empty() { ranks.to_vec() } else { found }
@@ -108,7 +110,9 @@ pub fn end_all(signals: &Signals, grace: Duration, ranks: &[Pid], asked: HashSet
         let _ = kill_process(pid, Signal::CONT);
     }
     loop {
-        reap(None).for_each(|(pid, _)| ranks.retain(|&rank| rank != pid));
+        for (pid, _) in reap(None) {
+            ranks.retain(|&rank| rank != pid);
+        }
         if !has_children() {
             return;
         } else if start.elapsed() >= grace.saturating_add(LAST_WAIT) {

@@ -48,7 +48,9 @@ impl Ranks {
 
     /// Fails with the code that a shell would have.
     fn start(&mut self, words: &[OsString], job: &Job, signals: &Signals) -> Result<(), u8> {
-        let (mut command, signals, keeper) = (Command::new(&words[0]), *signals, getpid());
+        let mut command = Command::new(&words[0]);
+        let signals = *signals;
+        let keeper = getpid();
         command.args(&words[1..]).envs(job.env());
         if job.rank() != 0 {
             command.stdin(Stdio::null());
@@ -66,7 +68,8 @@ impl Ranks {
                 ErrorKind::PermissionDenied => (126, "; it must be an executable file"),
                 _ => (126, ""),
             };
-            let (program, rank) = (words[0].display(), job.rank());
+            let program = words[0].display();
+            let rank = job.rank();
             say(format_args!("cannot start `{program}` as rank {rank}: {why}{remedy}"));
             code
         })?;

@@ -50,7 +50,8 @@ pub unsafe fn run(options: &Options) -> Result<u8> {
         return Err(Error::new(ErrorKind::InvalidInput, why));
     };
     let jobs = Job::local_processes(options.ranks)?;
-    let (signals, parent) = (Signals::hold(), getpid());
+    let signals = Signals::hold();
+    let parent = getpid();
     adopt_orphans().map_err(cannot_start)?;
     // SAFETY: with no other thread, the child inherits no lock that is held.
     match unsafe { libc::fork() } {

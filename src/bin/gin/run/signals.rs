@@ -26,7 +26,8 @@ pub enum Event {
 impl Signals {
     /// From here on, signals wait for [`next`](Self::next).
     pub fn hold() -> Self {
-        let (mut held, mut original) = (MaybeUninit::zeroed(), MaybeUninit::zeroed());
+        let mut held = MaybeUninit::zeroed();
+        let mut original = MaybeUninit::zeroed();
         // SAFETY: a set may be all zeros, the pointers are valid, and no handler is installed.
         unsafe {
             libc::sigemptyset(held.as_mut_ptr());

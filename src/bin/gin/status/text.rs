@@ -11,7 +11,8 @@ pub fn text(report: &Report) -> String {
     let mut lines = vec![format!("errors: {}", report.errors.len())];
     lines.extend(report.errors.iter().map(error));
     lines.extend(report.errors_dropped.iter().map(|dropped| {
-        let (process, count) = (&dropped.process, dropped.count);
+        let process = &dropped.process;
+        let count = dropped.count;
         format!("  process {} on {} had {count} more", process.pid, process.host)
     }));
     // A rank may have been dumped several times.
@@ -22,7 +23,8 @@ pub fn text(report: &Report) -> String {
     }
     lines.push(String::new());
     for silent in &report.unanswered {
-        let (process, reason) = (&silent.process, &silent.reason);
+        let process = &silent.process;
+        let reason = &silent.reason;
         lines.push(format!("no answer from process {} on {}: {reason}", process.pid, process.host));
     }
     lines.extend(
@@ -69,13 +71,16 @@ fn communicator(state: &CommunicatorState) -> Vec<String> {
     }
 
     // Peers with nothing under way share a line.
-    let (mut paths, mut busy) = (BTreeMap::<_, (Vec<_>, u64)>::new(), Vec::new());
+    let mut paths = BTreeMap::<_, (Vec<_>, u64)>::new();
+    let mut busy = Vec::new();
     for peer in &state.peers {
         let (ranks, posted) = paths.entry(&peer.path).or_default();
         ranks.push(peer.rank);
         *posted = posted.saturating_add(peer.requests.map_or(0, |requests| requests.posted));
         busy.extend(peer.requests.filter(|it| it.outstanding > 0 || it.backlog > 0).map(|it| {
-            let (rank, outstanding, backlog) = (peer.rank, it.outstanding, it.backlog);
+            let rank = peer.rank;
+            let outstanding = it.outstanding;
+            let backlog = it.backlog;
             format!("rank {rank}: {outstanding} requests outstanding, {backlog} operations queued")
         }));
     }
@@ -88,13 +93,17 @@ fn communicator(state: &CommunicatorState) -> Vec<String> {
         };
         add("path", format!("{path} to {}{posted}", name_ranks(&ranks)));
     }
-    busy.into_iter().for_each(|line| add("busy", line));
+    for line in busy {
+        add("busy", line);
+    }
     if !counted {
         add("proxy", "a thread does not answer".into());
     }
     let rings = state.rings.iter().filter(|ring| ring.queued > 0 || ring.in_flight > 0);
     let rings = Vec::from_iter(rings.map(|ring| {
-        let (context, queued, capacity) = (ring.context, ring.queued, ring.capacity);
+        let context = ring.context;
+        let queued = ring.queued;
+        let capacity = ring.capacity;
         format!("context {context}: {queued} of {capacity} queued, {} in flight", ring.in_flight)
     }));
     add("rings", if rings.is_empty() { "all empty".into() } else { rings.join("; ") });

@@ -11,8 +11,9 @@ const PIECE: usize = 20_000;
 
 /// Each round refills one source as soon as `release` lets it.
 fn reuse_a_source(rank: &Rank, group: u32, release: impl Fn(&mut Script, u64)) -> Result<()> {
-    let (local, remote, mut script) =
-        (rank.zeros(PIECE)?, rank.zeros(4 * PIECE)?, Script::default());
+    let local = rank.zeros(PIECE)?;
+    let remote = rank.zeros(4 * PIECE)?;
+    let mut script = Script::default();
     script.on_signal(RESET_COUNTER, 0, 5, 0).on_signal(COUNTING, 0, 5, 1);
     for round in 0..4 {
         script.data(FILL, 0, [round + 1, 0, PIECE]).data(
@@ -39,17 +40,20 @@ pub fn a_source_can_be_reused_after_a_flush_of_its_peer_or_in_two_halves(
     rank: &Rank,
 ) -> Result<()> {
     let ways = [&[FLUSH_PEER][..], &[START_FLUSH, FINISH_FLUSH], &[START_FLUSH_PEER, FINISH_FLUSH]];
-    ways.into_iter().zip(GROUPS).try_for_each(|(actions, group)| {
+    for (actions, group) in ways.into_iter().zip(GROUPS) {
         reuse_a_source(rank, group, |script, _| {
             actions.iter().for_each(|&action| _ = script.on_signal(action, rank.next(), 0, 0))
-        })
-    })
+        })?;
+    }
+    Ok(())
 }
 
 pub fn a_counter_counts_each_transfer_once_and_shows_its_gets(rank: &Rank) -> Result<()> {
-    let (remote, next) = (rank.filled(&noise(rank.rank(), 3 * PIECE))?, rank.next());
+    let remote = rank.filled(&noise(rank.rank(), 3 * PIECE))?;
+    let next = rank.next();
     for group in GROUPS {
-        let (local, mut script) = (rank.zeros(2 * PIECE)?, Script::default());
+        let local = rank.zeros(2 * PIECE)?;
+        let mut script = Script::default();
         script.on_signal(RESET_COUNTER, 0, 1023, 0).on_signal(COUNTING, 0, 1023, 1);
         script.data(GET, next, [0, 0, PIECE]).context(1).data(GET, next, [PIECE, PIECE, PIECE]);
         script.on_signal(WAIT_COUNTER, 0, 1023, 2).data(LOOK_LOCAL, 0, [0, 0, 2 * PIECE]);
@@ -70,14 +74,15 @@ pub fn a_counter_counts_each_transfer_once_and_shows_its_gets(rank: &Rank) -> Re
 pub fn after_a_quiet_of_all_contexts_one_signal_vouches_for_them(rank: &Rank) -> Result<()> {
     let local = rank.filled(&noise(rank.rank(), 16_384))?;
     for group in GROUPS {
-        let (remote, mut script) = (rank.zeros(16_384)?, Script::default());
-        (0..4).for_each(|context| {
+        let remote = rank.zeros(16_384)?;
+        let mut script = Script::default();
+        for context in 0..4 {
             _ = script.context(context).data(
                 PUT,
                 rank.next(),
                 [context * 4096, context * 4096, 4096],
             )
-        });
+        }
         script.context(0).on_signal(QUIET_ALL, 0, 0, 0).on_signal(SIGNAL, rank.next(), 0, 1);
         script.on_signal(WAIT_NEXT, rank.previous(), 0, 0).data(LOOK_REMOTE, 0, [0, 0, 16_384]);
         assert_same(
@@ -92,9 +97,12 @@ pub fn after_a_quiet_of_all_contexts_one_signal_vouches_for_them(rank: &Rank) ->
 /// The news goes the other way round the ring, and on another context.
 pub fn after_a_quiet_any_rank_can_vouch_for_a_put(rank: &Rank) -> Result<()> {
     const LEN: usize = 200_000;
-    let (local, me, last) = (rank.filled(&noise(0, LEN))?, rank.rank(), rank.world_size() - 1);
+    let local = rank.filled(&noise(0, LEN))?;
+    let me = rank.rank();
+    let last = rank.world_size() - 1;
     for quiet in [&[QUIET][..], &[START_QUIET, FINISH_FLUSH]] {
-        let (remote, mut script) = (rank.zeros(LEN)?, Script::default());
+        let remote = rank.zeros(LEN)?;
+        let mut script = Script::default();
         if me == 0 {
             script.context(1).data(PUT, last, [0, 0, LEN]);
             quiet.iter().for_each(|&action| _ = script.on_signal(action, 0, 0, 0));
@@ -117,7 +125,8 @@ pub fn after_a_quiet_any_rank_can_vouch_for_a_put(rank: &Rank) -> Result<()> {
 
 /// The communicator's own timeout is far longer than the suite would wait.
 pub fn every_wait_takes_a_deadline_of_its_own(rank: &Rank) -> Result<()> {
-    let (window, peer) = (rank.zeros(64)?, rank.next());
+    let window = rank.zeros(64)?;
+    let peer = rank.next();
     let waits = [
         (WAIT_MORE_FROM, format!("signal 3 from rank {peer}: expected 2, saw 0")),
         (WAIT_MORE, "signal 3: expected 2, saw 0".into()),
@@ -144,7 +153,9 @@ pub fn every_wait_takes_a_deadline_of_its_own(rank: &Rank) -> Result<()> {
 }
 
 pub fn a_test_never_waits_and_takes_only_what_is_there(rank: &Rank) -> Result<()> {
-    let (window, next, previous) = (rank.zeros(1)?, rank.next(), rank.previous());
+    let window = rank.zeros(1)?;
+    let next = rank.next();
+    let previous = rank.previous();
     for group in GROUPS {
         let mut script = Script::default();
         script.on_signal(TEST, previous, 1, 1).on_signal(BARRIER, 0, 0, 0);

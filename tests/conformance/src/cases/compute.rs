@@ -14,7 +14,8 @@ pub fn threads_know_their_place(rank: &Rank) -> Result<()> {
     let mut expected = Vec::new();
     for (block, [bx, by, bz]) in points([3, 2, 2]).enumerate() {
         for (thread, [tx, ty, tz]) in points([5, 7, 2]).enumerate() {
-            let (warp, size) = (3 * block + thread / 32, if thread < 64 { 32 } else { 6 });
+            let warp = 3 * block + thread / 32;
+            let size = if thread < 64 { 32 } else { 6 };
             expected.push([
                 tx,
                 ty,
@@ -58,11 +59,9 @@ pub fn warps_and_blocks_cooperate(rank: &Rank) -> Result<()> {
                     .enumerate()
                     .map(|(lane, value)| i64::from(value % 3 == 0) << lane)
                     .sum();
-                let (least, most, last) = (
-                    *warp.iter().min().unwrap(),
-                    *block.iter().max().unwrap(),
-                    warp[warp.len() - 1],
-                );
+                let least = *warp.iter().min().unwrap();
+                let most = *block.iter().max().unwrap();
+                let last = warp[warp.len() - 1];
                 expected.extend((1..=warp.len()).map(|next| {
                     [
                         warp.iter().sum(),
@@ -101,7 +100,8 @@ pub fn blocks_have_their_own_shared_memory(rank: &Rank) -> Result<()> {
 }
 
 pub fn vectors_load_at_any_alignment(rank: &Rank) -> Result<()> {
-    let (values, to): (Vec<u16>, _) = ((1000..1047).collect(), rank.buffer(40 * 9)?);
+    let values: Vec<u16> = (1000..1047).collect();
+    let to = rank.buffer(40 * 9)?;
     rank.run::<copy_vectors>(Grid::new(1, 40), (&rank.buffer_from(&values)?, &to))?;
     assert_same(
         "the copies",
@@ -112,12 +112,13 @@ pub fn vectors_load_at_any_alignment(rank: &Rank) -> Result<()> {
 }
 
 pub fn atomics_lose_nothing(rank: &Rank) -> Result<()> {
-    let (unsigned, signed) =
-        (rank.buffer_from(&[0, 0, 0, 0, 0xfff, 0, 0, 0])?, rank.buffer_from(&[0, -1000])?);
-    let (single, double) = (rank.buffer(1)?, rank.buffer(1)?);
+    let unsigned = rank.buffer_from(&[0, 0, 0, 0, 0xfff, 0, 0, 0])?;
+    let signed = rank.buffer_from(&[0, -1000])?;
+    let single = rank.buffer(1)?;
+    let double = rank.buffer(1)?;
     rank.run::<contend>(Grid::new(10, 99).shared_bytes(4), (&unsigned, &signed, &single, &double))?;
-    let (sum, squares) =
-        ((0..990).sum::<u64>(), (0..990).fold(0, |bits, index| bits ^ (index * index)));
+    let sum = (0..990).sum::<u64>();
+    let squares = (0..990).fold(0, |bits, index| bits ^ (index * index));
     assert_eq!(
         unsigned.to_vec()?,
         [sum << 24, 989 << 40, (1 << 61) - 1, squares, 0xf80, 0, 990, 10]
@@ -143,7 +144,8 @@ pub fn the_grid_barrier_orders_blocks(rank: &Rank) -> Result<()> {
 }
 
 pub fn the_clock_runs_and_kernels_print(rank: &Rank) -> Result<()> {
-    let (elapsed, started) = (rank.buffer(1)?, Instant::now());
+    let elapsed = rank.buffer(1)?;
+    let started = Instant::now();
     rank.run::<dawdle>(Grid::new(1, 1), (30_000_000, &elapsed))?;
     let on_device = Duration::from_nanos(elapsed.to_vec()?[0]);
     // The simulator's clock has nothing to do with the host's.

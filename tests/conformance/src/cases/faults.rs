@@ -9,8 +9,11 @@ use gin_test_kernels::faults::*;
 use gin_test_kernels::script::{action::*, by};
 
 pub fn a_bad_call_faults_and_writes_nothing(rank: &Rank) -> Result<()> {
-    let (local, remote, words) = (rank.filled(&[9; 64])?, rank.zeros(64)?, rank.zeros::<u32>(8)?);
-    let (next, world) = (rank.next(), rank.world_size());
+    let local = rank.filled(&[9; 64])?;
+    let remote = rank.zeros(64)?;
+    let words = rank.zeros::<u32>(8)?;
+    let next = rank.next();
+    let world = rank.world_size();
     let bad_rank = format!("names rank {world}, but there are {world} ranks");
     let bad_calls: [(_, _, _, _, _, &str); 11] = [
         (PUT, world, [0, 0, 8], 0, BadRank, &format!("put {bad_rank}")),
@@ -65,7 +68,9 @@ pub fn a_bad_call_faults_and_writes_nothing(rank: &Rank) -> Result<()> {
 }
 
 pub fn a_stale_window_is_refused_and_the_next_launch_works(rank: &Rank) -> Result<()> {
-    let (words, bytes, one) = (rank.zeros::<u32>(1)?, rank.zeros(1)?, Grid::new(1, 1));
+    let words = rank.zeros::<u32>(1)?;
+    let bytes = rank.zeros(1)?;
+    let one = Grid::new(1, 1);
     assert_fault(rank.run::<put_to_stale_window>(one, (&words, 1)), Rejected, "is stale");
     let unflushed = rank.run::<put_to_stale_window>(one, (&words, 0)).unwrap_err();
     assert!(
@@ -74,7 +79,8 @@ pub fn a_stale_window_is_refused_and_the_next_launch_works(rank: &Rank) -> Resul
     );
 
     // The signals that followed the refused puts were not sent either.
-    let (me, mut script) = (rank.rank(), Script::default());
+    let me = rank.rank();
+    let mut script = Script::default();
     script.on_signal(SIGNAL, me, 0, 1).flush().on_signal(WAIT_NEXT, me, 0, 0).on_signal(
         LOOK_SIGNAL,
         me,

@@ -26,16 +26,21 @@ pub fn launches_run_in_order(rank: &Rank) -> Result<()> {
     let launches: Vec<_> = (0..20)
         .map(|_| rank.launch::<rotate>(Grid::new(2, 32), (&cells, 33, 5)))
         .collect::<Result<_>>()?;
-    launches.into_iter().rev().try_for_each(|launch| launch.wait())?;
+    for launch in launches.into_iter().rev() {
+        launch.wait()?;
+    }
     assert_eq!(cells.to_vec()?, [100; 64]);
     Ok(())
 }
 
 /// Each rank drops a window that its kernel is waiting on, and one that it has never used.
 pub fn a_dropped_window_still_takes_puts(rank: &Rank) -> Result<()> {
-    let (local, remote, unused) =
-        (rank.filled(&noise(rank.rank(), 100))?, rank.zeros(100)?, rank.zeros::<u8>(1)?);
-    let (next, previous, seen) = (rank.next() as u64, rank.previous() as u64, rank.buffer(100)?);
+    let local = rank.filled(&noise(rank.rank(), 100))?;
+    let remote = rank.zeros(100)?;
+    let unused = rank.zeros::<u8>(1)?;
+    let next = rank.next() as u64;
+    let previous = rank.previous() as u64;
+    let seen = rank.buffer(100)?;
     let steps = [
         [PUT_SIGNAL, next, 0, 0, 100, 0, 1],
         [WAIT_NEXT, previous, 0, 0, 0, 0, 0],
@@ -66,7 +71,9 @@ pub fn a_dropped_window_still_takes_puts(rank: &Rank) -> Result<()> {
 pub fn windows_are_freed_and_start_zeroed(rank: &Rank) -> Result<()> {
     let local = rank.filled(&noise(rank.rank(), 5000))?;
     for round in 1..=20 {
-        let (remote, len, mut script) = (rank.zeros(5000)?, 200 * round, Script::default());
+        let remote = rank.zeros(5000)?;
+        let len = 200 * round;
+        let mut script = Script::default();
         script
             .step(PUT_SIGNAL, rank.next(), [5000 - len, 0, len], 0, 1)
             .on_signal(WAIT_NEXT, rank.previous(), 0, 0)

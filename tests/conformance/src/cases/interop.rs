@@ -33,7 +33,8 @@ pub fn enter_context(rank: &Rank) {
 }
 
 pub fn used_gpu_bytes(rank: &Rank) -> usize {
-    let (mut free, mut total) = (0, 0);
+    let mut free = 0;
+    let mut total = 0;
     enter_context(rank);
     cuda!(c"cuMemGetInfo_v2"(&mut free => *mut usize, &mut total => *mut usize));
     total - free
@@ -41,7 +42,8 @@ pub fn used_gpu_bytes(rank: &Rank) -> usize {
 
 /// It captures in CUDA's strictest mode for one thread, and replays on another stream.
 pub fn the_application_captures_its_own_stream_and_replays_it(rank: &Rank) -> Result<()> {
-    let (pipeline, lent) = (Pipeline::new(rank, 100)?, rank.stream());
+    let pipeline = Pipeline::new(rank, 100)?;
+    let lent = rank.stream();
     let [mut own, mut graph, mut instance] = [null_mut(); 3];
     enter_context(rank);
     cuda!(c"cuStreamCreate"(&mut own => *mut Handle, 1 => u32));
@@ -78,11 +80,15 @@ pub fn virtual_and_pooled_memory_is_taken_as_far_as_it_is_mapped(rank: &Rank) ->
     if rank.rank() != 0 {
         return Ok(());
     }
-    let (mut device, mut start, mut pooled, stream) = (0, 0, 0, rank.stream().as_raw());
+    let mut device = 0;
+    let mut start = 0;
+    let mut pooled = 0;
+    let stream = rank.stream().as_raw();
     enter_context(rank);
     cuda!(c"cuCtxGetDevice"(&mut device => *mut u32));
     // Pinned memory on that device, which it may read and write.
-    let (properties, access) = ([1, 1 | u64::from(device) << 32, 0, 0], [1, device, 3]);
+    let properties = [1, 1 | u64::from(device) << 32, 0, 0];
+    let access = [1, device, 3];
     cuda!(c"cuMemAddressReserve"(&mut start => *mut usize, 3 * GRANULE => usize, 0 => usize, 0 => u64, 0 => u64));
     for at in [start, start + GRANULE] {
         let mut memory = 0;
@@ -98,7 +104,8 @@ pub fn virtual_and_pooled_memory_is_taken_as_far_as_it_is_mapped(rank: &Rank) ->
     let take = |at, len| unsafe { rank.buffer_from_raw(Memory::Device, at as *mut u8, len, ()) };
     assert_error(take(start, 2 * GRANULE + 1), ErrorKind::InvalidInput, "nothing is mapped at");
     for at in [start, pooled] {
-        let (buffer, data) = (take(at + 16, 2 * GRANULE - 16)?, noise(at, 2 * GRANULE - 16));
+        let buffer = take(at + 16, 2 * GRANULE - 16)?;
+        let data = noise(at, 2 * GRANULE - 16);
         buffer.write(0, &data)?;
         assert_same("the application's memory", &buffer.to_vec()?, &data);
     }
@@ -160,7 +167,9 @@ pub fn ptx_that_was_built_elsewhere_is_checked_and_launched(rank: &Rank) -> Resu
         );
         ForeignKernel::<Params>::new(&FOREIGN, "foreign_add")?
     };
-    let (to, from, stream) = (rank.buffer(3)?, rank.buffer_from(&[1, 2, 3])?, rank.stream());
+    let to = rank.buffer(3)?;
+    let from = rank.buffer_from(&[1, 2, 3])?;
+    let stream = rank.stream();
     let outcome =
         stream.launch_foreign(&kernel, Grid::new(1, 2), (&to, &from, 10)).and(stream.synchronize());
     if rank.placement().backend == Backend::Cuda {
@@ -176,8 +185,10 @@ pub fn a_kernel_without_the_attribute_communicates_and_reports_its_fault(
     rank: &Rank,
 ) -> Result<()> {
     rank.load_kernels(&crate::PLAIN_KERNEL)?;
-    let (kernel, stream) = (crate::plain_shift()?, rank.stream());
-    let (send, recv) = (rank.filled(&noise(rank.rank(), 10_001))?, rank.zeros::<u8>(10_001)?);
+    let kernel = crate::plain_shift()?;
+    let stream = rank.stream();
+    let send = rank.filled(&noise(rank.rank(), 10_001))?;
+    let recv = rank.zeros::<u8>(10_001)?;
     let shift = |first: usize| {
         stream.launch_foreign(&kernel, Grid::new(2, 64), (&send, &recv, first))?;
         stream.synchronize()

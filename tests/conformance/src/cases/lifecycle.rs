@@ -19,7 +19,8 @@ fn alike(rank: &Rank) -> Result<Config> {
 
 fn use_once(comm: &Communicator, rank: &Rank, round: usize) -> Result<()> {
     let inner = Rank { comm, memory: rank.memory };
-    let (pipeline, stream) = (Pipeline::new(&inner, 1000)?, comm.stream());
+    let pipeline = Pipeline::new(&inner, 1000)?;
+    let stream = comm.stream();
     pipeline.check(round, || pipeline.queue(stream).and(stream.synchronize()))?;
     comm.host_barrier()
 }
@@ -46,7 +47,8 @@ fn holdings(rank: &Rank) -> ([usize; 4], usize) {
 pub fn a_hundred_cycles_leave_nothing_behind(rank: &Rank) -> Result<()> {
     const WARM_UP: usize = 3;
     const HEAP_SLACK: usize = 1 << 20;
-    let (config, mut before) = (alike(rank)?, Default::default());
+    let config = alike(rank)?;
+    let mut before = Default::default();
     for cycle in 0..WARM_UP + 100 {
         rank.host_barrier()?;
         if rank.rank() == 0 {
@@ -57,10 +59,11 @@ pub fn a_hundred_cycles_leave_nothing_behind(rank: &Rank) -> Result<()> {
         }
     }
     // A kernel's thread on the CPU ends just after its launch does.
-    let (end, within) = (Instant::now() + Duration::from_secs(5), |now: ([usize; 4], usize)| {
+    let end = Instant::now() + Duration::from_secs(5);
+    let within = |now: ([usize; 4], usize)| {
         now.0.iter().zip(before.0).all(|(&now, before)| now <= before)
             && now.1 <= before.1 + HEAP_SLACK
-    });
+    };
     while rank.rank() == 0 && !within(holdings(rank)) {
         assert!(Instant::now() < end, "{before:?} became {:?}", holdings(rank));
         std::thread::sleep(Duration::from_millis(10));

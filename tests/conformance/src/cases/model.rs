@@ -22,8 +22,11 @@ pub fn random_programs_keep_the_contract(rank: &Rank) -> Result<()> {
     for seed in 0..SEEDS {
         let mut model = Model::new(seed, rank.world_size(), next_index);
         let start = &model.ranks[rank.rank()];
-        let (local, remote) = (rank.filled(&start.local)?, rank.filled(&start.remote)?);
-        (0..MOVES).for_each(|_| model.make_a_move());
+        let local = rank.filled(&start.local)?;
+        let remote = rank.filled(&start.remote)?;
+        for _ in 0..MOVES {
+            model.make_a_move();
+        }
         model.finish();
         let end = &model.ranks[rank.rank()];
         let seen =
@@ -140,8 +143,8 @@ impl Model {
             .random
             .choice([PUT, PUT, PUT_SIGNAL, PUT_SIGNAL, PUT_VALUE, PUT_STRIDED, GET, GET_STRIDED])
             .unwrap();
-        let (is_get, strided) =
-            (matches!(action, GET | GET_STRIDED), matches!(action, PUT_STRIDED | GET_STRIDED));
+        let is_get = matches!(action, GET | GET_STRIDED);
+        let strided = matches!(action, PUT_STRIDED | GET_STRIDED);
         let longest =
             if strided { 200 } else { self.random.choice([20, 300, 5000, 60_000]).unwrap() };
         let len = if action == PUT_VALUE {
@@ -161,7 +164,8 @@ impl Model {
         let spans = |start: usize, stride: usize| {
             Vec::from_iter((0..rows).map(|row| (start + row * stride, len)))
         };
-        let (local, remote) = (spans(here, near), spans(there, far));
+        let local = spans(here, near);
+        let remote = spans(there, far);
         for (&(here, _), &(there, _)) in local.iter().zip(&remote) {
             if is_get {
                 let data = self.ranks[peer].remote[there..there + len].to_vec();
@@ -202,7 +206,8 @@ impl Model {
 
     /// With a `put`, the update is carried by the latest transfer.
     fn update(&mut self, from: usize, to: usize, context: usize, put: Option<[usize; 3]>) {
-        let (index, amount) = (self.fresh_index(), self.random.choice([1, 5, 1 << 30]).unwrap());
+        let index = self.fresh_index();
+        let amount = self.random.choice([1, 5, 1 << 30]).unwrap();
         let action = self
             .random
             .choice(if put.is_some() {
@@ -211,10 +216,9 @@ impl Model {
                 [SIGNAL, SIGNAL, SIGNAL_WORD]
             })
             .unwrap();
-        let (mut signal, mut wait) = (
-            index,
-            self.random.choice([WAIT_FROM, WAIT_TOTAL, WAIT_MORE, WAIT_MORE_FROM, POLL]).unwrap(),
-        );
+        let mut signal = index;
+        let mut wait =
+            self.random.choice([WAIT_FROM, WAIT_TOTAL, WAIT_MORE, WAIT_MORE_FROM, POLL]).unwrap();
         if matches!(action, PUT_WORD | SIGNAL_WORD) {
             let word = self.ranks[to].take(true, 8, 8);
             self.ranks[to].remote[word..word + 8].copy_from_slice(&u64::to_le_bytes(amount));
@@ -233,10 +237,11 @@ impl Model {
     }
 
     fn packets(&mut self, from: usize, to: usize) {
-        let (len, flag) = (4 * self.random.usize(..300), self.random.u32(1..));
+        let len = 4 * self.random.usize(..300);
+        let flag = self.random.u32(1..);
         let [source, outbox] = [len, 2 * len].map(|len| self.ranks[from].take(false, len, 8));
-        let (inbox, unpacked) =
-            (self.ranks[to].take(true, 2 * len, 8), self.ranks[to].take(false, len, 4));
+        let inbox = self.ranks[to].take(true, 2 * len, 8);
+        let unpacked = self.ranks[to].take(false, len, 4);
         let data = self.ranks[from].local[source..source + len].to_vec();
         let packed: Vec<_> =
             data.chunks(4).flat_map(|data| [data, &flag.to_le_bytes()].concat()).collect();
@@ -262,20 +267,25 @@ impl Model {
             self.news.swap_remove(which);
         self.ranks[to].script.step(action, from, span, signal, amount);
         self.ranks[to].look(false, (span[1], span[2]));
-        covers.into_iter().rev().for_each(|put| self.learn(to, put));
+        for put in covers.into_iter().rev() {
+            self.learn(to, put);
+        }
     }
 
     fn learn(&mut self, rank: usize, put: usize) {
         let put = &mut self.transfers[put];
         put.known_to.push(rank);
         if put.peer == rank {
-            put.remote.drain(..).for_each(|bytes| self.ranks[rank].look(true, bytes));
+            for bytes in put.remote.drain(..) {
+                self.ranks[rank].look(true, bytes);
+            }
         }
     }
 
     /// Uses the local side of each of `rank`'s transfers that is `done`. Returns which those are.
     fn settle(&mut self, rank: usize, done: impl Fn(&Transfer) -> bool) -> Vec<usize> {
-        let (program, mut settled) = (&mut self.ranks[rank], Vec::new());
+        let program = &mut self.ranks[rank];
+        let mut settled = Vec::new();
         for (index, transfer) in self.transfers.iter_mut().enumerate().rev() {
             if transfer.from != rank || !done(transfer) {
                 continue;
@@ -325,7 +335,9 @@ impl Model {
             _ => action == QUIET_ALL || transfer.context == context,
         });
         if matches!(action, QUIET | START_QUIET | QUIET_ALL) {
-            settled.into_iter().for_each(|put| self.learn(rank, put));
+            for put in settled {
+                self.learn(rank, put);
+            }
         }
     }
 
@@ -345,6 +357,8 @@ impl Model {
         while !self.news.is_empty() {
             self.receive(0);
         }
-        (0..CONTEXTS).for_each(|context| self.barrier(context));
+        for context in 0..CONTEXTS {
+            self.barrier(context);
+        }
     }
 }

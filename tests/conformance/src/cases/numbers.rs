@@ -7,10 +7,10 @@ use half::{bf16, f16};
 
 /// The value of a finite 8-bit encoding, from its definition.
 fn value_of(bits: u8, mantissa_bits: i32) -> f32 {
-    let (exponent, mantissa) =
-        (i32::from(bits & 0x7f) >> mantissa_bits, i32::from(bits) & ((1 << mantissa_bits) - 1));
-    let (bias, fraction) =
-        ((1 << (6 - mantissa_bits)) - 1, mantissa as f32 / (1 << mantissa_bits) as f32);
+    let exponent = i32::from(bits & 0x7f) >> mantissa_bits;
+    let mantissa = i32::from(bits) & ((1 << mantissa_bits) - 1);
+    let bias = (1 << (6 - mantissa_bits)) - 1;
+    let fraction = mantissa as f32 / (1 << mantissa_bits) as f32;
     let magnitude = if exponent == 0 {
         fraction * 2f32.powi(1 - bias)
     } else {
@@ -68,7 +68,9 @@ pub fn small_floats_widen_exactly(rank: &Rank) -> Result<()> {
     let out = rank.buffer::<[f32; 6]>(1 << 16)?;
     rank.run::<widen>(Grid::new(4, 64), (&out,))?;
     let reference = |bits: u16| {
-        let (half, brain, byte) = (f16::from_bits(bits), bf16::from_bits(bits), bits as u8);
+        let half = f16::from_bits(bits);
+        let brain = bf16::from_bits(bits);
+        let byte = bits as u8;
         let e4m3 = if byte & 0x7f == 0x7f { f32::NAN } else { value_of(byte, 3) };
         let e5m2 = match byte & 0x7f {
             ..0x7c => value_of(byte, 2),
@@ -100,16 +102,20 @@ pub fn float_functions_keep_their_bounds(rank: &Rank) -> Result<()> {
         .map(|step| if step % 2 == 0 { step as f32 / 25.0 } else { step as f32 / 1013.0 })
         .chain([0.5, 1.5, -2.5])
         .collect();
-    let (close, single, double) =
-        (rank.buffer(values.len())?, rank.buffer(values.len())?, rank.buffer(values.len())?);
+    let close = rank.buffer(values.len())?;
+    let single = rank.buffer(values.len())?;
+    let double = rank.buffer(values.len())?;
     rank.run::<functions>(
         Grid::new(2, 64),
         (&rank.buffer_from(&values)?, &close, &single, &double),
     )?;
-    let (close, single, double) = (close.to_vec()?, single.to_vec()?, double.to_vec()?);
+    let close = close.to_vec()?;
+    let single = single.to_vec()?;
+    let double = double.to_vec()?;
     for (at, &narrow) in values.iter().enumerate() {
-        let (x, positive, far) =
-            (f64::from(narrow), f64::from(narrow.abs() + 1e-3), f64::from(narrow * 12_000.0));
+        let x = f64::from(narrow);
+        let positive = f64::from(narrow.abs() + 1e-3);
+        let far = f64::from(narrow * 12_000.0);
         let wanted = [
             x.exp(),
             x.exp2(),

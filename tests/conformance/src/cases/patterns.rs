@@ -23,10 +23,14 @@ fn lane_plan(sender: usize, lane: usize, world: usize) -> Option<[usize; 4]> {
 }
 
 pub fn each_lane_issues_its_own_operation(rank: &Rank) -> Result<()> {
-    let (me, world, grid) = (rank.rank(), rank.world_size(), Grid::new(1, LANES));
-    let (source, cells) =
-        (rank.filled(&noise(me, LANES * ROOM))?, rank.zeros(world * LANES * ROOM)?);
-    let (mut plan, mut expected, mut signals) = (Vec::new(), vec![0; cells.len()], 0);
+    let me = rank.rank();
+    let world = rank.world_size();
+    let grid = Grid::new(1, LANES);
+    let source = rank.filled(&noise(me, LANES * ROOM))?;
+    let cells = rank.zeros(world * LANES * ROOM)?;
+    let mut plan = Vec::new();
+    let mut expected = vec![0; cells.len()];
+    let mut signals = 0;
     for sender in 0..world {
         let data = noise(sender, LANES * ROOM);
         for lane in (0..LANES).map(|lane| lane_plan(sender, lane, world)) {
@@ -57,8 +61,9 @@ pub fn each_lane_issues_its_own_operation(rank: &Rank) -> Result<()> {
     script.on_signal(WAIT_TOTAL, 0, 0, signals).data(LOOK_REMOTE, 0, [0, 0, cells.len()]);
     assert_same("the cells", &script.run(rank, by::BLOCK, &source, &cells)?, &expected);
 
-    let (back, data, mut expected) =
-        (rank.zeros(source.len())?, source.to_vec()?, vec![0; source.len()]);
+    let back = rank.zeros(source.len())?;
+    let data = source.to_vec()?;
+    let mut expected = vec![0; source.len()];
     rank.run::<each_lane_transfers>(grid, (1, &on_device, &back, &cells))?;
     for [_, _, here, len] in (0..LANES).filter_map(|lane| lane_plan(me, lane, world)) {
         expected[here..here + len].copy_from_slice(&data[here..here + len]);
@@ -73,8 +78,9 @@ pub fn strided_puts_and_gets_move_only_their_rows(rank: &Rank) -> Result<()> {
         .into_iter()
         .flat_map(|group| [(group, [150, 3, 7, 5]), (group, [37, 515, 1000, 517])])
     {
-        let (local, remote, mut script) =
-            (rank.filled(&noise(rank.rank(), 2 * LEN))?, rank.zeros(LEN)?, Script::default());
+        let local = rank.filled(&noise(rank.rank(), 2 * LEN))?;
+        let remote = rank.zeros(LEN)?;
+        let mut script = Script::default();
         let strides = (far << 32 | near) as u64;
         script
             .step(PUT_STRIDED, rank.next(), [1, 2, len], rows, strides)
@@ -85,7 +91,8 @@ pub fn strided_puts_and_gets_move_only_their_rows(rank: &Rank) -> Result<()> {
             0,
             [0, LEN, LEN],
         );
-        let (theirs, mine) = (noise(rank.previous(), LEN), noise(rank.rank(), 2 * LEN));
+        let theirs = noise(rank.previous(), LEN);
+        let mine = noise(rank.rank(), 2 * LEN);
         let mut expected = [&[0; LEN], &mine[LEN..]].concat();
         for row in 0..rows {
             expected[1 + row * far..][..len].copy_from_slice(&theirs[2 + row * near..][..len]);
@@ -100,7 +107,8 @@ pub fn an_indexed_put_scatters_rows_unless_one_is_outside(rank: &Rank) -> Result
     let rows: Vec<_> = (0..90).map(|row| [row * 37 % 101, row * row % 101]).collect();
     for row_len in [1, 100] {
         let data = |rank| bytemuck::pod_collect_to_vec::<u8, u16>(&noise(rank, 202 * row_len));
-        let (source, cells) = (rank.filled(&data(rank.rank()))?, rank.zeros(101 * row_len)?);
+        let source = rank.filled(&data(rank.rank()))?;
+        let cells = rank.zeros(101 * row_len)?;
         let put = |blocks: usize, rows: &[[u32; 2]]| {
             rank.run::<put_rows>(
                 Grid::new(blocks, 70),
@@ -115,7 +123,8 @@ pub fn an_indexed_put_scatters_rows_unless_one_is_outside(rank: &Rank) -> Result
         rank.host_barrier()?;
         put(3, &rows)?;
         rank.host_barrier()?;
-        let (theirs, mut expected) = (data(rank.previous()), vec![0; cells.len()]);
+        let theirs = data(rank.previous());
+        let mut expected = vec![0; cells.len()];
         for [to, from] in rows.iter().map(|row| row.map(|row| row as usize * row_len)) {
             expected[to..to + row_len].copy_from_slice(&theirs[from..from + row_len]);
         }
@@ -126,10 +135,12 @@ pub fn an_indexed_put_scatters_rows_unless_one_is_outside(rank: &Rank) -> Result
 
 pub fn packets_carry_their_own_flags(rank: &Rank) -> Result<()> {
     const DATA: usize = 4004;
-    let (local, remote) = (rank.filled(&noise(rank.rank(), 6 * DATA))?, rank.zeros(2 * DATA)?);
+    let local = rank.filled(&noise(rank.rank(), 6 * DATA))?;
+    let remote = rank.zeros(2 * DATA)?;
     // Every round lands on the last one's packets.
     for (round, group) in GROUPS.into_iter().enumerate() {
-        let (flag, mut script) = (u64::from(u32::MAX) - round as u64, Script::default());
+        let flag = u64::from(u32::MAX) - round as u64;
+        let mut script = Script::default();
         script.step(PUT_PACKETS, rank.next(), [0, round * DATA, DATA], 4 * DATA, flag);
         script.step(WAIT_PACKETS, rank.previous(), [0, 3 * DATA, DATA], 0, flag).data(
             LOOK_LOCAL,
@@ -152,7 +163,8 @@ pub fn packets_carry_their_own_flags(rank: &Rank) -> Result<()> {
 
 pub fn single_packets_go_round_the_ring(rank: &Rank) -> Result<()> {
     const LAPS: usize = 10;
-    let (packets, numbers) = (rank.zeros(40)?, rank.buffer(40)?);
+    let packets = rank.zeros(40)?;
+    let numbers = rank.buffer(40)?;
     rank.run::<relay_packets>(Grid::new(1, 40), (LAPS as u32, &packets, &numbers))?;
     let hops = (LAPS - 1) * rank.world_size() + rank.previous() + 1;
     assert_same("the numbers", &numbers.to_vec()?, &Vec::from_iter(hops as u32..hops as u32 + 40));
@@ -160,7 +172,9 @@ pub fn single_packets_go_round_the_ring(rank: &Rank) -> Result<()> {
 }
 
 pub fn a_direct_peers_window_can_be_viewed(rank: &Rank) -> Result<()> {
-    let (cells, seen, direct) = (rank.zeros(77)?, rank.buffer(77)?, rank.buffer(1)?);
+    let cells = rank.zeros(77)?;
+    let seen = rank.buffer(77)?;
+    let direct = rank.buffer(1)?;
     rank.run::<write_through_view>(Grid::new(1, 64), (&cells, &seen, &direct))?;
     let first = 100 * rank.previous() as u32;
     assert_same("the cells", &seen.to_vec()?, &Vec::from_iter(first..first + 77));

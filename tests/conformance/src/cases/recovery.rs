@@ -10,8 +10,9 @@ use gin_test_kernels::script::{action::*, by};
 /// Every rank of `ring` puts to the next, and checks what came from the previous.
 fn pass_round(rank: &Rank, ring: &[usize], windows: &[gin_rt::Window<u8>; 2]) -> Result<()> {
     let at = ring.iter().position(|&member| member == rank.rank()).unwrap();
-    let (next, previous, mut script) =
-        (ring[(at + 1) % ring.len()], ring[(at + ring.len() - 1) % ring.len()], Script::default());
+    let next = ring[(at + 1) % ring.len()];
+    let previous = ring[(at + ring.len() - 1) % ring.len()];
+    let mut script = Script::default();
     windows[0].write(0, &noise(rank.rank(), 100))?;
     script
         .step(PUT_SIGNAL, next, [0, 0, 100], 1, 1)
@@ -25,8 +26,9 @@ fn pass_round(rank: &Rank, ring: &[usize], windows: &[gin_rt::Window<u8>; 2]) ->
 
 /// All but the last rank signal rank 0, which waits for all.
 pub fn a_timeout_says_who_had_signalled_and_the_next_launch_works(rank: &Rank) -> Result<()> {
-    let (windows, last, mut script) =
-        ([rank.zeros(100)?, rank.zeros(100)?], rank.world_size() - 1, Script::default());
+    let windows = [rank.zeros(100)?, rank.zeros(100)?];
+    let last = rank.world_size() - 1;
+    let mut script = Script::default();
     if rank.rank() != last {
         Script::default().on_signal(SIGNAL, 0, 5, 2).run(
             rank,
@@ -66,7 +68,8 @@ pub fn a_timeout_says_who_had_signalled_and_the_next_launch_works(rank: &Rank) -
 
 /// Each rank waits for the one before it, and rank 0's kernel faults. Its host waits for the others' first.
 pub fn a_fault_ends_the_peers_waits_while_its_own_host_is_busy(rank: &Rank) -> Result<()> {
-    let (windows, words) = ([rank.zeros(100)?, rank.zeros(100)?], rank.zeros::<u32>(8)?);
+    let windows = [rank.zeros(100)?, rank.zeros(100)?];
+    let words = rank.zeros::<u32>(8)?;
     if rank.rank() == 0 {
         let launch = rank.launch::<misuse>(Grid::new(1, 1), (1, &words))?;
         rank.host_barrier()?;
@@ -95,7 +98,8 @@ pub fn a_fault_ends_the_peers_waits_while_its_own_host_is_busy(rank: &Rank) -> R
 
 /// Rank 0, which the job was found through, is aborted while each rank waits for the one before it.
 pub fn survivors_carry_on_and_shrink(rank: &Rank) -> Result<()> {
-    let (windows, failed) = ([rank.zeros(100)?, rank.zeros(100)?], rank.buffer(rank.world_size())?);
+    let windows = [rank.zeros(100)?, rank.zeros(100)?];
+    let failed = rank.buffer(rank.world_size())?;
     if rank.rank() == 0 {
         std::thread::sleep(std::time::Duration::from_millis(50));
         rank.monitor().abort();

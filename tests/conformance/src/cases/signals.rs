@@ -8,7 +8,9 @@ use gin_test_kernels::script::by;
 
 pub fn senders_are_counted_apart_and_summed(rank: &Rank) -> Result<()> {
     const LAST: usize = 1023;
-    let (window, world, mut script) = (rank.zeros(1)?, rank.world_size() as u64, Script::default());
+    let window = rank.zeros(1)?;
+    let world = rank.world_size() as u64;
+    let mut script = Script::default();
     let total = 10 * world * (world + 1) / 2;
     (0..rank.world_size())
         .for_each(|peer| _ = script.on_signal(SIGNAL, peer, LAST, 10 * (rank.rank() as u64 + 1)));
@@ -22,8 +24,10 @@ pub fn senders_are_counted_apart_and_summed(rank: &Rank) -> Result<()> {
 }
 
 pub fn any_amount_can_follow_a_put(rank: &Rank) -> Result<()> {
-    let (local, remote) = (rank.filled(&noise(rank.rank(), 400))?, rank.zeros(400)?);
-    let (mut script, mut expected) = (Script::default(), Vec::new());
+    let local = rank.filled(&noise(rank.rank(), 400))?;
+    let remote = rank.zeros(400)?;
+    let mut script = Script::default();
+    let mut expected = Vec::new();
     for (signal, amount) in [(1 << 26) - 1, 1 << 26, 1 << 40, (1 << 63) - 1].into_iter().enumerate()
     {
         let span = [signal * 100, signal * 100, 100];
@@ -46,7 +50,8 @@ pub fn any_amount_can_follow_a_put(rank: &Rank) -> Result<()> {
 }
 
 pub fn waiting_for_the_next_carries_over_between_launches(rank: &Rank) -> Result<()> {
-    let (local, remote) = (rank.filled(&noise(rank.rank(), 5))?, rank.zeros(5)?);
+    let local = rank.filled(&noise(rank.rank(), 5))?;
+    let remote = rank.zeros(5)?;
     for round in 0..5 {
         if rank.rank() == round % 2 {
             std::thread::sleep(std::time::Duration::from_millis(20));
@@ -73,8 +78,9 @@ pub fn start_below(config: Config, bits: u32) -> Config {
 }
 
 pub fn counters_wrap_at<const BITS: u32>(rank: &Rank) -> Result<()> {
-    let (local, remote, start) =
-        (rank.filled(&noise(rank.rank(), 16))?, rank.zeros(16)?, four_below(BITS));
+    let local = rank.filled(&noise(rank.rank(), 16))?;
+    let remote = rank.zeros(16)?;
+    let start = four_below(BITS);
     // On another context, so that context 0's tickets are still 4 below.
     let mut script = Script::default();
     script
@@ -106,7 +112,9 @@ pub fn counters_wrap_at<const BITS: u32>(rank: &Rank) -> Result<()> {
 pub fn waiting_for_more_keeps_one_account_for_the_sum_and_one_for_each_sender(
     rank: &Rank,
 ) -> Result<()> {
-    let (window, world, previous) = (rank.zeros(1)?, rank.world_size(), rank.previous());
+    let window = rank.zeros(1)?;
+    let world = rank.world_size();
+    let previous = rank.previous();
     for (round, group) in (1..).zip(GROUPS) {
         let mut script = Script::default();
         (0..world).for_each(|peer| _ = script.on_signal(SIGNAL, peer, 7, 3));
@@ -127,7 +135,9 @@ pub fn waiting_for_more_keeps_one_account_for_the_sum_and_one_for_each_sender(
 }
 
 pub fn a_reset_signal_starts_again_from_zero(rank: &Rank) -> Result<()> {
-    let (window, next, previous) = (rank.zeros(1)?, rank.next(), rank.previous());
+    let window = rank.zeros(1)?;
+    let next = rank.next();
+    let previous = rank.previous();
     for group in GROUPS {
         let mut script = Script::default();
         script
@@ -157,7 +167,8 @@ pub fn a_weak_signal_vouches_for_its_own_put(rank: &Rank) -> Result<()> {
     const LEN: usize = 100_000;
     let local = rank.filled(&noise(rank.rank(), LEN))?;
     for (amount, group) in [1, 7, 1 << 40].into_iter().zip(GROUPS) {
-        let (remote, mut script) = (rank.zeros(LEN)?, Script::default());
+        let remote = rank.zeros(LEN)?;
+        let mut script = Script::default();
         script.step(PUT_WEAK, rank.next(), [0, 0, LEN], 0, amount).on_signal(
             WAIT_MORE_FROM,
             rank.previous(),
@@ -177,8 +188,9 @@ pub fn a_weak_signal_vouches_for_its_own_put(rank: &Rank) -> Result<()> {
 pub fn a_signal_at_a_window_address_follows_its_data(rank: &Rank) -> Result<()> {
     const LEN: usize = 100_000;
     const WORD: usize = LEN / 8;
-    let (local, next, previous) =
-        (rank.filled(&noise(rank.rank(), LEN))?, rank.next(), rank.previous());
+    let local = rank.filled(&noise(rank.rank(), LEN))?;
+    let next = rank.next();
+    let previous = rank.previous();
     for group in GROUPS {
         // The word starts just below a wrap.
         let remote = rank.filled(&[vec![0; LEN], (u64::MAX - 20).to_le_bytes().into()].concat())?;
@@ -200,7 +212,8 @@ pub fn a_signal_at_a_window_address_follows_its_data(rank: &Rank) -> Result<()> 
 /// Every rank adds to one word of rank 0's, on two contexts.
 pub fn a_signal_at_a_window_address_counts_every_sender(rank: &Rank) -> Result<()> {
     let each = if rank.is_simulated() { 20 } else { 2000 };
-    let (local, words) = (rank.zeros(8)?, rank.zeros(8)?);
+    let local = rank.zeros(8)?;
+    let words = rank.zeros(8)?;
     let mut script = Script::default();
     for context in 0..2 {
         script.context(context);

@@ -34,7 +34,8 @@ impl<'a> Pipeline<'a> {
     }
 
     pub fn queue(&self, stream: &Stream) -> Result<()> {
-        let (Self { rank, input, send, recv, output }, grid) = (self, Grid::new(2, 32));
+        let Self { rank, input, send, recv, output } = self;
+        let grid = Grid::new(2, 32);
         stream.launch::<add_to_each>(grid, (send, input, 1))?;
         stream.barrier(BARRIER)?; // The next rank has read the last round's data.
         stream.put(rank.next(), recv, 0, send, ..)?;
@@ -58,7 +59,8 @@ impl<'a> Pipeline<'a> {
 
 pub fn host_operations_keep_their_place_among_kernels(rank: &Rank) -> Result<()> {
     for (round, len) in [0, 1, 1001, 300_001].into_iter().enumerate() {
-        let (pipeline, new) = (Pipeline::new(rank, len)?, rank.new_stream()?);
+        let pipeline = Pipeline::new(rank, len)?;
+        let new = rank.new_stream()?;
         let stream = if round % 2 == 0 { rank.stream() } else { &new };
         pipeline.check(round, || pipeline.queue(stream).and(stream.synchronize()))?;
     }
@@ -66,18 +68,21 @@ pub fn host_operations_keep_their_place_among_kernels(rank: &Rank) -> Result<()>
 }
 
 pub fn a_graph_is_replayed_a_hundred_times_with_fresh_outputs(rank: &Rank) -> Result<()> {
-    let (pipeline, stream) = (Pipeline::new(rank, 100)?, rank.stream());
+    let pipeline = Pipeline::new(rank, 100)?;
+    let stream = rank.stream();
     let graph = stream.capture(|| pipeline.queue(stream))?;
     stream.synchronize()?;
     assert_eq!(pipeline.send.to_vec()?, [0; 100], "capturing ran the work");
     rank.host_barrier()?;
-    (0..100).try_for_each(|round| {
-        pipeline.check(round, || stream.replay(&graph).and(stream.synchronize()))
-    })
+    for round in 0..100 {
+        pipeline.check(round, || stream.replay(&graph).and(stream.synchronize()))?;
+    }
+    Ok(())
 }
 
 pub fn a_fault_in_a_graph_is_reported_once_for_each_replay(rank: &Rank) -> Result<()> {
-    let (window, stream) = (rank.zeros::<u32>(8)?, rank.stream());
+    let window = rank.zeros::<u32>(8)?;
+    let stream = rank.stream();
     let graph = stream.capture(|| stream.launch::<misuse>(Grid::new(1, 1), (1, &window)))?;
     drop(window);
     for _ in 0..2 {
@@ -102,10 +107,13 @@ pub fn a_fault_in_a_graph_is_reported_once_for_each_replay(rank: &Rank) -> Resul
 /// An all-to-all in more pieces than one launch takes, and then every piece is read back.
 pub fn a_group_is_submitted_whole(rank: &Rank) -> Result<()> {
     const PIECES: usize = 20;
-    let (me, world, stream) = (rank.rank(), rank.world_size(), rank.stream());
+    let me = rank.rank();
+    let world = rank.world_size();
+    let stream = rank.stream();
     let len = world * PIECES * 3;
-    let (send, recv, back) =
-        (rank.filled(&numbers(me, 0, len))?, rank.zeros(len)?, rank.zeros(len)?);
+    let send = rank.filled(&numbers(me, 0, len))?;
+    let recv = rank.zeros(len)?;
+    let back = rank.zeros(len)?;
     let pieces = || {
         (0..world).flat_map(|peer| {
             (0..PIECES)
@@ -113,9 +121,9 @@ pub fn a_group_is_submitted_whole(rank: &Rank) -> Result<()> {
         })
     };
     stream.group(|| {
-        pieces().try_for_each(|(peer, here, there)| {
-            stream.put(peer, &recv, there, &send, here..here + 3)
-        })?;
+        for (peer, here, there) in pieces() {
+            stream.put(peer, &recv, there, &send, here..here + 3)?;
+        }
         (0..world).try_for_each(|peer| stream.signal(peer, ARRIVED, 1))
     })?;
     stream.wait_total(ARRIVED, world as u64)?;
@@ -134,8 +142,10 @@ pub fn a_group_is_submitted_whole(rank: &Rank) -> Result<()> {
 }
 
 pub fn a_bad_group_is_refused_and_sends_nothing(rank: &Rank) -> Result<()> {
-    let (ones, zeros, stream, next) =
-        (rank.filled(&[1u32; 4])?, rank.zeros(4)?, rank.stream(), rank.next());
+    let ones = rank.filled(&[1u32; 4])?;
+    let zeros = rank.zeros(4)?;
+    let stream = rank.stream();
+    let next = rank.next();
     let mistakes: [(&dyn Fn() -> Result<()>, _); 9] = [
         (&|| stream.group(|| Ok(())), "another group cannot be inside a group"),
         (&|| stream.wait_from(next, ARRIVED, 1), "a wait cannot be inside a group"),
@@ -163,16 +173,20 @@ pub fn a_bad_group_is_refused_and_sends_nothing(rank: &Rank) -> Result<()> {
 }
 
 pub fn a_stream_takes_more_work_than_can_be_outstanding(rank: &Rank) -> Result<()> {
-    let (cells, stream) = (rank.buffer::<u32>(1)?, rank.stream());
-    (0..4200)
-        .try_for_each(|_| stream.launch::<add_to_each>(Grid::new(1, 1), (&cells, &cells, 1)))?;
+    let cells = rank.buffer::<u32>(1)?;
+    let stream = rank.stream();
+    for _ in 0..4200 {
+        stream.launch::<add_to_each>(Grid::new(1, 1), (&cells, &cells, 1))?;
+    }
     stream.synchronize()?;
     assert_eq!(cells.to_vec()?, [4200]);
     Ok(())
 }
 
 pub fn a_wait_is_ended_by_a_kernel_that_was_never_launched_before(rank: &Rank) -> Result<()> {
-    let (waiting, other, cells) = (rank.stream(), rank.new_stream()?, rank.buffer::<u32>(1)?);
+    let waiting = rank.stream();
+    let other = rank.new_stream()?;
+    let cells = rank.buffer::<u32>(1)?;
     waiting.wait_from(rank.rank(), ARRIVED, 1)?;
     let held = rank.launch::<add_to_each>(Grid::new(1, 1), (&cells, &cells, 1))?;
     std::thread::sleep(std::time::Duration::from_millis(50));
@@ -184,8 +198,10 @@ pub fn a_wait_is_ended_by_a_kernel_that_was_never_launched_before(rank: &Rank) -
 }
 
 pub fn a_failed_host_wait_cancels_the_operations_behind_it(rank: &Rank) -> Result<()> {
-    let (ones, zeros, stream, me) =
-        (rank.filled(&[1u32; 4])?, rank.zeros(4)?, rank.stream(), rank.rank());
+    let ones = rank.filled(&[1u32; 4])?;
+    let zeros = rank.zeros(4)?;
+    let stream = rank.stream();
+    let me = rank.rank();
     let other = rank.new_stream()?;
     let elsewhere = rank.zeros::<u32>(4)?;
     stream.wait_more(ARRIVED, 1)?;

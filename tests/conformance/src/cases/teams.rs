@@ -7,12 +7,14 @@ use gin_test_kernels::teams::*;
 
 /// This rank's members of each team that the kernels know, from what every host says of its place.
 fn teams(rank: &Rank) -> Result<[Vec<usize>; TEAMS]> {
-    let (me, world, placement) = (rank.rank(), rank.world_size(), rank.placement());
+    let me = rank.rank();
+    let world = rank.world_size();
+    let placement = rank.placement();
     let places = rank.host_allgather(&[placement.node as u8, placement.local_rank as u8])?;
     let those =
         |wanted: &dyn Fn(usize) -> bool| (0..world).filter(|&other| wanted(other)).collect();
-    let (on_node, local) =
-        (|other: usize| places[other][0] == places[me][0], |other: usize| places[other][1]);
+    let on_node = |other: usize| places[other][0] == places[me][0];
+    let local = |other: usize| places[other][1];
     Ok([
         those(&|_| true),
         those(&on_node),
@@ -31,7 +33,9 @@ pub fn teams_translate_ranks_both_ways(rank: &Rank) -> Result<()> {
     let describe = |which| {
         let [own, members, numbers] =
             [1, unset.len(), unset.len()].map(|len| rank.buffer_from(&unset[..len]));
-        let (own, members, numbers) = (own?, members?, numbers?);
+        let own = own?;
+        let members = members?;
+        let numbers = numbers?;
         rank.run::<describe_team>(Grid::new(1, 1), (which, &own, &members, &numbers))?;
         Ok((own.to_vec()?[0], members.to_vec()?, numbers.to_vec()?))
     };
@@ -54,7 +58,8 @@ pub fn barriers_on_several_teams_run_at_once(rank: &Rank) -> Result<()> {
     const ROUNDS: u32 = 6;
     let expected = teams(rank)?.map(|team| team.len() as u32 * ROUNDS * (ROUNDS + 1) / 2);
     for threads in [1, 40] {
-        let (cells, sums) = (rank.zeros(TEAMS * rank.world_size())?, rank.buffer(TEAMS)?);
+        let cells = rank.zeros(TEAMS * rank.world_size())?;
+        let sums = rank.buffer(TEAMS)?;
         if rank.rank() == threads % rank.world_size() {
             std::thread::sleep(std::time::Duration::from_millis(30));
         }

@@ -10,7 +10,9 @@ fn ids(rank: usize, count: usize) -> Vec<u32> {
 }
 
 pub fn a_thousand_threads_put_their_ids(rank: &Rank) -> Result<()> {
-    let (source, cells, seen) = (rank.zeros(1024)?, rank.zeros(1024)?, rank.buffer(1024)?);
+    let source = rank.zeros(1024)?;
+    let cells = rank.zeros(1024)?;
+    let seen = rank.buffer(1024)?;
     rank.run::<everyone_puts>(Grid::new(8, 128), (&source, &cells, &seen))?;
     assert_same("the cells", &seen.to_vec()?, &ids(rank.previous(), 1024));
     Ok(())
@@ -18,8 +20,9 @@ pub fn a_thousand_threads_put_their_ids(rank: &Rank) -> Result<()> {
 
 pub fn a_grid_larger_than_the_device_puts(rank: &Rank) -> Result<()> {
     const BLOCKS: usize = 5000;
-    let (source, cells, seen) =
-        (rank.zeros(2 * BLOCKS)?, rank.zeros(2 * BLOCKS)?, rank.buffer(2 * BLOCKS)?);
+    let source = rank.zeros(2 * BLOCKS)?;
+    let cells = rank.zeros(2 * BLOCKS)?;
+    let seen = rank.buffer(2 * BLOCKS)?;
     // Only block 0 waits, so the others can always make way.
     rank.run::<everyone_puts>(Grid::new(BLOCKS, 2).independent_blocks(), (&source, &cells, &seen))?;
     assert_same("the cells", &seen.to_vec()?, &ids(rank.previous(), 2 * BLOCKS));
@@ -27,8 +30,9 @@ pub fn a_grid_larger_than_the_device_puts(rank: &Rank) -> Result<()> {
 }
 
 pub fn a_thousand_signalled_puts_pass_a_queue_of_4(rank: &Rank) -> Result<()> {
-    let (source, cells, seen) =
-        (rank.filled(&ids(rank.rank(), 16_000))?, rank.zeros(16_000)?, rank.buffer(16_000)?);
+    let source = rank.filled(&ids(rank.rank(), 16_000))?;
+    let cells = rank.zeros(16_000)?;
+    let seen = rank.buffer(16_000)?;
     rank.run::<signalled_stream>(Grid::new(2, 16), (&source, &cells, &seen, 16))?;
     assert_same("the cells", &seen.to_vec()?, &ids(rank.previous(), 16_000));
     Ok(())
@@ -37,7 +41,8 @@ pub fn a_thousand_signalled_puts_pass_a_queue_of_4(rank: &Rank) -> Result<()> {
 pub fn many_warps_flush_at_once(rank: &Rank) -> Result<()> {
     let source = rank.filled(&ids(rank.rank(), 10_007))?;
     for _ in 0..2 {
-        let (cells, seen) = (rank.zeros(10_007)?, rank.buffer(10_007)?);
+        let cells = rank.zeros(10_007)?;
+        let seen = rank.buffer(10_007)?;
         rank.run::<every_warp_gets>(Grid::new(16, 100), (&source, &cells, &seen))?;
         assert_same("the cells", &seen.to_vec()?, &ids(rank.next(), 10_007));
     }
@@ -45,7 +50,9 @@ pub fn many_warps_flush_at_once(rank: &Rank) -> Result<()> {
 }
 
 pub fn a_signal_covers_the_puts_of_other_blocks(rank: &Rank) -> Result<()> {
-    let (source, cells, seen) = (rank.zeros(1200)?, rank.zeros(1200)?, rank.buffer(1200)?);
+    let source = rank.zeros(1200)?;
+    let cells = rank.zeros(1200)?;
+    let seen = rank.buffer(1200)?;
     rank.run::<one_signal_for_the_grid>(Grid::new(30, 40), (&source, &cells, &seen))?;
     assert_same("the cells", &seen.to_vec()?, &ids(rank.previous(), 1200));
     Ok(())
@@ -53,7 +60,8 @@ pub fn a_signal_covers_the_puts_of_other_blocks(rank: &Rank) -> Result<()> {
 
 pub fn groups_work_without_members_that_returned(rank: &Rank) -> Result<()> {
     for absent in [1, 32, 37, 99] {
-        let (cells, sums) = (rank.zeros(4)?, rank.buffer(100)?);
+        let cells = rank.zeros(4)?;
+        let sums = rank.buffer(100)?;
         rank.run::<without_some_members>(Grid::new(1, 100), (absent, &cells, &sums))?;
         let sum = |warp: Option<usize>| {
             (absent..100).filter(|at| warp.is_none_or(|warp| at / 32 == warp)).sum::<usize>() as u32
@@ -71,8 +79,10 @@ pub fn groups_work_without_members_that_returned(rank: &Rank) -> Result<()> {
 }
 
 pub fn all_to_all_runs_back_to_back(rank: &Rank) -> Result<()> {
-    let (me, world) = (rank.rank(), rank.world_size());
-    let (send, recv) = (rank.zeros(world * 1001)?, rank.zeros(world * 1001)?);
+    let me = rank.rank();
+    let world = rank.world_size();
+    let send = rank.zeros(world * 1001)?;
+    let recv = rank.zeros(world * 1001)?;
     for (round, n) in [1001, 0, 5, 1000, 333].into_iter().enumerate() {
         let chunk = move |from: usize, to: usize| {
             (0..n).map(move |at| (((round * 64 + from) * 64 + to) * 1024 + at) as f32)
@@ -89,7 +99,8 @@ pub fn all_to_all_runs_back_to_back(rank: &Rank) -> Result<()> {
 }
 
 pub fn puts_move_while_kernels_fill_the_device(rank: &Rank) -> Result<()> {
-    let (source, cells) = (rank.filled(&ids(rank.rank(), 1 << 20))?, rank.zeros(1 << 20)?);
+    let source = rank.filled(&ids(rank.rank(), 1 << 20))?;
+    let cells = rank.zeros(1 << 20)?;
     let attempt =
         |blocks: usize| rank.run::<everyone_waits>(Grid::new(blocks, 128), (&source, &cells));
     let refused = |outcome: &Result<()>| {

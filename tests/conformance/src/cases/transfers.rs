@@ -10,7 +10,8 @@ const LEN: usize = 300_000;
 
 /// Spans of awkward lengths and offsets, with a gap after each on both sides.
 fn spans() -> Vec<Span> {
-    let (mut remote, mut local) = (0, 3);
+    let mut remote = 0;
+    let mut local = 3;
     let lengths = [0, 1, 2, 3, 7, 8, 9, 16, 31, 64, 255, 256, 4095, 4096, 4097, 140_001];
     let span = |len: usize| {
         let span = [remote, local, len];
@@ -23,16 +24,17 @@ fn spans() -> Vec<Span> {
 /// Zeros, with each span of `source` copied in as a put would.
 fn after_puts(source: &[u8], spans: &[Span]) -> Vec<u8> {
     let mut window = vec![0; source.len()];
-    spans.iter().for_each(|&[to, from, len]| {
+    for &[to, from, len] in spans.iter() {
         window[to..to + len].copy_from_slice(&source[from..from + len])
-    });
+    }
     window
 }
 
 pub fn puts_of_any_length_and_alignment_arrive_before_their_signal(rank: &Rank) -> Result<()> {
     let local = rank.filled(&noise(rank.rank(), LEN))?;
     for group in GROUPS {
-        let (remote, mut script) = (rank.zeros(LEN)?, Script::default());
+        let remote = rank.zeros(LEN)?;
+        let mut script = Script::default();
         spans().into_iter().for_each(|span| _ = script.data(PUT, rank.next(), span));
         script
             .on_signal(SIGNAL, rank.next(), 0, 1)
@@ -52,7 +54,8 @@ pub fn gets_are_visible_after_a_flush(rank: &Rank) -> Result<()> {
     let reversed: Vec<_> =
         spans().into_iter().map(|[remote, local, len]| [local, remote, len]).collect();
     for group in GROUPS {
-        let (local, mut script) = (rank.zeros(LEN)?, Script::default());
+        let local = rank.zeros(LEN)?;
+        let mut script = Script::default();
         spans().into_iter().for_each(|span| _ = script.data(GET, rank.next(), span));
         script.flush().data(LOOK_LOCAL, 0, [0, 0, LEN]);
         assert_same(
@@ -67,7 +70,9 @@ pub fn gets_are_visible_after_a_flush(rank: &Rank) -> Result<()> {
 pub fn values_of_every_size_arrive(rank: &Rank) -> Result<()> {
     let value = |sender: usize| 0x8877_6655_4433_2211 + sender;
     for group in GROUPS {
-        let (remote, mut script, mut expected) = (rank.zeros(48)?, Script::default(), vec![0; 48]);
+        let remote = rank.zeros(48)?;
+        let mut script = Script::default();
+        let mut expected = vec![0; 48];
         for (at, len) in [(1, 1), (4, 2), (7, 3), (12, 4), (24, 8), (40, 8)] {
             let action = if at == 40 { PUT_VALUE_SIGNAL } else { PUT_VALUE };
             script.step(action, rank.next(), [at, value(rank.rank()), len], 0, 1);
@@ -80,8 +85,11 @@ pub fn values_of_every_size_arrive(rank: &Rank) -> Result<()> {
 }
 
 pub fn a_rank_can_address_itself(rank: &Rank) -> Result<()> {
-    let (me, data) = (rank.rank(), noise(rank.rank(), 1000));
-    let (local, remote, mut script) = (rank.filled(&data)?, rank.zeros(1000)?, Script::default());
+    let me = rank.rank();
+    let data = noise(rank.rank(), 1000);
+    let local = rank.filled(&data)?;
+    let remote = rank.zeros(1000)?;
+    let mut script = Script::default();
     script.step(PUT_SIGNAL, me, [1, 0, 500], 0, 1).on_signal(WAIT_NEXT, me, 0, 0);
     script.data(GET, me, [1, 500, 500]).flush().data(LOOK_LOCAL, 0, [0, 0, 1000]);
     assert_same(
@@ -94,8 +102,9 @@ pub fn a_rank_can_address_itself(rank: &Rank) -> Result<()> {
 
 pub fn a_source_can_be_reused_after_a_flush(rank: &Rank) -> Result<()> {
     const PIECE: usize = 20_000;
-    let (local, remote, mut script) =
-        (rank.zeros(PIECE)?, rank.zeros(8 * PIECE)?, Script::default());
+    let local = rank.zeros(PIECE)?;
+    let remote = rank.zeros(8 * PIECE)?;
+    let mut script = Script::default();
     for round in 0..8 {
         script
             .data(FILL, 0, [round + 1, 0, PIECE])
@@ -113,8 +122,10 @@ pub fn a_source_can_be_reused_after_a_flush(rank: &Rank) -> Result<()> {
 }
 
 pub fn an_empty_put_signals_and_writes_nothing(rank: &Rank) -> Result<()> {
-    let (local, remote, empty, mut script) =
-        (rank.filled(&[9; 16])?, rank.zeros(16)?, rank.zeros(0)?, Script::default());
+    let local = rank.filled(&[9; 16])?;
+    let remote = rank.zeros(16)?;
+    let empty = rank.zeros(0)?;
+    let mut script = Script::default();
     script.step(PUT_SIGNAL, rank.next(), [16, 4, 0], 0, 1).data(GET, rank.next(), [0; 3]).flush();
     script
         .on_signal(WAIT_NEXT, rank.previous(), 0, 0)
@@ -134,8 +145,9 @@ pub fn an_empty_put_signals_and_writes_nothing(rank: &Rank) -> Result<()> {
 }
 
 pub fn a_split_put_signals_once_after_its_last_byte(rank: &Rank) -> Result<()> {
-    let (local, remote, mut script) =
-        (rank.filled(&noise(rank.rank(), 10_000))?, rank.zeros(10_000)?, Script::default());
+    let local = rank.filled(&noise(rank.rank(), 10_000))?;
+    let remote = rank.zeros(10_000)?;
+    let mut script = Script::default();
     script
         .step(PUT_SIGNAL, rank.next(), [0, 0, 10_000], 0, 1)
         .on_signal(WAIT_FROM, rank.previous(), 0, 1)
@@ -154,8 +166,9 @@ pub fn a_split_put_signals_once_after_its_last_byte(rank: &Rank) -> Result<()> {
 }
 
 pub fn each_context_delivers_its_own_puts(rank: &Rank) -> Result<()> {
-    let (local, remote, mut script) =
-        (rank.filled(&noise(rank.rank(), 16_384))?, rank.zeros(16_384)?, Script::default());
+    let local = rank.filled(&noise(rank.rank(), 16_384))?;
+    let remote = rank.zeros(16_384)?;
+    let mut script = Script::default();
     for context in 0..4 {
         script
             .context(context)
@@ -176,8 +189,9 @@ pub fn each_context_delivers_its_own_puts(rank: &Rank) -> Result<()> {
 
 pub fn windows_of_both_memories_mix(rank: &Rank) -> Result<()> {
     for (from, to) in [(Memory::Host, Memory::Device), (Memory::Device, Memory::Host)] {
-        let (local, remote, mut script) =
-            (rank.window_in(from, 10_000)?, rank.window_in(to, 5000)?, Script::default());
+        let local = rank.window_in(from, 10_000)?;
+        let remote = rank.window_in(to, 5000)?;
+        let mut script = Script::default();
         local.write(0, &noise(rank.rank(), 5000))?;
         script
             .step(PUT_SIGNAL, rank.next(), [0, 0, 5000], 0, 1)
@@ -196,8 +210,9 @@ pub fn windows_of_both_memories_mix(rank: &Rank) -> Result<()> {
 pub fn offsets_and_lengths_pass_4_gib(rank: &Rank) -> Result<()> {
     const FOUR_GIB: usize = 1 << 32;
     const PIECE: usize = 1 << 24;
-    let (window, mut piece, sends) =
-        (rank.zeros::<u8>(FOUR_GIB + 4096)?, noise(0, PIECE), rank.rank() == 0);
+    let window = rank.zeros::<u8>(FOUR_GIB + 4096)?;
+    let mut piece = noise(0, PIECE);
+    let sends = rank.rank() == 0;
     let transfer = |span: Span| {
         let mut script = Script::default();
         if sends {

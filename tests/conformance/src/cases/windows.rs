@@ -12,8 +12,10 @@ use std::time::Duration;
 
 /// Rank 0's copy is empty, and each later one is longer.
 pub fn copies_may_differ_in_length(rank: &Rank) -> Result<()> {
-    let (me, last) = (rank.rank(), rank.world_size() - 1);
-    let (local, remote) = (rank.filled(&noise(me, 2000))?, rank.zeros(1000 * me)?);
+    let me = rank.rank();
+    let last = rank.world_size() - 1;
+    let local = rank.filled(&noise(me, 2000))?;
+    let remote = rank.zeros(1000 * me)?;
     assert!(remote.lens().eq((0..=last).map(|rank| 1000 * rank)));
     let mut script = Script::default();
     if me < last {
@@ -59,7 +61,9 @@ fn register_part(rank: &Rank, memory: &Arc<Buffer<u8>>) -> Result<Window<u8>> {
 
 /// Sends noise to the next rank's `remote` in several ways, and reads it back.
 fn exchange(rank: &Rank, local: &Window<u8>, remote: &Window<u8>) -> Result<()> {
-    let (next, previous, mut script) = (rank.next(), rank.previous(), Script::default());
+    let next = rank.next();
+    let previous = rank.previous();
+    let mut script = Script::default();
     local.write(0, &noise(rank.rank(), LEN / 2))?;
     script.on_signal(RESET_COUNTER, 0, 0, 0).on_signal(COUNTING, 0, 0, 1);
     script
@@ -82,7 +86,8 @@ fn exchange(rank: &Rank, local: &Window<u8>, remote: &Window<u8>) -> Result<()> 
 
 pub fn the_applications_own_memory_can_be_a_window(rank: &Rank) -> Result<()> {
     let memory = Arc::new(rank.buffer_in(rank.memory, START + LEN + 1)?);
-    let (mut registered, allocated) = (register_part(rank, &memory)?, rank.zeros(LEN)?);
+    let mut registered = register_part(rank, &memory)?;
+    let allocated = rank.zeros(LEN)?;
     exchange(rank, &allocated, &registered)?;
     let expected = [
         &[0; START][..],
@@ -142,9 +147,11 @@ pub fn a_plain_vector_can_be_one_ranks_copy(rank: &Rank) -> Result<()> {
 /// Rank 0 asks at once, while the others' puts into its memory have not even been issued.
 pub fn deregistering_waits_for_what_is_in_flight(rank: &Rank) -> Result<()> {
     let memory = Arc::new(rank.buffer_in(rank.memory, START + LEN)?);
-    let (local, mut window, me) =
-        (rank.filled(&noise(1, LEN))?, register_part(rank, &memory)?, rank.rank());
-    let (stream, other) = (rank.stream(), rank.new_stream()?);
+    let local = rank.filled(&noise(1, LEN))?;
+    let mut window = register_part(rank, &memory)?;
+    let me = rank.rank();
+    let stream = rank.stream();
+    let other = rank.new_stream()?;
     let graph = stream.capture(|| stream.put(0, &window, 0, &local, ..0))?;
     assert_error(rank.deregister(&mut window), ErrorKind::InvalidInput, "still uses");
     drop(graph);
@@ -187,7 +194,8 @@ pub fn deregistering_waits_for_what_is_in_flight(rank: &Rank) -> Result<()> {
 
 /// Rank 0 drops a second communicator, and its window there, before the others do.
 pub fn gpu_memory_lasts_as_long_as_a_peer_maps_it(rank: &Rank) -> Result<()> {
-    let (second, memory) = (rank.shrink()?, Arc::new(rank.buffer(START + LEN)?));
+    let second = rank.shrink()?;
+    let memory = Arc::new(rank.buffer(START + LEN)?);
     let window = register_part(&Rank { comm: &second, memory: Memory::Device }, &memory)?;
     rank.host_barrier()?;
     let held = (rank.rank() != 0).then_some((window, second));
@@ -209,9 +217,11 @@ pub fn gpu_memory_lasts_as_long_as_a_peer_maps_it(rank: &Rank) -> Result<()> {
 
 /// The others drop their handles while their kernels wait for rank 0's put.
 pub fn a_put_that_is_due_in_a_second_lands_in_a_dropped_window(rank: &Rank) -> Result<()> {
-    let (local, remote, copy) =
-        (rank.filled(&noise(0, 100))?, rank.zeros::<u8>(100)?, rank.zeros(100)?);
-    let (stream, me) = (rank.stream(), rank.rank());
+    let local = rank.filled(&noise(0, 100))?;
+    let remote = rank.zeros::<u8>(100)?;
+    let copy = rank.zeros(100)?;
+    let stream = rank.stream();
+    let me = rank.rank();
     if me == 0 {
         std::thread::sleep(Duration::from_secs(1));
         for peer in 0..rank.world_size() {

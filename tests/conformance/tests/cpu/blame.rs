@@ -96,7 +96,8 @@ fn with_a_broken_lane<T: Send>(body: impl Fn(&Communicator) -> T + Sync) -> Vec<
 /// The kernel ends before its put fails.
 fn put_unflushed(comm: &Communicator, window: &gin_rt::Window<u8>) -> Result<()> {
     use gin_test_kernels::script::{action::PUT, by, script};
-    let (steps, seen) = (comm.buffer_from(&[[PUT, 1, 0, 0, 8, 0, 0]])?, comm.buffer(0)?);
+    let steps = comm.buffer_from(&[[PUT, 1, 0, 0, 8, 0, 0]])?;
+    let seen = comm.buffer(0)?;
     comm.run::<script>(Grid::new(1, 1), (by::THREAD, &steps, window, window, &seen))
 }
 
@@ -196,7 +197,8 @@ fn nor_for_one_whose_own_call_has_failed() {
 
 #[test]
 fn a_rank_that_gives_up_a_call_is_heard_by_one_that_finished_it() {
-    let (armed, culprits_monitor) = (Arc::new(AtomicBool::new(false)), OnceLock::new());
+    let armed = Arc::new(AtomicBool::new(false));
+    let culprits_monitor = OnceLock::new();
     let seen = armed.clone();
     let judge = move |_, lane: LaneId, _| match seen.load(SeqCst) && lane.peer == 1 {
         true => Fate::Vanish,
@@ -255,7 +257,8 @@ fn a_failure_ends_waits_until_it_has_itself_been_reported() {
 #[test]
 fn an_error_of_the_device_ends_the_peers_waits_and_is_dumped() {
     let folder = format!("{}/device-{}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
-    let (device, jobs) = (Arc::new(Troubled::default()), Job::local(2).unwrap());
+    let device = Arc::new(Troubled::default());
+    let jobs = Job::local(2).unwrap();
     let setups = vec![
         Setup::new(&jobs[0], &patient()),
         Setup::new(&jobs[1], &patient().dump_dir(&folder)).on_device(device.clone()),

@@ -8,7 +8,9 @@ use std::time::Duration;
 /// Rank 0 leaves as soon as it has its data, and rank 1 two seconds later.
 fn take_part(job: &Job, config: &Config) -> Result<()> {
     let comm = Communicator::connect(job, config)?;
-    let (window, stream, peer) = (comm.window::<u8>(2)?, comm.stream(), 1 - comm.rank());
+    let window = comm.window::<u8>(2)?;
+    let stream = comm.stream();
+    let peer = 1 - comm.rank();
     window.write(0, &[10 + comm.rank() as u8])?;
     stream.group(|| {
         stream.put(peer, &window, 1, &window, ..1).and(stream.signal(peer, Signal::new(0), 1))

@@ -111,8 +111,10 @@ fn a_dropped_cts_fails_set_up_at_the_deadline_and_names_the_peer() {
 
 #[test]
 fn there_is_no_asynchronous_error_before_the_transport_is_connected() {
-    let (job, requests) = (Job::local(1).unwrap().remove(0), Arc::new(AtomicUsize::new(0)));
-    let (setup, counted) = (Setup::new(&job, &Config::default()), requests.clone());
+    let job = Job::local(1).unwrap().remove(0);
+    let requests = Arc::new(AtomicUsize::new(0));
+    let setup = Setup::new(&job, &Config::default());
+    let counted = requests.clone();
     let monitor = setup.monitor();
     let judge: Judge = Arc::new(move |_, _, _| {
         counted.fetch_add(1, SeqCst);
@@ -132,7 +134,9 @@ fn a_failed_get_fails_its_flush_with_the_cause() {
     let judge = |set_up: bool, _, _| if set_up { Fate::Pass } else { Fate::Fail(10) };
     let outcomes = with_judge(2, &Config::default(), judge, |comm| {
         let comm = comm?;
-        let (source, cells, seen) = (comm.window(10)?, comm.window(10)?, comm.buffer(10)?);
+        let source = comm.window(10)?;
+        let cells = comm.window(10)?;
+        let seen = comm.buffer(10)?;
         let outcome = comm.run::<every_warp_gets>(Grid::new(1, 32), (&source, &cells, &seen));
         assert_eq!(comm.monitor().async_error().is_ok(), outcome.is_ok());
         outcome
@@ -171,7 +175,9 @@ fn a_ring_that_was_poisoned_works_again_in_the_next_launch() {
     let config = Config::default().timeout(Duration::from_secs(1)).ring_depth(8).contexts(1);
     let outcomes = with_judge(1, &config, judge, |comm| {
         let comm = comm?;
-        let (source, cells, seen) = (comm.window(256)?, comm.window(256)?, comm.buffer(256)?);
+        let source = comm.window(256)?;
+        let cells = comm.window(256)?;
+        let seen = comm.buffer(256)?;
         let stuck = gate.write().unwrap();
         let launch = comm.launch::<everyone_puts>(Grid::new(2, 128), (&source, &cells, &seen))?;
         while !launch.is_finished() {
@@ -196,7 +202,8 @@ fn script_of_rank_0(steps: &[Step], fate: fn() -> Fate) -> Result<()> {
     };
     let mut outcomes = with_judge(3, &Config::default(), judge, |comm| {
         let comm = comm?;
-        let (window, steps) = (comm.window(64)?, if comm.rank() == 0 { steps } else { &[] });
+        let window = comm.window(64)?;
+        let steps = if comm.rank() == 0 { steps } else { &[] };
         comm.run::<script>(
             Grid::new(1, 1),
             (by::THREAD, &comm.buffer_from(steps)?, &window, &window, &comm.buffer(0)?),
@@ -257,7 +264,8 @@ fn a_transport_is_told_which_values_are_packets() {
         Fate::Pass
     };
     let outcomes = with_judge(2, &Config::default(), judge, |comm| {
-        let (comm, one) = (comm?, Grid::new(1, 1));
+        let comm = comm?;
+        let one = Grid::new(1, 1);
         comm.run::<relay_packets>(one, (1, &comm.window(1)?, &comm.buffer(1)?))?;
         let bytes = comm.window::<u8>(16)?;
         let steps: [Step; 1] = [[PUT_VALUE, 1, 8 * comm.rank() as u64, 0, 8, 0, 0]];
@@ -292,7 +300,8 @@ fn a_panic_in_the_proxy_ends_the_waits_of_its_own_rank_and_of_its_peers() {
 
 /// Rank 2 aborts, rank 0 reacts to that on its host, and rank 1 waits for rank 0 alone.
 fn blame_after(reaction: fn(&Communicator)) -> Option<usize> {
-    let (config, all_done) = (Config::default(), std::sync::Barrier::new(3));
+    let config = Config::default();
+    let all_done = std::sync::Barrier::new(3);
     let config = config.timeout(Duration::from_secs(10));
     let blames = gin_rt::run_local(3, &config, |comm| {
         comm.host_barrier()?;

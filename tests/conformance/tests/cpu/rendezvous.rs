@@ -70,7 +70,8 @@ fn a_rank_that_never_comes_is_named() {
 
 #[test]
 fn strangers_and_wrong_tokens_do_not_disturb_a_job() {
-    let ((first, address, token), config) = (root(2), Config::default());
+    let (first, address, token) = root(2);
+    let config = Config::default();
     thread::scope(|scope| {
         let root = scope.spawn(|| Communicator::connect(&first, &config)?.host_allgather(b"a"));
         let _strangers =
@@ -102,9 +103,11 @@ fn listener() -> (TcpListener, String) {
 
 /// Passes the next caller of `relay` on to `root`. Returns what the caller and `root` said.
 fn relay_one(relay: &TcpListener, root: &str) -> [Vec<u8>; 2] {
-    let (caller, root) = (relay.accept().unwrap().0, TcpStream::connect(root).unwrap());
+    let caller = relay.accept().unwrap().0;
+    let root = TcpStream::connect(root).unwrap();
     let pass = |mut from: &TcpStream, mut to: &TcpStream| {
-        let (mut said, mut buffer) = (Vec::new(), [0; 4096]);
+        let mut said = Vec::new();
+        let mut buffer = [0; 4096];
         while let Ok(read @ 1..) = from.read(&mut buffer) {
             said.extend(&buffer[..read]);
             let _ = to.write_all(&buffer[..read]);
@@ -125,23 +128,28 @@ fn connect_and_drop(job: &Job) -> Result<()> {
 
 #[test]
 fn a_slow_member_gets_in_through_a_flood_of_silent_connections() {
-    let ((first, address, token), (relay, slow_way)) = (root(2), listener());
+    let (first, address, token) = root(2);
+    let (relay, slow_way) = listener();
     let member = Job::new(1, 2, &slow_way, &token).unwrap();
     thread::scope(|scope| {
         let ranks = [&first, &member].map(|job| scope.spawn(|| connect_and_drop(job)));
         // The member's first call is held up until the flood has pushed it out.
-        let (call, mut held_up) = (relay.accept().unwrap(), TcpStream::connect(&address).unwrap());
+        let call = relay.accept().unwrap();
+        let mut held_up = TcpStream::connect(&address).unwrap();
         let _flood = [(); 200].map(|()| TcpStream::connect(&address).unwrap());
         held_up.read_to_end(&mut Vec::new()).unwrap();
         drop(call);
         relay_one(&relay, &address);
-        ranks.into_iter().for_each(|rank| rank.join().unwrap().unwrap());
+        for rank in ranks {
+            rank.join().unwrap().unwrap();
+        }
     });
 }
 
 #[test]
 fn a_recorded_meeting_holds_no_token_and_fools_neither_side() {
-    let ((first, address, token), (relay, detour)) = (root(2), listener());
+    let (first, address, token) = root(2);
+    let (relay, detour) = listener();
     let member = Job::new(1, 2, &detour, &token).unwrap();
     let [said, answered] = thread::scope(|scope| {
         for job in [&first, &member] {
@@ -174,11 +182,12 @@ fn a_rank_that_reaches_another_service_tells_it_nothing() {
         [(&b"220 mail ready\r\n"[..], 600.0, "some other program"), (b"", 0.2, "does not answer")]
     {
         let (service, address) = listener();
-        let (job, timeout) =
-            (Job::new(1, 2, &address, "t").unwrap(), Duration::from_secs_f64(seconds));
+        let job = Job::new(1, 2, &address, "t").unwrap();
+        let timeout = Duration::from_secs_f64(seconds);
         let rank =
             thread::spawn(move || Communicator::connect(&job, &Config::default().timeout(timeout)));
-        let (mut call, mut heard) = (service.accept().unwrap().0, Vec::new());
+        let mut call = service.accept().unwrap().0;
+        let mut heard = Vec::new();
         call.write_all(banner).unwrap();
         let error = rank.join().unwrap().unwrap_err();
         let _ = call.read_to_end(&mut heard);
@@ -251,7 +260,8 @@ fn a_rank_that_is_early_for_the_next_meeting_is_not_told_how_the_last_one_failed
 /// Makes a job on a thread for each rank and its settings, with an allgather in which they take
 /// their places in that order.
 fn from_allgather(ranks: &[(usize, Config)]) -> Vec<Result<Job>> {
-    let (board, barrier) = (Mutex::new(vec![Vec::new(); ranks.len()]), Barrier::new(ranks.len()));
+    let board = Mutex::new(vec![Vec::new(); ranks.len()]);
+    let barrier = Barrier::new(ranks.len());
     let make = |place: usize| {
         let (rank, config) = &ranks[place];
         Job::from_allgather(*rank, ranks.len(), config, |mine, all| {

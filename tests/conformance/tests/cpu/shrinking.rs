@@ -27,7 +27,9 @@ fn shrink_until_the_abort_of(victims: &[usize]) -> Vec<Result<Vec<usize>, ErrorK
         has_volunteered.wait();
         if comm.rank() == 1 {
             thread::sleep(Duration::from_millis(300));
-            victims.iter().for_each(|&victim| monitors[victim].abort());
+            for &victim in victims.iter() {
+                monitors[victim].abort();
+            }
         }
         (members(early.unwrap_or_else(|| comm.shrink())), Some(comm))
     })
@@ -48,10 +50,12 @@ fn an_abort_ends_a_shrink_that_is_connecting() {
 /// Rank 2 holds up the last exchange until rank 1 has given it up, which rank 0 cannot see there.
 #[test]
 fn a_shrink_that_fails_at_the_very_end_on_one_rank_fails_on_all() {
-    let (device, mut setups) = (Arc::new(Troubled::default()), three_ranks(true));
+    let device = Arc::new(Troubled::default());
+    let mut setups = three_ranks(true);
     let last = setups.pop().unwrap().on_device(device.clone());
     setups.push(last);
-    let (all_failed, (gave_up, has_given_up)) = (Barrier::new(3), mpsc::channel());
+    let all_failed = Barrier::new(3);
+    let (gave_up, has_given_up) = mpsc::channel();
     let has_given_up = std::sync::Mutex::new(Some(has_given_up));
     let outcomes = on_each(setups, |comm| {
         if comm.rank() == 2 {

@@ -63,7 +63,9 @@ unsafe impl Device for Troubled {
 
     fn open_queue(&self) -> Result<Arc<dyn Queue>> {
         let interlude = self.interlude.lock().unwrap().take();
-        interlude.into_iter().for_each(|interlude| interlude());
+        if let Some(interlude) = interlude {
+            interlude();
+        }
         Ok(Arc::new(TroubledQueue(Cpu.open_queue()?, self.is_broken.clone())))
     }
 }

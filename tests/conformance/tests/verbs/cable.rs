@@ -28,7 +28,8 @@ impl Outage {
             },
         );
         if let Cut::Readdressed = cut {
-            let (own, other) = (&*format!("192.0.2.{}/24", nic + 1), "198.51.100.1/24");
+            let own = &*format!("192.0.2.{}/24", nic + 1);
+            let other = "198.51.100.1/24";
             for (verb, address) in [("del", own), ("add", other), ("add", own), ("del", other)] {
                 ip(&["address", verb, address, "dev", &format!("eth{nic}")]);
             }

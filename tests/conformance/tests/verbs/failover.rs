@@ -52,7 +52,8 @@ fn on_both<T: Sync>(ranks: &[T], body: impl Fn(&T) -> Result<()> + Sync) {
 /// Runs the verified stream, with a collective call between launches, while cables are cut and mended.
 fn stream_through(gpu: StandIn, config: &Config, memory: Memory, cuts: &[Cut], seed: u64) {
     let ranks = connect::<u32>(gpu, config, (memory, WINDOW));
-    let (launches, stop) = (AtomicU64::new(0), AtomicBool::new(false));
+    let launches = AtomicU64::new(0);
+    let stop = AtomicBool::new(false);
     let stream = |(window, comm): &(Window<u32>, Communicator)| {
         let wrong = comm.buffer::<u32>(4)?;
         for first in (0..).step_by(ROUNDS_A_LAUNCH as usize) {
@@ -77,7 +78,8 @@ fn stream_through(gpu: StandIn, config: &Config, memory: Memory, cuts: &[Cut], s
         for &cut in cuts.iter().take_while(|_| !has_ended()) {
             progress();
             std::thread::sleep(Duration::from_micros(random.u64(..100_000)));
-            let (nic, before) = (random.usize(..2), Vec::from_iter(moves()));
+            let nic = random.usize(..2);
+            let before = Vec::from_iter(moves());
             let outage = Outage::new(nic, cut);
             progress();
             for (now, before) in moves().zip(&before).filter(|_| !has_ended()) {
@@ -163,7 +165,8 @@ fn a_lane_moves_while_its_peer_makes_no_call() {
 #[ignore = "needs Soft-RoCE: tests/run verbs"]
 fn a_get_into_gpu_memory_is_flushed_through_the_nic_that_its_lane_has_moved_to() {
     let ranks = connect::<u8>(ORDERED, &impatient(), (Memory::Device, 4096));
-    let ((window, comm), get) = (&ranks[0], [[GET, 1, 0, 64, 100, 0, 0], FLUSH_ALL]);
+    let (window, comm) = &ranks[0];
+    let get = [[GET, 1, 0, 64, 100, 0, 0], FLUSH_ALL];
     // As where rails do not meet: rxe0 still serves the flush lane, and reaches no port of the peer's.
     log().muted = Some(0);
     let _outage = Outage::new(0, Cut::Silent);
@@ -196,7 +199,8 @@ fn with_every_cable_pulled_the_error_names_the_event_the_device_and_both_gids() 
     let error = outcome.unwrap_err();
     let failed = error.completion().unwrap();
     assert_eq!(failed.status, Status::Local("rxe0 reported IBV_EVENT_PORT_ERR".into()), "{error}");
-    let (route, gid) = (&failed.route, "::ffff:192.0.2.1".parse().ok());
+    let route = &failed.route;
+    let gid = "::ffff:192.0.2.1".parse().ok();
     assert_eq!((&*route.device, route.local_gid, route.remote_gid), ("rxe0", gid, gid));
 }
 
@@ -214,7 +218,8 @@ fn a_window_signal_in_flight_is_counted_once() {
 #[ignore = "needs Soft-RoCE: tests/run verbs"]
 fn a_bad_remote_key_is_recorded_and_moves_nothing() {
     let ranks = connect::<u8>(UNORDERED, &config(&[]), (Memory::Host, 4096));
-    let ((window, comm), mut reader) = (&ranks[0], ErrorReader::new());
+    let (window, comm) = &ranks[0];
+    let mut reader = ErrorReader::new();
     reader.read();
     log().spoils_keys = true;
     let error = follow(comm, &PUT_AND_FLUSH, window).unwrap_err();

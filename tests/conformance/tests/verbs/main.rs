@@ -179,7 +179,8 @@ fn exchange_a_value(comm: &Communicator, window: &Window<u8>) -> Result<()> {
 fn without_gpudirect_both_reasons_are_given_and_only_gpu_windows_are_staged() {
     gin_host::run_setups(ORDERED.pair(&verbs(&[Way::DmaBuf, Way::Peermem])), |_, setup| {
         let comm = setup.connect()?;
-        let (on_gpu, on_host) = (comm.window::<u8>(100)?, comm.window_in(Memory::Host, 8)?);
+        let on_gpu = comm.window::<u8>(100)?;
+        let on_host = comm.window_in(Memory::Host, 8)?;
         assert_gives_both_reasons(on_gpu.registration());
         assert_eq!(
             (on_host.registration(), comm.placement().signal_memory),
@@ -247,7 +248,8 @@ fn limit_locked_memory(bytes: u64) -> u64 {
 fn memory_over_the_locked_limit_is_an_error_with_the_size_the_limit_and_the_remedy() {
     let without_capabilities = || {
         // CAP_IPC_LOCK exempts root. Capabilities belong to a thread, so this one gives up its own.
-        let (version_3, none) = ([0x2008_0522_u32, 0], [0_u32; 6]);
+        let version_3 = [0x2008_0522_u32, 0];
+        let none = [0_u32; 6];
         // SAFETY: the header and the two sets that this version takes.
         assert_eq!(unsafe { libc::syscall(libc::SYS_capset, &version_3, &none) }, 0);
         let comm = Communicator::connect(&Job::local(1).unwrap()[0], &verbs(&[])).unwrap();
@@ -276,7 +278,8 @@ fn posts_with(
     let both_idle = std::sync::Barrier::new(2);
     let mut posts = gin_host::run_setups(gpu.pair(config), |rank, setup| {
         let comm = setup.connect()?;
-        let (window, mut posts) = (comm.window_in(memory, 4096)?, Vec::new());
+        let window = comm.window_in(memory, 4096)?;
+        let mut posts = Vec::new();
         both_idle.wait();
         if rank == 0 {
             log().chains.clear();
@@ -307,10 +310,12 @@ fn a_flush_read_comes_before_a_signal_in_other_memory_than_its_data() {
         (UNORDERED, Memory::Host),
     ] {
         let posts = posts_of(gpu, memory, &[[PUT_SIGNAL, 1, 0, 0, 100, 0, 1]]);
-        let (data, signal) = (memory == Memory::Device, gpu.orders_rdma_writes);
+        let data = memory == Memory::Device;
+        let signal = gpu.orders_rdma_writes;
         let got: Vec<_> =
             posts.iter().map(|(post, on_gpu)| (post.opcode, on_gpu[1], post.flags)).collect();
-        let (signalled, fence) = (Flags::IBV_SEND_SIGNALED.0, Flags::IBV_SEND_FENCE.0);
+        let signalled = Flags::IBV_SEND_SIGNALED.0;
+        let fence = Flags::IBV_SEND_FENCE.0;
         match data == signal {
             true => assert_eq!(got, [(WRITE, data, 0), (ADD, signal, signalled)]),
             false => assert_eq!(
@@ -378,7 +383,8 @@ fn a_real_error_completion_names_its_own_device() {
         [GET, 1, 0, 0, 777, 0, 0],
         flush,
     ];
-    let (mut reader, mut record) = (gin_rt::ErrorReader::new(), None);
+    let mut reader = gin_rt::ErrorReader::new();
+    let mut record = None;
     let error = follow(&comm, &steps, &window).unwrap_err();
     assert_eq!(error.kernel_fault().unwrap().fault.kind(), FaultKind::PeerFailed, "{error}");
     // The kernel hears that rank 1 has left before the NIC gives up.

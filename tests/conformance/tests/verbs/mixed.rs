@@ -42,7 +42,9 @@ fn rig(world: usize, carrier: impl Fn(usize, usize) -> Carrier) -> Rig {
 fn random_programs_that_mix_staged_and_one_sided_verbs_match_the_model() {
     let mut rig = rig(2, |_, _| Carrier::Verbs);
     let mut model = Model::new(&mut rig, 1, 400_000);
-    (0..2).for_each(|_| model.run(&mut rig, 400));
+    for _ in 0..2 {
+        model.run(&mut rig, 400);
+    }
 }
 
 #[test]
@@ -67,10 +69,11 @@ fn a_lane_reads_back_its_one_sided_write_before_it_stages() {
     let why = rig.ranks[0].fabric.why_staged(&region).unwrap();
     assert!(why.contains("has no DMA-BUF") && why.contains("peermem: "), "{why}");
 
-    let (written, rank) = (rig.ranks[1].windows[&1].address(), &mut rig.ranks[0]);
-    (1..=2).for_each(|slot| {
+    let written = rig.ranks[1].windows[&1].address();
+    let rank = &mut rig.ranks[0];
+    for slot in 1..=2 {
         rank.post(0, 1, Work::Value { value: 7, to: at(slot, 0), len: 8, is_packet: false })
-    });
+    }
     rank.post(0, 1, Work::FlushRead { from: at(2, 0) });
     rank.post(0, 1, Work::Add { to: at(SIGNAL_SLOT, 0), amount: 1, after_reads: true });
     rank.post(0, 2, Work::FlushRead { from: at(2, 0) });
@@ -102,6 +105,7 @@ fn a_staged_request_to_a_rank_that_left_fails_with_the_nics_status_and_device() 
     rig.finish();
     assert_eq!(rig.ranks[0].lane(1, 1).failure, Some((1, Status::Verbs(12))));
     // The channel's own NIC is rxe1, but the stream has the first channel's.
-    let (lane, transport) = (LaneId { channel: 1, peer: 1 }, rig.ranks[0].transport());
+    let lane = LaneId { channel: 1, peer: 1 };
+    let transport = rig.ranks[0].transport();
     assert_eq!(transport.route(transport.device(lane), lane).device, "rxe0");
 }

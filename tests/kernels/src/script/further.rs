@@ -36,8 +36,8 @@ impl State {
         } = self;
         let [peer, first, second, len, signal] =
             [peer, first, second, len, signal].map(|word| word as usize);
-        let (here, words) =
-            (local.slice(second..second + len)?, || remote.slice(..remote.len() / 8 * 8)?.cast());
+        let here = local.slice(second..second + len)?;
+        let words = || remote.slice(..remote.len() / 8 * 8)?.cast();
         let there = gin.remote(peer, remote)?.slice(first..first + len)?;
         match what {
             PUT_WEAK => {
@@ -55,8 +55,10 @@ impl State {
 
     #[inline(never)]
     fn count(&mut self, group: impl Group) -> Result<(), Fault> {
-        let (gin, [what, peer, .., index, amount]) = (self.gin, self.step);
-        let (signal, counter) = (Signal::new(index as usize), Counter::new(index as usize));
+        let gin = self.gin;
+        let [what, peer, .., index, amount] = self.step;
+        let signal = Signal::new(index as usize);
+        let counter = Counter::new(index as usize);
         match what {
             WAIT_MORE_FROM => gin.wait_more_from(group, peer as usize, signal, amount),
             WAIT_MORE => gin.wait_more(group, signal, amount),
@@ -77,7 +79,8 @@ impl State {
 
     #[inline(never)]
     fn complete(&mut self, group: impl Group) -> Result<(), Fault> {
-        let (gin, [what, peer, .., signal, _]) = (self.gin, self.step);
+        let gin = self.gin;
+        let [what, peer, .., signal, _] = self.step;
         match (what, self.pending) {
             (FLUSH_PEER, _) => gin.flush_peer(group, peer as usize)?,
             (START_FLUSH, _) => self.pending = Some(gin.start_flush(group)?),
@@ -103,16 +106,12 @@ impl State {
         } = self;
         let [peer, first, second, len, fourth] =
             [peer, first, second, len, fourth].map(|word| word as usize);
-        let (there, here, [far, near]) = (
-            remote.slice(first..)?,
-            local.slice(second..)?,
-            [fifth >> 32, fifth & 0xffff_ffff].map(|stride| stride as usize),
-        );
+        let there = remote.slice(first..)?;
+        let here = local.slice(second..)?;
+        let [far, near] = [fifth >> 32, fifth & 0xffff_ffff].map(|stride| stride as usize);
         let shape = |to, from| Strided::new(fourth, len).destination_stride(to).source_stride(from);
-        let (packets, data) = (
-            |bytes: Window<u8>| bytes.slice(..2 * len)?.cast::<Packet>(),
-            || here.slice(..len)?.cast::<u32>(),
-        );
+        let packets = |bytes: Window<u8>| bytes.slice(..2 * len)?.cast::<Packet>();
+        let data = || here.slice(..len)?.cast::<u32>();
         match what {
             PUT_STRIDED => gin.put_strided(group, peer, there, here, shape(far, near)),
             GET_STRIDED => gin.get_strided(group, peer, here, there, shape(near, far)),

@@ -46,11 +46,14 @@ fn follow(
     remote: Window<u8>,
     mut seen: Buffer<u8>,
 ) -> Result<(), Fault> {
-    let (plain, mut pending) = (gin, None);
+    let plain = gin;
+    let mut pending = None;
     let mut context = 0;
     for index in 0..steps.len() {
         let step @ [what, peer, first, second, len, signal, amount] = steps.load(index)?;
-        let (peer, len, signal) = (peer as usize, len as usize, Signal::new(signal as usize));
+        let peer = peer as usize;
+        let len = len as usize;
+        let signal = Signal::new(signal as usize);
         let there = || remote.slice(first as usize..)?.slice(..len);
         let here = || local.slice(second as usize..)?.slice(..len);
         match what {

@@ -18,7 +18,8 @@ pub const HALO: Benchmark = Benchmark {
     prepare: |request| {
         let Flags { width, fields, .. } = request.flags.grids;
         let cubes = Cubes::new(request, &[128 << 10, 8 << 20, 64 << 20])?;
-        let (width, fields) = (width.unwrap_or(1), fields.unwrap_or(1));
+        let width = width.unwrap_or(1);
+        let fields = fields.unwrap_or(1);
         Ok(Box::new(Halos { cubes, width, fields, process_grid: balanced(request.ranks) }))
     },
 };
@@ -30,7 +31,8 @@ pub const TRANSPOSE: Benchmark = Benchmark {
     iters: 20,
     prepare: |request| {
         let Flags { process_grid, axis_contiguous, .. } = request.flags.grids;
-        let (cubes, ranks) = (Cubes::new(request, &[64 << 10, 1 << 20, 16 << 20])?, request.ranks);
+        let cubes = Cubes::new(request, &[64 << 10, 1 << 20, 16 << 20])?;
+        let ranks = request.ranks;
         let process_grid @ [rows, columns] = process_grid.unwrap_or(balanced(ranks));
         if rows * columns != ranks {
             return Err(usage(format!(
@@ -168,7 +170,8 @@ impl Suite for Halos {
             let domain =
                 Domain::split(grid, process_grid, comm.rank())?.halo(width).periodic([true; 3]);
             let halo = Halo::structured(comm, &comm.world()?, &domain, &options)?;
-            let (mut points, mut from_others) = (0, 0);
+            let mut points = 0;
+            let mut from_others = 0;
             for neighbour in halo.neighbours() {
                 points += neighbour.points;
                 from_others += if neighbour.member == comm.rank() { 0 } else { neighbour.points };
@@ -242,7 +245,8 @@ impl Transposes {
         for transpose in Transpose::ALL {
             let [input, output] =
                 [transpose.input(), transpose.output()].map(|axis| pencils.pencil(axis));
-            let (to, from) = (comm.window(output.len())?, comm.window(input.len())?);
+            let to = comm.window(output.len())?;
+            let from = comm.window(input.len())?;
             from.write(0, cubes.array(&input, grid, 0, 0).as_chunks().0)?;
             let [timing] = timer
                 .time([&|stream: &Stream| pencils.transpose(stream, transpose, &to, &from)])?;

@@ -50,7 +50,8 @@ impl<'a> Report<'a> {
         idle: Timing,
         output: &'a Output,
     ) -> Result<Self> {
-        let (placement, ranks) = (comm.placement(), comm.world_size());
+        let placement = comm.placement();
+        let ranks = comm.world_size();
         let paths: BTreeSet<_> = placement.paths.iter().map(ToString::to_string).collect();
         let all = gather(comm, Some(&(placement.host.clone(), placement.node, paths)))?;
         let same_host = all.iter().all(|(host, ..)| *host == placement.host);
@@ -135,7 +136,8 @@ impl<'a> Report<'a> {
         &mut self,
         cells: impl Iterator<Item = (&'static str, String)>,
     ) -> Result<String> {
-        let (mut header, mut line) = (String::new(), String::new());
+        let mut header = String::new();
+        let mut line = String::new();
         for (name, text) in cells {
             let width = name.len().max(11);
             header += &format!(" {name:>width$}");

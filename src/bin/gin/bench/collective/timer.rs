@@ -65,23 +65,30 @@ impl<'a> Timer<'a> {
 
     /// The nanoseconds of each phase of each round.
     fn slowest_laps(&self, calls: usize, phases: &[Phase]) -> Result<Vec<u64>> {
-        let (comm, stream) = (self.comm, self.comm.stream());
-        let (watch, laps) = (comm.buffer(stopwatch::WORDS)?, comm.buffer(BATCH * phases.len())?);
+        let comm = self.comm;
+        let stream = self.comm.stream();
+        let watch = comm.buffer(stopwatch::WORDS)?;
+        let laps = comm.buffer(BATCH * phases.len())?;
         let round = stream.capture(|| {
             phases.iter().try_for_each(|phase| {
                 stream.launch::<start_lap>(Grid::new(1, 32), (&self.barrier, &watch))?;
-                (0..calls).try_for_each(|_| phase(stream))?;
+                for _ in 0..calls {
+                    phase(stream)?;
+                }
                 stream.launch::<end_lap>(Grid::new(1, 1), (&watch, &laps))
             })
         })?;
         let all_rounds = self.warmup + self.iters;
-        let (mut slowest, mut left) = (Vec::new(), all_rounds);
+        let mut slowest = Vec::new();
+        let mut left = all_rounds;
         while left > 0 {
             self.progress.rounds(all_rounds - left, all_rounds);
             let rounds = left.min(BATCH);
             watch.write(0, &[0; stopwatch::WORDS])?;
             comm.host_barrier()?;
-            (0..rounds).try_for_each(|_| stream.replay(&round))?;
+            for _ in 0..rounds {
+                stream.replay(&round)?;
+            }
             stream.synchronize()?;
             let mut mine = vec![0; rounds * phases.len()];
             laps.read(0, &mut mine)?;

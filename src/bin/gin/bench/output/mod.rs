@@ -54,7 +54,8 @@ impl Output {
             OutputOptions { csv: true, .. } => Format::Csv,
             _ => Format::Table,
         };
-        let (plot, progress) = (options.plot.clone(), Progress::on_terminal());
+        let plot = options.plot.clone();
+        let progress = Progress::on_terminal();
         Ok(Self { format, plot, rows: Mutex::default(), progress })
     }
 
@@ -82,7 +83,10 @@ impl Output {
         })?;
         rows.push(row);
         // After each row, so that a run that ends early leaves what it has measured.
-        self.plot.iter().try_for_each(|file| plot::write(file, &rows))
+        if let Some(file) = &self.plot {
+            plot::write(file, &rows)?;
+        }
+        Ok(())
     }
 
     fn print(&self, text: &str) -> Result<()> {

@@ -74,7 +74,9 @@ fn chart(rows: &[Value]) -> Chart {
             lines.push(Line { label, colour, is_dashed: index > 0, points: points.collect() });
         }
     }
-    let (bench, backend, ranks) = (text("bench"), text("backend"), &first["ranks"]);
+    let bench = text("bench");
+    let backend = text("backend");
+    let ranks = &first["ranks"];
     let title = format!("{bench}: {backend} backend, {ranks} ranks, {}", text("transport"));
     Chart { title, subtitle: provenance(rows, first), unit: unit.into(), lines }
 }

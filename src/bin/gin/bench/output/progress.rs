@@ -30,7 +30,8 @@ impl Progress {
 
     /// Names each size as the caller takes it.
     pub fn sizes<'a>(&self, sizes: &'a [usize]) -> impl Iterator<Item = usize> + use<'a> {
-        let (bar, count) = (self.0.clone(), sizes.len());
+        let bar = self.0.clone();
+        let count = sizes.len();
         sizes.iter().zip(1..).map(move |(&bytes, number)| {
             bar.set_position(0);
             bar.set_message(format!("{}, size {number} of {count} ", format_size(bytes)));

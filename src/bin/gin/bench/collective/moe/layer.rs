@@ -34,9 +34,10 @@ pub fn measure<T: TokenFormat>(
     let Settings { tokens, hidden, topk, experts, mode, is_fp8, .. } = *settings;
     let layer = Layer::<T>::new(comm, settings)?;
     let batches = [0, 1].map(|round| Batch::new(settings, 2 * comm.rank() as u64 + round));
-    let (copy_rate, own_outputs) =
-        (copy_rate(comm, timer)?, comm.buffer(layer.moe.outputs().len())?);
-    let (mode, dtype) = (format!("{mode:?}").to_lowercase(), if is_fp8 { "fp8" } else { "bf16" });
+    let copy_rate = copy_rate(comm, timer)?;
+    let own_outputs = comm.buffer(layer.moe.outputs().len())?;
+    let mode = format!("{mode:?}").to_lowercase();
+    let dtype = if is_fp8 { "fp8" } else { "bf16" };
     report.note(&format!(
         "{mode}, {dtype}, {tokens} tokens a rank, hidden {hidden}, top-{topk} of {experts} experts. The plan takes {} MiB a rank.",
         layer.moe.bytes() >> 20
@@ -48,13 +49,12 @@ pub fn measure<T: TokenFormat>(
     // A rank's own tokens, as many rows as it sends or gets on average, and those as outputs.
     let own = 2 * tokens * hidden;
     let rows = tokens * topk * if is_fp8 { hidden + 4 * hidden.div_ceil(128) } else { 2 * hidden };
-    let (outputs, ranks) = (topk * own, comm.world_size() as f64);
+    let outputs = topk * own;
+    let ranks = comm.world_size() as f64;
     for (in_place, to) in [(false, &own_outputs), (true, layer.moe.outputs())] {
         let dispatch = |stream: &Stream| layer.dispatch(stream);
-        let (compute, combine) = (
-            |stream: &Stream| layer.compute(stream, to),
-            |stream: &Stream| layer.combine(stream, to),
-        );
+        let compute = |stream: &Stream| layer.compute(stream, to);
+        let combine = |stream: &Stream| layer.combine(stream, to);
         // Rounds repeat their data, so a step with other data shows that none is stale.
         layer.load(&batches[0])?;
         let crossed = [
@@ -95,7 +95,8 @@ fn copy_rate(comm: &Communicator, timer: &Timer) -> Result<Option<f64>> {
         Backend::Cuda => (256 << 20, 256),
         _ => (16 << 20, 1),
     };
-    let (to, from) = (comm.buffer::<u8>(len)?, comm.buffer::<u8>(len)?);
+    let to = comm.buffer::<u8>(len)?;
+    let from = comm.buffer::<u8>(len)?;
     let each = if threads == 1 { len / 2 } else { COPIED_BY_BLOCK };
     let grid = Grid::new(len / each, threads).independent_blocks();
     let [copy] = timer.time([&|stream| stream.launch::<copy_bytes>(grid, (&to, &from, each))])?;
@@ -142,7 +143,8 @@ impl<'a, T: TokenFormat> Layer<'a, T> {
     fn compute(&self, stream: &Stream, outputs: &Buffer<Bf16>) -> Result<()> {
         let moe = &self.moe;
         let grid = self.comm.sms().map_or(Grid::new(2, 1), |sms| Grid::new(2 * sms, 512));
-        let (first, rows) = (moe.local_experts().start, Bytes(moe.received()));
+        let first = moe.local_experts().start;
+        let rows = Bytes(moe.received());
         let args = (first, moe.pitch(), moe.counts(), moe.offsets(), rows, moe.scales(), outputs);
         stream.launch::<apply_gains>(grid.independent_blocks(), args)
     }
@@ -155,7 +157,8 @@ impl<'a, T: TokenFormat> Layer<'a, T> {
 
     /// Collective. Runs `work`, and gives the descriptors and bytes that all ranks' proxies handled for it.
     fn crossed(&self, work: &dyn Fn(&Stream) -> Result<()>) -> Result<Option<[u64; 2]>> {
-        let (comm, before) = (self.comm, self.comm.proxied());
+        let comm = self.comm;
+        let before = self.comm.proxied();
         work(comm.stream()).and_then(|()| comm.stream().synchronize())?;
         let own = before
             .zip(comm.proxied())

@@ -72,7 +72,8 @@ fn prepare(request: &Request) -> Result<Box<dyn Suite>> {
     };
     // The simulator checks each access.
     let [few_tokens, channels] = if request.is_simulated { [4, 256] } else { [128, 7168] };
-    let (tokens, hidden) = (tokens.unwrap_or(few_tokens), hidden.unwrap_or(channels));
+    let tokens = tokens.unwrap_or(few_tokens);
+    let hidden = hidden.unwrap_or(channels);
     let experts = experts.unwrap_or(256);
     let topk = topk.unwrap_or(experts.min(8));
     if topk > experts {

@@ -41,7 +41,8 @@ fn number(version: u64, rank: usize, index: usize) -> i64 {
 impl Case {
     /// `elements` is the length of a rank's longer buffer, which is rounded down to whole pieces.
     pub fn new(kind: Kind, op: Op, comm: &Communicator, elements: usize) -> Self {
-        let (ranks, rank) = (comm.world_size(), comm.rank());
+        let ranks = comm.world_size();
+        let rank = comm.rank();
         let is_whole = matches!(kind, Kind::Broadcast | Kind::AllReduce);
         Self { kind, op, count: if is_whole { elements } else { elements / ranks }, ranks, rank }
     }
@@ -104,7 +105,8 @@ impl Case {
                 Op::Max => numbers.fold(i64::MIN, i64::max),
             }
         };
-        let (senders, own) = (0..self.ranks, self.rank * self.count);
+        let senders = 0..self.ranks;
+        let own = self.rank * self.count;
         match self.kind {
             Kind::AllToAll | Kind::AllToAllV => Box::new(
                 senders.flat_map(move |sender| from(sender, self.pieces_before(sender, self.rank))),

@@ -42,7 +42,8 @@ pub struct Data<'a, T> {
 impl<'a, T: Element> Data<'a, T> {
     /// Collective.
     pub fn new(comm: &Communicator, case: &'a Case, in_windows: bool) -> Result<Self> {
-        let (to, from) = (case.result_len(), case.source_len());
+        let to = case.result_len();
+        let from = case.source_len();
         let memory = match in_windows {
             true => Memory::Windows([comm.window(to)?, comm.window(from)?]),
             false => Memory::Buffers([comm.buffer(to)?, comm.buffer(from)?]),
@@ -61,7 +62,8 @@ impl<'a, T: Element> Data<'a, T> {
 
     /// Writes that `version` of the source, and spoils the destination.
     pub fn fill(&self, version: u64) -> Result<()> {
-        let ([to, from], case) = (self.buffers(), self.case);
+        let [to, from] = self.buffers();
+        let case = self.case;
         to.write(0, &vec![T::of(UNWRITTEN); to.len()])?;
         let source = if case.kind == Kind::Broadcast && case.rank == ROOT { to } else { from };
         source.write(0, &Vec::from_iter(case.source(version).map(T::of)))

@@ -108,7 +108,8 @@ struct Settings {
 
 impl Settings {
     fn prepare(kind: Kind, request: &Request) -> Result<Box<dyn Suite>> {
-        let (shared, own) = (request.flags, &request.flags.standard);
+        let shared = request.flags;
+        let own = &request.flags.standard;
         let name = shared.dtype.as_deref().unwrap_or("f32");
         let dtype = Dtype::from_str(name.trim(), true).map_err(|_| {
             usage(format!("--dtype is `{name}`, which is not f32, f64, f16, bf16, i32 or i64"))
@@ -119,7 +120,8 @@ impl Settings {
         options =
             own.low_latency_limit.into_iter().fold(options, StandardOptions::low_latency_limit);
         let sizes = request.sizes.or(request.is_simulated.then_some(&[256, 16 << 10]));
-        let (sizes, op) = (sizes.map(Vec::from), own.op.unwrap_or(Op::Sum));
+        let sizes = sizes.map(Vec::from);
+        let op = own.op.unwrap_or(Op::Sum);
         Ok(Box::new(Self {
             kind,
             dtype,

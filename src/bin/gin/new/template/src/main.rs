@@ -30,11 +30,7 @@ fn sum_across_ranks(comm: &Communicator) -> Result<Vec<u32>> {
 }
 
 fn run() -> Result<()> {
-    let backend = if cfg!(feature = "cuda") {
-        Backend::Cuda
-    } else {
-        Backend::Cpu
-    };
+    let backend = if cfg!(feature = "cuda") { Backend::Cuda } else { Backend::Cpu };
     // GIN_BACKEND and the other variables come last, so that they have the last word.
     let config = Config::default()
         .kernels(gin_rt::include_kernels!("{{name}}-kernels"))
@@ -42,7 +38,8 @@ fn run() -> Result<()> {
         .with_env()?;
     let rank = |comm: &Communicator| {
         let sums = sum_across_ranks(comm)?;
-        let (rank, backend) = (comm.rank(), comm.placement().backend);
+        let rank = comm.rank();
+        let backend = comm.placement().backend;
         println!("rank {rank} on {backend}: the sums begin {:?}", &sums[..4]);
         Ok(())
     };

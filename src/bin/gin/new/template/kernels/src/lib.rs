@@ -15,7 +15,8 @@ pub fn ring_sum(
     inbox: Window<u32>,
     sums: Buffer<u32>,
 ) -> Result<(), Fault> {
-    let (block, ranks) = (gin.block(), gin.world_size());
+    let block = gin.block();
+    let ranks = gin.world_size();
     let next = (gin.rank() + 1) % ranks;
     let previous = (gin.rank() + ranks - 1) % ranks;
 
