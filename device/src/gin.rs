@@ -2,11 +2,11 @@
 
 use crate::abi::{FaultRecord, LaunchState, LaunchView, WaitRecord, peer_state};
 use crate::arch::{self, Scope};
-use crate::fault::{Call, Fault, FaultKind, Site};
+use crate::fault::{Call, CallSite, Fault, FaultKind};
 use crate::group::{Block, Thread, Warp};
 use crate::observe::{self, Note};
-use crate::patience::{Bounds, Check, Patience};
 use crate::ring::{Producer, Slots};
+use crate::spin::{SpinWait, WaitLimits, WaitStatus};
 use core::marker::PhantomData;
 use core::ops::Range;
 use core::time::Duration;
@@ -28,11 +28,11 @@ pub struct Gin {
     /// The counter of the transfers, or `NO_COUNTER`.
     pub(crate) counter: u32,
     /// Non-zero if waits poll only once.
-    pub(crate) testing: u8,
+    pub(crate) is_testing: u8,
     /// Non-zero if an operation that needs the proxy is refused.
     pub(crate) is_direct_only: u8,
     /// Non-zero if a wait outlasts its sender's giving up because of another rank.
-    pub(crate) carries_on: u8,
+    pub(crate) is_carrying_on: u8,
     /// Non-zero if puts and signals to a failed peer are dropped with no error.
     pub(crate) is_best_effort: u8,
     /// The deadline of each wait, but for those for room in a ring.
@@ -52,9 +52,9 @@ impl Gin {
             context: 0,
             released: 0,
             counter: NO_COUNTER,
-            testing: 0,
+            is_testing: 0,
             is_direct_only: 0,
-            carries_on: 0,
+            is_carrying_on: 0,
             is_best_effort: 0,
             wait_ns: view.timeout_ns,
         }
@@ -120,7 +120,7 @@ impl Gin {
     /// only if that rank itself fails, faults or leaves, and not if it gives up a launch because of another.
     #[inline(always)]
     pub fn carrying_on(self) -> Self {
-        Self { carries_on: 1, ..self }
+        Self { is_carrying_on: 1, ..self }
     }
 
     /// A handle whose puts and signals are dropped if their peer has failed, which fails neither a
@@ -173,7 +173,7 @@ impl Gin {
     /// ```
     #[inline(always)]
     pub fn test(self, wait: impl FnOnce(Self) -> Result<(), Fault>) -> Result<bool, Fault> {
-        match wait(Self { testing: 1, ..self }) {
+        match wait(Self { is_testing: 1, ..self }) {
             Ok(()) => Ok(true),
             Err(fault) if fault.is_not_yet() => Ok(false),
             Err(fault) => Err(fault),
@@ -183,7 +183,7 @@ impl Gin {
     /// For the calls that cannot be tried again.
     #[inline(always)]
     pub(crate) fn blocking(self) -> Self {
-        Self { testing: 0, ..self }
+        Self { is_testing: 0, ..self }
     }
 
     /// The calling thread.
@@ -219,11 +219,11 @@ impl Gin {
     }
 
     #[inline(always)]
-    pub(crate) fn bounds(&self) -> Bounds<'_> {
+    pub(crate) fn limits(&self) -> WaitLimits<'_> {
         // SAFETY: promised to `new`.
         let (alarm, alarm_mirror) = unsafe { (&*self.view.alarm, &*self.view.alarm_mirror) };
         let LaunchView { timeout_ns, inbox, uses_inbox, .. } = self.view;
-        Bounds { alarm, alarm_mirror, timeout_ns, inbox, expects_inbox: uses_inbox != 0 }
+        WaitLimits { alarm, alarm_mirror, timeout_ns, inbox, expects_inbox: uses_inbox != 0 }
     }
 
     /// For all threads of a block, after some of them have waited by themselves and before the barrier
@@ -250,7 +250,7 @@ impl Gin {
                 slots: Slots::new(view.slots.add(context << view.ring_shift), view.ring_shift),
                 port: &*view.ports.add(context),
                 cursor: &*view.cursors.add(context),
-                bounds: self.bounds(),
+                limits: self.limits(),
             }
         }
     }
@@ -263,21 +263,21 @@ impl Gin {
     }
 
     #[inline(always)]
-    pub(crate) fn check_rank(&self, site: Site, rank: usize) -> Result<(), Fault> {
+    pub(crate) fn check_rank(&self, site: CallSite, rank: usize) -> Result<(), Fault> {
         below(site, FaultKind::BadRank, rank, self.world_size())
     }
 
     /// For a call that reads without waiting: fails after an abort or another thread's fault, so
     /// that a loop around it ends.
     #[inline(always)]
-    pub(crate) fn check_alive(&self, site: Site) -> Result<(), Fault> {
+    pub(crate) fn check_alive(&self, site: CallSite) -> Result<(), Fault> {
         arch::preempt();
-        self.reason_to_stop(self.bounds().glance())
+        self.reason_to_stop(self.limits().status_without_waiting())
             .map_or(Ok(()), |kind| Err(site.fault(kind, [0; 3])))
     }
 
     #[inline(always)]
-    fn reason_to_stop(&self, check: Check) -> Option<FaultKind> {
+    fn reason_to_stop(&self, check: WaitStatus) -> Option<FaultKind> {
         let cancelled = self.state().faulted.load(Scope::Device) != 0;
         check.stop.or(cancelled.then_some(FaultKind::Cancelled))
     }
@@ -299,27 +299,27 @@ impl Gin {
 
     /// The fault of a call that needed the checked `rank`. It names the first cause.
     #[inline(always)]
-    pub(crate) fn blame(&self, site: Site, rank: usize) -> Fault {
+    pub(crate) fn peer_failed_fault(&self, site: CallSite, rank: usize) -> Fault {
         let culprit = (self.peer_state(rank) & peer_state::BLAME).checked_sub(1);
         site.fault(FaultKind::PeerFailed, [0; 3])
             .with_peer(culprit.map_or(rank, |culprit| culprit as usize))
     }
 
     /// Polls until `poll` succeeds, the deadline passes, the communicator is aborted, another
-    /// thread faults, or `hopeless` finds a fault. An unsuccessful poll returns what it saw.
+    /// thread faults, or `find_failure` finds a fault. An unsuccessful poll returns what it saw.
     /// `peer` is the rank that it waits for, if there is just one.
     #[inline(always)]
     pub(crate) fn poll_until<T>(
         &self,
-        site: Site,
+        site: CallSite,
         peer: Option<usize>,
         mut poll: impl FnMut() -> Result<T, [u64; 3]>,
-        hopeless: impl Fn(Check) -> Option<Fault>,
+        find_failure: impl Fn(WaitStatus) -> Option<Fault>,
     ) -> Result<T, Fault> {
         let expects_inbox = self.view.uses_inbox != 0 && site.call() != Call::GridSync;
-        let mut patience =
-            Patience::new(Bounds { timeout_ns: self.wait_ns, expects_inbox, ..self.bounds() });
-        let mut verdict = None;
+        let mut spin =
+            SpinWait::new(WaitLimits { timeout_ns: self.wait_ns, expects_inbox, ..self.limits() });
+        let mut ending = None;
         let fault = |kind, [a, b, c]: [u64; 3]| site.receive([site.head(kind, peer), a, b, c]);
         loop {
             let seen = match poll() {
@@ -327,11 +327,11 @@ impl Gin {
                     observe::note(|| Note::WaitEnded);
                     return Ok(value);
                 }
-                Err(_) if self.testing == 0 && patience.is_eager() => continue,
+                Err(_) if self.is_testing == 0 && spin.polls_again_at_once() => continue,
                 Err(seen) => seen,
             };
             // A verdict is followed by one more poll, so that what arrived before a failure counts.
-            if let Some(fault) = verdict {
+            if let Some(fault) = ending {
                 observe::note(|| Note::WaitEnded);
                 return Err(fault);
             }
@@ -340,13 +340,13 @@ impl Gin {
                 is_barrier: matches!(site.call(), Call::Barrier | Call::GridSync),
                 at: site.line(),
             });
-            let check = if self.testing != 0 {
+            let check = if self.is_testing != 0 {
                 arch::pause(false);
-                self.bounds().glance()
-            } else if let Some(check) = patience.pause() {
+                self.limits().status_without_waiting()
+            } else if let Some(check) = spin.pause() {
                 check
             } else {
-                patience.serve_inbox();
+                spin.serve_inbox();
                 continue;
             };
             if check.new_beat {
@@ -363,15 +363,16 @@ impl Gin {
                         a,
                         b,
                         c,
-                        patience.started,
+                        spin.started,
                     )
                 };
             }
             // The launch's own fault comes back as news of this rank, which is not the cause to give.
             let stop = self.reason_to_stop(check);
-            let blame = hopeless(check).filter(|_| stop != Some(FaultKind::Cancelled));
-            verdict = blame.or(stop.map(|kind| fault(kind, seen)));
-            if self.testing != 0 && verdict.is_none() {
+            let peer_failed_fault =
+                find_failure(check).filter(|_| stop != Some(FaultKind::Cancelled));
+            ending = peer_failed_fault.or(stop.map(|kind| fault(kind, seen)));
+            if self.is_testing != 0 && ending.is_none() {
                 observe::note(|| Note::WaitEnded);
                 return Err(fault(FaultKind::Timeout, seen));
             }
@@ -380,6 +381,11 @@ impl Gin {
 }
 
 #[inline(always)]
-pub(crate) fn below(site: Site, kind: FaultKind, index: usize, count: usize) -> Result<(), Fault> {
+pub(crate) fn below(
+    site: CallSite,
+    kind: FaultKind,
+    index: usize,
+    count: usize,
+) -> Result<(), Fault> {
     if index < count { Ok(()) } else { Err(site.fault(kind, [index as u64, count as u64, 0])) }
 }

@@ -13,19 +13,19 @@ use crate::abi::{
     INBOX_SLOTS, InboxCursor, InboxEntry, InboxRing, InboxView, SHORT_COPY, entry_kind,
 };
 use crate::arch::{self, Scope};
-use crate::crew::{Crew, store_value};
+use crate::copy::{CopyGroup, store_value};
 
 /// How long waiting threads leave a long copy to the service kernel.
 const SERVICE_GRACE_NS: u64 = 200_000;
 
 /// A GPU thread's access to the inbox.
 #[derive(Clone, Copy)]
-pub struct Server<'a> {
+pub struct InboxServer<'a> {
     ring: &'a InboxRing,
     cursor: &'a InboxCursor,
 }
 
-impl Server<'_> {
+impl InboxServer<'_> {
     /// # Safety
     /// The view is not `NONE`, and its inbox outlives this value.
     #[inline(always)]
@@ -109,20 +109,20 @@ impl Server<'_> {
     }
 }
 
-/// Does the caller's share of an entry, which all members of `crew` carry out together. With `FRUGAL`
+/// Does the caller's share of an entry, which all members of `copy_group` carry out together. With `FEW_REGISTERS`
 /// it takes few registers, and more time.
 ///
 /// # Safety
 /// The entry has been claimed for this crew, and is not finished.
 #[inline(always)]
-pub unsafe fn carry_out<const FRUGAL: bool>(entry: InboxEntry, crew: Crew) {
+pub unsafe fn execute_entry<const FEW_REGISTERS: bool>(entry: InboxEntry, copy_group: CopyGroup) {
     let InboxEntry { kind, len, to, operand } = entry;
     // SAFETY: the proxy has checked the entry's ranges, and keeps them until it is finished.
     unsafe {
         match kind {
-            entry_kind::COPY if FRUGAL => crew.copy_in_few_registers(to, operand, len),
-            entry_kind::COPY => crew.copy(to, operand, len as usize),
-            _ if crew.member != 0 => {}
+            entry_kind::COPY if FEW_REGISTERS => copy_group.copy_in_few_registers(to, operand, len),
+            entry_kind::COPY => copy_group.copy(to, operand, len as usize),
+            _ if copy_group.member != 0 => {}
             entry_kind::STORE => store_value(to, operand, len.into()),
             _ => {
                 // The proxy has seen the data that this signal vouches for arrive.
@@ -148,7 +148,7 @@ pub(crate) unsafe fn serve_while_waiting(
     entries: u32,
 ) {
     // SAFETY: the caller's contract.
-    let server = unsafe { Server::new(InboxView { ring, cursor }) };
+    let server = unsafe { InboxServer::new(InboxView { ring, cursor }) };
     for _ in 0..entries {
         arch::keep_rolled();
         if !serve_next(server) {
@@ -156,12 +156,12 @@ pub(crate) unsafe fn serve_while_waiting(
         }
     }
     // A signal probably follows the entry. A poll that just missed it would cost another turn here.
-    arch::nap();
+    arch::sleep_one_round_trip();
 }
 
 /// The lanes that are here together carry out the next entry. Returns false if there is none for them.
 #[inline(always)]
-fn serve_next(server: Server) -> bool {
+fn serve_next(server: InboxServer) -> bool {
     let lanes = arch::active_lanes();
     let member = (lanes.mask & (arch::lane_bit() - 1)).count_ones();
     let mut claimed = None;
@@ -175,9 +175,9 @@ fn serve_next(server: Server) -> bool {
     if words[0] == 0 {
         return false;
     }
-    let crew = Crew { member, size: lanes.mask.count_ones() };
+    let copy_group = CopyGroup { member, size: lanes.mask.count_ones() };
     // SAFETY: the first lane has claimed it.
-    unsafe { carry_out::<true>(InboxEntry::decode(words), crew) };
+    unsafe { execute_entry::<true>(InboxEntry::decode(words), copy_group) };
     lanes.sync();
     if member == 0 {
         server.finish(ticket);
@@ -201,27 +201,27 @@ pub(crate) unsafe fn serve_until_block_arrives(
     use crate::abi::SharedHeader;
     use crate::arch::{Update, atomic32};
     /// Thousands of warps may be here, and all read the same words in L2.
-    const NAPS_PER_LOOK: u32 = 16;
+    const PAUSES_PER_LOOK: u32 = 16;
 
     // SAFETY: the caller's contract, and `enter` has zeroed the header's count.
     unsafe {
-        let server = Server::new(InboxView { ring, cursor });
+        let server = InboxServer::new(InboxView { ring, cursor });
         let count = (&raw mut (*SharedHeader::of_block()).helping).cast::<u32>();
         if atomic32::update(count, Update::Add, 1, Scope::Block) + 1
             == arch::position().block_size()
         {
             return atomic32::store(count, 0, Scope::Block);
         }
-        let mut naps = 0;
+        let mut pauses = 0;
         while atomic32::load(count, Scope::Block) != 0 {
             arch::keep_rolled();
-            if naps < NAPS_PER_LOOK {
+            if pauses < PAUSES_PER_LOOK {
                 arch::pause(true);
-                naps += 1;
+                pauses += 1;
             } else if (*state).faulted.load(Scope::Device) != 0 {
                 return; // A thread that has faulted never comes.
             } else if server.cursor.passed_over_ns.load(Scope::Device) == 0 || !serve_next(server) {
-                naps = 0;
+                pauses = 0;
             }
         }
     }

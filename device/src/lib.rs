@@ -37,7 +37,7 @@ pub mod arch;
 pub mod collective;
 mod comm;
 #[doc(hidden)]
-pub mod crew;
+pub mod copy;
 #[doc(hidden)]
 pub mod entry;
 mod fault;
@@ -51,10 +51,10 @@ mod memory;
 mod mirror;
 #[doc(hidden)]
 pub mod observe;
-mod patience;
 mod print;
 #[doc(hidden)]
 pub mod ring;
+mod spin;
 mod team;
 
 pub use arch::Scope;

@@ -5,7 +5,7 @@ use crate::fault::Fault;
 use core::panic::Location;
 use core::sync::atomic::Ordering;
 
-pub use crate::patience::reached;
+pub use crate::spin::reached;
 
 /// A place in a kernel's source.
 pub type Line = &'static Location<'static>;

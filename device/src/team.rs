@@ -2,7 +2,7 @@
 
 use crate::abi::TeamView;
 use crate::arch;
-use crate::fault::{Argument, Call, Fault, FaultKind, Site};
+use crate::fault::{Argument, Call, CallSite, Fault, FaultKind};
 use crate::gin::{Gin, below};
 use crate::group::GroupCall;
 
@@ -120,7 +120,7 @@ impl Team {
     pub fn strided(self, start: usize, stride: usize, size: usize) -> Result<Option<Self>, Fault> {
         let last = stride.saturating_mul(size.wrapping_sub(1)).saturating_add(start);
         if stride == 0 || last >= self.size() {
-            return Err(self.misfit(Call::Team.here(), stride, size));
+            return Err(self.bad_split(Call::Team.here(), stride, size));
         }
         let start = start as u32;
         let stride = stride.min(self.size()) as u32;
@@ -150,12 +150,12 @@ impl Team {
     }
 
     #[inline(always)]
-    fn check_width(self, site: Site, width: usize) -> Result<u32, Fault> {
-        if width == 0 { Err(self.misfit(site, 1, 0)) } else { Ok(width.min(self.size()) as u32) }
+    fn check_width(self, site: CallSite, width: usize) -> Result<u32, Fault> {
+        if width == 0 { Err(self.bad_split(site, 1, 0)) } else { Ok(width.min(self.size()) as u32) }
     }
 
     #[inline(always)]
-    fn misfit(self, site: Site, stride: usize, size: usize) -> Fault {
+    fn bad_split(self, site: CallSite, stride: usize, size: usize) -> Fault {
         site.fault(FaultKind::BadTeam, [stride as u64, size as u64, self.size.into()])
     }
 

@@ -11,7 +11,7 @@
 use gin_device::FaultKind;
 use gin_device::abi::{LAP_MASK, Mirror, RingCursor, RingPort, Slot, alarm};
 use gin_device::arch::{Position, Scheduler, Scope, WarpCall, Word, with_scheduler};
-use gin_device::ring::{Bounds, Consumer, Producer, Slots};
+use gin_device::ring::{Consumer, Producer, Slots, WaitLimits};
 use loom::cell::UnsafeCell;
 use loom::sync::{Condvar, Mutex};
 use loom::thread::{self, JoinHandle};
@@ -67,14 +67,14 @@ impl Ring {
     }
 
     fn post(&self, id: u64, release: bool) -> Result<(), FaultKind> {
-        let bounds = Bounds {
+        let limits = WaitLimits {
             alarm: &self.alarm,
             alarm_mirror: &self.alarm_mirror,
             timeout_ns: u64::MAX,
             inbox: gin_device::abi::InboxView::NONE,
             expects_inbox: false,
         };
-        Producer { context: 0, slots: self.slots(), port: &self.port, cursor: &self.cursor, bounds }
+        Producer { context: 0, slots: self.slots(), port: &self.port, cursor: &self.cursor, limits }
             .post(descriptor(id), release)
             .map(drop)
     }

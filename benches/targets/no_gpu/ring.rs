@@ -4,7 +4,7 @@ use crate::sample::Stop;
 use crate::support::Discard;
 use gin_device::abi::{Descriptor, Mirror, RingCursor, SignalLayout, WindowId, opcode};
 use gin_device::arch::{Position, Scheduler, WarpCall, Word, with_scheduler};
-use gin_device::ring::{Bounds, Producer, Slots};
+use gin_device::ring::{Producer, Slots, WaitLimits};
 use gin_proxy::{Allocation, Board, BoardShape, Dispatcher, Engine, Memory, Settings};
 use std::sync::Arc;
 use std::time::Duration;
@@ -85,14 +85,14 @@ impl Ring {
         // SAFETY: the board holds the slots and then the port, and outlives the producer.
         let (slots, port) =
             unsafe { (Slots::new(start as _, RING_SHIFT), &*((start + port) as *const _)) };
-        let bounds = Bounds {
+        let limits = WaitLimits {
             alarm: &self.alarm.0,
             alarm_mirror: &self.alarm.1,
             timeout_ns: u64::MAX,
             inbox: gin_device::abi::InboxView::NONE,
             expects_inbox: false,
         };
-        Producer { context: 0, slots, port, cursor: &self.cursor, bounds }
+        Producer { context: 0, slots, port, cursor: &self.cursor, limits }
     }
 
     /// Posts an 8-byte put to each of `peers`, which add the `amounts` to a signal in turn. There is room.

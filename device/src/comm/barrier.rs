@@ -1,6 +1,6 @@
 //! Barriers among ranks.
 
-use super::count::Goal;
+use super::count::WaitGoal;
 use super::operation::Operation;
 use super::signal::Signal;
 use crate::arch::{self, Scope};
@@ -42,7 +42,7 @@ impl Gin {
         let rank = team.rank();
         let size = team.size();
         gin.check_signal(site, signal)?;
-        let roster = group.enter(site, |call| {
+        let present = group.enter(site, |call| {
             team.list_arguments(call)
                 .with(Argument::Signal, signal.index() as u64)
                 .with(Argument::Context, gin.context.into())
@@ -51,7 +51,7 @@ impl Gin {
         let mut distance = 1;
         while distance < size {
             let steps = ((size - 1) as u32 / distance as u32).min(RADIX as u32 - 1) as usize;
-            let mine = roster.share(group, steps).map(|step| (step + 1) * distance);
+            let mine = present.share(group, steps).map(|step| (step + 1) * distance);
             let round = || {
                 if mine.clone().next().is_some() {
                     // Partner: the acquire fence that ends each peer's wait.
@@ -63,11 +63,16 @@ impl Gin {
                     gin.send_update(site, peer, signal.into(), false, true)?;
                 }
                 for behind in mine.clone() {
-                    gin.await_sender(site, member_at(rank + size - behind), signal, Goal::More(1))?;
+                    gin.await_sender(
+                        site,
+                        member_at(rank + size - behind),
+                        signal,
+                        WaitGoal::More(1),
+                    )?;
                 }
                 Ok(())
             };
-            gin.agree_after_waits(group, roster, site, round())?;
+            gin.share_outcome_after_waits(group, present, site, round())?;
             distance *= RADIX;
         }
         Ok(())

@@ -2,24 +2,24 @@
 
 use crate::abi::{Baseline, peer_state};
 use crate::arch::{self, Scope, Word};
-use crate::fault::{Call, Fault, Site};
+use crate::fault::{Call, CallSite, Fault};
 use crate::gin::Gin;
 use crate::observe::{self, Count, Note};
-use crate::patience::{Check, reached};
+use crate::spin::{WaitStatus, reached};
 
 /// A wait's deadline starts after these, which take about 40 µs on host memory.
 const QUICK_POLLS: u32 = 32;
 
 /// What a wait is for.
 #[derive(Clone, Copy)]
-pub enum Goal {
+pub enum WaitGoal {
     /// This much since the last reset.
     Reach(u64),
     /// This much beyond what such waits have taken.
     More(u64),
 }
 
-impl Goal {
+impl WaitGoal {
     #[inline(always)]
     pub(super) fn count(self) -> u64 {
         let (Self::Reach(count) | Self::More(count)) = self;
@@ -30,10 +30,10 @@ impl Goal {
 impl Baseline {
     /// The count at which `goal` is met.
     #[inline(always)]
-    pub(super) fn target(&self, goal: Goal) -> u64 {
+    pub(super) fn target(&self, goal: WaitGoal) -> u64 {
         match goal {
-            Goal::Reach(count) => self.zero.load(Scope::Device).wrapping_add(count),
-            Goal::More(count) => self.taken.load(Scope::Device).wrapping_add(count),
+            WaitGoal::Reach(count) => self.zero.load(Scope::Device).wrapping_add(count),
+            WaitGoal::More(count) => self.taken.load(Scope::Device).wrapping_add(count),
         }
     }
 
@@ -50,7 +50,7 @@ impl Baseline {
 }
 
 #[inline(always)]
-fn awaited(site: Site, index: usize, sender: Option<usize>) -> Count {
+fn awaited(site: CallSite, index: usize, sender: Option<usize>) -> Count {
     match site.call() {
         Call::WaitCounter => Count::Counter(index),
         _ => Count::Signal { index, sender },
@@ -59,7 +59,7 @@ fn awaited(site: Site, index: usize, sender: Option<usize>) -> Count {
 
 /// Lets the simulator see whether another group may be waiting on the same account.
 #[inline(always)]
-pub(super) fn note_take(site: Site, index: usize, sender: Option<usize>) {
+pub(super) fn note_take(site: CallSite, index: usize, sender: Option<usize>) {
     observe::note(|| Note::Takes { count: awaited(site, index, sender), at: site.line() });
 }
 
@@ -69,22 +69,22 @@ impl Gin {
     #[inline(always)]
     pub(super) fn await_count(
         &self,
-        site: Site,
+        site: CallSite,
         sender: Option<usize>,
         [index, target, zero]: [u64; 3],
         word: Option<&Word>,
         read: impl Fn() -> u64,
-        hopeless: impl Fn(Check) -> Option<Fault>,
+        find_failure: impl Fn(WaitStatus) -> Option<Fault>,
     ) -> Result<(), Fault> {
         let poll = || match read() {
             seen if reached(seen, target) => Ok(()),
             seen => Err([index, target.wrapping_sub(zero), seen.wrapping_sub(zero)]),
         };
         // Each instruction between a GPU's polls delays the end of a short wait.
-        let word = word.filter(|_| cfg!(target_arch = "nvptx64") && self.testing == 0);
+        let word = word.filter(|_| cfg!(target_arch = "nvptx64") && self.is_testing == 0);
         let is_there = |word: &Word| reached(word.load(Scope::System), target);
         if !word.is_some_and(|word| arch::within(QUICK_POLLS, || is_there(word))) {
-            self.poll_until(site, sender, poll, hopeless)?;
+            self.poll_until(site, sender, poll, find_failure)?;
         }
         // Partner: the release with which a transport or a direct sender updates the count.
         arch::fence_acquire(Scope::System);
@@ -100,14 +100,14 @@ impl Gin {
     #[inline(always)]
     pub(super) fn await_goal(
         &self,
-        site: Site,
+        site: CallSite,
         sender: Option<usize>,
-        (index, baseline, goal): (usize, &Baseline, Goal),
+        (index, baseline, goal): (usize, &Baseline, WaitGoal),
         word: Option<&Word>,
         read: impl Fn() -> u64,
-        hopeless: impl Fn(Check) -> Option<Fault>,
+        find_failure: impl Fn(WaitStatus) -> Option<Fault>,
     ) -> Result<(), Fault> {
-        if let Goal::More(_) = goal {
+        if let WaitGoal::More(_) = goal {
             note_take(site, index, sender);
         }
         let target = baseline.target(goal);
@@ -117,9 +117,9 @@ impl Gin {
             [index as u64, target, baseline.zero.load(Scope::Device)],
             word,
             read,
-            hopeless,
+            find_failure,
         )?;
-        if let Goal::More(_) = goal {
+        if let WaitGoal::More(_) = goal {
             baseline.taken.store(target, Scope::Device);
         }
         Ok(())
@@ -127,12 +127,19 @@ impl Gin {
 
     /// The fault of a wait that needs the checked `sender`, if that has failed.
     #[inline(always)]
-    pub(super) fn lost(&self, site: Site, check: Check, sender: usize) -> Option<Fault> {
-        let is_own_doing = |state: u64| {
+    pub(super) fn sender_failure(
+        &self,
+        site: CallSite,
+        check: WaitStatus,
+        sender: usize,
+    ) -> Option<Fault> {
+        let is_senders_own_failure = |state: u64| {
             state & (peer_state::FAILED | peer_state::LEFT) != 0
                 || state & peer_state::BLAME == sender as u64 + 1
         };
-        let ends = |state| state != 0 && (self.carries_on == 0 || is_own_doing(state));
-        (check.peer_failed && ends(self.peer_state(sender))).then(|| self.blame(site, sender))
+        let ends =
+            |state| state != 0 && (self.is_carrying_on == 0 || is_senders_own_failure(state));
+        (check.peer_failed && ends(self.peer_state(sender)))
+            .then(|| self.peer_failed_fault(site, sender))
     }
 }

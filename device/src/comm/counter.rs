@@ -1,10 +1,10 @@
 //! Counting this rank's own transfers as they complete.
 
-use super::count::Goal;
+use super::count::WaitGoal;
 use super::wait::acquired;
 use crate::abi::{CounterPort, CounterState, REJECTED};
 use crate::arch::{self, Scope};
-use crate::fault::{Argument, Call, Fault, FaultKind, Site};
+use crate::fault::{Argument, Call, CallSite, Fault, FaultKind};
 use crate::gin::{Gin, NO_COUNTER, below};
 use crate::group::Group;
 use crate::observe::{self, Count, Note};
@@ -89,7 +89,7 @@ impl Gin {
         counter: Counter,
         count: u64,
     ) -> Result<(), Fault> {
-        self.wait_for_counter(group, Call::WaitCounter.here(), counter, Goal::Reach(count))
+        self.wait_for_counter(group, Call::WaitCounter.here(), counter, WaitGoal::Reach(count))
     }
 
     /// Waits until `counter` is `count` more than such waits have taken so far, and takes that.
@@ -101,23 +101,24 @@ impl Gin {
         counter: Counter,
         count: u64,
     ) -> Result<(), Fault> {
-        self.wait_for_counter(group, Call::WaitCounter.here(), counter, Goal::More(count))
+        self.wait_for_counter(group, Call::WaitCounter.here(), counter, WaitGoal::More(count))
     }
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn wait_for_counter(
         self,
         group: impl Group,
-        site: Site,
+        site: CallSite,
         counter: Counter,
-        goal: Goal,
+        goal: WaitGoal,
     ) -> Result<(), Fault> {
         let words @ (state, port) = self.counter_words(site, counter)?;
-        let hopeless = |_| match if self.all_direct() { 0 } else { port.lost.load(Scope::System) } {
-            0 => None,
-            REJECTED => Some(site.fault(FaultKind::Rejected, [0; 3])),
-            cause => Some(self.blame(site, cause as usize - 1)),
-        };
+        let find_failure =
+            |_| match if self.all_direct() { 0 } else { port.lost.load(Scope::System) } {
+                0 => None,
+                REJECTED => Some(site.fault(FaultKind::Rejected, [0; 3])),
+                cause => Some(self.peer_failed_fault(site, cause as usize - 1)),
+            };
         self.by_leader(
             group,
             site,
@@ -132,7 +133,7 @@ impl Gin {
                     (counter.0, &state.baseline, goal),
                     None,
                     || self.counted(words),
-                    hopeless,
+                    find_failure,
                 )
             },
         )
@@ -153,7 +154,7 @@ impl Gin {
     #[inline(always)]
     fn counter_words(
         &self,
-        site: Site,
+        site: CallSite,
         counter: Counter,
     ) -> Result<(&CounterState, &CounterPort), Fault> {
         below(site, FaultKind::BadCounter, counter.0, self.signals())?;

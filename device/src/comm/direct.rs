@@ -3,7 +3,7 @@
 use crate::arch;
 use crate::fault::{Call, Fault};
 use crate::gin::Gin;
-use crate::memory::{Buffer, Remote, Whole, Window};
+use crate::memory::{Buffer, Remote, Window, WindowRef};
 use bytemuck::Pod;
 
 impl Gin {
@@ -18,8 +18,8 @@ impl Gin {
     #[track_caller]
     pub fn remote<T: Pod>(self, peer: usize, window: Window<T>) -> Result<Remote<T>, Fault> {
         self.check_rank(Call::Slice.here(), peer)?;
-        let whole = Remote::from(window).whole;
-        Ok(Remote::new(whole, 0, whole.bytes(peer) as usize / size_of::<T>()))
+        let window = Remote::from(window).window;
+        Ok(Remote::new(window, 0, window.bytes(peer) as usize / size_of::<T>()))
     }
 
     /// `peer`'s copy of `elements`, to load from and store to, or nothing if only the proxy reaches it.
@@ -36,8 +36,8 @@ impl Gin {
         let elements = elements.into();
         let bytes = elements.len() * size_of::<T>();
         self.check_rank(site, peer)?;
-        elements.whole.check(site, peer, elements.offset, bytes as u64)?;
-        match self.direct_address(peer, elements.whole, elements.offset) {
+        elements.window.check(site, peer, elements.offset, bytes as u64)?;
+        match self.direct_address(peer, elements.window, elements.offset) {
             0 => Ok(None),
             // SAFETY: the range is inside the peer's copy, which stays mapped while a launch has the window.
             start => unsafe { Buffer::from_raw_parts(start as *mut u8, bytes) }.cast().map(Some),
@@ -70,7 +70,7 @@ impl Gin {
 
     /// Where a byte of the checked `peer`'s copy is, or zero if only the proxy reaches it.
     #[inline(always)]
-    pub(super) fn direct_address(&self, peer: usize, window: Whole, offset: u64) -> u64 {
+    pub(super) fn direct_address(&self, peer: usize, window: WindowRef, offset: u64) -> u64 {
         match if self.view.direct_peers == 0 { 0 } else { window.address(peer) } {
             0 => 0,
             start => start + offset,

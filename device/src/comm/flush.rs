@@ -2,11 +2,11 @@
 
 use crate::abi::{Descriptor, REJECTED, flag, opcode};
 use crate::arch::{self, Scope};
-use crate::fault::{Argument, Call, Fault, FaultKind, Site};
+use crate::fault::{Argument, Call, CallSite, Fault, FaultKind};
 use crate::gin::Gin;
 use crate::group::Group;
 use crate::observe::{self, Flush};
-use crate::patience::reached;
+use crate::spin::reached;
 
 /// This many flushes of a context poll the host's word themselves. The rest share a mirror of it.
 const DIRECT_POLLERS: u64 = 2;
@@ -20,14 +20,14 @@ pub struct PendingFlush {
     peer: u32,
     /// For one peer the ticket to wait for, and for all the first ticket not to.
     ticket: u64,
-    promise: Promise,
+    trace: FlushTrace,
 }
 
 /// What the simulator needs to know of a pending flush. A GPU keeps none of it.
 #[derive(Clone, Copy, Debug)]
-struct Promise(#[cfg(not(target_arch = "nvptx64"))] Flush);
+struct FlushTrace(#[cfg(not(target_arch = "nvptx64"))] Flush);
 
-impl Promise {
+impl FlushTrace {
     #[inline(always)]
     #[allow(unused_variables)]
     fn new(flush: Flush) -> Self {
@@ -39,7 +39,7 @@ impl Promise {
 
     /// Passes on the outcome of the flush.
     #[inline(always)]
-    fn kept_if(self, outcome: Result<(), Fault>) -> Result<(), Fault> {
+    fn record_if_ok(self, outcome: Result<(), Fault>) -> Result<(), Fault> {
         #[cfg(not(target_arch = "nvptx64"))]
         if outcome.is_ok() {
             observe::note(|| observe::Note::Flushed(self.0));
@@ -68,7 +68,7 @@ impl Gin {
             |call| call.with(Argument::Context, self.context.into()),
             #[inline(always)]
             || {
-                self.promise(None, false).kept_if(if self.all_direct() {
+                self.trace(None, false).record_if_ok(if self.all_direct() {
                     Ok(())
                 } else {
                     self.await_completion(site, self.tail())
@@ -91,10 +91,14 @@ impl Gin {
             },
             #[inline(always)]
             || {
-                self.promise(Some(peer), false).kept_if(if self.reaches(peer) {
+                self.trace(Some(peer), false).record_if_ok(if self.reaches(peer) {
                     Ok(())
                 } else {
-                    self.blocking().await_peer(site, peer, self.mark(site, peer)?)
+                    self.blocking().await_peer(
+                        site,
+                        peer,
+                        self.request_peer_completion(site, peer)?,
+                    )
                 })
             },
         )
@@ -109,7 +113,7 @@ impl Gin {
             .enter(Call::Flush.here(), |call| call.with(Argument::Context, self.context.into()))?;
         let (peer, ticket) =
             if self.all_direct() { (NO_PEER, 0) } else { (EVERY_PEER, self.tail()) };
-        Ok(PendingFlush { context: self.context, peer, ticket, promise: self.promise(None, false) })
+        Ok(PendingFlush { context: self.context, peer, ticket, trace: self.trace(None, false) })
     }
 
     /// The first half of a [`flush_peer`](Self::flush_peer).
@@ -119,17 +123,18 @@ impl Gin {
         let site = Call::Flush.here();
         self.check_rank(site, peer)?;
         let context = self.context;
-        let roster = group.enter(site, |call| {
+        let present = group.enter(site, |call| {
             call.with(Argument::Context, context.into()).with(Argument::Peer, peer as u64)
         })?;
-        let promise = self.promise(Some(peer), false);
+        let trace = self.trace(Some(peer), false);
         if self.reaches(peer) {
-            return Ok(PendingFlush { context, peer: NO_PEER, ticket: 0, promise });
+            return Ok(PendingFlush { context, peer: NO_PEER, ticket: 0, trace });
         }
-        let marked = if roster.leads { self.mark(site, peer) } else { Ok(0) };
-        group.agree(site, marked.map(drop))?;
-        let ticket = group.combine(roster, marked.unwrap_or(0), |a, b| a | b);
-        Ok(PendingFlush { context, peer: peer as u32, ticket, promise })
+        let marked =
+            if present.is_leader { self.request_peer_completion(site, peer) } else { Ok(0) };
+        group.share_outcome(site, marked.map(drop))?;
+        let ticket = group.combine(present, marked.unwrap_or(0), |a, b| a | b);
+        Ok(PendingFlush { context, peer: peer as u32, ticket, trace })
     }
 
     /// The first half of a [`quiet`](Self::quiet).
@@ -147,8 +152,7 @@ impl Gin {
                 if self.all_direct() { Ok(()) } else { self.ask_for_quiet(site) }
             },
         )?;
-        self.start_flush(group)
-            .map(|flush| PendingFlush { promise: self.promise(None, true), ..flush })
+        self.start_flush(group).map(|flush| PendingFlush { trace: self.trace(None, true), ..flush })
     }
 
     /// The second half of a flush or a quiet, on the context that started it.
@@ -166,7 +170,7 @@ impl Gin {
             },
             #[inline(always)]
             || {
-                pending.promise.kept_if(match pending.peer {
+                pending.trace.record_if_ok(match pending.peer {
                     NO_PEER => Ok(()),
                     EVERY_PEER => gin.await_completion(site, pending.ticket),
                     peer => gin.await_peer(site, peer as usize, pending.ticket),
@@ -194,7 +198,7 @@ impl Gin {
     fn quiet_contexts(
         self,
         group: impl Group,
-        site: Site,
+        site: CallSite,
         first: u32,
         end: u32,
     ) -> Result<(), Fault> {
@@ -205,11 +209,11 @@ impl Gin {
             #[inline(always)]
             || {
                 let started = observe::moment();
-                let promise =
-                    Promise::new(Flush { first, end, peer: None, is_quiet: true, started });
+                let trace =
+                    FlushTrace::new(Flush { first, end, peer: None, is_quiet: true, started });
                 self.complete_direct_puts();
                 if self.all_direct() {
-                    return promise.kept_if(Ok(()));
+                    return trace.record_if_ok(Ok(()));
                 }
                 // All are asked first, so that they work at the same time.
                 for context in first..end {
@@ -219,16 +223,16 @@ impl Gin {
                     let gin = Self { context, ..self.blocking() };
                     gin.await_completion(site, gin.tail())?;
                 }
-                promise.kept_if(Ok(()))
+                trace.record_if_ok(Ok(()))
             },
         )
     }
 
     #[inline(always)]
-    fn promise(&self, peer: Option<usize>, is_quiet: bool) -> Promise {
+    fn trace(&self, peer: Option<usize>, is_quiet: bool) -> FlushTrace {
         let first = self.context;
         let started = observe::moment();
-        Promise::new(Flush { first, end: first + 1, peer, is_quiet, started })
+        FlushTrace::new(Flush { first, end: first + 1, peer, is_quiet, started })
     }
 
     #[inline(always)]
@@ -240,7 +244,7 @@ impl Gin {
     }
 
     #[inline(always)]
-    fn ask_for_quiet(&self, site: Site) -> Result<(), Fault> {
+    fn ask_for_quiet(&self, site: CallSite) -> Result<(), Fault> {
         let quiet =
             Descriptor { opcode: opcode::QUIET, peer: self.view.rank, ..Descriptor::default() };
         self.post(site, quiet, false).map(drop)
@@ -253,7 +257,7 @@ impl Gin {
 
     /// Has the proxy say when the checked `peer`'s earlier operations are complete.
     #[inline(always)]
-    fn mark(&self, site: Site, peer: usize) -> Result<u64, Fault> {
+    fn request_peer_completion(&self, site: CallSite, peer: usize) -> Result<u64, Fault> {
         let opcode = opcode::SIGNAL;
         let flags = flag::PUBLISHED;
         self.post(
@@ -265,7 +269,7 @@ impl Gin {
 
     /// Waits for a descriptor that was posted to the checked `peer` with `flag::PUBLISHED`.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub(super) fn await_peer(&self, site: Site, peer: usize, ticket: u64) -> Result<(), Fault> {
+    pub(super) fn await_peer(&self, site: CallSite, peer: usize, ticket: u64) -> Result<(), Fault> {
         let context = self.context as usize;
         let target = ticket.wrapping_add(1) << 1;
         // SAFETY: there is a word for every context and rank.
@@ -278,20 +282,20 @@ impl Gin {
         };
         match self.poll_until(site, Some(peer), poll, |_| self.poisoned(site))? & 1 {
             0 => Ok(()),
-            _ if self.peer_state(peer) != 0 => Err(self.blame(site, peer)),
+            _ if self.peer_state(peer) != 0 => Err(self.peer_failed_fault(site, peer)),
             _ => Err(site.fault(FaultKind::Rejected, [0; 3])),
         }
     }
 
     #[inline(always)]
-    fn poisoned(&self, site: Site) -> Option<Fault> {
+    fn poisoned(&self, site: CallSite) -> Option<Fault> {
         let poisoned = self.ring().cursor.poisoned.load(Scope::Device) != 0;
         poisoned.then(|| site.fault(FaultKind::Poisoned, [self.context.into(), 0, 0]))
     }
 
     /// Waits for every ticket before `end`.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn await_completion(&self, site: Site, end: u64) -> Result<(), Fault> {
+    fn await_completion(&self, site: CallSite, end: u64) -> Result<(), Fault> {
         let ring = self.ring();
         let context = u64::from(self.context);
         let target = end << 1;
@@ -320,7 +324,7 @@ impl Gin {
         }
         Err(match ring.port.discard_cause.load(Scope::System) {
             REJECTED => site.fault(FaultKind::Rejected, [0; 3]),
-            peer => self.blame(site, peer as usize),
+            peer => self.peer_failed_fault(site, peer as usize),
         })
     }
 }

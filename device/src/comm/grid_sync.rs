@@ -1,7 +1,7 @@
 //! The barrier across a launch's blocks.
 
 use crate::arch::{self, Scope};
-use crate::fault::{Call, Fault, FaultKind, Site};
+use crate::fault::{Call, CallSite, Fault, FaultKind};
 use crate::gin::Gin;
 use crate::group::{Group, no_arguments};
 use crate::observe::{self, Note};
@@ -34,7 +34,7 @@ impl Gin {
     }
 
     #[inline(always)]
-    fn await_blocks(&self, site: Site) -> Result<(), Fault> {
+    fn await_blocks(&self, site: CallSite) -> Result<(), Fault> {
         let state = self.state();
         let blocks = self.block().count() as u64;
         let phase = state.phase.load(Scope::Device);

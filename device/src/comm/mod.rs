@@ -21,37 +21,42 @@ pub use packets::Packet;
 pub use rows::Strided;
 pub use signal::{Signal, SignalUpdate};
 
-use crate::fault::{Fault, Site};
+use crate::fault::{CallSite, Fault};
 use crate::gin::Gin;
-use crate::group::{Group, GroupCall, Roster};
+use crate::group::{Group, GroupCall, Participants};
 
 impl Gin {
     /// Has one member of `group` do `work`, after everyone's earlier accesses and before their later
-    /// ones, and gives everyone the result. `describe` is as for `Members::enter`.
+    /// ones, and gives everyone the result. `describe` is as for `GroupOps::enter`.
     #[inline(always)]
     pub(crate) fn by_leader(
         &self,
         group: impl Group,
-        site: Site,
+        site: CallSite,
         describe: impl FnOnce(&mut GroupCall) -> &mut GroupCall,
         work: impl FnOnce() -> Result<(), Fault>,
     ) -> Result<(), Fault> {
-        let roster = group.enter(site, describe)?;
-        self.agree_after_waits(group, roster, site, if roster.leads { work() } else { Ok(()) })
+        let present = group.enter(site, describe)?;
+        self.share_outcome_after_waits(
+            group,
+            present,
+            site,
+            if present.is_leader { work() } else { Ok(()) },
+        )
     }
 
-    /// `Members::agree`, where some members may still be waiting for the network.
+    /// `GroupOps::share_outcome`, where some members may still be waiting for the network.
     #[inline(always)]
-    fn agree_after_waits<G: Group>(
+    fn share_outcome_after_waits<G: Group>(
         &self,
         group: G,
-        roster: Roster,
-        site: Site,
+        present: Participants,
+        site: CallSite,
         mine: Result<(), Fault>,
     ) -> Result<(), Fault> {
-        if G::IS_BLOCK && roster.complete {
+        if G::IS_BLOCK && present.is_complete {
             self.help_waiting_threads();
         }
-        group.agree(site, mine)
+        group.share_outcome(site, mine)
     }
 }

@@ -4,11 +4,11 @@ use super::packets::Packet;
 use super::signal::{Signal, SignalUpdate};
 use crate::abi::{COUNTER_SHIFT, Descriptor, WindowId, flag, opcode};
 use crate::arch::{self, Scope};
-use crate::crew::{Crew, store_value};
-use crate::fault::{Argument, Fault, FaultKind, Site};
+use crate::copy::{CopyGroup, store_value};
+use crate::fault::{Argument, CallSite, Fault, FaultKind};
 use crate::gin::{Gin, NO_COUNTER};
 use crate::group::GroupCall;
-use crate::memory::{Remote, Whole, Window};
+use crate::memory::{Remote, Window, WindowRef};
 use crate::observe::{self, Addend, Addition, Note, Spot, Transfer};
 use bytemuck::Pod;
 use core::any::TypeId;
@@ -19,7 +19,7 @@ pub struct Operation {
     pub(super) peer: usize,
     /// `SIGNAL` if there is no data.
     pub(super) opcode: u8,
-    pub(super) remote: Whole,
+    pub(super) remote: WindowRef,
     pub(super) remote_offset: u64,
     pub(super) len: u64,
     local_window: WindowId,
@@ -37,7 +37,7 @@ impl Operation {
         Self {
             peer,
             opcode: opcode::SIGNAL,
-            remote: Whole::NONE,
+            remote: WindowRef::NONE,
             remote_offset: 0,
             len: 0,
             local_window: WindowId(0),
@@ -59,7 +59,7 @@ impl Operation {
         Self {
             peer,
             opcode,
-            remote: remote.whole,
+            remote: remote.window,
             // An empty range fits every copy of a window, however short.
             remote_offset: if local.is_empty() { 0 } else { remote.offset },
             len: (local.len() * size_of::<T>()) as u64,
@@ -81,7 +81,7 @@ impl Operation {
         Self {
             peer,
             opcode: opcode::PUT_VALUE,
-            remote: to.whole,
+            remote: to.window,
             remote_offset: to.offset,
             len: size_of::<T>() as u64,
             local_window: WindowId(0),
@@ -141,34 +141,40 @@ impl Operation {
         // SAFETY: the caller's contract. A wait drops the cache, so a plain load sees a peer's data.
         let word = unsafe { arch::load(self.local_address as *const u64, 8) };
         let start = self.remote.address(self.peer);
-        let mut nowhere = 0;
-        let there = if start == 0 { 0 } else { start + self.remote_offset };
+        let mut discarded = 0;
+        let remote_address = if start == 0 { 0 } else { start + self.remote_offset };
         // SAFETY: the caller's contract, and windows are aligned. Behind a branch, the store would
         // take the first load with it.
-        unsafe { arch::store(if there == 0 { &raw mut nowhere } else { there as _ }, word, 8) };
-        there
+        unsafe {
+            arch::store(
+                if remote_address == 0 { &raw mut discarded } else { remote_address as _ },
+                word,
+                8,
+            )
+        };
+        remote_address
     }
 
     /// The destination and the source, given where the remote range is.
     #[inline(always)]
-    pub(super) fn ends(&self, there: u64) -> [u64; 2] {
+    pub(super) fn ends(&self, remote_address: u64) -> [u64; 2] {
         let here = self.local_address;
-        if self.opcode == opcode::GET { [here, there] } else { [there, here] }
+        if self.opcode == opcode::GET { [here, remote_address] } else { [remote_address, here] }
     }
 
     /// # Safety
-    /// The operation has been checked, and `there` is its direct address.
+    /// The operation has been checked, and `remote_address` is its direct address.
     #[inline(always)]
-    pub(super) unsafe fn copy_by(&self, crew: Crew, there: u64) {
-        let [to, from] = self.ends(there);
+    pub(super) unsafe fn copy_by(&self, copy_group: CopyGroup, remote_address: u64) {
+        let [to, from] = self.ends(remote_address);
         // SAFETY: the caller's contract.
-        unsafe { crew.copy(to, from, self.len as usize) };
+        unsafe { copy_group.copy(to, from, self.len as usize) };
     }
 }
 
 impl Gin {
     #[inline(always)]
-    pub(super) fn check_signal(&self, site: Site, signal: Signal) -> Result<(), Fault> {
+    pub(super) fn check_signal(&self, site: CallSite, signal: Signal) -> Result<(), Fault> {
         let is_reserved = signal.reserved_end != 0;
         let end = if is_reserved { signal.reserved_end } else { self.signals() };
         if signal.index() < end {
@@ -186,7 +192,7 @@ impl Gin {
 
     /// Checks all that concerns the peer.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub(super) fn check(&self, site: Site, operation: &Operation) -> Result<(), Fault> {
+    pub(super) fn check(&self, site: CallSite, operation: &Operation) -> Result<(), Fault> {
         let &Operation { peer, remote, remote_offset, len, .. } = operation;
         self.check_rank(site, peer)?;
         remote.check(site, peer, remote_offset, len)?;
@@ -208,7 +214,7 @@ impl Gin {
 
     /// Shows the simulator a checked operation.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub(super) fn note_issue(&self, site: Site, operation: &Operation) {
+    pub(super) fn note_issue(&self, site: CallSite, operation: &Operation) {
         let &Operation { peer, opcode, remote, remote_offset, len, operand, .. } = operation;
         let transfer = || Transfer {
             opcode,
@@ -237,12 +243,17 @@ impl Gin {
 
     /// Does all of a checked operation but a direct copy, which its crew has finished.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub(super) fn send(&self, site: Site, operation: &Operation, there: u64) -> Result<(), Fault> {
+    pub(super) fn send(
+        &self,
+        site: CallSite,
+        operation: &Operation,
+        remote_address: u64,
+    ) -> Result<(), Fault> {
         let direct = self.reaches(operation.peer);
         let has_data = operation.opcode != opcode::SIGNAL;
         let attached = operation.update.filter(|update| has_data && update.fits_a_put());
         // Direct packets have been shown one by one, and are only counted here.
-        let shown = operation.opcode == opcode::PACKETS && there != 0;
+        let shown = operation.opcode == opcode::PACKETS && remote_address != 0;
         self.note_issue(
             site,
             &Operation { len: if shown { 0 } else { operation.len }, ..*operation },
@@ -250,12 +261,12 @@ impl Gin {
         if has_data {
             // A value has no source, and the others are complete at once on a direct peer.
             let counts_here = direct || operation.opcode == opcode::PUT_VALUE;
-            if there == 0 {
+            if remote_address == 0 {
                 let descriptor = self.describe(operation, attached, direct, counts_here);
                 self.post_to(site, descriptor, direct, self.released == 0)?;
             } else if operation.opcode == opcode::PUT_VALUE {
                 // SAFETY: the range has been checked.
-                unsafe { store_value(there, operation.operand, operation.len) };
+                unsafe { store_value(remote_address, operation.operand, operation.len) };
             }
             if counts_here {
                 self.count_now(1);
@@ -311,7 +322,7 @@ impl Gin {
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(super) fn send_update(
         &self,
-        site: Site,
+        site: CallSite,
         peer: usize,
         update: SignalUpdate,
         follows_put: bool,
@@ -355,7 +366,7 @@ impl Gin {
     #[inline(always)]
     fn post_to(
         &self,
-        site: Site,
+        site: CallSite,
         mut descriptor: Descriptor,
         direct: bool,
         release: bool,
@@ -368,15 +379,15 @@ impl Gin {
         if !direct {
             return Ok(());
         }
-        let patient = Self { wait_ns: self.view.timeout_ns, ..self.blocking() };
-        patient.await_peer(site, descriptor.peer as usize, ticket)
+        let with_full_timeout = Self { wait_ns: self.view.timeout_ns, ..self.blocking() };
+        with_full_timeout.await_peer(site, descriptor.peer as usize, ticket)
     }
 
     /// Returns the descriptor's ticket.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(super) fn post(
         &self,
-        site: Site,
+        site: CallSite,
         descriptor: Descriptor,
         release: bool,
     ) -> Result<u64, Fault> {

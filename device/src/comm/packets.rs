@@ -3,7 +3,7 @@
 use super::operation::Operation;
 use crate::abi::opcode;
 use crate::arch::{Scope, atomic64};
-use crate::fault::{Argument, Call, Fault, FaultKind, Site};
+use crate::fault::{Argument, Call, CallSite, Fault, FaultKind};
 use crate::gin::{Gin, NO_COUNTER};
 use crate::group::Group;
 use crate::memory::{Buffer, Remote, Window, same_length};
@@ -67,16 +67,17 @@ impl Gin {
         same_length(site, to.len(), from.len())?;
         same_length(site, outbox.len(), from.len())?;
         self.check(site, &put)?;
-        let there = self.locate(&put);
-        let packets = if there == 0 { outbox.as_ptr().cast() } else { there as *mut u64 };
-        let mut roster = group.enter(site, |call| {
+        let remote_address = self.locate(&put);
+        let packets =
+            if remote_address == 0 { outbox.as_ptr().cast() } else { remote_address as *mut u64 };
+        let mut present = group.enter(site, |call| {
             self.list_options(put.list_arguments(call))
                 .with(Argument::From, from.as_ptr() as u64)
                 .with(Argument::Flag, flag.into())
         })?;
-        for index in roster.share(group, from.len()) {
+        for index in present.share(group, from.len()) {
             let packet = Packet::new(from.load(index)?, flag);
-            observe::note(|| match there {
+            observe::note(|| match remote_address {
                 0 => {
                     let address = packets.wrapping_add(index) as u64;
                     Note::Access { address, len: 8, writes: true, at: site.line() }
@@ -86,15 +87,18 @@ impl Gin {
             // SAFETY: an aligned element inside the outbox, or inside the checked range at the peer.
             unsafe { atomic64::store(packets.add(index), packet.0, Scope::System) };
         }
-        if there == 0 || self.counter != NO_COUNTER {
-            roster = group.meet(site)?;
+        if remote_address == 0 || self.counter != NO_COUNTER {
+            present = group.synchronize(site)?;
         }
         let unreleased = Self { released: 0, ..self };
-        group.agree(site, if roster.leads { unreleased.send(site, &put, there) } else { Ok(()) })
+        group.share_outcome(
+            site,
+            if present.is_leader { unreleased.send(site, &put, remote_address) } else { Ok(()) },
+        )
     }
 
     /// Each is an operation of its own for the simulator, since it can be seen before the others are sent.
-    fn direct_packet(&self, site: Site, put: &Operation, index: usize, packet: Packet) -> Note {
+    fn direct_packet(&self, site: CallSite, put: &Operation, index: usize, packet: Packet) -> Note {
         let transfer = Transfer {
             opcode: opcode::PUT_VALUE,
             remote: Spot { window: put.remote.id, offset: put.remote_offset + 8 * index as u64 },
@@ -124,14 +128,14 @@ impl Gin {
         self.check_rank(site, sender)?;
         check_flag(site, flag)?;
         same_length(site, to.len(), from.len())?;
-        let roster = group.enter(site, |call| {
+        let present = group.enter(site, |call| {
             call.with(Argument::Sender, sender as u64)
                 .with(Argument::To, to.as_ptr() as u64)
                 .with(Argument::From, from.as_ptr() as u64)
                 .with(Argument::ToLen, to.len() as u64)
                 .with(Argument::Flag, flag.into())
         })?;
-        let mine = roster.share(group, to.len());
+        let mine = present.share(group, to.len());
         let unpack = || {
             for index in mine {
                 let data = self.await_packet(site, sender, from, index, flag)?;
@@ -140,7 +144,7 @@ impl Gin {
             }
             Ok(())
         };
-        group.agree(site, unpack())
+        group.share_outcome(site, unpack())
     }
 
     /// The calling thread waits until packet `index` of `from`, which `sender` sends, has `flag`, and
@@ -163,7 +167,7 @@ impl Gin {
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn await_packet(
         &self,
-        site: Site,
+        site: CallSite,
         sender: usize,
         from: Window<Packet>,
         index: usize,
@@ -175,13 +179,14 @@ impl Gin {
             packet if packet.flag() == flag => Ok(packet.data()),
             packet => Err([index as u64, flag.into(), packet.flag().into()]),
         };
-        self.poll_until(site, Some(sender), poll, |check| self.lost(site, check, sender)).inspect(
-            |_| observe::note(|| Note::SawPacket { address: word as u64, at: site.line() }),
-        )
+        self.poll_until(site, Some(sender), poll, |check| self.sender_failure(site, check, sender))
+            .inspect(|_| {
+                observe::note(|| Note::SawPacket { address: word as u64, at: site.line() })
+            })
     }
 }
 
 #[inline(always)]
-fn check_flag(site: Site, flag: u32) -> Result<(), Fault> {
+fn check_flag(site: CallSite, flag: u32) -> Result<(), Fault> {
     if flag == 0 { Err(site.fault(FaultKind::ZeroFlag, [0; 3])) } else { Ok(()) }
 }

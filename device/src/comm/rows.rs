@@ -3,8 +3,8 @@
 use super::operation::Operation;
 use crate::abi::opcode;
 use crate::arch::{self, Scope, WARP};
-use crate::crew::{Crew, SOLO_BYTES};
-use crate::fault::{Argument, Call, Fault, FaultKind, Site};
+use crate::copy::{CopyGroup, SINGLE_THREAD_BYTES};
+use crate::fault::{Argument, Call, CallSite, Fault, FaultKind};
 use crate::gin::{Gin, NO_COUNTER};
 use crate::group::{Group, GroupCall, Stride};
 use crate::memory::{Remote, Window, fits};
@@ -147,7 +147,7 @@ impl<T: Pod, F: Fn(usize) -> Result<(usize, usize), Fault>> Rows<T, F> {
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn each(
         &self,
-        site: Site,
+        site: CallSite,
         rows: Stride,
         action: impl Fn(&Operation) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
@@ -160,35 +160,39 @@ impl<T: Pod, F: Fn(usize) -> Result<(usize, usize), Fault>> Rows<T, F> {
     /// The operation for one row, or a fault that names the row, the peer and the side that it
     /// does not fit. The peer has been checked.
     #[inline(always)]
-    fn checked_row(&self, site: Site, row: usize) -> Result<Operation, Fault> {
+    fn checked_row(&self, site: CallSite, row: usize) -> Result<Operation, Fault> {
         let (to, from) = (self.starts)(row)?;
         let is_get = self.opcode == opcode::GET;
-        let (there, here) = if is_get { (from, to) } else { (to, from) };
+        let (remote_address, here) = if is_get { (from, to) } else { (to, from) };
         let remote_side = if is_get { Call::GetRowFrom } else { Call::PutRowTo };
         let local_side = if is_get { Call::GetRowTo } else { Call::PutRowFrom };
         let outside = |side: Call, start: usize, len: usize| {
             let details = [row as u64, start as u64, len as u64];
             site.as_call(side).fault(FaultKind::OutOfBounds, details).with_peer(self.peer)
         };
-        if !fits(there, self.row_len, self.remote.len()) {
-            return Err(outside(remote_side, there, self.remote.len()));
+        if !fits(remote_address, self.row_len, self.remote.len()) {
+            return Err(outside(remote_side, remote_address, self.remote.len()));
         }
         if !fits(here, self.row_len, self.local.len()) {
             return Err(outside(local_side, here, self.local.len()));
         }
         let local = self.local.view(self.local.part(site, here, self.row_len)?);
-        let remote = self.remote.narrow((there, self.row_len));
+        let remote = self.remote.narrow((remote_address, self.row_len));
         let operation = Operation::copy(self.opcode, self.peer, remote, local);
-        if !remote.whole.holds(self.peer, operation.remote_offset + operation.len) {
+        if !remote.window.holds(self.peer, operation.remote_offset + operation.len) {
             // The peer's copy of the window is shorter than this rank's.
-            let bytes = remote.whole.bytes(self.peer).saturating_sub(self.remote.offset);
-            return Err(outside(remote_side, there, bytes as usize / size_of::<T>().max(1)));
+            let bytes = remote.window.bytes(self.peer).saturating_sub(self.remote.offset);
+            return Err(outside(
+                remote_side,
+                remote_address,
+                bytes as usize / size_of::<T>().max(1),
+            ));
         }
         Ok(operation)
     }
 
     fn list_arguments<'a>(&self, call: &'a mut GroupCall) -> &'a mut GroupCall {
-        let remote = Spot { window: self.remote.whole.id, offset: self.remote.offset };
+        let remote = Spot { window: self.remote.window.id, offset: self.remote.offset };
         let local = Spot { window: self.local.id(), offset: self.local.byte_offset() };
         let (to, from) = if self.opcode == opcode::GET { (local, remote) } else { (remote, local) };
         call.with(Argument::Peer, self.peer as u64)
@@ -204,20 +208,20 @@ impl<T: Pod, F: Fn(usize) -> Result<(usize, usize), Fault>> Rows<T, F> {
     }
 
     #[inline(always)]
-    fn transfer(&self, gin: Gin, group: impl Group, site: Site) -> Result<(), Fault> {
+    fn transfer(&self, gin: Gin, group: impl Group, site: CallSite) -> Result<(), Fault> {
         gin.check_rank(site, self.peer)?;
-        let roster = group.enter(site, |call| gin.list_options(self.list_arguments(call)))?;
-        let mine = roster.share(group, self.count);
-        group.agree(site, self.each(site, mine.clone(), |_| Ok(())))?;
+        let present = group.enter(site, |call| gin.list_options(self.list_arguments(call)))?;
+        let mine = present.share(group, self.count);
+        group.share_outcome(site, self.each(site, mine.clone(), |_| Ok(())))?;
 
-        let start = gin.direct_address(self.peer, self.remote.whole, 0);
+        let start = gin.direct_address(self.peer, self.remote.window, 0);
         if start == 0 {
             if gin.released == 0 && mine.clone().next().is_some() {
                 // Partner: the proxy's acquiring load of this member's descriptors.
                 arch::fence_release(Scope::System);
             }
             let released = gin.already_released();
-            return group.agree(
+            return group.share_outcome(
                 site,
                 self.each(
                     site,
@@ -231,30 +235,30 @@ impl<T: Pod, F: Fn(usize) -> Result<(usize, usize), Fault>> Rows<T, F> {
         // Long rows go to whole warps, and short ones to single threads.
         let member = group.member() as u32;
         let size = group.size() as u32;
-        let long = self.row_len.saturating_mul(size_of::<T>()) as u64 > SOLO_BYTES;
-        let (crew, rows) = if roster.complete && long && size >= WARP {
+        let long = self.row_len.saturating_mul(size_of::<T>()) as u64 > SINGLE_THREAD_BYTES;
+        let (copy_group, rows) = if present.is_complete && long && size >= WARP {
             let warp = (member / WARP) as usize;
             let warps = (size / WARP) as usize;
             let rows = Stride::new(warp, warps, if warp < warps { self.count } else { 0 });
-            (Crew { member: member % WARP, size: WARP }, rows)
+            (CopyGroup { member: member % WARP, size: WARP }, rows)
         } else {
-            (Crew::ALONE, mine)
+            (CopyGroup::ALONE, mine)
         };
         let copy = |row: &Operation| {
-            if crew.member == 0 {
+            if copy_group.member == 0 {
                 gin.note_issue(site, row);
             }
             // SAFETY: `each` has checked the row.
-            unsafe { row.copy_by(crew, start + row.remote_offset) };
+            unsafe { row.copy_by(copy_group, start + row.remote_offset) };
             Ok(())
         };
-        group.agree(site, self.each(site, rows, copy))?;
+        group.share_outcome(site, self.each(site, rows, copy))?;
         if gin.counter == NO_COUNTER {
             return Ok(());
         }
-        if roster.leads {
+        if present.is_leader {
             gin.count_now(self.count as u64);
         }
-        group.agree(site, Ok(()))
+        group.share_outcome(site, Ok(()))
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::abi::MAX_ATTACHED_AMOUNT;
 use crate::fault::{Call, Fault};
-use crate::memory::{Remote, Whole, Window};
+use crate::memory::{Remote, Window, WindowRef};
 use core::ops::Range;
 
 /// One of the communicator's signals, of which every rank has its own copy.
@@ -53,7 +53,7 @@ impl Signal {
     #[inline(always)]
     pub const fn by(self, amount: u64) -> SignalUpdate {
         SignalUpdate {
-            window: Whole::NONE,
+            window: WindowRef::NONE,
             in_window: false,
             at: self.index as u64,
             reserved_end: self.reserved_end,
@@ -75,7 +75,7 @@ impl Signal {
 /// context.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SignalUpdate {
-    pub(super) window: Whole,
+    pub(super) window: WindowRef,
     pub(super) in_window: bool,
     /// A signal's number, or an offset in the window.
     pub(super) at: u64,
@@ -125,7 +125,7 @@ impl Remote<u64> {
     pub fn signal(self, index: usize) -> Result<SignalUpdate, Fault> {
         self.check_part(Call::Signal.here(), index, 1)?;
         let at = self.narrow((index, 1)).offset;
-        Ok(SignalUpdate { window: self.whole, in_window: true, at, ..Signal::new(0).by(1) })
+        Ok(SignalUpdate { window: self.window, in_window: true, at, ..Signal::new(0).by(1) })
     }
 }
 

@@ -1,15 +1,15 @@
 //! Reading signals and waiting for them.
 
-use super::count::{Goal, note_take};
+use super::count::{WaitGoal, note_take};
 use super::signal::Signal;
 use crate::abi::{Baseline, peer_state};
 use crate::arch::{self, Scope, Word, atomic64};
-use crate::fault::{Argument, Call, Fault, Site};
+use crate::fault::{Argument, Call, CallSite, Fault};
 use crate::gin::Gin;
 use crate::group::Group;
 use crate::memory::Window;
 use crate::observe::{self, Count, Note};
-use crate::patience::{Check, reached};
+use crate::spin::{WaitStatus, reached};
 use crate::team::Team;
 
 impl Gin {
@@ -75,7 +75,7 @@ impl Gin {
     #[inline(always)]
     #[track_caller]
     pub fn wait_total(self, group: impl Group, signal: Signal, total: u64) -> Result<(), Fault> {
-        self.wait_for_sum(group, Call::Wait.here(), signal, Goal::Reach(total))
+        self.wait_for_sum(group, Call::Wait.here(), signal, WaitGoal::Reach(total))
     }
 
     /// Waits until the sum over all senders is `count` more than such waits have taken so far, and
@@ -83,7 +83,7 @@ impl Gin {
     #[inline(always)]
     #[track_caller]
     pub fn wait_more(self, group: impl Group, signal: Signal, count: u64) -> Result<(), Fault> {
-        self.wait_for_sum(group, Call::Wait.here(), signal, Goal::More(count))
+        self.wait_for_sum(group, Call::Wait.here(), signal, WaitGoal::More(count))
     }
 
     /// Waits until `sender` has added `count` in all.
@@ -96,7 +96,7 @@ impl Gin {
         signal: Signal,
         count: u64,
     ) -> Result<(), Fault> {
-        self.wait_for_sender(group, Call::Wait.here(), sender, signal, Goal::Reach(count))
+        self.wait_for_sender(group, Call::Wait.here(), sender, signal, WaitGoal::Reach(count))
     }
 
     /// Waits until `sender` has added `count` more than has been taken from it so far, and takes that.
@@ -113,7 +113,7 @@ impl Gin {
         signal: Signal,
         count: u64,
     ) -> Result<(), Fault> {
-        self.wait_for_sender(group, Call::Wait.here(), sender, signal, Goal::More(count))
+        self.wait_for_sender(group, Call::Wait.here(), sender, signal, WaitGoal::More(count))
     }
 
     /// [`wait_more_from`](Self::wait_more_from) for one more.
@@ -147,16 +147,20 @@ impl Gin {
     ) -> Result<(), Fault> {
         let site = Call::Wait.here();
         self.check_signal(site, signal)?;
-        let roster = group.enter(site, |call| {
+        let present = group.enter(site, |call| {
             team.list_arguments(call).with(Argument::Signal, signal.index() as u64)
         })?;
-        let members = roster.share(group, team.size());
-        let next = |sender| self.baseline(signal, sender).target(Goal::More(1));
+        let members = present.share(group, team.size());
+        let next = |sender| self.baseline(signal, sender).target(WaitGoal::More(1));
         // Any missing sender's failure ends every member's wait: the others may be waiting for it too.
-        let hopeless = |check: Check| {
+        let find_failure = |check: WaitStatus| {
             let missing = |&rank: &usize| !reached(self.sent_by(signal, rank), next(rank));
             let mut ranks = check.peer_failed.then(|| team.world_ranks())?;
-            self.lost(site, check, ranks.find(|rank| self.peer_state(*rank) != 0 && missing(rank))?)
+            self.sender_failure(
+                site,
+                check,
+                ranks.find(|rank| self.peer_state(*rank) != 0 && missing(rank))?,
+            )
         };
         let mut arrived = Ok(());
         for sender in members.clone().map(|member| team.at(member)) {
@@ -164,16 +168,16 @@ impl Gin {
             let zero = self.baseline(signal, sender).zero.load(Scope::Device);
             let goal = [signal.index() as u64, next(sender), zero];
             let read = || self.sent_by(signal, sender);
-            arrived = self.await_count(site, Some(sender), goal, None, read, hopeless);
+            arrived = self.await_count(site, Some(sender), goal, None, read, find_failure);
             if arrived.is_err() {
                 break;
             }
         }
-        self.agree_after_waits(group, roster, site, arrived)?;
+        self.share_outcome_after_waits(group, present, site, arrived)?;
         for sender in members.map(|member| team.at(member)) {
             self.baseline(signal, sender).taken.store(next(sender), Scope::Device);
         }
-        group.agree(site, Ok(())) // Any member may be the next to wait.
+        group.share_outcome(site, Ok(())) // Any member may be the next to wait.
     }
 
     /// Waits until element `index` of this rank's `words` has reached `count`, through the updates
@@ -193,7 +197,7 @@ impl Gin {
         let word = words.part(site, index, 1)?.as_ptr();
         // SAFETY: an aligned element inside the window.
         let read = || unsafe { atomic64::load(word, Scope::System) };
-        let hopeless = |check| self.lost(site, check, sender);
+        let find_failure = |check| self.sender_failure(site, check, sender);
         self.by_leader(
             group,
             site,
@@ -205,7 +209,7 @@ impl Gin {
             #[inline(always)]
             || {
                 let goal = [index as u64, count, 0];
-                self.await_count(site, Some(sender), goal, None, read, hopeless)?;
+                self.await_count(site, Some(sender), goal, None, read, find_failure)?;
                 observe::note(|| Note::Saw {
                     count: Count::Word(word as u64),
                     target: Some(count),
@@ -220,16 +224,16 @@ impl Gin {
     fn wait_for_sum(
         self,
         group: impl Group,
-        site: Site,
+        site: CallSite,
         signal: Signal,
-        goal: Goal,
+        goal: WaitGoal,
     ) -> Result<(), Fault> {
         self.check_signal(site, signal)?;
         let count = goal.count();
         let goal = (signal.index(), self.baseline(signal, self.world_size()), goal);
-        let hopeless = |check: Check| {
+        let find_failure = |check: WaitStatus| {
             let mut ranks = check.peer_failed.then(|| self.ranks())?;
-            self.lost(
+            self.sender_failure(
                 site,
                 check,
                 ranks.find(|&rank| self.peer_state(rank) & peer_state::NEWS != 0)?,
@@ -240,7 +244,7 @@ impl Gin {
             site,
             |call| call.with(Argument::Signal, signal.index() as u64).with(Argument::Count, count),
             #[inline(always)]
-            || self.await_goal(site, None, goal, None, || self.total(signal), hopeless),
+            || self.await_goal(site, None, goal, None, || self.total(signal), find_failure),
         )
     }
 
@@ -248,10 +252,10 @@ impl Gin {
     fn wait_for_sender(
         self,
         group: impl Group,
-        site: Site,
+        site: CallSite,
         sender: usize,
         signal: Signal,
-        goal: Goal,
+        goal: WaitGoal,
     ) -> Result<(), Fault> {
         self.check_rank(site, sender)?;
         self.check_signal(site, signal)?;
@@ -272,19 +276,19 @@ impl Gin {
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(super) fn await_sender(
         &self,
-        site: Site,
+        site: CallSite,
         sender: usize,
         signal: Signal,
-        goal: Goal,
+        goal: WaitGoal,
     ) -> Result<(), Fault> {
         let goal = (signal.index(), self.baseline(signal, sender), goal);
         let is_direct = self.reaches(sender);
         let read = || self.sent_on_path(signal, sender, is_direct);
-        let hopeless = |check| self.lost(site, check, sender);
+        let find_failure = |check| self.sender_failure(site, check, sender);
         // The quick polls of one word leave no turn for the inbox.
         let is_quick = is_direct || self.view.uses_inbox == 0;
         let word = self.only_word(signal, sender, is_direct).filter(|_| is_quick);
-        self.await_goal(site, Some(sender), goal, word, read, hopeless)
+        self.await_goal(site, Some(sender), goal, word, read, find_failure)
     }
 
     /// The word that holds all that `sender` has added, if there is just one.
@@ -339,7 +343,7 @@ impl Gin {
 }
 
 #[inline(always)]
-fn note_read(site: Site, signal: Signal, sender: Option<usize>) {
+fn note_read(site: CallSite, signal: Signal, sender: Option<usize>) {
     let count = Count::Signal { index: signal.index(), sender };
     observe::note(|| Note::Saw { count, target: None, at: site.line() });
 }

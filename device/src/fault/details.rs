@@ -15,10 +15,10 @@ pub struct Details {
 /// What a fault holds of its details. `tag` tells one fault from another.
 #[cfg(not(target_arch = "nvptx64"))]
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Kept(Details);
+pub struct StoredDetails(Details);
 
 #[cfg(not(target_arch = "nvptx64"))]
-impl Kept {
+impl StoredDetails {
     pub fn new(_tag: u32, details: Details) -> Self {
         Self(details)
     }
@@ -29,7 +29,7 @@ impl Kept {
 }
 
 #[cfg(target_arch = "nvptx64")]
-pub use on_gpu::{Kept, Note};
+pub use on_gpu::{Note, StoredDetails};
 
 #[cfg(target_arch = "nvptx64")]
 mod on_gpu {
@@ -41,7 +41,7 @@ mod on_gpu {
     pub type Note = [u64; 5];
 
     #[derive(Clone, Copy, PartialEq, Eq)]
-    pub struct Kept;
+    pub struct StoredDetails;
 
     /// Local memory is a window in which each thread sees its own, so one address serves them all.
     #[inline(always)]
@@ -50,7 +50,7 @@ mod on_gpu {
         unsafe { arch::load(&raw const (*SharedHeader::of_block()).note, 8) as *mut Note }
     }
 
-    impl Kept {
+    impl StoredDetails {
         #[inline(always)]
         pub fn new(tag: u32, Details { values: [a, b, c], location }: Details) -> Self {
             let words = [tag.into(), a, b, c, core::ptr::from_ref(location) as u64];

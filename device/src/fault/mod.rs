@@ -11,7 +11,7 @@ pub use fatal::Fatal;
 
 use core::num::NonZeroU64;
 use core::panic::Location;
-use details::{Details, Kept};
+use details::{Details, StoredDetails};
 
 /// Defines an enum that travels as a byte.
 macro_rules! byte_enum {
@@ -152,19 +152,19 @@ impl Call {
     /// This call, at the place in the kernel that made it.
     #[inline(always)]
     #[track_caller]
-    pub(crate) fn here(self) -> Site {
-        Site { call: self, location: Location::caller() }
+    pub(crate) fn here(self) -> CallSite {
+        CallSite { call: self, location: Location::caller() }
     }
 }
 
 /// A call and its place in the source. It is a constant wherever the call is inlined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Site {
+pub struct CallSite {
     call: Call,
     location: &'static Location<'static>,
 }
 
-impl Site {
+impl CallSite {
     #[inline(always)]
     pub(crate) fn line(self) -> &'static Location<'static> {
         self.location
@@ -199,7 +199,7 @@ impl Site {
     #[inline(always)]
     pub(crate) fn receive(self, [head, a, b, c]: [u64; FAULT_WORDS]) -> Fault {
         let details =
-            Kept::new(head as u32, Details { values: [a, b, c], location: self.location });
+            StoredDetails::new(head as u32, Details { values: [a, b, c], location: self.location });
         Fault { head: NonZeroU64::new(head).unwrap_or(NonZeroU64::MAX), details }
     }
 }
@@ -215,7 +215,7 @@ pub(crate) const FAULT_WORDS: usize = 4;
 pub struct Fault {
     /// From bit 0: the kind, the call, the low half of the line, and the peer or the custom code.
     head: NonZeroU64,
-    details: Kept,
+    details: StoredDetails,
 }
 
 impl Fault {

@@ -1,7 +1,7 @@
-use super::{Group, Members, Roster, Warp, fold_bits, low_bits};
+use super::{Group, GroupOps, Participants, Warp, fold_bits, low_bits};
 use crate::abi::SharedHeader;
 use crate::arch::{self, WARP, widest_unit};
-use crate::fault::{FAULT_WORDS, Fault, FaultKind, Site};
+use crate::fault::{CallSite, FAULT_WORDS, Fault, FaultKind};
 use crate::memory::Buffer;
 use bytemuck::Pod;
 
@@ -56,7 +56,7 @@ impl Block {
     /// The lanes present in the caller's warp and the warps present, or none if the launch has faulted.
     #[cold]
     #[inline(always)]
-    fn call_the_roll(self) -> (u32, u32) {
+    fn find_present(self) -> (u32, u32) {
         if arch::block_count(self.warp.launch_faulted()) != 0 {
             return (0, 0);
         }
@@ -125,27 +125,37 @@ impl Group for Block {
     }
 }
 
-impl Members for Block {
+impl GroupOps for Block {
     const IS_BLOCK: bool = true;
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn meet(self, site: Site) -> Result<Roster, Fault> {
+    fn synchronize(self, site: CallSite) -> Result<Participants, Fault> {
         let size = arch::position().block_size();
         // A faulted thread exits, so a full count also shows that none here has faulted.
         if arch::block_count(true) == size {
             let lanes = self.warp.lanes();
             let warps = low_bits(size.div_ceil(WARP));
-            return Ok(Roster { leads: self.member() == 0, complete: true, lanes, warps });
+            return Ok(Participants {
+                is_leader: self.member() == 0,
+                is_complete: true,
+                lanes,
+                warps,
+            });
         }
-        let (lanes, warps) = self.call_the_roll();
+        let (lanes, warps) = self.find_present();
         if warps == 0 {
             return Err(site.fault(FaultKind::Cancelled, [0; 3]));
         }
-        Ok(Roster { leads: self.is_lowest(warps, lanes), complete: false, lanes, warps })
+        Ok(Participants {
+            is_leader: self.is_lowest(warps, lanes),
+            is_complete: false,
+            lanes,
+            warps,
+        })
     }
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn agree(self, site: Site, mine: Result<(), Fault>) -> Result<(), Fault> {
+    fn share_outcome(self, site: CallSite, mine: Result<(), Fault>) -> Result<(), Fault> {
         if arch::block_count(mine.is_err()) == 0 {
             return Ok(());
         }
@@ -153,15 +163,15 @@ impl Members for Block {
     }
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn combine<T: Pod>(self, roster: Roster, value: T, op: impl Fn(T, T) -> T) -> T {
-        let of_warp = self.warp.combine(roster, value, &op);
-        let writes = arch::lane() == roster.lanes.trailing_zeros();
+    fn combine<T: Pod>(self, present: Participants, value: T, op: impl Fn(T, T) -> T) -> T {
+        let of_warp = self.warp.combine(present, value, &op);
+        let writes = arch::lane() == present.lanes.trailing_zeros();
         let cell = self.warp.index_in_block() as u32;
-        self.through_scratch(writes, cell, of_warp, |cell| fold_bits(roster.warps, cell, &op))
+        self.through_scratch(writes, cell, of_warp, |cell| fold_bits(present.warps, cell, &op))
     }
 
     #[inline(always)]
-    fn pick<T: Pod>(self, _: Roster, value: T, from: usize) -> T {
+    fn pick<T: Pod>(self, _: Participants, value: T, from: usize) -> T {
         self.through_scratch(self.member() == from, 0, value, |cell| cell(0))
     }
 }

@@ -3,7 +3,7 @@
 //! On the CPU and in the simulator, each member describes its call to the scheduler, which compares
 //! it with that of the first member to arrive. A GPU does none of this.
 
-use crate::fault::{Argument, Call, Fault, FaultKind, Site};
+use crate::fault::{Argument, Call, CallSite, Fault, FaultKind};
 use crate::observe::{Line, Spot};
 
 /// As many as a `put_signal` has, which is the most.
@@ -13,7 +13,7 @@ const MAX_ARGUMENTS: usize = 12;
 /// members must agree on.
 #[derive(Clone, Copy, Debug)]
 pub struct GroupCall {
-    site: Site,
+    site: CallSite,
     of_block: bool,
     len: usize,
     arguments: [Argument; MAX_ARGUMENTS],
@@ -22,7 +22,7 @@ pub struct GroupCall {
 
 impl GroupCall {
     #[cfg(not(target_arch = "nvptx64"))]
-    pub(super) fn new(site: Site, of_block: bool) -> Self {
+    pub(super) fn new(site: CallSite, of_block: bool) -> Self {
         let arguments = [Argument::Peer; MAX_ARGUMENTS];
         Self { site, of_block, len: 0, arguments, values: [0; MAX_ARGUMENTS] }
     }

@@ -11,57 +11,57 @@ pub(crate) use call::no_arguments;
 pub use thread::Thread;
 pub use warp::{EachLane, Warp};
 
-use crate::crew::Crew;
-use crate::fault::{Argument, Call, Fault, FaultKind, Site};
+use crate::copy::CopyGroup;
+use crate::fault::{Argument, Call, CallSite, Fault, FaultKind};
 use crate::memory::{Buffer, same_length};
 use bytemuck::Pod;
 use core::ops::Add;
 
 /// Which members of a group came to a meeting. The others have returned from the kernel.
 #[derive(Clone, Copy)]
-pub struct Roster {
+pub struct Participants {
     /// Whether the caller is the lowest member present, which acts for the group.
-    pub(crate) leads: bool,
-    pub(crate) complete: bool,
+    pub(crate) is_leader: bool,
+    pub(crate) is_complete: bool,
     /// The lanes present in the caller's warp.
     lanes: u32,
     /// The warps of the block that have a member present.
     warps: u32,
 }
 
-impl Roster {
+impl Participants {
     /// The caller's share of `0..len`. If members are missing, the leader takes all of it.
     #[inline(always)]
     pub(crate) fn share(self, group: impl Group, len: usize) -> Stride {
-        if self.complete {
+        if self.is_complete {
             group.stride(len)
         } else {
-            Stride::new(0, 1, if self.leads { len } else { 0 })
+            Stride::new(0, 1, if self.is_leader { len } else { 0 })
         }
     }
 }
 
 /// What each kind of group provides to the crate. Users cannot name it, so `Group` is sealed.
-pub trait Members: Copy {
+pub trait GroupOps: Copy {
     const IS_ONE: bool = false;
     const IS_BLOCK: bool = false;
 
-    /// The first [`meet`](Self::meet) of a call. `describe` adds the arguments that all members
+    /// The first [`synchronize`](Self::meet) of a call. `describe` adds the arguments that all members
     /// must give alike. A member that differs from the first to arrive is ended with a fault.
     #[inline(always)]
     fn enter(
         self,
-        site: Site,
+        site: CallSite,
         describe: impl FnOnce(&mut GroupCall) -> &mut GroupCall,
-    ) -> Result<Roster, Fault> {
-        Self::announce(site, describe);
-        self.meet(site)
+    ) -> Result<Participants, Fault> {
+        Self::describe_call(site, describe);
+        self.synchronize(site)
     }
 
     /// Tells the CPU's scheduler which call this thread's next synchronisation belongs to.
     #[inline(always)]
     #[allow(unused_variables)]
-    fn announce(site: Site, describe: impl FnOnce(&mut GroupCall) -> &mut GroupCall) {
+    fn describe_call(site: CallSite, describe: impl FnOnce(&mut GroupCall) -> &mut GroupCall) {
         #[cfg(not(target_arch = "nvptx64"))]
         if !Self::IS_ONE {
             crate::arch::begin_group_call(describe(&mut GroupCall::new(site, Self::IS_BLOCK)));
@@ -69,13 +69,13 @@ pub trait Members: Copy {
     }
 
     /// Synchronises the group. It fails for everyone if a member is missing after a fault.
-    fn meet(self, site: Site) -> Result<Roster, Fault>;
+    fn synchronize(self, site: CallSite) -> Result<Participants, Fault>;
     /// Synchronises the group and gives everyone the lowest member's fault, if any has one.
-    fn agree(self, site: Site, mine: Result<(), Fault>) -> Result<(), Fault>;
+    fn share_outcome(self, site: CallSite, mine: Result<(), Fault>) -> Result<(), Fault>;
     /// Combines the values of those present, lowest member first.
-    fn combine<T: Pod>(self, roster: Roster, value: T, op: impl Fn(T, T) -> T) -> T;
+    fn combine<T: Pod>(self, present: Participants, value: T, op: impl Fn(T, T) -> T) -> T;
     /// The value of member `from`.
-    fn pick<T: Pod>(self, roster: Roster, value: T, from: usize) -> T;
+    fn pick<T: Pod>(self, present: Participants, value: T, from: usize) -> T;
 }
 
 /// A [`Thread`], [`Warp`] or [`Block`].
@@ -84,7 +84,7 @@ pub trait Members: Copy {
 /// same order, and all get the same result. The CPU backend and the simulator check this, and end a
 /// member that differs with [`FaultKind::Divergence`] or [`FaultKind::ArgumentMismatch`]. After a
 /// member faults, the others' calls fail with [`FaultKind::Cancelled`].
-pub trait Group: Members {
+pub trait Group: GroupOps {
     /// The number of threads in this group.
     fn size(self) -> usize;
     /// The calling thread's place in this group, below [`size`](Self::size).
@@ -115,24 +115,24 @@ pub trait Group: Members {
     fn copy<T: Pod>(self, to: Buffer<T>, from: Buffer<T>) -> Result<(), Fault> {
         let site = Call::Copy.here();
         same_length(site, to.len(), from.len())?;
-        let roster = self.enter(site, |call| {
+        let present = self.enter(site, |call| {
             call.with(Argument::To, to.as_ptr() as u64)
                 .with(Argument::From, from.as_ptr() as u64)
                 .with(Argument::ToLen, to.len() as u64)
         })?;
-        if roster.leads && !to.is_empty() {
+        if present.is_leader && !to.is_empty() {
             from.access(site, 0, from.len(), false)?;
             to.access(site, 0, to.len(), true)?;
         }
-        if roster.complete || roster.leads {
-            let whole = Crew { member: self.member() as u32, size: self.size() as u32 };
-            let crew = if roster.complete { whole } else { Crew::ALONE };
+        if present.is_complete || present.is_leader {
+            let whole = CopyGroup { member: self.member() as u32, size: self.size() as u32 };
+            let copy_group = if present.is_complete { whole } else { CopyGroup::ALONE };
             // SAFETY: both buffers have that many bytes.
             unsafe {
-                crew.copy(to.as_ptr() as u64, from.as_ptr() as u64, to.len() * size_of::<T>())
+                copy_group.copy(to.as_ptr() as u64, from.as_ptr() as u64, to.len() * size_of::<T>())
             };
         }
-        self.agree(site, Ok(()))
+        self.share_outcome(site, Ok(()))
     }
 
     /// Gives every member the `value`, of at most 16 bytes, of member `from`. It is unspecified if
@@ -146,8 +146,8 @@ pub trait Group: Members {
             let range = [from as u64, (from as u64).saturating_add(1), self.size() as u64];
             return Err(site.fault(FaultKind::OutOfBounds, range));
         }
-        let roster = self.enter(site, |call| call.with(Argument::Root, from as u64))?;
-        Ok(self.pick(roster, value, from))
+        let present = self.enter(site, |call| call.with(Argument::Root, from as u64))?;
+        Ok(self.pick(present, value, from))
     }
 
     /// Combines the members' values, of at most 16 bytes, with an associative `op`. The order is

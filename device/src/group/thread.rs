@@ -1,6 +1,6 @@
-use super::{Group, Members, Roster, Stride};
+use super::{Group, GroupOps, Participants, Stride};
 use crate::arch;
-use crate::fault::{Fault, Site};
+use crate::fault::{CallSite, Fault};
 use bytemuck::Pod;
 use core::marker::PhantomData;
 
@@ -46,26 +46,26 @@ impl Group for Thread {
     }
 }
 
-impl Members for Thread {
+impl GroupOps for Thread {
     const IS_ONE: bool = true;
 
     #[inline(always)]
-    fn meet(self, _: Site) -> Result<Roster, Fault> {
-        Ok(Roster { leads: true, complete: true, lanes: 0, warps: 0 })
+    fn synchronize(self, _: CallSite) -> Result<Participants, Fault> {
+        Ok(Participants { is_leader: true, is_complete: true, lanes: 0, warps: 0 })
     }
 
     #[inline(always)]
-    fn agree(self, _: Site, mine: Result<(), Fault>) -> Result<(), Fault> {
+    fn share_outcome(self, _: CallSite, mine: Result<(), Fault>) -> Result<(), Fault> {
         mine
     }
 
     #[inline(always)]
-    fn combine<T: Pod>(self, _: Roster, value: T, _: impl Fn(T, T) -> T) -> T {
+    fn combine<T: Pod>(self, _: Participants, value: T, _: impl Fn(T, T) -> T) -> T {
         value
     }
 
     #[inline(always)]
-    fn pick<T: Pod>(self, _: Roster, value: T, _: usize) -> T {
+    fn pick<T: Pod>(self, _: Participants, value: T, _: usize) -> T {
         value
     }
 }

@@ -1,7 +1,7 @@
-use super::{Group, Members, Roster, fold_bits, low_bits, no_arguments};
+use super::{Group, GroupOps, Participants, fold_bits, low_bits, no_arguments};
 use crate::abi::LaunchState;
 use crate::arch::{self, Scope, WARP};
-use crate::fault::{Call, FAULT_WORDS, Fault, FaultKind, Site};
+use crate::fault::{Call, CallSite, FAULT_WORDS, Fault, FaultKind};
 use bytemuck::Pod;
 
 /// The caller's warp: 32 consecutive threads of a block, or fewer at the block's end.
@@ -52,7 +52,7 @@ impl Warp {
     #[track_caller]
     pub fn shuffle<T: Pod>(self, value: T, from: usize) -> T {
         const { assert!(size_of::<T>() > 0, "a shuffle needs a value") };
-        Self::announce(Call::Shuffle.here(), no_arguments);
+        Self::describe_call(Call::Shuffle.here(), no_arguments);
         self.value_of_lane(value, from)
     }
 
@@ -66,7 +66,7 @@ impl Warp {
     #[inline(always)]
     #[track_caller]
     pub fn ballot(self, vote: bool) -> u32 {
-        Self::announce(Call::Shuffle.here(), no_arguments);
+        Self::describe_call(Call::Shuffle.here(), no_arguments);
         self.vote(vote)
     }
 
@@ -103,20 +103,25 @@ impl Group for Warp {
     }
 }
 
-impl Members for Warp {
+impl GroupOps for Warp {
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn meet(self, site: Site) -> Result<Roster, Fault> {
+    fn synchronize(self, site: CallSite) -> Result<Participants, Fault> {
         arch::warp_sync(self.lanes());
         let lanes = self.vote(true);
-        let complete = lanes == self.lanes();
-        if !complete && self.vote(self.launch_faulted()) != 0 {
+        let is_complete = lanes == self.lanes();
+        if !is_complete && self.vote(self.launch_faulted()) != 0 {
             return Err(site.fault(FaultKind::Cancelled, [0; 3]));
         }
-        Ok(Roster { leads: arch::lane() == lanes.trailing_zeros(), complete, lanes, warps: 0 })
+        Ok(Participants {
+            is_leader: arch::lane() == lanes.trailing_zeros(),
+            is_complete,
+            lanes,
+            warps: 0,
+        })
     }
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn agree(self, site: Site, mine: Result<(), Fault>) -> Result<(), Fault> {
+    fn share_outcome(self, site: CallSite, mine: Result<(), Fault>) -> Result<(), Fault> {
         arch::warp_sync(self.lanes());
         let failed = self.vote(mine.is_err());
         if failed == 0 {
@@ -127,9 +132,9 @@ impl Members for Warp {
     }
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn combine<T: Pod>(self, roster: Roster, mut value: T, op: impl Fn(T, T) -> T) -> T {
-        if roster.lanes != u32::MAX {
-            return fold_bits(roster.lanes, |lane| self.value_of_lane(value, lane as usize), op);
+    fn combine<T: Pod>(self, present: Participants, mut value: T, op: impl Fn(T, T) -> T) -> T {
+        if present.lanes != u32::MAX {
+            return fold_bits(present.lanes, |lane| self.value_of_lane(value, lane as usize), op);
         }
         let lane = arch::lane();
         for distance in [1, 2, 4, 8, 16] {
@@ -141,7 +146,7 @@ impl Members for Warp {
     }
 
     #[inline(always)]
-    fn pick<T: Pod>(self, _: Roster, value: T, from: usize) -> T {
+    fn pick<T: Pod>(self, _: Participants, value: T, from: usize) -> T {
         self.value_of_lane(value, from)
     }
 }

@@ -1,7 +1,7 @@
 use super::range::{check_part, share, within};
 use super::{Atomic, AtomicValue};
 use crate::arch::{self, Scope, widest_unit};
-use crate::fault::{Call, Fault, FaultKind, Site};
+use crate::fault::{Call, CallSite, Fault, FaultKind};
 use crate::group::Group;
 use crate::observe::{self, Note};
 use bytemuck::Pod;
@@ -58,7 +58,7 @@ impl<T: Pod> Buffer<T> {
     }
 
     #[inline(always)]
-    pub(crate) fn part(self, site: Site, start: usize, len: usize) -> Result<Self, Fault> {
+    pub(crate) fn part(self, site: CallSite, start: usize, len: usize) -> Result<Self, Fault> {
         check_part(site, start, len, self.len)?;
         Ok(Self { start: self.start.wrapping_add(start), len })
     }
@@ -67,7 +67,7 @@ impl<T: Pod> Buffer<T> {
     #[inline(always)]
     pub(crate) fn access(
         self,
-        site: Site,
+        site: CallSite,
         start: usize,
         len: usize,
         writes: bool,

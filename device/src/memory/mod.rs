@@ -10,5 +10,5 @@ pub use atomic::{Atomic, AtomicInteger, AtomicValue};
 pub use buffer::Buffer;
 pub(crate) use range::{fits, same_length};
 pub use remote::Remote;
-pub(crate) use remote::Whole;
+pub(crate) use remote::WindowRef;
 pub use window::Window;

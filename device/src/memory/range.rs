@@ -1,6 +1,6 @@
 //! The arithmetic of taking part of a view.
 
-use crate::fault::{Call, Fault, FaultKind, Site};
+use crate::fault::{Call, CallSite, Fault, FaultKind};
 use crate::group::Group;
 use core::ops::{Bound, RangeBounds};
 
@@ -13,7 +13,7 @@ pub fn fits(start: usize, len: usize, whole: usize) -> bool {
 
 /// Fails unless `len` elements from `start` lie within `whole`.
 #[inline(always)]
-pub fn check_part(site: Site, start: usize, len: usize, whole: usize) -> Result<(), Fault> {
+pub fn check_part(site: CallSite, start: usize, len: usize, whole: usize) -> Result<(), Fault> {
     if fits(start, len, whole) {
         return Ok(());
     }
@@ -53,7 +53,7 @@ pub fn share(group: impl Group, whole: usize) -> (usize, usize) {
 }
 
 #[inline(always)]
-pub fn same_length(site: Site, to: usize, from: usize) -> Result<(), Fault> {
+pub fn same_length(site: CallSite, to: usize, from: usize) -> Result<(), Fault> {
     if to == from {
         Ok(())
     } else {

@@ -1,7 +1,7 @@
 use super::range::{check_part, share, within};
 use crate::abi::{WindowCopy, WindowId};
 use crate::arch;
-use crate::fault::{Call, Fault, FaultKind, Site};
+use crate::fault::{Call, CallSite, Fault, FaultKind};
 use crate::group::Group;
 use bytemuck::Pod;
 use core::marker::PhantomData;
@@ -10,7 +10,7 @@ use core::ops::RangeBounds;
 /// Every rank's copy of one window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
-pub(crate) struct Whole {
+pub(crate) struct WindowRef {
     pub copies: *const WindowCopy,
     /// The shortest copy's length. A range within it is checked with no look at the table.
     pub least_bytes: u64,
@@ -19,7 +19,7 @@ pub(crate) struct Whole {
     pub proxy_adds: u32,
 }
 
-impl Whole {
+impl WindowRef {
     /// For operations that touch no window. It has no table to look at.
     pub const NONE: Self =
         Self { copies: core::ptr::null(), least_bytes: u64::MAX, id: WindowId(0), proxy_adds: 0 };
@@ -46,7 +46,7 @@ impl Whole {
 
     /// Fails unless `rank`'s copy has `len` bytes at `offset`. The rank has been checked.
     #[inline(always)]
-    pub fn check(self, site: Site, rank: usize, offset: u64, len: u64) -> Result<(), Fault> {
+    pub fn check(self, site: CallSite, rank: usize, offset: u64, len: u64) -> Result<(), Fault> {
         let end = offset + len; // Views are far shorter than 2^63 bytes.
         if self.holds(rank, end) {
             return Ok(());
@@ -62,7 +62,7 @@ impl Whole {
 /// the peer that it addresses.
 #[derive(Debug)]
 pub struct Remote<T> {
-    pub(crate) whole: Whole,
+    pub(crate) window: WindowRef,
     /// In bytes.
     pub(crate) offset: u64,
     len: usize,
@@ -80,8 +80,8 @@ impl<T> Copy for Remote<T> {}
 
 impl<T: Pod> Remote<T> {
     #[inline(always)]
-    pub(crate) fn new(whole: Whole, offset: u64, len: usize) -> Self {
-        Self { whole, offset, len, element: PhantomData }
+    pub(crate) fn new(window: WindowRef, offset: u64, len: usize) -> Self {
+        Self { window, offset, len, element: PhantomData }
     }
 
     /// The number of elements.
@@ -104,7 +104,7 @@ impl<T: Pod> Remote<T> {
     }
 
     #[inline(always)]
-    pub(crate) fn check_part(self, site: Site, start: usize, len: usize) -> Result<(), Fault> {
+    pub(crate) fn check_part(self, site: CallSite, start: usize, len: usize) -> Result<(), Fault> {
         check_part(site, start, len, self.len)
     }
 
@@ -142,6 +142,6 @@ impl<T: Pod> Remote<T> {
             let values = [bytes as u64, self.offset, size_of::<U>() as u64];
             return Err(Call::Slice.here().fault(FaultKind::BadCast, values));
         }
-        Ok(Remote::new(self.whole, self.offset, bytes / size_of::<U>()))
+        Ok(Remote::new(self.window, self.offset, bytes / size_of::<U>()))
     }
 }

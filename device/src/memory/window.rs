@@ -1,4 +1,4 @@
-use super::{Buffer, Remote, Whole};
+use super::{Buffer, Remote, WindowRef};
 use crate::abi::{WindowCopy, WindowId};
 use crate::fault::Fault;
 use crate::group::Group;
@@ -16,7 +16,7 @@ pub struct Window<T> {
     local: Buffer<T>,
     /// The address of the whole window's first byte.
     base: usize,
-    whole: Whole,
+    window: WindowRef,
 }
 
 impl<T> Clone for Window<T> {
@@ -53,7 +53,7 @@ impl<T: Pod> Window<T> {
         Self {
             local,
             base: local.as_ptr().addr(),
-            whole: Whole { copies, least_bytes, id, proxy_adds: 0 },
+            window: WindowRef { copies, least_bytes, id, proxy_adds: 0 },
         }
     }
 
@@ -62,20 +62,20 @@ impl<T: Pod> Window<T> {
     #[doc(hidden)]
     #[inline(always)]
     pub fn with_proxy_adds(self) -> Self {
-        Self { whole: Whole { proxy_adds: 1, ..self.whole }, ..self }
+        Self { window: WindowRef { proxy_adds: 1, ..self.window }, ..self }
     }
 
     /// The same memory under another id, which the proxy checks on every use.
     #[doc(hidden)]
     #[inline(always)]
     pub fn with_id(self, id: WindowId) -> Self {
-        Self { whole: Whole { id, ..self.whole }, ..self }
+        Self { window: WindowRef { id, ..self.window }, ..self }
     }
 
     #[doc(hidden)]
     #[inline(always)]
     pub fn id(self) -> WindowId {
-        self.whole.id
+        self.window.id
     }
 
     #[inline(always)]
@@ -85,7 +85,7 @@ impl<T: Pod> Window<T> {
 
     #[inline(always)]
     pub(crate) fn view<U>(self, local: Buffer<U>) -> Window<U> {
-        Window { local, base: self.base, whole: self.whole }
+        Window { local, base: self.base, window: self.window }
     }
 
     /// The elements in `range`.
@@ -119,6 +119,6 @@ impl<T: Pod> Window<T> {
 impl<T: Pod> From<Window<T>> for Remote<T> {
     #[inline(always)]
     fn from(window: Window<T>) -> Self {
-        Self::new(window.whole, window.byte_offset(), window.len())
+        Self::new(window.window, window.byte_offset(), window.len())
     }
 }

@@ -7,7 +7,7 @@
 mod consumer;
 mod producer;
 
-pub use crate::patience::Bounds;
+pub use crate::spin::WaitLimits;
 #[cfg(not(target_arch = "nvptx64"))]
 pub use consumer::Consumer;
 pub use producer::Producer;

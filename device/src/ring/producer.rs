@@ -4,7 +4,7 @@ use super::Slots;
 use crate::abi::{RingCursor, RingPort};
 use crate::arch::{self, Scope};
 use crate::fault::FaultKind;
-use crate::patience::{Bounds, Patience, reached};
+use crate::spin::{SpinWait, WaitLimits, reached};
 
 /// One thread's access to a context's ring.
 #[derive(Clone, Copy)]
@@ -13,7 +13,7 @@ pub struct Producer<'a> {
     pub slots: Slots,
     pub port: &'a RingPort,
     pub cursor: &'a RingCursor,
-    pub bounds: Bounds<'a>,
+    pub limits: WaitLimits<'a>,
 }
 
 impl Producer<'_> {
@@ -99,18 +99,18 @@ impl Producer<'_> {
     ) -> Result<(), FaultKind> {
         const STOPS: [FaultKind; 3] = [FaultKind::Poisoned, FaultKind::Aborted, FaultKind::Timeout];
         let leader = lanes.trailing_zeros();
-        let mut patience = Patience::new(self.bounds);
+        let mut spin = SpinWait::new(self.limits);
         loop {
             let mut stop = 0;
             if arch::lane() == leader {
                 if self.cursor.poisoned.load(Scope::Device) != 0 {
                     stop = FaultKind::Poisoned as u32;
-                } else if let Some(kind) = patience.pause().and_then(|check| check.stop) {
+                } else if let Some(kind) = spin.pause().and_then(|check| check.stop) {
                     stop = kind as u32;
                     self.cursor.poisoned.store(1, Scope::Device);
                     self.port.poisoned.store(1, Scope::System);
                 } else {
-                    patience.serve_inbox();
+                    spin.serve_inbox();
                     self.cursor.credit.refresh(&self.port.consumed);
                 }
             }
@@ -121,7 +121,7 @@ impl Producer<'_> {
             let credit = self.cursor.credit.load_acquire();
             if !reached(best_credit, credit) {
                 best_credit = credit;
-                patience.renew();
+                spin.restart_deadline();
             }
             filled = filled || self.try_fill(ticket, credit, words);
             if arch::ballot(lanes, !filled) == 0 {

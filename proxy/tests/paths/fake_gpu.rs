@@ -1,8 +1,8 @@
 //! A GPU whose memory the CPU cannot touch, and which serves its inbox slowly and out of order.
 
 use gin_device::abi::{InboxCursor, InboxEntry, InboxRing, InboxView};
-use gin_device::crew::Crew;
-use gin_device::inbox::{Server, carry_out};
+use gin_device::copy::CopyGroup;
+use gin_device::inbox::{InboxServer, execute_entry};
 use gin_proxy::{Allocation, Gpu, Inbox, Memory, SetupError};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -35,14 +35,14 @@ impl Switches {
             return;
         }
         // SAFETY: both callers keep the inbox.
-        let server = unsafe { Server::new(inbox) };
+        let server = unsafe { InboxServer::new(inbox) };
         let mut claimed = self.claimed.lock().unwrap();
         if claimed.is_empty() {
             claimed.extend(std::iter::from_fn(|| server.claim(|_| true)).take(BATCH));
         }
         if let Some((ticket, words)) = claimed.pop() {
             // SAFETY: it has been claimed.
-            unsafe { carry_out::<true>(InboxEntry::decode(words), Crew::ALONE) };
+            unsafe { execute_entry::<true>(InboxEntry::decode(words), CopyGroup::ALONE) };
             server.finish(ticket);
         }
     }

@@ -4,8 +4,8 @@
 
 use crate::{CASES, Needs};
 use gin_device::abi::{InboxCursor, InboxEntry, InboxRing, InboxView};
-use gin_device::crew::Crew;
-use gin_device::inbox::{Server, carry_out};
+use gin_device::copy::CopyGroup;
+use gin_device::inbox::{InboxServer, execute_entry};
 use gin_host::device::{
     Device, Entry, Keepsake, Queue, Recording, Request, Running, Shape, cpu::Cpu,
 };
@@ -90,12 +90,12 @@ impl StandInDevice {
 
 fn run_service_kernel(inbox: InboxView, running: &AtomicUsize) {
     // SAFETY: the inbox's own helper thread calls this.
-    let server = unsafe { Server::new(inbox) };
+    let server = unsafe { InboxServer::new(inbox) };
     while running.load(Ordering::Relaxed) == 0
         && let Some((ticket, words)) = server.claim(|_| true)
     {
         // SAFETY: it has been claimed.
-        unsafe { carry_out::<false>(InboxEntry::decode(words), Crew::ALONE) };
+        unsafe { execute_entry::<false>(InboxEntry::decode(words), CopyGroup::ALONE) };
         server.finish(ticket);
     }
     std::thread::sleep(Duration::from_micros(200));

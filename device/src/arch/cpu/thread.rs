@@ -161,7 +161,7 @@ pub fn pause(_long_wait: bool) {
 }
 
 #[inline]
-pub(crate) fn nap() {}
+pub(crate) fn sleep_one_round_trip() {}
 
 #[inline]
 pub fn preempt() {

@@ -189,7 +189,7 @@ pub fn pause(long_wait: bool) {
 
 /// Sleeps for about as long as a store takes to reach the host and be answered.
 #[inline(always)]
-pub(crate) fn nap() {
+pub(crate) fn sleep_one_round_trip() {
     // SAFETY: only suspends this thread.
     unsafe { asm!("nanosleep.u32 700;", options(nostack)) }
 }

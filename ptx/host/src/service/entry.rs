@@ -3,8 +3,8 @@
 use super::THREADS;
 use gin_device::abi::{InboxEntry, InboxView};
 use gin_device::arch::{self, WARP};
-use gin_device::crew::Crew;
-use gin_device::inbox::{Server, carry_out};
+use gin_device::copy::CopyGroup;
+use gin_device::inbox::{InboxServer, execute_entry};
 
 const ALL_LANES: u32 = u32::MAX;
 /// A launch is slow to start, so the kernel stays for this long after the last entry.
@@ -17,7 +17,7 @@ const LEAST_BATCH_BYTES: u32 = 112 << 10;
 #[unsafe(no_mangle)]
 extern "ptx-kernel" fn gin_serve_inbox(view: InboxView) {
     // SAFETY: the host keeps the inbox until this launch has ended.
-    let server = unsafe { Server::new(view) };
+    let server = unsafe { InboxServer::new(view) };
     let batch = arch::shared_memory().0.cast::<[u64; 2]>();
     let thread = arch::position().thread[0];
     let started = arch::now_ns();
@@ -38,19 +38,19 @@ extern "ptx-kernel" fn gin_serve_inbox(view: InboxView) {
             break;
         }
         // With few entries, several warps share each.
-        let crew_size = (THREADS / count.next_power_of_two()).max(WARP);
-        let crew = Crew { member: thread % crew_size, size: crew_size };
-        let mut index = thread / crew_size;
+        let group_size = (THREADS / count.next_power_of_two()).max(WARP);
+        let copy_group = CopyGroup { member: thread % group_size, size: group_size };
+        let mut index = thread / group_size;
         while index < count {
             // SAFETY: the first `count` lanes stored their entries before the barrier, and the block
             // has claimed those.
             unsafe {
-                carry_out::<false>(
+                execute_entry::<false>(
                     InboxEntry::decode(arch::load(batch.add(index as usize), 16)),
-                    crew,
+                    copy_group,
                 )
             };
-            index += THREADS / crew_size;
+            index += THREADS / group_size;
         }
         arch::block_count(true);
         if let Some(ticket) = ticket {
@@ -65,7 +65,7 @@ extern "ptx-kernel" fn gin_serve_inbox(view: InboxView) {
 /// Called by a whole warp. Waits for entries, and gives its first lanes a ticket and an entry each.
 /// It gives no lane any when it is time for the kernel to end.
 #[inline(always)]
-fn claim_batch(server: Server, started: u64) -> Option<(u64, [u64; 2])> {
+fn claim_batch(server: InboxServer, started: u64) -> Option<(u64, [u64; 2])> {
     let lane = arch::lane();
     let mut idle_since = arch::now_ns();
     let is_over = |idle_since: u64| {

@@ -6,16 +6,16 @@ use bytemuck::Pod;
 /// A shorter copy may be all edges.
 const LEAST_WITH_BODY: usize = 32;
 /// A thread copies up to this many bytes by itself faster than its warp can divide them.
-pub const SOLO_BYTES: u64 = 64;
+pub const SINGLE_THREAD_BYTES: u64 = 64;
 
 /// The threads that share one copy, and the caller's place among them.
 #[derive(Clone, Copy)]
-pub struct Crew {
+pub struct CopyGroup {
     pub member: u32,
     pub size: u32,
 }
 
-impl Crew {
+impl CopyGroup {
     pub const ALONE: Self = Self { member: 0, size: 1 };
 
     /// Moves the caller's share of `len` bytes in units of `T`, which `load` gets from an address. It
@@ -235,12 +235,16 @@ mod tests {
                 let mut got = Memory([0; 9024]);
                 let mut expected = [0; 9024];
                 expected[to..to + len].copy_from_slice(&source.0[from..from + len]);
-                let there = got.0.as_mut_ptr() as u64;
+                let remote_address = got.0.as_mut_ptr() as u64;
                 let here = source.0.as_ptr() as u64;
                 for member in 0..size {
                     // SAFETY: both ranges lie inside their arrays.
                     unsafe {
-                        Crew { member, size }.copy(there + to as u64, here + from as u64, len)
+                        CopyGroup { member, size }.copy(
+                            remote_address + to as u64,
+                            here + from as u64,
+                            len,
+                        )
                     };
                 }
                 assert_eq!(got.0, expected, "{len} bytes from {from} to {to} by {size}");

@@ -16,7 +16,7 @@ const ENTRIES_PER_RARE_TURN: u32 = 16;
 
 /// What ends the waits of a communicator's kernels.
 #[derive(Clone, Copy)]
-pub struct Bounds<'a> {
+pub struct WaitLimits<'a> {
     /// The host's alarm word.
     pub alarm: &'a Word,
     /// Its copy in device memory.
@@ -29,11 +29,11 @@ pub struct Bounds<'a> {
     pub expects_inbox: bool,
 }
 
-impl Bounds<'_> {
+impl WaitLimits<'_> {
     /// For a call that does not wait but may be in the caller's own loop. With no state to pace it,
     /// the clock chooses the few calls that look across PCIe.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub(crate) fn glance(&self) -> Check {
+    pub(crate) fn status_without_waiting(&self) -> WaitStatus {
         let is_due = observe::is_on() || (arch::now_ns() >> 10).is_multiple_of(64);
         if is_due {
             self.alarm_mirror.refresh(self.alarm);
@@ -55,20 +55,20 @@ impl Bounds<'_> {
     }
 
     #[inline(always)]
-    fn check(&self, expired: bool) -> Check {
+    fn check(&self, expired: bool) -> WaitStatus {
         let raised = self.alarm_mirror.load_acquire();
         let stop = if raised & alarm::ABORTED != 0 {
             Some(FaultKind::Aborted)
         } else {
             expired.then_some(FaultKind::Timeout)
         };
-        Check { stop, peer_failed: raised & alarm::PEER_FAILED != 0, new_beat: false }
+        WaitStatus { stop, peer_failed: raised & alarm::PEER_FAILED != 0, new_beat: false }
     }
 }
 
 /// Paces a polling loop and tells it when to look for a reason to stop.
-pub(crate) struct Patience<'a> {
-    bounds: Bounds<'a>,
+pub(crate) struct SpinWait<'a> {
+    limits: WaitLimits<'a>,
     polls: u32,
     pub started: u64,
     checked: u64,
@@ -76,7 +76,7 @@ pub(crate) struct Patience<'a> {
 
 /// What a periodic check found.
 #[derive(Clone, Copy)]
-pub(crate) struct Check {
+pub(crate) struct WaitStatus {
     /// Set on abort or after the deadline, which end every kind of wait.
     pub stop: Option<FaultKind>,
     pub peer_failed: bool,
@@ -84,43 +84,43 @@ pub(crate) struct Check {
     pub new_beat: bool,
 }
 
-impl<'a> Patience<'a> {
+impl<'a> SpinWait<'a> {
     #[inline(always)]
-    pub fn new(bounds: Bounds<'a>) -> Self {
-        Self { bounds, polls: 0, started: 0, checked: 0 }
+    pub fn new(limits: WaitLimits<'a>) -> Self {
+        Self { limits, polls: 0, started: 0, checked: 0 }
     }
 
     /// Starts the deadline again.
     #[inline(always)]
-    pub fn renew(&mut self) {
+    pub fn restart_deadline(&mut self) {
         self.started = self.checked;
     }
 
     /// Whether to poll again at once, in place of a `pause`. That keeps the loop of a short wait on a
     /// GPU to a few instructions.
     #[inline(always)]
-    pub fn is_eager(&mut self) -> bool {
-        let is_eager = cfg!(target_arch = "nvptx64")
-            && !self.bounds.expects_inbox
+    pub fn polls_again_at_once(&mut self) -> bool {
+        let polls_again_at_once = cfg!(target_arch = "nvptx64")
+            && !self.limits.expects_inbox
             && self.polls < POLLS_BEFORE_BACKOFF
             && !(self.polls + 1).is_multiple_of(POLLS_PER_CLOCK);
-        self.polls += u32::from(is_eager);
-        is_eager
+        self.polls += u32::from(polls_again_at_once);
+        polls_again_at_once
     }
 
     /// Call after each `pause`, where little else is in registers.
     #[inline(always)]
     pub fn serve_inbox(&self) {
-        if self.bounds.expects_inbox
+        if self.limits.expects_inbox
             || self.polls % POLLS_PER_INBOX_TURN == POLLS_PER_INBOX_TURN - 1
         {
-            self.bounds.serve_inbox();
+            self.limits.serve_inbox();
         }
     }
 
     /// Call after each unsuccessful poll. Now and then it checks the alarm and the deadline.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub fn pause(&mut self) -> Option<Check> {
+    pub fn pause(&mut self) -> Option<WaitStatus> {
         if observe::is_on() {
             return Some(self.sleep());
         }
@@ -135,27 +135,27 @@ impl<'a> Patience<'a> {
         }
         // A clock that was set back must not look like a long wait.
         self.started = self.started.min(now);
-        let expired = now - self.started >= self.bounds.timeout_ns;
+        let expired = now - self.started >= self.limits.timeout_ns;
         if !expired && now.wrapping_sub(self.checked) < ALARM_INTERVAL_NS {
             return None;
         }
         let new_beat =
             (now ^ self.checked) >> BEAT_SHIFT != 0 && (now - self.started) >> BEAT_SHIFT != 0;
         self.checked = now;
-        self.bounds.alarm_mirror.refresh(self.bounds.alarm);
-        Some(Check { new_beat, ..self.bounds.check(expired) })
+        self.limits.alarm_mirror.refresh(self.limits.alarm);
+        Some(WaitStatus { new_beat, ..self.limits.check(expired) })
     }
 
     /// The simulator wakes a thread only for a reason, so each poll is followed by a check. The first
     /// does not sleep, since the reason to stop may be older than the wait.
-    fn sleep(&mut self) -> Check {
+    fn sleep(&mut self) -> WaitStatus {
         match self.checked {
             0 => self.started = arch::now_ns(),
-            _ => observe::sleep(self.started, self.bounds.timeout_ns),
+            _ => observe::sleep(self.started, self.limits.timeout_ns),
         }
         self.checked = arch::now_ns();
-        self.bounds.alarm_mirror.refresh(self.bounds.alarm);
-        self.bounds.check(self.checked - self.started >= self.bounds.timeout_ns)
+        self.limits.alarm_mirror.refresh(self.limits.alarm);
+        self.limits.check(self.checked - self.started >= self.limits.timeout_ns)
     }
 }
 
