@@ -1,10 +1,9 @@
 //! A communicator's failures, and the way to wake its kernels.
 
 use crate::board::Board;
-use crate::error::TransferError;
-use crate::error_store::CommunicatorId;
+use crate::error::{CommunicatorId, TransferError};
 use crate::failure::{Cause, Failure, FailureKind, Ledger};
-use crate::fork::Creator;
+use crate::os::fork::Creator;
 use gin_device::abi::alarm;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};

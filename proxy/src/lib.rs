@@ -5,20 +5,16 @@
 
 mod allgather;
 mod board;
-mod completion;
-mod copy_queue;
-pub mod descriptors;
 mod engine;
 mod error;
-mod error_store;
 pub mod failover;
 mod failure;
-pub mod fork;
 mod health;
 mod inbox;
 mod memory;
 pub mod mixed;
 mod name_list;
+mod os;
 pub mod shm;
 pub mod staging;
 pub mod tcp;
@@ -27,19 +23,20 @@ mod timeline;
 mod transport;
 #[cfg(feature = "verbs")]
 pub mod verbs;
-mod words;
 
 pub use allgather::{Allgather, AllgatherError, Pace, is_clear_to_send, mailbox_bytes};
 pub use board::{Board, BoardShape};
-pub use completion::{CompletionError, LinkLayer, RETRIES_EXCEEDED, RequestKind, Route, Status};
 pub use engine::{Dispatcher, Drain, Engine, Loss, Receipt, Settings, Traffic};
-pub use error::{SetupError, TransferError};
-pub use error_store::{CommunicatorId, ErrorReader, ErrorRecord, Outcome, store_error};
+pub use error::{
+    CommunicatorId, CompletionError, ErrorReader, ErrorRecord, LinkLayer, Outcome,
+    RETRIES_EXCEEDED, RequestKind, Route, SetupError, Status, TransferError, store_error,
+};
 pub use failure::{Cause, Failure, FailureKind};
 pub use health::Health;
 pub use inbox::Inbox;
 pub use memory::{Allocation, Gpu, Memory};
 pub use name_list::NameList;
+pub use os::{fork, open_files, open_files as descriptors};
 pub use thread::{Idle, Proxy};
 pub use timeline::{Point, Timeline, TraceFile};
 pub use transport::{

@@ -1,8 +1,7 @@
 //! Giving up on peers that are known to be gone, without waiting for the transport to notice.
 
 use super::dispatch::Dispatcher;
-use crate::completion::Status;
-use crate::error::TransferError;
+use crate::error::{Status, TransferError};
 use crate::failure::FailureKind;
 use crate::transport::{LaneId, Transport};
 use std::sync::Arc;

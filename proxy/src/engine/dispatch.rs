@@ -3,7 +3,7 @@
 use super::lane::{Channel, Lane};
 use super::requests::RequestTable;
 use super::validate::{Operation, Validator};
-use crate::completion::Status;
+use crate::error::Status;
 use crate::health::Health;
 use crate::memory::Memory;
 use crate::transport::{Completion, LaneId, Limits, POLL_BATCH, SIGNAL_SLOT, Transport};

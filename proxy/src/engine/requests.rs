@@ -1,7 +1,7 @@
 //! The table of outstanding requests. Errors are reported from it, never from a completion.
 
 use super::lane::Lane;
-use crate::completion::RequestKind;
+use crate::error::RequestKind;
 use crate::transport::RequestId;
 use bytemuck::{Pod, Zeroable};
 

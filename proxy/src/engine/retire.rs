@@ -2,9 +2,7 @@
 
 use super::dispatch::Dispatcher;
 use super::receipt::{Loss, Receipt};
-use crate::completion::{CompletionError, Status};
-use crate::error::TransferError;
-use crate::error_store::{Outcome, store_error};
+use crate::error::{CompletionError, Outcome, Status, TransferError, store_error};
 use crate::transport::{Completion, LaneId, Transport};
 use std::collections::BTreeSet;
 use std::mem;

@@ -2,7 +2,7 @@
 
 use super::dispatch::Dispatcher;
 use super::requests::Request;
-use crate::completion::RequestKind;
+use crate::error::RequestKind;
 use crate::timeline::{Point, Timeline, TraceFile};
 use crate::transport::Transport;
 use rustix::time::{ClockId, clock_gettime};

@@ -3,7 +3,7 @@
 
 use super::message::{Body, DownPorts, LaneKey, Message, Notice, Path};
 use super::paths::{Nics, Paths, candidates};
-use crate::completion::Status;
+use crate::error::Status;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 

@@ -2,9 +2,7 @@
 
 use super::journal::{Journal, Words};
 use super::message::Notice;
-use crate::completion::{
-    DEVICE_FAILED, FLUSHED, RESPONSE_TIMED_OUT, RETRIES_EXCEEDED, Route, Status,
-};
+use crate::error::{DEVICE_FAILED, FLUSHED, RESPONSE_TIMED_OUT, RETRIES_EXCEEDED, Route, Status};
 use crate::transport::{Completion, Place, RequestId, SIGNAL_SLOT, Work};
 
 /// A lane that has lost this many connections in a row, with nothing completed, has failed.

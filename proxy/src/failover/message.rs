@@ -1,6 +1,6 @@
 //! What brokers tell each other and their lanes.
 
-use crate::completion::Status;
+use crate::error::Status;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 

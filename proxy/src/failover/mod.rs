@@ -13,4 +13,6 @@ mod tally;
 pub use broker::{Broker, Enrolment, Network};
 pub use lane::{Cause, Lane, Wire};
 pub use message::{LaneKey, Message, Notice, Path};
-pub use tally::{Detour, Failovers, Tally};
+pub use tally::Tally;
+
+pub use crate::transport::{Detour, Failovers};

@@ -1,28 +1,8 @@
 //! What failover has done, for diagnostics.
 
 use super::message::LaneKey;
-use crate::completion::Route;
+use crate::transport::{Detour, Failovers};
 use std::collections::BTreeMap;
-
-/// The moves of one rank's lanes.
-#[derive(Clone, Debug, Default)]
-pub struct Failovers {
-    /// How often a lane was given a new connection because its old one had failed.
-    pub count: u64,
-    /// How often a lane went back to its own NICs.
-    pub returns: u64,
-    /// The lanes that are away now. All others use their context's NIC.
-    pub detours: Vec<Detour>,
-}
-
-/// A lane that is not on its own pair of NICs.
-#[derive(Clone, Debug)]
-pub struct Detour {
-    /// The host's collective calls and staging have lanes of their own beside a context's.
-    pub context: usize,
-    pub peer: usize,
-    pub route: Route,
-}
 
 #[derive(Default)]
 pub struct Tally {

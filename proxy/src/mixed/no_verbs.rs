@@ -1,12 +1,10 @@
 //! Takes the place of the verbs transport when that is not compiled in. It has no values, so none of
 //! this runs, and an `Option` of it costs nothing.
 
-use crate::completion::Route;
-use crate::error::SetupError;
-use crate::failover::Failovers;
+use crate::error::{Route, SetupError};
 use crate::memory::{Allocation, Memory};
 use crate::staging::Broken;
-use crate::transport::{Completion, LaneId, Limits, Offer, RequestId, Usage, Work};
+use crate::transport::{Completion, Failovers, LaneId, Limits, Offer, RequestId, Usage, Work};
 use std::io::{IoSlice, IoSliceMut};
 use std::sync::Arc;
 

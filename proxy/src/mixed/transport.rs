@@ -7,7 +7,7 @@ use super::region::Region;
 use super::router::{Router, Way};
 use super::verbs::VerbsTransport;
 use super::wires::Wires;
-use crate::completion::{Route, Status};
+use crate::error::{Route, Status};
 use crate::shm::ShmTransport;
 use crate::staging::Agent;
 use crate::tcp::Listener;

@@ -1,7 +1,7 @@
 //! One agent's streams: over verbs to the peers that have such a stream, and else over tcp.
 
 use super::verbs::VerbsStreams;
-use crate::completion::Route;
+use crate::error::Route;
 use crate::staging::{Broken, Streams};
 use crate::tcp::TcpStreams;
 use std::io::{IoSlice, IoSliceMut};

@@ -1,14 +1,15 @@
 //! The CPU copies between host windows at once. Copies that involve a GPU go to its inbox, and
 //! what follows them on their lane waits until they are done.
 
-use super::{Region, Shm};
-use crate::completion::{Route, Status};
-use crate::copy_queue::CopyQueue;
+use super::region::Region;
+use crate::error::{Route, Status};
+use crate::inbox::{CopyQueue, Inbox};
 use crate::memory::Memory;
+use crate::transport::host_stores::{add, store_packets, store_whole};
 use crate::transport::{Completion, LaneId, Limits, Place, RequestId, Transport, Work};
-use crate::words::{add, store_packets, store_whole};
 use gin_device::abi::WindowId;
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 /// Short enough that one context's bulk data does not hold up another's signal.
 const MAX_HOST_MESSAGE: u32 = 16 << 10;
@@ -70,16 +71,22 @@ pub struct ShmTransport {
 }
 
 impl ShmTransport {
-    pub(super) fn new(shm: &Shm, channels: usize) -> Self {
+    pub(super) fn new(
+        rank: usize,
+        world: usize,
+        channels: usize,
+        queue_depth: u32,
+        inbox: Option<Arc<Inbox>>,
+    ) -> Self {
         Self {
-            rank: shm.rank,
-            world: shm.world,
-            queue_depth: shm.queue_depth,
-            copies: CopyQueue::new(shm.inbox.clone()),
+            rank,
+            world,
+            queue_depth,
+            copies: CopyQueue::new(inbox),
             regions: vec![None; WindowId::SLOTS],
             extents: vec![Box::default(); WindowId::SLOTS],
             retired: Vec::new(),
-            lanes: vec![LaneState::default(); channels * (shm.world + 1)],
+            lanes: vec![LaneState::default(); channels * (world + 1)],
             to_report: Vec::new(),
             failures: Vec::new(),
             deferred: VecDeque::new(),

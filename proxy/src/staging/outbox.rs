@@ -4,7 +4,7 @@ use super::buffers::{Pool, Share};
 use super::frame::{Header, kind};
 use super::streams::Streams;
 use super::window::Span;
-use crate::copy_queue::CopyQueue;
+use crate::inbox::CopyQueue;
 use std::collections::VecDeque;
 use std::io::IoSlice;
 

@@ -6,7 +6,7 @@ use super::link::{Link, Payload};
 use super::outbox::GpuSide;
 use super::streams::{Broken, Streams};
 use super::window::{Span, Windows};
-use crate::words;
+use crate::transport::host_stores;
 use std::collections::VecDeque;
 use std::io::IoSliceMut;
 
@@ -43,7 +43,7 @@ impl Sequel {
             Self::Read => return link.lanes[channel].read_visible(),
             // SAFETY: `check` found an aligned word, which the span keeps.
             Self::Add { slot, word, amount, .. } => unsafe {
-                words::add(slot, word.address(), amount)
+                host_stores::add(slot, word.address(), amount)
             },
             Self::Update => {}
         }
@@ -161,7 +161,7 @@ impl Receiver<'_> {
             }
             // SAFETY: the span is live host memory with `len` bytes left, in aligned words.
             Some(to) if packets => unsafe {
-                words::store_packets(to.address(), bytes[at..].as_ptr() as u64, len as u64)
+                host_stores::store_packets(to.address(), bytes[at..].as_ptr() as u64, len as u64)
             },
             // SAFETY: the span is live host memory with `len` bytes left.
             Some(to) if len > 0 => unsafe { bytes[at..].as_ptr().copy_to(to.address() as _, len) },
@@ -275,7 +275,7 @@ impl Receiver<'_> {
             }
             _ => {
                 // SAFETY: `check` found at most 8 bytes, of live host memory.
-                unsafe { words::store_whole(span.address(), operand, len as usize) };
+                unsafe { host_stores::store_whole(span.address(), operand, len as usize) };
                 self.finish(channel, Sequel::Update);
             }
         }

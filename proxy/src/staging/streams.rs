@@ -1,6 +1,6 @@
 //! What the staging agent needs of a network.
 
-use crate::completion::Status;
+use crate::error::Status;
 use std::io::{IoSlice, IoSliceMut};
 
 /// Why a stream has ended.

@@ -1,9 +1,9 @@
 //! Each rank dials the lower ranks and lets in the higher ones, and nobody else.
 
-use crate::descriptors::is_out_of_descriptors;
 use crate::error::SetupError;
-use crate::fork::CloseOnFork;
 use crate::health::Health;
+use crate::os::fork::CloseOnFork;
+use crate::os::open_files::is_out_of_descriptors;
 use bytemuck::{Pod, Zeroable};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;

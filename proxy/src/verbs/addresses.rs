@@ -3,10 +3,10 @@
 //! On RoCE that asks for the peer's MAC address, and blocks for a second if nobody answers, which is
 //! just when other paths must be tried. So each is made on a thread of its own.
 
-use super::Options;
 use super::datagrams::Address;
 use super::handle::Handle;
 use super::nic::Nic;
+use super::options::Options;
 use super::queue::Endpoint;
 use crate::failover::Path;
 use ibverbs_sys as sys;

@@ -1,8 +1,7 @@
 //! A device's asynchronous events, read without blocking.
 
 use super::nic::Nic;
-use crate::completion::Status;
-use crate::error::SetupError;
+use crate::error::{SetupError, Status};
 use ibverbs_sys as sys;
 use std::io::{self, ErrorKind};
 use std::mem::MaybeUninit;

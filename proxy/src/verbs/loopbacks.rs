@@ -8,7 +8,7 @@ use super::nic::Nic;
 use super::options::Options;
 use super::region::Region;
 use super::request::{Staged, Tag, unregistered};
-use crate::completion::Status;
+use crate::error::Status;
 use crate::transport::{RequestId, Work};
 use ibverbs_sys as sys;
 use std::sync::Arc;

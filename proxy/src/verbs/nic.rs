@@ -1,10 +1,9 @@
 //! Finding and opening RDMA ports.
 
-use super::Options;
 use super::handle::{Handle, check};
+use super::options::Options;
 use super::select::{self, Gid, Port};
-use crate::completion::LinkLayer;
-use crate::error::SetupError;
+use crate::error::{LinkLayer, SetupError};
 use ibverbs_sys as sys;
 use std::ffi::CStr;
 use std::fmt;

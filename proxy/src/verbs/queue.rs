@@ -1,11 +1,10 @@
 //! Creating and connecting queue pairs.
 
-use super::Options;
 use super::completions::CompletionQueue;
 use super::handle::{Handle, check};
 use super::nic::Nic;
-use crate::completion::LinkLayer;
-use crate::error::SetupError;
+use super::options::Options;
+use crate::error::{LinkLayer, SetupError};
 use ibverbs_sys::{
     self as sys, ibv_access_flags as Access, ibv_qp_attr_mask as Mask, ibv_qp_state as State,
 };

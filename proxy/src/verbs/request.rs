@@ -3,7 +3,7 @@
 use super::connection::Connection;
 use super::queue::INLINE_BYTES;
 use super::region::Region;
-use crate::completion::Status;
+use crate::error::Status;
 use crate::transport::{Place, Work};
 use ibverbs_sys::{self as sys, ibv_send_flags as Flags, ibv_wr_opcode as Opcode};
 use std::ptr;

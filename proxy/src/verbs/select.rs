@@ -1,8 +1,7 @@
 //! Which ports, GIDs and partitions to use.
 
 use super::options::{Locality, Partition};
-use crate::completion::LinkLayer;
-use crate::error::SetupError;
+use crate::error::{LinkLayer, SetupError};
 use crate::name_list::NameList;
 use std::net::Ipv6Addr;
 

@@ -11,12 +11,11 @@ use super::nic::Nic;
 use super::region::{Key, Region, Registered};
 use super::transport::VerbsTransport;
 use super::warden::Warden;
-use crate::completion::Route;
-use crate::error::{SetupError, encode};
+use crate::error::{Route, SetupError};
 use crate::memory::Allocation;
 use crate::staging::{Broken, Streams};
 use crate::transport::{
-    Completion, LaneId, POLL_BATCH, Place, RequestId, SIGNAL_SLOT, Transport, Usage, Work,
+    Completion, LaneId, POLL_BATCH, Place, RequestId, SIGNAL_SLOT, Transport, Usage, Work, encode,
 };
 use serde::{Deserialize, Serialize};
 use std::io::{self, IoSlice, IoSliceMut};

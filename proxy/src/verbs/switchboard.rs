@@ -1,10 +1,10 @@
 //! A rank's NICs and lanes, as its broker reaches them.
 
-use super::Options;
 use super::addresses::Addresses;
 use super::connection::{Connection, Landing};
 use super::datagrams::{self, Datagrams};
 use super::nic::Nic;
+use super::options::Options;
 use super::queue::Endpoint;
 use crate::error::SetupError;
 use crate::failover::{LaneKey, Message, Network, Notice, Path};

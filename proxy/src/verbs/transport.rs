@@ -10,10 +10,11 @@ use super::request::{Staged, Tag, unregistered};
 use super::switchboard::{Contact, Mail};
 use super::warden::Warden;
 use super::wire::{Link, VerbsWire};
-use crate::completion::{Route, Status};
-use crate::error::{SetupError, encode};
+use crate::error::{Route, SetupError, Status};
 use crate::failover::{self, Enrolment, LaneKey, Notice, Path};
-use crate::transport::{Completion, LaneId, Limits, POLL_BATCH, RequestId, Transport, Work};
+use crate::transport::{
+    Completion, LaneId, Limits, POLL_BATCH, RequestId, Transport, Work, encode,
+};
 use gin_device::abi::WindowId;
 use ibverbs_sys as sys;
 use serde::{Deserialize, Serialize};

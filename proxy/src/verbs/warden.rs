@@ -1,13 +1,12 @@
 //! The thread that runs a rank's broker and reads its devices' events. It sleeps until something
 //! fails. Being a thread, it answers peers whether or not this rank's transports are being stepped.
 
-use super::Options;
 use super::connection::Connection;
 use super::events::{self, Event};
 use super::nic::Nic;
+use super::options::Options;
 use super::switchboard::{Contact, Mail, Switchboard};
-use crate::completion::Status;
-use crate::error::SetupError;
+use crate::error::{SetupError, Status};
 use crate::failover::{Broker, Enrolment, LaneKey, Tally};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use std::ops::Range;

@@ -1,12 +1,7 @@
 //! The report of a request that failed.
 
-mod route;
-mod status;
-
-pub use route::{LinkLayer, Route};
-pub(crate) use status::{DEVICE_FAILED, FLUSHED, RESPONSE_TIMED_OUT};
-pub use status::{RETRIES_EXCEEDED, Status};
-
+use super::route::Route;
+use super::status::Status;
 use std::fmt;
 
 /// What a request was for.

@@ -1,6 +1,6 @@
 //! One transport's copies, stores and additions that involve GPU memory, on their way through the inbox.
 
-use crate::inbox::Inbox;
+use super::ring::Inbox;
 use gin_device::abi::{INBOX_ADDRESSES, InboxEntry, SHORT_COPY, entry_kind};
 use std::collections::VecDeque;
 use std::sync::Arc;

@@ -1,6 +1,6 @@
 //! Stores to host memory that a kernel may be reading at the same time.
 
-use crate::transport::SIGNAL_SLOT;
+use super::data_path::SIGNAL_SLOT;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 
 /// Adds to a word of the region in `slot`. Each word of the signal table has one writer, so it needs no

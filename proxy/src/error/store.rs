@@ -1,6 +1,6 @@
 //! The process's failed requests. They outlive their communicators, and reading removes none.
 
-use crate::completion::CompletionError;
+use super::completion::CompletionError;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
@@ -157,7 +157,7 @@ fn follows(record: &ErrorRecord, cause: &ErrorRecord) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::completion::{RequestKind, Route, Status};
+    use crate::error::{RequestKind, Route, Status};
 
     fn record(peer: usize, status: u32) -> ErrorRecord {
         let error = CompletionError {

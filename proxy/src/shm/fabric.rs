@@ -1,0 +1,164 @@
+//! The transport for ranks on one node: the proxy maps every rank's windows and copies.
+
+use super::file::SharedFile;
+use super::region::Region;
+use super::transport::ShmTransport;
+use crate::error::SetupError;
+use crate::inbox::Inbox;
+use crate::memory::{Allocation, Gpu, Memory};
+use crate::transport::{Fabric, Offer, Usage, decode_each, encode};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+
+/// Tells this process from every other, also from those of the same id in other namespaces.
+pub fn process_identity() -> u64 {
+    static IDENTITY: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(0));
+    *IDENTITY ^ u64::from(std::process::id()) // A forked child inherits the first part.
+}
+
+/// What ranks that are threads of this process have on offer to each other.
+fn on_offer() -> MutexGuard<'static, BTreeMap<u64, Arc<Allocation>>> {
+    static OFFERS: Mutex<BTreeMap<u64, Arc<Allocation>>> = Mutex::new(BTreeMap::new());
+    OFFERS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[derive(Serialize, Deserialize)]
+struct Key {
+    process: u64,
+    serial: u64,
+    /// Only another process needs it, so its absence is not yet an error.
+    handle: Result<Handle, String>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Handle {
+    File(SharedFile),
+    Gpu(Vec<u8>),
+}
+
+/// Keeps an allocation on offer.
+pub struct Held {
+    serial: u64,
+    _file: Option<OwnedFd>,
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        let offered = on_offer().remove(&self.serial);
+        drop(offered); // Outside the lock.
+    }
+}
+
+pub struct Shm {
+    pub rank: usize,
+    pub world: usize,
+    pub queue_depth: u32,
+    pub gpu: Option<Arc<dyn Gpu>>,
+    /// That GPU's, which makes the copies that involve GPU memory.
+    pub inbox: Option<Arc<Inbox>>,
+}
+
+impl Shm {
+    fn handle(
+        &self,
+        allocation: &Allocation,
+        file: Option<&OwnedFd>,
+    ) -> Result<Handle, SetupError> {
+        match (file, &self.gpu) {
+            (Some(file), _) => Ok(Handle::File(SharedFile::new(file)?)),
+            (None, Some(gpu)) if allocation.memory() == Memory::Device => {
+                Ok(Handle::Gpu(gpu.export(allocation)?))
+            }
+            (None, _) => Err(SetupError(
+                "it is the application's own, which another process cannot map".into(),
+            )),
+        }
+    }
+
+    /// Maps what an offer's `key` stands for, as a thread of the same process or as another process.
+    pub(crate) fn map(&self, key: &[u8], as_thread: bool) -> Result<Arc<Allocation>, SetupError> {
+        self.reach(postcard::from_bytes(key).map_err(SetupError::during("its key"))?, as_thread)
+    }
+
+    fn reach(&self, key: Key, as_thread: bool) -> Result<Arc<Allocation>, SetupError> {
+        if as_thread && key.process == process_identity() {
+            let offered = on_offer().get(&key.serial).cloned();
+            let offered = offered.ok_or(SetupError("it has given up".into()))?;
+            let on_gpu = offered.memory() == Memory::Device;
+            if on_gpu && !self.gpu.as_ref().is_some_and(|gpu| gpu.maps(&offered)) {
+                return Err(SetupError("it is on a GPU that peer access does not reach".into()));
+            }
+            return Ok(offered);
+        }
+        let allocation = match (key.handle.map_err(SetupError)?, &self.gpu) {
+            (Handle::File(file), gpu) => Allocation::map(&file.open()?, gpu.as_deref())?,
+            (Handle::Gpu(handle), Some(gpu)) => gpu.import(&handle)?,
+            (Handle::Gpu(_), None) => {
+                return Err(SetupError("it is on a GPU, and this rank has none".into()));
+            }
+        };
+        Ok(Arc::new(allocation))
+    }
+}
+
+// SAFETY: it maps all of what each rank offered.
+unsafe impl Fabric for Shm {
+    type Transport = ShmTransport;
+    type Held = Held;
+
+    fn signals_by_cpu(&self) -> bool {
+        true
+    }
+
+    fn nic(&self, _context: usize) -> Option<String> {
+        None
+    }
+
+    /// The CPU updates a host word in a fraction of the time that a GPU word takes it.
+    fn signal_memory(&self) -> Memory {
+        Memory::Host
+    }
+
+    fn open(&self, contexts: &[usize]) -> Result<(ShmTransport, Vec<Vec<u8>>), SetupError> {
+        let inbox = self.inbox.clone();
+        let transport =
+            ShmTransport::new(self.rank, self.world, contexts.len(), self.queue_depth, inbox);
+        Ok((transport, vec![Vec::new(); self.world]))
+    }
+
+    fn connect(&self, _: &mut ShmTransport, _addresses: &[Vec<u8>]) -> Result<(), SetupError> {
+        Ok(())
+    }
+
+    fn offer(&self, allocation: &Arc<Allocation>, _: Usage) -> Result<Offer<Held>, SetupError> {
+        static SERIAL: AtomicU64 = AtomicU64::new(0);
+        let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
+        let file = allocation.take_file();
+        let handle = self.handle(allocation, file.as_ref()).map_err(|error| error.0);
+        let key = encode(&Key { process: process_identity(), serial, handle })?;
+        on_offer().insert(serial, allocation.clone());
+        let registration = match (allocation.memory(), &self.gpu) {
+            (Memory::Device, _) => "GPU memory that the node's ranks map",
+            (Memory::Host, Some(_)) => "pinned shared memory",
+            (Memory::Host, None) => "shared memory",
+        };
+        Ok(Offer { key, registration: registration.into(), held: Held { serial, _file: file } })
+    }
+
+    fn attach(&self, _: &Held, keys: &[Vec<u8>]) -> Result<Region, SetupError> {
+        let reach = |(rank, key)| {
+            let mapped = self.reach(key, true).map(Some);
+            mapped.map_err(SetupError::during(format!("mapping rank {rank}'s memory")))
+        };
+        let ranks = decode_each(keys, self.world)?.into_iter().enumerate().map(reach);
+        Ok(Region::new(ranks.collect::<Result<_, _>>()?))
+    }
+
+    fn mapped(&self, region: &Region, rank: usize) -> Option<Arc<Allocation>> {
+        region.of(rank).cloned()
+    }
+}
