@@ -252,7 +252,7 @@ impl<T: Transport> Allgather<T> {
         let mut not_arrived = not_clear.clone();
         let mut next_probe = PROBE_INTERVAL;
         let mut next_note = PROBE_INTERVAL;
-        let mut doomed_since = None;
+        let mut peer_failed_at = None;
         loop {
             // Asked first, so that whatever a peer sent before it went still counts.
             let gone = not_arrived.iter().find_map(|&peer| self.health.gone(peer));
@@ -292,7 +292,7 @@ impl<T: Transport> Allgather<T> {
             // A rank that died after its part may have made others leave this call before theirs,
             // and one that has given up will not come.
             if let Some(error) = self.lost_rank(&not_arrived)
-                && waited - *doomed_since.get_or_insert(waited) >= GRACE
+                && waited - *peer_failed_at.get_or_insert(waited) >= GRACE
             {
                 return Err(AllgatherError::Transfer(error));
             }

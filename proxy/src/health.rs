@@ -1,6 +1,6 @@
 //! A communicator's failures, and the way to wake its kernels.
 
-use crate::board::Board;
+use crate::control_block::ControlBlock;
 use crate::error::{CommunicatorId, TransferError};
 use crate::failure::{Cause, Failure, FailureKind, Ledger};
 use crate::os::fork::Creator;
@@ -21,7 +21,7 @@ pub struct Health {
     /// How many ranks have been given up as frozen or cut off. The ledger has them, under its lock.
     silent_ranks: AtomicUsize,
     first_error: OnceLock<Arc<TransferError>>,
-    board: OnceLock<Weak<Board>>,
+    control_block: OnceLock<Weak<ControlBlock>>,
     ledger: Mutex<Ledger>,
     /// Since when the host has been in a collective call, and the ranks that it is waiting for.
     collective: Mutex<Option<(Instant, Vec<usize>)>>,
@@ -41,19 +41,19 @@ impl Health {
         })
     }
 
-    /// From now on, alarms reach the kernels that use `board`.
-    pub fn attach(&self, board: &Arc<Board>) {
-        self.board.get_or_init(|| Arc::downgrade(board));
+    /// From now on, alarms reach the kernels that use `control_block`.
+    pub fn attach(&self, control_block: &Arc<ControlBlock>) {
+        self.control_block.get_or_init(|| Arc::downgrade(control_block));
         // A read-modify-write, so that either this sees a racing `abort` or that sees the board.
         if self.aborted.fetch_or(false, Ordering::AcqRel) {
-            board.raise(alarm::ABORTED);
+            control_block.raise(alarm::ABORTED);
         }
         self.show_all(&self.ledger());
     }
 
-    fn board(&self) -> Option<Arc<Board>> {
+    fn control_block(&self) -> Option<Arc<ControlBlock>> {
         // A forked child shares the board's memory with its parent, whose kernels it must not stop.
-        self.board.get().filter(|_| !self.creator.is_ancestor())?.upgrade()
+        self.control_block.get().filter(|_| !self.creator.is_ancestor())?.upgrade()
     }
 
     fn ledger(&self) -> MutexGuard<'_, Ledger> {
@@ -61,14 +61,14 @@ impl Health {
     }
 
     fn show(&self, ledger: &Ledger, ranks: impl IntoIterator<Item = usize>) {
-        let Some(board) = self.board() else { return };
+        let Some(control_block) = self.control_block() else { return };
         for rank in ranks {
-            board.set_peer_state(rank, ledger.state(rank));
+            control_block.set_peer_state(rank, ledger.state(rank));
         }
         if ledger.all().any(|failure| ledger.state(failure.rank) != 0) {
-            board.raise(alarm::PEER_FAILED);
+            control_block.raise(alarm::PEER_FAILED);
         } else {
-            board.lower(alarm::PEER_FAILED);
+            control_block.lower(alarm::PEER_FAILED);
         }
     }
 
@@ -78,8 +78,8 @@ impl Health {
 
     pub fn abort(&self) {
         self.aborted.swap(true, Ordering::AcqRel); // Partner: `attach`.
-        if let Some(board) = self.board() {
-            board.raise(alarm::ABORTED);
+        if let Some(control_block) = self.control_block() {
+            control_block.raise(alarm::ABORTED);
         }
     }
 

@@ -4,7 +4,7 @@
 #![doc(hidden)]
 
 mod allgather;
-mod board;
+mod control_block;
 mod engine;
 mod error;
 pub mod failover;
@@ -25,7 +25,9 @@ mod transport;
 pub mod verbs;
 
 pub use allgather::{Allgather, AllgatherError, Pace, is_clear_to_send, mailbox_bytes};
-pub use board::{Board, BoardShape};
+pub use control_block::{
+    ControlBlock as Board, ControlBlock, ControlBlockLayout as BoardShape, ControlBlockLayout,
+};
 pub use engine::{Dispatcher, Drain, Engine, Loss, Receipt, Settings, Traffic};
 pub use error::{
     CommunicatorId, CompletionError, ErrorReader, ErrorRecord, LinkLayer, Outcome,

@@ -12,9 +12,9 @@ use std::time::{Duration, Instant};
 
 /// Idle this long, a proxy that may sleep does so.
 const SLEEP_AFTER: Duration = Duration::from_millis(2);
-const NAP: Duration = Duration::from_micros(150);
+const SLEEP_INTERVAL: Duration = Duration::from_micros(150);
 /// Steps between readings of the clock and looks at the task queue.
-const STEPS_PER_LOOK: u32 = 64;
+const STEPS_PER_TASK_CHECK: u32 = 64;
 
 /// What a proxy does when it has no work.
 #[derive(Clone, Copy, Debug)]
@@ -41,12 +41,12 @@ impl<T: Transport + Send + 'static> Proxy<T> {
         idle: Idle,
         health: Arc<Health>,
     ) -> Result<Self, SetupError> {
-        let (tasks, inbox) = mpsc::channel();
+        let (tasks, new_tasks) = mpsc::channel();
         let thread = thread::Builder::new()
             .name(name)
             .spawn(move || {
-                let _alarm = AbortOnPanic(health);
-                run(engine, &inbox, idle);
+                let _abort_on_panic = AbortOnPanic(health);
+                run(engine, &new_tasks, idle);
             })
             .map_err(SetupError::during("starting a proxy thread"))?;
         Ok(Self { tasks: Some(tasks), thread: Some(thread) })
@@ -116,14 +116,14 @@ impl Drop for AbortOnPanic {
     }
 }
 
-fn run<T: Transport>(mut engine: Engine<T>, inbox: &Receiver<Task<T>>, idle: Idle) {
+fn run<T: Transport>(mut engine: Engine<T>, new_tasks: &Receiver<Task<T>>, idle: Idle) {
     let started = Instant::now();
     let mut tasks: Vec<Task<T>> = Vec::new();
     let mut last_work = Duration::ZERO;
     loop {
         let now = started.elapsed();
         loop {
-            match inbox.try_recv() {
+            match new_tasks.try_recv() {
                 Ok(task) => tasks.push(task),
                 Err(TryRecvError::Empty) => break,
                 Err(TryRecvError::Disconnected) => return,
@@ -131,9 +131,9 @@ fn run<T: Transport>(mut engine: Engine<T>, inbox: &Receiver<Task<T>>, idle: Idl
         }
         tasks.retain_mut(|task| !task(&mut engine));
 
-        let drowsy = !idle.spin && now - last_work >= SLEEP_AFTER;
+        let may_sleep = !idle.spin && now - last_work >= SLEEP_AFTER;
         let mut worked = false;
-        for _ in 0..if drowsy { 1 } else { STEPS_PER_LOOK } {
+        for _ in 0..if may_sleep { 1 } else { STEPS_PER_TASK_CHECK } {
             if engine.progress(now) {
                 worked = true;
             } else if idle.share_cores {
@@ -144,12 +144,12 @@ fn run<T: Transport>(mut engine: Engine<T>, inbox: &Receiver<Task<T>>, idle: Idl
         }
         if worked {
             last_work = now;
-        } else if drowsy {
-            thread::park_timeout(NAP);
+        } else if may_sleep {
+            thread::park_timeout(SLEEP_INTERVAL);
             continue;
         }
         // With a core of its own, the proxy yields only once a reply is no longer likely.
-        if idle.share_cores || now - last_work >= NAP {
+        if idle.share_cores || now - last_work >= SLEEP_INTERVAL {
             thread::yield_now();
         }
     }

@@ -2,7 +2,7 @@
 
 use super::lane::{Channel, Lane};
 use super::receipt::Receipt;
-use super::repeat::{Model, likeness, shared_bits};
+use super::repeat::{RepeatTemplate, repeat_signature, shared_bits};
 use super::requests::{Request, RequestTable};
 use super::validate::{Operation, Validator};
 use crate::transport::{Limits, Place, SIGNAL_SLOT, Transport, Work};
@@ -54,7 +54,7 @@ impl<T: Transport> Issuer<'_, T> {
             let Some(cost) = cost else { break };
             budget -= cost;
             ring.advance();
-            if mem::replace(&mut previous, likeness(words)) == previous {
+            if mem::replace(&mut previous, repeat_signature(words)) == previous {
                 let drain_repeats = match descriptor.opcode {
                     opcode::PUT => Self::drain_repeats::<{ opcode::PUT }>,
                     opcode::GET => Self::drain_repeats::<{ opcode::GET }>,
@@ -78,14 +78,14 @@ impl<T: Transport> Issuer<'_, T> {
         budget: i64,
     ) -> i64 {
         let descriptor = Descriptor { opcode: OPCODE, ..Descriptor::decode(words) };
-        let Some(model) = Model::new(validator, &descriptor) else { return 0 };
+        let Some(template) = RepeatTemplate::new(validator, &descriptor) else { return 0 };
         // The last lane is the flush lane, which no descriptor may name.
         let Some((_, peers)) = lanes.split_last_mut() else { return 0 };
-        let cost = 1 + self.cost(&model.operation, model.operation.len);
+        let cost = 1 + self.cost(&template.operation, template.operation.len);
         let most = (budget.max(0) as u32 / cost as u32) as usize;
         let taken = ring.take_like(words, shared_bits(), most, |ticket, words| {
             let repeat = Descriptor::decode(words);
-            match (model.check(ticket, &repeat), peers.get_mut(repeat.peer as usize)) {
+            match (template.check(ticket, &repeat), peers.get_mut(repeat.peer as usize)) {
                 (Some(operation), Some(lane)) => self.issue_whole(lane, &operation),
                 _ => false,
             }
@@ -139,8 +139,8 @@ impl<T: Transport> Issuer<'_, T> {
             operation.local.offset = operation.local.offset.wrapping_add(len);
         }
         if operation.opcode == opcode::QUIET {
-            return self.read_behind(lane, operation, false)
-                && self.read_behind(lane, operation, true);
+            return self.issue_flush_read(lane, operation, false)
+                && self.issue_flush_read(lane, operation, true);
         }
         operation.amount == 0 || self.issue_signal(lane, operation)
     }
@@ -192,7 +192,7 @@ impl<T: Transport> Issuer<'_, T> {
 
     /// Forces the lane's writes to one of the peer's memories into it. Returns whether there was room.
     #[inline(always)]
-    fn read_behind(&mut self, lane: &mut Lane, operation: &Operation, on_gpu: bool) -> bool {
+    fn issue_flush_read(&mut self, lane: &mut Lane, operation: &Operation, on_gpu: bool) -> bool {
         let Some(from) = lane.unread_writes[usize::from(on_gpu)] else { return true };
         if lane.outstanding() >= self.limits.queue_depth {
             return false;
@@ -212,8 +212,8 @@ impl<T: Transport> Issuer<'_, T> {
             let apart = !operation.weak || operation.remote_on_gpu != word_on_gpu;
             // Nor do those to a GPU that keeps its signals elsewhere.
             let unordered = word_on_gpu && !lane.signals_on_gpu;
-            if apart && !self.read_behind(lane, operation, !word_on_gpu)
-                || unordered && !self.read_behind(lane, operation, true)
+            if apart && !self.issue_flush_read(lane, operation, !word_on_gpu)
+                || unordered && !self.issue_flush_read(lane, operation, true)
             {
                 return false;
             }

@@ -19,7 +19,7 @@ pub struct Lane {
     /// The sequence number of the next request.
     pub tail: u32,
     /// A sequence number that has the first row of the request table.
-    pub top: u32,
+    pub first_row: u32,
     /// Those of all its requests so far.
     pub bytes: u64,
     /// Whether the channel lists this lane as having incomplete work.
@@ -51,7 +51,7 @@ impl Lane {
             index: id.index(world) as u32,
             head: 0,
             tail: 0,
-            top: 0,
+            first_row: 0,
             bytes: 0,
             listed: false,
             is_open: false,
@@ -90,7 +90,7 @@ pub struct Channel {
     /// A byte of this rank's GPU memory that a get has written.
     pub flush_target: Place,
     /// Receipts that have come due.
-    pub due: Vec<Receipt>,
+    pub due_receipts: Vec<Receipt>,
     /// Whether the published completion may be out of date.
     pub changed: bool,
     /// Why work was first discarded.
@@ -104,7 +104,7 @@ impl Channel {
     #[inline(always)]
     pub fn list(&mut self, lane: &mut Lane) {
         if !lane.listed {
-            (lane.listed, lane.top) = (true, lane.tail);
+            (lane.listed, lane.first_row) = (true, lane.tail);
             self.listed.push(lane.index as usize);
         }
     }

@@ -1,7 +1,7 @@
 //! The proxy as a state machine with no thread and no clock of its own.
 
-mod departed;
-mod dispatch;
+mod dispatcher;
+mod failed_peers;
 mod issue;
 mod lane;
 mod receipt;
@@ -13,11 +13,11 @@ mod traffic;
 mod turn;
 mod validate;
 
-pub use dispatch::{Dispatcher, Settings};
+pub use dispatcher::{Dispatcher, Settings};
 pub use receipt::{Loss, Receipt};
 pub use traffic::Traffic;
 
-use crate::board::Board;
+use crate::control_block::ControlBlock;
 use crate::error::TransferError;
 use crate::timeline::TraceFile;
 use crate::transport::Transport;
@@ -35,10 +35,10 @@ pub struct Engine<T: Transport> {
     /// One for each of the dispatcher's channels.
     rings: Vec<Consumer>,
     dispatcher: Dispatcher<T>,
-    board: Arc<Board>,
+    control_block: Arc<ControlBlock>,
     tracer: Option<Box<Tracer>>,
     /// How often the channels have changed since a kernel last waited for a completion.
-    unawaited: u32,
+    changes_without_flush: u32,
 }
 
 /// The progress of a wait for all descriptors that had been written when it began.
@@ -50,16 +50,20 @@ pub struct Drain {
 
 impl<T: Transport> Engine<T> {
     /// No other engine may serve the dispatcher's contexts.
-    pub fn new(dispatcher: Dispatcher<T>, board: Arc<Board>, first_ticket: u64) -> Self {
+    pub fn new(
+        dispatcher: Dispatcher<T>,
+        control_block: Arc<ControlBlock>,
+        first_ticket: u64,
+    ) -> Self {
         // SAFETY: the engine keeps the board.
-        let consumer = |context| unsafe { board.consumer(context, first_ticket) };
+        let consumer = |context| unsafe { control_block.consumer(context, first_ticket) };
         let rings = dispatcher.contexts().map(consumer).collect();
         for context in dispatcher.contexts() {
             for peer in 0..dispatcher.world() {
-                board.publish_peer_completion(context, peer, first_ticket, false);
+                control_block.publish_peer_completion(context, peer, first_ticket, false);
             }
         }
-        Self { rings, dispatcher, board, tracer: None, unawaited: 0 }
+        Self { rings, dispatcher, control_block, tracer: None, changes_without_flush: 0 }
     }
 
     /// Also writes a timeline of its requests.
@@ -88,7 +92,7 @@ impl<T: Transport> Engine<T> {
         moved |= self.dispatcher.collect(now);
         self.publish_completions();
         if let Some(tracer) = &mut self.tracer {
-            tracer.look(&self.dispatcher, moved);
+            tracer.record_step(&self.dispatcher, moved);
         }
         moved
     }
@@ -100,15 +104,17 @@ impl<T: Transport> Engine<T> {
                 // First, so that whoever has flushed finds the counters up to date.
                 let context = self.dispatcher.channels[channel].context;
                 for receipt in self.dispatcher.take_receipts(channel) {
-                    receipt.publish(&self.board, context);
-                    self.unawaited = 0;
+                    receipt.publish(&self.control_block, context);
+                    self.changes_without_flush = 0;
                 }
                 let cause =
                     |error: &Arc<TransferError>| error.peer().map_or(REJECTED, |peer| peer as u64);
                 ring.publish_completion(ticket, self.dispatcher.discarded(channel).map(cause));
-                self.unawaited =
-                    if ring.saw_flush() { 0 } else { self.unawaited.saturating_add(1) };
-                self.dispatcher.transport().allow_delayed_acks(self.unawaited >= UNAWAITED_CHANGES);
+                self.changes_without_flush =
+                    if ring.saw_flush() { 0 } else { self.changes_without_flush.saturating_add(1) };
+                self.dispatcher
+                    .transport()
+                    .allow_delayed_acks(self.changes_without_flush >= UNAWAITED_CHANGES);
             }
         }
     }

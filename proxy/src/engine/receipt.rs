@@ -1,6 +1,6 @@
 //! What a kernel asked to be told when one descriptor is complete.
 
-use crate::board::Board;
+use crate::control_block::ControlBlock;
 use gin_device::abi::{COUNTER_SHIFT, Descriptor, REJECTED, flag};
 
 /// Why an operation was not carried out.
@@ -40,16 +40,16 @@ impl Receipt {
         (rest, (descriptor.flags & Self::FLAGS != 0).then_some(receipt))
     }
 
-    pub(super) fn publish(self, board: &Board, context: usize) {
+    pub(super) fn publish(self, control_block: &ControlBlock, context: usize) {
         if let Some(counter) = self.counter {
             let cause = |loss| match loss {
                 Loss::Refused => REJECTED,
                 Loss::Unreachable(rank) => rank as u64 + 1,
             };
-            board.count(counter, self.loss.map(cause));
+            control_block.count(counter, self.loss.map(cause));
         }
         if self.published {
-            board.publish_peer_completion(
+            control_block.publish_peer_completion(
                 context,
                 self.peer,
                 self.ticket.wrapping_add(1),

@@ -14,18 +14,18 @@ pub fn shared_bits() -> [u64; 4] {
 
 /// The same for a descriptor and its repeats, and seldom for any other.
 #[inline(always)]
-pub fn likeness(words: [u64; 4]) -> u64 {
+pub fn repeat_signature(words: [u64; 4]) -> u64 {
     (0..4).fold(0, |folded, word| folded ^ words[word] & shared_bits()[word])
 }
 
 /// A checked put, get or put of a value, and the greatest offsets that fit every rank's windows.
-pub struct Model {
+pub struct RepeatTemplate {
     pub operation: Operation,
     last_local: u64,
     last_remote: u64,
 }
 
-impl Model {
+impl RepeatTemplate {
     #[inline(always)]
     pub fn new(validator: &Validator, descriptor: &Descriptor) -> Option<Self> {
         let operation = validator.check(0, descriptor).ok()?;

@@ -58,7 +58,7 @@ impl RequestTable {
 
     #[inline(always)]
     fn slot(&self, lane: &Lane, sequence: u32) -> usize {
-        let row = sequence.wrapping_sub(lane.top) & self.row_mask;
+        let row = sequence.wrapping_sub(lane.first_row) & self.row_mask;
         row as usize * self.columns + lane.index as usize
     }
 

@@ -1,6 +1,6 @@
 //! Turns completions into progress and failures.
 
-use super::dispatch::Dispatcher;
+use super::dispatcher::Dispatcher;
 use super::receipt::{Loss, Receipt};
 use crate::error::{CompletionError, Outcome, Status, TransferError, store_error};
 use crate::transport::{Completion, LaneId, Transport};
@@ -53,7 +53,7 @@ impl<T: Transport> Dispatcher<T> {
         if now >= self.next_stall_check {
             self.next_stall_check = now + STALL_CHECK_INTERVAL;
             if self.health.anyone_gone() {
-                self.fail_lanes_to_the_departed();
+                self.fail_lanes_to_failed_peers();
             }
             self.fail_stalled_lanes(now);
         }
@@ -84,7 +84,7 @@ impl<T: Transport> Dispatcher<T> {
                 && oldest.is_none_or(|oldest| (receipt.ticket.wrapping_sub(oldest) as i64) < 0)
             {
                 let unreachable = lane.failure.as_ref().map(|_| receipt.peer).or(unflushable);
-                state.due.push(Receipt {
+                state.due_receipts.push(Receipt {
                     loss: unreachable.map(Loss::Unreachable).or(receipt.loss),
                     ..receipt
                 });
@@ -100,7 +100,7 @@ impl<T: Transport> Dispatcher<T> {
     /// The receipts that `first_incomplete` has found due.
     #[inline]
     pub fn take_receipts(&mut self, channel: usize) -> impl Iterator<Item = Receipt> {
-        self.channels[channel].due.drain(..)
+        self.channels[channel].due_receipts.drain(..)
     }
 
     /// Whether `first_incomplete` or `discarded` may have changed since the last call.
@@ -201,14 +201,14 @@ impl<T: Transport> Dispatcher<T> {
             for position in 0..self.channels[channel].listed.len() {
                 let index = self.channels[channel].listed[position];
                 let lane = &self.lanes[index];
-                match self.watched[index] {
+                match self.stall_watch[index] {
                     _ if lane.outstanding() == 0 => {}
                     Some((head, since)) if head == lane.head => {
                         if now - since >= self.settings.stall_limit {
                             self.fail_oldest(index, Status::Stalled);
                         }
                     }
-                    _ => self.watched[index] = Some((lane.head, now)),
+                    _ => self.stall_watch[index] = Some((lane.head, now)),
                 }
             }
             if self.limits.flush_reads {

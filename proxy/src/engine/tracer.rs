@@ -1,6 +1,6 @@
 //! A timeline of an engine's requests, read off its lanes between steps so that the data path keeps none.
 
-use super::dispatch::Dispatcher;
+use super::dispatcher::Dispatcher;
 use super::requests::Request;
 use crate::error::RequestKind;
 use crate::timeline::{Point, Timeline, TraceFile};
@@ -48,7 +48,7 @@ impl Tracer {
 
     /// Comes after every step, while the request table still has what that posted.
     #[cold]
-    pub fn look<T: Transport>(&mut self, dispatcher: &Dispatcher<T>, moved: bool) {
+    pub fn record_step<T: Transport>(&mut self, dispatcher: &Dispatcher<T>, moved: bool) {
         let now = now_ns();
         if moved && self.file.is_some() {
             self.record(dispatcher, now);

@@ -1,6 +1,6 @@
 //! Counts of requests, read off the lanes.
 
-use super::dispatch::Dispatcher;
+use super::dispatcher::Dispatcher;
 use crate::transport::Transport;
 
 /// What has gone to one peer.

@@ -1,6 +1,6 @@
 //! One channel's batch of descriptors: what is taken, what waits and what is discarded.
 
-use super::dispatch::Dispatcher;
+use super::dispatcher::Dispatcher;
 use super::issue::{Issuer, TURN_BUDGET};
 use super::lane::Lane;
 use super::receipt::{Loss, Receipt};

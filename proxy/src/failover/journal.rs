@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 /// Why the fate of a request cannot be known.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Doubt {
+pub enum UnknownOutcome {
     #[error("low-latency packets may or may not have arrived")]
     Packets,
     #[error("a signal at a window address may or may not have been counted")]
@@ -17,7 +17,7 @@ pub enum Doubt {
 }
 
 /// Values of the peer's signal words, by offset.
-pub type Words = BTreeMap<u64, u64>;
+pub type SignalWords = BTreeMap<u64, u64>;
 
 struct Entry {
     id: RequestId,
@@ -45,13 +45,13 @@ pub struct Journal {
     /// How many of the entries have been posted. The peer cannot have seen the rest.
     posted: usize,
     /// What the words hold without the entries. A lane that cannot move does not keep count.
-    totals: Option<Words>,
+    totals: Option<SignalWords>,
 }
 
 impl Journal {
     pub fn new(depth: u32, counts_signals: bool) -> Self {
         let entries = VecDeque::with_capacity(depth as usize);
-        Self { entries, head: 0, posted: 0, totals: counts_signals.then(Words::new) }
+        Self { entries, head: 0, posted: 0, totals: counts_signals.then(SignalWords::new) }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -86,7 +86,7 @@ impl Journal {
     }
 
     /// The request with that number if it is outstanding, or else the oldest.
-    pub fn culprit(&self, sequence: Option<u32>) -> Option<(RequestId, Option<Work>)> {
+    pub fn request_to_blame(&self, sequence: Option<u32>) -> Option<(RequestId, Option<Work>)> {
         let named = sequence.and_then(|at| self.entries.get(at.wrapping_sub(self.head) as usize));
         named.or(self.entries.front()).map(|entry| (entry.id, entry.work))
     }
@@ -138,12 +138,12 @@ impl Journal {
     }
 
     /// A word that `resolve` needs and that is not among the `known`.
-    pub fn unknown_word(&self, known: &Words) -> Option<u64> {
+    pub fn unknown_word(&self, known: &SignalWords) -> Option<u64> {
         self.signals().map(|(_, (offset, _))| offset).find(|offset| !known.contains_key(offset))
     }
 
     /// Strikes out what took effect, given the peer's words after it closed the connection.
-    pub fn resolve(&mut self, words: Words) -> Result<(), Doubt> {
+    pub fn resolve(&mut self, words: SignalWords) -> Result<(), UnknownOutcome> {
         let applied = self.applied_by(words)?;
         // An addition waits for all that was posted before it, so none has been made after a signal
         // that is missing. A write need not wait: under adaptive routing it is placed as it arrives.
@@ -152,10 +152,10 @@ impl Journal {
             is_after_missing_signal |= entry.signal().is_some();
             match entry.work {
                 Some(Work::Packets { .. } | Work::Value { is_packet: true, .. }) => {
-                    return Err(Doubt::Packets);
+                    return Err(UnknownOutcome::Packets);
                 }
                 Some(Work::Add { amount: 1.., .. }) if !is_after_missing_signal => {
-                    return Err(Doubt::WindowSignal);
+                    return Err(UnknownOutcome::WindowSignal);
                 }
                 _ => {}
             }
@@ -175,7 +175,7 @@ impl Journal {
 
     /// The number of entries up to the last signal that was applied: the one count that explains
     /// every word.
-    fn applied_by(&self, mut unexplained: Words) -> Result<usize, Doubt> {
+    fn applied_by(&self, mut unexplained: SignalWords) -> Result<usize, UnknownOutcome> {
         for (offset, value) in &mut unexplained {
             let total = self.totals.as_ref().and_then(|totals| totals.get(offset));
             *value = value.wrapping_sub(total.copied().unwrap_or(0));
@@ -183,14 +183,14 @@ impl Journal {
         let mut wrong = unexplained.values().filter(|&&rest| rest != 0).count();
         let mut fit = (wrong == 0).then_some(0);
         for (index, (offset, amount)) in self.signals() {
-            let rest = unexplained.get_mut(&offset).ok_or(Doubt::Mismatch)?;
+            let rest = unexplained.get_mut(&offset).ok_or(UnknownOutcome::Mismatch)?;
             wrong = wrong + usize::from(*rest == 0) - usize::from(*rest == amount);
             *rest = rest.wrapping_sub(amount);
             if wrong == 0 && fit.replace(index + 1).is_some() {
-                return Err(Doubt::Cancelling);
+                return Err(UnknownOutcome::Cancelling);
             }
         }
-        fit.ok_or(Doubt::Mismatch)
+        fit.ok_or(UnknownOutcome::Mismatch)
     }
 
     /// All that has yet to take effect, in order and with sequence numbers. It now counts as posted.

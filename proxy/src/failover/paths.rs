@@ -5,21 +5,21 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 /// Echoes further apart than this do not show that a path worked in between.
-const GAP: Duration = Duration::from_secs(1);
+const MAX_ECHO_GAP: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-struct Record {
+struct PathRecord {
     probed: Option<Duration>,
     /// When the first and the last probe of an unbroken run of echoes were sent.
     echoed: Option<(Duration, Duration)>,
 }
 
 #[derive(Default)]
-pub struct Paths(BTreeMap<(usize, Path), Record>);
+pub struct ProbeHistory(BTreeMap<(usize, Path), PathRecord>);
 
-impl Paths {
+impl ProbeHistory {
     /// Whether a probe is due, in which case it counts as sent.
-    pub fn take_turn(&mut self, to: (usize, Path), now: Duration, interval: Duration) -> bool {
+    pub fn claim_probe(&mut self, to: (usize, Path), now: Duration, interval: Duration) -> bool {
         let probed = &mut self.0.entry(to).or_default().probed;
         let is_due = probed.is_none_or(|probed| now >= probed + interval);
         if is_due {
@@ -29,10 +29,10 @@ impl Paths {
     }
 
     pub fn echoed(&mut self, from: (usize, Path), sent: Duration) {
-        let asked = |record: &&mut Record| record.probed.is_some_and(|probed| sent <= probed);
+        let asked = |record: &&mut PathRecord| record.probed.is_some_and(|probed| sent <= probed);
         if let Some(record) = self.0.get_mut(&from).filter(asked) {
             record.echoed = Some(match record.echoed {
-                Some((first, last)) if sent <= last + GAP => (first, last.max(sent)),
+                Some((first, last)) if sent <= last + MAX_ECHO_GAP => (first, last.max(sent)),
                 _ => (sent, sent),
             });
         }
@@ -67,7 +67,7 @@ impl Nics {
 }
 
 /// The paths for a lane to try, best first. Those that keep its local NIC come before the others.
-pub fn candidates(home: Path, [ours, theirs]: [Nics; 2], shunned: Option<Path>) -> Vec<Path> {
+pub fn candidates(home: Path, [ours, theirs]: [Nics; 2], avoided: Option<Path>) -> Vec<Path> {
     let mut paths = vec![home];
     for local in ours.best_two(home.local) {
         let from_here =
@@ -75,6 +75,6 @@ pub fn candidates(home: Path, [ours, theirs]: [Nics; 2], shunned: Option<Path>) 
         paths.extend(from_here.filter(|&path| path != home));
     }
     paths.retain(|path| !ours.is_down(path.local));
-    paths.sort_by_key(|&path| (theirs.is_down(path.remote), Some(path) == shunned));
+    paths.sort_by_key(|&path| (theirs.is_down(path.remote), Some(path) == avoided));
     paths
 }

@@ -19,7 +19,7 @@ const SKEWED_PIECE: u64 = PIECE / 4;
 const WAITERS_GRACE: Duration = Duration::from_micros(20);
 
 /// What is left to post of one operation.
-struct Step {
+struct Operation {
     kind: u32,
     to: u64,
     operand: u64,
@@ -30,7 +30,7 @@ struct Step {
     is_ordered: bool,
 }
 
-impl Step {
+impl Operation {
     /// A waiting thread copies in the widest units that an entry's addresses and length are all aligned
     /// to. So the ragged ends of a long copy get entries of their own, if that aligns the rest.
     fn next_entry_len(&self) -> u64 {
@@ -49,7 +49,7 @@ impl Step {
 struct Posted {
     ticket: u64,
     /// Whether it is the last entry of its step.
-    ends_step: bool,
+    ends_operation: bool,
     is_addition: bool,
 }
 
@@ -59,7 +59,7 @@ struct Posted {
 pub struct CopyQueue {
     inbox: Option<Arc<Inbox>>,
     /// Steps that wait for room or for earlier steps.
-    held: VecDeque<Step>,
+    held: VecDeque<Operation>,
     posted: VecDeque<Posted>,
     /// How many steps have been queued, and how many of the first are done.
     queued: u64,
@@ -113,8 +113,8 @@ impl CopyQueue {
     #[cold]
     pub fn cancel(&mut self, mark: u64) {
         let index = (self.held.len() as u64).checked_sub(1 + self.queued - mark);
-        if let Some(step) = index.and_then(|index| self.held.get_mut(index as usize)) {
-            *step = Step { kind: entry_kind::COPY, operand: 0, len: 0, ..*step };
+        if let Some(operation) = index.and_then(|index| self.held.get_mut(index as usize)) {
+            *operation = Operation { kind: entry_kind::COPY, operand: 0, len: 0, ..*operation };
         }
     }
 
@@ -143,7 +143,7 @@ impl CopyQueue {
         if let Some(inbox) = &self.inbox {
             while let Some(first) = self.posted.front().filter(|first| inbox.is_done(first.ticket))
             {
-                self.reached += u64::from(first.ends_step);
+                self.reached += u64::from(first.ends_operation);
                 self.posted.pop_front();
             }
             if self.is_idle() {
@@ -151,7 +151,7 @@ impl CopyQueue {
             } else if let Some(why) = inbox.failure() {
                 self.failure.get_or_insert_with(|| why.into());
             } else if self.busy_since.get_or_insert_with(Instant::now).elapsed() > WAITERS_GRACE {
-                inbox.summon_service();
+                inbox.request_service_kernel();
             }
         }
         self.post_held();
@@ -172,7 +172,7 @@ impl CopyQueue {
             SKEWED_PIECE
         };
         let is_ordered = std::mem::take(&mut self.is_fenced);
-        self.held.push_back(Step { kind, to, operand, len, piece, is_ordered });
+        self.held.push_back(Operation { kind, to, operand, len, piece, is_ordered });
         self.queued += 1;
         self.post_held();
         self.queued
@@ -187,31 +187,35 @@ impl CopyQueue {
             return;
         };
         while self.posted.len() < MAX_POSTED
-            && let Some(step) = self.held.front_mut()
+            && let Some(operation) = self.held.front_mut()
         {
-            let is_addition = step.kind == entry_kind::ADD;
+            let is_addition = operation.kind == entry_kind::ADD;
             // An addition that is posted has waited for all before it, so another may join it.
             let may_join = |last: &Posted| is_addition && last.is_addition;
-            if step.is_ordered && !self.posted.back().is_none_or(may_join) {
+            if operation.is_ordered && !self.posted.back().is_none_or(may_join) {
                 return;
             }
-            let len = step.next_entry_len();
-            let entry =
-                InboxEntry { kind: step.kind, len: len as u32, to: step.to, operand: step.operand };
+            let len = operation.next_entry_len();
+            let entry = InboxEntry {
+                kind: operation.kind,
+                len: len as u32,
+                to: operation.to,
+                operand: operation.operand,
+            };
             // SAFETY: the ranges were promised when the step was queued, and `drop` waits for the entry.
             let Some(ticket) = (unsafe { inbox.post(entry) }) else { return };
             if entry.len > SHORT_COPY {
-                inbox.summon_service();
+                inbox.request_service_kernel();
             }
-            let ends_step = len == step.len;
-            self.posted.push_back(Posted { ticket, ends_step, is_addition });
-            if ends_step {
+            let ends_operation = len == operation.len;
+            self.posted.push_back(Posted { ticket, ends_operation, is_addition });
+            if ends_operation {
                 self.held.pop_front();
             } else {
-                step.to += len;
-                step.operand += len;
-                step.len -= len;
-                step.is_ordered = false;
+                operation.to += len;
+                operation.operand += len;
+                operation.len -= len;
+                operation.is_ordered = false;
             }
         }
     }
@@ -226,7 +230,7 @@ impl Drop for CopyQueue {
                 if inbox.failure().is_some() {
                     return inbox.discard();
                 }
-                inbox.summon_service();
+                inbox.request_service_kernel();
                 std::thread::yield_now();
             }
         }

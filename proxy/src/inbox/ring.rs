@@ -91,7 +91,7 @@ impl Inbox {
     }
 
     /// Has the helper thread launch the service kernel, unless it is doing so. This does not block.
-    pub(crate) fn summon_service(&self) {
+    pub(crate) fn request_service_kernel(&self) {
         if !self.state.wanted.load(Ordering::Relaxed) {
             self.state.wanted.store(true, Ordering::Relaxed);
             if let Some(helper) = &self.helper {

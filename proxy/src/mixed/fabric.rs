@@ -1,12 +1,12 @@
 //! Connecting to each peer by its carrier, and registering windows with all carriers in use.
 
-use super::beacon::Beacons;
 use super::options::{Carrier, Options, PeerGpu};
-use super::region::{Reach, Region, Stock};
+use super::region::{CopyAccess, Region, SpareBuffers};
 use super::router::Router;
+use super::staging_flags::StagingFlags;
+use super::streams::MixedStreams;
 use super::transport::MixedTransport;
-use super::verbs::{Registered, Verbs};
-use super::wires::Wires;
+use super::verbs::{RegisteredMemory, Verbs};
 use crate::error::SetupError;
 use crate::memory::{Allocation, Gpu, Memory};
 use crate::shm::{self, Shm};
@@ -22,7 +22,7 @@ use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 #[derive(Serialize, Deserialize)]
 struct Address {
     tcp: Option<tcp::Address>,
-    beacon: Vec<u8>,
+    staging_flag: Vec<u8>,
     verbs: Vec<u8>,
     verbs_stream: Vec<u8>,
 }
@@ -41,7 +41,7 @@ pub struct Held {
     allocation: Arc<Allocation>,
     usage: Usage,
     _shm: Option<shm::Held>,
-    verbs: Option<Arc<Registered>>,
+    verbs: Option<Arc<RegisteredMemory>>,
 }
 
 pub struct Mixed {
@@ -49,9 +49,9 @@ pub struct Mixed {
     shm: Shm,
     verbs: Option<Verbs>,
     next_epoch: AtomicU32,
-    stock: Arc<Stock>,
+    spare_buffers: Arc<SpareBuffers>,
     /// The agents for which no buffers have been made.
-    unequipped: AtomicUsize,
+    agents_without_buffers: AtomicUsize,
 }
 
 impl Mixed {
@@ -63,8 +63,8 @@ impl Mixed {
             options,
             verbs: None,
             next_epoch: AtomicU32::new(0),
-            stock: Arc::default(),
-            unequipped: AtomicUsize::new(0),
+            spare_buffers: Arc::default(),
+            agents_without_buffers: AtomicUsize::new(0),
         }
     }
 
@@ -96,13 +96,13 @@ impl Mixed {
     }
 
     /// Makes buffers for each agent that has none yet.
-    fn restock(&self, gpu: &dyn Gpu) -> Result<Arc<Stock>, SetupError> {
-        while self.unequipped.load(Ordering::Relaxed) > 0 {
-            self.stock
+    fn allocate_buffers(&self, gpu: &dyn Gpu) -> Result<Arc<SpareBuffers>, SetupError> {
+        while self.agents_without_buffers.load(Ordering::Relaxed) > 0 {
+            self.spare_buffers
                 .put(Buffers::new(gpu).map_err(SetupError::during("making staging buffers"))?);
-            self.unequipped.fetch_sub(1, Ordering::Relaxed);
+            self.agents_without_buffers.fetch_sub(1, Ordering::Relaxed);
         }
-        Ok(self.stock.clone())
+        Ok(self.spare_buffers.clone())
     }
 
     /// The copies that this process can map, its own among them.
@@ -110,7 +110,7 @@ impl Mixed {
         &self,
         held: &Held,
         keys: &[Key],
-        reasons: &mut Reasons,
+        reasons: &mut StagingReasons,
     ) -> Result<shm::Region, SetupError> {
         let map = |(rank, key): (usize, &Key)| {
             if rank == self.options.rank {
@@ -133,9 +133,9 @@ impl Mixed {
 
 /// Why a region is staged. Ranks mostly fail alike, so each cause is given once.
 #[derive(Default)]
-struct Reasons(Vec<(usize, &'static str, String)>);
+struct StagingReasons(Vec<(usize, &'static str, String)>);
 
-impl Reasons {
+impl StagingReasons {
     fn add(&mut self, rank: usize, what: &'static str, why: &str) {
         if self.0.len() < 4 && self.0.iter().all(|reason| reason.2 != why) {
             self.0.push((rank, what, why.into()));
@@ -191,10 +191,10 @@ unsafe impl Fabric for Mixed {
         let (streams, stream_addresses) = streams.transpose()?.unzip();
 
         let listener = self.listen()?;
-        let mut beacons = Beacons::default();
-        let beacon = if self.has_neighbours() { beacons.offer()? } else { Vec::new() };
+        let mut staging_flags = StagingFlags::default();
+        let staging_flag = if self.has_neighbours() { staging_flags.offer()? } else { Vec::new() };
         if options.uses(Carrier::Tcp) {
-            beacons.always_listen();
+            staging_flags.always_listen();
         }
         let address = |peer: usize| {
             let part = |all: &Option<Vec<Vec<u8>>>| {
@@ -202,7 +202,11 @@ unsafe impl Fabric for Mixed {
             };
             encode(&Address {
                 tcp: listener.as_ref().and_then(|listener| listener.address_for(peer)),
-                beacon: if options.is_neighbour(peer) { beacon.clone() } else { Vec::new() },
+                staging_flag: if options.is_neighbour(peer) {
+                    staging_flag.clone()
+                } else {
+                    Vec::new()
+                },
                 verbs: part(&verbs_addresses),
                 verbs_stream: part(&stream_addresses),
             })
@@ -212,14 +216,14 @@ unsafe impl Fabric for Mixed {
         let mut agent = None;
         if streams.is_some() || self.stages_over_tcp() {
             let tcp = TcpStreams::new(options.rank, Vec::new())?;
-            let wires = Wires { tcp, verbs: streams, listens_to_tcp: false };
+            let mixed_streams = MixedStreams { tcp, verbs: streams, listens_to_tcp: false };
             let place = (options.rank, options.world());
-            agent = Some(Agent::new(wires, place, contexts.len(), options.inbox.clone())?);
-            self.unequipped.fetch_add(1, Ordering::Relaxed);
+            agent = Some(Agent::new(mixed_streams, place, contexts.len(), options.inbox.clone())?);
+            self.agents_without_buffers.fetch_add(1, Ordering::Relaxed);
         }
         let router = Router::new(options, contexts.len());
         let shm = self.shm.open(contexts)?.0;
-        Ok((MixedTransport::new(router, shm, verbs, agent, beacons, listener), addresses))
+        Ok((MixedTransport::new(router, shm, verbs, agent, staging_flags, listener), addresses))
     }
 
     fn connect(
@@ -233,28 +237,30 @@ unsafe impl Fabric for Mixed {
         if let (Some(verbs), Some(lanes)) = (&self.verbs, &mut transport.verbs) {
             verbs.connect(lanes, &each(|peer| &peer.verbs))?;
         }
-        let Some(wires) = transport.agent.as_mut().map(Agent::streams_mut) else { return Ok(()) };
-        if let (Some(verbs), Some(streams)) = (&self.verbs, &mut wires.verbs) {
+        let Some(mixed_streams) = transport.agent.as_mut().map(Agent::streams_mut) else {
+            return Ok(());
+        };
+        if let (Some(verbs), Some(streams)) = (&self.verbs, &mut mixed_streams.verbs) {
             verbs.connect_streams(streams, &each(|peer| &peer.verbs_stream))?;
         }
         if let Some(listener) = transport.listener.take() {
             let neighbours = self.peers().filter(|&peer| options.is_neighbour(peer));
             for peer in neighbours {
-                transport.beacons.watch(&peers[peer].beacon);
+                transport.staging_flags.watch(&peers[peer].staging_flag);
             }
             let addresses: Vec<_> = peers.iter().map(|peer| peer.tcp).collect();
             let patience = Patience { timeout: options.timeout, health: &options.health };
             let sockets = listener.connect(options.rank, &addresses, patience)?;
-            wires.tcp = TcpStreams::new(options.rank, sockets)?;
+            mixed_streams.tcp = TcpStreams::new(options.rank, sockets)?;
             // A neighbour that has connected is past its own `watch`.
-            transport.beacons.withdraw_offer();
+            transport.staging_flags.withdraw_offer();
         }
         Ok(())
     }
 
     fn offer(&self, allocation: &Arc<Allocation>, usage: Usage) -> Result<Offer<Held>, SetupError> {
         let memory = allocation.memory();
-        let mut ways = Vec::new();
+        let mut registrations = Vec::new();
         let epoch = self.next_epoch.fetch_add(1, Ordering::Relaxed);
         let mut key = Key { epoch, memory, shm: Vec::new(), verbs: None };
         let mut held = Held { allocation: allocation.clone(), usage, _shm: None, verbs: None };
@@ -266,11 +272,11 @@ unsafe impl Fabric for Mixed {
         {
             Some(Ok(offer)) => {
                 (key.verbs, held.verbs) = (Some(Ok(offer.key)), Some(offer.held));
-                ways.push(offer.registration);
+                registrations.push(offer.registration);
             }
             Some(Err(why)) if (memory, usage) == (Memory::Device, Usage::Data) => {
                 key.verbs = Some(Err(why.0));
-                ways.push("staged through host memory".into());
+                registrations.push("staged through host memory".into());
             }
             Some(Err(why)) => return Err(why),
             None => {}
@@ -278,22 +284,22 @@ unsafe impl Fabric for Mixed {
         if self.options.uses(Carrier::Shm) {
             let offer = self.shm.offer(allocation, usage)?;
             (key.shm, held._shm) = (offer.key, Some(offer.held));
-            ways.push(offer.registration);
+            registrations.push(offer.registration);
         }
         drop(allocation.take_file());
         if self.options.uses(Carrier::Tcp) {
-            ways.push(match memory {
+            registrations.push(match memory {
                 Memory::Device => "staged through host memory for tcp".into(),
                 Memory::Host => "host memory for tcp".into(),
             });
         }
-        Ok(Offer { key: encode(&key)?, registration: ways.join("; "), held })
+        Ok(Offer { key: encode(&key)?, registration: registrations.join("; "), held })
     }
 
     fn attach(&self, held: &Held, keys: &[Vec<u8>]) -> Result<Arc<Region>, SetupError> {
         let Options { rank: own, carriers, .. } = &self.options;
         let keys = decode_each::<Key>(keys, carriers.len())?;
-        let mut reasons = Reasons::default();
+        let mut reasons = StagingReasons::default();
         let shm = self.map_copies(held, &keys, &mut reasons)?;
 
         let mut verbs_keys = vec![None; keys.len()];
@@ -311,7 +317,7 @@ unsafe impl Fabric for Mixed {
         let verbs =
             self.verbs.as_ref().map(|verbs| verbs.attach_some(held.verbs.as_ref(), &verbs_keys));
 
-        let reach = |rank: usize| Reach {
+        let access = |rank: usize| CopyAccess {
             one_sided: match carriers[rank] {
                 Carrier::Shm => shm.of(rank).is_some(),
                 Carrier::Verbs => verbs_keys[rank].is_some(),
@@ -325,9 +331,10 @@ unsafe impl Fabric for Mixed {
         // A neighbour whose import failed does not say so, and must be served all the same.
         let on_gpu = held.allocation.memory() == Memory::Device && held.usage != Usage::Direct;
         let needs_buffers = staged_over_verbs || (on_gpu && self.stages_over_tcp());
-        let stock = self.shm.gpu.as_deref().filter(|_| needs_buffers).map(|gpu| self.restock(gpu));
+        let spare_buffers =
+            self.shm.gpu.as_deref().filter(|_| needs_buffers).map(|gpu| self.allocate_buffers(gpu));
         Ok(Arc::new(Region {
-            copies: self.peers().map(reach).collect(),
+            copies: self.peers().map(access).collect(),
             registered: held.verbs.is_some(),
             shm,
             verbs: verbs.transpose()?,
@@ -337,7 +344,7 @@ unsafe impl Fabric for Mixed {
             },
             why_staged: reasons.into_text(),
             staged_over_verbs,
-            stock: stock.transpose()?,
+            spare_buffers: spare_buffers.transpose()?,
         }))
     }
 

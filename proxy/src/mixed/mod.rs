@@ -1,15 +1,15 @@
 //! The fabric that a job uses: shm, verbs or tcp for each peer, and staging for the windows that
 //! its carrier cannot reach by itself.
 
-mod beacon;
 mod fabric;
 #[cfg(not(feature = "verbs"))]
 mod no_verbs;
 mod options;
 mod region;
 mod router;
+mod staging_flags;
+mod streams;
 mod transport;
-mod wires;
 
 pub use fabric::{Held, Mixed};
 pub use options::{Carrier, Options, PeerGpu};

@@ -3,7 +3,7 @@
 
 use crate::error::{Route, SetupError};
 use crate::memory::{Allocation, Memory};
-use crate::staging::Broken;
+use crate::staging::StreamError;
 use crate::transport::{Completion, Failovers, LaneId, Limits, Offer, RequestId, Usage, Work};
 use std::io::{IoSlice, IoSliceMut};
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use std::sync::Arc;
 pub enum Never {}
 
 pub use Never as Region;
-pub use Never as Registered;
+pub use Never as RegisteredMemory;
 pub use Never as Verbs;
 pub use Never as VerbsStreams;
 pub use Never as VerbsTransport;
@@ -54,7 +54,7 @@ never! {
     fn route_to(usize) -> Route;
     fn reaches(usize) -> bool;
     fn readable(&mut Vec<usize>) -> ();
-    fn read(usize, &mut [IoSliceMut]) -> Result<usize, Broken>;
+    fn read(usize, &mut [IoSliceMut]) -> Result<usize, StreamError>;
     fn write(usize, &[IoSlice]) -> usize;
     fn close(usize) -> ();
     fn is_flushed() -> bool;

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 /// One rank's copy, as seen from this rank.
 #[derive(Clone, Copy)]
-pub(super) struct Reach {
+pub(super) struct CopyAccess {
     /// Whether that rank's carrier reaches it with no agent.
     pub one_sided: bool,
     /// Whether that carrier also adds to it atomically.
@@ -17,7 +17,7 @@ pub(super) struct Reach {
 
 pub struct Region {
     /// By rank.
-    pub(super) copies: Box<[Reach]>,
+    pub(super) copies: Box<[CopyAccess]>,
     /// Whether this rank's NICs reach its own copy.
     pub(super) registered: bool,
     pub(super) shm: shm::Region,
@@ -27,7 +27,7 @@ pub struct Region {
     pub(super) why_staged: Option<String>,
     pub(super) staged_over_verbs: bool,
     /// There if an agent may have to copy this region's data to or from a GPU.
-    pub(super) stock: Option<Arc<Stock>>,
+    pub(super) spare_buffers: Option<Arc<SpareBuffers>>,
 }
 
 impl Region {
@@ -39,9 +39,9 @@ impl Region {
 
 /// Staging buffers on their way from the thread that pinned them to the proxy threads.
 #[derive(Default)]
-pub(super) struct Stock(Mutex<Vec<Buffers>>);
+pub(super) struct SpareBuffers(Mutex<Vec<Buffers>>);
 
-impl Stock {
+impl SpareBuffers {
     pub fn put(&self, buffers: Buffers) {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).push(buffers);
     }

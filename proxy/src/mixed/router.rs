@@ -1,20 +1,20 @@
 //! Which way each request goes, and what a lane must remember in order to change ways.
 
 use super::options::{Carrier, Options};
-use super::region::{Reach, Region};
+use super::region::{CopyAccess, Region};
 use crate::transport::{LaneId, Place, RequestId, SIGNAL_SLOT, Work};
 use gin_device::abi::WindowId;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Way {
+pub enum SubTransport {
     Shm,
     Verbs,
     Staged,
 }
 
-impl Way {
+impl SubTransport {
     fn usual(carrier: Carrier) -> Self {
         match carrier {
             Carrier::Shm => Self::Shm,
@@ -27,7 +27,7 @@ impl Way {
 pub struct Lane {
     pub carrier: Carrier,
     /// Where all of its outstanding requests are, but for those that are held.
-    pub way: Way,
+    pub via: SubTransport,
     /// Requests that wait for the lane to leave its way, and those behind them.
     pub held: VecDeque<(RequestId, Work)>,
     /// The last place in host memory, and in GPU memory, that the NIC reached for this lane since a
@@ -51,7 +51,7 @@ impl Router {
     pub fn new(options: &Options, channels: usize) -> Self {
         let lane = |&carrier: &Carrier| Lane {
             carrier,
-            way: Way::usual(carrier),
+            via: SubTransport::usual(carrier),
             held: VecDeque::new(),
             touched: [None; 2],
             fencing: false,
@@ -98,14 +98,14 @@ impl Router {
 
     /// With nothing staged or held, puts all lanes back on their usual ways if no region needs another.
     /// Returns whether every request then goes by shm.
-    pub fn settle(&mut self) -> bool {
+    pub fn reset_lanes_if_unstaged(&mut self) -> bool {
         if self.staged_regions > 0 {
             return false;
         }
         for lane in &mut self.lanes {
-            lane.way = Way::usual(lane.carrier);
+            lane.via = SubTransport::usual(lane.carrier);
         }
-        self.lanes.iter().all(|lane| lane.way == Way::Shm)
+        self.lanes.iter().all(|lane| lane.via == SubTransport::Shm)
     }
 
     #[inline(always)]
@@ -115,13 +115,13 @@ impl Router {
 
     /// A place in no region counts as reached, so that the usual way reports it.
     #[inline(always)]
-    fn reach(&self, rank: usize, place: Place) -> Reach {
+    fn access(&self, rank: usize, place: Place) -> CopyAccess {
         let copy = self.region(place).and_then(|region| region.copies.get(rank));
-        copy.copied().unwrap_or(Reach { one_sided: true, takes_atomics: true, on_gpu: false })
+        copy.copied().unwrap_or(CopyAccess { one_sided: true, takes_atomics: true, on_gpu: false })
     }
 
     #[inline(always)]
-    pub fn choose(&self, id: LaneId, work: Work) -> Way {
+    pub fn choose(&self, id: LaneId, work: Work) -> SubTransport {
         let lane = &self.lanes[id.index(self.world)];
         // Senders may share a window's word, and a NIC's atomics are not atomic with respect to a CPU's,
         // a GPU's or another NIC's. So the target's agent makes these additions.
@@ -129,32 +129,32 @@ impl Router {
             && to.slot != SIGNAL_SLOT
             && lane.carrier == Carrier::Verbs
         {
-            return Way::Staged;
+            return SubTransport::Staged;
         }
-        if self.staged_regions == 0 && lane.way != Way::Staged {
-            return lane.way;
+        if self.staged_regions == 0 && lane.via != SubTransport::Staged {
+            return lane.via;
         }
         let (remote, local) = match work {
-            Work::FlushRead { .. } => return lane.way,
+            Work::FlushRead { .. } => return lane.via,
             // Contexts may share a signal word, and then shm and the peer's agent must not both add.
             Work::Add { to: Place { slot: SIGNAL_SLOT, .. }, .. }
-                if lane.way == Way::Staged
+                if lane.via == SubTransport::Staged
                     && self.staged_regions > 0
                     && (lane.carrier != Carrier::Shm || self.channels == 1) =>
             {
-                return Way::Staged;
+                return SubTransport::Staged;
             }
-            Work::Add { to, .. } if !self.reach(id.peer as usize, to).takes_atomics => {
-                return Way::Staged;
+            Work::Add { to, .. } if !self.access(id.peer as usize, to).takes_atomics => {
+                return SubTransport::Staged;
             }
             Work::Add { to, .. } | Work::Value { to, .. } => (to, None),
             Work::Write { from, to, .. } | Work::Packets { from, to, .. } => (to, Some(from)),
             Work::Read { from, to, .. } => (from, Some(to)),
         };
         let unregistered = |local| self.region(local).is_some_and(|region| !region.registered);
-        let one_sided = self.reach(id.peer as usize, remote).one_sided
+        let one_sided = self.access(id.peer as usize, remote).one_sided
             && !(lane.carrier == Carrier::Verbs && local.is_some_and(unregistered));
-        if one_sided { Way::usual(lane.carrier) } else { Way::Staged }
+        if one_sided { SubTransport::usual(lane.carrier) } else { SubTransport::Staged }
     }
 
     /// Notes a request that goes by verbs, and returns what to post for it. A flush read gets a place
@@ -163,12 +163,14 @@ impl Router {
     pub fn for_verbs(&mut self, id: LaneId, work: Work) -> Option<Work> {
         let peer = id.peer as usize;
         let remote = match work {
-            Work::FlushRead { from } if peer == self.world || !self.reach(peer, from).one_sided => {
+            Work::FlushRead { from }
+                if peer == self.world || !self.access(peer, from).one_sided =>
+            {
                 let [host, gpu] = self.lane(id).touched;
                 return gpu.or(host).map(|from| Work::FlushRead { from });
             }
             Work::Read { from, to, .. } => {
-                if self.reach(self.rank, to).on_gpu {
+                if self.access(self.rank, to).on_gpu {
                     self.lane(LaneId { peer: self.world as u32, ..id }).touched[1] = Some(to);
                 }
                 from
@@ -179,7 +181,7 @@ impl Router {
             | Work::Value { to, .. }
             | Work::Add { to, .. } => to,
         };
-        let on_gpu = self.reach(peer, remote).on_gpu;
+        let on_gpu = self.access(peer, remote).on_gpu;
         self.lane(id).touched[usize::from(on_gpu)] = Some(remote);
         Some(work)
     }

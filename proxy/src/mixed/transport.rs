@@ -1,12 +1,12 @@
 //! The data path: hands each request to shm, verbs or the agent. A lane uses one of them at a time,
 //! and changes only once what it sent the old way is complete and visible.
 
-use super::beacon::Beacons;
 use super::options::Carrier;
 use super::region::Region;
-use super::router::{Router, Way};
+use super::router::{Router, SubTransport};
+use super::staging_flags::StagingFlags;
+use super::streams::MixedStreams;
 use super::verbs::VerbsTransport;
-use super::wires::Wires;
 use crate::error::{Route, Status};
 use crate::shm::ShmTransport;
 use crate::staging::Agent;
@@ -20,15 +20,15 @@ const MAX_TCP_MESSAGE: u32 = 16 << 20;
 const FENCE: u32 = u32::MAX;
 /// Most jobs send no window signal. So until the first has come, the agent looks at its verbs streams
 /// only once in this many steps.
-const PEEK_EVERY: u32 = 16;
+const IDLE_VERBS_POLL_INTERVAL: u32 = 16;
 
 pub struct MixedTransport {
     /// Whether every request goes by shm.
     only_shm: bool,
     shm: ShmTransport,
     pub(super) verbs: Option<VerbsTransport>,
-    pub(super) agent: Option<Agent<Wires>>,
-    pub(super) beacons: Beacons,
+    pub(super) agent: Option<Agent<MixedStreams>>,
+    pub(super) staging_flags: StagingFlags,
     /// There until it is connected.
     pub(super) listener: Option<Listener>,
     router: Router,
@@ -36,7 +36,7 @@ pub struct MixedTransport {
     /// that way after the region is removed here.
     serves_verbs: bool,
     /// Counts the calls of `serve`.
-    serves: u32,
+    serve_calls: u32,
     /// The lanes that hold requests.
     holding: Vec<LaneId>,
     fences: usize,
@@ -49,20 +49,20 @@ impl MixedTransport {
         mut router: Router,
         shm: ShmTransport,
         verbs: Option<VerbsTransport>,
-        agent: Option<Agent<Wires>>,
-        beacons: Beacons,
+        agent: Option<Agent<MixedStreams>>,
+        staging_flags: StagingFlags,
         listener: Option<Listener>,
     ) -> Self {
         Self {
-            only_shm: router.settle(),
+            only_shm: router.reset_lanes_if_unstaged(),
             shm,
             verbs,
             agent,
-            beacons,
+            staging_flags,
             listener,
             router,
             serves_verbs: false,
-            serves: 0,
+            serve_calls: 0,
             holding: Vec::new(),
             fences: 0,
             completions: Vec::with_capacity(POLL_BATCH),
@@ -71,10 +71,10 @@ impl MixedTransport {
 
     #[inline(never)]
     fn route_request(&mut self, lane: LaneId, id: RequestId, &work: &Work) {
-        let way = self.router.choose(lane, work);
+        let via = self.router.choose(lane, work);
         let state = self.router.lane(lane);
-        if way == state.way && state.held.is_empty() {
-            return self.send(way, lane, id, work);
+        if via == state.via && state.held.is_empty() {
+            return self.send(via, lane, id, work);
         }
         state.held.push_back((id, work));
         if state.held.len() == 1 && !self.release(lane) {
@@ -83,19 +83,19 @@ impl MixedTransport {
     }
 
     #[inline(always)]
-    fn send(&mut self, way: Way, lane: LaneId, id: RequestId, work: Work) {
-        match (way, &mut self.verbs, &mut self.agent) {
-            (Way::Shm, ..) => self.shm.push(lane, id, work),
-            (Way::Verbs, Some(verbs), _) => match self.router.for_verbs(lane, work) {
+    fn send(&mut self, via: SubTransport, lane: LaneId, id: RequestId, work: Work) {
+        match (via, &mut self.verbs, &mut self.agent) {
+            (SubTransport::Shm, ..) => self.shm.push(lane, id, work),
+            (SubTransport::Verbs, Some(verbs), _) => match self.router.for_verbs(lane, work) {
                 Some(work) => verbs.push(lane, id, work),
                 None => self.completions.push(Completion::success(id)),
             },
-            (Way::Staged, verbs, Some(agent)) => {
+            (SubTransport::Staged, verbs, Some(agent)) => {
                 for verbs in verbs.iter_mut() {
                     verbs.note_staged(lane, work);
                 }
                 if self.router.lane(lane).carrier == Carrier::Shm {
-                    self.beacons.set_own(true);
+                    self.staging_flags.set_own(true);
                 }
                 agent.push(lane, id, work);
             }
@@ -110,14 +110,14 @@ impl MixedTransport {
     #[inline(never)]
     fn release(&mut self, lane: LaneId) -> bool {
         while let Some(&(id, work)) = self.router.lane(lane).held.front() {
-            let way = self.router.choose(lane, work);
-            if way != self.router.lane(lane).way && !self.can_leave(lane) {
+            let via = self.router.choose(lane, work);
+            if via != self.router.lane(lane).via && !self.can_leave(lane) {
                 return false;
             }
             let state = self.router.lane(lane);
-            state.way = way;
+            state.via = via;
             state.held.pop_front();
-            self.send(way, lane, id, work);
+            self.send(via, lane, id, work);
         }
         true
     }
@@ -127,9 +127,9 @@ impl MixedTransport {
     fn can_leave(&mut self, lane: LaneId) -> bool {
         let index = lane.index(self.router.world);
         let state = self.router.lane(lane);
-        match (state.way, &mut self.verbs) {
-            (Way::Shm, _) => self.shm.is_idle(lane),
-            (Way::Verbs, Some(verbs)) => {
+        match (state.via, &mut self.verbs) {
+            (SubTransport::Shm, _) => self.shm.is_idle(lane),
+            (SubTransport::Verbs, Some(verbs)) => {
                 if !state.fencing
                     && let Some(from) = state.touched.iter_mut().find_map(Option::take)
                 {
@@ -211,14 +211,14 @@ impl Transport for MixedTransport {
             verbs.set_region(slot, new.and_then(|region| region.verbs.clone()));
         }
         if let Some(agent) = &mut self.agent {
-            agent.equip(|| new?.stock.as_ref()?.take());
+            agent.take_buffers(|| new?.spare_buffers.as_ref()?.take());
             agent.set_window(slot, new.map(|region| region.window.clone()));
         }
         self.serves_verbs |= new.is_some_and(|region| region.staged_over_verbs);
         let old = self.router.set_region(slot, region);
         let at_rest =
             self.holding.is_empty() && !self.agent.as_ref().is_some_and(Agent::is_waiting);
-        self.only_shm = at_rest && self.router.settle();
+        self.only_shm = at_rest && self.router.reset_lanes_if_unstaged();
         old
     }
 
@@ -258,14 +258,16 @@ impl Transport for MixedTransport {
         let Some(agent) = &mut self.agent else { return heard };
         let is_busy = agent.is_busy();
         if !is_busy {
-            self.beacons.set_own(false);
+            self.staging_flags.set_own(false);
         }
-        let listens_to_tcp = self.beacons.any_raised();
+        let listens_to_tcp = self.staging_flags.any_raised();
         agent.streams_mut().listens_to_tcp = listens_to_tcp;
-        self.serves = self.serves.wrapping_add(1);
-        let peeks = self.verbs.is_some() && self.serves.is_multiple_of(PEEK_EVERY);
-        let moved = (listens_to_tcp || is_busy || self.serves_verbs || peeks) && agent.serve();
-        self.serves_verbs |= peeks && moved;
+        self.serve_calls = self.serve_calls.wrapping_add(1);
+        let is_poll_due =
+            self.verbs.is_some() && self.serve_calls.is_multiple_of(IDLE_VERBS_POLL_INTERVAL);
+        let moved =
+            (listens_to_tcp || is_busy || self.serves_verbs || is_poll_due) && agent.serve();
+        self.serves_verbs |= is_poll_due && moved;
         moved | heard
     }
 
@@ -302,9 +304,11 @@ impl Transport for MixedTransport {
 
     fn route(&self, device: u8, lane: LaneId) -> Route {
         let state = &self.router.lanes[lane.index(self.router.world)];
-        match (state.way, &self.verbs, &self.agent) {
-            (Way::Staged, _, Some(agent)) => agent.streams().route(lane.peer as usize),
-            (Way::Verbs | Way::Staged, Some(verbs), _) => verbs.route(device, lane),
+        match (state.via, &self.verbs, &self.agent) {
+            (SubTransport::Staged, _, Some(agent)) => agent.streams().route(lane.peer as usize),
+            (SubTransport::Verbs | SubTransport::Staged, Some(verbs), _) => {
+                verbs.route(device, lane)
+            }
             _ => self.shm.route(device, lane),
         }
     }

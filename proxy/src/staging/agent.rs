@@ -1,10 +1,10 @@
 //! Steps the links of one proxy thread.
 
-use super::buffers::{Buffers, Intake, Pool};
+use super::buffers::{Buffers, ReceiveBuffer, SendPool};
 use super::link::Link;
-use super::outbox::GpuSide;
 use super::receive::{Deferred, Receiver};
-use super::streams::{Broken, Streams};
+use super::send_queue::GpuStaging;
+use super::streams::{StreamError, Streams};
 use super::window::{Window, Windows};
 use crate::error::SetupError;
 use crate::inbox::{CopyQueue, Inbox};
@@ -17,15 +17,15 @@ use std::time::{Duration, Instant};
 /// Reads, and writes, for one peer in one step.
 const CALLS_PER_STEP: usize = 4;
 /// How long a dropped agent tries to send its last acknowledgements.
-const FAREWELL: Duration = Duration::from_millis(250);
+const LINGER: Duration = Duration::from_millis(250);
 
 /// Carries requests to the peers' agents and serves theirs. Its methods are those of a `Transport`,
 /// except that a success means that the data is visible at its target.
 pub struct Agent<S: Streams> {
     rank: usize,
     /// Dropped first, which waits for the copies that use the rest.
-    gpu: GpuSide,
-    intake: Intake,
+    gpu: GpuStaging,
+    receive_buffer: ReceiveBuffer,
     allows_delayed_acks: bool,
     streams: S,
     windows: Windows,
@@ -37,7 +37,7 @@ pub struct Agent<S: Streams> {
     /// The lanes that may have outstanding requests.
     waiting: Vec<LaneId>,
     /// Whether anything has happened that `poll` could report.
-    has_news: bool,
+    may_have_completions: bool,
     readable: Vec<usize>,
     steps: usize,
 }
@@ -52,13 +52,13 @@ impl<S: Streams> Agent<S> {
         let copies = CopyQueue::new(inbox);
         Ok(Self {
             rank,
-            gpu: GpuSide {
+            gpu: GpuStaging {
                 copies,
-                pool: Pool::default(),
+                pool: SendPool::default(),
                 in_use: VecDeque::new(),
                 has_buffers: false,
             },
-            intake: Intake::new(None)?,
+            receive_buffer: ReceiveBuffer::new(None)?,
             allows_delayed_acks: false,
             streams,
             windows: Windows(vec![None; WindowId::SLOTS]),
@@ -66,7 +66,7 @@ impl<S: Streams> Agent<S> {
             deferred: VecDeque::new(),
             sending: VecDeque::new(),
             waiting: Vec::new(),
-            has_news: false,
+            may_have_completions: false,
             readable: Vec::new(),
             steps: 0,
         })
@@ -81,11 +81,11 @@ impl<S: Streams> Agent<S> {
     }
 
     /// Has the agent take its buffers, if it has none yet. It needs them before it meets GPU memory.
-    pub fn equip(&mut self, buffers: impl FnOnce() -> Option<Buffers>) {
+    pub fn take_buffers(&mut self, buffers: impl FnOnce() -> Option<Buffers>) {
         if !self.gpu.has_buffers
-            && let Some(Buffers { intake, pool }) = buffers()
+            && let Some(Buffers { receive_buffer, pool }) = buffers()
         {
-            self.intake = intake;
+            self.receive_buffer = receive_buffer;
             self.gpu.pool = pool;
             self.gpu.has_buffers = true;
         }
@@ -121,7 +121,10 @@ impl<S: Streams> Agent<S> {
     pub fn push(&mut self, id: LaneId, request: RequestId, work: Work) {
         let peer = id.peer as usize;
         if !self.links[peer].closed && !self.streams.reaches(peer) {
-            self.close(peer, &Broken::because("its memory is out of reach, and cannot be staged"));
+            self.close(
+                peer,
+                &StreamError::local("its memory is out of reach, and cannot be staged"),
+            );
         }
         let lane = &mut self.links[peer].lanes[id.channel as usize];
         if lane.is_stopped() {
@@ -131,7 +134,7 @@ impl<S: Streams> Agent<S> {
         if !std::mem::replace(&mut lane.listed, true) {
             self.waiting.push(id);
         }
-        self.note(peer);
+        self.schedule_link(peer);
     }
 
     #[inline]
@@ -157,7 +160,7 @@ impl<S: Streams> Agent<S> {
     }
 
     pub fn poll(&mut self, completions: &mut Vec<Completion>) {
-        if !std::mem::take(&mut self.has_news) {
+        if !std::mem::take(&mut self.may_have_completions) {
             return;
         }
         self.waiting.retain(|id| {
@@ -183,13 +186,13 @@ impl<S: Streams> Agent<S> {
     /// Closes the stream from `peer`, so that none of its later frames is applied.
     pub fn stop_serving(&mut self, peer: usize) {
         if !self.links[peer].closed {
-            self.close(peer, &Broken::because("the peer was given up as frozen or cut off"));
+            self.close(peer, &StreamError::local("the peer was given up as frozen or cut off"));
         }
     }
 
     /// Something has happened on a link.
-    fn note(&mut self, peer: usize) {
-        self.has_news = true;
+    fn schedule_link(&mut self, peer: usize) {
+        self.may_have_completions = true;
         if !std::mem::replace(&mut self.links[peer].listed, true) {
             self.sending.push_back(peer);
         }
@@ -199,13 +202,13 @@ impl<S: Streams> Agent<S> {
         let before = self.gpu.copies.reached();
         let reached = match self.gpu.copies.advance() {
             Ok(reached) => reached,
-            Err(why) => return self.give_up(&why),
+            Err(why) => return self.fail_all_links(&why),
         };
         while self.deferred.front().is_some_and(|next| next.mark <= reached)
-            && let Some(Deferred { peer, channel, sequel, .. }) = self.deferred.pop_front()
+            && let Some(Deferred { peer, channel, effect, .. }) = self.deferred.pop_front()
         {
-            sequel.run(&mut self.links[peer], channel);
-            self.note(peer);
+            effect.run(&mut self.links[peer], channel);
+            self.schedule_link(peer);
         }
         let done = self.gpu.in_use.partition_point(|&(mark, _)| mark <= reached);
         self.gpu.in_use.drain(..done);
@@ -226,7 +229,7 @@ impl<S: Streams> Agent<S> {
             last_copy: None,
         };
         for reads in 0..CALLS_PER_STEP {
-            match receiver.read(&mut self.streams, &mut self.intake) {
+            match receiver.read(&mut self.streams, &mut self.receive_buffer) {
                 Ok(true) => {}
                 Ok(false) if reads == 0 => return false,
                 Ok(false) => break,
@@ -236,7 +239,7 @@ impl<S: Streams> Agent<S> {
                 }
             }
         }
-        self.note(peer);
+        self.schedule_link(peer);
         true
     }
 
@@ -248,7 +251,7 @@ impl<S: Streams> Agent<S> {
         self.sending.retain(|&peer| {
             let link = &mut self.links[peer];
             for _ in 0..CALLS_PER_STEP {
-                if !link.outbox.send(&mut self.streams, peer, &mut self.gpu) {
+                if !link.send_queue.send(&mut self.streams, peer, &mut self.gpu) {
                     break;
                 }
                 moved = true;
@@ -263,21 +266,21 @@ impl<S: Streams> Agent<S> {
     }
 
     #[cold]
-    fn close(&mut self, peer: usize, why: &Broken) {
+    fn close(&mut self, peer: usize, why: &StreamError) {
         self.links[peer].close(why, &mut self.gpu);
         self.streams.close(peer);
-        self.has_news = true;
+        self.may_have_completions = true;
     }
 
     /// With the copy queue gone, frames in mid-stream can never be finished.
     #[cold]
-    fn give_up(&mut self, why: &str) -> bool {
+    fn fail_all_links(&mut self, why: &str) -> bool {
         if self.links.iter().all(|link| link.closed) && self.deferred.is_empty() {
             return false;
         }
         let why = format!("staging GPU data: {why}");
         tracing::error!(rank = self.rank, "{why}");
-        let why = Broken::because(why);
+        let why = StreamError::local(why);
         self.deferred.clear();
         for peer in 0..self.links.len() {
             for lane in self.links[peer].lanes.iter_mut() {
@@ -295,7 +298,7 @@ impl<S: Streams> Drop for Agent<S> {
         while let Some(&lane) = self.waiting.last() {
             self.abandon(lane);
         }
-        let end = Instant::now() + FAREWELL;
+        let end = Instant::now() + LINGER;
         while !(self.sending.is_empty() && self.deferred.is_empty() && self.streams.is_flushed())
             && Instant::now() < end
         {

@@ -15,8 +15,8 @@ const LEAST_ROOM: usize = 64 << 10;
 
 /// One agent's pinned memory. Pinning calls the driver, so a proxy thread is handed these ready-made.
 pub struct Buffers {
-    pub(super) intake: Intake,
-    pub(super) pool: Pool,
+    pub(super) receive_buffer: ReceiveBuffer,
+    pub(super) pool: SendPool,
 }
 
 impl Buffers {
@@ -27,18 +27,18 @@ impl Buffers {
             kernel_address: memory.kernel_address() + index * u64::from(SEND_BLOCK),
             ..SendBlock::default()
         };
-        let pool = Pool {
+        let pool = SendPool {
             blocks: (0..SEND_BLOCKS as u64).map(block).collect(),
             free: (0..SEND_BLOCKS).collect(),
             _memory: Some(memory),
         };
-        Ok(Self { intake: Intake::new(Some(gpu))?, pool })
+        Ok(Self { receive_buffer: ReceiveBuffer::new(Some(gpu))?, pool })
     }
 }
 
 /// Where streams are read into. Only bytes that have arrived take room, and only until the GPU has
 /// copied them, so a peer that stops in mid-frame holds nothing.
-pub struct Intake {
+pub struct ReceiveBuffer {
     memory: Allocation,
     /// The mark after which each block is free.
     busy_until: [u64; RECEIVE_BLOCKS],
@@ -46,7 +46,7 @@ pub struct Intake {
     used: usize,
 }
 
-impl Intake {
+impl ReceiveBuffer {
     /// With no GPU, only the start of the first block is ever touched.
     pub fn new(gpu: Option<&dyn Gpu>) -> Result<Self, SetupError> {
         let memory = Allocation::private((RECEIVE_BLOCKS * RECEIVE_BLOCK) as u64, gpu)?;
@@ -91,7 +91,7 @@ struct SendBlock {
 }
 
 /// Room for one payload in a block of the pool.
-pub struct Room {
+pub struct SendSlot {
     pub block: usize,
     pub address: u64,
     pub kernel_address: u64,
@@ -99,7 +99,7 @@ pub struct Room {
 
 /// One link's part of the pool.
 #[derive(Default)]
-pub struct Share {
+pub struct PoolShare {
     blocks: usize,
     /// The block that small payloads are being packed into.
     filling: Option<usize>,
@@ -107,15 +107,15 @@ pub struct Share {
 
 /// Where GPU data waits to be sent. A block serves one link at a time.
 #[derive(Default)]
-pub struct Pool {
+pub struct SendPool {
     blocks: Vec<SendBlock>,
     free: Vec<usize>,
     _memory: Option<Allocation>,
 }
 
-impl Pool {
+impl SendPool {
     /// Room for a copy of at most `CHUNK` bytes, which is aligned as they are.
-    pub fn take(&mut self, share: &mut Share, payload: &Span) -> Option<Room> {
+    pub fn take(&mut self, share: &mut PoolShare, payload: &Span) -> Option<SendSlot> {
         let skew = payload.kernel_address() % 16;
         let len = skew as u32 + payload.len();
         let index = match share.filling {
@@ -124,12 +124,12 @@ impl Pool {
             _ if share.blocks > 0 && self.free.len() <= SEND_BLOCKS / 2 => return None,
             _ => {
                 let index = self.free.pop()?;
-                *share = Share { blocks: share.blocks + 1, filling: Some(index) };
+                *share = PoolShare { blocks: share.blocks + 1, filling: Some(index) };
                 index
             }
         };
         let block = &mut self.blocks[index];
-        let room = Room {
+        let room = SendSlot {
             block: index,
             address: block.address + u64::from(block.used) + skew,
             kernel_address: block.kernel_address + u64::from(block.used) + skew,
@@ -140,7 +140,7 @@ impl Pool {
     }
 
     /// If a copy into the block may still be running, the caller fences the copy queue.
-    pub fn give_back(&mut self, share: &mut Share, index: usize) {
+    pub fn give_back(&mut self, share: &mut PoolShare, index: usize) {
         let block = &mut self.blocks[index];
         block.payloads -= 1;
         if block.payloads == 0 {

@@ -51,12 +51,12 @@ pub struct Header {
 
 /// A number of a lane's frames.
 #[derive(Clone, Copy, Default)]
-pub struct Count {
+pub struct FrameCount {
     pub updates: u64,
     pub reads: u64,
 }
 
-impl Count {
+impl FrameCount {
     #[inline]
     pub fn covers(self, other: Self) -> bool {
         self.updates >= other.updates && self.reads >= other.reads

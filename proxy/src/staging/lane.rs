@@ -1,8 +1,8 @@
 //! The sender's side of a lane: from requests to frames, and from answers to completions.
 
-use super::frame::{ACK_MAY_WAIT, CHUNK, CREDIT, Count, Header, kind};
-use super::outbox::{GpuSide, Outbox};
-use super::streams::Broken;
+use super::frame::{ACK_MAY_WAIT, CHUNK, CREDIT, FrameCount, Header, kind};
+use super::send_queue::{GpuStaging, SendQueue};
+use super::streams::StreamError;
 use super::window::{Span, Windows};
 use crate::transport::{Completion, LaneId, Place, RequestId, Work};
 use std::collections::VecDeque;
@@ -18,20 +18,20 @@ struct Unsent {
 #[derive(Default)]
 pub struct Lane {
     /// Each outstanding request, and the frames that must be done for it to be.
-    requests: VecDeque<(RequestId, Count)>,
+    requests: VecDeque<(RequestId, FrameCount)>,
     unsent: VecDeque<Unsent>,
     /// Where each unanswered read goes.
     awaited: VecDeque<Span>,
-    pushed: Count,
-    sent: Count,
+    pushed: FrameCount,
+    sent: FrameCount,
     /// Updates that are visible at the peer, and reads that are visible here.
-    done: Count,
+    done: FrameCount,
     /// Reads whose data has all arrived, though it may be on its way to the GPU.
     arrived: u64,
     /// The mark after which the data that has arrived is visible.
     pub busy_until: u64,
     /// The frames that can still succeed, and why no later one will.
-    doom: Option<Box<(Count, Broken)>>,
+    failure: Option<Box<(FrameCount, StreamError)>>,
     stopped: bool,
     /// Whether the agent lists it as having something to report.
     pub listed: bool,
@@ -69,12 +69,13 @@ impl Lane {
                     kind::READ => self.pushed.reads += u64::from(frames),
                     _ => self.pushed.updates += u64::from(frames),
                 }
-                if frames > 0 && self.doom.is_none() {
+                if frames > 0 && self.failure.is_none() {
                     self.unsent.push_back(unsent);
                 }
             }
             Err(why) => {
-                self.doom.get_or_insert_with(|| Box::new((self.pushed, Broken::because(why))));
+                self.failure
+                    .get_or_insert_with(|| Box::new((self.pushed, StreamError::local(why))));
                 self.pushed.updates += 1;
             }
         }
@@ -82,7 +83,7 @@ impl Lane {
     }
 
     /// Puts the next frame into the outbox, if there is one and it need not wait.
-    pub fn emit(&mut self, outbox: &mut Outbox, gpu: &mut GpuSide) -> bool {
+    pub fn emit(&mut self, send_queue: &mut SendQueue, gpu: &mut GpuStaging) -> bool {
         let Some(Unsent { header, local, after_reads }) = self.unsent.front_mut() else {
             return false;
         };
@@ -98,15 +99,15 @@ impl Lane {
             let chunk = local.first(CHUNK);
             (header.len, header.operand) = (chunk.len(), local.len().into());
             if is_read {
-                outbox.put(header);
+                send_queue.put(header);
                 self.awaited.push_back(chunk);
-            } else if !outbox.put_with(header, chunk, gpu) {
+            } else if !send_queue.put_with(header, chunk, gpu) {
                 return false;
             }
             local.skip(header.len);
             header.offset = header.offset.wrapping_add(header.len.into());
         } else {
-            outbox.put(header);
+            send_queue.put(header);
         }
         *(if is_read { &mut sent.reads } else { &mut sent.updates }) += 1;
         if local.as_ref().is_none_or(|local| local.len() == 0) {
@@ -139,23 +140,23 @@ impl Lane {
 
     /// Fails the first request that needs more than `good` frames, once those before it are done.
     #[cold]
-    pub fn fail_after(&mut self, good: Count, why: Broken) {
+    pub fn fail_after(&mut self, good: FrameCount, why: StreamError) {
         self.unsent.clear();
-        if self.doom.as_ref().is_none_or(|earlier| !good.covers(earlier.0)) {
-            self.doom = Some(Box::new((good, why)));
+        if self.failure.as_ref().is_none_or(|earlier| !good.covers(earlier.0)) {
+            self.failure = Some(Box::new((good, why)));
         }
     }
 
     /// No more answers will come.
     #[cold]
-    pub fn cut_off(&mut self, why: Broken) {
+    pub fn cut_off(&mut self, why: StreamError) {
         self.awaited.clear();
-        self.fail_after(Count { updates: self.done.updates, reads: self.arrived }, why);
+        self.fail_after(FrameCount { updates: self.done.updates, reads: self.arrived }, why);
     }
 
     /// Data that is on its way to the GPU will not get there.
     #[cold]
-    pub fn lose_copies(&mut self, why: Broken) {
+    pub fn lose_copies(&mut self, why: StreamError) {
         self.arrived = self.done.reads;
         self.cut_off(why);
     }
@@ -175,7 +176,7 @@ impl Lane {
         }
         completions.extend(last.map(Completion::success));
         if let (Some(&(id, needed)), Some((good, why))) =
-            (self.requests.front(), self.doom.as_deref())
+            (self.requests.front(), self.failure.as_deref())
             && !good.covers(needed)
         {
             completions.push(Completion::failure(id, why.status.clone(), why.vendor_error));

@@ -12,12 +12,12 @@ mod delayed_ack;
 mod frame;
 mod lane;
 mod link;
-mod outbox;
 mod receive;
+mod send_queue;
 mod streams;
 mod window;
 
 pub use agent::Agent;
 pub use buffers::Buffers;
-pub use streams::{Broken, Streams};
+pub use streams::{StreamError, Streams};
 pub use window::Window;

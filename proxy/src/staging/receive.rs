@@ -1,10 +1,10 @@
 //! Checks and applies what arrives from one peer. Nothing in a frame is trusted.
 
-use super::buffers::Intake;
-use super::frame::{ACK_MAY_WAIT, CHUNK, CREDIT, Count, HEADER, Header, Refusal, kind};
+use super::buffers::ReceiveBuffer;
+use super::frame::{ACK_MAY_WAIT, CHUNK, CREDIT, FrameCount, HEADER, Header, Refusal, kind};
 use super::link::{Link, Payload};
-use super::outbox::GpuSide;
-use super::streams::{Broken, Streams};
+use super::send_queue::GpuStaging;
+use super::streams::{StreamError, Streams};
 use super::window::{Span, Windows};
 use crate::transport::host_stores;
 use std::collections::VecDeque;
@@ -17,7 +17,7 @@ const READ_AHEAD: usize = 32 << 10;
 const READ_AHEAD_OF_DIRECT: usize = 512;
 
 /// What is left to do for a frame once the GPU copies before it are done.
-pub enum Sequel {
+pub enum FrameEffect {
     Update,
     /// An update that adds to a word of host memory.
     Add {
@@ -33,10 +33,10 @@ pub struct Deferred {
     pub mark: u64,
     pub peer: usize,
     pub channel: usize,
-    pub sequel: Sequel,
+    pub effect: FrameEffect,
 }
 
-impl Sequel {
+impl FrameEffect {
     pub fn run(self, link: &mut Link, channel: usize) {
         let ack_may_wait = matches!(self, Self::Add { ack_may_wait: true, .. });
         match self {
@@ -47,7 +47,7 @@ impl Sequel {
             },
             Self::Update => {}
         }
-        link.served[channel].visible += 1;
+        link.target_lanes[channel].visible += 1;
         link.owes_answers = true;
         link.delayed_ack.note_update(ack_may_wait);
     }
@@ -58,7 +58,7 @@ pub struct Receiver<'a> {
     pub peer: usize,
     pub link: &'a mut Link,
     pub windows: &'a Windows,
-    pub gpu: &'a mut GpuSide,
+    pub gpu: &'a mut GpuStaging,
     /// In the order of their marks.
     pub deferred: &'a mut VecDeque<Deferred>,
     /// The last copy out of the bytes at hand.
@@ -70,10 +70,10 @@ impl Receiver<'_> {
     pub fn read(
         &mut self,
         streams: &mut impl Streams,
-        intake: &mut Intake,
-    ) -> Result<bool, Broken> {
-        let kernel_offset = intake.kernel_offset();
-        let Some(room) = intake.room(self.gpu.copies.reached()) else { return Ok(false) };
+        receive_buffer: &mut ReceiveBuffer,
+    ) -> Result<bool, StreamError> {
+        let kernel_offset = receive_buffer.kernel_offset();
+        let Some(room) = receive_buffer.room(self.gpu.copies.reached()) else { return Ok(false) };
         // The GPU copies fastest, and never splits a packet, if both sides have the same alignment.
         let skew = match &self.link.payload {
             Some(Payload { to: Some(to), .. }) if to.on_gpu() => to.kernel_address() as usize % 16,
@@ -106,10 +106,10 @@ impl Receiver<'_> {
         let filled = kept + count.saturating_sub(direct_len);
         let outcome = self.parse(&mut room[..filled], kernel_offset);
         if let Some(mark) = self.last_copy.take() {
-            intake.keep(skew + filled, mark);
+            receive_buffer.keep(skew + filled, mark);
         }
         outcome.map(|()| true).map_err(|what| {
-            Broken::because(format!("rank {} broke the staging protocol: {what}", self.peer))
+            StreamError::local(format!("rank {} broke the staging protocol: {what}", self.peer))
         })
     }
 
@@ -156,7 +156,7 @@ impl Receiver<'_> {
                 let channel = usize::from(payload.channel);
                 match payload.kind {
                     kind::DATA => self.link.lanes[channel].busy_until = mark,
-                    _ => self.link.served[channel].busy_until = mark,
+                    _ => self.link.target_lanes[channel].busy_until = mark,
                 }
             }
             // SAFETY: the span is live host memory with `len` bytes left, in aligned words.
@@ -179,29 +179,29 @@ impl Receiver<'_> {
         }
         match self.link.payload.take_if(|payload| payload.left == 0) {
             Some(Payload { kind: kind::DATA, channel, to: Some(_), .. }) => {
-                self.finish(channel.into(), Sequel::Read)
+                self.finish(channel.into(), FrameEffect::Read)
             }
             Some(Payload { channel, to: Some(_), .. }) => {
-                self.finish(channel.into(), Sequel::Update)
+                self.finish(channel.into(), FrameEffect::Update)
             }
             _ => {}
         }
     }
 
     /// Counts a frame as taken in, and runs its sequel once the lane's GPU copies are done.
-    fn finish(&mut self, channel: usize, sequel: Sequel) {
-        let busy_until = if matches!(sequel, Sequel::Read) {
+    fn finish(&mut self, channel: usize, effect: FrameEffect) {
+        let busy_until = if matches!(effect, FrameEffect::Read) {
             self.link.lanes[channel].read_arrived();
             &mut self.link.lanes[channel].busy_until
         } else {
-            self.link.served[channel].accepted.updates += 1;
-            &mut self.link.served[channel].busy_until
+            self.link.target_lanes[channel].accepted.updates += 1;
+            &mut self.link.target_lanes[channel].busy_until
         };
         if *busy_until <= self.gpu.copies.reached() {
-            return sequel.run(self.link, channel);
+            return effect.run(self.link, channel);
         }
         *busy_until = self.deferred.back().map_or(0, |last| last.mark).max(*busy_until);
-        self.deferred.push_back(Deferred { mark: *busy_until, peer: self.peer, channel, sequel });
+        self.deferred.push_back(Deferred { mark: *busy_until, peer: self.peer, channel, effect });
     }
 
     fn take_header(&mut self, header: &Header) -> Result<(), &'static str> {
@@ -222,7 +222,10 @@ impl Receiver<'_> {
             kind::REFUSAL => {
                 let why =
                     format!("rank {} refused it: {}", self.peer, Refusal::explain(header.reason));
-                lane.fail_after(Count { updates: operand, reads: offset }, Broken::because(why));
+                lane.fail_after(
+                    FrameCount { updates: operand, reads: offset },
+                    StreamError::local(why),
+                );
             }
             _ => return Err("an unknown kind of frame"),
         }
@@ -233,17 +236,17 @@ impl Receiver<'_> {
         let &Header { kind, len, operand, .. } = header;
         let channel = usize::from(header.channel);
         let checked = self.check(header);
-        let most_replies = CREDIT as usize * self.link.served.len();
-        let served = &mut self.link.served[channel];
-        if served.accepted.updates - served.visible > CREDIT
+        let most_replies = CREDIT as usize * self.link.target_lanes.len();
+        let target_lanes = &mut self.link.target_lanes[channel];
+        if target_lanes.accepted.updates - target_lanes.visible > CREDIT
             || self.link.replies.len() > most_replies
         {
             return Err("more requests than it has credit for");
         }
         // After a refusal nothing more is applied, or a signal would vouch for missing data.
-        served.refused = served.refused.or(checked.as_ref().err().copied());
-        self.link.owes_answers |= served.refused.is_some();
-        let span = checked.ok().filter(|_| served.refused.is_none());
+        target_lanes.refused = target_lanes.refused.or(checked.as_ref().err().copied());
+        self.link.owes_answers |= target_lanes.refused.is_some();
+        let span = checked.ok().filter(|_| target_lanes.refused.is_none());
         if matches!(kind, kind::WRITE | kind::PACKETS) {
             self.link.payload =
                 Some(Payload { kind, channel: header.channel, left: len, to: span });
@@ -252,31 +255,36 @@ impl Receiver<'_> {
         let Some(span) = span else { return Ok(()) };
         match kind {
             kind::READ => {
-                served.accepted.reads += 1;
+                target_lanes.accepted.reads += 1;
                 self.link.replies.push_back((header.channel, span));
             }
             _ if span.on_gpu() => {
                 // SAFETY: `check` found the range, and `in_use` keeps it.
-                served.busy_until = unsafe {
+                target_lanes.busy_until = unsafe {
                     match kind {
                         kind::ADD => self.gpu.copies.add(span.kernel_address(), operand),
                         _ => self.gpu.copies.write(span.kernel_address(), operand, len as usize),
                     }
                 };
-                self.gpu.in_use.push_back((served.busy_until, span));
-                self.finish(channel, Sequel::Update);
+                self.gpu.in_use.push_back((target_lanes.busy_until, span));
+                self.finish(channel, FrameEffect::Update);
             }
             kind::ADD => {
                 let ack_may_wait = header.reason == ACK_MAY_WAIT;
                 self.finish(
                     channel,
-                    Sequel::Add { slot: header.slot, word: span, amount: operand, ack_may_wait },
+                    FrameEffect::Add {
+                        slot: header.slot,
+                        word: span,
+                        amount: operand,
+                        ack_may_wait,
+                    },
                 )
             }
             _ => {
                 // SAFETY: `check` found at most 8 bytes, of live host memory.
                 unsafe { host_stores::store_whole(span.address(), operand, len as usize) };
-                self.finish(channel, Sequel::Update);
+                self.finish(channel, FrameEffect::Update);
             }
         }
         Ok(())

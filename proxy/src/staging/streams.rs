@@ -5,14 +5,14 @@ use std::io::{IoSlice, IoSliceMut};
 
 /// Why a stream has ended.
 #[derive(Clone, Debug)]
-pub struct Broken {
+pub struct StreamError {
     pub status: Status,
     pub vendor_error: u32,
 }
 
-impl Broken {
+impl StreamError {
     #[cold]
-    pub fn because(why: impl Into<String>) -> Self {
+    pub fn local(why: impl Into<String>) -> Self {
         Self { status: Status::Local(why.into()), vendor_error: 0 }
     }
 }
@@ -23,7 +23,7 @@ pub trait Streams {
     /// Appends the peers for which `read` may have bytes or an error.
     fn readable(&mut self, peers: &mut Vec<usize>);
     /// Returns zero if nothing has arrived. An error comes after all that did.
-    fn read(&mut self, peer: usize, to: &mut [IoSliceMut]) -> Result<usize, Broken>;
+    fn read(&mut self, peer: usize, to: &mut [IoSliceMut]) -> Result<usize, StreamError>;
     /// Returns zero if there is no room. An error is left for `read` to report, since the peer's last
     /// acknowledgements may still be unread.
     fn write(&mut self, peer: usize, from: &[IoSlice]) -> usize;

@@ -2,7 +2,7 @@
 
 use super::stripes::Stripes;
 use crate::error::SetupError;
-use crate::staging::{Broken, Streams};
+use crate::staging::{StreamError, Streams};
 use rustix::buffer::spare_capacity;
 use rustix::event::{Timespec, epoll};
 use std::collections::VecDeque;
@@ -70,7 +70,7 @@ impl Streams for TcpStreams {
         }
     }
 
-    fn read(&mut self, peer: usize, to: &mut [IoSliceMut]) -> Result<usize, Broken> {
+    fn read(&mut self, peer: usize, to: &mut [IoSliceMut]) -> Result<usize, StreamError> {
         if peer == self.rank {
             return Ok(self.looped.read_vectored(to).unwrap_or(0));
         }

@@ -4,7 +4,7 @@
 //! full, a run of small messages stays on one, and order needs no sequence numbers.
 
 use super::state::can_close;
-use crate::staging::Broken;
+use crate::staging::StreamError;
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 use std::io::{IoSlice, IoSliceMut};
@@ -55,7 +55,7 @@ impl Stripes {
         socket == self.reading.socket
     }
 
-    pub fn read(&mut self, to: &mut [IoSliceMut]) -> Result<usize, Broken> {
+    pub fn read(&mut self, to: &mut [IoSliceMut]) -> Result<usize, StreamError> {
         let socket = self.reading.socket;
         if self.ready & 1 << socket == 0 {
             return Ok(0);
@@ -120,8 +120,8 @@ impl Stripes {
     }
 
     #[cold]
-    fn ended(&self, error: Option<Errno>) -> Broken {
-        Broken::because(match error {
+    fn ended(&self, error: Option<Errno>) -> StreamError {
+        StreamError::local(match error {
             None | Some(Errno::PIPE | Errno::CONNRESET) => {
                 "the peer has closed the connection: it has exited, failed or dropped its communicator".into()
             }

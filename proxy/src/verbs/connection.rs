@@ -1,9 +1,9 @@
 //! One end of a reliable connection, with all that its requests need.
 
-use super::completions::CompletionQueue;
+use super::completion_queue::CompletionQueue;
 use super::nic::Nic;
-use super::queue::QueuePair;
-use super::region::Registered;
+use super::queue_pair::QueuePair;
+use super::region::RegisteredMemory;
 use crate::error::{Route, SetupError};
 use crate::memory::Allocation;
 use crate::transport::Usage;
@@ -14,20 +14,25 @@ pub const READ_BACK: u64 = 8;
 
 /// What the connections of one channel share. One that a lane has moved to has its own, so that
 /// nothing of a broken connection can reach it.
-pub struct Landing {
+pub struct CompletionResources {
     pub completions: CompletionQueue,
     /// Takes the results of atomics and of the transport's own reads.
-    pub sink: Registered,
+    pub scratch: RegisteredMemory,
     pub nic: Arc<Nic>,
 }
 
-impl Landing {
+impl CompletionResources {
     /// A queue pair that fails completes every request, asked or not, so all must fit.
     pub fn new(nic: &Arc<Nic>, requests: u32) -> Result<Arc<Self>, SetupError> {
-        let sink = Arc::new(Allocation::private(READ_BACK + 8, None)?);
+        let scratch = Arc::new(Allocation::private(READ_BACK + 8, None)?);
         Ok(Arc::new(Self {
             completions: CompletionQueue::new(nic, requests, None)?,
-            sink: Registered::new(std::slice::from_ref(nic), &sink, Usage::Signals, None)?,
+            scratch: RegisteredMemory::new(
+                std::slice::from_ref(nic),
+                &scratch,
+                Usage::Signals,
+                None,
+            )?,
             nic: nic.clone(),
         }))
     }
@@ -36,17 +41,17 @@ impl Landing {
 pub struct Connection {
     /// Dropped before what it uses.
     pub pair: QueuePair,
-    pub landing: Arc<Landing>,
+    pub resources: Arc<CompletionResources>,
 }
 
 impl Connection {
-    pub fn new(landing: &Arc<Landing>, depth: u32) -> Result<Arc<Self>, SetupError> {
-        let pair = QueuePair::reliable(&landing.nic, &landing.completions, depth)?;
-        Ok(Arc::new(Self { pair, landing: landing.clone() }))
+    pub fn new(resources: &Arc<CompletionResources>, depth: u32) -> Result<Arc<Self>, SetupError> {
+        let pair = QueuePair::reliable(&resources.nic, &resources.completions, depth)?;
+        Ok(Arc::new(Self { pair, resources: resources.clone() }))
     }
 
     pub fn route(&self) -> Route {
-        let port = &self.landing.nic.port;
+        let port = &self.resources.nic.port;
         let gids = [self.pair.local.gid, self.pair.remote().gid];
         Route::rdma(&port.device, port.number, port.link_layer, gids)
     }

@@ -1,10 +1,10 @@
 //! Unreliable datagrams on one NIC. With no connection to break, they are what brokers talk by.
 
-use super::completions::CompletionQueue;
+use super::completion_queue::CompletionQueue;
 use super::handle::{Handle, check};
 use super::nic::Nic;
-use super::queue::{DATAGRAM_KEY, Endpoint, QueuePair};
-use super::region::Registered;
+use super::queue_pair::{DATAGRAM_KEY, Endpoint, QueuePair};
+use super::region::RegisteredMemory;
 use crate::error::SetupError;
 use crate::memory::Allocation;
 use crate::transport::Usage;
@@ -21,45 +21,46 @@ const HEADER: usize = 40;
 const SLOT: usize = 192;
 pub const MAX_BYTES: usize = SLOT - HEADER;
 
-pub struct Datagrams {
+pub struct DatagramSocket {
     /// Each is dropped before what it uses.
     pair: QueuePair,
     completions: CompletionQueue,
-    wakes: Handle<sys::ibv_comp_channel>,
-    registered: Registered,
+    channel: Handle<sys::ibv_comp_channel>,
+    registered: RegisteredMemory,
     memory: Arc<Allocation>,
     nic: Arc<Nic>,
     /// The free slots to send from, and the address that each of the others needs until it is sent.
     free: Vec<u32>,
-    in_use: Vec<Option<Arc<Address>>>,
+    in_use: Vec<Option<Arc<AddressHandle>>>,
     arrived: Vec<Vec<u8>>,
 }
 
 /// The way from one NIC to another.
-pub struct Address {
+pub struct AddressHandle {
     pub handle: Handle<sys::ibv_ah>,
     pub _nic: Arc<Nic>,
 }
 
-impl Datagrams {
+impl DatagramSocket {
     pub fn new(nic: &Arc<Nic>) -> Result<Self, SetupError> {
         let slots = RECEIVES + SENDS;
         let memory = Arc::new(Allocation::private(u64::from(slots) * SLOT as u64, None)?);
-        let registered = Registered::new(std::slice::from_ref(nic), &memory, Usage::Signals, None)?;
+        let registered =
+            RegisteredMemory::new(std::slice::from_ref(nic), &memory, Usage::Signals, None)?;
         // SAFETY: an open device, and the verbs are counterparts.
-        let wakes = unsafe {
+        let channel = unsafe {
             let channel = sys::ibv_create_comp_channel(nic.context.get());
             Handle::new(channel, sys::ibv_destroy_comp_channel)
         };
-        let wakes = wakes.map_err(SetupError::during("ibv_create_comp_channel"))?;
-        let completions = CompletionQueue::new(nic, slots, Some(&wakes))?;
+        let channel = channel.map_err(SetupError::during("ibv_create_comp_channel"))?;
+        let completions = CompletionQueue::new(nic, slots, Some(&channel))?;
         let pair = QueuePair::for_datagrams(nic, &completions, SENDS, RECEIVES)?;
         let free = Vec::new();
         let in_use = Vec::new();
         let arrived = Vec::new();
         let nic = nic.clone();
         let mut this =
-            Self { pair, completions, wakes, registered, memory, nic, free, in_use, arrived };
+            Self { pair, completions, channel, registered, memory, nic, free, in_use, arrived };
         rustix::io::ioctl_fionbio(this.descriptor(), true)
             .map_err(SetupError::during("preparing a completion channel"))?;
         this.restart()?;
@@ -73,7 +74,7 @@ impl Datagrams {
     /// Readable when `receive` may have something.
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         // SAFETY: a live channel keeps it open.
-        unsafe { BorrowedFd::borrow_raw((*self.wakes.get()).fd) }
+        unsafe { BorrowedFd::borrow_raw((*self.channel.get()).fd) }
     }
 
     /// Empties the queue pair and makes it ready, under the number that the peers know.
@@ -84,23 +85,23 @@ impl Datagrams {
         self.in_use = vec![None; SENDS as usize];
         self.arm();
         for slot in 0..RECEIVES {
-            self.expect(slot)?;
+            self.post_receive(slot)?;
         }
         Ok(())
     }
 
-    fn piece(&self, slot: u32, len: usize) -> sys::ibv_sge {
+    fn sge(&self, slot: u32, len: usize) -> sys::ibv_sge {
         let addr = self.memory.address() + offset(slot);
         let lkey = self.registered.local_key(0);
         sys::ibv_sge { addr, length: len as u32, lkey: lkey.unwrap_or(0) }
     }
 
-    fn expect(&self, slot: u32) -> Result<(), SetupError> {
-        let mut piece = self.piece(slot, SLOT);
+    fn post_receive(&self, slot: u32) -> Result<(), SetupError> {
+        let mut sge = self.sge(slot, SLOT);
         let pair = self.pair.handle.get();
         let wr_id = slot.into();
         let next = ptr::null_mut();
-        let mut request = sys::ibv_recv_wr { wr_id, next, sg_list: &mut piece, num_sge: 1 };
+        let mut request = sys::ibv_recv_wr { wr_id, next, sg_list: &mut sge, num_sge: 1 };
         // SAFETY: a live queue pair, and a slot that outlives it.
         let code = unsafe {
             let post = (*(*pair).context).ops.post_recv;
@@ -115,7 +116,7 @@ impl Datagrams {
         let mut context = ptr::null_mut();
         // SAFETY: a live channel, whose only queue is live too. Each event is acknowledged.
         unsafe {
-            while sys::ibv_get_cq_event(self.wakes.get(), &mut queue, &mut context) == 0 {
+            while sys::ibv_get_cq_event(self.channel.get(), &mut queue, &mut context) == 0 {
                 sys::ibv_ack_cq_events(queue, 1);
             }
             (*(*queue).context).ops.req_notify_cq.map(|notify| notify(queue, 0));
@@ -123,15 +124,15 @@ impl Datagrams {
     }
 
     /// Drops the datagram if it cannot go just now, as the network might.
-    pub fn send(&mut self, address: &Arc<Address>, to: &Endpoint, bytes: &[u8]) {
+    pub fn send(&mut self, address: &Arc<AddressHandle>, to: &Endpoint, bytes: &[u8]) {
         if self.free.is_empty() {
             self.collect();
         }
         let Some(slot) = self.free.pop_if(|_| bytes.len() <= MAX_BYTES) else { return };
         self.memory.write_host(offset(slot), bytes);
-        let mut piece = self.piece(slot, bytes.len());
+        let mut sge = self.sge(slot, bytes.len());
         let mut request = sys::ibv_send_wr::default();
-        (request.wr_id, request.sg_list, request.num_sge) = (slot.into(), &mut piece, 1);
+        (request.wr_id, request.sg_list, request.num_sge) = (slot.into(), &mut sge, 1);
         request.opcode = sys::ibv_wr_opcode::IBV_WR_SEND;
         request.send_flags = sys::ibv_send_flags::IBV_SEND_SIGNALED.0;
         request.wr.ud = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_3 {
@@ -164,7 +165,7 @@ impl Datagrams {
                 let mut bytes = vec![0; done.len().clamp(HEADER, SLOT) - HEADER];
                 self.memory.read_host(offset(slot) + HEADER as u64, &mut bytes);
                 self.arrived.push(bytes);
-                is_sound = is_sound && self.expect(slot).is_ok();
+                is_sound = is_sound && self.post_receive(slot).is_ok();
             } else if let Some(address) = self.in_use.get_mut((slot - RECEIVES) as usize) {
                 self.free.extend(address.take().map(|_| slot));
             }

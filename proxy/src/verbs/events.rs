@@ -25,7 +25,7 @@ pub fn descriptor(nic: &Nic) -> BorrowedFd<'_> {
     unsafe { BorrowedFd::borrow_raw((*nic.context.get()).async_fd) }
 }
 
-pub fn never_block(nic: &Nic) -> Result<(), SetupError> {
+pub fn set_nonblocking(nic: &Nic) -> Result<(), SetupError> {
     rustix::io::ioctl_fionbio(descriptor(nic), true)
         .map_err(SetupError::during(format_args!("preparing to read the events of {nic}")))
 }

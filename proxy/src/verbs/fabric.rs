@@ -1,11 +1,11 @@
 //! The transport over InfiniBand and RoCE: a reliable connection for each context and peer.
 
+use super::failover_thread::FailoverThread;
 use super::nic::{self, Nic};
 use super::options::Options;
-use super::region::{Key, Region, Registered};
+use super::region::{Key, Region, RegisteredMemory};
 use super::streams::VerbsStreams;
 use super::transport::VerbsTransport;
-use super::warden::Warden;
 use crate::error::{LinkLayer, SetupError};
 use crate::memory::{Allocation, Gpu, Memory};
 use crate::transport::{Fabric, Failovers, Offer, Usage, encode};
@@ -18,14 +18,14 @@ const MAX_DEPTH: u32 = 8192;
 pub struct Verbs {
     /// Context `c` uses NIC `c` modulo the number that are not on standby.
     nics: Vec<Arc<Nic>>,
-    warden: Arc<Warden>,
+    failover_thread: Arc<FailoverThread>,
     gpu: Option<Arc<dyn Gpu>>,
 }
 
 impl Verbs {
     pub fn new(options: Options, gpu: Option<Arc<dyn Gpu>>) -> Result<Self, SetupError> {
         let nics: Vec<_> = nic::open_selected(&options)?.into_iter().map(Arc::new).collect();
-        Ok(Self { warden: Arc::new(Warden::spawn(&nics, &options)?), nics, gpu })
+        Ok(Self { failover_thread: Arc::new(FailoverThread::spawn(&nics, &options)?), nics, gpu })
     }
 
     fn nic_of(&self, context: usize) -> &Arc<Nic> {
@@ -44,10 +44,12 @@ impl Verbs {
             let limits = &nic.device_limits;
             (limits.max_qp_wr as u32).min(MAX_DEPTH).min(limits.max_cqe as u32 / lanes)
         };
-        let depth = self.nics.iter().map(deepest).fold(self.warden.options.queue_depth, u32::min);
+        let depth =
+            self.nics.iter().map(deepest).fold(self.failover_thread.options.queue_depth, u32::min);
         let channels =
             Vec::from_iter(contexts.iter().map(|&context| (context, self.nic_of(context))));
-        let transport = VerbsTransport::new(&self.warden, &channels, &wanted, depth.max(1))?;
+        let transport =
+            VerbsTransport::new(&self.failover_thread, &channels, &wanted, depth.max(1))?;
         let addresses = (0..peers.len()).map(|peer| transport.address_for(peer));
         let addresses = addresses.collect::<Result<_, _>>()?;
         Ok((transport, addresses))
@@ -61,7 +63,8 @@ impl Verbs {
         carries_data: bool,
     ) -> Result<(VerbsStreams, Vec<Vec<u8>>), SetupError> {
         let channel = (context, self.nic_of(context));
-        let streams = VerbsStreams::new(&self.warden, &self.nics, channel, peers, carries_data)?;
+        let streams =
+            VerbsStreams::new(&self.failover_thread, &self.nics, channel, peers, carries_data)?;
         let addresses = streams.addresses()?;
         Ok((streams, addresses))
     }
@@ -77,7 +80,7 @@ impl Verbs {
     /// As `attach`, where some ranks' copies, this one's too, may not be registered.
     pub(crate) fn attach_some(
         &self,
-        held: Option<&Arc<Registered>>,
+        held: Option<&Arc<RegisteredMemory>>,
         keys: &[Option<&[u8]>],
     ) -> Result<Arc<Region>, SetupError> {
         let decode = |(rank, key): (usize, &Option<&[u8]>)| {
@@ -92,7 +95,7 @@ impl Verbs {
 // SAFETY: it maps nothing.
 unsafe impl Fabric for Verbs {
     type Transport = VerbsTransport;
-    type Held = Arc<Registered>;
+    type Held = Arc<RegisteredMemory>;
 
     fn signals_by_cpu(&self) -> bool {
         false
@@ -103,7 +106,7 @@ unsafe impl Fabric for Verbs {
     }
 
     fn failovers(&self) -> Failovers {
-        self.warden.tally().report()
+        self.failover_thread.counters().report()
     }
 
     /// Beside the data, so that no flush read is needed, if the GPU keeps the NIC's order.
@@ -115,7 +118,7 @@ unsafe impl Fabric for Verbs {
     }
 
     fn open(&self, contexts: &[usize]) -> Result<(VerbsTransport, Vec<Vec<u8>>), SetupError> {
-        self.open_to(contexts, &vec![true; self.warden.options.world])
+        self.open_to(contexts, &vec![true; self.failover_thread.options.world])
     }
 
     fn connect(
@@ -131,7 +134,7 @@ unsafe impl Fabric for Verbs {
         allocation: &Arc<Allocation>,
         usage: Usage,
     ) -> Result<Offer<Self::Held>, SetupError> {
-        let registered = Registered::new(&self.nics, allocation, usage, self.gpu.as_deref())?;
+        let registered = RegisteredMemory::new(&self.nics, allocation, usage, self.gpu.as_deref())?;
         let key = encode(&registered.key())?;
         let registration = registered.routes();
         Ok(Offer { key, registration, held: Arc::new(registered) })

@@ -1,27 +1,27 @@
 //! The transport over InfiniBand and RoCE: a reliable connection for each context and peer.
 
-mod addresses;
-mod completions;
+mod address_handles;
+mod completion_queue;
 mod connection;
 mod datagrams;
 mod events;
 mod fabric;
+mod failover_network;
+mod failover_thread;
 mod handle;
-mod loopbacks;
+mod lane_io;
+mod loopback_reads;
 mod nic;
 mod options;
-mod queue;
+mod queue_pair;
 mod region;
-mod request;
 mod select;
 mod streams;
-mod switchboard;
 mod transport;
-mod warden;
-mod wire;
+mod work_request;
 
 pub use fabric::Verbs;
 pub use options::{Locality, Options, Partition, Sources};
-pub(crate) use region::{Region, Registered};
+pub(crate) use region::{Region, RegisteredMemory};
 pub(crate) use streams::VerbsStreams;
 pub use transport::VerbsTransport;

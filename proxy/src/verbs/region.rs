@@ -13,7 +13,7 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 /// One memory region of one NIC.
-struct Keyed {
+struct MemoryRegion {
     _handle: Handle<sys::ibv_mr>,
     local_key: u32,
     remote_key: u32,
@@ -22,14 +22,14 @@ struct Keyed {
 /// One allocation on one NIC. Relaxed writes may pass each other on PCIe, and a strict one passes none
 /// of them. So data goes through the relaxed region, if there is one, and signals and flush reads never do.
 struct Registration {
-    strict: Keyed,
-    relaxed: Option<Keyed>,
+    strict: MemoryRegion,
+    relaxed: Option<MemoryRegion>,
     _nic: Arc<Nic>,
     route: &'static str,
 }
 
 /// One allocation on each of some NICs.
-pub struct Registered {
+pub struct RegisteredMemory {
     /// Empty if the allocation is. A standby, which comes last, is missing if it refused.
     nics: Vec<Registration>,
     allocation: Arc<Allocation>,
@@ -46,11 +46,11 @@ pub struct Key {
 
 /// Every rank's copy of one window.
 pub struct Region {
-    pub(super) local: Option<Arc<Registered>>,
+    pub(super) local: Option<Arc<RegisteredMemory>>,
     pub(super) ranks: Vec<Key>,
 }
 
-impl Registered {
+impl RegisteredMemory {
     pub fn new(
         nics: &[Arc<Nic>],
         allocation: &Arc<Allocation>,
@@ -107,18 +107,23 @@ impl Registration {
         route: &'static str,
         register: impl Fn(u32) -> *mut sys::ibv_mr,
     ) -> io::Result<Self> {
-        let keyed = |further: Access| {
+        let register_region = |further: Access| {
             let access = Access::IBV_ACCESS_LOCAL_WRITE
                 | Access::IBV_ACCESS_REMOTE_WRITE
                 | Access::IBV_ACCESS_REMOTE_READ;
             let region = register((access | further).0);
             // SAFETY: the caller's contract, and a region that is not null is readable.
             let (handle, keys) = unsafe { (Handle::new(region, sys::ibv_dereg_mr)?, *region) };
-            io::Result::Ok(Keyed { _handle: handle, local_key: keys.lkey, remote_key: keys.rkey })
+            io::Result::Ok(MemoryRegion {
+                _handle: handle,
+                local_key: keys.lkey,
+                remote_key: keys.rkey,
+            })
         };
-        let strict = keyed(Access::IBV_ACCESS_REMOTE_ATOMIC)?;
+        let strict = register_region(Access::IBV_ACCESS_REMOTE_ATOMIC)?;
         // It counts against the locked-memory limit a second time, and only adds speed.
-        let relaxed = (usage != Usage::Signals).then(|| keyed(Access::IBV_ACCESS_RELAXED_ORDERING));
+        let relaxed =
+            (usage != Usage::Signals).then(|| register_region(Access::IBV_ACCESS_RELAXED_ORDERING));
         let relaxed = relaxed.transpose().unwrap_or_else(|why| {
             tracing::info!("a window on {nic} does without relaxed ordering: {why}");
             None
@@ -134,7 +139,7 @@ impl Registration {
     ) -> io::Result<Self> {
         let address = memory.address();
         let len = memory.bytes() as usize;
-        // SAFETY: `Registered` keeps the memory for longer than this registration.
+        // SAFETY: `RegisteredMemory` keeps the memory for longer than this registration.
         unsafe {
             Self::new(nic, usage, route, |access| {
                 sys::ibv_reg_mr_iova2(nic.domain.get(), address as _, len, address, access)
@@ -143,7 +148,7 @@ impl Registration {
     }
 
     #[inline]
-    fn for_data(&self) -> &Keyed {
+    fn for_data(&self) -> &MemoryRegion {
         self.relaxed.as_ref().unwrap_or(&self.strict)
     }
 }

@@ -7,13 +7,13 @@
 //! The requests go through lanes like any others, and so fail over. Repeating a write does no harm,
 //! since the outgoing ring always holds what the peer's should.
 
+use super::failover_thread::FailoverThread;
 use super::nic::Nic;
-use super::region::{Key, Region, Registered};
+use super::region::{Key, Region, RegisteredMemory};
 use super::transport::VerbsTransport;
-use super::warden::Warden;
 use crate::error::{Route, SetupError};
 use crate::memory::Allocation;
-use crate::staging::{Broken, Streams};
+use crate::staging::{StreamError, Streams};
 use crate::transport::{
     Completion, LaneId, POLL_BATCH, Place, RequestId, SIGNAL_SLOT, Transport, Usage, Work, encode,
 };
@@ -37,7 +37,7 @@ const COUNTS: u64 = 16;
 
 /// Where a peer writes, as offsets.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct Inlet {
+struct ReceiveRing {
     counts: u64,
     ring: u64,
     ring_bytes: u64,
@@ -47,18 +47,18 @@ struct Stream {
     lane: LaneId,
     /// The address that this end's offsets count from.
     base: u64,
-    local: Inlet,
-    remote: Inlet,
+    local: ReceiveRing,
+    remote: ReceiveRing,
     /// Where bytes wait for the NIC, each at the offset that it will have in the peer's ring.
     outgoing: u64,
     sent: u64,
     taken: u64,
     /// The `taken` that the peer has been told.
-    told: u64,
+    credited: u64,
     /// Counts of chains.
     posted: u32,
     completed: u32,
-    broken: Option<Broken>,
+    broken: Option<StreamError>,
     closed: bool,
 }
 
@@ -66,7 +66,7 @@ pub struct VerbsStreams {
     /// By peer.
     streams: Vec<Option<Stream>>,
     lanes: VerbsTransport,
-    memory: Arc<Registered>,
+    memory: Arc<RegisteredMemory>,
     completions: Vec<Completion>,
 }
 
@@ -74,7 +74,7 @@ impl VerbsStreams {
     /// `channel` is the context whose NIC the streams share, and that NIC. Streams that carry no
     /// data get the smallest rings.
     pub(super) fn new(
-        warden: &Arc<Warden>,
+        failover_thread: &Arc<FailoverThread>,
         nics: &[Arc<Nic>],
         channel: (usize, &Arc<Nic>),
         peers: &[bool],
@@ -85,14 +85,18 @@ impl VerbsStreams {
         let ring_bytes = share.clamp(RING_BOUNDS.0, RING_BOUNDS.1);
         let rings = (count * COUNTS).next_multiple_of(4096);
         let memory = Arc::new(Allocation::private(rings + 2 * count * ring_bytes, None)?);
-        let memory = Registered::new(nics, &memory, Usage::Signals, None)
+        let memory = RegisteredMemory::new(nics, &memory, Usage::Signals, None)
             .map_err(SetupError::during("making the staging rings"))?;
-        let lanes =
-            VerbsTransport::new(warden, &[channel], &[peers, &[false]].concat(), 2 * CHAINS)?;
+        let lanes = VerbsTransport::new(
+            failover_thread,
+            &[channel],
+            &[peers, &[false]].concat(),
+            2 * CHAINS,
+        )?;
         let mut streams = Vec::from_iter(peers.iter().map(|_| None));
         for (position, peer) in (0..).zip((0..peers.len()).filter(|&peer| peers[peer])) {
             let ring = rings + 2 * position * ring_bytes;
-            let local = Inlet { counts: position * COUNTS, ring, ring_bytes };
+            let local = ReceiveRing { counts: position * COUNTS, ring, ring_bytes };
             streams[peer] = Some(Stream {
                 lane: lane_to(peer),
                 base: memory.address(),
@@ -101,7 +105,7 @@ impl VerbsStreams {
                 outgoing: ring + ring_bytes,
                 sent: 0,
                 taken: 0,
-                told: 0,
+                credited: 0,
                 posted: 0,
                 completed: 0,
                 broken: None,
@@ -154,7 +158,7 @@ impl VerbsStreams {
             let Some(Some(stream)) = self.streams.get_mut((id.0 >> 32) as usize) else { continue };
             stream.completed = id.0 as u32;
             if let Some((status, vendor_error)) = failure.map(|failure| *failure) {
-                stream.broken.get_or_insert(Broken { status, vendor_error });
+                stream.broken.get_or_insert(StreamError { status, vendor_error });
             }
         }
     }
@@ -167,21 +171,21 @@ fn lane_to(peer: usize) -> LaneId {
 impl Stream {
     /// How far one of the peer's counts is past `from`. A value that cannot be, as one that the NIC
     /// is half-way through writing, is no news.
-    fn news(&self, count: u64, from: u64, most: u64) -> u64 {
+    fn advance_of(&self, count: u64, from: u64, most: u64) -> u64 {
         // SAFETY: an aligned word of the registered memory, which outlives the stream.
         let word = unsafe { AtomicU64::from_ptr((self.base + self.local.counts + count) as _) };
         // Partner: the NIC's atomic, which follows the bytes that it counts.
-        let news = word.load(Ordering::Acquire).wrapping_sub(from);
-        if news <= most { news } else { 0 }
+        let advance_of = word.load(Ordering::Acquire).wrapping_sub(from);
+        if advance_of <= most { advance_of } else { 0 }
     }
 
     fn arrived(&self) -> u64 {
-        self.news(SENT, self.taken, self.local.ring_bytes)
+        self.advance_of(SENT, self.taken, self.local.ring_bytes)
     }
 
     fn room(&self) -> u64 {
         let ring = self.local.ring_bytes;
-        self.news(TAKEN, self.sent.wrapping_sub(ring), ring)
+        self.advance_of(TAKEN, self.sent.wrapping_sub(ring), ring)
     }
 
     fn can_post(&self) -> bool {
@@ -189,8 +193,8 @@ impl Stream {
     }
 
     fn return_credit(&mut self, lanes: &mut VerbsTransport) {
-        if self.taken - self.told >= self.local.ring_bytes / 4 && self.can_post() {
-            let amount = self.taken - std::mem::replace(&mut self.told, self.taken);
+        if self.taken - self.credited >= self.local.ring_bytes / 4 && self.can_post() {
+            let amount = self.taken - std::mem::replace(&mut self.credited, self.taken);
             self.post(lanes, (0, 0), (TAKEN, amount));
         }
     }
@@ -233,7 +237,7 @@ impl Streams for VerbsStreams {
         }
     }
 
-    fn read(&mut self, peer: usize, to: &mut [IoSliceMut]) -> Result<usize, Broken> {
+    fn read(&mut self, peer: usize, to: &mut [IoSliceMut]) -> Result<usize, StreamError> {
         let Some(stream) = &mut self.streams[peer] else { return Ok(0) };
         let at = stream.taken % stream.local.ring_bytes;
         let arrived = stream.arrived();

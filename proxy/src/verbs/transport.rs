@@ -1,17 +1,17 @@
 //! The data path: each lane's requests are chained behind one doorbell, and only the last of a
 //! chain asks for a completion.
 
-use super::connection::{Connection, Landing};
-use super::loopbacks::Loopbacks;
+use super::connection::{CompletionResources, Connection};
+use super::failover_network::{ControlAddress, LaneNotice};
+use super::failover_thread::FailoverThread;
+use super::lane_io::{LaneConnection, VerbsLaneIo};
+use super::loopback_reads::LoopbackReads;
 use super::nic::Nic;
-use super::queue::{Endpoint, INLINE_BYTES};
+use super::queue_pair::{Endpoint, INLINE_BYTES};
 use super::region::Region;
-use super::request::{Staged, Tag, unregistered};
-use super::switchboard::{Contact, Mail};
-use super::warden::Warden;
-use super::wire::{Link, VerbsWire};
+use super::work_request::{WorkRequest, WrId, unregistered};
 use crate::error::{Route, SetupError, Status};
-use crate::failover::{self, Enrolment, LaneKey, Notice, Path};
+use crate::failover::{self, LaneKey, LaneRegistration, Notice, Path};
 use crate::transport::{
     Completion, LaneId, Limits, POLL_BATCH, RequestId, Transport, Work, encode,
 };
@@ -24,7 +24,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::{mem, ptr};
 
 /// Requests that can wait for `submit`. A turn with more submits early.
-const STAGED: usize = 512;
+const MAX_CHAINED: usize = 512;
 const MAX_MESSAGE: u32 = 1 << 30;
 
 /// What one transport tells one peer's.
@@ -32,11 +32,11 @@ const MAX_MESSAGE: u32 = 1 << 30;
 struct Address {
     /// By channel.
     lanes: Vec<(LaneKey, Endpoint)>,
-    broker: Contact,
+    protocol: ControlAddress,
 }
 
 struct Lane {
-    link: Link,
+    link: LaneConnection,
     state: failover::Lane,
     /// The first and last staged request.
     chain: Option<(usize, usize)>,
@@ -51,59 +51,59 @@ pub struct VerbsTransport {
     /// request outlives its memory.
     lanes: Vec<Option<Lane>>,
     /// By channel. Dropped before the regions too.
-    loopbacks: Vec<Loopbacks>,
+    loopbacks: Vec<LoopbackReads>,
     /// How many of those hold a request.
     flushes_held: usize,
     /// By channel, for the lanes that have never moved.
-    landings: Vec<Arc<Landing>>,
+    channel_resources: Vec<Arc<CompletionResources>>,
     /// The other lanes, while they may have completions.
     moved: Vec<usize>,
     regions: Vec<Option<Arc<Region>>>,
     /// Never grows, since staged requests point into it.
-    staged: Box<[Staged]>,
-    staged_count: usize,
+    work_requests: Box<[WorkRequest]>,
+    work_request_count: usize,
     chained: Vec<usize>,
     /// Completions that came about outside `poll`.
     finished: Vec<Completion>,
     polled: Box<[sys::ibv_wc]>,
-    inbox: (Sender<Mail>, Receiver<Mail>),
+    notices: (Sender<LaneNotice>, Receiver<LaneNotice>),
     /// Those of the lanes, in their order.
     keys: Range<u32>,
-    warden: Arc<Warden>,
+    failover_thread: Arc<FailoverThread>,
 }
 
-// SAFETY: the raw pointers lead only into `staged`, which moves with the transport.
+// SAFETY: the raw pointers lead only into `work_requests`, which moves with the transport.
 unsafe impl Send for VerbsTransport {}
 
 impl VerbsTransport {
     /// `channels` has each one's context and NIC. `wanted` says which lanes each is to have: by peer,
     /// and then the flush lane.
     pub(super) fn new(
-        warden: &Arc<Warden>,
+        failover_thread: &Arc<FailoverThread>,
         channels: &[(usize, &Arc<Nic>)],
         wanted: &[bool],
         queue_depth: u32,
     ) -> Result<Self, SetupError> {
-        let world = warden.options.world;
-        let keys = warden.reserve(channels.len() * wanted.len());
+        let world = failover_thread.options.world;
+        let keys = failover_thread.reserve(channels.len() * wanted.len());
         let mut lanes = Vec::new();
-        let mut landings = Vec::new();
+        let mut channel_resources = Vec::new();
         let count = wanted.iter().filter(|&&wanted| wanted).count().max(1) as u32;
         for &(context, nic) in channels {
-            let landing = Landing::new(nic, count * queue_depth)?;
+            let resources = CompletionResources::new(nic, count * queue_depth)?;
             for (peer, wanted) in wanted.iter().enumerate() {
                 let key = LaneKey(keys.start + lanes.len() as u32);
-                let peer = if peer < world { peer } else { warden.options.rank };
+                let peer = if peer < world { peer } else { failover_thread.options.rank };
                 let home = Path { local: nic.index, remote: nic.index };
-                let connection = wanted.then(|| Connection::new(&landing, queue_depth));
+                let connection = wanted.then(|| Connection::new(&resources, queue_depth));
                 lanes.push(connection.transpose()?.map(|connection| Lane {
-                    link: Link { connection, key, context, peer, home },
+                    link: LaneConnection { connection, key, context, peer, home },
                     state: failover::Lane::new(0, false),
                     chain: None,
                     listed: false,
                 }));
             }
-            landings.push(landing);
+            channel_resources.push(resources);
         }
         Ok(Self {
             world,
@@ -114,19 +114,19 @@ impl VerbsTransport {
                 flush_reads: true,
             },
             lanes,
-            loopbacks: channels.iter().map(|_| Loopbacks::default()).collect(),
+            loopbacks: channels.iter().map(|_| LoopbackReads::default()).collect(),
             flushes_held: 0,
-            landings,
+            channel_resources,
             moved: Vec::new(),
             regions: vec![None; WindowId::SLOTS],
-            staged: vec![Staged::default(); STAGED].into(),
-            staged_count: 0,
-            chained: Vec::with_capacity(STAGED),
+            work_requests: vec![WorkRequest::default(); MAX_CHAINED].into(),
+            work_request_count: 0,
+            chained: Vec::with_capacity(MAX_CHAINED),
             finished: Vec::with_capacity(channels.len() * POLL_BATCH),
             polled: vec![sys::ibv_wc::default(); POLL_BATCH].into(),
-            inbox: mpsc::channel(),
+            notices: mpsc::channel(),
             keys,
-            warden: warden.clone(),
+            failover_thread: failover_thread.clone(),
         })
     }
 
@@ -135,34 +135,37 @@ impl VerbsTransport {
         let lanes = self.lanes.iter().skip(peer).step_by(self.world + 1).flatten();
         let lanes =
             Vec::from_iter(lanes.map(|lane| (lane.link.key, lane.link.connection.pair.local)));
-        let broker =
-            if lanes.is_empty() { Contact::default() } else { self.warden.contact.clone() };
-        encode(&Address { lanes, broker })
+        let protocol = if lanes.is_empty() {
+            ControlAddress::default()
+        } else {
+            self.failover_thread.control_address.clone()
+        };
+        encode(&Address { lanes, protocol })
     }
 
     pub(super) fn connect(&mut self, addresses: &[Vec<u8>]) -> Result<(), SetupError> {
-        let Warden { options, contact: own, .. } = &*self.warden;
+        let FailoverThread { options, control_address: own, .. } = &*self.failover_thread;
         // A rank that reaches nobody by verbs sends nothing.
         let decode =
             |rank| addresses.get(rank).and_then(|bytes: &Vec<u8>| postcard::from_bytes(bytes).ok());
         let peers: Vec<Address> =
             (0..self.world).map(|rank| decode(rank).unwrap_or_default()).collect();
-        let mut enrolled = Vec::new();
+        let mut registration = Vec::new();
         let depth = self.limits.queue_depth;
         for (index, lane) in self.lanes.iter_mut().enumerate() {
             let Some(Lane { link, state, .. }) = lane else { continue };
             let channel = index / (self.world + 1);
             let peer = link.peer;
-            let Connection { pair, landing } = &*link.connection;
+            let Connection { pair, resources } = &*link.connection;
             let (twin, theirs) = match peers.get(index % (self.world + 1)) {
-                Some(address) => (address.lanes.get(channel).copied(), &address.broker),
+                Some(address) => (address.lanes.get(channel).copied(), &address.protocol),
                 None => (Some((link.key, pair.local)), own),
             };
             let (twin, remote) = twin.ok_or_else(|| {
                 SetupError(format!("rank {peer} has fewer contexts, or has chosen another path"))
             })?;
             // When a large job starts, some answer to an ARP request is late.
-            pair.connect(&landing.nic, remote, options, 10)
+            pair.connect(&resources.nic, remote, options, 10)
                 .map_err(SetupError::during(format_args!("connecting to rank {peer}")))?;
             let most = remote.max_message.clamp(INLINE_BYTES, self.limits.max_host_message);
             (self.limits.max_host_message, self.limits.max_gpu_message) = (most, most);
@@ -173,12 +176,21 @@ impl VerbsTransport {
             let lane = link.key;
             let home = link.home;
             let connection = link.connection.clone();
-            enrolled.push(Enrolment { lane, peer, twin, peer_nics, home, depth, connection });
+            registration.push(LaneRegistration {
+                lane,
+                peer,
+                twin,
+                peer_nics,
+                home,
+                depth,
+                connection,
+            });
         }
-        let contacts = peers.into_iter().map(|address| address.broker).enumerate();
-        let contacts = contacts.filter(|(_, contact)| !contact.endpoints.is_empty());
-        let contacts = contacts.chain([(options.rank, own.clone())]).collect();
-        self.warden.enrol(enrolled, contacts, self.inbox.0.clone());
+        let peer_addresses = peers.into_iter().map(|address| address.protocol).enumerate();
+        let peer_addresses =
+            peer_addresses.filter(|(_, control_address)| !control_address.endpoints.is_empty());
+        let peer_addresses = peer_addresses.chain([(options.rank, own.clone())]).collect();
+        self.failover_thread.register(registration, peer_addresses, self.notices.0.clone());
         Ok(())
     }
 
@@ -186,22 +198,22 @@ impl VerbsTransport {
     #[inline]
     pub(crate) fn note_staged(&mut self, lane: LaneId, work: Work) {
         if let Some(lane) = &mut self.lanes[lane.index(self.world)] {
-            lane.state.note_elsewhere(work);
+            lane.state.note_staged(work);
         }
     }
 
     /// Lets a lane act on its connection.
     #[cold]
-    fn steer(
+    fn with_lane_io(
         &mut self,
         index: usize,
-        act: impl FnOnce(&mut failover::Lane, &mut VerbsWire, &mut Vec<Completion>),
+        act: impl FnOnce(&mut failover::Lane, &mut VerbsLaneIo, &mut Vec<Completion>),
     ) {
         let Some(Some(lane)) = self.lanes.get_mut(index) else { return };
         let regions = &self.regions[..];
-        let warden = &*self.warden;
-        let mut wire = VerbsWire { link: &mut lane.link, index, regions, warden };
-        act(&mut lane.state, &mut wire, &mut self.finished);
+        let failover_thread = &*self.failover_thread;
+        let mut io = VerbsLaneIo { link: &mut lane.link, index, regions, failover_thread };
+        act(&mut lane.state, &mut io, &mut self.finished);
         lane.list(index, &mut self.moved);
     }
 
@@ -209,12 +221,19 @@ impl VerbsTransport {
         let Some(lane) = &mut self.lanes[index] else { return };
         let Some((first, last)) = lane.chain.take() else { return };
         lane.list(index, &mut self.moved);
-        let staged = self.staged.as_mut_ptr();
+        let work_requests = self.work_requests.as_mut_ptr();
         // SAFETY: `push` has linked them.
-        let posted =
-            unsafe { Staged::post(&lane.link.connection, staged.add(first), staged.add(last)) };
-        if let Err((tag, status)) = posted {
-            self.steer(index, |lane, wire, out| lane.jam(wire, tag.sequence(), status, out));
+        let posted = unsafe {
+            WorkRequest::post(
+                &lane.link.connection,
+                work_requests.add(first),
+                work_requests.add(last),
+            )
+        };
+        if let Err((wr_id, status)) = posted {
+            self.with_lane_io(index, |lane, io, out| {
+                lane.post_failed(io, wr_id.sequence(), status, out)
+            });
         }
     }
 
@@ -223,15 +242,15 @@ impl VerbsTransport {
     fn deliver(&mut self, count: usize, epoch: u32) {
         for position in 0..count {
             let done = &self.polled[position];
-            let tag = Tag(done.wr_id());
+            let wr_id = WrId(done.wr_id());
             if let Some((status, vendor_error)) = done.error() {
-                let which = (epoch, tag.sequence());
+                let which = (epoch, wr_id.sequence());
                 let how = (Status::Verbs(status), vendor_error);
-                self.steer(tag.lane(), |lane, wire, out| lane.failed(wire, which, how, out));
-            } else if let Some(Some(lane)) = self.lanes.get_mut(tag.lane())
-                && lane.state.succeeded(epoch, tag.sequence(), &mut self.finished)
+                self.with_lane_io(wr_id.lane(), |lane, io, out| lane.failed(io, which, how, out));
+            } else if let Some(Some(lane)) = self.lanes.get_mut(wr_id.lane())
+                && lane.state.succeeded(epoch, wr_id.sequence(), &mut self.finished)
             {
-                self.steer(tag.lane(), |lane, wire, out| lane.advance(wire, out));
+                self.with_lane_io(wr_id.lane(), |lane, io, out| lane.advance(io, out));
             }
         }
     }
@@ -241,7 +260,7 @@ impl VerbsTransport {
         for position in (0..self.moved.len()).rev() {
             let Some(lane) = &mut self.lanes[self.moved[position]] else { continue };
             if lane.state.expects_completions() {
-                let count = lane.link.connection.landing.completions.poll(&mut self.polled).len();
+                let count = lane.link.connection.resources.completions.poll(&mut self.polled).len();
                 let epoch = lane.state.epoch();
                 self.deliver(count, epoch);
             } else {
@@ -252,11 +271,11 @@ impl VerbsTransport {
     }
 
     #[cold]
-    fn take_notice(&mut self, (key, notice): Mail) {
+    fn take_notice(&mut self, (key, notice): LaneNotice) {
         self.submit(); // A chain is built for one connection.
         let index = key.0.wrapping_sub(self.keys.start) as usize;
         let is_move = matches!(notice, Notice::Connected { .. });
-        self.steer(index, |lane, wire, out| lane.notice(wire, notice, out));
+        self.with_lane_io(index, |lane, io, out| lane.notice(io, notice, out));
         if is_move {
             self.choose_loopbacks(index / (self.world + 1));
         }
@@ -267,50 +286,50 @@ impl VerbsTransport {
         let lanes = self.lanes.chunks(self.world + 1).nth(channel).and_then(<[_]>::split_last);
         let Some((Some(flush_lane), lanes)) = lanes else { return };
         let lanes = lanes.iter().flatten().filter(|lane| !lane.state.has_failed());
-        let nics = lanes.map(|lane| &lane.link.connection.landing.nic);
+        let nics = lanes.map(|lane| &lane.link.connection.resources.nic);
         let served_by = flush_lane.link.path().remote;
-        self.loopbacks[channel].keep_to(nics.filter(|nic| nic.index != served_by));
+        self.loopbacks[channel].set_nics(nics.filter(|nic| nic.index != served_by));
     }
 
     #[inline(never)]
     fn poll_loopbacks(&mut self) {
         for channel in 0..self.loopbacks.len() {
-            let options = &self.warden.options;
+            let options = &self.failover_thread.options;
             if let Some((id, work)) = self.loopbacks[channel].poll(&self.regions, options) {
                 self.flushes_held -= 1;
-                self.stage(channel * (self.world + 1) + self.world, id, work);
+                self.chain_request(channel * (self.world + 1) + self.world, id, work);
                 self.submit();
             }
         }
     }
 
     #[inline(always)]
-    fn stage(&mut self, index: usize, id: RequestId, work: Work) {
-        if self.staged_count == STAGED {
+    fn chain_request(&mut self, index: usize, id: RequestId, work: Work) {
+        if self.work_request_count == MAX_CHAINED {
             self.submit();
         }
         let Some(lane) = &mut self.lanes[index] else {
             return self.finished.push(Completion::failure(id, unregistered(), 0));
         };
         let Some(sequence) = lane.state.admit(id, work) else {
-            return self.steer(index, |lane, wire, out| lane.hold(wire, id, work, out));
+            return self.with_lane_io(index, |lane, io, out| lane.hold(io, id, work, out));
         };
         let to = (&*lane.link.connection, lane.link.peer);
-        let tag = Tag::new(index, sequence);
-        let Some(request) = Staged::new(&self.regions, to, tag, work) else {
+        let wr_id = WrId::new(index, sequence);
+        let Some(request) = WorkRequest::new(&self.regions, to, wr_id, work) else {
             lane.chain = None;
-            return self.steer(index, |lane, wire, out| {
-                lane.refuse(wire, sequence, unregistered(), out);
+            return self.with_lane_io(index, |lane, io, out| {
+                lane.refuse(io, sequence, unregistered(), out);
             });
         };
-        let staged = self.staged.as_mut_ptr();
-        let position = self.staged_count;
-        self.staged_count += 1;
-        // SAFETY: both positions are below `STAGED`, and only raw pointers reach the array.
+        let work_requests = self.work_requests.as_mut_ptr();
+        let position = self.work_request_count;
+        self.work_request_count += 1;
+        // SAFETY: both positions are below `MAX_CHAINED`, and only raw pointers reach the array.
         unsafe {
-            let previous = lane.chain.map_or(ptr::null_mut(), |(_, last)| staged.add(last));
-            staged.add(position).write(request);
-            Staged::link(staged.add(position), previous);
+            let previous = lane.chain.map_or(ptr::null_mut(), |(_, last)| work_requests.add(last));
+            work_requests.add(position).write(request);
+            WorkRequest::link(work_requests.add(position), previous);
         }
         if lane.chain.is_none() {
             self.chained.push(index);
@@ -331,7 +350,7 @@ impl Lane {
 impl Drop for VerbsTransport {
     fn drop(&mut self) {
         // Until the warden lets go, a queue pair could outlive the regions.
-        let _ = self.warden.forget(self.keys.clone()).recv();
+        let _ = self.failover_thread.forget(self.keys.clone()).recv();
     }
 }
 
@@ -352,7 +371,7 @@ impl Transport for VerbsTransport {
             self.flushes_held += 1;
             return self.loopbacks[lane.channel as usize].hold(id, work);
         }
-        self.stage(lane.index(self.world), id, work);
+        self.chain_request(lane.index(self.world), id, work);
     }
 
     fn submit(&mut self) {
@@ -360,12 +379,12 @@ impl Transport for VerbsTransport {
             self.post(self.chained[position]);
         }
         self.chained.clear();
-        self.staged_count = 0;
+        self.work_request_count = 0;
     }
 
     fn poll(&mut self, completions: &mut Vec<Completion>) {
-        for channel in 0..self.landings.len() {
-            let count = self.landings[channel].completions.poll(&mut self.polled).len();
+        for channel in 0..self.channel_resources.len() {
+            let count = self.channel_resources[channel].completions.poll(&mut self.polled).len();
             self.deliver(count, 0);
         }
         if !self.moved.is_empty() {
@@ -381,8 +400,8 @@ impl Transport for VerbsTransport {
     #[inline]
     fn serve(&mut self) -> bool {
         let mut heard = false;
-        while let Ok(mail) = self.inbox.1.try_recv() {
-            self.take_notice(mail);
+        while let Ok(notice) = self.notices.1.try_recv() {
+            self.take_notice(notice);
             heard = true;
         }
         heard
@@ -392,8 +411,8 @@ impl Transport for VerbsTransport {
         let index = lane.index(self.world);
         let Some(lane) = &mut self.lanes[index] else { return };
         lane.chain = None;
-        self.warden.forget(lane.link.key.0..lane.link.key.0 + 1);
-        self.steer(index, |lane, wire, _| lane.abandon(wire));
+        self.failover_thread.forget(lane.link.key.0..lane.link.key.0 + 1);
+        self.with_lane_io(index, |lane, io, _| lane.abandon(io));
         let channel = index / (self.world + 1);
         if index % (self.world + 1) == self.world {
             self.flushes_held -= usize::from(mem::take(&mut self.loopbacks[channel]).is_holding());

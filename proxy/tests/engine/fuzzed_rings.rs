@@ -62,7 +62,7 @@ fn fuzz_ring_descriptors() {
             Setup { limits, signal_memory, ..Setup::default() }.build();
         let ring = Ring::new(4);
         let first = case.boundary();
-        let mut engine = Engine::new(dispatcher, ring.board.clone(), first);
+        let mut engine = Engine::new(dispatcher, ring.control_block.clone(), first);
         let descriptors = [(); DESCRIPTORS].map(|()| words(case));
         let fails_at = case.one_in(4).then(|| case.random.usize(..100));
         let mut random = case.random.fork();

@@ -2,14 +2,16 @@
 
 use crate::fake::Fake;
 use crate::rig::{Rig, WORLD};
-use gin_proxy::{Allocation, Board, BoardShape, Engine, Idle, Proxy};
+use gin_proxy::{Allocation, ControlBlock, ControlBlockLayout, Engine, Idle, Proxy};
 use std::sync::Arc;
 
 fn proxy() -> Proxy<Fake> {
     let Rig { dispatcher, health, .. } = Rig::new();
-    let shape = BoardShape { world: WORLD as usize, contexts: 8, counters: 1, ring_shift: 4 };
-    let board = Board::new(Arc::new(Allocation::host(shape.bytes(), None).unwrap()), shape);
-    let engine = Engine::new(dispatcher, Arc::new(board), 0);
+    let shape =
+        ControlBlockLayout { world: WORLD as usize, contexts: 8, counters: 1, ring_shift: 4 };
+    let control_block =
+        ControlBlock::new(Arc::new(Allocation::host(shape.bytes(), None).unwrap()), shape);
+    let engine = Engine::new(dispatcher, Arc::new(control_block), 0);
     Proxy::spawn("pinned".into(), engine, Idle { spin: false, share_cores: true }, health).unwrap()
 }
 

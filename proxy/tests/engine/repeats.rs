@@ -40,7 +40,7 @@ impl Twins {
             rig
         });
         let ring = Ring::new(ring_shift);
-        let engine = Engine::new(dispatcher, ring.board.clone(), 0);
+        let engine = Engine::new(dispatcher, ring.control_block.clone(), 0);
         Self { ring, engine, reference, tail: 0, waiting: Default::default() }
     }
 

@@ -2,11 +2,11 @@
 
 use crate::rig::{CONTEXTS, LAYOUT, WORLD};
 use gin_device::abi::LAP_MASK;
-use gin_proxy::{Allocation, Board, BoardShape};
+use gin_proxy::{Allocation, ControlBlock, ControlBlockLayout};
 use std::sync::Arc;
 
 pub struct Ring {
-    pub board: Arc<Board>,
+    pub control_block: Arc<ControlBlock>,
     pub slots: u64,
     memory: Arc<Allocation>,
 }
@@ -15,14 +15,18 @@ impl Ring {
     pub fn new(ring_shift: u32) -> Self {
         let world = WORLD as usize;
         let counters = LAYOUT.signals as usize;
-        let shape = BoardShape { world, contexts: CONTEXTS[0] + 1, counters, ring_shift };
+        let shape = ControlBlockLayout { world, contexts: CONTEXTS[0] + 1, counters, ring_shift };
         let memory = Arc::new(Allocation::host(shape.bytes(), None).unwrap());
-        Self { board: Arc::new(Board::new(memory.clone(), shape)), slots: 1 << ring_shift, memory }
+        Self {
+            control_block: Arc::new(ControlBlock::new(memory.clone(), shape)),
+            slots: 1 << ring_shift,
+            memory,
+        }
     }
 
     /// The first ticket that the engine has not read, and twice the first that is not complete.
     pub fn progress(&self) -> [u64; 2] {
-        self.board.progress(CONTEXTS[0])
+        self.control_block.progress(CONTEXTS[0])
     }
 
     /// The lap is always right, since a slot with any other is merely not filled yet.

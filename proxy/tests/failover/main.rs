@@ -98,7 +98,7 @@ impl Run<'_> {
     fn harm(&mut self, port: Port, fault: Fault) {
         self.network.borrow_mut().faults.push((port, fault));
         if fault == Fault::Down {
-            self.ranks[port.0].broker.port_is_down(port.1, &Status::Local("down".into()));
+            self.ranks[port.0].protocol.port_is_down(port.1, &Status::Local("down".into()));
         }
     }
 
@@ -111,7 +111,7 @@ impl Run<'_> {
 
     fn mend(&mut self) {
         for ((rank, nic), _) in std::mem::take(&mut self.network.borrow_mut().faults) {
-            self.ranks[rank].broker.port_is_up(nic);
+            self.ranks[rank].protocol.port_is_up(nic);
         }
     }
 

@@ -2,7 +2,8 @@
 
 use crate::network::{Ask, EndId, Network, Request};
 use gin_proxy::failover::{
-    self, Broker, Cause, Enrolment, Lane, LaneKey, Message, Notice, Path, Wire,
+    self, FailoverProtocol, Lane, LaneIo, LaneKey, LaneRegistration, LossCause, Message, Notice,
+    Path,
 };
 use gin_proxy::{Completion, Place, RequestId, Route, Status, Work};
 use std::cell::RefCell;
@@ -65,7 +66,7 @@ impl Plug<'_> {
     }
 }
 
-impl Wire for Plug<'_> {
+impl LaneIo for Plug<'_> {
     type Connection = EndId;
 
     fn post(&mut self, sequence: u32, work: Work) -> Result<(), Status> {
@@ -86,8 +87,8 @@ impl Wire for Plug<'_> {
         self.network.borrow_mut().close(self.end);
     }
 
-    fn ask_to_move(&mut self, shun: bool) {
-        assert!(self.wants_to_move.replace(shun).is_none());
+    fn ask_to_move(&mut self, avoid_path: bool) {
+        assert!(self.wants_to_move.replace(avoid_path).is_none());
         self.moves_asked += 1;
     }
 
@@ -95,7 +96,7 @@ impl Wire for Plug<'_> {
         self.end = end;
     }
 
-    fn moved(&mut self, cause: Option<&Cause>) {
+    fn moved(&mut self, cause: Option<&LossCause>) {
         self.failovers += u64::from(cause.is_some());
     }
 
@@ -106,7 +107,7 @@ impl Wire for Plug<'_> {
 
 pub struct Rank<'a> {
     rank: usize,
-    pub broker: Broker<Nics<'a>>,
+    pub protocol: FailoverProtocol<Nics<'a>>,
     pub lane: Lane,
     pub plug: Plug<'a>,
     pub home: Path,
@@ -125,15 +126,23 @@ impl<'a> Rank<'a> {
         program: Vec<Work>,
     ) -> Self {
         let plug = Plug { network, end: rank, wants_to_move: None, moves_asked: 0, failovers: 0 };
-        let mut broker = Broker::new(Nics { network, rank }, nics[rank], PATIENCE);
+        let mut protocol = FailoverProtocol::new(Nics { network, rank }, nics[rank], PATIENCE);
         let peer = 1 - rank;
         let home = plug.path();
         let depth = DEPTH as u32;
         let [lane, twin] = [rank, peer].map(|rank| LaneKey(rank as u32));
         let peer_nics = nics[peer];
-        broker.enrol(Enrolment { lane, peer, twin, peer_nics, home, depth, connection: rank });
+        protocol.register(LaneRegistration {
+            lane,
+            peer,
+            twin,
+            peer_nics,
+            home,
+            depth,
+            connection: rank,
+        });
         let lane = Lane::new(depth, true);
-        Self { rank, broker, lane, plug, home, program, pushed: 0, completed: 0, failure: None }
+        Self { rank, protocol, lane, plug, home, program, pushed: 0, completed: 0, failure: None }
     }
 
     pub fn is_done(&self) -> bool {
@@ -142,14 +151,14 @@ impl<'a> Rank<'a> {
 
     pub fn step_broker(&mut self) {
         let now = TICK * self.plug.network.borrow().now as u32;
-        if let Some(shun) = self.plug.wants_to_move.take() {
-            self.broker.move_lane(LaneKey(self.rank as u32), shun, now);
+        if let Some(avoid_path) = self.plug.wants_to_move.take() {
+            self.protocol.move_lane(LaneKey(self.rank as u32), avoid_path, now);
         }
         let arrived = std::mem::take(&mut self.plug.network.borrow_mut().datagrams[self.rank]);
         for (path, message) in arrived {
-            self.broker.receive((1 - self.rank, path), message, now);
+            self.protocol.receive((1 - self.rank, path), message, now);
         }
-        self.broker.tick(now);
+        self.protocol.tick(now);
     }
 
     /// Pushes a chain of up to `most` requests, and takes notices and completions.

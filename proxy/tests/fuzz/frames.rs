@@ -3,7 +3,7 @@
 use crate::fake_gpu::FakeGpu;
 use crate::guarded::{GUARD, Guarded};
 use gin_fuzz::{Case, Target};
-use gin_proxy::staging::{Agent, Broken, Buffers, Streams, Window};
+use gin_proxy::staging::{Agent, Buffers, StreamError, Streams, Window};
 use gin_proxy::{LaneId, Memory, Place, RequestId, Work};
 use std::io::{Cursor, IoSlice, IoSliceMut, Read};
 use std::sync::atomic::Ordering::Relaxed;
@@ -56,7 +56,7 @@ impl Streams for Script {
         peers.push(PEER);
     }
 
-    fn read(&mut self, _: usize, to: &mut [IoSliceMut]) -> Result<usize, Broken> {
+    fn read(&mut self, _: usize, to: &mut [IoSliceMut]) -> Result<usize, StreamError> {
         let mut input = (&mut self.input).take(self.sip as u64);
         Ok(to.iter_mut().map(|slice| input.read(slice).unwrap()).sum())
     }
@@ -169,7 +169,7 @@ fn fuzz_staging_frames() {
         let gpu = FakeGpu::default();
         let script = Script { output: Vec::with_capacity(100 << 10), ..Script::default() };
         let mut agent = Agent::new(script, (0, 2), CHANNELS, Some(gpu.1.clone())).unwrap();
-        agent.equip(|| Buffers::new(&gpu).ok());
+        agent.take_buffers(|| Buffers::new(&gpu).ok());
         for (slot, Guarded { window, .. }) in (0..).zip(&windows) {
             let window = Window { memory: window.clone(), epochs: [EPOCH; 2].into() };
             agent.set_window(slot, Some(window));

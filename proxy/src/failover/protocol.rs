@@ -2,24 +2,24 @@
 //! connections of its peers' lanes. It never waits for a transport to be stepped.
 
 use super::message::{Body, DownPorts, LaneKey, Message, Notice, Path};
-use super::paths::{Nics, Paths, candidates};
+use super::paths::{Nics, ProbeHistory, candidates};
 use crate::error::Status;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-const RESEND: Duration = Duration::from_millis(20);
+const RESEND_INTERVAL: Duration = Duration::from_millis(20);
 /// How long a lane waits for its first choice, once another path has answered.
-const GRACE: Duration = Duration::from_millis(40);
+const FIRST_CHOICE_WAIT: Duration = Duration::from_millis(40);
 /// A path that has echoed and then does not answer a move for this long is given up. That doubles
 /// with each try, or a busy peer's answers would always be to the offer before.
 const MOVE_LIMIT: Duration = Duration::from_secs(1);
 /// A search whose peer is known to be there lasts up to this many times the patience.
-const MOST_PATIENCES: u32 = 4;
-const HOME_PROBE: Duration = Duration::from_millis(125);
+const MAX_SEARCH_TIMEOUTS: u32 = 4;
+const HOME_PROBE_INTERVAL: Duration = Duration::from_millis(125);
 /// How long a lane's own path must work before it goes back. That doubles each time that the lane
-/// times out there within `RELAPSE`, as on a path that carries probes and no data.
-const QUARANTINE: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(256));
-const RELAPSE: Duration = Duration::from_secs(60);
+/// times out there within `FLAP_WINDOW`, as on a path that carries probes and no data.
+const HOLD_DOWN: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(256));
+const FLAP_WINDOW: Duration = Duration::from_secs(60);
 
 /// What a broker needs of its rank's NICs and lanes.
 pub trait Network {
@@ -42,7 +42,7 @@ pub trait Network {
 
 /// A lane as it was set up. Its first connection also carries its twin's requests, and each later
 /// one carries only one lane's.
-pub struct Enrolment<Connection> {
+pub struct LaneRegistration<Connection> {
     pub lane: LaneKey,
     pub peer: usize,
     /// The peer's lane to this rank.
@@ -56,11 +56,11 @@ pub struct Enrolment<Connection> {
 
 #[derive(Clone, Copy)]
 struct Search {
-    gives_up: Duration,
-    /// How far echoes can put off `gives_up`.
-    ends: Duration,
+    deadline: Duration,
+    /// How far echoes can put off `deadline`.
+    latest_deadline: Duration,
     move_limit: Duration,
-    shunned: Option<Path>,
+    avoided: Option<Path>,
 }
 
 enum Stage<N: Network> {
@@ -78,68 +78,68 @@ enum Stage<N: Network> {
         search: Search,
         since: Duration,
         asked: Duration,
-        offer: Offer<N>,
+        offer: OfferedConnection<N>,
     },
 }
 
-struct Offer<N: Network> {
+struct OfferedConnection<N: Network> {
     path: Path,
     connection: N::Connection,
     endpoint: N::Endpoint,
 }
 
-struct Record<N: Network> {
+struct LaneRecord<N: Network> {
     /// With the lane's latest connection.
-    enrolled: Enrolment<N::Connection>,
+    registration: LaneRegistration<N::Connection>,
     path: Path,
     epoch: u32,
     moved: Duration,
     /// The latest epoch that was offered to the peer.
     offered: u32,
-    quarantine: Duration,
+    hold_down: Duration,
     stage: Stage<N>,
     /// What carries the twin's requests, its epoch, and the answer to repeat.
     inbound: (N::Connection, u32, Option<N::Endpoint>),
 }
 
-pub struct Broker<N: Network> {
+pub struct FailoverProtocol<N: Network> {
     pub network: N,
-    lanes: BTreeMap<LaneKey, Record<N>>,
+    lanes: BTreeMap<LaneKey, LaneRecord<N>>,
     /// The lanes that may not be `Settled`.
     unsettled: BTreeSet<LaneKey>,
-    paths: Paths,
+    paths: ProbeHistory,
     nics: Nics,
     /// By peer, the NICs that it last said were down.
     down: BTreeMap<usize, DownPorts>,
-    patience: Duration,
+    search_timeout: Duration,
 }
 
-impl<N: Network> Broker<N> {
-    /// A lane whose probes get no echo within `patience` is told that it has no path.
-    pub fn new(network: N, nics: u8, patience: Duration) -> Self {
+impl<N: Network> FailoverProtocol<N> {
+    /// A lane whose probes get no echo within `search_timeout` is told that it has no path.
+    pub fn new(network: N, nics: u8, search_timeout: Duration) -> Self {
         Self {
             network,
             lanes: BTreeMap::new(),
             unsettled: BTreeSet::new(),
-            paths: Paths::default(),
+            paths: ProbeHistory::default(),
             nics: Nics { count: nics, down: DownPorts::default() },
             down: BTreeMap::new(),
-            patience,
+            search_timeout,
         }
     }
 
-    pub fn enrol(&mut self, enrolled: Enrolment<N::Connection>) {
-        let record = Record {
-            path: enrolled.home,
+    pub fn register(&mut self, registration: LaneRegistration<N::Connection>) {
+        let record = LaneRecord {
+            path: registration.home,
             epoch: 0,
             moved: Duration::ZERO,
             offered: 0,
-            quarantine: QUARANTINE.0,
+            hold_down: HOLD_DOWN.0,
             stage: Stage::Settled,
-            inbound: (enrolled.connection.clone(), 0, None),
-            enrolled,
+            inbound: (registration.connection.clone(), 0, None),
+            registration,
         };
-        self.lanes.insert(record.enrolled.lane, record);
+        self.lanes.insert(record.registration.lane, record);
     }
 
     /// Lets go of a lane's connections. Its twin is refused from now on.
@@ -153,20 +153,27 @@ impl<N: Network> Broker<N> {
     }
 
     /// The lane has stopped its connection, and wants another.
-    pub fn move_lane(&mut self, lane: LaneKey, shun: bool, now: Duration) {
+    pub fn move_lane(&mut self, lane: LaneKey, avoid_path: bool, now: Duration) {
         let Some(record) = self.lanes.get_mut(&lane) else {
             return self.network.notify(lane, Notice::NoPath);
         };
-        if shun && record.path == record.enrolled.home {
-            let relapsed = record.epoch > 0 && now < record.moved + RELAPSE;
-            record.quarantine =
-                if relapsed { (record.quarantine * 2).min(QUARANTINE.1) } else { QUARANTINE.0 };
+        if avoid_path && record.path == record.registration.home {
+            let is_flapping = record.epoch > 0 && now < record.moved + FLAP_WINDOW;
+            record.hold_down =
+                if is_flapping { (record.hold_down * 2).min(HOLD_DOWN.1) } else { HOLD_DOWN.0 };
         }
-        let ends = now + MOST_PATIENCES * self.patience;
-        let gives_up =
-            if matches!(record.stage, Stage::Returning) { ends } else { now + self.patience };
-        let search =
-            Search { gives_up, ends, move_limit: MOVE_LIMIT, shunned: shun.then_some(record.path) };
+        let latest_deadline = now + MAX_SEARCH_TIMEOUTS * self.search_timeout;
+        let deadline = if matches!(record.stage, Stage::Returning) {
+            latest_deadline
+        } else {
+            now + self.search_timeout
+        };
+        let search = Search {
+            deadline,
+            latest_deadline,
+            move_limit: MOVE_LIMIT,
+            avoided: avoid_path.then_some(record.path),
+        };
         record.stage = Stage::Probing { search, since: now, first_echo: None };
         self.unsettled.insert(lane);
     }
@@ -183,7 +190,9 @@ impl<N: Network> Broker<N> {
 
     /// Tells the lanes whose connections are `lost`. With `is_fatal`, they do not try another.
     pub fn lose(&mut self, lost: impl Fn(&N::Connection) -> bool, status: &Status, is_fatal: bool) {
-        for (&lane, record) in self.lanes.iter().filter(|lane| lost(&lane.1.enrolled.connection)) {
+        for (&lane, record) in
+            self.lanes.iter().filter(|lane| lost(&lane.1.registration.connection))
+        {
             let epoch = record.epoch;
             let status = status.clone();
             let notice = match is_fatal {
@@ -194,9 +203,9 @@ impl<N: Network> Broker<N> {
         }
     }
 
-    fn break_lanes(&mut self, status: &Status, is_hit: impl Fn(&Record<N>) -> bool) {
+    fn break_lanes(&mut self, status: &Status, is_hit: impl Fn(&LaneRecord<N>) -> bool) {
         for (&lane, record) in &self.lanes {
-            if record.enrolled.peer_nics > 0 && is_hit(record) {
+            if record.registration.peer_nics > 0 && is_hit(record) {
                 let epoch = record.epoch;
                 let status = status.clone();
                 self.network.notify(lane, Notice::Broken { epoch, status });
@@ -212,7 +221,7 @@ impl<N: Network> Broker<N> {
     ) {
         if let Some(newly_down) = self.down.entry(peer).or_default().update(down) {
             self.break_lanes(&Status::Local("the peer's port is down".into()), |record| {
-                record.enrolled.peer == peer && newly_down.has(record.path.remote)
+                record.registration.peer == peer && newly_down.has(record.path.remote)
             });
         }
         let answer = match body {
@@ -225,8 +234,9 @@ impl<N: Network> Broker<N> {
                 return self.finish_move(peer, lane, (epoch, endpoint), now);
             }
             Body::Refused { lane } => {
-                let record = self.lanes.get_mut(&lane).filter(|lane| lane.enrolled.peer == peer);
-                if let Some(Record { stage: stage @ Stage::Asking { .. }, .. }) = record {
+                let record =
+                    self.lanes.get_mut(&lane).filter(|lane| lane.registration.peer == peer);
+                if let Some(LaneRecord { stage: stage @ Stage::Asking { .. }, .. }) = record {
                     *stage = Stage::Settled;
                     self.network.notify(lane, Notice::NoPath);
                 }
@@ -246,8 +256,8 @@ impl<N: Network> Broker<N> {
         epoch: u32,
         remote: N::Endpoint,
     ) -> Option<Body<N::Endpoint>> {
-        let is_twin = |record: &&mut Record<N>| {
-            (record.enrolled.peer, record.enrolled.twin) == (peer, theirs)
+        let is_twin = |record: &&mut LaneRecord<N>| {
+            (record.registration.peer, record.registration.twin) == (peer, theirs)
         };
         let Some(record) = self.lanes.get_mut(&ours).filter(is_twin) else {
             return Some(Body::Refused { lane: theirs });
@@ -275,13 +285,13 @@ impl<N: Network> Broker<N> {
     ) {
         let Some(record) = self.lanes.get_mut(&lane) else { return };
         let Stage::Asking { offer, .. } = &record.stage else { return };
-        if (record.enrolled.peer, record.offered) == (peer, epoch)
+        if (record.registration.peer, record.offered) == (peer, epoch)
             && self.network.connect(&offer.connection, remote)
         {
             let connection = offer.connection.clone();
             (record.path, record.epoch, record.moved) = (offer.path, epoch, now);
-            record.enrolled.connection = connection.clone();
-            let is_home = record.path == record.enrolled.home;
+            record.registration.connection = connection.clone();
+            let is_home = record.path == record.registration.home;
             record.stage = if is_home { Stage::Settled } else { Stage::Away };
             self.network.notify(lane, Notice::Connected { epoch, connection });
         }
@@ -296,50 +306,51 @@ impl<N: Network> Broker<N> {
 
     /// Returns whether the lane is still unsettled.
     fn tick_lane(&mut self, lane: LaneKey, now: Duration) -> bool {
-        let Self { network, paths, nics, patience, .. } = self;
+        let Self { network, paths, nics, search_timeout, .. } = self;
         let Some(record) = self.lanes.get_mut(&lane) else { return false };
-        let Enrolment { peer, twin, peer_nics, home, depth, .. } = record.enrolled;
+        let LaneRegistration { peer, twin, peer_nics, home, depth, .. } = record.registration;
         let down = self.down.get(&peer).copied().unwrap_or_default();
         let theirs = Nics { count: peer_nics, down };
         if nics.is_down(home.local) || theirs.is_down(home.remote) {
-            record.quarantine = QUARANTINE.0; // That explains the timeout, if there was one.
+            record.hold_down = HOLD_DOWN.0; // That explains the timeout, if there was one.
         }
         let is_gone = network.is_gone(peer);
         let message = |body| Message { down: nics.down, body };
         let mut probe = |path: Path, interval| {
-            if !nics.is_down(path.local) && paths.take_turn((peer, path), now, interval) {
+            if !nics.is_down(path.local) && paths.claim_probe((peer, path), now, interval) {
                 network.send(peer, path, message(Body::Probe { sent: now }));
             }
         };
         match &mut record.stage {
             Stage::Settled | Stage::Returning => return false,
             Stage::Away => {
-                probe(home, HOME_PROBE);
-                if paths.worked((peer, home), record.moved) >= Some(record.quarantine) {
+                probe(home, HOME_PROBE_INTERVAL);
+                if paths.worked((peer, home), record.moved) >= Some(record.hold_down) {
                     record.stage = Stage::Returning;
                     network.notify(lane, Notice::HomeIsBack { epoch: record.epoch });
                 }
             }
             Stage::Probing { search, .. } | Stage::Asking { search, .. }
-                if now >= search.gives_up || is_gone =>
+                if now >= search.deadline || is_gone =>
             {
                 record.stage = Stage::Settled;
                 network.notify(lane, Notice::NoPath);
             }
             &mut Stage::Probing { ref mut search, since, ref mut first_echo } => {
-                let choices = candidates(home, [*nics, theirs], search.shunned);
+                let choices = candidates(home, [*nics, theirs], search.avoided);
                 for &path in choices.iter() {
-                    probe(path, RESEND);
+                    probe(path, RESEND_INTERVAL);
                 }
                 let works = |&path: &Path| paths.worked((peer, path), since).is_some();
                 let Some(best) = choices.iter().position(works) else { return true };
-                let hoped_for = (now + search.move_limit + *patience).min(search.ends);
-                search.gives_up = search.gives_up.max(hoped_for);
-                if (best == 0 || now >= *first_echo.get_or_insert(now) + GRACE)
+                let extended =
+                    (now + search.move_limit + *search_timeout).min(search.latest_deadline);
+                search.deadline = search.deadline.max(extended);
+                if (best == 0 || now >= *first_echo.get_or_insert(now) + FIRST_CHOICE_WAIT)
                     && let Some((connection, endpoint)) = network.open(choices[best].local, depth)
                 {
                     record.offered += 1;
-                    let offer = Offer { path: choices[best], connection, endpoint };
+                    let offer = OfferedConnection { path: choices[best], connection, endpoint };
                     record.stage =
                         Stage::Asking { search: *search, since: now, asked: Duration::ZERO, offer };
                     return self.tick_lane(lane, now);
@@ -348,12 +359,12 @@ impl<N: Network> Broker<N> {
             Stage::Asking { search, since, offer, .. }
                 if now >= *since + search.move_limit || nics.is_down(offer.path.local) =>
             {
-                let move_limit = (2 * search.move_limit).min(search.ends);
-                let search = Search { move_limit, shunned: Some(offer.path), ..*search };
+                let move_limit = (2 * search.move_limit).min(search.latest_deadline);
+                let search = Search { move_limit, avoided: Some(offer.path), ..*search };
                 record.stage = Stage::Probing { search, since: now, first_echo: None };
             }
             Stage::Asking { asked, offer, .. } => {
-                if now >= *asked + RESEND {
+                if now >= *asked + RESEND_INTERVAL {
                     *asked = now;
                     let epoch = record.offered;
                     let endpoint = offer.endpoint.clone();

@@ -3,11 +3,11 @@
 //! A read pushes out only the writes of the NIC that serves it. So while lanes get data through other
 //! NICs than that of their flush lane, its read waits for one that loops back through each of those.
 
-use super::connection::{Connection, Landing};
+use super::connection::{CompletionResources, Connection};
 use super::nic::Nic;
 use super::options::Options;
 use super::region::Region;
-use super::request::{Staged, Tag, unregistered};
+use super::work_request::{WorkRequest, WrId, unregistered};
 use crate::error::Status;
 use crate::transport::{RequestId, Work};
 use ibverbs_sys as sys;
@@ -32,13 +32,13 @@ enum Read {
 
 /// One channel's.
 #[derive(Default)]
-pub struct Loopbacks {
+pub struct LoopbackReads {
     loopbacks: Vec<Loopback>,
     /// The flush lane's request, of which there is one at a time.
     held: Option<(RequestId, Work)>,
 }
 
-impl Loopbacks {
+impl LoopbackReads {
     /// Whether the flush lane's requests must go through `hold`.
     #[inline]
     pub fn are_needed(&self) -> bool {
@@ -50,7 +50,7 @@ impl Loopbacks {
     }
 
     /// From now on, reads go through exactly these NICs.
-    pub fn keep_to<'a>(&mut self, nics: impl Iterator<Item = &'a Arc<Nic>>) {
+    pub fn set_nics<'a>(&mut self, nics: impl Iterator<Item = &'a Arc<Nic>>) {
         let mut old = std::mem::take(&mut self.loopbacks);
         for nic in nics {
             let is_its = |loopback: &Loopback| loopback.nic.index == nic.index;
@@ -98,21 +98,22 @@ impl Loopback {
         match (&self.read, &self.connection) {
             (Read::Due(from), _) if Instant::now() < *from => {}
             (Read::Due(_), None) => {
-                let connect = |landing| {
-                    let connection = Connection::new(&landing, 1)?;
+                let connect = |resources| {
+                    let connection = Connection::new(&resources, 1)?;
                     connection.pair.connect(&self.nic, connection.pair.local, options, 1)?;
                     Ok(connection)
                 };
-                let connected = Landing::new(&self.nic, 1).and_then(connect);
+                let connected = CompletionResources::new(&self.nic, 1).and_then(connect);
                 self.connection = Some(connected.map_err(|why| Status::Local(why.0))?);
             }
             (Read::Due(_), Some(connection)) => {
-                let read = Staged::new(regions, (connection, options.rank), Tag(0), work);
+                let read = WorkRequest::new(regions, (connection, options.rank), WrId(0), work);
                 read.ok_or_else(unregistered)?.post_alone(connection)?;
                 self.read = Read::Posted;
             }
             (Read::Posted, Some(connection)) => {
-                if let [done] = connection.landing.completions.poll(&mut [sys::ibv_wc::default()]) {
+                if let [done] = connection.resources.completions.poll(&mut [sys::ibv_wc::default()])
+                {
                     done.error().map_or(Ok(()), |(status, _)| Err(Status::Verbs(status)))?;
                     self.read = Read::Done;
                 }

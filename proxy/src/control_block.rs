@@ -10,14 +10,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 /// Where each part sits in the block: the rings, their ports, the alarm, a word for each rank, one for
 /// each context and rank, and the counters.
 #[derive(Clone, Copy, Debug)]
-pub struct BoardShape {
+pub struct ControlBlockLayout {
     pub world: usize,
     pub contexts: usize,
     pub counters: usize,
     pub ring_shift: u32,
 }
 
-impl BoardShape {
+impl ControlBlockLayout {
     fn slots(&self, context: usize) -> u64 {
         ((context << self.ring_shift) * size_of::<Slot>()) as u64
     }
@@ -48,20 +48,20 @@ impl BoardShape {
     }
 }
 
-pub struct Board {
+pub struct ControlBlock {
     memory: Arc<Allocation>,
-    shape: BoardShape,
+    layout: ControlBlockLayout,
 }
 
-impl Board {
+impl ControlBlock {
     /// `memory` is fresh host memory of the shape's size.
-    pub fn new(memory: Arc<Allocation>, shape: BoardShape) -> Self {
-        assert!(memory.memory() == Memory::Host && memory.holds(0, shape.bytes()));
-        Self { memory, shape }
+    pub fn new(memory: Arc<Allocation>, layout: ControlBlockLayout) -> Self {
+        assert!(memory.memory() == Memory::Host && memory.holds(0, layout.bytes()));
+        Self { memory, layout }
     }
 
-    pub fn shape(&self) -> BoardShape {
-        self.shape
+    pub fn shape(&self) -> ControlBlockLayout {
+        self.layout
     }
 
     /// Where kernels find the first ring, and from where the shape's offsets count.
@@ -76,18 +76,18 @@ impl Board {
     }
 
     fn port(&self, context: usize) -> &RingPort {
-        assert!(context < self.shape.contexts);
+        assert!(context < self.layout.contexts);
         // SAFETY: inside the block and aligned, and a port holds only atomics.
-        unsafe { &*((self.memory.address() + self.shape.port(context)) as *const RingPort) }
+        unsafe { &*((self.memory.address() + self.layout.port(context)) as *const RingPort) }
     }
 
     /// # Safety
     /// The board outlives the consumer.
     pub(crate) unsafe fn consumer(&self, context: usize, first_ticket: u64) -> Consumer {
         let port = self.port(context);
-        let first = self.memory.address() + self.shape.slots(context);
+        let first = self.memory.address() + self.layout.slots(context);
         // SAFETY: the ring lies inside the block, and the caller keeps that alive.
-        unsafe { Consumer::new(Slots::new(first as _, self.shape.ring_shift), port, first_ticket) }
+        unsafe { Consumer::new(Slots::new(first as _, self.layout.ring_shift), port, first_ticket) }
     }
 
     /// Whether a producer has given up a ticket of this context.
@@ -104,14 +104,14 @@ impl Board {
         discarded: bool,
     ) {
         // Partner: the acquire in a kernel's `await_peer`.
-        self.word(self.shape.peer_completed(context, peer))
+        self.word(self.layout.peer_completed(context, peer))
             .store(ticket << 1 | u64::from(discarded), Ordering::Release);
     }
 
     fn counter(&self, index: usize) -> &CounterPort {
-        assert!(index < self.shape.counters);
+        assert!(index < self.layout.counters);
         // SAFETY: inside the block and aligned, and a port holds only atomics.
-        unsafe { &*((self.memory.address() + self.shape.counter(index)) as *const CounterPort) }
+        unsafe { &*((self.memory.address() + self.layout.counter(index)) as *const CounterPort) }
     }
 
     /// Counts one operation, or says why it never will be.
@@ -125,14 +125,14 @@ impl Board {
 
     /// Lets kernels wait for the counters again, once the host has reported what they lost.
     pub fn forget_lost_counts(&self) {
-        for index in 0..self.shape.counters {
+        for index in 0..self.layout.counters {
             self.counter(index).lost.atomic().store(0, Ordering::Relaxed);
         }
     }
 
     pub(crate) fn set_peer_state(&self, rank: usize, state: u64) {
-        if rank < self.shape.world {
-            self.word(self.shape.peer_state(rank)).store(state, Ordering::Relaxed);
+        if rank < self.layout.world {
+            self.word(self.layout.peer_state(rank)).store(state, Ordering::Relaxed);
         }
     }
 
@@ -143,11 +143,11 @@ impl Board {
     }
 
     pub(crate) fn lower(&self, alarm: u64) {
-        self.word(self.shape.alarm()).fetch_and(!alarm, Ordering::Relaxed);
+        self.word(self.layout.alarm()).fetch_and(!alarm, Ordering::Relaxed);
     }
 
     pub(crate) fn raise(&self, alarm: u64) {
         // Partner: the acquire in a kernel's `Patience::pause`.
-        self.word(self.shape.alarm()).fetch_or(alarm, Ordering::Release);
+        self.word(self.layout.alarm()).fetch_or(alarm, Ordering::Release);
     }
 }

@@ -2,18 +2,18 @@
 
 use super::verbs::VerbsStreams;
 use crate::error::Route;
-use crate::staging::{Broken, Streams};
+use crate::staging::{StreamError, Streams};
 use crate::tcp::TcpStreams;
 use std::io::{IoSlice, IoSliceMut};
 
-pub struct Wires {
+pub struct MixedStreams {
     pub tcp: TcpStreams,
     pub verbs: Option<VerbsStreams>,
     /// Whether anything can arrive by tcp just now.
     pub listens_to_tcp: bool,
 }
 
-impl Wires {
+impl MixedStreams {
     fn verbs_to(&mut self, peer: usize) -> Option<&mut VerbsStreams> {
         self.verbs.as_mut().filter(|verbs| verbs.reaches(peer))
     }
@@ -26,7 +26,7 @@ impl Wires {
     }
 }
 
-impl Streams for Wires {
+impl Streams for MixedStreams {
     fn reaches(&self, peer: usize) -> bool {
         self.tcp.reaches(peer) || self.verbs.as_ref().is_some_and(|verbs| verbs.reaches(peer))
     }
@@ -40,7 +40,7 @@ impl Streams for Wires {
         }
     }
 
-    fn read(&mut self, peer: usize, to: &mut [IoSliceMut]) -> Result<usize, Broken> {
+    fn read(&mut self, peer: usize, to: &mut [IoSliceMut]) -> Result<usize, StreamError> {
         match self.verbs_to(peer) {
             Some(verbs) => verbs.read(peer, to),
             None => self.tcp.read(peer, to),

@@ -11,26 +11,26 @@ use std::sync::atomic::{AtomicBool, Ordering};
 pub struct CompletionQueue {
     pub handle: Handle<sys::ibv_cq>,
     nic: Arc<Nic>,
-    complained: AtomicBool,
+    has_logged_error: AtomicBool,
 }
 
 impl CompletionQueue {
-    /// The caller keeps `wakes` for longer than the queue.
+    /// The caller keeps `channel` for longer than the queue.
     pub fn new(
         nic: &Arc<Nic>,
         entries: u32,
-        wakes: Option<&Handle<sys::ibv_comp_channel>>,
+        channel: Option<&Handle<sys::ibv_comp_channel>>,
     ) -> Result<Self, SetupError> {
         let context = nic.context.get();
-        let wakes = wakes.map_or(ptr::null_mut(), Handle::get);
+        let channel = channel.map_or(ptr::null_mut(), Handle::get);
         // SAFETY: an open device, a live channel or none, and the verbs are counterparts.
         let handle = unsafe {
-            let queue = sys::ibv_create_cq(context, entries as i32, ptr::null_mut(), wakes, 0);
+            let queue = sys::ibv_create_cq(context, entries as i32, ptr::null_mut(), channel, 0);
             Handle::new(queue, sys::ibv_destroy_cq)
         };
         let handle = handle
             .map_err(SetupError::during(format_args!("ibv_create_cq of {entries} on {nic}")))?;
-        Ok(Self { handle, nic: nic.clone(), complained: AtomicBool::new(false) })
+        Ok(Self { handle, nic: nic.clone(), has_logged_error: AtomicBool::new(false) })
     }
 
     /// Only the id, the status and the vendor's code of a failed completion are defined.
@@ -42,7 +42,7 @@ impl CompletionQueue {
             let poll = (*(*queue).context).ops.poll_cq;
             poll.map_or(-1, |poll| poll(queue, room.len() as i32, room.as_mut_ptr()))
         };
-        if count < 0 && !self.complained.swap(true, Ordering::Relaxed) {
+        if count < 0 && !self.has_logged_error.swap(true, Ordering::Relaxed) {
             // There is no request to blame. An event or the engine's stall check fails the lanes.
             tracing::error!("ibv_poll_cq on {} returned {count}", self.nic);
         }

@@ -1,6 +1,6 @@
 //! The frames that are on their way into one stream, many to a write.
 
-use super::buffers::{Pool, Share};
+use super::buffers::{PoolShare, SendPool};
 use super::frame::{Header, kind};
 use super::streams::Streams;
 use super::window::Span;
@@ -16,10 +16,10 @@ const MAX_INLINE: usize = 64 << 10;
 const MAX_PIECES: usize = 64;
 
 /// What sending GPU data takes, for all of an agent's links.
-pub struct GpuSide {
+pub struct GpuStaging {
     /// Dropped first, which waits for its copies.
     pub copies: CopyQueue,
-    pub pool: Pool,
+    pub pool: SendPool,
     /// Whether the pool has blocks, and the agent's intake is pinned.
     pub has_buffers: bool,
     /// Memory that copies are using, and the mark that ends that.
@@ -27,7 +27,7 @@ pub struct GpuSide {
 }
 
 enum Source {
-    /// The next bytes of `Outbox::inline`.
+    /// The next bytes of `SendQueue::inline`.
     Inline,
     /// Host memory, and the channel whose request this is. A reply has none.
     Window(Span, Option<u16>),
@@ -47,17 +47,17 @@ struct Piece {
 }
 
 #[derive(Default)]
-pub struct Outbox {
+pub struct SendQueue {
     pieces: VecDeque<Piece>,
     /// Headers and small payloads.
     inline: Vec<u8>,
     /// How much of the first piece has been sent, unless it is inline.
     sent: usize,
     bytes: usize,
-    share: Share,
+    share: PoolShare,
 }
 
-impl Outbox {
+impl SendQueue {
     pub fn is_empty(&self) -> bool {
         self.pieces.is_empty()
     }
@@ -76,7 +76,7 @@ impl Outbox {
     }
 
     /// Returns false, having done nothing, if GPU data finds no buffer.
-    pub fn put_with(&mut self, header: &Header, payload: Span, gpu: &mut GpuSide) -> bool {
+    pub fn put_with(&mut self, header: &Header, payload: Span, gpu: &mut GpuStaging) -> bool {
         let len = payload.len();
         if payload.on_gpu() {
             let Some(room) = gpu.pool.take(&mut self.share, &payload) else { return false };
@@ -118,7 +118,7 @@ impl Outbox {
     }
 
     /// Makes one write of all that is ready. Returns whether the stream took any.
-    pub fn send(&mut self, streams: &mut impl Streams, peer: usize, gpu: &mut GpuSide) -> bool {
+    pub fn send(&mut self, streams: &mut impl Streams, peer: usize, gpu: &mut GpuStaging) -> bool {
         let ready = |piece: &&Piece| piece.mark <= gpu.copies.reached();
         if self.pieces.front().filter(ready).is_none() {
             return false;
@@ -144,7 +144,7 @@ impl Outbox {
         written > 0
     }
 
-    fn consume(&mut self, mut bytes: usize, pool: &mut Pool) {
+    fn consume(&mut self, mut bytes: usize, pool: &mut SendPool) {
         self.bytes -= bytes;
         let mut inline = 0;
         while let Some(piece) = self.pieces.front_mut() {
@@ -165,7 +165,7 @@ impl Outbox {
         self.inline.drain(..inline);
     }
 
-    pub fn clear(&mut self, gpu: &mut GpuSide) {
+    pub fn clear(&mut self, gpu: &mut GpuStaging) {
         self.consume(self.bytes, &mut gpu.pool);
         // A copy into a block that was just given back must not land on the block's next payload.
         gpu.copies.fence();

@@ -1,16 +1,16 @@
 //! What a lane does to verbs while it fails or moves.
 
 use super::connection::{Connection, READ_BACK};
+use super::failover_thread::FailoverThread;
 use super::region::Region;
-use super::request::{Staged, Tag, unregistered};
-use super::warden::Warden;
+use super::work_request::{WorkRequest, WrId, unregistered};
 use crate::error::{CompletionError, Outcome, Route, Status, store_error};
-use crate::failover::{Cause, Detour, LaneKey, Path, Wire};
+use crate::failover::{Detour, LaneIo, LaneKey, LossCause, Path};
 use crate::transport::{Place, Work};
 use std::sync::Arc;
 
 /// A lane's connection, and who is at its ends.
-pub struct Link {
+pub struct LaneConnection {
     pub connection: Arc<Connection>,
     pub key: LaneKey,
     pub context: usize,
@@ -19,43 +19,43 @@ pub struct Link {
     pub home: Path,
 }
 
-impl Link {
+impl LaneConnection {
     pub fn path(&self) -> Path {
         Path { local: self.connection.pair.local.nic, remote: self.connection.pair.remote().nic }
     }
 }
 
-pub struct VerbsWire<'a> {
-    pub link: &'a mut Link,
+pub struct VerbsLaneIo<'a> {
+    pub link: &'a mut LaneConnection,
     /// The lane's place in its transport.
     pub index: usize,
     pub regions: &'a [Option<Arc<Region>>],
-    pub warden: &'a Warden,
+    pub failover_thread: &'a FailoverThread,
 }
 
-impl VerbsWire<'_> {
-    fn stage(&self, sequence: u32, work: Work) -> Result<Staged, Status> {
+impl VerbsLaneIo<'_> {
+    fn work_request(&self, sequence: u32, work: Work) -> Result<WorkRequest, Status> {
         let to = (&*self.link.connection, self.link.peer);
-        let tag = Tag::new(self.index, sequence);
-        Staged::new(self.regions, to, tag, work).ok_or_else(unregistered)
+        let wr_id = WrId::new(self.index, sequence);
+        WorkRequest::new(self.regions, to, wr_id, work).ok_or_else(unregistered)
     }
 }
 
-impl Wire for VerbsWire<'_> {
+impl LaneIo for VerbsLaneIo<'_> {
     type Connection = Arc<Connection>;
 
     fn post(&mut self, sequence: u32, work: Work) -> Result<(), Status> {
-        self.stage(sequence, work)?.post_alone(&self.link.connection)
+        self.work_request(sequence, work)?.post_alone(&self.link.connection)
     }
 
     fn read_word(&mut self, from: Place) -> Result<(), Status> {
-        let mut read = self.stage(0, Work::FlushRead { from })?;
-        (read.piece.addr, read.piece.length) = (read.piece.addr + READ_BACK, 8);
+        let mut read = self.work_request(0, Work::FlushRead { from })?;
+        (read.sge.addr, read.sge.length) = (read.sge.addr + READ_BACK, 8);
         read.post_alone(&self.link.connection)
     }
 
     fn word(&self) -> u64 {
-        let word = self.link.connection.landing.sink.address() + READ_BACK;
+        let word = self.link.connection.resources.scratch.address() + READ_BACK;
         // SAFETY: an aligned word of the sink, which the NIC has finished writing.
         unsafe { (word as *const u64).read_volatile() }
     }
@@ -67,37 +67,39 @@ impl Wire for VerbsWire<'_> {
         }
     }
 
-    fn ask_to_move(&mut self, shun: bool) {
-        self.warden.move_lane(self.link.key, shun);
+    fn ask_to_move(&mut self, avoid_path: bool) {
+        self.failover_thread.move_lane(self.link.key, avoid_path);
     }
 
     fn adopt(&mut self, connection: Arc<Connection>) {
         self.link.connection = connection;
     }
 
-    fn moved(&mut self, cause: Option<&Cause>) {
-        let &Link { key, context, peer, home, .. } = &*self.link;
+    fn moved(&mut self, cause: Option<&LossCause>) {
+        let &LaneConnection { key, context, peer, home, .. } = &*self.link;
         let route = self.route();
-        let options = &self.warden.options;
+        let options = &self.failover_thread.options;
         let is_home = self.link.path() == home;
         let rank = options.rank;
         let warn = options.warn;
         let lane = format!("rank {rank}'s lane to rank {peer} for context {context}");
         match cause {
-            Some(Cause { route: old, status, .. }) => {
+            Some(LossCause { route: old, status, .. }) => {
                 warn(format_args!("{lane} has failed over from {old} to {route}: {status}"));
             }
             None if is_home => warn(format_args!("{lane} has returned to {route}")),
             None => warn(format_args!("{lane} could not return, and uses {route}")),
         }
-        if let Some(Cause { work: Some(work), status, vendor_error, route, .. }) = cause.cloned() {
+        if let Some(LossCause { work: Some(work), status, vendor_error, route, .. }) =
+            cause.cloned()
+        {
             let (kind, bytes) = work.kind_and_bytes();
             let bytes = bytes.into();
             let error = CompletionError { rank, peer, kind, bytes, status, vendor_error, route };
             store_error(options.health.communicator, &error, 0, Outcome::Survived);
         }
         let detour = (!is_home).then_some(Detour { context, peer, route });
-        self.warden.tally().note_move(key, cause.is_some(), detour);
+        self.failover_thread.counters().note_move(key, cause.is_some(), detour);
     }
 
     fn route(&self) -> Route {

@@ -3,11 +3,11 @@
 //! On RoCE that asks for the peer's MAC address, and blocks for a second if nobody answers, which is
 //! just when other paths must be tried. So each is made on a thread of its own.
 
-use super::datagrams::Address;
+use super::datagrams::AddressHandle;
 use super::handle::Handle;
 use super::nic::Nic;
 use super::options::Options;
-use super::queue::Endpoint;
+use super::queue_pair::Endpoint;
 use crate::failover::Path;
 use ibverbs_sys as sys;
 use std::collections::BTreeMap;
@@ -18,12 +18,12 @@ use std::thread::{Builder, JoinHandle};
 const MAX_PENDING: usize = 32;
 
 #[derive(Default)]
-pub struct Addresses {
-    known: BTreeMap<(usize, Path), Arc<Address>>,
-    pending: BTreeMap<(usize, Path), JoinHandle<Option<Address>>>,
+pub struct AddressHandleCache {
+    known: BTreeMap<(usize, Path), Arc<AddressHandle>>,
+    pending: BTreeMap<(usize, Path), JoinHandle<Option<AddressHandle>>>,
 }
 
-impl Addresses {
+impl AddressHandleCache {
     /// Nothing at first, so the caller must come again.
     pub fn get(
         &mut self,
@@ -31,7 +31,7 @@ impl Addresses {
         nic: &Arc<Nic>,
         [from, to]: [&Endpoint; 2],
         options: &Options,
-    ) -> Option<&Arc<Address>> {
+    ) -> Option<&Arc<AddressHandle>> {
         let finished = self.pending.iter().filter(|(_, thread)| thread.is_finished());
         for key in Vec::from_iter(finished.map(|(&key, _)| key)) {
             let made = self.pending.remove(&key).and_then(|thread| thread.join().ok()?);
@@ -47,7 +47,7 @@ impl Addresses {
                     let address = sys::ibv_create_ah(nic.domain.get(), &mut attributes);
                     Handle::new(address, sys::ibv_destroy_ah)
                 };
-                Some(Address { handle: handle.ok()?, _nic: nic })
+                Some(AddressHandle { handle: handle.ok()?, _nic: nic })
             };
             let thread = Builder::new().name("gin-address".into()).spawn(make);
             self.pending.extend(thread.ok().map(|thread| (key, thread)));

@@ -1,7 +1,7 @@
 //! From the engine's work to a NIC's work requests.
 
 use super::connection::Connection;
-use super::queue::INLINE_BYTES;
+use super::queue_pair::INLINE_BYTES;
 use super::region::Region;
 use crate::error::Status;
 use crate::transport::{Place, Work};
@@ -11,9 +11,9 @@ use std::sync::Arc;
 
 /// Names a request by its lane's index and its sequence number there.
 #[derive(Clone, Copy)]
-pub struct Tag(pub u64);
+pub struct WrId(pub u64);
 
-impl Tag {
+impl WrId {
     #[inline(always)]
     pub fn new(lane: usize, sequence: u32) -> Self {
         Self((lane as u64) << 32 | u64::from(sequence))
@@ -37,23 +37,23 @@ pub fn unregistered() -> Status {
 
 /// A request before it is posted.
 #[derive(Clone, Copy, Default)]
-pub struct Staged {
-    pub request: sys::ibv_send_wr,
-    pub piece: sys::ibv_sge,
+pub struct WorkRequest {
+    pub wr: sys::ibv_send_wr,
+    pub sge: sys::ibv_sge,
     /// What an inline request sends.
     value: u64,
 }
 
-impl Staged {
+impl WorkRequest {
     /// Builds a request to `peer`, or nothing if one of its regions is missing.
     #[inline(always)]
     pub fn new(
         regions: &[Option<Arc<Region>>],
         (connection, peer): (&Connection, usize),
-        tag: Tag,
+        wr_id: WrId,
         work: Work,
     ) -> Option<Self> {
-        let Connection { pair, landing } = connection;
+        let Connection { pair, resources } = connection;
         let region = |place: Place| regions.get(place.slot as usize)?.as_deref();
         let remote = |place: Place| {
             let key = region(place)?.ranks.get(peer)?;
@@ -67,13 +67,13 @@ impl Staged {
             let lkey = memory.local_key(pair.local.nic.into())?;
             Some(sys::ibv_sge { addr: memory.address() + place.offset, length, lkey })
         };
-        let sink = |length| {
-            let lkey = landing.sink.local_key(0)?;
-            Some(sys::ibv_sge { addr: landing.sink.address(), length, lkey })
+        let scratch = |length| {
+            let lkey = resources.scratch.local_key(0)?;
+            Some(sys::ibv_sge { addr: resources.scratch.address(), length, lkey })
         };
 
-        let mut staged = Self::default();
-        let (opcode, flags, piece, (remote_addr, rkey)) = match work {
+        let mut built = Self::default();
+        let (opcode, flags, sge, (remote_addr, rkey)) = match work {
             Work::Write { from, to, len } | Work::Packets { from, to, len } => {
                 (Opcode::IBV_WR_RDMA_WRITE, 0, local(from, len)?, remote(to)?)
             }
@@ -82,34 +82,33 @@ impl Staged {
             }
             // Under adaptive routing, only a fence keeps a read behind the earlier writes.
             Work::FlushRead { from } => {
-                (Opcode::IBV_WR_RDMA_READ, Flags::IBV_SEND_FENCE.0, sink(1)?, remote(from)?)
+                (Opcode::IBV_WR_RDMA_READ, Flags::IBV_SEND_FENCE.0, scratch(1)?, remote(from)?)
             }
             Work::Value { value, to, len, .. } => {
-                staged.value = value;
-                let piece = sink(len.min(INLINE_BYTES))?;
-                (Opcode::IBV_WR_RDMA_WRITE, Flags::IBV_SEND_INLINE.0, piece, remote(to)?)
+                built.value = value;
+                let sge = scratch(len.min(INLINE_BYTES))?;
+                (Opcode::IBV_WR_RDMA_WRITE, Flags::IBV_SEND_INLINE.0, sge, remote(to)?)
             }
             // A responder may run an atomic before an earlier read, unless the requester holds it back.
             Work::Add { to, after_reads, .. } => {
                 let fence = if after_reads { Flags::IBV_SEND_FENCE.0 } else { 0 };
-                (Opcode::IBV_WR_ATOMIC_FETCH_AND_ADD, fence, sink(8)?, remote(to)?)
+                (Opcode::IBV_WR_ATOMIC_FETCH_AND_ADD, fence, scratch(8)?, remote(to)?)
             }
         };
-        staged.piece = piece;
-        let request = &mut staged.request;
-        (request.wr_id, request.opcode, request.send_flags, request.num_sge) =
-            (tag.0, opcode, flags, 1);
+        built.sge = sge;
+        let wr = &mut built.wr;
+        (wr.wr_id, wr.opcode, wr.send_flags, wr.num_sge) = (wr_id.0, opcode, flags, 1);
         if let Work::Add { amount, .. } = work {
-            request.wr.atomic = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_2 {
+            wr.wr.atomic = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_2 {
                 remote_addr,
                 compare_add: amount,
                 swap: 0,
                 rkey,
             };
         } else {
-            request.wr.rdma = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_1 { remote_addr, rkey };
+            wr.wr.rdma = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_1 { remote_addr, rkey };
         }
-        Some(staged)
+        Some(built)
     }
 
     /// Points a request at its own piece and value, and appends it to `previous` if that is not null.
@@ -120,12 +119,12 @@ impl Staged {
     pub unsafe fn link(this: *mut Self, previous: *mut Self) {
         // SAFETY: the caller's contract.
         unsafe {
-            (*this).request.sg_list = &raw mut (*this).piece;
-            if (*this).request.send_flags & Flags::IBV_SEND_INLINE.0 != 0 {
-                (*this).piece.addr = &raw const (*this).value as u64;
+            (*this).wr.sg_list = &raw mut (*this).sge;
+            if (*this).wr.send_flags & Flags::IBV_SEND_INLINE.0 != 0 {
+                (*this).sge.addr = &raw const (*this).value as u64;
             }
             if !previous.is_null() {
-                (*previous).request.next = &raw mut (*this).request;
+                (*previous).wr.next = &raw mut (*this).wr;
             }
         }
     }
@@ -140,14 +139,14 @@ impl Staged {
         connection: &Connection,
         first: *mut Self,
         last: *mut Self,
-    ) -> Result<(), (Tag, Status)> {
+    ) -> Result<(), (WrId, Status)> {
         // SAFETY: the caller's contract, and a refused request is one of the chain.
         unsafe {
-            let last = &raw mut (*last).request;
+            let last = &raw mut (*last).wr;
             (*last).send_flags |= Flags::IBV_SEND_SIGNALED.0;
-            connection.pair.post(&raw mut (*first).request).map_err(|(refused, why)| {
-                let tag = Tag((*if refused.is_null() { last } else { refused }).wr_id);
-                (tag, Status::Local(format!("ibv_post_send: {why}")))
+            connection.pair.post(&raw mut (*first).wr).map_err(|(refused, why)| {
+                let wr_id = WrId((*if refused.is_null() { last } else { refused }).wr_id);
+                (wr_id, Status::Local(format!("ibv_post_send: {why}")))
             })
         }
     }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 #[derive(Default)]
-pub struct Beacons {
+pub struct StagingFlags {
     own: Option<Arc<Allocation>>,
     /// Lets the neighbours map it.
     offer: Option<Held>,
@@ -22,15 +22,15 @@ pub struct Beacons {
 }
 
 /// Nothing is published through a beacon, so its accesses are relaxed.
-fn word(beacon: &Allocation) -> &AtomicU64 {
+fn word(staging_flag: &Allocation) -> &AtomicU64 {
     // SAFETY: the start of a mapped page, which is only ever accessed atomically.
-    unsafe { AtomicU64::from_ptr(beacon.address() as _) }
+    unsafe { AtomicU64::from_ptr(staging_flag.address() as _) }
 }
 
 /// A beacon needs no GPU, and the rest does not matter to an offer.
 const SHM: Shm = Shm { rank: 0, world: 0, queue_depth: 0, gpu: None, inbox: None };
 
-impl Beacons {
+impl StagingFlags {
     /// Makes this transport's own, and returns the key for the neighbours' `watch`.
     pub fn offer(&mut self) -> Result<Vec<u8>, SetupError> {
         let offer =
@@ -46,7 +46,7 @@ impl Beacons {
 
     pub fn watch(&mut self, key: &[u8]) {
         match SHM.map(key, false) {
-            Ok(beacon) => self.watched.push(beacon),
+            Ok(staging_flag) => self.watched.push(staging_flag),
             Err(_) => self.always_listen(),
         }
     }
@@ -68,6 +68,9 @@ impl Beacons {
     pub fn any_raised(&self) -> bool {
         self.always
             || self.raised
-            || self.watched.iter().any(|beacon| word(beacon).load(Ordering::Relaxed) != 0)
+            || self
+                .watched
+                .iter()
+                .any(|staging_flag| word(staging_flag).load(Ordering::Relaxed) != 0)
     }
 }

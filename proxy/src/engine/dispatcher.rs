@@ -35,7 +35,7 @@ pub struct Dispatcher<T: Transport> {
     pub(super) completions: Vec<Completion>,
     pub(super) next_stall_check: Duration,
     /// By lane, the `head` that the stall check last saw outstanding, and since when.
-    pub(super) watched: Vec<Option<(u32, Duration)>>,
+    pub(super) stall_watch: Vec<Option<(u32, Duration)>>,
     /// What `Health::silent_ranks` was when those ranks were last disconnected.
     pub(super) silent_ranks: usize,
     pub(super) validator: Validator,
@@ -78,7 +78,7 @@ impl<T: Transport> Dispatcher<T> {
                 })
                 .collect(),
             requests: RequestTable::new(lanes.len(), limits.queue_depth),
-            watched: vec![None; lanes.len()],
+            stall_watch: vec![None; lanes.len()],
             lanes,
             completions: Vec::with_capacity(settings.contexts.len() * POLL_BATCH),
             next_stall_check: Duration::ZERO,

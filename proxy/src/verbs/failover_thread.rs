@@ -3,11 +3,11 @@
 
 use super::connection::Connection;
 use super::events::{self, Event};
+use super::failover_network::{ControlAddress, LaneNotice, VerbsNetwork};
 use super::nic::Nic;
 use super::options::Options;
-use super::switchboard::{Contact, Mail, Switchboard};
 use crate::error::{SetupError, Status};
-use crate::failover::{Broker, Enrolment, LaneKey, Tally};
+use crate::failover::{FailoverCounters, FailoverProtocol, LaneKey, LaneRegistration};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use std::ops::Range;
 use std::os::fd::OwnedFd;
@@ -21,42 +21,42 @@ use std::time::{Duration, Instant};
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
 
 /// Runs on the warden's thread, and is given the time.
-type Task = Box<dyn FnOnce(&mut Broker<Switchboard>, Duration) + Send>;
+type Task = Box<dyn FnOnce(&mut FailoverProtocol<VerbsNetwork>, Duration) + Send>;
 
-pub struct Warden {
+pub struct FailoverThread {
     pub options: Options,
-    pub contact: Contact,
+    pub control_address: ControlAddress,
     next_key: AtomicU32,
-    tally: Mutex<Tally>,
+    counters: Mutex<FailoverCounters>,
     tasks: Option<Sender<Task>>,
-    bell: Arc<OwnedFd>,
+    wakeup: Arc<OwnedFd>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Warden {
+impl FailoverThread {
     pub fn spawn(nics: &[Arc<Nic>], options: &Options) -> Result<Self, SetupError> {
         for nic in nics.iter() {
-            events::never_block(nic)?;
+            events::set_nonblocking(nic)?;
         }
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        let bell = Arc::new(bell.map_err(SetupError::during("eventfd"))?);
-        let switchboard = Switchboard::new(nics, options);
-        let contact = switchboard.own.clone();
-        let patience = options.failover.unwrap_or_default();
-        let broker = Broker::new(switchboard, nics.len() as u8, patience);
-        let (tasks, inbox) = mpsc::channel();
-        let heard = bell.clone();
+        let wakeup = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let wakeup = Arc::new(wakeup.map_err(SetupError::during("eventfd"))?);
+        let failover_network = VerbsNetwork::new(nics, options);
+        let control_address = failover_network.own.clone();
+        let search_timeout = options.failover.unwrap_or_default();
+        let protocol = FailoverProtocol::new(failover_network, nics.len() as u8, search_timeout);
+        let (tasks, tasks_in) = mpsc::channel();
+        let heard = wakeup.clone();
         let thread = thread::Builder::new()
             .name(format!("gin-nics-{}", options.rank))
-            .spawn(move || run(broker, &inbox, &heard))
+            .spawn(move || run(protocol, &tasks_in, &heard))
             .map_err(SetupError::during("starting the thread that watches the NICs"))?;
         Ok(Self {
             options: options.clone(),
-            contact,
+            control_address,
             next_key: AtomicU32::new(0),
-            tally: Mutex::default(),
+            counters: Mutex::default(),
             tasks: Some(tasks),
-            bell,
+            wakeup,
             thread: Some(thread),
         })
     }
@@ -67,140 +67,148 @@ impl Warden {
         first..first + lanes as u32
     }
 
-    pub fn tally(&self) -> MutexGuard<'_, Tally> {
-        self.tally.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn counters(&self) -> MutexGuard<'_, FailoverCounters> {
+        self.counters.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn enrol(
+    pub fn register(
         &self,
-        lanes: Vec<Enrolment<Arc<Connection>>>,
-        contacts: Vec<(usize, Contact)>,
-        inbox: Sender<Mail>,
+        lanes: Vec<LaneRegistration<Arc<Connection>>>,
+        peer_addresses: Vec<(usize, ControlAddress)>,
+        tasks_in: Sender<LaneNotice>,
     ) {
-        self.ask(move |broker, _| {
-            broker.network.contacts.extend(contacts);
+        self.run_on_thread(move |protocol, _| {
+            protocol.network.peer_addresses.extend(peer_addresses);
             for lane in lanes {
-                broker.network.inboxes.insert(lane.lane, inbox.clone());
-                broker.enrol(lane);
+                protocol.network.notice_senders.insert(lane.lane, tasks_in.clone());
+                protocol.register(lane);
             }
         });
     }
 
-    pub fn move_lane(&self, lane: LaneKey, shun: bool) {
-        self.ask(move |broker, now| broker.move_lane(lane, shun, now));
+    pub fn move_lane(&self, lane: LaneKey, avoid_path: bool) {
+        self.run_on_thread(move |protocol, now| protocol.move_lane(lane, avoid_path, now));
     }
 
     /// The receiver's channel closes once the thread holds none of the lanes' connections.
     pub fn forget(&self, keys: Range<u32>) -> Receiver<()> {
         for key in keys.clone() {
-            self.tally().forget(LaneKey(key));
+            self.counters().forget(LaneKey(key));
         }
         let (done, wait) = mpsc::channel();
-        self.ask(move |broker, _| {
+        self.run_on_thread(move |protocol, _| {
             for lane in keys.map(LaneKey) {
-                broker.forget(lane);
-                broker.network.inboxes.remove(&lane);
+                protocol.forget(lane);
+                protocol.network.notice_senders.remove(&lane);
             }
             drop(done);
         });
         wait
     }
 
-    fn ask(&self, task: impl FnOnce(&mut Broker<Switchboard>, Duration) + Send + 'static) {
+    fn run_on_thread(
+        &self,
+        task: impl FnOnce(&mut FailoverProtocol<VerbsNetwork>, Duration) + Send + 'static,
+    ) {
         if self.tasks.as_ref().is_some_and(|tasks| tasks.send(Box::new(task)).is_ok()) {
-            self.ring();
+            self.wake();
         }
     }
 
-    fn ring(&self) {
-        let _ = rustix::io::write(&*self.bell, &1_u64.to_ne_bytes()); // If full, it rings already.
+    fn wake(&self) {
+        let _ = rustix::io::write(&*self.wakeup, &1_u64.to_ne_bytes()); // If full, it rings already.
     }
 }
 
-impl Drop for Warden {
+impl Drop for FailoverThread {
     fn drop(&mut self) {
         self.tasks = None;
-        self.ring();
+        self.wake();
         self.thread.take().map(JoinHandle::join);
     }
 }
 
-fn run(mut broker: Broker<Switchboard>, inbox: &Receiver<Task>, bell: &OwnedFd) {
+fn run(mut protocol: FailoverProtocol<VerbsNetwork>, tasks_in: &Receiver<Task>, wakeup: &OwnedFd) {
     let started = Instant::now();
     loop {
-        sleep(&broker, bell);
+        sleep(&protocol, wakeup);
         // Taken first and handled last, so that they are judged by all that happened before them.
-        let messages = broker.network.receive();
+        let messages = protocol.network.receive();
         loop {
-            match inbox.try_recv() {
-                Ok(task) => task(&mut broker, started.elapsed()),
+            match tasks_in.try_recv() {
+                Ok(task) => task(&mut protocol, started.elapsed()),
                 Err(TryRecvError::Empty) => break,
                 Err(TryRecvError::Disconnected) => return,
             }
         }
-        for (index, nic) in broker.network.nics.clone().iter().enumerate() {
-            while !broker.network.lost[index]
+        for (index, nic) in protocol.network.nics.clone().iter().enumerate() {
+            while !protocol.network.lost[index]
                 && let Some((event, status)) = events::next(nic)
             {
-                react(&mut broker, nic, event, &status);
+                handle_event(&mut protocol, nic, event, &status);
             }
         }
         for (from, message) in messages {
-            broker.receive(from, message, started.elapsed());
+            protocol.receive(from, message, started.elapsed());
         }
-        broker.tick(started.elapsed());
+        protocol.tick(started.elapsed());
     }
 }
 
-fn sleep(broker: &Broker<Switchboard>, bell: &OwnedFd) {
-    let Switchboard { nics, lost, datagrams, .. } = &broker.network;
-    let mut watched = vec![PollFd::new(bell, PollFlags::IN)];
+fn sleep(protocol: &FailoverProtocol<VerbsNetwork>, wakeup: &OwnedFd) {
+    let VerbsNetwork { nics, lost, datagrams, .. } = &protocol.network;
+    let mut watched = vec![PollFd::new(wakeup, PollFlags::IN)];
     for index in (0..nics.len()).filter(|&index| !lost[index]) {
         let arrivals = datagrams.get(index).map(|datagrams| datagrams.descriptor());
         let both = arrivals.into_iter().chain([events::descriptor(&nics[index])]);
         watched.extend(both.map(|descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN)));
     }
     // Waking for nothing does no harm, and the bell need not have rung.
-    let _ = poll(&mut watched, broker.is_busy().then_some(&TICK));
-    let _ = rustix::io::read(bell, &mut [0; 8]);
+    let _ = poll(&mut watched, protocol.is_busy().then_some(&TICK));
+    let _ = rustix::io::read(wakeup, &mut [0; 8]);
 }
 
 /// `event` is from the device of `source`, which may have other ports in use.
-fn react(broker: &mut Broker<Switchboard>, source: &Nic, event: Event, status: &Status) {
+fn handle_event(
+    protocol: &mut FailoverProtocol<VerbsNetwork>,
+    source: &Nic,
+    event: Event,
+    status: &Status,
+) {
     tracing::info!("{status}");
-    let nics = broker.network.nics.clone();
+    let nics = protocol.network.nics.clone();
     let ports = nics.iter().filter(|nic| Arc::ptr_eq(&nic.context, &source.context));
     let numbered = |number| ports.clone().filter(move |nic| nic.port.number == number);
     match event {
         Event::PortUp(port) => {
             for nic in numbered(port) {
-                broker.port_is_up(nic.index);
+                protocol.port_is_up(nic.index);
             }
         }
         Event::PortDown(port) => {
             for nic in numbered(port) {
-                broker.port_is_down(nic.index, status);
+                protocol.port_is_down(nic.index, status);
             }
         }
         // An address handle names its GID by an index.
-        Event::GidsChanged => broker.network.addresses = Default::default(),
+        Event::GidsChanged => protocol.network.addresses = Default::default(),
         Event::DeviceLost => {
             for nic in ports {
-                broker.network.lost[usize::from(nic.index)] = true;
-                broker.port_is_down(nic.index, status);
-                broker.lose(|connection| connection.pair.local.nic == nic.index, status, false);
+                protocol.network.lost[usize::from(nic.index)] = true;
+                protocol.port_is_down(nic.index, status);
+                protocol.lose(|connection| connection.pair.local.nic == nic.index, status, false);
             }
         }
         Event::CompletionQueueLost(queue) => {
-            broker.lose(
-                |end| end.landing.completions.handle.get() as usize == queue,
+            protocol.lose(
+                |end| end.resources.completions.handle.get() as usize == queue,
                 status,
                 false,
             );
         }
         Event::PairLost(pair) | Event::PairMisused(pair) => {
             let is_fatal = matches!(event, Event::PairMisused(_));
-            broker.lose(|end| end.pair.handle.get() as usize == pair, status, is_fatal);
+            protocol.lose(|end| end.pair.handle.get() as usize == pair, status, is_fatal);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Giving up on peers that are known to be gone, without waiting for the transport to notice.
 
-use super::dispatch::Dispatcher;
+use super::dispatcher::Dispatcher;
 use crate::error::{Status, TransferError};
 use crate::failure::FailureKind;
 use crate::transport::{LaneId, Transport};
@@ -12,7 +12,7 @@ impl<T: Transport> Dispatcher<T> {
     #[cold]
     pub(super) fn disconnect_silent_ranks(&mut self) {
         self.silent_ranks = self.health.silent_ranks();
-        self.fail_lanes_to_the_departed();
+        self.fail_lanes_to_failed_peers();
         for failure in self.health.failures() {
             let peer = failure.rank;
             if failure.kind != FailureKind::Silent || peer == self.settings.rank {
@@ -31,7 +31,7 @@ impl<T: Transport> Dispatcher<T> {
 
     /// A peer that has merely left may still have acknowledgements on their way.
     #[cold]
-    pub(super) fn fail_lanes_to_the_departed(&mut self) {
+    pub(super) fn fail_lanes_to_failed_peers(&mut self) {
         let listed: Vec<_> =
             self.channels.iter().flat_map(|channel| &channel.listed).copied().collect();
         for index in listed {

@@ -1,6 +1,6 @@
 //! Creating and connecting queue pairs.
 
-use super::completions::CompletionQueue;
+use super::completion_queue::CompletionQueue;
 use super::handle::{Handle, check};
 use super::nic::Nic;
 use super::options::Options;

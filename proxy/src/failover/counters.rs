@@ -5,13 +5,13 @@ use crate::transport::{Detour, Failovers};
 use std::collections::BTreeMap;
 
 #[derive(Default)]
-pub struct Tally {
+pub struct FailoverCounters {
     count: u64,
     returns: u64,
     detours: BTreeMap<LaneKey, Detour>,
 }
 
-impl Tally {
+impl FailoverCounters {
     pub fn note_move(&mut self, lane: LaneKey, after_a_loss: bool, detour: Option<Detour>) {
         let was_away = self.detours.remove(&lane).is_some();
         self.count += u64::from(after_a_loss);
