@@ -1,71 +1,52 @@
 //! The host side of gin-rt: communicators, windows and kernel launch. Depend on `gin-rt`, which
 //! re-exports it.
 
-mod blame;
+mod backends;
 mod bootstrap;
-mod calls;
 mod communicator;
-mod config;
-mod credentials;
-#[doc(hidden)]
-pub mod device;
+#[cfg(feature = "cuda")]
+mod cuda;
 #[doc(hidden)]
 pub mod doctor;
-mod error;
-mod inspect;
-mod interface;
-mod job;
-mod kernels;
+mod failure;
 mod launch;
 mod local;
-mod logging;
 mod memory;
 mod monitor;
 mod network;
-mod paths;
-mod ptx;
-mod rank_names;
-mod report;
 mod runtime;
 mod setup;
-mod shared;
-mod signals;
 pub mod sim;
-mod slots;
 #[doc(hidden)]
 pub mod status;
-mod stream;
-mod team;
-mod topology;
-#[cfg(feature = "verbs")]
-mod verbs_options;
-mod watch;
-mod windows;
 
+pub use communicator::Communicator;
 #[doc(hidden)]
-pub use calls::{PlanCalls, TypeName};
-pub use communicator::{Communicator, Placement};
-pub use config::{Backend, Config, ProxyCpus, Transport};
-pub use error::{Error, ErrorKind, KernelFault, Result};
+pub use communicator::PlanCalls;
+pub use communicator::signals::Signals;
+pub use communicator::team::Team;
+#[doc(hidden)]
+pub use failure::calls::TypeName;
+#[doc(hidden)]
+pub use gin_base::logging::{init_logging, mute_logging};
+#[doc(hidden)]
+pub use gin_base::rank_names::name_ranks;
+pub use gin_base::report::{HangReport, RingState, SignalState};
+pub use gin_base::{
+    Backend, Config, Error, ErrorKind, ForeignKernel, Job, KernelFault, Kernels, Params, ProxyCpus,
+    Result, Transport, include_kernels,
+};
 pub use gin_proxy::{
     CompletionError, ErrorReader, ErrorRecord, LinkLayer, Memory, RequestKind, Route, Status,
 };
-pub use job::Job;
-pub use kernels::{ForeignKernel, Kernels, Params};
+pub use launch::stream::{Graph, Stream};
 pub use launch::{AnyWindow, Arg, Args, Bytes, Dims, Grid, Launch};
 pub use local::run_local;
 #[doc(hidden)]
 pub use local::run_setups;
-#[doc(hidden)]
-pub use logging::{init_logging, mute_logging};
 pub use memory::{Buffer, Window};
 pub use monitor::Monitor;
-#[doc(hidden)]
-pub use rank_names::name_ranks;
-pub use report::{HangReport, RingState, SignalState};
+pub use runtime::Placement;
 #[doc(hidden)]
 pub use setup::FabricContext;
 pub use setup::Setup;
-pub use signals::Signals;
-pub use stream::{Graph, Stream};
-pub use team::Team;

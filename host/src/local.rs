@@ -1,11 +1,11 @@
 //! A whole job in one process.
 
 use crate::communicator::Communicator;
-use crate::config::{Backend, Config};
-use crate::error::Error;
-use crate::job::Job;
 use crate::setup::Setup;
 use crate::sim::Simulation;
+use gin_base::config::{Backend, Config};
+use gin_base::error::Error;
+use gin_base::job::Job;
 use gin_proxy::SetupError;
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};

@@ -1,6 +1,6 @@
 //! Watching and stopping a communicator from another thread.
 
-use crate::error::{Error, Result, aborted, fail};
+use gin_base::error::{Error, Result, aborted, fail};
 use gin_proxy::Health;
 use std::sync::Arc;
 

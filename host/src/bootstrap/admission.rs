@@ -4,8 +4,8 @@ use super::handshake::{Answer, Claim};
 use super::lobby::{Lobby, Member};
 use super::parts::Parts;
 use super::wire::{Deadline, Wire};
-use crate::error::{Error, ErrorKind, Result, fail};
-use crate::job::Job;
+use gin_base::error::{Error, ErrorKind, Result, fail};
+use gin_base::job::Job;
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
 

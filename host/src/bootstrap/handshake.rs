@@ -3,8 +3,8 @@
 //! Rank 0 speaks first, so a rank that reaches some other service says nothing to it. These
 //! messages have the same layout in every release.
 
-use crate::error::{ErrorKind, Result};
-use crate::job::{Digest, Job, digest, random_bytes};
+use gin_base::error::{ErrorKind, Result};
+use gin_base::job::{Digest, Job, digest, random_bytes};
 use serde::{Deserialize, Serialize};
 
 /// The longest message before admission.

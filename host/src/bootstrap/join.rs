@@ -3,8 +3,8 @@
 use super::handshake::{Answer, Challenge, MAX_FRAME, Transcript};
 use super::sockets::{Endpoint, LOOKUP_INTERVAL, endpoints_to_call};
 use super::wire::{Deadline, Wire, await_input};
-use crate::error::{Error, ErrorKind, Result, fail};
-use crate::job::Job;
+use gin_base::error::{Error, ErrorKind, Result, fail};
+use gin_base::job::Job;
 use gin_proxy::SetupError;
 use gin_proxy::descriptors::is_out_of_descriptors;
 use std::io;

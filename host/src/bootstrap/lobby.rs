@@ -4,9 +4,9 @@
 use super::handshake::{Answer, Challenge, Claim, Hello, MAX_FRAME};
 use super::sockets::Listener;
 use super::wire::{Deadline, Wire, await_input};
-use crate::error::Result;
-use crate::job::{Digest, Job};
-use crate::logging::warn;
+use gin_base::error::Result;
+use gin_base::job::{Digest, Job};
+use gin_base::logging::warn;
 use gin_proxy::SetupError;
 use gin_proxy::descriptors::is_out_of_descriptors;
 use std::collections::HashMap;

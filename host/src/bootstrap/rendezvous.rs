@@ -2,15 +2,15 @@
 
 use super::admission::{Reply, admit, refuse};
 use super::join::{join, said_by_root};
-use super::outcome::{pack, unpack, unpack_each};
 use super::parts::Parts;
 use super::sockets::check_reachable;
 use super::wire::{Deadline, Wire, await_input};
-use crate::config::Config;
-use crate::error::{Error, ErrorKind, Result, fail};
-use crate::interface::{self, Families, Routes};
-use crate::job::Job;
 use crate::monitor::Monitor;
+use gin_base::config::Config;
+use gin_base::error::{Error, ErrorKind, Result, fail};
+use gin_base::interface::{self, Families, Routes};
+use gin_base::job::Job;
+use gin_base::outcome::{pack, unpack, unpack_each};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::net::IpAddr;

@@ -1,10 +1,10 @@
 //! From a job's root to sockets.
 
 use super::wire::Deadline;
-use crate::credentials::peer_credentials;
-use crate::error::{Result, fail};
-use crate::interface::check_loopback;
-use crate::job::{Job, Root};
+use crate::bootstrap::credentials::peer_credentials;
+use gin_base::error::{Result, fail};
+use gin_base::interface::check_loopback;
+use gin_base::job::{Job, Root};
 use gin_proxy::SetupError;
 use socket2::{Domain, SockAddr, SockRef, Socket, Type};
 use std::io::{self, ErrorKind};

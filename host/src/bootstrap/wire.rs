@@ -1,7 +1,7 @@
 //! Length-prefixed messages on a socket that never blocks.
 
-use crate::error::{Result, fail};
 use crate::monitor::Monitor;
+use gin_base::error::{Result, fail};
 use gin_proxy::SetupError;
 use gin_proxy::fork::CloseOnFork;
 use gin_proxy::tcp::ConnectionState;

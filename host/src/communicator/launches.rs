@@ -1,12 +1,12 @@
 //! A communicator's kernels and streams.
 
 use super::Communicator;
-use crate::error::Result;
-use crate::kernels::Kernels;
+use crate::launch::stream::Stream;
 use crate::launch::{Args, Grid, Launch};
 use crate::network::Step;
 use crate::runtime::Runtime;
-use crate::stream::Stream;
+use gin_base::error::Result;
+use gin_base::kernels::Kernels;
 use gin_device::Kernel;
 use std::ffi::c_void;
 

@@ -1,11 +1,11 @@
 //! A communicator's windows and buffers.
 
 use super::Communicator;
-use crate::error::Result;
+use crate::memory::windows::Wish;
 use crate::memory::{Buffer, Window, adopt, await_users_of, bytes_of};
 use crate::network::Step;
-use crate::windows::Wish;
 use bytemuck::Pod;
+use gin_base::error::Result;
 use gin_proxy::{Allocation, Memory};
 
 impl Communicator {

@@ -2,47 +2,26 @@
 
 mod launches;
 mod memory;
+mod plan_calls;
+pub mod signals;
+pub mod team;
 mod teams;
 
-use crate::config::{Backend, Transport};
-use crate::device::Queue;
-use crate::error::Result;
+pub use plan_calls::PlanCalls;
+
+use crate::communicator::signals::{Reservations, Signals};
+use crate::failure::watch::Quorum;
+use crate::launch::stream::Stream;
+use crate::memory::windows::WindowTable;
 use crate::monitor::Monitor;
 use crate::network::Step;
-use crate::runtime::Runtime;
-use crate::signals::{Reservations, Signals};
+use crate::runtime::{Placement, Runtime};
 use crate::status::Listing;
-use crate::stream::Stream;
-use crate::watch::Quorum;
-use crate::windows::WindowTable;
-use gin_proxy::Memory;
+use gin_base::backend::Queue;
+use gin_base::error::Result;
 use gin_proxy::fork::LeakOnFork;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-
-/// What a rank really runs on.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Placement {
-    /// The host's name.
-    pub host: String,
-    /// What runs the kernels.
-    pub backend: Backend,
-    /// The GPU or CPU, described for people.
-    pub device: String,
-    /// The path to each rank, this one included. None is `Auto`.
-    pub paths: Vec<Transport>,
-    /// This rank's node. Nodes are numbered in the order of their first ranks.
-    pub node: usize,
-    /// This rank's place on its node.
-    pub local_rank: usize,
-    /// Each rank's number in the communicator that this one was shrunk from, or else in this one.
-    pub former_ranks: Vec<usize>,
-    /// Each context's RDMA port, or nothing if the transport uses none.
-    pub nics: Vec<String>,
-    /// Where this rank keeps the signals that come through a proxy.
-    pub signal_memory: Memory,
-}
 
 /// What makes a new communicator of the ranks that are left.
 pub(crate) trait Shrinker: Send + Sync {

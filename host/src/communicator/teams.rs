@@ -1,9 +1,9 @@
 //! A communicator's teams.
 
 use super::Communicator;
-use crate::calls::PlanCalls;
-use crate::error::Result;
-use crate::team::Team;
+use crate::communicator::PlanCalls;
+use crate::communicator::team::Team;
+use gin_base::error::Result;
 
 impl Communicator {
     /// The team of those world `ranks`, which include this one. Its members are numbered in the order

@@ -1,11 +1,12 @@
 //! Finds out the facts, by the same calls that a communicator makes wherever it can.
 
 use super::machine::{Cuda, Gpu, Interface, Machine, Needs, Port, Rdma, Tried};
-use crate::config::{Backend, Config, Transport};
-use crate::device::{self, Device};
-use crate::interface;
-use crate::job::Job;
-use crate::topology::{choose_gpu, gpus_on_bus};
+use crate::backends;
+use gin_base::backend::Device;
+use gin_base::config::{Backend, Config, Transport};
+use gin_base::interface;
+use gin_base::job::Job;
+use gin_base::topology::{choose_gpu, gpus_on_bus};
 use rustix::process::{Resource, getrlimit};
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -40,10 +41,11 @@ pub fn gather(config: &Config, job: Option<&Job>) -> Machine {
 fn cuda(config: &Config, local_rank: Option<usize>) -> Tried<Cuda> {
     let examine = |ordinal: usize| {
         let config = config.clone().backend(Backend::Cuda).gpu(ordinal);
-        let opened = device::open(&config, 0).map_err(|error| format!("GPU {ordinal}: {error}"))?;
+        let opened =
+            backends::open(&config, 0).map_err(|error| format!("GPU {ordinal}: {error}"))?;
         Ok(rdma::beside(&*opened, &config, local_rank.unwrap_or(ordinal)))
     };
-    let found = device::gpu_census()?.and_then(|(driver, count)| {
+    let found = backends::gpu_census()?.and_then(|(driver, count)| {
         let own = choose_gpu(config.gpu, None, local_rank.unwrap_or(0), count)?;
         let ordinals = if local_rank.or(config.gpu).is_some() { own..own + 1 } else { 0..count };
         Ok(Cuda { driver, gpus: ordinals.map(examine).collect() })
@@ -84,9 +86,9 @@ pub fn ports(devices: &Path) -> Vec<Port> {
 mod rdma {
     use super::*;
     use crate::doctor::machine::{Gid, TRIAL_BYTES};
-    use crate::error::Result;
-    use crate::topology::Neighbourhood;
-    use crate::verbs_options::verbs_options;
+    use crate::network::verbs_options::verbs_options;
+    use gin_base::error::Result;
+    use gin_base::topology::Neighbourhood;
     use gin_proxy::verbs::Verbs;
     use gin_proxy::{Allocation, Fabric, Memory, Usage};
     use std::sync::Arc;

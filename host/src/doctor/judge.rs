@@ -2,7 +2,7 @@
 
 use super::finding::{Finding, Level, Topic};
 use super::machine::{Gid, Gpu, Machine, Port, Rdma, TRIAL_BYTES};
-use crate::topology::Distance;
+use gin_base::topology::Distance;
 
 const RAISE_LIMIT: &str = "run `ulimit -l unlimited`, after allowing it in /etc/security/limits.conf; Docker takes `--ulimit memlock=-1`, and systemd units such as slurmd `LimitMEMLOCK=infinity`";
 

@@ -1,6 +1,6 @@
 //! The facts about a machine, with no opinion on them.
 
-use crate::topology::Distance;
+use gin_base::topology::Distance;
 use std::net::Ipv6Addr;
 
 /// Nothing if its feature was not compiled in.

@@ -11,11 +11,11 @@ mod tests;
 pub use finding::{Finding, Level, Pair, Report};
 pub use pairs::Probe;
 
-use crate::config::{Backend, Config};
-use crate::device::gpu_census;
-use crate::job::Job;
-use crate::kernels::Kernels;
+use crate::backends::gpu_census;
 use finding::Topic;
+use gin_base::config::{Backend, Config};
+use gin_base::job::Job;
+use gin_base::kernels::Kernels;
 use pairs::Panel;
 use std::time::Duration;
 

@@ -3,12 +3,12 @@
 use super::finding::{Finding, Level, Pair, Report, Topic};
 use crate::bootstrap::Rendezvous;
 use crate::communicator::Communicator;
-use crate::config::{Config, Transport};
-use crate::error::{ErrorKind, Result};
-use crate::job::{Job, Token, listen_on_free_port};
-use crate::logging::warn;
 use crate::monitor::Monitor;
-use crate::paths::{Nodes, Whereabouts};
+use crate::network::paths::{Nodes, Whereabouts};
+use gin_base::config::{Config, Transport};
+use gin_base::error::{ErrorKind, Result};
+use gin_base::job::{Job, Token, listen_on_free_port};
+use gin_base::logging::warn;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;

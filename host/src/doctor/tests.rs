@@ -3,7 +3,7 @@
 use super::finding::Level::{self, Note, Problem, Warning};
 use super::machine::*;
 use super::{gather, judge::judge};
-use crate::topology::Distance;
+use gin_base::topology::Distance;
 
 /// An H100 beside a RoCE NIC, with nothing wrong.
 fn healthy() -> Machine {

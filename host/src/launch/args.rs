@@ -1,9 +1,9 @@
 //! From the host's arguments to a kernel's parameters.
 
-use crate::error::{Error, ErrorKind, Result, fail};
 use crate::memory::{Buffer, Storage, Window};
 use crate::runtime::Runtime;
 use bytemuck::Pod;
+use gin_base::error::{Error, ErrorKind, Result, fail};
 use gin_proxy::Memory;
 use std::ffi::c_void;
 use std::sync::Arc;

@@ -3,12 +3,12 @@
 use super::args::{Args, Binder};
 use super::grid::Grid;
 use super::{Launch, Seat, Work};
-use crate::device::{Entry, Queue, Request, Shape};
-use crate::error::{Error, Result, fail};
-use crate::kernels::ForeignKernel;
 use crate::memory::Storage;
 use crate::runtime::Runtime;
-use crate::slots::CapturedKernel;
+use crate::runtime::slots::CapturedKernel;
+use gin_base::backend::{Entry, Queue, Request, Shape};
+use gin_base::error::{Error, Result, fail};
+use gin_base::kernels::ForeignKernel;
 use gin_device::{Fault, Gin, Kernel};
 use std::sync::Arc;
 
@@ -63,12 +63,8 @@ impl<P: Copy + 'static> Call<P> {
     }
 
     pub fn foreign(runtime: &Runtime, kernel: &ForeignKernel<P>) -> Self {
-        let entry = Entry {
-            name: kernel.entry,
-            symbol: kernel.entry,
-            foreign: Some(kernel.module),
-            param_types: None,
-        };
+        let (module, symbol) = kernel.module_and_entry();
+        let entry = Entry { name: symbol, symbol, foreign: Some(module), param_types: None };
         Self { entry, body: None, max_threads: usize::MAX, binder: Binder::new(runtime) }
     }
 

@@ -1,7 +1,7 @@
 //! The shape of a launch.
 
-use crate::device::Shape;
-use crate::error::{Result, fail};
+use gin_base::backend::Shape;
+use gin_base::error::{Result, fail};
 use gin_device::abi::SharedHeader;
 
 /// An extent in up to three dimensions, from a number or an array of two or three.

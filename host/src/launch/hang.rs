@@ -1,15 +1,15 @@
 //! Reading what a hang report says out of the device's memory.
 
-use crate::error::Result;
-use crate::report::{HangReport, SignalState};
 use crate::runtime::Runtime;
+use gin_base::error::Result;
+use gin_base::report::{HangReport, SignalState};
 use gin_device::{Fault, FaultKind};
 
 /// Nothing if the fault is no timeout, or the device does not answer.
 pub fn report(runtime: &Runtime, fault: Fault) -> Option<HangReport> {
     (fault.kind() == FaultKind::Timeout).then_some(())?;
     let signal = fault.signal_wait().map(|wait| signal_state(runtime, wait)).transpose().ok()?;
-    Some(HangReport { signal, rings: runtime.shared.rings(&*runtime.device).ok()? })
+    Some(HangReport::new(signal, runtime.shared.rings(&*runtime.device).ok()?))
 }
 
 pub fn signal_state(runtime: &Runtime, [index, expected, seen]: [u64; 3]) -> Result<SignalState> {
@@ -21,5 +21,5 @@ pub fn signal_state(runtime: &Runtime, [index, expected, seen]: [u64; 3]) -> Res
     };
     let (signalled, silent) = (0..counts.len()).partition(has_signalled);
     let added = counts.iter().map(|count| count.0).collect();
-    Ok(SignalState { index: index as usize, expected, seen, added, signalled, silent })
+    Ok(SignalState::new(index as usize, expected, seen, added, signalled, silent))
 }

@@ -4,22 +4,21 @@ mod args;
 mod call;
 mod grid;
 mod hang;
-mod lookout;
 mod outcome;
 mod seat;
+pub mod stream;
 
 pub(crate) use args::Binder;
 pub use args::{AnyWindow, Arg, Args, Bytes};
 pub(crate) use call::{Call, Submitted};
 pub use grid::{Dims, Grid};
 pub(crate) use hang::signal_state;
-pub(crate) use lookout::Lookout;
 pub(crate) use outcome::describe;
 
-use crate::device::{Recording, Running};
-use crate::error::Result;
 use crate::memory::Storage;
 use crate::runtime::Runtime;
+use gin_base::backend::{Recording, Running};
+use gin_base::error::Result;
 use gin_proxy::fork::LeakOnFork;
 use seat::Seat;
 use std::sync::{Arc, Weak};

@@ -1,8 +1,8 @@
 //! From kernels that have ended to their error, and back to a clean state.
 
 use super::hang;
-use crate::error::{Error, ErrorKind, KernelFault, Result, fail};
 use crate::runtime::Runtime;
+use gin_base::error::{Error, ErrorKind, KernelFault, Result, fail};
 use gin_device::FaultKind;
 use gin_device::abi::{FaultRecord, Text};
 use gin_host_kernel::GRAPHS_WORD;
@@ -155,15 +155,9 @@ pub fn describe(
     cause: Option<Error>,
 ) -> Option<Error> {
     let text = |text: &Text| String::from_utf8_lossy(text.bytes()).into_owned();
-    let fault = KernelFault {
-        rank,
-        kernel,
-        block: record.block as usize,
-        thread: record.thread as usize,
-        fault: record.fault()?,
-        location: (record.line != 0).then(|| (text(&record.file), record.line as u32)),
-        report: None,
-    };
+    let place = [record.block as usize, record.thread as usize];
+    let location = (record.line != 0).then(|| (text(&record.file), record.line as u32));
+    let fault = KernelFault::new(rank, kernel, place, record.fault()?, location);
     let fill = |text: String, &value: &u64| text.replacen("{}", &(value as i64).to_string(), 1);
     let values = if record.is_report() { &record.fault[1..] } else { &[] };
     Some(Error::of_kernel(fault, &values.iter().fold(text(&record.message), fill), cause))

@@ -1,9 +1,9 @@
 //! What a kernel needs for as long as it can run.
 
 use super::outcome::{fault_in, take_record};
-use crate::error::Result;
 use crate::memory::{Hold, Storage};
 use crate::runtime::Runtime;
+use gin_base::error::Result;
 use std::sync::Arc;
 
 /// A launch's slot and its arguments' memory. A launch holds it, or else a graph does.

@@ -4,15 +4,16 @@ use super::fabric::Plan;
 use super::meeting::Meeting;
 use super::{Origin, Setup};
 use crate::bootstrap::Parts;
-use crate::communicator::{Communicator, Placement};
-use crate::config::{Config, Transport};
-use crate::error::{Error, Result, fail};
-use crate::logging::warn;
+use crate::communicator::Communicator;
+use crate::network::paths::Choice;
 use crate::network::{Control, Link, Step};
-use crate::paths::Choice;
+use crate::runtime::Placement;
+use crate::runtime::shared::{SharedMemory, Wiring};
 use crate::runtime::{self, Runtime};
-use crate::shared::{SharedMemory, Wiring};
-use crate::topology::Pinning;
+use gin_base::config::{Config, Transport};
+use gin_base::error::{Error, Result, fail};
+use gin_base::logging::warn;
+use gin_base::topology::Pinning;
 use gin_device::abi::SignalLayout;
 use gin_proxy::{
     Allgather, Allocation, Dispatcher, Engine, Fabric, Idle, Memory, Offer, Proxy, Settings,

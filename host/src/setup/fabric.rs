@@ -1,10 +1,10 @@
 //! Choosing a path to each peer, and making the fabric that carries them.
 
 use super::meeting::Meeting;
-use crate::config::Transport;
-use crate::error::{Error, ErrorKind, Result, fail};
-use crate::logging::warn;
-use crate::paths::{Abilities, Choice, choose};
+use crate::network::paths::{Abilities, Choice, choose};
+use gin_base::config::Transport;
+use gin_base::error::{Error, ErrorKind, Result, fail};
+use gin_base::logging::warn;
 use gin_proxy::mixed::{self, Carrier, Mixed, PeerGpu};
 use gin_proxy::shm::Shm;
 use std::net::Ipv4Addr;
@@ -143,8 +143,13 @@ impl Meeting {
         let near = self.neighbourhood.as_ref();
         let config = &self.setup.config;
         let health = self.setup.monitor.0.clone();
-        let options =
-            crate::verbs_options::verbs_options(config, place, self.local_rank(), near, health);
+        let options = crate::network::verbs_options::verbs_options(
+            config,
+            place,
+            self.local_rank(),
+            near,
+            health,
+        );
         let verbs = gin_proxy::verbs::Verbs::new(options, self.device.gpu())?;
         Ok(Box::new(|fabric| fabric.with_verbs(verbs)))
     }

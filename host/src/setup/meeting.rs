@@ -1,16 +1,17 @@
 //! The ranks learn of each other, check that they agree, and open their devices.
 
 use super::Setup;
+use crate::backends;
 use crate::bootstrap::{Rendezvous, agree};
-use crate::config::{Backend, Config, Transport, warn_of_unknown_variables};
-use crate::device::{self, Device};
-use crate::error::{Result, fail};
-use crate::interface;
-use crate::job::{ProcessId, hex, random_bytes};
-use crate::logging::init_logging;
-use crate::paths::{Choice, Nodes, Whereabouts};
-use crate::topology::Neighbourhood;
-use crate::watch::{self, SilenceLimits, Watch};
+use crate::failure::watch::{self, SilenceLimits, Watch};
+use crate::network::paths::{Choice, Nodes, Whereabouts};
+use gin_base::backend::Device;
+use gin_base::config::{Backend, Config, Transport, warn_of_unknown_variables};
+use gin_base::error::{Result, fail};
+use gin_base::interface;
+use gin_base::job::{ProcessId, hex, random_bytes};
+use gin_base::logging::init_logging;
+use gin_base::topology::Neighbourhood;
 use serde::{Deserialize, Serialize};
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
@@ -72,7 +73,7 @@ impl Meeting {
         warn_of_unknown_variables();
         config.check()?;
         if config.backend == Backend::Sim || config.transport == Transport::Sim {
-            fail!(InvalidInput, "{}", device::SIMULATED_ALONE);
+            fail!(InvalidInput, "{}", backends::SIMULATED_ALONE);
         }
         gin_proxy::descriptors::raise_descriptor_limit();
         let mut rendezvous = Rendezvous::meet(job, config.timeout, monitor)?;
@@ -125,7 +126,7 @@ impl Meeting {
         let watch = Watch::start(&mut rendezvous, settings, monitor)?;
 
         let local_rank = job.local_rank.unwrap_or(real_nodes.local_rank(job.rank));
-        let opened = setup.device.clone().map_or_else(|| device::open(config, local_rank), Ok);
+        let opened = setup.device.clone().map_or_else(|| backends::open(config, local_rank), Ok);
         let (device, devices) = rendezvous.exchange(opened, |device, _| device.identity())?;
         Ok(Self {
             rendezvous,

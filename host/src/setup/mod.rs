@@ -9,12 +9,12 @@ pub use fabric::FabricContext;
 pub(crate) use shrink::Origin;
 
 use crate::communicator::Communicator;
-use crate::config::{Config, Transport};
-use crate::device::Device;
-use crate::error::Result;
-use crate::job::Job;
 use crate::monitor::Monitor;
 use crate::status::dump_set_up;
+use gin_base::backend::Device;
+use gin_base::config::{Config, Transport};
+use gin_base::error::Result;
+use gin_base::job::Job;
 use gin_proxy::Fabric;
 use meeting::Meeting;
 use std::sync::Arc;

@@ -3,12 +3,12 @@
 use super::Setup;
 use crate::bootstrap::Deadline;
 use crate::communicator::{Communicator, Shrinker};
-use crate::config::Config;
-use crate::error::{Result, fail};
-use crate::job::{Job, Token, listen_on_free_port};
+use crate::failure::watch::{Quorum, Survivors};
 use crate::monitor::Monitor;
 use crate::runtime::Runtime;
-use crate::watch::{Quorum, Survivors};
+use gin_base::config::Config;
+use gin_base::error::{Result, fail};
+use gin_base::job::{Job, Token, listen_on_free_port};
 use gin_proxy::SetupError;
 use std::net::IpAddr;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};

@@ -6,7 +6,7 @@ use super::race::{Gathering, Label, Update, View};
 use super::state::{Post, State, Task};
 use super::streams::Launch;
 use super::timeline::Origin;
-use crate::device::cpu::{BlockState, coords};
+use gin_cpu::{BlockState, coords};
 use gin_device::Fault;
 use gin_device::abi::SharedHeader;
 use gin_device::arch::{GroupCall, Position, WARP};

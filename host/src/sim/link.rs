@@ -1,6 +1,6 @@
 //! The costs from which the simulator estimates time.
 
-use crate::error::{Result, fail};
+use gin_base::error::{Result, fail};
 use std::fmt;
 use std::time::Duration;
 

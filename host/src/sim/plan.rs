@@ -2,8 +2,8 @@
 
 use super::link::LinkModel;
 use super::mishap::{Blow, Mishap};
-use crate::config::{Backend, Config, Transport};
-use crate::error::{Result, fail};
+use gin_base::config::{Backend, Config, Transport};
+use gin_base::error::{Result, fail};
 use std::ops::Range;
 
 /// Memory and time grow with the square of this.

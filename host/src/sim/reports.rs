@@ -4,7 +4,7 @@ use super::blocks::Wait;
 use super::finding::{Finding, FindingKind, KernelThread, Party, RacedMemory};
 use super::race::{Agent, Deed, Label, Object, Race, Verdict};
 use super::state::{HostWait, State};
-use crate::rank_names::name_ranks;
+use gin_base::rank_names::name_ranks;
 use gin_device::Fault;
 use gin_device::observe::{Count, Line};
 use std::collections::{BTreeMap, BTreeSet};

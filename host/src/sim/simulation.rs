@@ -7,10 +7,10 @@ use super::mishap::{Blow, Mishap, Moment};
 use super::plan::Plan;
 use super::stacks::Stacks;
 use crate::communicator::Communicator;
-use crate::config::Config;
-use crate::device::cpu::panic_message;
-use crate::error::{Error, ErrorKind, Result};
-use crate::logging::init_logging;
+use gin_base::config::Config;
+use gin_base::error::{Error, ErrorKind, Result};
+use gin_base::logging::init_logging;
+use gin_cpu::panic_message;
 use gin_proxy::TraceFile;
 use std::cell::RefCell;
 use std::ops::{ControlFlow, Range};
@@ -228,7 +228,7 @@ fn save_timeline(plan: &Plan, ending: Ending) -> Result<()> {
         return Ok(());
     };
     if !TraceFile::create(path)?.append(&mut timeline)? {
-        crate::logging::warn("the timeline (GIN_TRACE) is full, and lacks the end of the run");
+        gin_base::logging::warn("the timeline (GIN_TRACE) is full, and lacks the end of the run");
     }
     Ok(())
 }

@@ -3,9 +3,9 @@
 //! A guard page splits a mapping in two, and Linux allows a process about 65,000 mappings. So stacks
 //! are cut from large mappings, and a guard is moved to one that lacks it before its thread runs.
 
-use crate::device::cpu::{STACK_BYTES, mapping_limit};
-use crate::error::Result;
 use corosensei::stack::{Stack, StackPointer};
+use gin_base::error::Result;
+use gin_cpu::{STACK_BYTES, mapping_limit};
 use gin_proxy::SetupError;
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::mm::{MprotectFlags, mprotect};

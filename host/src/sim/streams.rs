@@ -3,9 +3,9 @@
 use super::race::{Agent, Clock, View};
 use super::state::{HostWait, State, Task};
 use super::world::{World, WorldId};
-use crate::device::Running;
-use crate::device::cpu::{INDEPENDENT_THREADS, Kernel, Runner};
-use crate::error::Result;
+use gin_base::backend::Running;
+use gin_base::error::Result;
+use gin_cpu::{INDEPENDENT_THREADS, Kernel, Runner};
 use gin_device::Kernel as _;
 use gin_device::observe::{Flush, Line};
 use gin_host_kernel::host_operations;

@@ -6,7 +6,7 @@ use super::state::{Alarm, State, Task};
 use super::timeline::place;
 use super::wire::Tag;
 use super::world::World;
-use crate::device::cpu::BlockState;
+use gin_cpu::BlockState;
 use gin_device::abi::opcode;
 use gin_device::arch::{GroupCall, Position, Scheduler, WARP, WarpCall};
 use gin_device::observe::{Addend, Count, Flush, Line, Moment, Note, Observer, Spot};

@@ -3,8 +3,8 @@
 use super::plan::Plan;
 use super::port::Port;
 use super::state::{Alarm, HostWait, State, Task};
-use crate::error::{Error, ErrorKind, Result, aborted, fail};
 use corosensei::Yielder;
+use gin_base::error::{Error, ErrorKind, Result, aborted, fail};
 use gin_device::arch::Position;
 use gin_proxy::Engine;
 use std::cell::{Cell, RefCell, RefMut};

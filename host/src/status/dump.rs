@@ -3,11 +3,11 @@
 use super::report::{Report, host_name};
 use super::snapshot::snapshot_of_set_up;
 use super::verdict::conclude;
-use crate::config::Config;
-use crate::error::{Error, ErrorKind, Result};
-use crate::job::Job;
-use crate::logging::warn;
 use crate::monitor::Monitor;
+use gin_base::config::Config;
+use gin_base::error::{Error, ErrorKind, Result};
+use gin_base::job::Job;
+use gin_base::logging::warn;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;

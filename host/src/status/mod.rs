@@ -9,9 +9,9 @@ mod snapshot;
 mod time;
 mod verdict;
 
-pub use crate::error::printable;
 pub use ask::ask_this_node;
 pub(crate) use dump::dump_set_up;
 pub use dump::read_dumps;
+pub use gin_base::error::printable;
 pub(crate) use registry::Listing;
 pub use report::{CommunicatorState, ErrorEntry, Report};

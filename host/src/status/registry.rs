@@ -3,9 +3,9 @@
 use super::dump::dump;
 use super::server::Server;
 use super::snapshot::{Subject, snapshot};
-use crate::communicator::Placement;
-use crate::logging::warn;
+use crate::runtime::Placement;
 use crate::runtime::Runtime;
+use gin_base::logging::warn;
 use gin_proxy::fork::Creator;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};

@@ -4,7 +4,7 @@
 //! client connects through `/proc/PID/fd`. So a crash leaves nothing behind, and a client on the
 //! host reaches ranks in containers.
 
-use crate::credentials::peer_credentials;
+use crate::bootstrap::credentials::peer_credentials;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::fs::{Mode, OFlags, open};
 use rustix::io::Errno;

@@ -4,13 +4,13 @@ use super::report::{
     CommunicatorState, Detour, DroppedErrors, ErrorEntry, Failovers, Failure, Fault, Peer, Process,
     Report, Requests, Ring, Wait, host_name,
 };
-use crate::communicator::Placement;
-use crate::config::Config;
-use crate::error::Error;
-use crate::inspect::{Inspection, LaunchError};
-use crate::job::Job;
 use crate::monitor::Monitor;
+use crate::runtime::Placement;
 use crate::runtime::Runtime;
+use crate::runtime::inspect::{Inspection, LaunchError};
+use gin_base::config::Config;
+use gin_base::error::Error;
+use gin_base::job::Job;
 use gin_proxy::{ErrorReader, ErrorRecord, FailureKind, Status, failover};
 use std::sync::Arc;
 use std::thread;

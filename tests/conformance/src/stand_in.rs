@@ -3,12 +3,11 @@
 //! another kernel, as when the application has blocked the driver.
 
 use crate::{CASES, Needs};
+use gin_base::backend::{Device, Entry, Keepsake, Queue, Recording, Request, Running, Shape};
+use gin_cpu::Cpu;
 use gin_device::abi::{InboxCursor, InboxEntry, InboxRing, InboxView};
 use gin_device::copy::CopyGroup;
 use gin_device::inbox::{InboxServer, execute_entry};
-use gin_host::device::{
-    Device, Entry, Keepsake, Queue, Recording, Request, Running, Shape, cpu::Cpu,
-};
 use gin_proxy::{Allocation, Gpu, Inbox, SetupError};
 use gin_rt::{Config, Job, Memory, Result, Setup};
 use memmap2::MmapOptions;

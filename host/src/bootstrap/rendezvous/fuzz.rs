@@ -1,9 +1,9 @@
 //! Mutated set-up messages in an exchange, both at rank 0 and from it.
 
 use super::*;
-use crate::config::Transport;
-use crate::error::{Error, ErrorKind};
-use crate::paths::{Abilities, Nodes, Whereabouts, choose};
+use crate::network::paths::{Abilities, Nodes, Whereabouts, choose};
+use gin_base::config::Transport;
+use gin_base::error::{Error, ErrorKind};
 use gin_fuzz::{Case, Target, framed};
 use gin_proxy::Memory;
 use gin_proxy::tcp::Listener;

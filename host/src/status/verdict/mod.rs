@@ -2,7 +2,7 @@
 
 use super::report::{CommunicatorState, ErrorEntry, Report, Verdict};
 use super::time::Time;
-use crate::rank_names::name_ranks;
+use gin_base::rank_names::name_ranks;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 

@@ -1,8 +1,7 @@
 //! A CPU that fails as a GPU's driver can, or keeps a set-up waiting.
 
-use gin_host::device::{
-    Device, Entry, Keepsake, Queue, Recording, Request, Running, Shape, cpu::Cpu,
-};
+use gin_base::backend::{Device, Entry, Keepsake, Queue, Recording, Request, Running, Shape};
+use gin_cpu::Cpu;
 use gin_proxy::{Allocation, Gpu};
 use gin_rt::{Error, ErrorKind, Memory, Result};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};

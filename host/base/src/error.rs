@@ -1,0 +1,293 @@
+//! The one error type of the host API.
+
+use crate::report::HangReport;
+use gin_device::{Fault, FaultKind};
+use gin_proxy::{AllgatherError, Cause, CompletionError, SetupError, TransferError};
+use std::fmt;
+
+/// The result of a host call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The kinds of [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A setting, an environment variable or an argument is not acceptable.
+    InvalidInput,
+    /// A device, a connection or memory could not be set up, here or on another rank.
+    Setup,
+    /// The ranks disagree on a setting, a size, or their collective calls.
+    Mismatch,
+    /// A wait on the host passed the timeout.
+    Timeout,
+    /// The communicator was aborted.
+    Aborted,
+    /// A launch does not fit the device, or its kernel was not loaded.
+    LaunchRefused,
+    /// A kernel faulted. See [`Error::kernel_fault`].
+    Kernel,
+    /// An operation was refused or lost. See [`Error::completion`].
+    Transfer,
+    /// The GPU's driver failed.
+    Device,
+    /// A defect in gin-rt or in a NIC's driver.
+    Internal,
+    /// Another rank has died, frozen, aborted or left. See [`Error::culprit`].
+    PeerFailed,
+    /// The simulator has found a bug. `simulate` gives it as fields.
+    Simulation,
+}
+
+/// A launch's first fault, and where it happened.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct KernelFault {
+    /// The rank that ran the kernel.
+    pub rank: usize,
+    /// The kernel's name.
+    pub kernel: &'static str,
+    /// The block's index in the grid.
+    pub block: usize,
+    /// The thread's index in the block.
+    pub thread: usize,
+    /// What went wrong.
+    pub fault: Fault,
+    /// The source file and line of the call, if known.
+    pub location: Option<(String, u32)>,
+    /// For a timeout: who had signalled, and the state of the rings.
+    pub report: Option<HangReport>,
+}
+
+impl KernelFault {
+    #[doc(hidden)]
+    pub fn new(
+        rank: usize,
+        kernel: &'static str,
+        [block, thread]: [usize; 2],
+        fault: Fault,
+        location: Option<(String, u32)>,
+    ) -> Self {
+        Self { rank, kernel, block, thread, fault, location, report: None }
+    }
+}
+
+/// Why a host call failed.
+#[derive(Clone)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    kernel_fault: Option<KernelFault>,
+    completion: Option<CompletionError>,
+    culprit: Option<usize>,
+    /// The ranks for which a wait on the host timed out.
+    absent: Vec<usize>,
+    /// Whether it broke off a collective call, after which this rank can make no other.
+    is_out_of_step: bool,
+}
+
+impl Error {
+    #[doc(hidden)]
+    pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self(Box::new(Details {
+            kind,
+            message: message.to_string(),
+            kernel_fault: None,
+            completion: None,
+            culprit: None,
+            absent: Vec::new(),
+            is_out_of_step: false,
+        }))
+    }
+
+    /// `text` is a panic's or a report's, and `cause` what led to the fault.
+    #[doc(hidden)]
+    pub fn of_kernel(fault: KernelFault, text: &str, cause: Option<Error>) -> Self {
+        let KernelFault { rank, kernel, block, thread, .. } = fault;
+        let mut message =
+            format!("kernel `{kernel}` failed on rank {rank}, block {block}, thread {thread}");
+        if let Some((file, line)) = &fault.location {
+            message += &format!(", at {file}:{line}");
+        }
+        if fault.fault.kind() != FaultKind::Reported || text.is_empty() {
+            message += &format!(": {}", fault.fault);
+        }
+        if !text.is_empty() {
+            message += &format!(": {text}");
+        }
+        if let Some(cause) = &cause {
+            message += &format!("; {cause}");
+        }
+        let blamed = fault.fault.peer().filter(|_| fault.fault.kind() == FaultKind::PeerFailed);
+        let culprit = blamed.or(cause.as_ref().and_then(Error::culprit));
+        let completion = cause.and_then(|cause| cause.0.completion);
+        Self(Box::new(Details {
+            kind: ErrorKind::Kernel,
+            message,
+            kernel_fault: Some(fault),
+            completion,
+            culprit,
+            absent: Vec::new(),
+            is_out_of_step: false,
+        }))
+    }
+
+    #[doc(hidden)]
+    pub fn with_report(mut self, report: Option<HangReport>) -> Self {
+        if let (Some(fault), Some(report)) = (&mut self.0.kernel_fault, report) {
+            self.0.message += &format!("; {report}");
+            fault.report = Some(report);
+        }
+        self
+    }
+
+    /// Puts what was being done before the message.
+    #[doc(hidden)]
+    pub fn during(mut self, what: impl fmt::Display) -> Self {
+        self.0.message = format!("{what}: {}", self.0.message);
+        self
+    }
+
+    /// Moves the blame to `cause`, if the rank that it names had only given up after that.
+    #[doc(hidden)]
+    pub fn traced_to(mut self, cause: &Cause) -> Self {
+        if let Some(blamed) =
+            self.0.culprit.replace(cause.culprit).filter(|&it| it != cause.culprit)
+        {
+            self.0.message += &format!("; rank {blamed} had given up after this: {}", cause.text);
+        }
+        self
+    }
+
+    /// What kind of error this is.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The fault, if a kernel had one.
+    pub fn kernel_fault(&self) -> Option<&KernelFault> {
+        self.0.kernel_fault.as_ref()
+    }
+
+    /// The rank whose failure led to this error, if one did. It is the first cause, and not a rank
+    /// that gave up after it.
+    pub fn culprit(&self) -> Option<usize> {
+        self.0.culprit
+    }
+
+    /// If it is a timeout, the ranks that it had been waiting for, as far as that is known.
+    #[doc(hidden)]
+    pub fn awaited(&self) -> Vec<usize> {
+        let in_kernel = self.kernel_fault().and_then(|fault| {
+            let signal = fault.report.as_ref()?.signal.as_ref();
+            fault.fault.peer().map(|peer| vec![peer]).or(signal.map(|signal| signal.silent.clone()))
+        });
+        in_kernel.unwrap_or_else(|| self.0.absent.clone())
+    }
+
+    #[doc(hidden)]
+    pub fn blaming(mut self, rank: usize) -> Self {
+        self.0.culprit = Some(rank);
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn awaiting(mut self, ranks: Vec<usize>) -> Self {
+        self.0.absent = ranks;
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn is_out_of_step(&self) -> bool {
+        self.0.is_out_of_step
+    }
+
+    /// The failed request, if one is the cause.
+    pub fn completion(&self) -> Option<&CompletionError> {
+        self.0.completion.as_ref()
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&printable(&self.0.message))
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.0.kind)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Messages quote host names, variables and peers, none of which may drive the user's terminal. So
+/// this spells out each control character but line breaks and tabs, in the way that JSON does.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() && !matches!(character, '\n' | '\t') {
+            shown += &format!("\\u{:04x}", u32::from(character));
+        } else {
+            shown.push(character);
+        }
+    }
+    shown
+}
+
+/// Returns an error of a kind, with a formatted message.
+#[macro_export]
+macro_rules! fail {
+    ($kind:ident, $($message:tt)+) => {
+        return Err($crate::error::Error::new($crate::error::ErrorKind::$kind, format_args!($($message)+)))
+    };
+}
+pub use fail;
+
+pub fn aborted() -> Error {
+    Error::new(ErrorKind::Aborted, "the communicator was aborted")
+}
+
+#[doc(hidden)]
+impl From<SetupError> for Error {
+    fn from(error: SetupError) -> Self {
+        Self::new(ErrorKind::Setup, error)
+    }
+}
+
+#[doc(hidden)]
+impl From<&TransferError> for Error {
+    fn from(cause: &TransferError) -> Self {
+        let (kind, culprit) = match cause {
+            TransferError::Internal(_) => (ErrorKind::Internal, None),
+            TransferError::Peer(failure) => (ErrorKind::PeerFailed, Some(failure.cause.culprit)),
+            _ => (ErrorKind::Transfer, cause.peer()),
+        };
+        let mut error = Self::new(kind, cause);
+        error.0.culprit = culprit;
+        if let TransferError::Completion(completion) = cause {
+            error.0.completion = Some(completion.clone());
+        }
+        error
+    }
+}
+
+#[doc(hidden)]
+impl From<AllgatherError> for Error {
+    fn from(error: AllgatherError) -> Self {
+        let mut broken = match error {
+            AllgatherError::Transfer(cause) => Self::from(&*cause),
+            AllgatherError::Aborted => aborted(),
+            AllgatherError::TooLong { .. } => return Self::new(ErrorKind::InvalidInput, error),
+            AllgatherError::NoClearToSend { ref ranks, .. }
+            | AllgatherError::Unfinished { ref ranks, .. } => {
+                Self::new(ErrorKind::Timeout, &error).awaiting(ranks.clone())
+            }
+        };
+        broken.0.is_out_of_step = true;
+        broken
+    }
+}

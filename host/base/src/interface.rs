@@ -1,0 +1,363 @@
+//! Which network interface other hosts reach this one on.
+
+use crate::config::Config;
+use crate::error::{Result, fail};
+use gin_proxy::{NameList, SetupError};
+use serde::{Deserialize, Serialize};
+use std::net::IpAddr;
+
+/// The names that container and virtual-machine managers give to links that end inside the host.
+const HOST_ONLY: [&str; 12] = [
+    "docker", "br-", "veth", "virbr", "vnet", "cni", "flannel", "cali", "lxc", "lxd", "podman",
+    "kube-",
+];
+
+/// One address of an interface.
+#[derive(Clone, Debug)]
+struct Interface {
+    name: String,
+    address: IpAddr,
+    up: bool,
+}
+
+/// From the most likely to reach other hosts quickly to the least.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Kind {
+    InfiniBand,
+    Ordinary,
+    /// An IPv4 link-local address, which is usually a link to the management controller.
+    Unconfigured,
+    HostOnly,
+    /// A routable address on `lo`. It may be the host's own, or a load balancer's that many hosts share.
+    OnLoopback,
+    Loopback,
+}
+
+impl Interface {
+    /// Its name without an alias's suffix.
+    fn device(&self) -> &str {
+        self.name.split(':').next().unwrap_or_default()
+    }
+
+    fn kind(&self) -> Kind {
+        if self.address.is_loopback() {
+            Kind::Loopback
+        } else if self.device() == "lo" {
+            Kind::OnLoopback
+        } else if HOST_ONLY.iter().any(|prefix| self.name.starts_with(prefix)) {
+            Kind::HostOnly
+        } else if matches!(self.address, IpAddr::V4(address) if address.is_link_local()) {
+            Kind::Unconfigured
+        } else if self.name.starts_with("ib") {
+            Kind::InfiniBand
+        } else {
+            Kind::Ordinary
+        }
+    }
+
+    fn obstacle(&self) -> Option<&'static str> {
+        match self.address {
+            _ if !self.up => Some("down"),
+            // Its scope is a number that means nothing on another host.
+            IpAddr::V6(address) if address.is_unicast_link_local() => Some("link-local"),
+            _ => None,
+        }
+    }
+
+    /// The index of its version of IP in [`Families`].
+    fn family(&self) -> usize {
+        usize::from(self.address.is_ipv6())
+    }
+
+    /// If it is usable and `names` allows it: the entry that names it, if one does.
+    fn place_in(&self, names: &NameList) -> Option<Option<usize>> {
+        let named = names.entries.iter().position(|entry| names.matches(entry, &self.name));
+        let is_allowed = names.entries.is_empty() || named.is_some() != names.excludes;
+        (is_allowed && self.obstacle().is_none()).then_some(named)
+    }
+
+    fn describe(&self) -> String {
+        let obstacle = self.obstacle().map(|why| format!(", {why}")).unwrap_or_default();
+        format!("{} ({}{obstacle})", self.name, self.address)
+    }
+}
+
+/// The versions of IP in which hosts have addresses that others may reach. Index 1 is IPv6.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Families {
+    any: [bool; 2],
+    on_infiniband: [bool; 2],
+}
+
+impl Families {
+    /// `proven` is as in [`Routes`].
+    pub fn of_this_host(config: &Config, proven: &[IpAddr]) -> Self {
+        Self::of(&of_this_host().unwrap_or_default(), config.socket_ifname.as_deref(), proven)
+    }
+
+    fn of(all: &[Interface], list: Option<&str>, proven: &[IpAddr]) -> Self {
+        let names = NameList::parse(list.unwrap_or(""));
+        let mut families = Self::default();
+        for interface in all {
+            let Some(place) = interface.place_in(&names) else { continue };
+            let is_named = place.is_some() && !interface.address.is_loopback();
+            if interface.kind() <= Kind::Ordinary || is_named || proven.contains(&interface.address)
+            {
+                families.any[interface.family()] = true;
+                families.on_infiniband[interface.family()] |= interface.kind() == Kind::InfiniBand;
+            }
+        }
+        families
+    }
+
+    /// What all hosts have. One that knows of no address of its own has no say.
+    pub fn common_to(hosts: impl Iterator<Item = Self>) -> Self {
+        let both = |a: [bool; 2], b: [bool; 2]| [a[0] && b[0], a[1] && b[1]];
+        let common = hosts.filter(|host| *host != Self::default()).reduce(|a, b| Self {
+            any: both(a.any, b.any),
+            on_infiniband: both(a.on_infiniband, b.on_infiniband),
+        });
+        common.unwrap_or_default()
+    }
+}
+
+/// What is known of how the hosts of a job can reach this one. The default is nothing.
+#[derive(Default)]
+pub struct Routes {
+    /// What all the hosts have.
+    pub families: Families,
+    /// The addresses on which this host has connections with others.
+    pub proven: Vec<IpAddr>,
+}
+
+/// The address on which this host listens for other hosts.
+pub fn address(config: &Config, routes: &Routes) -> Result<IpAddr> {
+    Ok(chosen_by(config, routes)?.address)
+}
+
+/// The interface outside a job, for people, and whether it is of a kind that other hosts can reach.
+pub fn choice(config: &Config) -> Result<(String, bool)> {
+    let chosen = chosen_by(config, &Routes::default())?;
+    Ok((chosen.describe(), chosen.kind() <= Kind::Ordinary))
+}
+
+/// A connection to a loopback interface that is down is neither made nor refused.
+pub fn check_loopback() -> Result<()> {
+    if !of_this_host()?.iter().any(|interface| interface.address.is_loopback() && interface.up) {
+        fail!(
+            Setup,
+            "the loopback interface is down, and ranks on one host connect over it; bring it up \
+             with `ip link set lo up`"
+        );
+    }
+    Ok(())
+}
+
+/// The names and addresses of two allowed interfaces that are unlikely to fail together, or none.
+pub fn independent_pair(config: &Config) -> Vec<(String, IpAddr)> {
+    let pair = choose_pair(&of_this_host().unwrap_or_default(), config.socket_ifname.as_deref());
+    pair.iter().flatten().map(|each| (each.device().into(), each.address)).collect()
+}
+
+/// The best interface, and another: of another kind if possible, since ports of a kind may share a NIC.
+fn choose_pair(all: &[Interface], list: Option<&str>) -> Option<[Interface; 2]> {
+    let best = choose(all, list, "", &Routes::default()).ok()?;
+    let best_of = |is_wanted: &dyn Fn(&Interface) -> bool| {
+        let others = all.iter().filter(|other| {
+            other.device() != best.device() && other.kind() <= Kind::Ordinary && is_wanted(other)
+        });
+        choose(&Vec::from_iter(others.cloned()), list, "", &Routes::default()).ok().cloned()
+    };
+    let second = best_of(&|other| other.kind() != best.kind()).or_else(|| best_of(&|_| true))?;
+    Some([best.clone(), second])
+}
+
+fn of_this_host() -> Result<Vec<Interface>> {
+    let found =
+        if_addrs::get_if_addrs().map_err(SetupError::during("listing network interfaces"))?;
+    let interfaces = found.into_iter().map(|found| Interface {
+        address: found.ip(),
+        up: found.is_oper_up(),
+        name: found.name,
+    });
+    Ok(interfaces.collect())
+}
+
+fn chosen_by(config: &Config, routes: &Routes) -> Result<Interface> {
+    let interfaces = of_this_host()?;
+    let variable = config.source_of("GIN_SOCKET_IFNAME");
+    let chosen = choose(&interfaces, config.socket_ifname.as_deref(), variable, routes)?;
+    tracing::info!("using the interface {}; {variable} chooses another", chosen.describe());
+    Ok(chosen.clone())
+}
+
+/// The best interface that `list`, the value of `variable`, allows. Earlier entries win.
+fn choose<'a>(
+    all: &'a [Interface],
+    list: Option<&str>,
+    variable: &str,
+    routes: &Routes,
+) -> Result<&'a Interface> {
+    let names = NameList::parse(list.unwrap_or(""));
+    if let Some(entry) = names.misplaced_mark() {
+        fail!(InvalidInput, "{variable} has `{entry}`, but `^` and `=` go before the whole list");
+    }
+    let preference = |interface: &'a Interface| {
+        let family = interface.family();
+        let is_on_shared_infiniband =
+            interface.kind() == Kind::InfiniBand && routes.families.on_infiniband[family];
+        // The least is the best.
+        let order = (
+            !routes.families.any[family],
+            interface.place_in(&names)?,
+            !is_on_shared_infiniband,
+            !routes.proven.contains(&interface.address),
+            interface.kind(),
+            family,
+        );
+        Some((order, interface))
+    };
+    if let Some((_, best)) = all.iter().filter_map(preference).min_by(|a, b| a.0.cmp(&b.0)) {
+        return Ok(best);
+    }
+    let seen: Vec<_> = all.iter().map(Interface::describe).collect();
+    let seen = if seen.is_empty() { "none with an address".into() } else { seen.join(", ") };
+    match list {
+        Some(list) => fail!(
+            InvalidInput,
+            "{variable} is `{list}`, which leaves no network interface that is up and has a usable \
+             address; this host has {seen}"
+        ),
+        None => fail!(
+            Setup,
+            "no network interface is up and has a usable address; this host has {seen}; bring one \
+             up, and name it in {variable} if there are several"
+        ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LO: &str = "lo 127.0.0.1";
+    const DOCKER: &str = "docker0 172.17.0.1";
+    const VETH: &str = "veth1 10.9.0.1";
+    const ETH0: &str = "eth0 192.0.2.1";
+
+    /// Each interface is `NAME ADDRESS`, with ` down` if it is.
+    fn interfaces(host: &[&str]) -> Vec<Interface> {
+        let parse = |text: &&str| {
+            let words: Vec<_> = text.split(' ').collect();
+            let address = words[1].parse().unwrap();
+            Interface { name: words[0].into(), address, up: words.len() == 2 }
+        };
+        host.iter().map(parse).collect()
+    }
+
+    fn chosen(host: &[&str], list: Option<&str>) -> Result<String, String> {
+        let all = interfaces(host);
+        let best = choose(&all, list, "SOME_IFNAME", &Routes::default())
+            .map_err(|error| error.to_string())?;
+        Ok(format!("{} {}", best.name, best.address))
+    }
+
+    #[test]
+    fn the_interface_most_likely_to_reach_other_hosts_wins() {
+        let worst_first = [
+            LO,
+            DOCKER,
+            "usb0 169.254.3.1",
+            "eth0 2001:db8::1",
+            ETH0,
+            "ib0 2001:db8:1::1",
+            "ibp5s0 198.51.100.1",
+        ];
+        for count in 1..=worst_first.len() {
+            assert_eq!(chosen(&worst_first[..count], None).unwrap(), worst_first[count - 1]);
+        }
+        assert_eq!(chosen(&[LO, DOCKER, VETH, ETH0], None).unwrap(), ETH0);
+        assert_eq!(chosen(&[LO, "lo 203.0.113.1", VETH], None).unwrap(), VETH);
+    }
+
+    #[test]
+    fn a_host_gives_the_address_that_reached_the_root_in_a_family_that_all_hosts_have() {
+        let ib0 = "ib0 198.51.100.1";
+        let eth1 = "eth1 192.0.2.2";
+        let ipv6 = "eth0 2001:db8::1";
+        for (host, proven, other_host, expected) in [
+            (&[LO, "lo 203.0.113.1", DOCKER][..], 1, &[ETH0][..], 1),
+            (&[ETH0, eth1], 1, &[ETH0], 1),
+            (&[ETH0, ipv6], 1, &[ETH0, ipv6], 1),
+            (&[ETH0, ipv6], 0, &[DOCKER, ipv6], 1),
+            (&[ETH0, ib0], 0, &[ETH0, ib0], 1),
+            (&[ETH0, ib0], 0, &[ETH0], 0),
+        ] {
+            let all = interfaces(host);
+            let proven = vec![all[proven].address];
+            let hosts = [
+                Families::of(&all, None, &proven),
+                Families::of(&interfaces(other_host), None, &[]),
+            ];
+            let routes = Routes { families: Families::common_to(hosts.into_iter()), proven };
+            let chosen = choose(&all, None, "", &routes).unwrap();
+            assert_eq!(chosen.address, all[expected].address, "{host:?} and {other_host:?}");
+        }
+    }
+
+    #[test]
+    fn a_pair_is_of_two_allowed_devices_that_reach_other_hosts() {
+        let ib0 = "ib0 198.51.100.1";
+        let ib1 = "ib1 198.51.100.2";
+        for (host, list, expected) in [
+            (&[LO, ib0, ib1, ETH0][..], None, Some(["ib0", "eth0"])),
+            (&[LO, ib0, ib1, ETH0], Some("ib"), Some(["ib0", "ib1"])),
+            (&[LO, ib0, ib1, ETH0], Some("eth0"), None),
+            (&[LO, DOCKER, ETH0, "eth0:1 192.0.2.9", "eth1 192.0.2.2 down"], None, None),
+        ] {
+            let names = choose_pair(&interfaces(host), list).map(|pair| pair.map(|it| it.name));
+            assert_eq!(names, expected.map(|names| names.map(String::from)), "{host:?} {list:?}");
+        }
+    }
+
+    #[test]
+    fn down_and_link_local_interfaces_are_never_chosen() {
+        let host = [LO, "ib0 198.51.100.1 down", "eth0 fe80::1"];
+        assert_eq!(chosen(&host, None).unwrap(), LO);
+        assert!(chosen(&host, Some("ib0,eth0")).is_err());
+    }
+
+    #[test]
+    fn lists_select_by_prefix_exact_name_and_exclusion() {
+        let eth10 = "eth10 192.0.2.10";
+        let eth1 = "eth1 192.0.2.2";
+        for (list, expected) in [
+            ("eth1", eth10),
+            ("=eth1", eth1),
+            (" = ETH1 , eth0", eth1),
+            ("absent,lo,eth", LO),
+            ("^eth", DOCKER),
+            ("^eth,^docker", VETH),
+            ("^=eth0,eth1", eth10),
+        ] {
+            let host = [LO, DOCKER, VETH, ETH0, eth10, eth1];
+            assert_eq!(chosen(&host, Some(list)).unwrap(), expected, "{list}");
+        }
+    }
+
+    #[test]
+    fn a_failure_names_the_interfaces_and_the_variable() {
+        for list in [None, Some("eth"), Some("^lo")] {
+            let message = chosen(&["eth0 192.0.2.1 down"], list).unwrap_err();
+            assert!(message.contains("eth0 (192.0.2.1, down)"), "{message}");
+            assert!(message.contains("SOME_IFNAME"), "{message}");
+        }
+        assert!(chosen(&[ETH0], Some("eth,^eth1")).unwrap_err().contains("before the whole list"));
+    }
+
+    #[test]
+    fn the_real_loopback_interface_can_be_asked_for() {
+        let found = address(&Config::default().socket_ifname("=lo"), &Routes::default()).unwrap();
+        assert_eq!(found.to_string(), "127.0.0.1");
+    }
+}

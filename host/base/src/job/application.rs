@@ -1,0 +1,136 @@
+//! A job whose ranks find each other through an allgather of the application's.
+
+use crate::config::Config;
+use crate::error::{Error, ErrorKind, Result, fail};
+use crate::interface::{self, Families, Routes};
+use crate::job::{Digest, Job, Token, check_rank, digest, listen_on_free_port, local_rank_in_env};
+use crate::logging::init_logging;
+use crate::outcome::{agree, pack, unpack_each};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use std::fmt::Display;
+use std::net::Ipv4Addr;
+use std::os::unix::fs::MetadataExt;
+
+const MESSAGE_BYTES: usize = 512;
+/// What is left of a message for the text of an error.
+const ERROR_BYTES: usize = MESSAGE_BYTES - 8;
+
+impl Job {
+    /// Collective: rank `rank` of `world_size`, for an application that has an allgather already,
+    /// such as `MPI_Allgather`. Rank 0 picks a free port and a random token, and tells the others.
+    /// It listens on loopback if all ranks are on its host, and otherwise on `config`'s interface.
+    ///
+    /// `allgather(mine, all)` must fill `all` with every rank's `mine`, in rank order. `mine` has
+    /// the same length on every rank, and `all` is `world_size` times as long. Every rank calls it
+    /// equally often, also if one of them fails, and then all return that error. How long it waits
+    /// is up to the application.
+    ///
+    /// ```
+    /// # fn main() -> gin_base::Result<()> {
+    /// # use gin_base::{Config, Job};
+    /// # let (rank, world_size) = (0, 1);
+    /// # let mpi_allgather = |mine: &[u8], all: &mut [u8]| Ok::<_, String>(all.copy_from_slice(mine));
+    /// let config = Config::from_env()?;
+    /// let job = Job::from_allgather(rank, world_size, &config, mpi_allgather)?;
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub fn from_allgather<E: Display>(
+        rank: usize,
+        world_size: usize,
+        config: &Config,
+        allgather: impl FnMut(&[u8], &mut [u8]) -> Result<(), E>,
+    ) -> Result<Self> {
+        // Without a world size there is no buffer to gather into.
+        check_rank(("the rank", 0), ("the world size", world_size))?;
+        let mut application = Application { world: world_size, allgather };
+
+        let ready = check_rank(("the rank", rank), ("the world size", world_size))
+            .and_then(|()| init_logging(None))
+            .and_then(|()| config.check())
+            .and_then(|()| local_rank_in_env());
+        let version = env!("CARGO_PKG_VERSION").to_owned();
+        let (local_rank, ranks) = application.share(ready, |_| {
+            (version, rank, loopback_identity(), Families::of_this_host(config, &[]))
+        })?;
+        agree("the version of gin-rt", ranks.iter().map(|(version, ..)| version))?;
+        if let Some((place, (_, rank, ..))) =
+            ranks.iter().enumerate().find(|(at, its)| its.1 != *at)
+        {
+            fail!(
+                Mismatch,
+                "the application's allgather has rank {rank} in the place of rank {place}"
+            );
+        }
+
+        let one_host = ranks.iter().all(|its| its.2 == ranks[0].2);
+        let open_root = || {
+            let families = Families::common_to(ranks.iter().map(|its| its.3));
+            let routes = Routes { families, proven: Vec::new() };
+            let address = if one_host {
+                Ipv4Addr::LOCALHOST.into()
+            } else {
+                interface::address(config, &routes)?
+            };
+            Ok((listen_on_free_port(address)?, Token::random()?))
+        };
+        let (opened, invitations) =
+            application.share((rank == 0).then(open_root).transpose(), |opened| {
+                opened
+                    .as_ref()
+                    .map(|((root, _), token)| (root.to_string(), token.text().to_owned()))
+            })?;
+        let Some((root, token)) = &invitations[0] else {
+            fail!(Mismatch, "the application's allgather does not begin with rank 0")
+        };
+        let listener = opened.map(|((_, listener), _)| listener);
+        Ok(Self { local_rank, listener, ..Self::new(rank, world_size, root, token)? })
+    }
+}
+
+/// Equal for processes that reach each other over loopback.
+fn loopback_identity() -> Digest {
+    let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let namespace = std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
+    digest([rustix::system::uname().nodename().to_bytes(), &boot, &namespace.to_le_bytes()])
+}
+
+struct Application<F> {
+    world: usize,
+    allgather: F,
+}
+
+impl<E: Display, F: FnMut(&[u8], &mut [u8]) -> Result<(), E>> Application<F> {
+    /// Gathers what `message` makes of each rank's `step`, or else the step's error.
+    fn share<S, T: Serialize + DeserializeOwned>(
+        &mut self,
+        step: Result<S>,
+        message: impl FnOnce(&S) -> T,
+    ) -> Result<(S, Vec<T>)> {
+        let mut mine = match &step {
+            Ok(step) => pack(Ok(message(step)))?,
+            Err(error) => pack::<T>(Err(&shortened(error)))?,
+        };
+        mine.resize(MESSAGE_BYTES, 0);
+        // No message begins like this, so a part that is left unfilled is noticed.
+        let mut all = vec![0xff; MESSAGE_BYTES * self.world];
+        let gathered = (self.allgather)(&mine, &mut all).map_err(|why| {
+            Error::new(ErrorKind::Setup, format_args!("the application's allgather failed: {why}"))
+        });
+        let (step, ()) = (step?, gathered?);
+        let messages: Vec<_> = all.chunks(MESSAGE_BYTES).collect();
+        if let Some(rank) = messages.iter().position(|message| message[0] == 0xff) {
+            fail!(Setup, "the application's allgather did not fill in the part of rank {rank}");
+        }
+        Ok((step, unpack_each(&messages)?))
+    }
+}
+
+fn shortened(error: &Error) -> Error {
+    let mut text = error.to_string();
+    while text.len() > ERROR_BYTES {
+        text.pop();
+    }
+    Error::new(error.kind(), text)
+}

@@ -1,0 +1,22 @@
+//! What all of gin-rt's host crates stand on: errors, settings, the job, and the trait of a backend.
+//! Depend on `gin-rt`, which re-exports the supported part.
+
+#![allow(missing_docs, reason = "most of what is public here is so only for gin-rt's other crates")]
+
+pub mod backend;
+pub mod config;
+pub mod error;
+pub mod interface;
+pub mod job;
+pub mod kernels;
+pub mod logging;
+pub mod outcome;
+pub mod ptx;
+pub mod rank_names;
+pub mod report;
+pub mod topology;
+
+pub use config::{Backend, Config, ProxyCpus, Transport};
+pub use error::{Error, ErrorKind, KernelFault, Result};
+pub use job::Job;
+pub use kernels::{ForeignKernel, Kernels, Params};

@@ -1,0 +1,57 @@
+//! Logging to standard error, controlled by `GIN_LOG`.
+
+use crate::config::env::Variables;
+use crate::error::{Result, printable};
+use std::fmt::Display;
+use std::io::Write;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use tracing::Level;
+use tracing::level_filters::LevelFilter;
+use tracing::subscriber::NoSubscriber;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+static MUTED: AtomicBool = AtomicBool::new(false);
+
+/// Silences the subscriber of [`init_logging`] for good. A signal handler may call it.
+pub fn mute_logging() {
+    MUTED.store(true, Relaxed);
+}
+
+/// Installs a subscriber for `GIN_LOG`, or else for `default`, unless the application has its own.
+pub fn init_logging(default: Option<&str>) -> Result<()> {
+    let accepts =
+        "off, error, warn, info, debug or trace, or a list such as `warn,gin_proxy=debug`";
+    let chosen = Variables::of_process().parse("GIN_LOG", accepts, parse_filter)?;
+    if let Some(filter) = chosen.or_else(|| parse_filter(default?)) {
+        let writer = std::io::stderr.with_filter(|_| !MUTED.load(Relaxed));
+        let output = tracing_subscriber::fmt::layer().with_writer(writer);
+        // This fails if there is a subscriber already, which then gets the events.
+        let _ = tracing_subscriber::registry().with(output).with(filter).try_init();
+    }
+    Ok(())
+}
+
+/// Tells the user something that they should see without asking for a log: through the `tracing`
+/// subscriber if there is one, and otherwise on standard error. It installs no subscriber, since
+/// the application may yet install its own.
+pub fn warn(message: impl Display) {
+    let message = printable(&message.to_string());
+    if !tracing::dispatcher::get_default(|current| current.is::<NoSubscriber>()) {
+        return tracing::warn!(target: "gin_host", "{message}");
+    }
+    let filter = Variables::of_process().text("GIN_LOG").and_then(|text| parse_filter(&text));
+    if filter.is_none_or(|filter| filter.would_enable("gin_host", &Level::WARN)) {
+        // One write keeps the lines of several ranks apart. If it fails there is nobody to tell.
+        let _ = std::io::stderr().write_all(format!("gin-rt: warning: {message}\n").as_bytes());
+    }
+}
+
+/// `Targets` alone would read a mistyped level as the name of a target, and log nothing.
+fn parse_filter(text: &str) -> Option<Targets> {
+    let text = text.to_lowercase().replace(' ', "").replace("warning", "warn");
+    let understood = |part: &str| {
+        part.starts_with("gin") || part.contains('=') || part.parse::<LevelFilter>().is_ok()
+    };
+    text.split(',').all(understood).then(|| text.parse().ok())?
+}

@@ -1,0 +1,179 @@
+//! Memory that the application allocated.
+
+use super::card::Card;
+use super::driver::{call, check, newer};
+use super::release::{self, Deferred};
+use cust::sys::{self, CUpointer_attribute as Attribute};
+use gin_base::backend::Keepsake;
+use gin_base::error::{Result, fail};
+use gin_proxy::{Allocation, Gpu, Memory, SetupError};
+use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
+use std::thread;
+use std::time::Duration;
+
+/// What the driver knows of an address. All is zero if it knows nothing.
+#[derive(Default)]
+struct Known {
+    kind: u32,
+    ordinal: i32,
+    managed: u32,
+    kernel_address: u64,
+    start: u64,
+    len: usize,
+}
+
+/// The start and end of each range of the application's that we have pinned and not yet released.
+fn pinned() -> MutexGuard<'static, BTreeMap<u64, u64>> {
+    static PINNED: Mutex<BTreeMap<u64, u64>> = Mutex::new(BTreeMap::new());
+    PINNED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn overlaps_pinned(start: u64, end: u64) -> bool {
+    pinned().range(..end).next_back().is_some_and(|(_, &last)| last > start)
+}
+
+struct Listed(u64);
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        pinned().remove(&self.0);
+    }
+}
+
+impl Card {
+    fn look_up(&self, address: u64) -> Result<Known> {
+        let mut known = Known::default();
+        let mut questions = [
+            Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
+            Attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
+            Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+            Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+        ];
+        let mut answers = [
+            (&raw mut known.kind).cast(),
+            (&raw mut known.ordinal).cast(),
+            (&raw mut known.managed).cast(),
+            (&raw mut known.kernel_address).cast(),
+            (&raw mut known.start).cast(),
+            (&raw mut known.len).cast(),
+        ];
+        // SAFETY: each question has room for its answer. An unknown address is no error.
+        self.context.with(|| unsafe {
+            call!(sys::cuPointerGetAttributes(
+                6,
+                questions.as_mut_ptr(),
+                answers.as_mut_ptr(),
+                address
+            ))
+        })?;
+        Ok(known)
+    }
+
+    /// The first address from `next` up to `end` that has no GPU memory behind it. The range of virtual
+    /// memory that `look_up` gives is all that was reserved, mapped or not.
+    fn first_unmapped(&self, mut next: u64, end: u64) -> Result<Option<u64>> {
+        self.context.with(|| {
+            while next < end {
+                let mut start = 0;
+                let mut len = 0;
+                // SAFETY: room for the answers. The driver checks the address.
+                let found =
+                    unsafe { call!(sys::cuMemGetAddressRange_v2(&mut start, &mut len, next)) };
+                if found.is_err() || start + len as u64 <= next {
+                    return Ok(Some(next));
+                }
+                next = start + len as u64;
+            }
+            Ok(None)
+        })
+    }
+
+    /// Waits for the work on all streams of the context, unless one of our kernels is waiting for a call
+    /// that has yet to be made.
+    pub fn await_application(&self, deadline: Duration) -> Result<()> {
+        if !release::await_launches() {
+            return Ok(());
+        }
+        // The driver's call has no deadline, so it gets a thread that can be left behind.
+        let context = self.context;
+        let (sender, receiver) = mpsc::channel();
+        // SAFETY: it takes no arguments.
+        let synchronize = || check(unsafe { newer::cuCtxSynchronize() }, "cuCtxSynchronize");
+        thread::Builder::new()
+            .name("gin-register".into())
+            .spawn(move || sender.send(context.with(synchronize)))
+            .map_err(SetupError::during("starting a thread"))?;
+        receiver.recv_timeout(deadline).unwrap_or_else(|_| {
+            fail!(
+                Timeout,
+                "the application's work on {} has not ended after {deadline:?}, and may be writing the memory to register",
+                self.name
+            )
+        })
+    }
+
+    /// # Safety
+    /// As for `Device::adopt`.
+    pub unsafe fn adopt(
+        &self,
+        address: u64,
+        bytes: u64,
+        memory: Memory,
+        owner: Keepsake,
+    ) -> Result<Allocation> {
+        let end = address.saturating_add(bytes);
+        if overlaps_pinned(address, end) {
+            release::reclaim(); // Its last buffer or window may have been dropped.
+        }
+        let known = self.look_up(address)?;
+        let on_gpu = known.kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32;
+        let what = format!("the {bytes} bytes at {address:#x}");
+        if known.managed != 0 {
+            fail!(
+                InvalidInput,
+                "{what} are managed memory, which moves and so cannot be registered"
+            );
+        } else if on_gpu != (memory == Memory::Device) {
+            fail!(InvalidInput, "{what} are not in {memory} memory");
+        } else if on_gpu && known.ordinal != self.ordinal as i32 {
+            fail!(
+                InvalidInput,
+                "{what} are on GPU {}, but this rank has {}",
+                known.ordinal,
+                self.name
+            );
+        } else if overlaps_pinned(address, end) {
+            fail!(
+                InvalidInput,
+                "{what} overlap host memory that is registered, or whose release waits for a launch"
+            );
+        } else if known.kind != 0 && end - known.start > known.len as u64 {
+            fail!(
+                InvalidInput,
+                "{what} run past the end of their allocation of {} bytes",
+                known.len
+            );
+        } else if on_gpu && let Some(gap) = self.first_unmapped(address, end)? {
+            fail!(InvalidInput, "{what} are reserved, but nothing is mapped at {gap:#x}");
+        } else if known.kind != 0 {
+            // An owner may free the memory, which would wait for running kernels.
+            let defer = if owner.is::<()>() { Deferred::non_blocking } else { Deferred::blocking };
+            let owner = defer(address..end, self.context, move || {
+                drop(owner);
+                Ok(())
+            });
+            // SAFETY: the caller's contract, and the driver says where kernels find the memory.
+            return Ok(unsafe {
+                Allocation::new(address, known.kernel_address, bytes, memory, owner)
+            });
+        }
+        pinned().insert(address, end);
+        // SAFETY: the caller's contract. Pinning gives kernels their address.
+        Ok(self.pin(unsafe {
+            Allocation::new(address, address, bytes, memory, (Listed(address), owner))
+        })?)
+    }
+}

@@ -1,0 +1,359 @@
+//! When dropped memory is released.
+//!
+//! Our own GPU memory is freed at once, by a call that waits for no kernel. But unpinning host memory,
+//! closing an IPC mapping, and a `cudaFree` in the application's destructor all wait for every kernel
+//! on the GPU. They block the other threads' launches meanwhile, and a kernel may be waiting for one of
+//! those. So they run only while none of our launches is running, and no new one starts until they are
+//! done. `reclaim` brings such a moment about in a program that always overlaps its launches.
+//!
+//! Either kind first waits until no other process has a lease on the memory.
+
+use super::driver::{Context, log_failure};
+use super::lease::is_leased;
+use gin_base::backend::Running;
+use gin_base::error::Result;
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, ThreadId};
+use std::time::{Duration, Instant};
+
+/// Ranks end at about the same time, so their leases do.
+const LEASE_GRACE: Duration = Duration::from_millis(200);
+/// With this much waiting to be released, `limit_backlog` waits for the running launches.
+const MAX_BACKLOG_BYTES: u64 = 1 << 30;
+/// A release counts as at least this much, which also bounds their number.
+const LEAST_RELEASE_BYTES: u64 = 1 << 20;
+/// How long `reclaim` first waits for launches. The limit doubles each time that they outlast it.
+const FIRST_WAIT: Duration = Duration::from_millis(100);
+/// A launch that runs for longer than this is taken to be waiting for something that has yet to be queued.
+const LONGEST_WAIT: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_micros(50);
+
+/// How to give some memory back.
+struct Release {
+    /// Its addresses. Other processes lease GPU memory by them.
+    range: Range<u64>,
+    waits_for_kernels: bool,
+    context: Context,
+    run: Box<dyn FnOnce() -> Result<()> + Send + Sync>,
+}
+
+impl Release {
+    /// What it adds to the backlog's bytes.
+    fn weight(&self) -> u64 {
+        (self.range.end - self.range.start).max(LEAST_RELEASE_BYTES)
+    }
+
+    fn run(self) {
+        log_failure(self.context.with(self.run));
+    }
+}
+
+/// Something that may have a kernel running.
+enum Work {
+    /// A launch that is being queued, or a capture that is under way.
+    Starting,
+    Launch(Arc<dyn Running>),
+    /// A graph that the application replays when it likes, and the thread that captured it.
+    Graph(Arc<dyn Running>, ThreadId),
+}
+
+impl Work {
+    fn is_finished(&self) -> bool {
+        match self {
+            Self::Starting => false,
+            Self::Launch(running) | Self::Graph(running, _) => running.is_finished(),
+        }
+    }
+}
+
+/// The process's outstanding work, and the releases that wait for it or for leases.
+struct Backlog {
+    work: BTreeMap<u64, Work>,
+    next_work: u64,
+    /// A thread is running releases or is about to, so no launch may start.
+    releasing: bool,
+    waiting: VecDeque<Release>,
+    waiting_bytes: u64,
+    /// With the times of their drops. They are apart from the rest, so that the end of a launch does not ask about them.
+    leased: Vec<(Instant, Release)>,
+    /// How long `reclaim` waits next time, and the backlog below which it does not wait again.
+    next_wait: Duration,
+    next_wait_bytes: u64,
+    /// The work that outlasted the last `await_launches`.
+    long_running: Option<u64>,
+}
+
+static RELEASED: Condvar = Condvar::new();
+
+fn backlog() -> MutexGuard<'static, Backlog> {
+    static BACKLOG: Mutex<Backlog> = Mutex::new(Backlog {
+        work: BTreeMap::new(),
+        next_work: 0,
+        releasing: false,
+        waiting: VecDeque::new(),
+        waiting_bytes: 0,
+        leased: Vec::new(),
+        next_wait: FIRST_WAIT,
+        next_wait_bytes: 0,
+        long_running: None,
+    });
+    BACKLOG.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Backlog {
+    /// The latest launch is the likeliest to be running, so it is asked first.
+    fn is_idle(&self) -> bool {
+        self.work.values().rev().all(Work::is_finished)
+    }
+
+    /// Nothing holds back the application's own replays, so another thread could start one at any moment.
+    fn has_graph_of_another_thread(&self) -> bool {
+        let this_thread = thread::current().id();
+        self.work.values().any(|work| matches!(work, Work::Graph(_, by) if *by != this_thread))
+    }
+}
+
+/// Holds back new launches for as long as it lives.
+struct Releasing;
+
+impl Releasing {
+    fn begin(mut state: MutexGuard<'static, Backlog>) -> Self {
+        state.releasing = true;
+        Self
+    }
+
+    /// Runs the releases outside the lock, since an application's owner may drop more of our memory.
+    fn release_all(self) {
+        loop {
+            let mut state = backlog();
+            // A launch that has tired of waiting may have started.
+            let release = if state.is_idle() { state.waiting.pop_front() } else { None };
+            let Some(release) = release else {
+                state.next_wait = FIRST_WAIT;
+                state.next_wait_bytes = 0;
+                // Under the same lock, so that no release is added and then overlooked.
+                state.releasing = false;
+                RELEASED.notify_all();
+                return std::mem::forget(self);
+            };
+            state.waiting_bytes -= release.weight();
+            drop(state);
+            release.run();
+        }
+    }
+}
+
+impl Drop for Releasing {
+    fn drop(&mut self) {
+        backlog().releasing = false;
+        RELEASED.notify_all();
+    }
+}
+
+fn release_if_idle(state: MutexGuard<'static, Backlog>) {
+    if !state.releasing
+        && !state.waiting.is_empty()
+        && state.is_idle()
+        && !state.has_graph_of_another_thread()
+    {
+        Releasing::begin(state).release_all();
+    }
+}
+
+/// The releases that have not been looked at. Its lock is never held during a driver call.
+fn dropped() -> MutexGuard<'static, Vec<Release>> {
+    static DROPPED: Mutex<Vec<Release>> = Mutex::new(Vec::new());
+    DROPPED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs a release on which no process has a lease, or puts it in the backlog.
+fn submit(release: Release) {
+    if release.waits_for_kernels {
+        let mut state = backlog();
+        state.waiting_bytes += release.weight();
+        state.waiting.push_back(release);
+    } else {
+        release.run();
+    }
+}
+
+/// Releases what has been dropped, as far as that needs no waiting.
+pub fn release_dropped() {
+    let releases = std::mem::take(&mut *dropped());
+    for release in releases {
+        if is_leased(&release.range) {
+            backlog().leased.push((Instant::now(), release));
+        } else {
+            submit(release);
+        }
+    }
+    release_if_idle(backlog());
+}
+
+/// As `release_dropped`, and also asks whether the leases on older memory have ended.
+pub fn release_due() {
+    let returned =
+        Vec::from_iter(backlog().leased.extract_if(.., |(_, release)| !is_leased(&release.range)));
+    for (_, release) in returned {
+        submit(release);
+    }
+    release_dropped();
+}
+
+/// Whether none of the process's launches and replays is queued or running.
+pub fn is_idle() -> bool {
+    backlog().is_idle()
+}
+
+/// Whether all launches have ended within `limit`.
+fn becomes_idle(limit: Duration) -> bool {
+    let started = Instant::now();
+    while !is_idle() {
+        if started.elapsed() >= limit {
+            return false;
+        }
+        thread::sleep(POLL_INTERVAL);
+    }
+    true
+}
+
+/// Releases the backlog, and for that holds back new launches until the running ones have ended.
+///
+/// One of those may be waiting for a later launch, so the wait is short. After it has failed, it is
+/// tried again only once the backlog has doubled.
+pub fn reclaim() {
+    reclaim_from(0);
+}
+
+/// As `reclaim`, if the backlog has become large. Whatever makes memory whose release can wait calls this.
+pub fn limit_backlog() {
+    reclaim_from(MAX_BACKLOG_BYTES);
+}
+
+fn reclaim_from(least_bytes: u64) {
+    release_due();
+    let state = backlog();
+    let bytes = state.waiting_bytes;
+    if state.releasing || state.waiting.is_empty() || bytes < least_bytes {
+        return;
+    }
+    let limit = if bytes >= state.next_wait_bytes { state.next_wait } else { Duration::ZERO };
+    let releasing = Releasing::begin(state);
+    if becomes_idle(limit) {
+        releasing.release_all();
+    } else if !limit.is_zero() {
+        let mut state = backlog();
+        state.next_wait = LONGEST_WAIT.min(2 * limit);
+        state.next_wait_bytes = 2 * bytes;
+    }
+}
+
+/// Waits for the launches and replays that the process has queued so far. Returns false if one of them
+/// seems to be waiting for later work.
+pub fn await_launches() -> bool {
+    let is_running =
+        |state: &Backlog, id: u64| state.work.get(&id).is_some_and(|work| !work.is_finished());
+    let state = backlog();
+    if state.long_running.is_some_and(|id| is_running(&state, id)) {
+        return false;
+    }
+    let earlier = Vec::from_iter(state.work.keys().copied());
+    drop(state);
+    let started = Instant::now();
+    for id in earlier {
+        while is_running(&backlog(), id) {
+            if started.elapsed() >= LONGEST_WAIT {
+                // A graph's id stands for its later replays too, which may be short.
+                let mut state = backlog();
+                let is_launch = matches!(state.work.get(&id), Some(Work::Launch(_)));
+                state.long_running = is_launch.then_some(id);
+                return false;
+            }
+            thread::sleep(POLL_INTERVAL);
+        }
+    }
+    true
+}
+
+/// For the end of a rank, after which nothing may ask again. It does not wait during a release, which
+/// may be its own caller and holds up every launch.
+pub fn await_leases() {
+    let started = Instant::now();
+    let is_recent = |since: Instant| since.elapsed() < LEASE_GRACE;
+    let may_end = |state: MutexGuard<Backlog>| {
+        !state.releasing && state.leased.last().is_some_and(|&(dropped, _)| is_recent(dropped))
+    };
+    release_due();
+    while is_recent(started) && may_end(backlog()) {
+        thread::sleep(Duration::from_millis(1));
+        release_due();
+    }
+}
+
+/// Owns some memory. Dropping it only lists the memory for `release_dropped`, since a proxy thread may
+/// do that, and must never call the driver.
+pub struct Deferred(Option<Release>);
+
+impl Deferred {
+    /// For a release that may wait for the GPU's kernels.
+    pub fn blocking(
+        range: Range<u64>,
+        context: Context,
+        release: impl FnOnce() -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self(Some(Release { range, waits_for_kernels: true, context, run: Box::new(release) }))
+    }
+
+    /// For a release that never does, and so is held back only by leases.
+    pub fn non_blocking(
+        range: Range<u64>,
+        context: Context,
+        release: impl FnOnce() -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self(Some(Release { range, waits_for_kernels: false, context, run: Box::new(release) }))
+    }
+}
+
+impl Drop for Deferred {
+    fn drop(&mut self) {
+        dropped().extend(self.0.take());
+    }
+}
+
+/// Holds back blocking releases while its work may have a kernel running.
+pub struct Outstanding(u64);
+
+impl Outstanding {
+    /// For work that counts as running until this is dropped, or until `until` names its end.
+    pub fn starting() -> Self {
+        Self::new(Work::Starting)
+    }
+
+    pub fn of_graph(replays: Arc<dyn Running>) -> Self {
+        Self::new(Work::Graph(replays, thread::current().id()))
+    }
+
+    fn new(work: Work) -> Self {
+        // An owner's destructor may launch, or need a lock that the caller holds.
+        let (mut state, _) = RELEASED
+            .wait_timeout_while(backlog(), 2 * LONGEST_WAIT, |state| state.releasing)
+            .unwrap_or_else(PoisonError::into_inner);
+        let id = state.next_work;
+        state.next_work += 1;
+        state.work.insert(id, work);
+        Self(id)
+    }
+
+    pub fn until(&self, launch: Arc<dyn Running>) {
+        backlog().work.insert(self.0, Work::Launch(launch));
+    }
+}
+
+impl Drop for Outstanding {
+    fn drop(&mut self) {
+        backlog().work.remove(&self.0);
+        release_dropped();
+    }
+}

@@ -1,0 +1,55 @@
+//! From a rank's settings and its GPU's place to the options of the verbs transport.
+
+use gin_base::config::Config;
+use gin_base::topology::Neighbourhood;
+use gin_proxy::Health;
+use gin_proxy::verbs::{Locality, Options, Partition, Sources};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// The longest that a lane looks for another path, and so that failover delays an error.
+const FAILOVER_PATIENCE: Duration = Duration::from_secs(5);
+
+/// Prefers the NICs that are nearest to a GPU.
+#[derive(Debug)]
+struct NearGpu(Neighbourhood);
+
+impl Locality for NearGpu {
+    fn preferred(&self, devices: &[&str]) -> Vec<usize> {
+        self.0.share_of_nics(devices)
+    }
+}
+
+/// `config` has been checked, so its numbers fit.
+pub(crate) fn verbs_options(
+    config: &Config,
+    (rank, world): (usize, usize),
+    local_rank: usize,
+    gpu: Option<&Neighbourhood>,
+    health: Arc<Health>,
+) -> Options {
+    let by_index = config.ib_pkey_index.map_or(Partition::Default, Partition::Index);
+    Options {
+        rank,
+        world,
+        local_rank,
+        contexts: config.contexts,
+        queue_depth: config.queue_depth as u32,
+        devices: config.ib_hca.clone(),
+        locality: gpu.map(|gpu| Arc::new(NearGpu(gpu.clone())) as _),
+        gid_index: config.ib_gid_index.map(|index| index as u8),
+        traffic_class: config.ib_tc as u8,
+        service_level: config.ib_sl as u8,
+        partition: config.ib_pkey.map_or(by_index, Partition::Key),
+        ack_timeout: config.ib_timeout as u8,
+        retries: config.ib_retries as u8,
+        failover: config.ib_failover.then(|| FAILOVER_PATIENCE.min(config.timeout / 4)),
+        health,
+        warn: |message| gin_base::logging::warn(message),
+        sources: Sources {
+            devices: config.source_of("GIN_IB_HCA"),
+            gid_index: config.source_of("GIN_IB_GID_INDEX"),
+            partition: config.source_of("GIN_IB_PKEY"),
+        },
+    }
+}

@@ -1,0 +1,251 @@
+//! The memory that a communicator's kernels share with each other, the proxy and the host.
+
+use crate::runtime::slots::SlotMemory;
+use bytemuck::Pod;
+use gin_base::backend::Device;
+use gin_base::config::Config;
+use gin_base::error::{Result, fail};
+use gin_base::report::RingState;
+use gin_device::abi::{
+    Baseline, CounterState, InboxView, LaunchView, Mirror, RingCursor, SignalLayout, TeamView,
+    WAIT_RECORDS, WaitRecord,
+};
+use gin_proxy::{Allocation, Board, BoardShape, Memory};
+use std::mem::offset_of;
+use std::sync::Arc;
+
+/// One for graphs, and the rest for streams. Any further streams share theirs with others.
+pub const HALT_WORDS: usize = 1 << 14;
+
+/// What set-up found out, or made together with the other ranks.
+pub struct Wiring {
+    pub rank: usize,
+    pub layout: SignalLayout,
+    pub signals: Arc<Allocation>,
+    /// By rank, the table of direct signals of each direct peer. This rank is one if any is.
+    pub direct_signals: Vec<Option<Arc<Allocation>>>,
+    /// The ranks of this rank's node, and of its rail.
+    pub teams: [Vec<u32>; 2],
+}
+
+/// The memory behind a [`LaunchView`].
+pub struct SharedMemory {
+    pub board: Arc<Board>,
+    pub wiring: Wiring,
+    /// `HALT_WORDS` words, one of which a failed host operation sets.
+    pub halted: Allocation,
+    /// That of launch slot 0.
+    view: FirstView,
+    cursors: Allocation,
+    pub slots: Arc<SlotMemory>,
+    waits: Allocation,
+    baselines: Allocation,
+    /// Only kernels use these.
+    _tables: [Allocation; 6],
+}
+
+struct FirstView(LaunchView);
+
+// SAFETY: the host never follows its pointers.
+unsafe impl Send for FirstView {}
+// SAFETY: the host never follows its pointers.
+unsafe impl Sync for FirstView {}
+
+/// Device memory that holds `values`.
+pub fn table<T: Pod>(device: &dyn Device, values: &[T]) -> Result<Allocation> {
+    let table = device.allocate(size_of_val(values) as u64, Memory::Device, false)?;
+    device.write(&table, 0, bytemuck::cast_slice(values))?;
+    Ok(table)
+}
+
+impl SharedMemory {
+    pub fn new(device: &dyn Device, config: &Config, wiring: Wiring) -> Result<Self> {
+        let Wiring { rank, layout, .. } = wiring;
+        let shape = BoardShape {
+            world: layout.senders as usize,
+            contexts: config.contexts + 1, // The last is the host's.
+            counters: layout.signals as usize,
+            ring_shift: config.ring_depth.ilog2(),
+        };
+        let private = |bytes: usize, memory| device.allocate(bytes as u64, memory, false);
+        let board = Board::new(Arc::new(private(shape.bytes() as usize, Memory::Host)?), shape);
+        let cursors = private(shape.contexts * size_of::<RingCursor>(), Memory::Device)?;
+        let launch_slots = SlotMemory::new(device)?;
+        let waits = private(WAIT_RECORDS * size_of::<WaitRecord>(), Memory::Host)?;
+        let baselines = private(
+            layout.baseline(layout.signals as usize, 0) * size_of::<Baseline>(),
+            Memory::Device,
+        )?;
+        let address = |table: &Option<Arc<Allocation>>| {
+            table.as_ref().map_or(0, |table| table.kernel_address())
+        };
+        let direct: Vec<_> = wiring.direct_signals.iter().map(address).collect();
+        let tables = [
+            private(size_of::<Mirror>(), Memory::Device)?,
+            private(8, Memory::Device)?,
+            private(shape.counters * size_of::<CounterState>(), Memory::Device)?,
+            table(device, &direct)?,
+            table(device, &wiring.teams[0])?,
+            table(device, &wiring.teams[1])?,
+        ];
+        let [alarm_mirror, wait_turn, counters, peer_signals, node, rail] =
+            tables.each_ref().map(Allocation::kernel_address);
+        let team = |address: u64, ranks: &[u32]| TeamView {
+            ranks: address as _,
+            size: ranks.len() as u32,
+            rank: ranks.partition_point(|&member| (member as usize) < rank) as u32,
+        };
+        let start = board.kernel_address();
+        let view = LaunchView {
+            alarm: (start + shape.alarm()) as _,
+            alarm_mirror: alarm_mirror as _,
+            peer_states: (start + shape.peer_state(0)) as _,
+            waits: waits.kernel_address() as _,
+            wait_turn: wait_turn as _,
+            slots: start as _,
+            ports: (start + shape.port(0)) as _,
+            cursors: cursors.kernel_address() as _,
+            peer_completed: (start + shape.peer_completed(0, 0)) as _,
+            signals: wiring.signals.kernel_address() as _,
+            direct_signals: direct[rank] as _,
+            peer_signals: peer_signals as _,
+            baselines: baselines.kernel_address() as _,
+            counter_ports: (start + shape.counter(0)) as _,
+            counters: counters as _,
+            inbox: device.inbox().map_or(InboxView::NONE, |inbox| inbox.view()),
+            node: team(node, &wiring.teams[0]),
+            rail: team(rail, &wiring.teams[1]),
+            state: launch_slots.state_address(0) as _,
+            record: launch_slots.record_address(0) as _,
+            timeout_ns: config.timeout.as_nanos() as u64,
+            layout,
+            rank: rank as u32,
+            contexts: config.contexts as u32,
+            direct_peers: wiring.direct_signals.iter().flatten().count() as u32,
+            ring_shift: shape.ring_shift,
+            resident: 0,
+            uses_inbox: 0,
+        };
+        let shared = Self {
+            board: Arc::new(board),
+            wiring,
+            halted: private(4 * HALT_WORDS, Memory::Device)?,
+            view: FirstView(view),
+            cursors,
+            slots: Arc::new(launch_slots),
+            waits,
+            baselines,
+            _tables: tables,
+        };
+        for context in 0..shape.contexts {
+            shared.restart_cursor(device, context, config.first_ticket)?;
+        }
+        Ok(shared)
+    }
+
+    pub fn view(&self, slot: usize, resident: bool, uses_inbox: bool) -> LaunchView {
+        let first = self.view.0;
+        LaunchView {
+            state: self.slots.state_address(slot) as _,
+            record: self.slots.record_address(slot) as _,
+            resident: resident.into(),
+            uses_inbox: uses_inbox.into(),
+            ..first
+        }
+    }
+
+    /// Lets the host operations that stop for that word run again.
+    pub fn clear_halt(&self, device: &dyn Device, word: usize) -> Result<()> {
+        device.write(&self.halted, 4 * word as u64, &[0; 4])
+    }
+
+    pub fn is_direct(&self, peer: usize) -> bool {
+        self.wiring.direct_signals[peer].is_some()
+    }
+
+    pub fn all_direct(&self) -> bool {
+        self.view.0.direct_peers == self.wiring.layout.senders
+    }
+
+    fn restart_cursor(&self, device: &dyn Device, context: usize, ticket: u64) -> Result<()> {
+        let mut cursor = [0u64; size_of::<RingCursor>() / 8];
+        cursor[offset_of!(RingCursor, tail) / 8] = ticket;
+        cursor[offset_of!(RingCursor, credit.copy) / 8] = ticket;
+        cursor[offset_of!(RingCursor, completed.copy) / 8] = ticket << 1;
+        device.write(
+            &self.cursors,
+            (context * size_of::<RingCursor>()) as u64,
+            bytemuck::bytes_of(&cursor),
+        )
+    }
+
+    /// Clears a poisoned ring's cursor, and returns the ticket from which it carries on.
+    pub fn mend_cursor(&self, device: &dyn Device, context: usize) -> Result<u64> {
+        let (mut tail, at) =
+            ([0; 8], context * size_of::<RingCursor>() + offset_of!(RingCursor, tail));
+        device.read(&self.cursors, at as u64, &mut tail)?;
+        self.restart_cursor(device, context, u64::from_ne_bytes(tail))?;
+        Ok(u64::from_ne_bytes(tail))
+    }
+
+    pub fn wait_records(&self) -> Vec<WaitRecord> {
+        let mut records = bytemuck::zeroed_vec(WAIT_RECORDS);
+        self.waits.read_host(0, bytemuck::cast_slice_mut(&mut records));
+        records
+    }
+
+    pub fn rings(&self, device: &dyn Device) -> Result<Vec<RingState>> {
+        let shape = self.board.shape();
+        let ring = |context| {
+            let [consumed, completed] = self.board.progress(context);
+            let at = context * size_of::<RingCursor>() + offset_of!(RingCursor, tail);
+            let tail = words(device, &self.cursors, at, 1)?[0];
+            let in_flight =
+                ((consumed << 1).wrapping_sub(completed & !1) as i64 >> 1).max(0) as u64;
+            Ok(RingState::new(tail.wrapping_sub(consumed), in_flight, 1 << shape.ring_shift))
+        };
+        (0..shape.contexts).map(ring).collect()
+    }
+
+    /// Since its last reset: what each sender has added to a signal and what was taken of that, and
+    /// what was taken of their sum.
+    pub fn signal_counts(
+        &self,
+        device: &dyn Device,
+        signal: usize,
+    ) -> Result<(Vec<(u64, u64)>, u64)> {
+        let Wiring { rank, layout, signals, direct_signals, .. } = &self.wiring;
+        let world = layout.senders as usize;
+        let each = 2 * layout.pairs_per_cell();
+        if signal >= layout.signals as usize {
+            fail!(Internal, "a kernel's report names signal {signal}");
+        }
+        let proxied = words(device, signals, layout.byte_offset(signal, 0, 0), world * each)?;
+        let direct = direct_signals[*rank]
+            .as_ref()
+            .map(|own| words(device, own, 8 * layout.cell(signal, 0), world));
+        let direct = direct.transpose()?.unwrap_or_default();
+        let baselines = words(
+            device,
+            &self.baselines,
+            size_of::<Baseline>() * layout.baseline(signal, 0),
+            2 * world + 2,
+        )?;
+        let since_reset = |sender: usize, count: u64| count.wrapping_sub(baselines[2 * sender + 1]);
+        let counts = (0..world).map(|sender| {
+            let cell = if self.is_direct(sender) {
+                &direct[sender..=sender]
+            } else {
+                &proxied[sender * each..][..each]
+            };
+            let added = cell.iter().fold(0, |sum: u64, &word| sum.wrapping_add(word));
+            (since_reset(sender, added), since_reset(sender, baselines[2 * sender]))
+        });
+        Ok((counts.collect(), since_reset(world, baselines[2 * world])))
+    }
+}
+
+fn words(device: &dyn Device, from: &Allocation, offset: usize, count: usize) -> Result<Vec<u64>> {
+    let mut words = vec![0; count];
+    device.read(from, offset as u64, bytemuck::cast_slice_mut(&mut words)).map(|()| words)
+}

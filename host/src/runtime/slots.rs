@@ -1,0 +1,133 @@
+//! Launch slots. Each kernel that is outstanding or in a graph has one, which holds its `LaunchState`
+//! in device memory and its `FaultRecord` in host memory.
+
+use gin_base::backend::{Device, Running};
+use gin_base::error::{Result, fail};
+use gin_device::abi::{FaultRecord, LaunchState};
+use gin_proxy::{Allocation, Memory};
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
+
+const SLOTS_PER_CHUNK: usize = 4096;
+const MAX_CHUNKS: usize = 256;
+const MAX_SLOTS: usize = MAX_CHUNKS * SLOTS_PER_CHUNK;
+
+/// Which of a communicator's slots are taken.
+#[derive(Default)]
+pub struct LaunchSlots {
+    free: Vec<usize>,
+    ever_used: usize,
+    /// Launches and replays that have not been waited for.
+    pub outstanding: usize,
+    /// The kernels in the application's own graphs, by slot.
+    pub captured: BTreeMap<usize, CapturedKernel>,
+}
+
+/// A kernel in a graph that the application captured, and replays by itself.
+pub struct CapturedKernel {
+    pub name: &'static str,
+    /// It is finished whenever no replay of the graph is queued or running.
+    pub replays: Arc<dyn Running>,
+}
+
+impl LaunchSlots {
+    pub fn take(&mut self) -> Result<usize> {
+        if let Some(slot) = self.free.pop() {
+            return Ok(slot);
+        }
+        if self.ever_used == MAX_SLOTS {
+            fail!(
+                LaunchRefused,
+                "{MAX_SLOTS} launches are in graphs or have not been waited for, which is the limit"
+            );
+        }
+        self.ever_used += 1;
+        Ok(self.ever_used - 1)
+    }
+
+    pub fn give_back(&mut self, slot: usize) {
+        self.free.push(slot);
+    }
+
+    /// Whether none of the communicator's kernels is queued or running.
+    pub fn is_idle(&self) -> bool {
+        self.outstanding == 0 && self.captured.values().all(|kernel| kernel.replays.is_finished())
+    }
+}
+
+/// The memory of a communicator's slots. It grows by whole chunks, which never move, since kernels
+/// and graphs keep addresses in them.
+pub struct SlotMemory {
+    chunks: [OnceLock<Box<Chunk>>; MAX_CHUNKS],
+}
+
+/// The memory of `SLOTS_PER_CHUNK` consecutive slots.
+struct Chunk {
+    states: Allocation,
+    records: Allocation,
+}
+
+fn offset_in_chunk<T>(slot: usize) -> u64 {
+    (slot % SLOTS_PER_CHUNK * size_of::<T>()) as u64
+}
+
+impl SlotMemory {
+    pub fn new(device: &dyn Device) -> Result<Self> {
+        let memory = Self { chunks: [const { OnceLock::new() }; MAX_CHUNKS] };
+        memory.provide(device, 0)?;
+        Ok(memory)
+    }
+
+    /// Allocates the chunk that holds `slot`, unless it exists. The other methods need it to.
+    pub fn provide(&self, device: &dyn Device, slot: usize) -> Result<()> {
+        let chunk = &self.chunks[slot / SLOTS_PER_CHUNK];
+        if chunk.get().is_none() {
+            let allocate = |size: usize, memory| {
+                device.allocate((SLOTS_PER_CHUNK * size) as u64, memory, false)
+            };
+            let states = allocate(size_of::<LaunchState>(), Memory::Device)?;
+            let records = allocate(size_of::<FaultRecord>(), Memory::Host)?;
+            chunk.get_or_init(|| Box::new(Chunk { states, records }));
+        }
+        Ok(())
+    }
+
+    fn chunk(&self, slot: usize) -> &Chunk {
+        self.chunks[slot / SLOTS_PER_CHUNK].get().expect("a slot is provided before it is used")
+    }
+
+    /// Where kernels find the slot's state.
+    pub fn state_address(&self, slot: usize) -> u64 {
+        self.chunk(slot).states.kernel_address() + offset_in_chunk::<LaunchState>(slot)
+    }
+
+    /// Where kernels find the slot's record.
+    pub fn record_address(&self, slot: usize) -> u64 {
+        self.chunk(slot).records.kernel_address() + offset_in_chunk::<FaultRecord>(slot)
+    }
+
+    /// The slot whose record kernels find at `address`.
+    pub fn slot_of_record(&self, address: u64) -> Option<usize> {
+        self.chunks.iter().enumerate().find_map(|(number, chunk)| {
+            let offset = address.checked_sub(chunk.get()?.records.kernel_address())?;
+            let index = offset as usize / size_of::<FaultRecord>();
+            (index < SLOTS_PER_CHUNK).then(|| number * SLOTS_PER_CHUNK + index)
+        })
+    }
+
+    /// Fills `to` from the start of the slot's record.
+    pub fn read_record(&self, slot: usize, to: &mut [u8]) {
+        self.chunk(slot).records.read_host(offset_in_chunk::<FaultRecord>(slot), to);
+    }
+
+    pub fn clear_record(&self, slot: usize) {
+        let zeros = [0; size_of::<FaultRecord>()];
+        self.chunk(slot).records.write_host(offset_in_chunk::<FaultRecord>(slot), &zeros);
+    }
+
+    /// Makes a slot whose kernel faulted ready for the next.
+    pub fn reset_state(&self, device: &dyn Device, slot: usize) -> Result<()> {
+        let zeros = [0; size_of::<LaunchState>()];
+        device.write(&self.chunk(slot).states, offset_in_chunk::<LaunchState>(slot), &zeros)
+    }
+}
