@@ -1,4 +1,5 @@
-//! What a stream of 8-byte puts asks of real verbs.
+//! Counts the doorbells, completions and heap allocations of a stream of 8-byte puts over real
+//! verbs.
 
 use super::guest;
 use super::spy::{self, Counts};
@@ -6,7 +7,7 @@ use crate::sample::{Bench, Sample, Samples, Stop};
 use gin_kernels::stream::{receive_rounds, send_rounds};
 use gin_rt::{Communicator, Config, Grid, Job, Memory, Setup, Transport, Window};
 
-/// Twice the ring, and many times the queue.
+/// Enough to go twice round the ring, and many times round the send queue.
 const PUTS: usize = 16_384;
 const BYTES: usize = 8;
 
@@ -15,6 +16,7 @@ pub fn measure(bench: &Bench) -> Samples {
 }
 
 fn count(bench: &Bench) -> Samples {
+    spy::install().map_err(gin_rt::Error::from)?;
     let config = Config::default().transport(Transport::Verbs);
     let connect = |_, setup: Setup| Rank::new(setup.connect()?);
     let setups = Job::local(2)?.iter().map(|job| Setup::new(job, &config)).collect();
@@ -35,6 +37,7 @@ fn count(bench: &Bench) -> Samples {
     ])
 }
 
+/// One rank's communicator and windows.
 struct Rank {
     send: Window<u8>,
     recv: Window<u8>,
@@ -48,7 +51,8 @@ impl Rank {
     }
 }
 
-/// Each put has a word of its own, and carries `round`. The counts include three signals.
+/// Runs one stream of puts and checks its data. Each put writes `round` to a word of its own. The
+/// counts include three signals.
 fn stream(sender: &Rank, receiver: &Rank, round: u64) -> Result<Counts, Stop> {
     let time = sender.comm.buffer(1)?;
     let wrong = receiver.comm.buffer(1)?;

@@ -9,7 +9,6 @@ use super::nic::Nic;
 use super::options::Options;
 use super::queue_pair::Endpoint;
 use crate::failover::Path;
-use ibverbs_sys as sys;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::thread::{Builder, JoinHandle};
@@ -44,8 +43,8 @@ impl AddressHandleCache {
             let make = move || {
                 // SAFETY: a live domain, and the verbs are counterparts.
                 let handle = unsafe {
-                    let address = sys::ibv_create_ah(nic.domain.get(), &mut attributes);
-                    Handle::new(address, sys::ibv_destroy_ah)
+                    let address = (nic.library.ibv_create_ah)(nic.domain.get(), &mut attributes);
+                    Handle::new(address, nic.library.ibv_destroy_ah)
                 };
                 Some(AddressHandle { handle: handle.ok()?, _nic: nic })
             };

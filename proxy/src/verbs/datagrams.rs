@@ -5,10 +5,10 @@ use super::handle::{Handle, check};
 use super::nic::Nic;
 use super::queue_pair::{DATAGRAM_KEY, Endpoint, QueuePair};
 use super::region::RegisteredMemory;
+use super::sys;
 use crate::error::SetupError;
 use crate::memory::Allocation;
 use crate::transport::Usage;
-use ibverbs_sys as sys;
 use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::sync::Arc;
@@ -49,8 +49,8 @@ impl DatagramSocket {
             RegisteredMemory::new(std::slice::from_ref(nic), &memory, Usage::Signals, None)?;
         // SAFETY: an open device, and the verbs are counterparts.
         let channel = unsafe {
-            let channel = sys::ibv_create_comp_channel(nic.context.get());
-            Handle::new(channel, sys::ibv_destroy_comp_channel)
+            let channel = (nic.library.ibv_create_comp_channel)(nic.context.get());
+            Handle::new(channel, nic.library.ibv_destroy_comp_channel)
         };
         let channel = channel.map_err(SetupError::during("ibv_create_comp_channel"))?;
         let completions = CompletionQueue::new(nic, slots, Some(&channel))?;
@@ -103,10 +103,8 @@ impl DatagramSocket {
         let next = ptr::null_mut();
         let mut request = sys::ibv_recv_wr { wr_id, next, sg_list: &mut sge, num_sge: 1 };
         // SAFETY: a live queue pair, and a slot that outlives it.
-        let code = unsafe {
-            let post = (*(*pair).context).ops.post_recv;
-            post.map_or(1, |post| post(pair, &mut request, &mut ptr::null_mut()))
-        };
+        let code =
+            unsafe { (self.nic.provider().post_recv)(pair, &mut request, &mut ptr::null_mut()) };
         check(code, "ibv_post_recv")
     }
 
@@ -116,10 +114,12 @@ impl DatagramSocket {
         let mut context = ptr::null_mut();
         // SAFETY: a live channel, whose only queue is live too. Each event is acknowledged.
         unsafe {
-            while sys::ibv_get_cq_event(self.channel.get(), &mut queue, &mut context) == 0 {
-                sys::ibv_ack_cq_events(queue, 1);
+            while (self.nic.library.ibv_get_cq_event)(self.channel.get(), &mut queue, &mut context)
+                == 0
+            {
+                (self.nic.library.ibv_ack_cq_events)(queue, 1);
             }
-            (*(*queue).context).ops.req_notify_cq.map(|notify| notify(queue, 0));
+            (self.nic.provider().req_notify_cq)(queue, 0);
         }
     }
 
@@ -133,9 +133,9 @@ impl DatagramSocket {
         let mut sge = self.sge(slot, bytes.len());
         let mut request = sys::ibv_send_wr::default();
         (request.wr_id, request.sg_list, request.num_sge) = (slot.into(), &mut sge, 1);
-        request.opcode = sys::ibv_wr_opcode::IBV_WR_SEND;
-        request.send_flags = sys::ibv_send_flags::IBV_SEND_SIGNALED.0;
-        request.wr.ud = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_3 {
+        request.opcode = sys::IBV_WR_SEND;
+        request.send_flags = sys::IBV_SEND_SIGNALED;
+        request.wr.ud = sys::DatagramTarget {
             ah: address.handle.get(),
             remote_qpn: to.number,
             remote_qkey: DATAGRAM_KEY,
@@ -158,11 +158,11 @@ impl DatagramSocket {
         let mut room = [sys::ibv_wc::default(); (RECEIVES + SENDS) as usize];
         let batch = self.completions.poll(&mut room);
         // One datagram that cannot be sent stops the whole queue pair.
-        let mut is_sound = batch.iter().all(|done| done.error().is_none());
-        for done in batch.iter().filter(|done| done.error().is_none()) {
-            let slot = done.wr_id() as u32;
+        let mut is_sound = batch.iter().all(|done| done.status == sys::IBV_WC_SUCCESS);
+        for done in batch.iter().filter(|done| done.status == sys::IBV_WC_SUCCESS) {
+            let slot = done.wr_id as u32;
             if slot < RECEIVES {
-                let mut bytes = vec![0; done.len().clamp(HEADER, SLOT) - HEADER];
+                let mut bytes = vec![0; (done.byte_len as usize).clamp(HEADER, SLOT) - HEADER];
                 self.memory.read_host(offset(slot) + HEADER as u64, &mut bytes);
                 self.arrived.push(bytes);
                 is_sound = is_sound && self.post_receive(slot).is_ok();

@@ -1,8 +1,8 @@
 //! A device's asynchronous events, read without blocking.
 
 use super::nic::Nic;
+use super::sys;
 use crate::error::{SetupError, Status};
-use ibverbs_sys as sys;
 use std::io::{self, ErrorKind};
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
@@ -36,7 +36,7 @@ pub fn next(nic: &Nic) -> Option<(Event, Status)> {
     loop {
         let mut raw = MaybeUninit::<sys::ibv_async_event>::zeroed();
         // SAFETY: an open device, and room for the event.
-        if unsafe { sys::ibv_get_async_event(nic.context.get(), raw.as_mut_ptr()) } != 0 {
+        if unsafe { (nic.library.ibv_get_async_event)(nic.context.get(), raw.as_mut_ptr()) } != 0 {
             let why = io::Error::last_os_error();
             let is_gone = !matches!(why.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted);
             let status = || Status::Local(format!("the events of {device} cannot be read: {why}"));
@@ -46,7 +46,7 @@ pub fn next(nic: &Nic) -> Option<(Event, Status)> {
         // acknowledged at once, since destroying its queue waits for that.
         let (kind, port, queue) = unsafe {
             let sys::ibv_async_event { element, event_type } = raw.assume_init();
-            sys::ibv_ack_async_event(raw.as_mut_ptr());
+            (nic.library.ibv_ack_async_event)(raw.as_mut_ptr());
             (event_type, element.port_num as u8, element.qp as usize)
         };
         let (event, name) = match kind {

@@ -7,10 +7,10 @@ use super::connection::{CompletionResources, Connection};
 use super::nic::Nic;
 use super::options::Options;
 use super::region::Region;
+use super::sys;
 use super::work_request::{WorkRequest, WrId, unregistered};
 use crate::error::Status;
 use crate::transport::{RequestId, Work};
-use ibverbs_sys as sys;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -114,7 +114,9 @@ impl Loopback {
             (Read::Posted, Some(connection)) => {
                 if let [done] = connection.resources.completions.poll(&mut [sys::ibv_wc::default()])
                 {
-                    done.error().map_or(Ok(()), |(status, _)| Err(Status::Verbs(status)))?;
+                    if done.status != sys::IBV_WC_SUCCESS {
+                        return Err(Status::Verbs(done.status));
+                    }
                     self.read = Read::Done;
                 }
             }

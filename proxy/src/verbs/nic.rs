@@ -1,10 +1,11 @@
 //! Finding and opening RDMA ports.
 
 use super::handle::{Handle, check};
+use super::library::Library;
 use super::options::Options;
 use super::select::{self, Gid, Port};
+use super::sys;
 use crate::error::{LinkLayer, SetupError};
-use ibverbs_sys as sys;
 use std::ffi::CStr;
 use std::fmt;
 use std::io;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 
 /// One port of a device, with its protection domain.
 pub struct Nic {
+    pub library: &'static Library,
     pub domain: Handle<sys::ibv_pd>,
     pub context: Arc<Handle<sys::ibv_context>>,
     /// Its place among this rank's NICs.
@@ -27,10 +29,17 @@ pub struct Nic {
 }
 
 impl Nic {
+    /// The data-path functions of the device's provider.
+    pub fn provider(&self) -> &sys::ibv_context_ops {
+        // SAFETY: the device stays open for as long as `self`, and its table never changes.
+        unsafe { &(*self.context.get()).ops }
+    }
+
     /// Where its GID is now. An address that is removed and restored can get another index.
     pub fn gid_index(&self) -> u8 {
         let is_ours = |&index: &u8| {
-            gid_at(&self.context, &self.port, index) == Some(Gid { index, ..self.gid })
+            gid_at(self.library, &self.context, &self.port, index)
+                == Some(Gid { index, ..self.gid })
         };
         let mut indices = [self.gid.index].into_iter().chain(gid_indices(&self.port_limits));
         indices.find(is_ours).unwrap_or(self.gid.index)
@@ -45,6 +54,7 @@ impl fmt::Display for Nic {
 
 /// A port that has not been chosen yet.
 struct Candidate {
+    library: &'static Library,
     context: Arc<Handle<sys::ibv_context>>,
     port: Port,
     device_limits: sys::ibv_device_attr,
@@ -54,7 +64,7 @@ struct Candidate {
 /// The ports that this rank's contexts use, at most one for each, and then a standby if that is
 /// only one.
 pub fn open_selected(options: &Options) -> Result<Vec<Nic>, SetupError> {
-    let candidates = all_ports()?;
+    let candidates = all_ports(Library::get()?)?;
     let ports: Vec<_> = candidates.iter().map(|candidate| candidate.port.clone()).collect();
     let usable = select::ports(options.devices.as_deref(), options.sources.devices, &ports)?;
     let share = select::share(usable.clone(), options.locality.as_deref(), options.local_rank);
@@ -74,10 +84,10 @@ pub fn open_selected(options: &Options) -> Result<Vec<Nic>, SetupError> {
     Ok(nics)
 }
 
-fn all_ports() -> Result<Vec<Candidate>, SetupError> {
+fn all_ports(library: &'static Library) -> Result<Vec<Candidate>, SetupError> {
     let mut count = 0;
     // SAFETY: `count` is writable.
-    let list = unsafe { sys::ibv_get_device_list(&mut count) };
+    let list = unsafe { (library.ibv_get_device_list)(&mut count) };
     if list.is_null() {
         let why = io::Error::last_os_error();
         return Err(SetupError(format!(
@@ -88,7 +98,7 @@ fn all_ports() -> Result<Vec<Candidate>, SetupError> {
     let mut trouble = String::new();
     for index in 0..count as usize {
         // SAFETY: the list holds `count` devices, and is not freed yet.
-        match unsafe { ports_of(*list.add(index)) } {
+        match unsafe { ports_of(library, *list.add(index)) } {
             Ok(ports) => candidates.extend(ports),
             Err(error) => {
                 tracing::info!("skipping an RDMA device: {error}");
@@ -97,7 +107,7 @@ fn all_ports() -> Result<Vec<Candidate>, SetupError> {
         }
     }
     // SAFETY: opened devices stay valid without the list.
-    unsafe { sys::ibv_free_device_list(list) };
+    unsafe { (library.ibv_free_device_list)(list) };
     if candidates.is_empty() {
         return Err(SetupError(format!("this host has no RDMA device that can be used{trouble}")));
     }
@@ -109,35 +119,39 @@ fn all_ports() -> Result<Vec<Candidate>, SetupError> {
 
 /// # Safety
 /// `device` is from a device list that has not been freed.
-unsafe fn ports_of(device: *mut sys::ibv_device) -> Result<Vec<Candidate>, SetupError> {
+unsafe fn ports_of(
+    library: &'static Library,
+    device: *mut sys::ibv_device,
+) -> Result<Vec<Candidate>, SetupError> {
     // SAFETY: the caller's contract. A device's name is a terminated string.
-    let name =
-        unsafe { CStr::from_ptr(sys::ibv_get_device_name(device)) }.to_string_lossy().into_owned();
+    let name = unsafe { CStr::from_ptr((library.ibv_get_device_name)(device)) }
+        .to_string_lossy()
+        .into_owned();
     // SAFETY: the caller's contract, and the verbs are counterparts.
-    let context = unsafe { Handle::new(sys::ibv_open_device(device), sys::ibv_close_device) };
+    let context =
+        unsafe { Handle::new((library.ibv_open_device)(device), library.ibv_close_device) };
     let context =
         Arc::new(context.map_err(SetupError::during(format_args!("ibv_open_device on {name}")))?);
     let mut device_limits = sys::ibv_device_attr::default();
     // SAFETY: an open device, and room for the answer.
-    let code = unsafe { sys::ibv_query_device(context.get(), &mut device_limits) };
+    let code = unsafe { (library.ibv_query_device)(context.get(), &mut device_limits) };
     check(code, format_args!("ibv_query_device on {name}"))?;
     if device_limits.atomic_cap == sys::IBV_ATOMIC_NONE {
         return Err(SetupError(format!("{name} has no RDMA atomics, which signals need")));
     }
     let candidate = |number| {
         let mut port_limits = sys::ibv_port_attr::default();
-        // SAFETY: an open device. The exported verb fills a prefix of the full structure.
-        let code =
-            unsafe { sys::ibv_query_port(context.get(), number, (&raw mut port_limits).cast()) };
+        // SAFETY: an open device. The answer has room for all that the exported function writes.
+        let code = unsafe { (library.ibv_query_port)(context.get(), number, &mut port_limits) };
         check(code, format_args!("ibv_query_port on {name}:{number}"))?;
-        let ethernet = u32::from(port_limits.link_layer) == sys::IBV_LINK_LAYER_ETHERNET;
+        let ethernet = port_limits.link_layer == sys::IBV_LINK_LAYER_ETHERNET;
         let port = Port {
             device: name.clone(),
             number,
-            active: port_limits.state == sys::ibv_port_state::IBV_PORT_ACTIVE,
+            active: port_limits.state == sys::IBV_PORT_ACTIVE,
             link_layer: if ethernet { LinkLayer::Roce } else { LinkLayer::InfiniBand },
         };
-        Ok(Candidate { context: context.clone(), port, device_limits, port_limits })
+        Ok(Candidate { library, context: context.clone(), port, device_limits, port_limits })
     };
     (1..=device_limits.phys_port_cnt).map(candidate).collect()
 }
@@ -169,9 +183,14 @@ impl Candidate {
             gid.address
         );
         // SAFETY: an open device, and the verbs are counterparts.
-        let domain =
-            unsafe { Handle::new(sys::ibv_alloc_pd(self.context.get()), sys::ibv_dealloc_pd) };
+        let domain = unsafe {
+            Handle::new(
+                (self.library.ibv_alloc_pd)(self.context.get()),
+                self.library.ibv_dealloc_pd,
+            )
+        };
         Ok(Nic {
+            library: self.library,
             domain: domain.map_err(SetupError::during(format_args!("ibv_alloc_pd on {name}")))?,
             context: self.context.clone(),
             index,
@@ -190,7 +209,12 @@ impl Candidate {
             let mut key = 0;
             // SAFETY: an open device, and room for the answer.
             let code = unsafe {
-                sys::ibv_query_pkey(self.context.get(), self.port.number, index.into(), &mut key)
+                (self.library.ibv_query_pkey)(
+                    self.context.get(),
+                    self.port.number,
+                    index.into(),
+                    &mut key,
+                )
             };
             if code == 0 { u16::from_be(key) } else { 0 }
         };
@@ -199,7 +223,7 @@ impl Candidate {
 
     /// The entries in use, among the 256 that a queue pair can name.
     fn gid_table(&self) -> Vec<Gid> {
-        let query = |index| gid_at(&self.context, &self.port, index);
+        let query = |index| gid_at(self.library, &self.context, &self.port, index);
         gid_indices(&self.port_limits).filter_map(query).collect()
     }
 }
@@ -208,15 +232,26 @@ fn gid_indices(port: &sys::ibv_port_attr) -> impl Iterator<Item = u8> + use<> {
     (0..=u8::MAX).take(port.gid_tbl_len.max(0) as usize)
 }
 
-fn gid_at(context: &Handle<sys::ibv_context>, port: &Port, index: u8) -> Option<Gid> {
+fn gid_at(
+    library: &Library,
+    context: &Handle<sys::ibv_context>,
+    port: &Port,
+    index: u8,
+) -> Option<Gid> {
     let mut entry = sys::ibv_gid_entry::default();
     let size = size_of::<sys::ibv_gid_entry>();
     // SAFETY: an open device, and room for the answer. An empty entry gives ENODATA.
     let code = unsafe {
-        sys::_ibv_query_gid_ex(context.get(), port.number.into(), index.into(), &mut entry, 0, size)
+        (library._ibv_query_gid_ex)(
+            context.get(),
+            port.number.into(),
+            index.into(),
+            &mut entry,
+            0,
+            size,
+        )
     };
-    // SAFETY: both views of a GID are plain bytes.
-    let address = Ipv6Addr::from(unsafe { entry.gid.raw });
+    let address = Ipv6Addr::from(entry.gid.raw);
     let roce_v2 = entry.gid_type == sys::IBV_GID_TYPE_ROCE_V2;
     (code == 0).then_some(Gid { index, address, roce_v2 })
 }

@@ -2,20 +2,17 @@
 
 use super::completion_queue::CompletionQueue;
 use super::handle::{Handle, check};
+use super::library::Library;
 use super::nic::Nic;
 use super::options::Options;
+use super::sys;
 use crate::error::{LinkLayer, SetupError};
-use ibverbs_sys::{
-    self as sys, ibv_access_flags as Access, ibv_qp_attr_mask as Mask, ibv_qp_state as State,
-};
 use serde::{Deserialize, Serialize};
 use std::hash::{BuildHasher, RandomState};
 use std::net::Ipv6Addr;
 use std::sync::OnceLock;
 use std::{io, ptr};
 
-/// `IBV_QPF_GRH_REQUIRED`, set on the ports of virtual functions.
-const GRH_REQUIRED: u8 = 1;
 /// Values are sent inline, so that the NIC need not fetch them.
 pub const INLINE_BYTES: u32 = 8;
 /// The queue key of all datagrams. One with its top bit set would need privileges.
@@ -68,13 +65,15 @@ pub struct QueuePair {
     pub handle: Handle<sys::ibv_qp>,
     pub local: Endpoint,
     remote: OnceLock<Endpoint>,
+    post_send: sys::PostSend,
+    library: &'static Library,
 }
 
 impl QueuePair {
     fn new(
         nic: &Nic,
         completions: &CompletionQueue,
-        qp_type: sys::ibv_qp_type::Type,
+        qp_type: u32,
         [depth, receives]: [u32; 2],
     ) -> Result<Self, SetupError> {
         let mut init = sys::ibv_qp_init_attr {
@@ -92,7 +91,10 @@ impl QueuePair {
         };
         // SAFETY: a live domain and completion queue, and the verbs are counterparts.
         let handle = unsafe {
-            Handle::new(sys::ibv_create_qp(nic.domain.get(), &mut init), sys::ibv_destroy_qp)
+            Handle::new(
+                (nic.library.ibv_create_qp)(nic.domain.get(), &mut init),
+                nic.library.ibv_destroy_qp,
+            )
         };
         let handle = handle
             .map_err(SetupError::during(format_args!("ibv_create_qp of depth {depth} on {nic}")))?;
@@ -104,14 +106,15 @@ impl QueuePair {
             max_message: nic.port_limits.max_msg_sz,
             link_layer: nic.port.link_layer,
             lid: nic.port_limits.lid,
-            needs_grh: nic.port_limits.flags & GRH_REQUIRED != 0,
+            needs_grh: nic.port_limits.flags & sys::IBV_QPF_GRH_REQUIRED != 0,
             mtu: nic.port_limits.active_mtu,
             number,
             // Random, so that late packets of an earlier connection with this number do not fit.
             first_packet: RandomState::new().hash_one(number) as u32 & 0xff_ffff,
             responder_depth: nic.device_limits.max_qp_rd_atom.clamp(1, 128) as u8,
         };
-        Ok(Self { handle, local, remote: OnceLock::new() })
+        let post_send = nic.library.post_send.unwrap_or(nic.provider().post_send);
+        Ok(Self { handle, local, remote: OnceLock::new(), post_send, library: nic.library })
     }
 
     /// It needs `restart_datagrams` before it is used.
@@ -121,7 +124,7 @@ impl QueuePair {
         sends: u32,
         receives: u32,
     ) -> Result<Self, SetupError> {
-        Self::new(nic, completions, sys::ibv_qp_type::IBV_QPT_UD, [sends, receives])
+        Self::new(nic, completions, sys::IBV_QPT_UD, [sends, receives])
     }
 
     /// From any state, drops all requests and makes it ready for more.
@@ -133,10 +136,10 @@ impl QueuePair {
             ..Default::default()
         };
         let steps = [
-            (State::IBV_QPS_RESET, Mask(0)),
-            (State::IBV_QPS_INIT, Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_QKEY),
-            (State::IBV_QPS_RTR, Mask(0)),
-            (State::IBV_QPS_RTS, Mask::IBV_QP_SQ_PSN),
+            (sys::IBV_QPS_RESET, 0),
+            (sys::IBV_QPS_INIT, sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_QKEY),
+            (sys::IBV_QPS_RTR, 0),
+            (sys::IBV_QPS_RTS, sys::IBV_QP_SQ_PSN),
         ];
         for (state, mask) in steps {
             let code = self.enter(state, attributes, mask);
@@ -150,19 +153,19 @@ impl QueuePair {
         completions: &CompletionQueue,
         depth: u32,
     ) -> Result<Self, SetupError> {
-        let pair = Self::new(nic, completions, sys::ibv_qp_type::IBV_QPT_RC, [depth, 1])?;
-        let access = Access::IBV_ACCESS_REMOTE_WRITE
-            | Access::IBV_ACCESS_REMOTE_READ
-            | Access::IBV_ACCESS_REMOTE_ATOMIC;
+        let pair = Self::new(nic, completions, sys::IBV_QPT_RC, [depth, 1])?;
+        let access = sys::IBV_ACCESS_REMOTE_WRITE
+            | sys::IBV_ACCESS_REMOTE_READ
+            | sys::IBV_ACCESS_REMOTE_ATOMIC;
         let attributes = sys::ibv_qp_attr {
             port_num: nic.port.number,
             pkey_index: nic.partition_index,
-            qp_access_flags: access.0,
+            qp_access_flags: access,
             ..Default::default()
         };
-        let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
+        let mask = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS;
         check(
-            pair.enter(State::IBV_QPS_INIT, attributes, mask),
+            pair.enter(sys::IBV_QPS_INIT, attributes, mask),
             format_args!("ibv_modify_qp to INIT on {nic}"),
         )?;
         Ok(pair)
@@ -201,15 +204,15 @@ impl QueuePair {
             ah_attr: local.address_of(&remote, nic, options),
             ..Default::default()
         };
-        let mask = Mask::IBV_QP_AV
-            | Mask::IBV_QP_PATH_MTU
-            | Mask::IBV_QP_DEST_QPN
-            | Mask::IBV_QP_RQ_PSN
-            | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
-            | Mask::IBV_QP_MIN_RNR_TIMER;
+        let mask = sys::IBV_QP_AV
+            | sys::IBV_QP_PATH_MTU
+            | sys::IBV_QP_DEST_QPN
+            | sys::IBV_QP_RQ_PSN
+            | sys::IBV_QP_MAX_DEST_RD_ATOMIC
+            | sys::IBV_QP_MIN_RNR_TIMER;
         let route = format!("on {nic} from GID {} to {}", local.gid, remote.gid);
         let timed_out = rustix::io::Errno::TIMEDOUT.raw_os_error();
-        let mut codes = (0..tries).map(|_| self.enter(State::IBV_QPS_RTR, receiving, mask));
+        let mut codes = (0..tries).map(|_| self.enter(sys::IBV_QPS_RTR, receiving, mask));
         let code = codes.find(|code| code.abs() != timed_out).unwrap_or(timed_out);
         check(code, format_args!("ibv_modify_qp to RTR {route}"))?;
 
@@ -224,20 +227,20 @@ impl QueuePair {
                 .clamp(1, remote.responder_depth.max(1).into()) as u8,
             ..Default::default()
         };
-        let mask = Mask::IBV_QP_SQ_PSN
-            | Mask::IBV_QP_TIMEOUT
-            | Mask::IBV_QP_RETRY_CNT
-            | Mask::IBV_QP_RNR_RETRY
-            | Mask::IBV_QP_MAX_QP_RD_ATOMIC;
+        let mask = sys::IBV_QP_SQ_PSN
+            | sys::IBV_QP_TIMEOUT
+            | sys::IBV_QP_RETRY_CNT
+            | sys::IBV_QP_RNR_RETRY
+            | sys::IBV_QP_MAX_QP_RD_ATOMIC;
         check(
-            self.enter(State::IBV_QPS_RTS, sending, mask),
+            self.enter(sys::IBV_QPS_RTS, sending, mask),
             format_args!("ibv_modify_qp to RTS {route}"),
         )
     }
 
     /// Flushes what is outstanding and serves the peer no more, so that the NIC leaves memory alone.
     pub fn stop(&self) -> Result<(), SetupError> {
-        check(self.enter(State::IBV_QPS_ERR, Default::default(), Mask(0)), "stopping a queue pair")
+        check(self.enter(sys::IBV_QPS_ERR, Default::default(), 0), "stopping a queue pair")
     }
 
     /// An error has the request that was refused, or null. The provider copies the requests and their
@@ -253,22 +256,18 @@ impl QueuePair {
         let pair = self.handle.get();
         let mut refused = ptr::null_mut();
         // SAFETY: a live queue pair, and the caller's contract.
-        let code = match unsafe { (*(*pair).context).ops.post_send } {
-            // SAFETY: as above.
-            Some(post_send) => unsafe { post_send(pair, first, &mut refused) },
-            None => rustix::io::Errno::NOSYS.raw_os_error(),
-        };
+        let code = unsafe { (self.post_send)(pair, first, &mut refused) };
         if code == 0 { Ok(()) } else { Err((refused, io::Error::from_raw_os_error(code.abs()))) }
     }
 
-    fn enter(&self, qp_state: State::Type, attributes: sys::ibv_qp_attr, mask: Mask) -> i32 {
+    fn enter(&self, qp_state: u32, attributes: sys::ibv_qp_attr, mask: i32) -> i32 {
         let mut attributes = sys::ibv_qp_attr { qp_state, ..attributes };
         // SAFETY: a live queue pair, and initialised attributes.
         unsafe {
-            sys::ibv_modify_qp(
+            (self.library.ibv_modify_qp)(
                 self.handle.get(),
                 &mut attributes,
-                (mask | Mask::IBV_QP_STATE).0 as i32,
+                mask | sys::IBV_QP_STATE,
             )
         }
     }

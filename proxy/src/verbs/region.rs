@@ -2,10 +2,10 @@
 
 use super::handle::Handle;
 use super::nic::Nic;
+use super::sys;
 use crate::error::SetupError;
 use crate::memory::{Allocation, Gpu, Memory};
 use crate::transport::Usage;
-use ibverbs_sys::{self as sys, ibv_access_flags as Access};
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 use std::io;
@@ -107,23 +107,25 @@ impl Registration {
         route: &'static str,
         register: impl Fn(u32) -> *mut sys::ibv_mr,
     ) -> io::Result<Self> {
-        let register_region = |further: Access| {
-            let access = Access::IBV_ACCESS_LOCAL_WRITE
-                | Access::IBV_ACCESS_REMOTE_WRITE
-                | Access::IBV_ACCESS_REMOTE_READ;
-            let region = register((access | further).0);
+        let register_region = |further: u32| {
+            let access = sys::IBV_ACCESS_LOCAL_WRITE
+                | sys::IBV_ACCESS_REMOTE_WRITE
+                | sys::IBV_ACCESS_REMOTE_READ;
+            let region = register(access | further);
             // SAFETY: the caller's contract, and a region that is not null is readable.
-            let (handle, keys) = unsafe { (Handle::new(region, sys::ibv_dereg_mr)?, *region) };
-            io::Result::Ok(MemoryRegion {
-                _handle: handle,
-                local_key: keys.lkey,
-                remote_key: keys.rkey,
-            })
+            unsafe {
+                let handle = Handle::new(region, nic.library.ibv_dereg_mr)?;
+                io::Result::Ok(MemoryRegion {
+                    _handle: handle,
+                    local_key: (*region).lkey,
+                    remote_key: (*region).rkey,
+                })
+            }
         };
-        let strict = register_region(Access::IBV_ACCESS_REMOTE_ATOMIC)?;
+        let strict = register_region(sys::IBV_ACCESS_REMOTE_ATOMIC)?;
         // It counts against the locked-memory limit a second time, and only adds speed.
         let relaxed =
-            (usage != Usage::Signals).then(|| register_region(Access::IBV_ACCESS_RELAXED_ORDERING));
+            (usage != Usage::Signals).then(|| register_region(sys::IBV_ACCESS_RELAXED_ORDERING));
         let relaxed = relaxed.transpose().unwrap_or_else(|why| {
             tracing::info!("a window on {nic} does without relaxed ordering: {why}");
             None
@@ -142,7 +144,7 @@ impl Registration {
         // SAFETY: `RegisteredMemory` keeps the memory for longer than this registration.
         unsafe {
             Self::new(nic, usage, route, |access| {
-                sys::ibv_reg_mr_iova2(nic.domain.get(), address as _, len, address, access)
+                (nic.library.ibv_reg_mr_iova2)(nic.domain.get(), address as _, len, address, access)
             })
         }
     }
@@ -184,7 +186,7 @@ fn register_gpu(
         // SAFETY: the buffer holds the allocation at that offset, and a region keeps it open.
         let registration = unsafe {
             Registration::new(nic, usage, "DMA-BUF", |access| {
-                sys::ibv_reg_dmabuf_mr(
+                (nic.library.ibv_reg_dmabuf_mr)(
                     domain,
                     offset,
                     len,

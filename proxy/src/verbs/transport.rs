@@ -9,6 +9,7 @@ use super::loopback_reads::LoopbackReads;
 use super::nic::Nic;
 use super::queue_pair::{Endpoint, INLINE_BYTES};
 use super::region::Region;
+use super::sys;
 use super::work_request::{WorkRequest, WrId, unregistered};
 use crate::error::{Route, SetupError, Status};
 use crate::failover::{self, LaneKey, LaneRegistration, Notice, Path};
@@ -16,7 +17,6 @@ use crate::transport::{
     Completion, LaneId, Limits, POLL_BATCH, RequestId, Transport, Work, encode,
 };
 use gin_device::abi::WindowId;
-use ibverbs_sys as sys;
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 use std::sync::Arc;
@@ -242,10 +242,10 @@ impl VerbsTransport {
     fn deliver(&mut self, count: usize, epoch: u32) {
         for position in 0..count {
             let done = &self.polled[position];
-            let wr_id = WrId(done.wr_id());
-            if let Some((status, vendor_error)) = done.error() {
+            let wr_id = WrId(done.wr_id);
+            if done.status != sys::IBV_WC_SUCCESS {
                 let which = (epoch, wr_id.sequence());
-                let how = (Status::Verbs(status), vendor_error);
+                let how = (Status::Verbs(done.status), done.vendor_err);
                 self.with_lane_io(wr_id.lane(), |lane, io, out| lane.failed(io, which, how, out));
             } else if let Some(Some(lane)) = self.lanes.get_mut(wr_id.lane())
                 && lane.state.succeeded(epoch, wr_id.sequence(), &mut self.finished)

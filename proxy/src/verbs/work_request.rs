@@ -3,9 +3,9 @@
 use super::connection::Connection;
 use super::queue_pair::INLINE_BYTES;
 use super::region::Region;
+use super::sys;
 use crate::error::Status;
 use crate::transport::{Place, Work};
-use ibverbs_sys::{self as sys, ibv_send_flags as Flags, ibv_wr_opcode as Opcode};
 use std::ptr;
 use std::sync::Arc;
 
@@ -75,38 +75,33 @@ impl WorkRequest {
         let mut built = Self::default();
         let (opcode, flags, sge, (remote_addr, rkey)) = match work {
             Work::Write { from, to, len } | Work::Packets { from, to, len } => {
-                (Opcode::IBV_WR_RDMA_WRITE, 0, local(from, len)?, remote(to)?)
+                (sys::IBV_WR_RDMA_WRITE, 0, local(from, len)?, remote(to)?)
             }
             Work::Read { from, to, len } => {
-                (Opcode::IBV_WR_RDMA_READ, 0, local(to, len)?, remote(from)?)
+                (sys::IBV_WR_RDMA_READ, 0, local(to, len)?, remote(from)?)
             }
             // Under adaptive routing, only a fence keeps a read behind the earlier writes.
             Work::FlushRead { from } => {
-                (Opcode::IBV_WR_RDMA_READ, Flags::IBV_SEND_FENCE.0, scratch(1)?, remote(from)?)
+                (sys::IBV_WR_RDMA_READ, sys::IBV_SEND_FENCE, scratch(1)?, remote(from)?)
             }
             Work::Value { value, to, len, .. } => {
                 built.value = value;
                 let sge = scratch(len.min(INLINE_BYTES))?;
-                (Opcode::IBV_WR_RDMA_WRITE, Flags::IBV_SEND_INLINE.0, sge, remote(to)?)
+                (sys::IBV_WR_RDMA_WRITE, sys::IBV_SEND_INLINE, sge, remote(to)?)
             }
             // A responder may run an atomic before an earlier read, unless the requester holds it back.
             Work::Add { to, after_reads, .. } => {
-                let fence = if after_reads { Flags::IBV_SEND_FENCE.0 } else { 0 };
-                (Opcode::IBV_WR_ATOMIC_FETCH_AND_ADD, fence, scratch(8)?, remote(to)?)
+                let fence = if after_reads { sys::IBV_SEND_FENCE } else { 0 };
+                (sys::IBV_WR_ATOMIC_FETCH_AND_ADD, fence, scratch(8)?, remote(to)?)
             }
         };
         built.sge = sge;
         let wr = &mut built.wr;
         (wr.wr_id, wr.opcode, wr.send_flags, wr.num_sge) = (wr_id.0, opcode, flags, 1);
         if let Work::Add { amount, .. } = work {
-            wr.wr.atomic = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_2 {
-                remote_addr,
-                compare_add: amount,
-                swap: 0,
-                rkey,
-            };
+            wr.wr.atomic = sys::AtomicTarget { remote_addr, compare_add: amount, swap: 0, rkey };
         } else {
-            wr.wr.rdma = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_1 { remote_addr, rkey };
+            wr.wr.rdma = sys::RdmaTarget { remote_addr, rkey };
         }
         Some(built)
     }
@@ -120,7 +115,7 @@ impl WorkRequest {
         // SAFETY: the caller's contract.
         unsafe {
             (*this).wr.sg_list = &raw mut (*this).sge;
-            if (*this).wr.send_flags & Flags::IBV_SEND_INLINE.0 != 0 {
+            if (*this).wr.send_flags & sys::IBV_SEND_INLINE != 0 {
                 (*this).sge.addr = &raw const (*this).value as u64;
             }
             if !previous.is_null() {
@@ -143,7 +138,7 @@ impl WorkRequest {
         // SAFETY: the caller's contract, and a refused request is one of the chain.
         unsafe {
             let last = &raw mut (*last).wr;
-            (*last).send_flags |= Flags::IBV_SEND_SIGNALED.0;
+            (*last).send_flags |= sys::IBV_SEND_SIGNALED;
             connection.pair.post(&raw mut (*first).wr).map_err(|(refused, why)| {
                 let wr_id = WrId((*if refused.is_null() { last } else { refused }).wr_id);
                 (wr_id, Status::Local(format!("ibv_post_send: {why}")))

@@ -1,17 +1,17 @@
 //! Losing NICs. Rank 0's first is rxe0 and rank 1's is rxe1, so either loss hits both.
 
 use crate::cable::{Cut, Outage};
-use crate::spy::{Way, log};
+use crate::spy::{Method, log};
 use crate::{ORDERED, UNORDERED, exchange_a_value, follow, verbs, wait_until};
 use gin_conformance::stand_in::StandIn;
+use gin_proxy::verbs::sys::{
+    IBV_EVENT_CQ_ERR, IBV_EVENT_DEVICE_FATAL, IBV_EVENT_QP_ACCESS_ERR, IBV_EVENT_QP_FATAL,
+};
 use gin_rt::{
     Communicator, Config, ErrorReader, Grid, Memory, RequestKind, Result, Status, Window,
 };
 use gin_test_kernels::reuse::{WINDOW, reusing_stream};
 use gin_test_kernels::script::{Step, action::*};
-use ibverbs_sys::{
-    IBV_EVENT_CQ_ERR, IBV_EVENT_DEVICE_FATAL, IBV_EVENT_QP_ACCESS_ERR, IBV_EVENT_QP_FATAL,
-};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -20,7 +20,7 @@ const PUT_AND_FLUSH: [Step; 2] = [[PUT, 1, 0, 0, 777, 0, 0], FLUSH_ALL];
 const ROUNDS_A_LAUNCH: u64 = 4;
 
 /// One context, so that each rank's second NIC is a standby.
-fn config(broken: &[Way]) -> Config {
+fn config(broken: &[Method]) -> Config {
     verbs(broken).contexts(1)
 }
 
@@ -122,7 +122,7 @@ fn a_stream_in_gpu_memory_is_exact_through_pulled_cables() {
 #[test]
 #[ignore = "needs Soft-RoCE: tests/run verbs"]
 fn a_staged_stream_is_exact_through_pulled_cables() {
-    let config = config(&[Way::DmaBuf, Way::Peermem]);
+    let config = config(&[Method::DmaBuf, Method::Peermem]);
     stream_through(UNORDERED, &config, Memory::Device, &[Cut::Pulled; 2], 3);
 }
 
@@ -175,7 +175,7 @@ fn a_get_into_gpu_memory_is_flushed_through_the_nic_that_its_lane_has_moved_to()
         log().chains.clear();
         follow(comm, &get, window).unwrap();
         let mut reads = log().chains.concat();
-        reads.retain(|post| post.opcode == ibverbs_sys::ibv_wr_opcode::IBV_WR_RDMA_READ);
+        reads.retain(|post| post.opcode == gin_proxy::verbs::sys::IBV_WR_RDMA_READ);
         let mut flushes = reads.iter().filter(|read| read.remote == reads[0].local);
         assert!(reads[0].nic == 1 && flushes.any(|flush| flush.nic == 1), "{reads:?}");
     }
@@ -221,7 +221,7 @@ fn a_bad_remote_key_is_recorded_and_moves_nothing() {
     let (window, comm) = &ranks[0];
     let mut reader = ErrorReader::new();
     reader.read();
-    log().spoils_keys = true;
+    log().corrupts_keys = true;
     let error = follow(comm, &PUT_AND_FLUSH, window).unwrap_err();
     let [record] = &reader.read()[..] else { panic!("not one record for {error}") };
     let failed = &record.error;
@@ -238,9 +238,9 @@ fn a_bad_remote_key_is_recorded_and_moves_nothing() {
 fn after_event(config: &Config, event: u32) -> Vec<(Window<u8>, Communicator)> {
     let ranks = connect::<u8>(UNORDERED, config, (Memory::Host, 4096));
     follow(&ranks[0].1, &PUT_AND_FLUSH, &ranks[0].0).unwrap();
-    log().disguise_port_errors_as(event);
+    log().replace_port_errors_with(event);
     let _outage = Outage::new(0, Cut::Pulled);
-    wait_until("the event is out", || log().disguised > 0);
+    wait_until("the event is out", || log().replaced_events > 0);
     ranks
 }
 

@@ -4,6 +4,7 @@ mod cable;
 mod failover;
 #[path = "../../../../proxy/tests/paths/fake_gpu.rs"]
 mod fake_gpu;
+mod header;
 mod mixed;
 #[path = "../../../../proxy/tests/paths/model.rs"]
 mod model;
@@ -13,17 +14,17 @@ mod rig;
 mod spy;
 
 use gin_conformance::stand_in::{StandIn, behind};
+use gin_proxy::verbs::sys;
+use gin_proxy::verbs::sys::{
+    IBV_WR_ATOMIC_FETCH_AND_ADD as ADD, IBV_WR_RDMA_READ as READ, IBV_WR_RDMA_WRITE as WRITE,
+};
 use gin_rt::device::FaultKind;
 use gin_rt::{
     Communicator, Config, Grid, Job, LinkLayer, Memory, RequestKind, Result, Status, Transport,
     Window,
 };
 use gin_test_kernels::script::{Step, action::*, by, script};
-use ibverbs_sys::ibv_wr_opcode::{
-    IBV_WR_ATOMIC_FETCH_AND_ADD as ADD, IBV_WR_RDMA_READ as READ, IBV_WR_RDMA_WRITE as WRITE,
-};
-use ibverbs_sys::{ibv_access_flags as Access, ibv_send_flags as Flags};
-use spy::{Log, Posted, Way, log};
+use spy::{Log, Method, Posted, log};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -31,7 +32,7 @@ const ORDERED: StandIn = StandIn { orders_rdma_writes: true };
 const UNORDERED: StandIn = StandIn { orders_rdma_writes: false };
 
 /// Also starts the log afresh.
-fn verbs(broken: &[Way]) -> Config {
+fn verbs(broken: &[Method]) -> Config {
     *log() = Log { broken: broken.to_vec(), ..Log::default() };
     Config::default().transport(Transport::Verbs)
 }
@@ -109,7 +110,7 @@ fn gpu_windows_conform_by_dmabuf_with_signals_on_the_gpu() {
 #[test]
 #[ignore = "needs Soft-RoCE: tests/run verbs"]
 fn gpu_windows_conform_by_peermem_with_signals_on_the_host() {
-    UNORDERED.conform(&verbs(&[Way::DmaBuf]), is_a_sample);
+    UNORDERED.conform(&verbs(&[Method::DmaBuf]), is_a_sample);
 }
 
 #[test]
@@ -117,8 +118,8 @@ fn gpu_windows_conform_by_peermem_with_signals_on_the_host() {
 fn gpu_memory_is_registered_by_dmabuf_and_else_by_peermem() {
     for (broken, tried, route) in [
         // The way that works is taken twice: strictly ordered for atomics, and relaxed for data.
-        (&[][..], &[Way::DmaBuf, Way::DmaBuf][..], "DMA-BUF"),
-        (&[Way::DmaBuf], &[Way::DmaBuf, Way::Peermem, Way::Peermem], "peermem"),
+        (&[][..], &[Method::DmaBuf, Method::DmaBuf][..], "DMA-BUF"),
+        (&[Method::DmaBuf], &[Method::DmaBuf, Method::Peermem, Method::Peermem], "peermem"),
     ] {
         gin_host::run_setups(
             ORDERED.pair(&verbs(broken).contexts(1).ib_failover(false)),
@@ -128,8 +129,8 @@ fn gpu_memory_is_registered_by_dmabuf_and_else_by_peermem() {
                 let ways: Vec<_> = log()
                     .registrations
                     .iter()
-                    .filter(|attempt| attempt.1 == window.as_ptr() as u64)
-                    .map(|attempt| attempt.0)
+                    .filter(|attempt| attempt.address == window.as_ptr() as u64)
+                    .map(|attempt| attempt.method)
                     .collect();
                 assert_eq!(
                     (&ways[..], window.registration(), comm.placement().signal_memory),
@@ -139,22 +140,24 @@ fn gpu_memory_is_registered_by_dmabuf_and_else_by_peermem() {
             },
         )
         .unwrap();
-        let has = |access: u32, flag: Access| access & flag.0 != 0;
+        let has = |access: u32, flag: u32| access & flag != 0;
         let signals: Vec<_> = log()
             .registrations
             .iter()
             .copied()
-            .filter(|attempt| has(attempt.2, Access::IBV_ACCESS_REMOTE_ATOMIC))
+            .filter(|attempt| has(attempt.access, sys::IBV_ACCESS_REMOTE_ATOMIC))
             .collect();
-        assert!(signals.iter().any(|attempt| attempt.0 == Way::DmaBuf));
-        assert!(signals.iter().all(|attempt| !has(attempt.2, Access::IBV_ACCESS_RELAXED_ORDERING)));
+        assert!(signals.iter().any(|attempt| attempt.method == Method::DmaBuf));
+        assert!(
+            signals.iter().all(|attempt| !has(attempt.access, sys::IBV_ACCESS_RELAXED_ORDERING))
+        );
     }
 }
 
 #[test]
 #[ignore = "needs Soft-RoCE: tests/run verbs"]
 fn gpu_windows_conform_by_staging_without_gpudirect() {
-    ORDERED.conform(&verbs(&[Way::DmaBuf, Way::Peermem]), is_a_sample);
+    ORDERED.conform(&verbs(&[Method::DmaBuf, Method::Peermem]), is_a_sample);
 }
 
 fn assert_gives_both_reasons(message: &str) {
@@ -177,7 +180,7 @@ fn exchange_a_value(comm: &Communicator, window: &Window<u8>) -> Result<()> {
 #[test]
 #[ignore = "needs Soft-RoCE: tests/run verbs"]
 fn without_gpudirect_both_reasons_are_given_and_only_gpu_windows_are_staged() {
-    gin_host::run_setups(ORDERED.pair(&verbs(&[Way::DmaBuf, Way::Peermem])), |_, setup| {
+    gin_host::run_setups(ORDERED.pair(&verbs(&[Method::DmaBuf, Method::Peermem])), |_, setup| {
         let comm = setup.connect()?;
         let on_gpu = comm.window::<u8>(100)?;
         let on_host = comm.window_in(Memory::Host, 8)?;
@@ -197,7 +200,8 @@ fn without_gpudirect_both_reasons_are_given_and_only_gpu_windows_are_staged() {
 #[ignore = "needs Soft-RoCE: tests/run verbs"]
 fn staged_bytes_are_announced_by_an_atomic() {
     let put = [[PUT, 1, 0, 0, 777, 0, 0], [QUIET, 0, 0, 0, 0, 0, 0]];
-    let posts = posts_with(&verbs(&[Way::DmaBuf, Way::Peermem]), UNORDERED, Memory::Device, &put);
+    let posts =
+        posts_with(&verbs(&[Method::DmaBuf, Method::Peermem]), UNORDERED, Memory::Device, &put);
     let opcodes = Vec::from_iter(posts.iter().map(|(post, _)| post.opcode));
     assert!(!posts.is_empty() && opcodes.chunks(2).all(|it| it == [WRITE, ADD]), "{posts:?}");
 }
@@ -205,7 +209,7 @@ fn staged_bytes_are_announced_by_an_atomic() {
 #[test]
 #[ignore = "needs Soft-RoCE: tests/run verbs"]
 fn staging_is_an_error_with_both_reasons_where_falling_back_is_forbidden() {
-    let config = verbs(&[Way::DmaBuf, Way::Peermem]).allow_fallback(false);
+    let config = verbs(&[Method::DmaBuf, Method::Peermem]).allow_fallback(false);
     gin_host::run_setups(UNORDERED.pair(&config), |_, setup| {
         let comm = setup.connect()?;
         assert_gives_both_reasons(&comm.window::<u8>(100).unwrap_err().to_string());
@@ -220,7 +224,7 @@ fn a_signal_on_the_gpu_counts_both_the_nics_additions_and_the_agents() {
     gin_host::run_setups(ORDERED.pair(&verbs(&[])), |_, setup| {
         let comm = setup.connect()?;
         let registered = comm.window::<u8>(8)?;
-        log().broken = vec![Way::DmaBuf, Way::Peermem];
+        log().broken = vec![Method::DmaBuf, Method::Peermem];
         let staged = comm.window::<u8>(8)?;
         assert_gives_both_reasons(staged.registration());
         assert_eq!(comm.placement().signal_memory, Memory::Device);
@@ -314,8 +318,8 @@ fn a_flush_read_comes_before_a_signal_in_other_memory_than_its_data() {
         let signal = gpu.orders_rdma_writes;
         let got: Vec<_> =
             posts.iter().map(|(post, on_gpu)| (post.opcode, on_gpu[1], post.flags)).collect();
-        let signalled = Flags::IBV_SEND_SIGNALED.0;
-        let fence = Flags::IBV_SEND_FENCE.0;
+        let signalled = sys::IBV_SEND_SIGNALED;
+        let fence = sys::IBV_SEND_FENCE;
         match data == signal {
             true => assert_eq!(got, [(WRITE, data, 0), (ADD, signal, signalled)]),
             false => assert_eq!(
@@ -354,10 +358,15 @@ fn a_get_into_gpu_memory_is_followed_by_a_loopback_read_of_it() {
 fn values_go_inline_and_only_a_chains_last_request_completes() {
     let steps: Vec<_> = (0..200).map(|at| [PUT_VALUE, 1, 8 * at, at, 8, 0, 0]).collect();
     let posts = posts_of(UNORDERED, Memory::Host, &steps);
-    assert!(posts.len() == 200 && posts.iter().all(|(post, _)| post.opcode == WRITE && post.flags & Flags::IBV_SEND_INLINE.0 != 0));
+    assert!(
+        posts.len() == 200
+            && posts
+                .iter()
+                .all(|(post, _)| post.opcode == WRITE && post.flags & sys::IBV_SEND_INLINE != 0)
+    );
     for chain in &log().chains {
         assert_eq!(
-            chain.iter().position(|post| post.flags & Flags::IBV_SEND_SIGNALED.0 != 0),
+            chain.iter().position(|post| post.flags & sys::IBV_SEND_SIGNALED != 0),
             Some(chain.len() - 1)
         );
     }

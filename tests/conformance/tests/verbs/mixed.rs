@@ -4,9 +4,9 @@ use crate::model::Model;
 use crate::rig::{CHANNELS, DEPTH, Kind, Rig, at, fabric, options};
 use crate::spy::{Log, log};
 use gin_proxy::mixed::Carrier;
+use gin_proxy::verbs::sys::{IBV_WR_RDMA_READ as READ, IBV_WR_RDMA_WRITE as WRITE};
 use gin_proxy::verbs::{Options, Partition, Sources, Verbs};
 use gin_proxy::{Fabric, LaneId, SIGNAL_SLOT, Status, Transport, Work};
-use ibverbs_sys::ibv_wr_opcode::{IBV_WR_RDMA_READ as READ, IBV_WR_RDMA_WRITE as WRITE};
 
 fn rig(world: usize, carrier: impl Fn(usize, usize) -> Carrier) -> Rig {
     *log() = Log::default();
