@@ -5,10 +5,15 @@
 //! [`CallLabel::stall_ns`] writes its call to the plan's *stall record* in host memory. The hosts
 //! compare those records and end the waits. A call that does not stall pays nothing for this.
 
-use crate::fault::Call;
+use crate::arch::Scope;
+use crate::call::Call;
+use crate::fault::{Fault, FaultKind};
+use crate::gin::Gin;
 use crate::group::no_arguments;
-use crate::prelude::*;
+use crate::memory::Buffer;
 use bytemuck::{Pod, Zeroable};
+use core::sync::atomic::Ordering;
+use core::time::Duration;
 
 pub use crate::arch::opaque;
 

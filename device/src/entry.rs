@@ -143,7 +143,7 @@ fn record_and_exit(info: &core::panic::PanicInfo) -> ! {
         FaultRecord::raise(
             record as _,
             state as _,
-            Fault::of_kernel(crate::FaultKind::Panic),
+            Fault::of_kernel(crate::fault::FaultKind::Panic),
             place,
             message,
         );

@@ -2,7 +2,8 @@
 
 use crate::abi::{FaultRecord, LaunchState, LaunchView, WaitRecord, peer_state};
 use crate::arch::{self, Scope};
-use crate::fault::{Call, CallSite, Fault, FaultKind};
+use crate::call::{Call, CallSite};
+use crate::fault::{Fault, FaultKind};
 use crate::group::{Block, Thread, Warp};
 use crate::observe::{self, Note};
 use crate::ring::{Producer, Slots};

@@ -33,6 +33,7 @@ extern crate std;
 pub mod abi;
 #[doc(hidden)]
 pub mod arch;
+mod call;
 #[doc(hidden)]
 pub mod collective;
 mod comm;
@@ -59,7 +60,7 @@ mod team;
 
 pub use arch::Scope;
 pub use bytemuck::{Pod, Zeroable};
-pub use comm::{Counter, Issuer, Packet, PendingFlush, Signal, SignalUpdate, Strided};
+pub use comm::{Counter, Issuer, PendingFlush, Signal, SignalUpdate, Strided};
 pub use entry::{Kernel, Param, enter};
 pub use fault::{Fatal, Fault, FaultKind};
 pub use float::{Bf16, F8E4M3, F8E5M2, F16};
@@ -68,7 +69,7 @@ pub use gin_macros::kernel;
 #[doc(hidden)]
 pub use gin_macros::kernel_of_gin_rt;
 pub use group::{Block, EachLane, Group, Stride, Thread, Warp};
-pub use memory::{Atomic, AtomicInteger, AtomicValue, Buffer, Remote, Window};
+pub use memory::{Atomic, AtomicInteger, AtomicValue, Buffer, Packet, Remote, Window};
 pub use team::Team;
 
 /// Everything that a typical kernel needs.

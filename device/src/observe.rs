@@ -5,7 +5,7 @@ use crate::fault::Fault;
 use core::panic::Location;
 use core::sync::atomic::Ordering;
 
-pub use crate::spin::reached;
+pub use crate::abi::reached;
 
 /// A place in a kernel's source.
 pub type Line = &'static Location<'static>;

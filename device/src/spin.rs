@@ -158,9 +158,3 @@ impl<'a> SpinWait<'a> {
         self.limits.check(self.checked - self.started >= self.limits.timeout_ns)
     }
 }
-
-/// Whether a counter that may wrap has reached `target`.
-#[inline(always)]
-pub fn reached(value: u64, target: u64) -> bool {
-    value.wrapping_sub(target) as i64 >= 0
-}

@@ -2,9 +2,9 @@
 
 use crate::abi::TeamView;
 use crate::arch;
-use crate::fault::{Argument, Call, CallSite, Fault, FaultKind};
+use crate::call::{Argument, Call, CallSite, GroupCall};
+use crate::fault::{Fault, FaultKind};
 use crate::gin::{Gin, below};
-use crate::group::GroupCall;
 
 /// Some of the job's ranks, this one among them, numbered from zero.
 ///

@@ -11,3 +11,9 @@ pub use inbox::*;
 pub use layout::*;
 pub use record::*;
 pub use waits::*;
+
+/// Whether a counter that may wrap has reached `target`.
+#[inline(always)]
+pub fn reached(value: u64, target: u64) -> bool {
+    value.wrapping_sub(target) as i64 >= 0
+}

@@ -1,11 +1,12 @@
 //! Waiting for a count that is never cleared: what signals and counters share.
 
-use crate::abi::{Baseline, peer_state};
+use crate::abi::{Baseline, peer_state, reached};
 use crate::arch::{self, Scope, Word};
-use crate::fault::{Call, CallSite, Fault};
+use crate::call::{Call, CallSite};
+use crate::fault::Fault;
 use crate::gin::Gin;
 use crate::observe::{self, Count, Note};
-use crate::spin::{WaitStatus, reached};
+use crate::spin::WaitStatus;
 
 /// A wait's deadline starts after these, which take about 40 µs on host memory.
 const QUICK_POLLS: u32 = 32;
@@ -142,4 +143,11 @@ impl Gin {
         (check.peer_failed && ends(self.peer_state(sender)))
             .then(|| self.peer_failed_fault(site, sender))
     }
+}
+
+#[inline(always)]
+pub(super) fn acquired(count: u64) -> u64 {
+    // Partner: the release with which a transport or a direct sender updates the count.
+    arch::fence_acquire(Scope::System);
+    count
 }

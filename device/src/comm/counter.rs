@@ -1,10 +1,10 @@
 //! Counting this rank's own transfers as they complete.
 
-use super::count::WaitGoal;
-use super::wait::acquired;
+use super::count::{WaitGoal, acquired};
 use crate::abi::{CounterPort, CounterState, REJECTED};
 use crate::arch::{self, Scope};
-use crate::fault::{Argument, Call, CallSite, Fault, FaultKind};
+use crate::call::{Argument, Call, CallSite};
+use crate::fault::{Fault, FaultKind};
 use crate::gin::{Gin, NO_COUNTER, below};
 use crate::group::Group;
 use crate::observe::{self, Count, Note};

@@ -1,7 +1,8 @@
 //! Peers whose memory a kernel reaches by itself.
 
 use crate::arch;
-use crate::fault::{Call, Fault};
+use crate::call::Call;
+use crate::fault::Fault;
 use crate::gin::Gin;
 use crate::memory::{Buffer, Remote, Window, WindowRef};
 use bytemuck::Pod;

@@ -1,12 +1,12 @@
 //! Waiting for the proxy to complete operations.
 
-use crate::abi::{Descriptor, REJECTED, flag, opcode};
+use crate::abi::{Descriptor, REJECTED, flag, opcode, reached};
 use crate::arch::{self, Scope};
-use crate::fault::{Argument, Call, CallSite, Fault, FaultKind};
+use crate::call::{Argument, Call, CallSite};
+use crate::fault::{Fault, FaultKind};
 use crate::gin::Gin;
 use crate::group::Group;
 use crate::observe::{self, Flush};
-use crate::spin::reached;
 
 /// This many flushes of a context poll the host's word themselves. The rest share a mirror of it.
 const DIRECT_POLLERS: u64 = 2;

@@ -1,7 +1,8 @@
 //! The barrier across a launch's blocks.
 
 use crate::arch::{self, Scope};
-use crate::fault::{Call, CallSite, Fault, FaultKind};
+use crate::call::{Call, CallSite};
+use crate::fault::{Fault, FaultKind};
 use crate::gin::Gin;
 use crate::group::{Group, no_arguments};
 use crate::observe::{self, Note};

@@ -1,8 +1,9 @@
 //! How the threads that make one call divide its work.
 
 use super::operation::Operation;
+use crate::call::CallSite;
 use crate::copy::{CopyGroup, SINGLE_THREAD_BYTES};
-use crate::fault::{CallSite, Fault};
+use crate::fault::Fault;
 use crate::gin::{Gin, NO_COUNTER};
 use crate::group::{EachLane, Group, GroupOps, no_arguments};
 

@@ -17,13 +17,13 @@ mod wait;
 pub use counter::Counter;
 pub use flush::PendingFlush;
 pub use issuer::Issuer;
-pub use packets::Packet;
 pub use rows::Strided;
 pub use signal::{Signal, SignalUpdate};
 
-use crate::fault::{CallSite, Fault};
+use crate::call::{CallSite, GroupCall};
+use crate::fault::Fault;
 use crate::gin::Gin;
-use crate::group::{Group, GroupCall, Participants};
+use crate::group::{Group, Participants};
 
 impl Gin {
     /// Has one member of `group` do `work`, after everyone's earlier accesses and before their later

@@ -1,14 +1,13 @@
 //! One put, get or signal, and what a single thread does to send it down either path.
 
-use super::packets::Packet;
 use super::signal::{Signal, SignalUpdate};
 use crate::abi::{COUNTER_SHIFT, Descriptor, WindowId, flag, opcode};
 use crate::arch::{self, Scope};
+use crate::call::{Argument, CallSite, GroupCall};
 use crate::copy::{CopyGroup, store_value};
-use crate::fault::{Argument, CallSite, Fault, FaultKind};
+use crate::fault::{Fault, FaultKind};
 use crate::gin::{Gin, NO_COUNTER};
-use crate::group::GroupCall;
-use crate::memory::{Remote, Window, WindowRef};
+use crate::memory::{Packet, Remote, Window, WindowRef};
 use crate::observe::{self, Addend, Addition, Note, Spot, Transfer};
 use bytemuck::Pod;
 use core::any::TypeId;

@@ -3,46 +3,12 @@
 use super::operation::Operation;
 use crate::abi::opcode;
 use crate::arch::{Scope, atomic64};
-use crate::fault::{Argument, Call, CallSite, Fault, FaultKind};
+use crate::call::{Argument, Call, CallSite};
+use crate::fault::{Fault, FaultKind};
 use crate::gin::{Gin, NO_COUNTER};
 use crate::group::Group;
-use crate::memory::{Buffer, Remote, Window, same_length};
+use crate::memory::{Buffer, Packet, Remote, Window, same_length};
 use crate::observe::{self, Note, Spot, Transfer};
-use bytemuck::{Pod, Zeroable};
-
-/// Four bytes of data and a flag, which arrive in one piece.
-///
-/// The receiver knows a fresh packet by its flag, so each use of a place needs a flag that differs
-/// from the last, such as the round's number. The sender must know that the last one has been read.
-/// A packet vouches for nothing but itself. [`Gin::put_value`] sends a single one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[repr(transparent)]
-pub struct Packet(u64);
-
-// SAFETY: a transparent integer.
-unsafe impl Zeroable for Packet {}
-// SAFETY: a transparent integer.
-unsafe impl Pod for Packet {}
-
-impl Packet {
-    /// `flag` is not zero, which is what a fresh window holds.
-    #[inline(always)]
-    pub const fn new(data: u32, flag: u32) -> Self {
-        Self(data as u64 | (flag as u64) << 32)
-    }
-
-    /// The data.
-    #[inline(always)]
-    pub const fn data(self) -> u32 {
-        self.0 as u32
-    }
-
-    /// The flag.
-    #[inline(always)]
-    pub const fn flag(self) -> u32 {
-        (self.0 >> 32) as u32
-    }
-}
 
 impl Gin {
     /// Starts to send each element of `from` as a packet of `to` at `peer`. All three have one length.

@@ -3,10 +3,11 @@
 use super::operation::Operation;
 use crate::abi::opcode;
 use crate::arch::{self, Scope, WARP};
+use crate::call::{Argument, Call, CallSite, GroupCall};
 use crate::copy::{CopyGroup, SINGLE_THREAD_BYTES};
-use crate::fault::{Argument, Call, CallSite, Fault, FaultKind};
+use crate::fault::{Fault, FaultKind};
 use crate::gin::{Gin, NO_COUNTER};
-use crate::group::{Group, GroupCall, Stride};
+use crate::group::{Group, Stride};
 use crate::memory::{Remote, Window, fits};
 use crate::observe::Spot;
 use bytemuck::Pod;

@@ -1,7 +1,8 @@
 //! Names for signals and their updates.
 
 use crate::abi::MAX_ATTACHED_AMOUNT;
-use crate::fault::{Call, Fault};
+use crate::call::Call;
+use crate::fault::Fault;
 use crate::memory::{Remote, Window, WindowRef};
 use core::ops::Range;
 

@@ -1,15 +1,16 @@
 //! Reading signals and waiting for them.
 
-use super::count::{WaitGoal, note_take};
+use super::count::{WaitGoal, acquired, note_take};
 use super::signal::Signal;
-use crate::abi::{Baseline, peer_state};
-use crate::arch::{self, Scope, Word, atomic64};
-use crate::fault::{Argument, Call, CallSite, Fault};
+use crate::abi::{Baseline, peer_state, reached};
+use crate::arch::{Scope, Word, atomic64};
+use crate::call::{Argument, Call, CallSite};
+use crate::fault::Fault;
 use crate::gin::Gin;
 use crate::group::Group;
 use crate::memory::Window;
 use crate::observe::{self, Count, Note};
-use crate::spin::{WaitStatus, reached};
+use crate::spin::WaitStatus;
 use crate::team::Team;
 
 impl Gin {
@@ -346,11 +347,4 @@ impl Gin {
 fn note_read(site: CallSite, signal: Signal, sender: Option<usize>) {
     let count = Count::Signal { index: signal.index(), sender };
     observe::note(|| Note::Saw { count, target: None, at: site.line() });
-}
-
-#[inline(always)]
-pub(super) fn acquired(count: u64) -> u64 {
-    // Partner: the release with which a transport or a direct sender updates the count.
-    arch::fence_acquire(Scope::System);
-    count
 }

@@ -1,6 +1,7 @@
 //! A fault in words.
 
-use super::{Argument, Call, Fault, FaultKind, UNKNOWN};
+use super::{Fault, FaultKind, UNKNOWN};
+use crate::call::{Argument, Call};
 use core::fmt;
 
 impl Call {

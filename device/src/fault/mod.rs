@@ -3,32 +3,18 @@
 mod details;
 mod fatal;
 mod message;
+mod record;
 
 #[cfg(target_arch = "nvptx64")]
 pub(crate) use details::Note;
 
 pub use fatal::Fatal;
 
+use crate::abi::FAULT_WORDS;
+use crate::call::{Call, CallSite, byte_enum};
 use core::num::NonZeroU64;
 use core::panic::Location;
 use details::{Details, StoredDetails};
-
-/// Defines an enum that travels as a byte.
-macro_rules! byte_enum {
-    ($(#[$meta:meta])* $vis:vis enum $name:ident { $($(#[$doc:meta])* $variant:ident = $byte:literal,)+ } else $unknown:ident) => {
-        $(#[$meta])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        #[repr(u8)]
-        $vis enum $name { $($(#[$doc])* $variant = $byte,)+ }
-
-        impl $name {
-            #[inline(always)]
-            fn from_byte(byte: u8) -> Self {
-                match byte { $($byte => Self::$variant,)+ _ => Self::$unknown }
-            }
-        }
-    };
-}
 
 byte_enum! {
     /// The kinds of [`Fault`].
@@ -79,108 +65,7 @@ byte_enum! {
     } else Panic
 }
 
-byte_enum! {
-    /// The call that failed.
-    pub(crate) enum Call {
-        Kernel = 0,
-        Put = 1,
-        PutValue = 2,
-        Get = 3,
-        Signal = 4,
-        Wait = 5,
-        ReadSignal = 6,
-        Flush = 7,
-        Sync = 8,
-        GridSync = 9,
-        Access = 10,
-        Slice = 11,
-        Context = 12,
-        Quiet = 13,
-        Barrier = 14,
-        WaitCounter = 15,
-        WaitWord = 16,
-        WaitPacket = 17,
-        Counter = 18,
-        Reset = 19,
-        Team = 20,
-        View = 21,
-        Copy = 22,
-        Shuffle = 23,
-        /// The destination of one row of a strided or indexed put.
-        PutRowTo = 24,
-        PutRowFrom = 25,
-        GetRowTo = 26,
-        GetRowFrom = 27,
-    } else Kernel
-}
-
-byte_enum! {
-    /// An argument of a group call, or a part of one, that all members must give alike.
-    pub(crate) enum Argument {
-        Peer = 0,
-        Sender = 1,
-        /// The destination's window, or its address if it is a buffer.
-        To = 2,
-        ToOffset = 3,
-        ToLen = 4,
-        ToStride = 5,
-        /// The source's window, or its address if it is a buffer.
-        From = 6,
-        FromOffset = 7,
-        FromStride = 9,
-        Outbox = 10,
-        Bytes = 11,
-        Value = 12,
-        Signal = 13,
-        SignalWindow = 14,
-        Amount = 15,
-        Weak = 16,
-        Count = 17,
-        Context = 18,
-        Counter = 19,
-        Flag = 20,
-        Rows = 21,
-        RowLen = 22,
-        Team = 23,
-        Word = 24,
-        Pending = 25,
-        Root = 26,
-    } else Peer
-}
-
-impl Call {
-    /// This call, at the place in the kernel that made it.
-    #[inline(always)]
-    #[track_caller]
-    pub(crate) fn here(self) -> CallSite {
-        CallSite { call: self, location: Location::caller() }
-    }
-}
-
-/// A call and its place in the source. It is a constant wherever the call is inlined.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct CallSite {
-    call: Call,
-    location: &'static Location<'static>,
-}
-
 impl CallSite {
-    #[inline(always)]
-    pub(crate) fn line(self) -> &'static Location<'static> {
-        self.location
-    }
-
-    #[inline(always)]
-    pub(crate) fn call(self) -> Call {
-        self.call
-    }
-
-    /// The same place, for a fault that concerns one part of the call.
-    #[inline(always)]
-    pub(crate) fn as_call(self, call: Call) -> Self {
-        Self { call, ..self }
-    }
-
     /// What `values` mean for each kind is set in `message`.
     #[inline(always)]
     pub(crate) fn fault(self, kind: FaultKind, [a, b, c]: [u64; 3]) -> Fault {
@@ -190,16 +75,16 @@ impl CallSite {
     /// The first word of a fault.
     #[inline(always)]
     pub(crate) fn head(self, kind: FaultKind, peer: Option<usize>) -> u64 {
-        let line = u64::from(self.location.line() as u16);
+        let line = u64::from(self.line().line() as u16);
         let peer = peer.map_or(NO_PEER, |peer| peer as u32);
-        kind as u64 | (self.call as u64) << 8 | line << 16 | u64::from(peer) << 32
+        kind as u64 | (self.call() as u64) << 8 | line << 16 | u64::from(peer) << 32
     }
 
     /// A fault that another thread met in this same call.
     #[inline(always)]
     pub(crate) fn receive(self, [head, a, b, c]: [u64; FAULT_WORDS]) -> Fault {
         let details =
-            StoredDetails::new(head as u32, Details { values: [a, b, c], location: self.location });
+            StoredDetails::new(head as u32, Details { values: [a, b, c], location: self.line() });
         Fault { head: NonZeroU64::new(head).unwrap_or(NonZeroU64::MAX), details }
     }
 }
@@ -207,7 +92,6 @@ impl CallSite {
 const NO_PEER: u32 = u32::MAX;
 /// The values of a fault whose details were lost.
 const UNKNOWN: [u64; 3] = [u64::MAX - 1; 3];
-pub(crate) const FAULT_WORDS: usize = 4;
 
 /// Why a call in a kernel failed. A kernel that returns one ends its launch with an error that
 /// names the rank, block, thread and source line.

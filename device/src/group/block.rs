@@ -1,7 +1,8 @@
 use super::{Group, GroupOps, Participants, Warp, fold_bits, low_bits};
-use crate::abi::SharedHeader;
+use crate::abi::{FAULT_WORDS, SharedHeader};
 use crate::arch::{self, WARP, widest_unit};
-use crate::fault::{CallSite, FAULT_WORDS, Fault, FaultKind};
+use crate::call::CallSite;
+use crate::fault::{Fault, FaultKind};
 use crate::memory::Buffer;
 use bytemuck::Pod;
 

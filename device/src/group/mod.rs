@@ -2,17 +2,18 @@
 
 mod block;
 mod call;
+mod share;
 mod thread;
 mod warp;
 
 pub use block::Block;
-pub use call::GroupCall;
 pub(crate) use call::no_arguments;
 pub use thread::Thread;
 pub use warp::{EachLane, Warp};
 
+use crate::call::{Argument, Call, CallSite, GroupCall};
 use crate::copy::CopyGroup;
-use crate::fault::{Argument, Call, CallSite, Fault, FaultKind};
+use crate::fault::{Fault, FaultKind};
 use crate::memory::{Buffer, same_length};
 use bytemuck::Pod;
 use core::ops::Add;

@@ -1,6 +1,7 @@
 use super::{Group, GroupOps, Participants, Stride};
 use crate::arch;
-use crate::fault::{CallSite, Fault};
+use crate::call::CallSite;
+use crate::fault::Fault;
 use bytemuck::Pod;
 use core::marker::PhantomData;
 

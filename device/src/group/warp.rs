@@ -1,7 +1,8 @@
 use super::{Group, GroupOps, Participants, fold_bits, low_bits, no_arguments};
-use crate::abi::LaunchState;
+use crate::abi::{FAULT_WORDS, LaunchState};
 use crate::arch::{self, Scope, WARP};
-use crate::fault::{Call, CallSite, FAULT_WORDS, Fault, FaultKind};
+use crate::call::{Call, CallSite};
+use crate::fault::{Fault, FaultKind};
 use bytemuck::Pod;
 
 /// The caller's warp: 32 consecutive threads of a block, or fewer at the block's end.

@@ -1,8 +1,8 @@
-use super::range::{check_part, share, within};
+use super::range::{check_part, within};
 use super::{Atomic, AtomicValue};
 use crate::arch::{self, Scope, widest_unit};
-use crate::fault::{Call, CallSite, Fault, FaultKind};
-use crate::group::Group;
+use crate::call::{Call, CallSite};
+use crate::fault::{Fault, FaultKind};
 use crate::observe::{self, Note};
 use bytemuck::Pod;
 use core::ops::RangeBounds;
@@ -57,10 +57,16 @@ impl<T: Pod> Buffer<T> {
         self.len == 0
     }
 
+    /// `len` elements from `start`, which the caller knows to lie inside.
+    #[inline(always)]
+    pub(crate) fn narrow(self, start: usize, len: usize) -> Self {
+        Self { start: self.start.wrapping_add(start), len }
+    }
+
     #[inline(always)]
     pub(crate) fn part(self, site: CallSite, start: usize, len: usize) -> Result<Self, Fault> {
         check_part(site, start, len, self.len)?;
-        Ok(Self { start: self.start.wrapping_add(start), len })
+        Ok(self.narrow(start, len))
     }
 
     /// The address of `len` elements that the caller is about to read, or to write.
@@ -150,7 +156,7 @@ impl<T: Pod> Buffer<T> {
     #[track_caller]
     pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self, Fault> {
         let (start, len) = within(range, self.len)?;
-        Ok(Self { start: self.start.wrapping_add(start), len })
+        Ok(self.narrow(start, len))
     }
 
     /// Piece number `index` when the elements are cut into pieces of `len`.
@@ -158,14 +164,6 @@ impl<T: Pod> Buffer<T> {
     #[track_caller]
     pub fn chunk(self, index: usize, len: usize) -> Result<Self, Fault> {
         self.part(Call::Slice.here(), index.saturating_mul(len), len)
-    }
-
-    /// This group's contiguous part when the launch's groups of its kind divide the elements.
-    /// Parts differ in length by at most one.
-    #[inline(always)]
-    pub fn share_of(self, group: impl Group) -> Self {
-        let (start, len) = share(group, self.len);
-        Self { start: self.start.wrapping_add(start), len }
     }
 
     /// The same bytes as elements of `U`. The address and the length must suit `U`.

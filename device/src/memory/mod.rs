@@ -2,12 +2,14 @@
 
 mod atomic;
 mod buffer;
+mod packet;
 mod range;
 mod remote;
 mod window;
 
 pub use atomic::{Atomic, AtomicInteger, AtomicValue};
 pub use buffer::Buffer;
+pub use packet::Packet;
 pub(crate) use range::{fits, same_length};
 pub use remote::Remote;
 pub(crate) use remote::WindowRef;

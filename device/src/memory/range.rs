@@ -1,7 +1,7 @@
 //! The arithmetic of taking part of a view.
 
-use crate::fault::{Call, CallSite, Fault, FaultKind};
-use crate::group::Group;
+use crate::call::{Call, CallSite};
+use crate::fault::{Fault, FaultKind};
 use core::ops::{Bound, RangeBounds};
 
 /// Whether `len` elements from `start` lie within `whole`.
@@ -40,16 +40,6 @@ pub fn within(range: impl RangeBounds<usize>, whole: usize) -> Result<(usize, us
         return Err(Call::Slice.here().fault(FaultKind::OutOfBounds, range));
     }
     Ok((start, end - start))
-}
-
-/// The start and length of `group`'s part when the launch's groups of its kind divide `whole`.
-#[inline(always)]
-pub fn share(group: impl Group, whole: usize) -> (usize, usize) {
-    let index = group.index();
-    let count = group.count().max(1);
-    let each = whole / count;
-    let extra = whole % count;
-    (index * each + index.min(extra), each + usize::from(index < extra))
 }
 
 #[inline(always)]

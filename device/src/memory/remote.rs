@@ -1,8 +1,8 @@
-use super::range::{check_part, share, within};
+use super::range::{check_part, within};
 use crate::abi::{WindowCopy, WindowId};
 use crate::arch;
-use crate::fault::{Call, CallSite, Fault, FaultKind};
-use crate::group::Group;
+use crate::call::{Call, CallSite};
+use crate::fault::{Fault, FaultKind};
 use bytemuck::Pod;
 use core::marker::PhantomData;
 use core::ops::RangeBounds;
@@ -122,12 +122,6 @@ impl<T: Pod> Remote<T> {
         let start = index.saturating_mul(len);
         self.check_part(Call::Slice.here(), start, len)?;
         Ok(self.narrow((start, len)))
-    }
-
-    /// This group's contiguous part when the launch's groups of its kind divide the elements.
-    #[inline(always)]
-    pub fn share_of(self, group: impl Group) -> Self {
-        self.narrow(share(group, self.len))
     }
 
     /// The same bytes as elements of `U`. The offset and the length must suit `U`.

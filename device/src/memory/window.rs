@@ -1,7 +1,6 @@
 use super::{Buffer, Remote, WindowRef};
 use crate::abi::{WindowCopy, WindowId};
 use crate::fault::Fault;
-use crate::group::Group;
 use bytemuck::Pod;
 use core::ops::{Deref, RangeBounds};
 
@@ -100,12 +99,6 @@ impl<T: Pod> Window<T> {
     #[track_caller]
     pub fn chunk(self, index: usize, len: usize) -> Result<Self, Fault> {
         Ok(self.view(self.local.chunk(index, len)?))
-    }
-
-    /// This group's contiguous part when the launch's groups of its kind divide the elements.
-    #[inline(always)]
-    pub fn share_of(self, group: impl Group) -> Self {
-        self.view(self.local.share_of(group))
     }
 
     /// The same bytes as elements of `U`. The address and the length must suit `U`.

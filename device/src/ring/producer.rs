@@ -1,10 +1,10 @@
 //! The kernel's side of a ring.
 
 use super::Slots;
-use crate::abi::{RingCursor, RingPort};
+use crate::abi::{RingCursor, RingPort, reached};
 use crate::arch::{self, Scope};
 use crate::fault::FaultKind;
-use crate::spin::{SpinWait, WaitLimits, reached};
+use crate::spin::{SpinWait, WaitLimits};
 
 /// One thread's access to a context's ring.
 #[derive(Clone, Copy)]

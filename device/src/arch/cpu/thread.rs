@@ -1,7 +1,7 @@
 //! Thread identity and cooperation, delegated to whoever is running the kernel's threads.
 
 use crate::arch::{Position, WARP};
-pub use crate::group::GroupCall;
+pub use crate::call::GroupCall;
 use core::cell::Cell;
 use core::ptr::NonNull;
 #[cfg(loom)]
