@@ -3,7 +3,8 @@
 
 use core::panic::Location;
 
-/// Defines an enum that travels as a byte.
+/// Defines an enum that is stored as one byte. `from_byte` maps an unknown byte to the `else`
+/// variant.
 macro_rules! byte_enum {
     ($(#[$meta:meta])* $vis:vis enum $name:ident { $($(#[$doc:meta])* $variant:ident = $byte:literal,)+ } else $unknown:ident) => {
         $(#[$meta])*
@@ -23,7 +24,7 @@ macro_rules! byte_enum {
 pub(crate) use byte_enum;
 
 byte_enum! {
-    /// The call that failed.
+    /// The API call that a fault or a group check refers to.
     pub(crate) enum Call {
         Kernel = 0,
         Put = 1,
@@ -92,7 +93,7 @@ byte_enum! {
 }
 
 impl Call {
-    /// This call, at the place in the kernel that made it.
+    /// Pairs this call with the line of the kernel that made it.
     #[inline(always)]
     #[track_caller]
     pub(crate) fn here(self) -> CallSite {
@@ -100,7 +101,7 @@ impl Call {
     }
 }
 
-/// A call and its place in the source. It is a constant wherever the call is inlined.
+/// An API call and the source line that made it. It is a constant wherever the call is inlined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CallSite {
     call: Call,
@@ -125,7 +126,7 @@ impl CallSite {
     }
 }
 
-/// As many as a `put_signal` has, which is the most.
+/// The most arguments that any call lists, which is the number of a `put_signal`.
 const MAX_ARGUMENTS: usize = 12;
 
 /// One member's description of a group call: its place in the source, and the arguments that all

@@ -1,4 +1,5 @@
-//! What the shipped collectives' kernels share. Above all, how one tells its host which call it is stuck in.
+//! Support for the kernels of the shipped collectives: above all, how a stalled kernel tells its
+//! host which call it is in.
 //!
 //! Members that make different calls never take each other's data, because a hash of the call is in
 //! their flags and headers. So they wait for each other. A wait that lasts longer than
@@ -24,7 +25,7 @@ pub const TEXT_WORDS: usize = 12;
 pub mod record {
     /// The launch that stalled, as [`launch_id`](super::launch_id) gives it.
     pub const LAUNCH: usize = 0;
-    /// That word XOR the label's signature.
+    /// The `LAUNCH` word XOR the label's signature.
     pub const CHECKSUM: usize = 1;
     /// The label's text.
     pub const TEXT: usize = 2;
@@ -33,7 +34,7 @@ pub mod record {
     pub const AWAITED: usize = TEXT + super::TEXT_WORDS;
 }
 
-/// Names one launch of a plan's call `number`. It is never zero.
+/// An id for one launch of a plan's call `number`. It is never zero.
 #[inline(always)]
 pub fn launch_id(number: u32, part: u16) -> u64 {
     u64::from(number) << 32 | u64::from(part) << 1 | 1
@@ -78,7 +79,7 @@ impl CollectiveCall {
         self.label.signature.wrapping_add(self.number.into())
     }
 
-    /// The same, as a packet's flag.
+    /// The signature, as a packet's flag.
     #[inline(always)]
     pub fn flag(&self) -> u32 {
         (self.signature() as u32).max(1)
@@ -130,6 +131,7 @@ impl CollectiveCall {
         }
     }
 
+    /// Writes the call to the stall record, and marks word `awaited` as being waited for.
     #[inline(always)]
     fn show_stall(&self, awaited: usize) -> Result<(), Fault> {
         let launch = launch_id(self.number, self.label.part);

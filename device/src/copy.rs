@@ -1,9 +1,12 @@
-//! The copy behind the direct path and a group's own copies. It stores 16 bytes at a time however the two sides are aligned.
+//! The cooperative memory copy that the direct path, the inbox and `Group::copy` use.
+//!
+//! It copies an unaligned head, then a body in 16-byte stores, and then a tail, however the two
+//! sides are aligned.
 
 use crate::arch::{self, Scope, WARP, atomic32, atomic64};
 use bytemuck::Pod;
 
-/// A shorter copy may be all edges.
+/// The shortest copy that has a body. A shorter one is all tail.
 const LEAST_WITH_BODY: usize = 32;
 /// A thread copies up to this many bytes by itself faster than its warp can divide them.
 pub const SINGLE_THREAD_BYTES: u64 = 64;
@@ -18,8 +21,8 @@ pub struct CopyGroup {
 impl CopyGroup {
     pub const ALONE: Self = Self { member: 0, size: 1 };
 
-    /// Moves the caller's share of `len` bytes in units of `T`, which `load` gets from an address. It
-    /// starts two loads before it waits for the first.
+    /// Copies the caller's share of `len` bytes in units of `T`, which `load` reads from an
+    /// address. It starts two loads before it waits for the first.
     #[inline(always)]
     fn each<T: Pod>(self, to: u64, from: u64, len: usize, load: impl Fn(u64) -> T) {
         let [first, step] = [self.member, self.size].map(|units| units * size_of::<T>() as u32);
@@ -42,6 +45,8 @@ impl CopyGroup {
         }
     }
 
+    /// Copies the caller's share in units of `T`.
+    ///
     /// # Safety
     /// As for `copy`, and both addresses and the length are multiples of `T`'s size.
     #[inline(always)]
@@ -50,11 +55,12 @@ impl CopyGroup {
         self.each::<T>(to, from, len, |at| unsafe { arch::load_fresh(at as *const T) });
     }
 
-    /// Each `LANES` members take tiles of seven 16-byte units apiece, which is as many as a thread has
-    /// predicates for. All seven loads start before the first store.
+    /// Copies the caller's share of an aligned body. Each team of `LANES` members takes tiles of
+    /// seven 16-byte units a thread, since a thread has seven predicate registers. All seven loads
+    /// start before the first store.
     ///
     /// # Safety
-    /// As for `units`, and the crew has at least `LANES` members.
+    /// As for `units`, and the group has at least `LANES` members.
     #[inline(always)]
     unsafe fn tiles<const LANES: u32>(self, to: u64, from: u64, len: usize) {
         let row = 16 * LANES;
@@ -95,7 +101,8 @@ impl CopyGroup {
         let mut body = 0;
         if len >= LEAST_WITH_BODY {
             head = (to.wrapping_neg() % 16) as usize;
-            // A skewed source is read in whole words, which must not reach outside it.
+            // A source that is misaligned by `skew` is read in whole words, which must not reach
+            // outside it.
             let skew = (from as usize + head) % 8;
             head += if head < skew { 16 } else { 0 };
             body = (len - head - (8 - skew) % 8) / 16 * 16;
@@ -104,7 +111,7 @@ impl CopyGroup {
         unsafe {
             self.edge(to, from, head);
             self.edge(to + (head + body) as u64, from + (head + body) as u64, len - head - body);
-            // Last, so that nothing else is in registers while it needs the most.
+            // The body needs the most registers, so it comes last, when nothing else is live.
             self.body(to + head as u64, from + head as u64, body);
         }
     }
@@ -128,6 +135,8 @@ impl CopyGroup {
         }
     }
 
+    /// Copies the caller's share with one load in flight.
+    ///
     /// # Safety
     /// As for `units`.
     #[inline(always)]
@@ -153,6 +162,9 @@ impl CopyGroup {
         }
     }
 
+    /// Copies the caller's share of a head or a tail, in the widest units that its alignment
+    /// allows.
+    ///
     /// # Safety
     /// As for `copy`.
     #[inline(always)]
@@ -167,6 +179,8 @@ impl CopyGroup {
         }
     }
 
+    /// Copies the caller's share of the body. A misaligned source is loaded in words and shifted.
+    ///
     /// # Safety
     /// As for `copy`. `to` and `len` are multiples of 16, and the whole words that the source
     /// touches are readable.

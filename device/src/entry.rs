@@ -1,4 +1,4 @@
-//! What `#[kernel]` expands to.
+//! A kernel's entry point: the traits and functions that `#[kernel]` expands to.
 
 use crate::comm::Signal;
 use crate::fault::Fault;
@@ -63,7 +63,8 @@ pub unsafe trait Kernel: 'static {
 /// the host compares with its own.
 #[derive(Clone, Copy, Debug)]
 pub struct ParamType {
-    /// Only a nightly compiler gives a type's name in a constant.
+    /// The type's name. It is a function, since only a nightly compiler gives the name in a
+    /// constant.
     pub name: fn() -> &'static str,
     /// Its size and alignment, and then those of its elements.
     layout: [usize; 4],

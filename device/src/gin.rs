@@ -1,4 +1,4 @@
-//! A kernel's handle to its launch and communicator.
+//! [`Gin`], a kernel's handle to its communicator, and the polling loop that all its waits share.
 
 use crate::abi::{FaultRecord, LaunchState, LaunchView, WaitRecord, peer_state};
 use crate::arch::{self, Scope};
@@ -12,7 +12,7 @@ use core::marker::PhantomData;
 use core::ops::Range;
 use core::time::Duration;
 
-/// A kernel's first argument: who it is, and its way to the other ranks.
+/// A kernel's first argument: its handle to the communicator, through which it reaches other ranks.
 ///
 /// Most calls take a [`Group`](crate::Group). All its members make the call with the same
 /// arguments, the operation happens once, and every member gets the same result.
@@ -32,14 +32,16 @@ pub struct Gin {
     pub(crate) is_testing: u8,
     /// Non-zero if an operation that needs the proxy is refused.
     pub(crate) is_direct_only: u8,
-    /// Non-zero if a wait outlasts its sender's giving up because of another rank.
+    /// Non-zero if a wait continues when its sender has only given up a launch because of a third
+    /// rank.
     pub(crate) is_carrying_on: u8,
     /// Non-zero if puts and signals to a failed peer are dropped with no error.
     pub(crate) is_best_effort: u8,
-    /// The deadline of each wait, but for those for room in a ring.
+    /// The timeout of each wait, except those for room in a ring.
     pub(crate) wait_ns: u64,
 }
 
+/// The value of `Gin::counter` in a handle that counts no transfers.
 pub(crate) const NO_COUNTER: u32 = u32::MAX;
 
 impl Gin {
@@ -181,7 +183,7 @@ impl Gin {
         }
     }
 
-    /// For the calls that cannot be tried again.
+    /// A handle whose waits block even inside `test`, for the calls that cannot be tried again.
     #[inline(always)]
     pub(crate) fn blocking(self) -> Self {
         Self { is_testing: 0, ..self }
@@ -240,6 +242,7 @@ impl Gin {
         }
     }
 
+    /// The ring of this handle's context.
     #[inline(always)]
     pub(crate) fn ring(&self) -> Producer<'_> {
         let view = &self.view;
@@ -268,8 +271,8 @@ impl Gin {
         below(site, FaultKind::BadRank, rank, self.world_size())
     }
 
-    /// For a call that reads without waiting: fails after an abort or another thread's fault, so
-    /// that a loop around it ends.
+    /// Fails after an abort or another thread's fault. Calls that read without waiting use it, so
+    /// that a kernel's loop around them ends.
     #[inline(always)]
     pub(crate) fn check_alive(&self, site: CallSite) -> Result<(), Fault> {
         arch::preempt();
@@ -291,14 +294,15 @@ impl Gin {
         rank < self.world_size() && self.peer_state(rank) & peer_state::FAILED != 0
     }
 
-    /// The rank has been checked.
+    /// The `peer_state` bits of `rank`, which must be in range.
     #[inline(always)]
     pub(crate) fn peer_state(&self, rank: usize) -> u64 {
         // SAFETY: there is a word for every rank.
         unsafe { &*self.view.peer_states.add(rank) }.load(Scope::System)
     }
 
-    /// The fault of a call that needed the checked `rank`. It names the first cause.
+    /// The fault of a call that needed the failed `rank`, which must be in range. It names the rank
+    /// that failed first.
     #[inline(always)]
     pub(crate) fn peer_failed_fault(&self, site: CallSite, rank: usize) -> Fault {
         let culprit = (self.peer_state(rank) & peer_state::BLAME).checked_sub(1);
@@ -306,9 +310,12 @@ impl Gin {
             .with_peer(culprit.map_or(rank, |culprit| culprit as usize))
     }
 
-    /// Polls until `poll` succeeds, the deadline passes, the communicator is aborted, another
-    /// thread faults, or `find_failure` finds a fault. An unsuccessful poll returns what it saw.
-    /// `peer` is the rank that it waits for, if there is just one.
+    /// The polling loop of every wait. It runs until `poll` succeeds, the deadline passes, the
+    /// communicator is aborted, another thread faults, or `find_failure` returns a fault that makes
+    /// the wait futile.
+    ///
+    /// An unsuccessful poll returns the three values for the message of a timeout. `peer` is the
+    /// rank that is waited for, if there is just one.
     #[inline(always)]
     pub(crate) fn poll_until<T>(
         &self,
@@ -331,7 +338,8 @@ impl Gin {
                 Err(_) if self.is_testing == 0 && spin.polls_again_at_once() => continue,
                 Err(seen) => seen,
             };
-            // A verdict is followed by one more poll, so that what arrived before a failure counts.
+            // A reason to end is followed by one more poll, so that what arrived before a failure
+            // counts.
             if let Some(fault) = ending {
                 observe::note(|| Note::WaitEnded);
                 return Err(fault);
@@ -368,7 +376,8 @@ impl Gin {
                     )
                 };
             }
-            // The launch's own fault comes back as news of this rank, which is not the cause to give.
+            // The host marks this rank as failed after the launch's own fault. `Cancelled` is then
+            // the better cause to give than `PeerFailed`.
             let stop = self.reason_to_stop(check);
             let peer_failed_fault =
                 find_failure(check).filter(|_| stop != Some(FaultKind::Cancelled));
@@ -381,6 +390,7 @@ impl Gin {
     }
 }
 
+/// Fails with `kind` unless `index` is below `count`.
 #[inline(always)]
 pub(crate) fn below(
     site: CallSite,

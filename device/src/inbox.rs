@@ -1,13 +1,13 @@
 //! The GPU's side of its inbox, through which proxies move data to and from GPU memory.
 //!
-//! A proxy must not call the driver, since such a call can block behind a kernel that is waiting for
-//! that proxy. So it posts its copies to the inbox, and two kinds of device code carry them out:
+//! A proxy must not call the driver, since such a call can block behind a kernel that is waiting
+//! for that proxy. So it posts its copies to the inbox, and two kinds of device code execute them:
 //!
 //! - The *service kernel*, which a helper thread launches. It is quick, but may not get to run.
 //! - Every waiting thread of any kernel. It takes short entries, and long ones that the service
 //!   kernel does not come for. So a kernel that holds up the driver never waits for the driver.
 //!
-//! Entries are claimed in order and finish in any order. Whoever has claimed one waits for nothing.
+//! Entries are claimed in order and finish in any order. A thread that has claimed one never waits.
 
 use crate::abi::{
     INBOX_SLOTS, InboxCursor, InboxEntry, InboxRing, InboxView, SHORT_COPY, entry_kind,
@@ -40,14 +40,15 @@ impl InboxServer<'_> {
         self.cursor.head.load(Scope::Device) >> 1
     }
 
-    /// Asking this first spares `try_lock` the atomics of all that would fail.
+    /// Whether another thread has the ring locked. Asking first saves the atomic of a `try_lock`
+    /// that would fail.
     #[inline(always)]
     pub fn is_locked(self) -> bool {
         self.cursor.head.load(Scope::Device) & 1 != 0
     }
 
-    /// Makes the caller the ring's one reader, unless it has one, and returns the head. A GPU's loads
-    /// of one line of host memory take turns, so more readers would only slow each other.
+    /// Locks the ring for reading and returns its head, unless it is locked. A GPU's loads of one
+    /// line of host memory are serialised, so several readers would only slow each other.
     ///
     /// The lock guards nothing but the word that holds it, and so needs no fence.
     #[inline(always)]
@@ -73,7 +74,7 @@ impl InboxServer<'_> {
         Some(words)
     }
 
-    /// Tells the proxy that all of `ticket`'s entry has been carried out.
+    /// Tells the proxy that all of `ticket`'s entry has been executed.
     #[inline(always)]
     pub fn finish(self, ticket: u64) {
         arch::fence_release(Scope::System); // Partner: the acquiring load in `Inbox::is_done`.
@@ -109,11 +110,11 @@ impl InboxServer<'_> {
     }
 }
 
-/// Does the caller's share of an entry, which all members of `copy_group` carry out together. With `FEW_REGISTERS`
-/// it takes few registers, and more time.
+/// Executes the caller's share of an entry, which all members of `copy_group` execute together.
+/// With `FEW_REGISTERS` it takes fewer registers and more time.
 ///
 /// # Safety
-/// The entry has been claimed for this crew, and is not finished.
+/// The entry has been claimed for this group, and is not finished.
 #[inline(always)]
 pub unsafe fn execute_entry<const FEW_REGISTERS: bool>(entry: InboxEntry, copy_group: CopyGroup) {
     let InboxEntry { kind, len, to, operand } = entry;
@@ -134,9 +135,9 @@ pub unsafe fn execute_entry<const FEW_REGISTERS: bool>(entry: InboxEntry, copy_g
     }
 }
 
-/// A turn at the inbox for the waiting lanes that call this together. They carry out at most `entries`.
+/// Executes up to `entries` entries on the waiting lanes that call this together.
 ///
-/// A kernel needs the registers of its wait and of this function at once, so this is frugal with them.
+/// A kernel needs the registers of its wait and of this function at once, so this uses few.
 ///
 /// # Safety
 /// The pointers are those of a running launch's `InboxView`, and are not null.
@@ -155,11 +156,13 @@ pub(crate) unsafe fn serve_while_waiting(
             return;
         }
     }
-    // A signal probably follows the entry. A poll that just missed it would cost another turn here.
+    // A signal probably follows the entry. If the next poll just missed it, the wait would spend
+    // another PCIe round trip in this function.
     arch::sleep_one_round_trip();
 }
 
-/// The lanes that are here together carry out the next entry. Returns false if there is none for them.
+/// Executes the next entry on the lanes that call this together. Returns false if there is none for
+/// them.
 #[inline(always)]
 fn serve_next(server: InboxServer) -> bool {
     let lanes = arch::active_lanes();
@@ -185,9 +188,10 @@ fn serve_next(server: InboxServer) -> bool {
     true
 }
 
-/// Returns once all threads of the block have called it, or the launch has faulted. Meanwhile they carry
-/// out the long copies that the service kernel does not come for. One thread alone has too few loads in
-/// flight for that, and CUDA_DEVICE_MAX_CONNECTIONS=1 keeps that kernel away for good.
+/// Returns once all threads of the block have called it, or the launch has faulted. Meanwhile they
+/// execute the long copies that the service kernel has not taken. One thread alone has too few
+/// loads in flight for that, and with CUDA_DEVICE_MAX_CONNECTIONS=1 the service kernel never gets
+/// to run.
 ///
 /// # Safety
 /// The pointers are those of the running launch's view.
@@ -200,7 +204,8 @@ pub(crate) unsafe fn serve_until_block_arrives(
 ) {
     use crate::abi::SharedHeader;
     use crate::arch::{Update, atomic32};
-    /// Thousands of warps may be here, and all read the same words in L2.
+    /// The pauses between looks at the inbox. Thousands of warps may be here, all reading the same
+    /// words in L2.
     const PAUSES_PER_LOOK: u32 = 16;
 
     // SAFETY: the caller's contract, and `enter` has zeroed the header's count.

@@ -21,9 +21,10 @@
 //! Start at [`Gin`] for communication, [`Group`] for cooperation between threads, and [`Buffer`]
 //! for memory access.
 #![no_std]
-// A GPU needs every call inlined. On a CPU the large ones are not, or kernels take minutes to compile.
+// Functions are `inline(always)` for the GPU, where a call costs registers and stack. The large
+// ones are not inlined for the CPU, or kernels would take minutes to compile.
 #![cfg_attr(target_arch = "nvptx64", feature(asm_experimental_arch))]
-// Only `#[kernel]` needs this, and so only under `gin-build`.
+// Only `#[kernel]` needs this feature, so it is enabled only under `gin-build`.
 #![cfg_attr(gin_panic_handler, feature(const_type_name))]
 
 #[cfg(not(target_arch = "nvptx64"))]

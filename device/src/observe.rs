@@ -1,4 +1,5 @@
-//! What a kernel tells the simulator of its calls. On a GPU all of it compiles to nothing.
+//! The events that a kernel reports to the simulator, for its race checker and deadlock detection.
+//! On a GPU all of this compiles to nothing.
 
 use crate::abi::WindowId;
 use crate::fault::Fault;
@@ -10,13 +11,14 @@ pub use crate::abi::reached;
 /// A place in a kernel's source.
 pub type Line = &'static Location<'static>;
 
-/// Bytes of the peer's copy of a window.
+/// A byte offset in a window.
 #[derive(Clone, Copy, Debug)]
 pub struct Spot {
     pub window: WindowId,
     pub offset: u64,
 }
 
+/// The data movement of a put or a get.
 #[derive(Clone, Copy, Debug)]
 pub struct Transfer {
     pub opcode: u8,
@@ -29,13 +31,14 @@ pub struct Transfer {
     pub counter: Option<usize>,
 }
 
-/// What an update adds to.
+/// The target of a signal update.
 #[derive(Clone, Copy, Debug)]
 pub enum Addend {
     Signal(usize),
     Word(Spot),
 }
 
+/// The signal update of an operation.
 #[derive(Clone, Copy, Debug)]
 pub struct Addition {
     pub to: Addend,
@@ -44,7 +47,7 @@ pub struct Addition {
     pub is_weak: bool,
 }
 
-/// What a wait or a read looks at.
+/// The count that a wait or a read looks at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Count {
     /// With no sender, the sum.
@@ -57,7 +60,7 @@ pub enum Count {
     Word(u64),
 }
 
-/// The contexts from `first` up to `end`, and what a flush of them promises.
+/// A flush or a quiet of the contexts from `first` up to `end`.
 #[derive(Clone, Copy, Debug)]
 pub struct Flush {
     pub first: u32,
@@ -68,7 +71,7 @@ pub struct Flush {
     pub started: Moment,
 }
 
-/// One thing that the running thread has done, or is just about to.
+/// An event: something that the running thread has done, or is about to do.
 #[derive(Clone, Copy, Debug)]
 pub enum Note {
     /// About to load or store.
@@ -152,7 +155,8 @@ mod present {
     use core::cell::Cell;
     use core::ptr::NonNull;
 
-    /// Each call concerns the thread that is running, and may let others run.
+    /// The simulator's hooks. Each call concerns the thread that is running, and may let others
+    /// run.
     pub trait Observer {
         fn note(&self, note: Note);
         fn moment(&self) -> Moment;

@@ -21,7 +21,7 @@ macro_rules! debug_print {
     };
 }
 
-/// Always ends in a zero byte.
+/// A buffer for one line of output, which always ends in a zero byte.
 struct Line {
     bytes: [u8; 256],
     len: usize,

@@ -1,4 +1,4 @@
-//! What bounds every wait.
+//! The pacing of spin waits: back-off, the deadline, the host's alarm word, and serving the inbox.
 
 use crate::abi::{BEAT_SHIFT, InboxView, Mirror, alarm};
 use crate::arch::{self, Word};
@@ -7,14 +7,17 @@ use crate::{inbox, observe};
 
 /// The clock is read on one poll in this many, so a short wait never pays for it.
 const POLLS_PER_CLOCK: u32 = if cfg!(loom) { 1 } else { 16 };
-/// The alarm word is across PCIe, so looking at it can delay the end of a wait.
+/// The time between reads of the alarm word. It is across PCIe, so a read can delay the end of a
+/// wait.
 const ALARM_INTERVAL_NS: u64 = 250_000;
 const POLLS_BEFORE_BACKOFF: u32 = 256;
-/// A wait that expects nothing from the inbox looks at it after this many polls: a few hundred µs.
+/// A wait that expects nothing from the inbox still serves it after this many polls, which take a
+/// few hundred µs.
 const POLLS_PER_INBOX_TURN: u32 = 512;
+/// The most entries that such a wait executes each time.
 const ENTRIES_PER_RARE_TURN: u32 = 16;
 
-/// What ends the waits of a communicator's kernels.
+/// The things that a spin wait consults besides its own condition.
 #[derive(Clone, Copy)]
 pub struct WaitLimits<'a> {
     /// The host's alarm word.
@@ -30,8 +33,9 @@ pub struct WaitLimits<'a> {
 }
 
 impl WaitLimits<'_> {
-    /// For a call that does not wait but may be in the caller's own loop. With no state to pace it,
-    /// the clock chooses the few calls that look across PCIe.
+    /// The status for a call that does not wait, but that the kernel may be calling in a loop.
+    /// There is no poll count to pace it, so the clock picks the few calls that read the alarm
+    /// across PCIe.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(crate) fn status_without_waiting(&self) -> WaitStatus {
         let is_due = observe::is_on() || (arch::now_ns() >> 10).is_multiple_of(64);
@@ -54,6 +58,7 @@ impl WaitLimits<'_> {
         }
     }
 
+    /// The status according to the alarm's mirror.
     #[inline(always)]
     fn check(&self, expired: bool) -> WaitStatus {
         let raised = self.alarm_mirror.load_acquire();
@@ -66,21 +71,24 @@ impl WaitLimits<'_> {
     }
 }
 
-/// Paces a polling loop and tells it when to look for a reason to stop.
+/// The state of one spin wait. It paces the polls, and says when the wait must stop.
 pub(crate) struct SpinWait<'a> {
     limits: WaitLimits<'a>,
     polls: u32,
+    /// When the deadline started, by `arch::now_ns`.
     pub started: u64,
+    /// When the alarm was last read, or zero before the first reading of the clock.
     checked: u64,
 }
 
-/// What a periodic check found.
+/// The result of a wait's periodic look at the alarm and the deadline.
 #[derive(Clone, Copy)]
 pub(crate) struct WaitStatus {
     /// Set on abort or after the deadline, which end every kind of wait.
     pub stop: Option<FaultKind>,
+    /// Some peer has failed. The wait must find out whether that concerns it.
     pub peer_failed: bool,
-    /// The wait is long, and this is its first check of a beat.
+    /// The wait is long and a new period has begun, so it should write a `WaitRecord`.
     pub new_beat: bool,
 }
 
@@ -108,7 +116,7 @@ impl<'a> SpinWait<'a> {
         polls_again_at_once
     }
 
-    /// Call after each `pause`, where little else is in registers.
+    /// Serves the inbox if that is due. Call it after each `pause`, where few registers are live.
     #[inline(always)]
     pub fn serve_inbox(&self) {
         if self.limits.expects_inbox
@@ -146,8 +154,9 @@ impl<'a> SpinWait<'a> {
         Some(WaitStatus { new_beat, ..self.limits.check(expired) })
     }
 
-    /// The simulator wakes a thread only for a reason, so each poll is followed by a check. The first
-    /// does not sleep, since the reason to stop may be older than the wait.
+    /// `pause` in the simulator, which wakes a thread only when something has changed. So each poll
+    /// is followed by a check. The first call does not sleep, since the reason to stop may be older
+    /// than the wait.
     fn sleep(&mut self) -> WaitStatus {
         match self.checked {
             0 => self.started = arch::now_ns(),

@@ -1,4 +1,4 @@
-//! Sets of ranks.
+//! [`Team`], a subset of the ranks, as a kernel sees it.
 
 use crate::abi::TeamView;
 use crate::arch;
@@ -70,7 +70,7 @@ impl Team {
         self.rank as usize
     }
 
-    /// `member` is below the size.
+    /// The world rank of `member`, which must be below the size.
     #[inline(always)]
     pub(crate) fn at(self, member: usize) -> usize {
         let place = (self.start + member as u32 * self.stride) as usize;
@@ -159,7 +159,8 @@ impl Team {
         site.fault(FaultKind::BadTeam, [stride as u64, size as u64, self.size.into()])
     }
 
-    /// The split lies within this team, and this rank is in it.
+    /// The members `start`, `start + stride` and so on. They must lie within this team and include
+    /// this rank.
     #[inline(always)]
     fn split(self, start: u32, stride: u32, size: u32) -> Self {
         Self {

@@ -33,7 +33,7 @@ fn check(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
     builder.check(model);
 }
 
-/// Every word names the id and its own place, clear of the lap bits.
+/// A descriptor in which every word holds the id and its own index, clear of the lap bits.
 fn descriptor(id: u64) -> [u64; 4] {
     [1, 2, 3, 4].map(|place| id << 8 | place << 4)
 }
@@ -141,8 +141,8 @@ impl Proxy {
     }
 }
 
-/// Where two lanes meet. Its lock orders memory at every meeting, which a GPU promises only for
-/// `WarpCall::Sync`, so these tests cannot show that the ring needs that call.
+/// The rendezvous of a warp's two lanes. Its lock orders memory at every call, which a GPU promises
+/// only for `WarpCall::Sync`, so these tests cannot show that the ring needs that call.
 #[derive(Default)]
 struct Warp {
     calls: Mutex<[Vec<WarpCall>; 2]>,

@@ -43,6 +43,7 @@ fn make_kernel(arguments: TokenStream, item: TokenStream, device: &Tokens) -> To
     quote!(#inline #[allow(clippy::too_many_arguments)] #function #expansion).into()
 }
 
+/// Parses the attribute's arguments.
 fn max_threads(arguments: TokenStream) -> syn::Result<Option<usize>> {
     let mut most = None;
     let parser = syn::meta::parser(|option| {
@@ -59,6 +60,7 @@ fn max_threads(arguments: TokenStream) -> syn::Result<Option<usize>> {
     parser.parse(arguments).map(|()| most)
 }
 
+/// Generates the kernel's launch handle and its PTX entry.
 fn expand(function: &ItemFn, max_threads: Option<usize>, device: &Tokens) -> syn::Result<Tokens> {
     let types = parameter_types(&function.sig)?;
     let name = &function.sig.ident;
@@ -154,8 +156,9 @@ fn parameter_types(signature: &Signature) -> syn::Result<Vec<&Type>> {
     }
 }
 
-/// PTX has one flat namespace, so the name carries a hash of the function and its line. PTX that was
-/// built from another version of the function then lacks the entry, instead of misreading arguments.
+/// The name of the PTX entry. PTX has one flat namespace, so the name carries a hash of the
+/// function and its line. PTX that was built from another version of the function then lacks the
+/// entry, instead of misreading its arguments.
 fn entry_name(function: &ItemFn) -> String {
     let mut hasher = DefaultHasher::new();
     let line = function.sig.ident.span().unwrap().line();

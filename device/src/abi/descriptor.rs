@@ -1,4 +1,4 @@
-//! The 32 bytes that describe one operation.
+//! The descriptor: the 32 bytes with which a kernel asks the proxy for one operation.
 //!
 //! | Word | Fields, from bit 0 |
 //! |---|---|
@@ -12,9 +12,9 @@ pub const MAX_WINDOW_BYTES: u64 = (1 << 40) - 1;
 pub const MAX_RANKS: usize = 1 << 16;
 /// The most signals that kernels can number. A descriptor has room for as many reserved ones too.
 pub const MAX_SIGNALS: usize = 1 << 16;
-/// A larger amount travels in a descriptor of its own.
+/// The largest signal amount that fits in a put's descriptor. A larger one gets its own descriptor.
 pub const MAX_ATTACHED_AMOUNT: u64 = (1 << 26) - 1;
-/// The low bits of words 0 and 2, which belong to the ring.
+/// The low bits of words 0 and 2, in which the ring stores the ticket's lap.
 pub const LAP_MASK: u64 = 3;
 
 /// A window's slot in the proxy's table, with a generation that exposes stale handles.
@@ -35,13 +35,13 @@ impl WindowId {
     }
 }
 
-/// Plain numbers, because the proxy may read any.
+/// The values of `Descriptor::opcode`. They are not an enum, because the proxy may read any byte.
 pub mod opcode {
     pub const PUT: u8 = 1;
     pub const PUT_VALUE: u8 = 2;
     pub const GET: u8 = 3;
     pub const SIGNAL: u8 = 4;
-    /// A signal at a window address.
+    /// An atomic addition to a word of a window.
     pub const ADD: u8 = 5;
     /// Completes once the context's earlier puts are visible at their targets.
     pub const QUIET: u8 = 6;
@@ -66,7 +66,7 @@ pub mod flag {
 /// Where a counted descriptor's operand holds its counter.
 pub const COUNTER_SHIFT: u32 = 48;
 
-/// An operation as a kernel asked for it. Nothing here has been checked.
+/// One operation, as a kernel requested it. The proxy must check every field.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Descriptor {
     pub opcode: u8,
@@ -88,7 +88,7 @@ const fn field(word: u64, from: u32, bits: u32) -> u64 {
 }
 
 impl Descriptor {
-    /// Every field must be within its limit.
+    /// Packs the descriptor into a ring slot's words. Every field must be within its limit.
     #[inline(always)]
     pub fn encode(&self) -> [u64; 4] {
         [

@@ -1,24 +1,25 @@
-//! The layout of a GPU's inbox: the queue through which proxies have the GPU move data for them.
+//! The layout of a GPU's inbox: the queue in which proxies post copies for the GPU to execute.
 
 use crate::arch::{Half, Word};
 
-/// The entries that an inbox holds.
+/// The number of entries that an inbox holds.
 pub const INBOX_SLOTS: u64 = 4096;
 /// Every address in an entry is below this.
 pub const INBOX_ADDRESSES: u64 = 1 << 48;
 /// A waiting thread makes a copy of up to this length at once. Longer ones are for the service kernel.
 pub const SHORT_COPY: u32 = 16;
 
-/// An inbox's words in pinned host memory. Ticket `t` has slot `t mod INBOX_SLOTS` of both arrays.
+/// The part of an inbox that lies in pinned host memory. Ticket `t` uses slot `t mod INBOX_SLOTS`
+/// of both arrays.
 #[repr(C)]
 pub struct InboxRing {
     /// The proxies write these.
     pub entries: [Half; INBOX_SLOTS as usize],
-    /// The GPU writes these: one more than the latest ticket of the slot that it has carried out.
+    /// The GPU writes these: one more than the latest ticket that it has finished in that slot.
     pub done: [Word; INBOX_SLOTS as usize],
 }
 
-/// An inbox's words in device memory, by which the GPU's threads share out its entries.
+/// The part of an inbox that lies in device memory, through which GPU threads claim entries.
 #[repr(C, align(128))]
 pub struct InboxCursor {
     /// Twice the first ticket that nobody has claimed, plus one while a thread has the ring locked.
@@ -29,7 +30,7 @@ pub struct InboxCursor {
     pub passed_over_ns: Word,
 }
 
-/// Where a kernel finds its GPU's inbox. Both pointers are null if there is none, as on the CPU.
+/// A kernel's pointers to its GPU's inbox. Both are null if there is none, as on the CPU.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct InboxView {
@@ -66,7 +67,8 @@ pub struct InboxEntry {
     pub operand: u64,
 }
 
-/// Tells a slot's entry from that of the lap before. It is never zero, so a zeroed ring is empty.
+/// The tag that distinguishes a slot's entry from that of the previous lap. It is never zero, so a
+/// zeroed ring is empty.
 #[inline(always)]
 fn lap_tag(ticket: u64) -> u64 {
     1 + ticket / INBOX_SLOTS % 2
@@ -81,7 +83,7 @@ impl InboxEntry {
         [first, self.operand | (len >> 12) << 48]
     }
 
-    /// Whether the words of `ticket`'s slot are that ticket's yet.
+    /// Whether `words`, read from `ticket`'s slot, hold that ticket's entry and not an older one.
     #[inline(always)]
     pub fn is_posted(words: [u64; 2], ticket: u64) -> bool {
         words[0] & 3 == lap_tag(ticket)

@@ -1,4 +1,5 @@
-//! Where the shared words sit. Words with different writers never share a cache line.
+//! The structures that kernels share with the host and the proxy. Words with different writers
+//! never share a cache line.
 
 use super::{FaultRecord, InboxView, WaitRecord};
 use crate::arch::{Half, Pair, Word};
@@ -17,12 +18,12 @@ impl<T> core::ops::Deref for Line<T> {
     }
 }
 
-/// One descriptor's place in a ring, in host memory.
+/// One slot of a ring, in host memory. It holds one descriptor.
 #[cfg_attr(not(target_arch = "nvptx64"), derive(Default))]
 #[repr(C, align(32))]
 pub struct Slot(pub [Half; 2]);
 
-/// A ring's words in host memory.
+/// The part of a ring's state that lies in host memory, where the proxy can reach it.
 #[cfg_attr(not(target_arch = "nvptx64"), derive(Default))]
 #[repr(C)]
 pub struct RingPort {
@@ -34,7 +35,8 @@ pub struct RingPort {
     pub discard_cause: Line<Word>,
     /// Set by a producer that gave up its ticket.
     pub poisoned: Line<Word>,
-    /// The ticket before which a flush last waited. It only tells the proxy that completions are urgent.
+    /// The ticket up to which the latest flush waits. It is only a hint to the proxy that
+    /// completions are urgent.
     pub flush_end: Line<Word>,
 }
 
@@ -43,25 +45,25 @@ pub const REJECTED: u64 = u64::MAX;
 
 /// A copy in device memory of a word in host memory.
 ///
-/// A GPU's loads of one line of host memory take turns, at over a microsecond each. So when many
-/// threads watch a word, one at a time reads it for all.
+/// A GPU's loads of one line of host memory are serialised, and each takes over a microsecond. So
+/// when many threads watch a word, one at a time reads it and the others read this copy.
 #[cfg_attr(not(target_arch = "nvptx64"), derive(Default))]
 #[repr(C)]
 pub struct Mirror {
     pub copy: Line<Word>,
-    /// Held by the thread that is reading the host's word.
+    /// A lock, held by the thread that is reading the host's word.
     pub refreshing: Line<Word>,
 }
 
-/// A ring's words in device memory, which only producers use.
+/// The part of a ring's state that lies in device memory, which only producers use.
 #[cfg_attr(not(target_arch = "nvptx64"), derive(Default))]
 #[repr(C)]
 pub struct RingCursor {
     /// The next ticket.
     pub tail: Line<Word>,
-    /// Of `RingPort::consumed`.
+    /// The mirror of `RingPort::consumed`.
     pub credit: Mirror,
-    /// Of `RingPort::completed`.
+    /// The mirror of `RingPort::completed`.
     pub completed: Mirror,
     /// The number of threads in a flush.
     pub flushing: Line<Word>,
@@ -69,7 +71,7 @@ pub struct RingCursor {
     pub poisoned: Line<Word>,
 }
 
-/// Bits of the alarm word, which the host raises and long waits check.
+/// The bits of the alarm word, by which the host interrupts kernels. Long waits check it.
 pub mod alarm {
     pub const ABORTED: u64 = 1;
     pub const PEER_FAILED: u64 = 2;
@@ -79,15 +81,16 @@ pub mod alarm {
 pub mod peer_state {
     /// The rank to blame, plus one.
     pub const BLAME: u64 = u32::MAX as u64;
-    /// It is gone for good, and did not just leave.
+    /// The rank has failed permanently, as opposed to leaving in good order.
     pub const FAILED: u64 = 1 << 32;
-    /// The application has not been told yet, so waits for a sum end too.
+    /// The application has not seen this failure yet, so it also ends waits for a sum of senders.
     pub const NEWS: u64 = 1 << 33;
-    /// It has dropped its communicator.
+    /// The rank has dropped its communicator.
     pub const LEFT: u64 = 1 << 34;
 }
 
-/// One launch's words in device memory. A launch without a fault leaves them ready for the next.
+/// The state in device memory that the threads of one launch share. A launch without a fault leaves
+/// it ready for the next.
 #[repr(C, align(32))]
 pub struct LaunchState {
     /// Non-zero once a thread has faulted.
@@ -101,16 +104,17 @@ pub struct LaunchState {
     pub record_claims: Word,
 }
 
-/// What the receiver keeps beside a count that is never cleared. Both are values of that count.
+/// The receiver's bookkeeping for a signal or counter, whose count is never cleared. Both fields
+/// are values of that count.
 #[repr(C, align(16))]
 pub struct Baseline {
-    /// What the waits for "n more" have taken.
+    /// The count up to which the waits for "n more" have consumed updates.
     pub taken: Word,
-    /// What the last reset found.
+    /// The count at the last reset, which reads as zero.
     pub zero: Word,
 }
 
-/// A counter's words in host memory, which the proxy threads write.
+/// The part of a counter that lies in host memory, which the proxy threads write.
 #[repr(C, align(16))]
 pub struct CounterPort {
     pub count: Word,
@@ -118,11 +122,11 @@ pub struct CounterPort {
     pub lost: Word,
 }
 
-/// A counter's words in device memory.
+/// The part of a counter that lies in device memory.
 #[repr(C, align(32))]
 pub struct CounterState {
     pub baseline: Baseline,
-    /// The operations that kernels completed by themselves.
+    /// The operations that kernels completed without the proxy.
     pub count: Word,
 }
 
@@ -130,7 +134,7 @@ pub struct CounterState {
 #[derive(Clone, Copy, Debug)]
 #[repr(C, align(16))]
 pub struct WindowCopy {
-    /// Where this rank's kernels reach it, or zero if only the proxy does.
+    /// Its address in this rank's kernels, or zero if only the proxy reaches it.
     pub address: u64,
     pub bytes: u64,
 }
@@ -194,7 +198,7 @@ impl SignalLayout {
         (self.words as usize).div_ceil(2)
     }
 
-    /// Numbers the combinations of signal and sender.
+    /// The index of a *cell*, which holds what one sender has added to one signal.
     #[inline(always)]
     pub fn cell(&self, signal: usize, sender: usize) -> usize {
         signal * self.senders as usize + sender
@@ -204,7 +208,7 @@ impl SignalLayout {
         self.cell(self.signals as usize, 0)
     }
 
-    /// Each signal has a baseline for each sender, and then one for their total.
+    /// The index of a `Baseline`. Each signal has one for each sender, and then one for their sum.
     #[inline(always)]
     pub fn baseline(&self, signal: usize, sender: usize) -> usize {
         self.cell(signal, sender) + signal
@@ -220,8 +224,8 @@ impl SignalLayout {
     }
 }
 
-/// All that a launch knows of its communicator. It is a kernel parameter, so on a GPU each field
-/// is read from constant memory.
+/// The addresses and settings that a kernel needs of its communicator. It is a kernel parameter, so
+/// on a GPU each field is read from constant memory.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct LaunchView {
@@ -233,7 +237,7 @@ pub struct LaunchView {
     pub peer_states: *const Word,
     /// Host memory: `WAIT_RECORDS` of them.
     pub waits: *mut WaitRecord,
-    /// Device memory: hands out the wait records.
+    /// Device memory: the counter by which long waits claim a record.
     pub wait_turn: *const Word,
     /// Host memory: each context's slots, one ring after another.
     pub slots: *const Slot,
@@ -256,7 +260,7 @@ pub struct LaunchView {
     pub counter_ports: *const CounterPort,
     /// Device memory, one a counter.
     pub counters: *const CounterState,
-    /// That of the launch's GPU.
+    /// The inbox of the launch's GPU.
     pub inbox: InboxView,
     pub node: TeamView,
     pub rail: TeamView,
@@ -267,7 +271,8 @@ pub struct LaunchView {
     pub timeout_ns: u64,
     pub layout: SignalLayout,
     pub rank: u32,
-    /// One more, the last, is for the host's operations.
+    /// The number of contexts that kernels can name. One more follows them, for the host's
+    /// operations.
     pub contexts: u32,
     /// How many ranks are direct, this one included.
     pub direct_peers: u32,

@@ -1,4 +1,5 @@
-//! The memory that a kernel shares with its host and proxy. Internal: it changes between releases.
+//! The layout of the memory that a kernel shares with its host and proxy. It is internal, and
+//! changes between releases.
 
 mod descriptor;
 mod inbox;

@@ -1,11 +1,11 @@
-//! How a launch's first fault reaches the host.
+//! The record through which a launch's first fault reaches the host.
 
 use bytemuck::{Pod, Zeroable};
 
 /// The words of a fault in a record: its head and three values.
 pub const FAULT_WORDS: usize = 4;
 
-/// Text of bounded length.
+/// A string that is cut at 200 bytes.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Text {
@@ -19,11 +19,11 @@ impl Text {
     }
 }
 
-/// A launch's outcome, in host memory. The host reads it once the launch has ended.
+/// A launch's first fault, in host memory. It is complete once the launch has ended.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct FaultRecord {
-    /// The fault's words, less its location. All zero if there was none.
+    /// The fault, without its source location. All words are zero if there was none.
     pub fault: [u64; FAULT_WORDS],
     pub block: u64,
     pub thread: u64,

@@ -1,19 +1,21 @@
-//! How long waits show themselves to the host while they last.
+//! The records through which the host sees long waits while they last, as in `gin status`.
 //!
-//! Time is cut into beats. In each, the first few long waits write a record, so nothing has to be
-//! cleared when a wait ends, and thousands of waiting warps cost PCIe next to nothing.
+//! Time is cut into periods. In each, the first few long waits write a record. So nothing has to be
+//! cleared when a wait ends, and thousands of waiting warps cause almost no PCIe traffic.
 
 use super::FAULT_WORDS;
 use bytemuck::{Pod, Zeroable};
 
+/// The most waits that are recorded in one period.
 pub const WAIT_RECORDS: usize = 64;
-/// A beat is 2 to this power nanoseconds, about 67 ms.
+/// A period is 2 to this power nanoseconds, about 67 ms.
 pub const BEAT_SHIFT: u32 = 26;
 
+/// A snapshot of one wait that has lasted for more than a period.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C, align(16))]
 pub struct WaitRecord {
-    /// The fault that its timeout would be.
+    /// The fault that the wait would return if it timed out now.
     pub fault: [u64; FAULT_WORDS],
     /// The block in the high half, and the thread in the low.
     pub place: u64,

@@ -1,7 +1,8 @@
-//! The instructions that everything else is built from: inline PTX on a GPU, and twins elsewhere.
+//! The primitive instructions of a kernel: inline PTX on a GPU, and equivalents in plain Rust on
+//! the CPU.
 //!
-//! The rest of the crate is the same on every backend. Under `--cfg loom` the CPU twin's [`Word`]
-//! and [`Half`] become loom's, so that the model checker runs the shipped ring.
+//! The rest of the crate is the same on every backend. Under `--cfg loom`, the CPU's [`Word`] and
+//! [`Half`] use loom's atomics, so that the model checker runs the shipped ring.
 
 use bytemuck::Pod;
 use core::mem::MaybeUninit;
@@ -46,7 +47,7 @@ pub enum Update {
     MaxSigned,
 }
 
-/// Where the calling thread sits in its launch.
+/// A thread's coordinates: CUDA's `threadIdx`, `blockDim`, `blockIdx` and `gridDim`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Position {
     pub thread: [u32; 3],
@@ -68,7 +69,7 @@ impl Position {
         self.block_dims[0] * self.block_dims[1] * self.block_dims[2]
     }
 
-    /// The host refuses grids whose block count does not fit.
+    /// The block's linear index. It fits, since a grid has fewer than 2^32 blocks.
     #[inline(always)]
     pub fn block_in_grid(&self) -> u32 {
         let [x, y, z] = self.block;
@@ -87,7 +88,7 @@ pub const fn widest_unit(size: usize) -> usize {
     1 << (size | 16).trailing_zeros()
 }
 
-/// Whether `is_done` holds within that many `polls`, in the shortest loop.
+/// Polls `is_done` up to `polls` times, in the tightest loop possible, and returns whether it held.
 #[inline(always)]
 pub(crate) fn within(mut polls: u32, is_done: impl Fn() -> bool) -> bool {
     loop {

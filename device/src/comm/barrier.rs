@@ -11,7 +11,8 @@ use crate::group::Group;
 use crate::observe;
 use crate::team::Team;
 
-/// Each round multiplies the ranks that a member has heard from by this. A node takes one round.
+/// The radix of the dissemination barrier: each round multiplies the ranks that a member has heard
+/// from by this. A node of eight takes one round.
 const RADIX: usize = 8;
 
 impl Gin {
@@ -22,7 +23,8 @@ impl Gin {
     #[inline(always)]
     #[track_caller]
     pub fn barrier(self, group: impl Group, team: Team, signal: Signal) -> Result<(), Fault> {
-        // The first round's fence is all that direct puts need, but the simulator goes by the calls.
+        // For direct puts the first round's fence is enough. The simulator's checker needs to see
+        // the quiet.
         if !self.all_direct() || observe::is_on() {
             self.quiet(group)?;
         }

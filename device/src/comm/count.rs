@@ -1,4 +1,4 @@
-//! Waiting for a count that is never cleared: what signals and counters share.
+//! Waiting for a count that is never cleared, which signals and counters have in common.
 
 use crate::abi::{Baseline, peer_state, reached};
 use crate::arch::{self, Scope, Word};
@@ -8,10 +8,11 @@ use crate::gin::Gin;
 use crate::observe::{self, Count, Note};
 use crate::spin::WaitStatus;
 
-/// A wait's deadline starts after these, which take about 40 µs on host memory.
+/// The polls in a tight loop with which a wait for one word begins. They take about 40 µs on host
+/// memory, and the deadline starts after them.
 const QUICK_POLLS: u32 = 32;
 
-/// What a wait is for.
+/// The condition that ends a wait for a count.
 #[derive(Clone, Copy)]
 pub enum WaitGoal {
     /// This much since the last reset.
@@ -50,6 +51,7 @@ impl Baseline {
     }
 }
 
+/// Names the count that a wait is for, for the simulator.
 #[inline(always)]
 fn awaited(site: CallSite, index: usize, sender: Option<usize>) -> Count {
     match site.call() {
@@ -65,8 +67,10 @@ pub(super) fn note_take(site: CallSite, index: usize, sender: Option<usize>) {
 }
 
 impl Gin {
-    /// Waits until `read` has reached `target`, and acquires what was released with it. A report
-    /// names the count by `index`, and gives it less `zero`. `word` is the count, if that is one word.
+    /// Waits until `read` has reached `target`, and acquires what was released with the count.
+    ///
+    /// A timeout's message names the count by `index`, and subtracts `zero` from the values that it
+    /// shows. `word` is the count's address if it is a single word, which allows a tighter loop.
     #[inline(always)]
     pub(super) fn await_count(
         &self,
@@ -89,7 +93,7 @@ impl Gin {
         }
         // Partner: the release with which a transport or a direct sender updates the count.
         arch::fence_acquire(Scope::System);
-        // Only its caller has a window signal's address.
+        // For a window signal the caller reports this, since only it has the word's address.
         if site.call() != Call::WaitWord {
             let count = awaited(site, index as usize, sender);
             observe::note(|| Note::Saw { count, target: Some(target), at: site.line() });
@@ -97,7 +101,8 @@ impl Gin {
         Ok(())
     }
 
-    /// `await_count` for a goal, which it takes if it succeeds.
+    /// Waits until the count meets `goal`. If that is `More`, a successful wait consumes the
+    /// amount.
     #[inline(always)]
     pub(super) fn await_goal(
         &self,
@@ -126,7 +131,7 @@ impl Gin {
         Ok(())
     }
 
-    /// The fault of a wait that needs the checked `sender`, if that has failed.
+    /// The fault that ends a wait for `sender`, if that rank has failed. It must be in range.
     #[inline(always)]
     pub(super) fn sender_failure(
         &self,
@@ -145,6 +150,7 @@ impl Gin {
     }
 }
 
+/// Returns `count` after the fence that makes the data which it vouches for visible.
 #[inline(always)]
 pub(super) fn acquired(count: u64) -> u64 {
     // Partner: the release with which a transport or a direct sender updates the count.

@@ -139,7 +139,7 @@ impl Gin {
         )
     }
 
-    /// Counts transfers that are complete already, if this handle counts.
+    /// Adds transfers that are already complete to this handle's counter, if it has one.
     #[inline(always)]
     pub(super) fn count_now(&self, transfers: u64) {
         if self.counter != NO_COUNTER {
@@ -151,6 +151,7 @@ impl Gin {
         }
     }
 
+    /// The counter's parts in device and host memory, or a fault if there is no such counter.
     #[inline(always)]
     fn counter_words(
         &self,
@@ -164,6 +165,7 @@ impl Gin {
         })
     }
 
+    /// All that a counter has ever counted.
     #[inline(always)]
     fn counted(&self, (state, port): (&CounterState, &CounterPort)) -> u64 {
         let by_proxy = if self.all_direct() { 0 } else { port.count.load(Scope::System) };

@@ -1,4 +1,4 @@
-//! Peers whose memory a kernel reaches by itself.
+//! The direct path: peers whose memory a kernel reaches with its own loads and stores.
 
 use crate::arch;
 use crate::call::Call;
@@ -50,26 +50,27 @@ impl Gin {
         self.view.direct_peers == self.view.layout.senders
     }
 
-    /// The rank has been checked.
+    /// Whether `peer`, which must be in range, is direct.
     #[inline(always)]
     pub(super) fn reaches(&self, peer: usize) -> bool {
         self.view.direct_peers != 0 && (self.all_direct() || self.peer_signals(peer) != 0)
     }
 
-    /// The rank has been checked.
+    /// The address of `peer`'s table of direct signals, or zero. The rank must be in range.
     #[inline(always)]
     fn peer_signals(&self, peer: usize) -> u64 {
         // SAFETY: the table has every rank, and never changes.
         unsafe { arch::load_constant(self.view.peer_signals.add(peer)) }
     }
 
-    /// This rank's word of a direct peer's signal. Both have been checked.
+    /// The address of this rank's word in a direct peer's signal. Both indices must be in range.
     #[inline(always)]
     pub(super) fn signal_address(&self, peer: usize, signal: usize) -> u64 {
         self.peer_signals(peer) + 8 * self.view.layout.cell(signal, self.rank()) as u64
     }
 
-    /// Where a byte of the checked `peer`'s copy is, or zero if only the proxy reaches it.
+    /// The address of a byte in `peer`'s copy, or zero if only the proxy reaches it. The rank must
+    /// be in range.
     #[inline(always)]
     pub(super) fn direct_address(&self, peer: usize, window: WindowRef, offset: u64) -> u64 {
         match if self.view.direct_peers == 0 { 0 } else { window.address(peer) } {

@@ -1,4 +1,4 @@
-//! Waiting for the proxy to complete operations.
+//! Flush and quiet: waiting for the proxy to complete operations.
 
 use crate::abi::{Descriptor, REJECTED, flag, opcode, reached};
 use crate::arch::{self, Scope};
@@ -18,7 +18,8 @@ pub struct PendingFlush {
     context: u32,
     /// A rank, `EVERY_PEER` or `NO_PEER`.
     peer: u32,
-    /// For one peer the ticket to wait for, and for all the first ticket not to.
+    /// For one peer, the ticket to wait for. For every peer, the first ticket that is not waited
+    /// for.
     ticket: u64,
     trace: FlushTrace,
 }
@@ -37,7 +38,7 @@ impl FlushTrace {
         )
     }
 
-    /// Passes on the outcome of the flush.
+    /// Tells the simulator of the flush if it succeeded, and returns `outcome`.
     #[inline(always)]
     fn record_if_ok(self, outcome: Result<(), Fault>) -> Result<(), Fault> {
         #[cfg(not(target_arch = "nvptx64"))]
@@ -48,8 +49,9 @@ impl FlushTrace {
     }
 }
 
+/// The `peer` of a pending flush that covers the whole context.
 const EVERY_PEER: u32 = u32::MAX;
-/// There is nothing to wait for.
+/// The `peer` of a pending flush that has nothing to wait for.
 const NO_PEER: u32 = u32::MAX - 1;
 
 impl Gin {
@@ -194,6 +196,7 @@ impl Gin {
         self.quiet_contexts(group, Call::Quiet.here(), 0, self.view.contexts)
     }
 
+    /// A quiet of the contexts from `first` up to `end`.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn quiet_contexts(
         self,
@@ -215,7 +218,7 @@ impl Gin {
                 if self.all_direct() {
                     return trace.record_if_ok(Ok(()));
                 }
-                // All are asked first, so that they work at the same time.
+                // All contexts are asked first, so that their quiets overlap.
                 for context in first..end {
                     Self { context, ..self }.ask_for_quiet(site)?;
                 }
@@ -243,6 +246,8 @@ impl Gin {
         }
     }
 
+    /// Posts a descriptor that completes once this context's earlier puts are visible at their
+    /// targets.
     #[inline(always)]
     fn ask_for_quiet(&self, site: CallSite) -> Result<(), Fault> {
         let quiet =
@@ -250,12 +255,14 @@ impl Gin {
         self.post(site, quiet, false).map(drop)
     }
 
+    /// The next ticket of this context's ring.
     #[inline(always)]
     fn tail(&self) -> u64 {
         self.ring().cursor.tail.load(Scope::Device)
     }
 
-    /// Has the proxy say when the checked `peer`'s earlier operations are complete.
+    /// Asks the proxy to publish when the earlier operations with `peer` are complete, and returns
+    /// the ticket to wait for. The rank must be in range.
     #[inline(always)]
     fn request_peer_completion(&self, site: CallSite, peer: usize) -> Result<u64, Fault> {
         let opcode = opcode::SIGNAL;
@@ -287,6 +294,7 @@ impl Gin {
         }
     }
 
+    /// The fault that ends a flush, if this context's ring is poisoned.
     #[inline(always)]
     fn poisoned(&self, site: CallSite) -> Option<Fault> {
         let poisoned = self.ring().cursor.poisoned.load(Scope::Device) != 0;
@@ -309,7 +317,8 @@ impl Gin {
                 ring.cursor.completed.refresh(&ring.port.completed);
                 word = ring.cursor.completed.load_acquire();
             }
-            // The copy can show a discard that the host has since reported and cleared.
+            // The low bit means that work was discarded. The mirror may show a discard that the
+            // host has since reported and cleared, so the host's word decides.
             if word & 1 != 0 {
                 // Partner: the release in `Consumer::publish_completion`.
                 word = ring.port.completed.load_acquire(Scope::System);

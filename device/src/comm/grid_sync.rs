@@ -26,7 +26,8 @@ impl Gin {
             #[inline(always)]
             || {
                 observe::note(|| Note::ReachesGridBarrier);
-                // The count of arrivals is now wrong, so the kernel may not carry on as if it were not.
+                // After a failed wait the count of arrivals is wrong, so the fault is raised even
+                // if the kernel ignores the result.
                 let passed =
                     self.blocking().await_blocks(site).inspect_err(|&fault| self.raise(fault));
                 passed.inspect(|()| observe::note(|| Note::PassesGridBarrier))
@@ -34,6 +35,7 @@ impl Gin {
         )
     }
 
+    /// The sense-reversing barrier, which one thread of each block runs.
     #[inline(always)]
     fn await_blocks(&self, site: CallSite) -> Result<(), Fault> {
         let state = self.state();

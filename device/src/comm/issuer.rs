@@ -7,9 +7,11 @@ use crate::fault::Fault;
 use crate::gin::{Gin, NO_COUNTER};
 use crate::group::{EachLane, Group, GroupOps, no_arguments};
 
-/// What each kind of issuer provides to the crate. Users cannot name it, so `Issuer` is sealed.
+/// The primitive that each kind of issuer implements. Users cannot name this trait, so `Issuer` is
+/// sealed.
 pub trait IssueOps: Copy {
-    /// `checked` is the outcome of the checks that need no peer.
+    /// Checks and issues `operation`. `checked` is the outcome of the caller's own checks, which
+    /// need no peer.
     fn issue(
         self,
         gin: &Gin,
@@ -19,7 +21,8 @@ pub trait IssueOps: Copy {
     ) -> Result<(), Fault>;
 }
 
-/// Who makes a put, get or signal: a [`Group`] for one operation, or [`EachLane`] for one a lane.
+/// The threads that make a put, get or signal: a [`Group`] for one operation, or [`EachLane`] for
+/// one in each lane.
 pub trait Issuer: IssueOps {}
 
 impl<I: IssueOps> Issuer for I {}

@@ -45,7 +45,8 @@ impl Gin {
         )
     }
 
-    /// `GroupOps::share_outcome`, where some members may still be waiting for the network.
+    /// `GroupOps::share_outcome`, for when some members may still be waiting for the network. The
+    /// others help with the inbox meanwhile.
     #[inline(always)]
     fn share_outcome_after_waits<G: Group>(
         &self,

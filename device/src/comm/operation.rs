@@ -1,4 +1,4 @@
-//! One put, get or signal, and what a single thread does to send it down either path.
+//! One put, get or signal, and how a single thread sends it on the direct path or through the ring.
 
 use super::signal::{Signal, SignalUpdate};
 use crate::abi::{COUNTER_SHIFT, Descriptor, WindowId, flag, opcode};
@@ -12,7 +12,10 @@ use crate::observe::{self, Addend, Addition, Note, Spot, Transfer};
 use bytemuck::Pod;
 use core::any::TypeId;
 
-/// Its kind and most of its options are constants where it is made, so the branches on them fold away.
+/// A put, get or signal with all its arguments.
+///
+/// Its kind and most of its options are constants where it is made, so the compiler removes the
+/// branches on them.
 #[derive(Clone, Copy)]
 pub struct Operation {
     pub(super) peer: usize,
@@ -31,6 +34,7 @@ pub struct Operation {
 }
 
 impl Operation {
+    /// A signal with no data.
     #[inline(always)]
     pub(super) fn signal(peer: usize, update: SignalUpdate) -> Self {
         Self {
@@ -47,7 +51,7 @@ impl Operation {
         }
     }
 
-    /// It moves as many elements as `local` has.
+    /// A put or a get of as many elements as `local` has.
     #[inline(always)]
     pub(super) fn copy<T: Pod>(
         opcode: u8,
@@ -70,7 +74,7 @@ impl Operation {
         }
     }
 
-    /// It writes `to`'s first element.
+    /// A put of `value` to the first element of `to`.
     #[inline(always)]
     pub(super) fn value<T: Pod>(peer: usize, to: Remote<T>, value: T) -> Self {
         const { assert!(size_of::<T>() <= 8, "put_value takes at most 8 bytes; use put") };
@@ -91,6 +95,7 @@ impl Operation {
         }
     }
 
+    /// The same operation, followed by a signal update.
     #[inline(always)]
     pub(super) fn then(self, update: impl Into<SignalUpdate>) -> Self {
         Self { update: Some(update.into()), ..self }
@@ -117,7 +122,7 @@ impl Operation {
         call
     }
 
-    /// Whether a crew copies its data on the direct path.
+    /// Whether a `CopyGroup` copies its data on the direct path.
     #[inline(always)]
     pub(super) fn is_copy(&self) -> bool {
         matches!(self.opcode, opcode::PUT | opcode::GET)
@@ -130,8 +135,8 @@ impl Operation {
             && (self.local_address | self.remote_offset).is_multiple_of(8)
     }
 
-    /// `Gin::locate`, and the copy if that is direct. The source and the window's table both miss the
-    /// cache after a wait, and this way they do so at the same time.
+    /// Does `Gin::locate` and, on the direct path, the copy too. After a wait both the source and
+    /// the window's table miss the cache, and this way the two misses overlap.
     ///
     /// # Safety
     /// The operation has been checked, and `puts_an_aligned_word`.
@@ -142,8 +147,8 @@ impl Operation {
         let start = self.remote.address(self.peer);
         let mut discarded = 0;
         let remote_address = if start == 0 { 0 } else { start + self.remote_offset };
-        // SAFETY: the caller's contract, and windows are aligned. Behind a branch, the store would
-        // take the first load with it.
+        // SAFETY: the caller's contract, and windows are aligned. The store is unconditional, since
+        // the compiler would move the first load into a branch with it.
         unsafe {
             arch::store(
                 if remote_address == 0 { &raw mut discarded } else { remote_address as _ },
@@ -161,6 +166,8 @@ impl Operation {
         if self.opcode == opcode::GET { [here, remote_address] } else { [remote_address, here] }
     }
 
+    /// Copies the caller's share of the data on the direct path.
+    ///
     /// # Safety
     /// The operation has been checked, and `remote_address` is its direct address.
     #[inline(always)]
@@ -183,13 +190,13 @@ impl Gin {
         Err(site.fault(FaultKind::BadSignal, details))
     }
 
-    /// Adds what a transfer takes from its handle to `call`.
+    /// Adds the handle's options, which also affect a transfer, to `call`.
     pub(super) fn list_options<'a>(&self, call: &'a mut GroupCall) -> &'a mut GroupCall {
         call.with(Argument::Context, self.context.into())
             .with(Argument::Counter, self.counter.into())
     }
 
-    /// Checks all that concerns the peer.
+    /// Checks the peer's rank, the range in its copy of the window, and the signal.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(super) fn check(&self, site: CallSite, operation: &Operation) -> Result<(), Fault> {
         let &Operation { peer, remote, remote_offset, len, .. } = operation;
@@ -202,7 +209,8 @@ impl Gin {
         }
     }
 
-    /// Where a checked operation's remote range is, or zero if it has none that a kernel reaches.
+    /// The address of a checked operation's remote range, or zero if a kernel cannot reach it
+    /// directly.
     #[inline(always)]
     pub(super) fn locate(&self, operation: &Operation) -> u64 {
         match operation.opcode {
@@ -211,7 +219,7 @@ impl Gin {
         }
     }
 
-    /// Shows the simulator a checked operation.
+    /// Reports a checked operation to the simulator.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(super) fn note_issue(&self, site: CallSite, operation: &Operation) {
         let &Operation { peer, opcode, remote, remote_offset, len, operand, .. } = operation;
@@ -240,7 +248,8 @@ impl Gin {
         });
     }
 
-    /// Does all of a checked operation but a direct copy, which its crew has finished.
+    /// Sends a checked operation: it posts the descriptor or stores the value, counts the transfer
+    /// and updates the signal. The caller has already finished the copy, if that was direct.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(super) fn send(
         &self,
@@ -251,7 +260,7 @@ impl Gin {
         let direct = self.reaches(operation.peer);
         let has_data = operation.opcode != opcode::SIGNAL;
         let attached = operation.update.filter(|update| has_data && update.fits_a_put());
-        // Direct packets have been shown one by one, and are only counted here.
+        // Direct packets have been reported to the simulator one by one, and are only counted here.
         let shown = operation.opcode == opcode::PACKETS && remote_address != 0;
         self.note_issue(
             site,
@@ -280,6 +289,8 @@ impl Gin {
         }
     }
 
+    /// The descriptor of a transfer that goes through the proxy. `attached` is the signal update
+    /// that travels in it.
     #[inline(always)]
     fn describe(
         &self,
@@ -316,8 +327,8 @@ impl Gin {
         descriptor
     }
 
-    /// Sends a checked update that is in no put's descriptor. With `fenced`, the caller has released
-    /// all that it must vouch for.
+    /// Sends a checked signal update that is not attached to a put's descriptor. `fenced` means
+    /// that the caller has already released all that the update must vouch for.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(super) fn send_update(
         &self,
@@ -344,11 +355,12 @@ impl Gin {
             observe::note(|| Note::Added(word));
             return Ok(());
         } else if follows_put && update.fits_a_put() {
-            return Ok(()); // Never reached, and saying so spares most puts a second post's code.
+            return Ok(()); // Unreachable. Saying so removes a second `post` from most puts.
         }
         let descriptor = Descriptor {
             opcode: if update.in_window { opcode::ADD } else { opcode::SIGNAL },
-            // Apart from its put, only a strong signal vouches for it.
+            // An update that is sent apart from its put must be strong in order to vouch for that
+            // put.
             flags: if update.weak && !follows_put { flag::WEAK } else { 0 },
             peer: peer as u32,
             remote_window: update.window.id,
@@ -360,8 +372,10 @@ impl Gin {
         self.post_to(site, descriptor, update.in_window && direct, !fenced)
     }
 
-    /// A `direct` peer's operations are complete when their call returns, which is what lets its
-    /// signals go past the ring. So one on memory that only the proxy reaches is waited for.
+    /// Posts a descriptor for a peer, and waits for its completion if that peer is `direct`.
+    ///
+    /// A direct peer's signals bypass the ring, which is only correct if all operations with it are
+    /// complete when their call returns, even those on memory that only the proxy reaches.
     #[inline(always)]
     fn post_to(
         &self,
@@ -382,7 +396,7 @@ impl Gin {
         with_full_timeout.await_peer(site, descriptor.peer as usize, ticket)
     }
 
-    /// Returns the descriptor's ticket.
+    /// Posts a descriptor to this context's ring, and returns its ticket.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(super) fn post(
         &self,

@@ -63,7 +63,8 @@ impl Gin {
         )
     }
 
-    /// Each is an operation of its own for the simulator, since it can be seen before the others are sent.
+    /// The simulator's event for one packet on the direct path. Each packet is an operation of its
+    /// own, since the peer can see it before the others are sent.
     fn direct_packet(&self, site: CallSite, put: &Operation, index: usize, packet: Packet) -> Note {
         let transfer = Transfer {
             opcode: opcode::PUT_VALUE,

@@ -55,7 +55,8 @@ impl Strided {
     }
 }
 
-/// One call's rows. `starts` gives a row's first element in the destination and in the source.
+/// The rows of one strided or indexed transfer. `starts` gives a row's first element in the
+/// destination and in the source.
 struct Rows<T, F> {
     opcode: u8,
     peer: usize,
@@ -144,7 +145,8 @@ impl Gin {
 }
 
 impl<T: Pod, F: Fn(usize) -> Result<(usize, usize), Fault>> Rows<T, F> {
-    /// Checks each of `rows` as it comes to it, since `starts` may read memory that is changing.
+    /// Runs `action` on each of `rows`. It checks every row anew, since `starts` may read memory
+    /// that is changing.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn each(
         &self,
@@ -208,6 +210,7 @@ impl<T: Pod, F: Fn(usize) -> Result<(usize, usize), Fault>> Rows<T, F> {
         call
     }
 
+    /// Checks all rows, and then sends them.
     #[inline(always)]
     fn transfer(&self, gin: Gin, group: impl Group, site: CallSite) -> Result<(), Fault> {
         gin.check_rank(site, self.peer)?;

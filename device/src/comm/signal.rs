@@ -1,4 +1,4 @@
-//! Names for signals and their updates.
+//! [`Signal`] and [`SignalUpdate`], which name a signal and an addition to it.
 
 use crate::abi::MAX_ATTACHED_AMOUNT;
 use crate::call::Call;
@@ -105,7 +105,7 @@ impl SignalUpdate {
         Signal { index: self.at as usize, reserved_end: self.reserved_end }
     }
 
-    /// Whether it can travel in a put's descriptor.
+    /// Whether the update can travel in a put's descriptor.
     #[inline(always)]
     pub(super) fn fits_a_put(self) -> bool {
         !self.in_window && self.amount <= MAX_ATTACHED_AMOUNT

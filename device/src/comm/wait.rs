@@ -153,7 +153,8 @@ impl Gin {
         })?;
         let members = present.share(group, team.size());
         let next = |sender| self.baseline(signal, sender).target(WaitGoal::More(1));
-        // Any missing sender's failure ends every member's wait: the others may be waiting for it too.
+        // The failure of any sender that is still missing ends every member's wait, since the other
+        // senders may be waiting for that rank too.
         let find_failure = |check: WaitStatus| {
             let missing = |&rank: &usize| !reached(self.sent_by(signal, rank), next(rank));
             let mut ranks = check.peer_failed.then(|| team.world_ranks())?;
@@ -273,7 +274,7 @@ impl Gin {
         )
     }
 
-    /// The signal and the sender have been checked.
+    /// The calling thread's wait for one sender. The signal and the sender must be in range.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(super) fn await_sender(
         &self,
@@ -286,7 +287,8 @@ impl Gin {
         let is_direct = self.reaches(sender);
         let read = || self.sent_on_path(signal, sender, is_direct);
         let find_failure = |check| self.sender_failure(site, check, sender);
-        // The quick polls of one word leave no turn for the inbox.
+        // The tight loop on one word does not serve the inbox, so it is skipped if the update may
+        // come that way.
         let is_quick = is_direct || self.view.uses_inbox == 0;
         let word = self.only_word(signal, sender, is_direct).filter(|_| is_quick);
         self.await_goal(site, Some(sender), goal, word, read, find_failure)
@@ -308,7 +310,7 @@ impl Gin {
         }
     }
 
-    /// All that `sender` has ever added. It and the signal have been checked.
+    /// All that `sender` has ever added to `signal`. Both must be in range.
     #[inline(always)]
     fn sent_by(&self, signal: Signal, sender: usize) -> u64 {
         self.sent_on_path(signal, sender, self.reaches(sender))
@@ -330,12 +332,14 @@ impl Gin {
         })
     }
 
+    /// All that all senders have ever added to `signal`.
     #[inline(always)]
     fn total(&self, signal: Signal) -> u64 {
         self.ranks().fold(0, |sum: u64, sender| sum.wrapping_add(self.sent_by(signal, sender)))
     }
 
-    /// The signal has been checked. The sender has too, or is the world size for the total's.
+    /// The baseline of `sender`'s count, or of the sum if `sender` is the world size. Both indices
+    /// must be in range.
     #[inline(always)]
     fn baseline(&self, signal: Signal, sender: usize) -> &Baseline {
         // SAFETY: the table holds every checked signal and sender.

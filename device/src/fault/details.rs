@@ -1,18 +1,20 @@
-//! The part of a fault that only its report needs.
+//! The details of a fault, which only its error message needs, and where they are stored.
 //!
-//! On a GPU a `Fault` must be one word. LLVM threads no jumps for that target, so the payload of
-//! a `Result` in a loop often stays in registers all the way round it, and five words a fault made
-//! small kernels spill. There each thread keeps the details of its latest fault in local memory.
+//! On a GPU a `Fault` must be one word. LLVM does no jump threading for that target, so the payload
+//! of a `Result` in a loop often stays in registers throughout the loop, and faults of five words
+//! made small kernels spill. So each GPU thread keeps the details of its latest fault in local
+//! memory.
 
 use core::panic::Location;
 
+/// The numbers in a fault's message, and the source location of its call.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Details {
     pub values: [u64; 3],
     pub location: &'static Location<'static>,
 }
 
-/// What a fault holds of its details. `tag` tells one fault from another.
+/// A fault's details, stored in the fault itself. The methods' `tag` identifies the fault.
 #[cfg(not(target_arch = "nvptx64"))]
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct StoredDetails(Details);
@@ -40,10 +42,12 @@ mod on_gpu {
     /// A thread's latest fault: its tag, which is never zero, its values and its location.
     pub type Note = [u64; 5];
 
+    /// A token for a fault's details, which are stored in the thread's local memory.
     #[derive(Clone, Copy, PartialEq, Eq)]
     pub struct StoredDetails;
 
-    /// Local memory is a window in which each thread sees its own, so one address serves them all.
+    /// The calling thread's slot. Each thread sees its own local memory at the same addresses, so
+    /// one pointer serves them all.
     #[inline(always)]
     fn note() -> *mut Note {
         // SAFETY: the kernel's entry has filled the header.
@@ -59,7 +63,7 @@ mod on_gpu {
             Self
         }
 
-        /// Nothing, if the thread has met another fault since.
+        /// The details, unless the thread has had another fault since.
         #[inline(always)]
         pub fn get(self, tag: u32) -> Option<Details> {
             // SAFETY: the note lives in the entry's frame, and making this fault filled it.

@@ -1,4 +1,4 @@
-//! A fault that goes no further than its `?`.
+//! An error type that ends the GPU thread where the fault occurs.
 
 use super::Fault;
 

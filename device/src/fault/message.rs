@@ -1,4 +1,4 @@
-//! A fault in words.
+//! The text of each fault's message.
 
 use super::{Fault, FaultKind, UNKNOWN};
 use crate::call::{Argument, Call};

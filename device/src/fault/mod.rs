@@ -1,4 +1,4 @@
-//! Why a call in a kernel failed.
+//! Faults: the errors of the calls that a kernel makes.
 
 mod details;
 mod fatal;
@@ -66,13 +66,13 @@ byte_enum! {
 }
 
 impl CallSite {
-    /// What `values` mean for each kind is set in `message`.
+    /// A fault of this call. `message.rs` defines what the three values mean for each kind.
     #[inline(always)]
     pub(crate) fn fault(self, kind: FaultKind, [a, b, c]: [u64; 3]) -> Fault {
         self.receive([self.head(kind, None), a, b, c])
     }
 
-    /// The first word of a fault.
+    /// The first word of a fault of this call. See `Fault::head`.
     #[inline(always)]
     pub(crate) fn head(self, kind: FaultKind, peer: Option<usize>) -> u64 {
         let line = u64::from(self.line().line() as u16);
@@ -80,7 +80,7 @@ impl CallSite {
         kind as u64 | (self.call() as u64) << 8 | line << 16 | u64::from(peer) << 32
     }
 
-    /// A fault that another thread met in this same call.
+    /// Rebuilds a fault of this call from its words, which may come from another thread.
     #[inline(always)]
     pub(crate) fn receive(self, [head, a, b, c]: [u64; FAULT_WORDS]) -> Fault {
         let details =
@@ -89,11 +89,12 @@ impl CallSite {
     }
 }
 
+/// The peer field of a fault that concerns no peer.
 const NO_PEER: u32 = u32::MAX;
 /// The values of a fault whose details were lost.
 const UNKNOWN: [u64; 3] = [u64::MAX - 1; 3];
 
-/// Why a call in a kernel failed. A kernel that returns one ends its launch with an error that
+/// The error of a call in a kernel. A kernel that returns one ends its launch with an error that
 /// names the rank, block, thread and source line.
 #[derive(Clone, Copy)]
 pub struct Fault {
@@ -168,11 +169,13 @@ impl Fault {
         Self { head: head.unwrap_or(self.head), ..self }
     }
 
+    /// The call's source location, unless the details have been lost.
     #[inline(always)]
     pub(crate) fn location(&self) -> Option<&'static Location<'static>> {
         Some(self.details.get(self.head.get() as u32)?.location)
     }
 
+    /// The head and the three values, as a record or a shuffle carries them.
     #[inline(always)]
     pub(crate) fn to_words(self) -> [u64; FAULT_WORDS] {
         let details = self.details.get(self.head.get() as u32);

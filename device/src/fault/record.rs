@@ -5,7 +5,7 @@ use crate::abi::{BEAT_SHIFT, FaultRecord, LaunchState, Text, WAIT_RECORDS, WaitR
 use crate::arch::{self, Scope, Update, Word, atomic64};
 use crate::call::Call;
 
-/// In `LaunchState::record_claims`.
+/// The bit of `LaunchState::record_claims` that says that a report has been written.
 const REPORTED: u64 = 1 << 32;
 
 impl Text {
@@ -38,12 +38,13 @@ impl FaultRecord {
         // SAFETY: the caller's contract.
         let state = unsafe { &*state };
         let first = state.faulted.swap(1, Scope::Device) == 0;
-        // Partner: the barrier at which the rest of this thread's group finds that it has exited.
+        // Partner: the barrier at which the rest of this thread's group notices that it has exited.
         arch::fence_release(Scope::Device);
         if !first {
             return;
         }
-        // A fault replaces a report, whose writer has nothing to wait for and so finishes.
+        // A fault replaces a report, but must first let the report's writer finish. That thread
+        // waits for nothing, so this loop ends.
         if state.record_claims.fetch_add(1, Scope::Device) != 0 {
             // Partner: the release fence in `report`.
             while state.record_claims.load_acquire(Scope::Device) < REPORTED {}
@@ -90,7 +91,7 @@ impl FaultRecord {
         }
     }
 
-    /// `raise`, at the place where the fault was made.
+    /// Calls `raise` with the source location at which the fault was made.
     ///
     /// # Safety
     /// As for `raise`.
@@ -118,6 +119,9 @@ fn place_of(fault: Fault) -> (&'static str, u32) {
 }
 
 impl WaitRecord {
+    /// Records the calling thread's long wait, unless this period's records are all taken. `head`,
+    /// `a`, `b` and `c` are the words of the fault that a timeout would give.
+    ///
     /// # Safety
     /// The pointers are those of the running launch's view.
     #[cold]
@@ -138,7 +142,8 @@ impl WaitRecord {
         let turn = turn.cast_mut().cast();
         // SAFETY: the caller's contract, and the index is checked.
         unsafe {
-            // The beat in the high bits resets the count in the low.
+            // The period is in the counter's high bits, so a new period resets the count in the low
+            // bits.
             atomic64::update(turn, Update::Max, beat << BEAT_SHIFT, Scope::Device);
             let index =
                 atomic64::update(turn, Update::Add, 1, Scope::Device) as usize % (1 << BEAT_SHIFT);
@@ -157,7 +162,8 @@ impl WaitRecord {
         }
     }
 
-    /// Formatted with `{:#}`, it says what is being waited for.
+    /// The fault that a timeout would give. Formatted with `{:#}`, it says what is being waited
+    /// for.
     pub fn fault(&self) -> Fault {
         Call::Kernel.here().receive(self.fault)
     }

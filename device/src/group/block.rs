@@ -1,3 +1,5 @@
+//! A thread block as a group.
+
 use super::{Group, GroupOps, Participants, Warp, fold_bits, low_bits};
 use crate::abi::{FAULT_WORDS, SharedHeader};
 use crate::arch::{self, WARP, widest_unit};
@@ -42,8 +44,8 @@ impl Block {
         unsafe { Buffer::from_raw_parts(start.add(size_of::<SharedHeader>()).cast(), len) }
     }
 
-    /// The warps in which some thread votes true. It takes a barrier a warp, so it is for the
-    /// rare meetings that find a thread missing or failed.
+    /// A mask of the warps in which some thread votes true. It takes one barrier for each warp, so
+    /// it is only for the rare synchronisations that find a thread missing or failed.
     #[inline(always)]
     fn warps_voting(self, vote: bool) -> u32 {
         let mine = self.warp.index_in_block() as u32;
@@ -54,7 +56,8 @@ impl Block {
         warps
     }
 
-    /// The lanes present in the caller's warp and the warps present, or none if the launch has faulted.
+    /// The masks of the lanes present in the caller's warp and of the warps present. Both are zero
+    /// if the launch has faulted.
     #[cold]
     #[inline(always)]
     fn find_present(self) -> (u32, u32) {
@@ -64,7 +67,7 @@ impl Block {
         (self.warp.vote(true), self.warps_voting(true))
     }
 
-    /// The words of the lowest thread that has a fault. The others pass zeros.
+    /// Broadcasts the fault of the lowest thread that has one. The other threads pass zeros.
     #[cold]
     #[inline(always)]
     fn lowest_fault(self, words: [u64; FAULT_WORDS]) -> [u64; FAULT_WORDS] {
@@ -80,7 +83,9 @@ impl Block {
             && arch::lane() == lanes.trailing_zeros()
     }
 
-    /// Lets the threads that `writes` leave a value in scratch `cell`, then everyone `read` cells.
+    /// Exchanges values through shared memory. Each thread for which `writes` is true stores
+    /// `value` in scratch `cell`. After a barrier, every thread calls `read` with a function that
+    /// loads a cell.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn through_scratch<T: Pod>(
         self,

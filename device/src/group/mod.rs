@@ -1,4 +1,4 @@
-//! Threads that act together.
+//! Cooperative groups: a thread, a warp or a block that makes a call together.
 
 mod block;
 mod call;
@@ -18,11 +18,12 @@ use crate::memory::{Buffer, same_length};
 use bytemuck::Pod;
 use core::ops::Add;
 
-/// Which members of a group came to a meeting. The others have returned from the kernel.
+/// The members of a group that reached a synchronisation. The others have returned from the kernel.
 #[derive(Clone, Copy)]
 pub struct Participants {
     /// Whether the caller is the lowest member present, which acts for the group.
     pub(crate) is_leader: bool,
+    /// Whether all members are present.
     pub(crate) is_complete: bool,
     /// The lanes present in the caller's warp.
     lanes: u32,
@@ -42,13 +43,16 @@ impl Participants {
     }
 }
 
-/// What each kind of group provides to the crate. Users cannot name it, so `Group` is sealed.
+/// The primitives that each kind of group implements. Users cannot name this trait, so `Group` is
+/// sealed.
 pub trait GroupOps: Copy {
+    /// Whether the group is a single thread.
     const IS_ONE: bool = false;
     const IS_BLOCK: bool = false;
 
-    /// The first [`synchronize`](Self::meet) of a call. `describe` adds the arguments that all members
-    /// must give alike. A member that differs from the first to arrive is ended with a fault.
+    /// Begins a group call with a [`synchronize`](Self::synchronize). `describe` lists the
+    /// arguments that all members must give alike. On the CPU, a member that differs from the first
+    /// to arrive is ended with a fault.
     #[inline(always)]
     fn enter(
         self,

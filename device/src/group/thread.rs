@@ -1,3 +1,5 @@
+//! A single thread as a group.
+
 use super::{Group, GroupOps, Participants, Stride};
 use crate::arch;
 use crate::call::CallSite;

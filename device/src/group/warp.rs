@@ -1,3 +1,5 @@
+//! A warp as a group, and its shuffles and votes.
+
 use super::{Group, GroupOps, Participants, fold_bits, low_bits, no_arguments};
 use crate::abi::{FAULT_WORDS, LaunchState};
 use crate::arch::{self, Scope, WARP};
@@ -29,7 +31,7 @@ impl Warp {
         EachLane { warp: self, active }
     }
 
-    /// The lanes that this warp started with.
+    /// A mask of the lanes that this warp started with.
     #[inline(always)]
     pub(super) fn lanes(self) -> u32 {
         low_bits(self.size() as u32)
@@ -57,7 +59,7 @@ impl Warp {
         self.value_of_lane(value, from)
     }
 
-    /// A shuffle within another call.
+    /// A shuffle that is part of another group call, and so is not described to the scheduler.
     #[inline(always)]
     pub(crate) fn value_of_lane<T: Pod>(self, value: T, from: usize) -> T {
         arch::shuffle_value(self.lanes(), value, from as u32 % WARP)
@@ -71,7 +73,7 @@ impl Warp {
         self.vote(vote)
     }
 
-    /// A ballot within another call.
+    /// A ballot that is part of another group call, and so is not described to the scheduler.
     #[inline(always)]
     pub(crate) fn vote(self, vote: bool) -> u32 {
         arch::ballot(self.lanes(), vote)

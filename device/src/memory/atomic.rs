@@ -1,3 +1,5 @@
+//! Scoped atomic operations on a buffer's elements.
+
 use crate::arch::{self, Scope, Update, atomic32, atomic64};
 use crate::observe::{self, Note};
 use bytemuck::{Pod, cast};

@@ -1,3 +1,5 @@
+//! [`Buffer`], a bounds-checked view of local memory.
+
 use super::range::{check_part, within};
 use super::{Atomic, AtomicValue};
 use crate::arch::{self, Scope, widest_unit};
@@ -27,6 +29,7 @@ impl<T> Clone for Buffer<T> {
 impl<T> Copy for Buffer<T> {}
 
 impl<T: Pod> Buffer<T> {
+    /// The widest access that the elements' alignment allows.
     const UNIT: usize = widest_unit(align_of::<T>());
 
     /// A view of raw memory.
@@ -63,6 +66,7 @@ impl<T: Pod> Buffer<T> {
         Self { start: self.start.wrapping_add(start), len }
     }
 
+    /// `len` elements from `start`, or a fault of the call at `site` if they do not lie inside.
     #[inline(always)]
     pub(crate) fn part(self, site: CallSite, start: usize, len: usize) -> Result<Self, Fault> {
         check_part(site, start, len, self.len)?;

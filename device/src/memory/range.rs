@@ -1,4 +1,4 @@
-//! The arithmetic of taking part of a view.
+//! Bounds checks for the parts of a buffer or a window.
 
 use crate::call::{Call, CallSite};
 use crate::fault::{Fault, FaultKind};
@@ -7,7 +7,7 @@ use core::ops::{Bound, RangeBounds};
 /// Whether `len` elements from `start` lie within `whole`.
 #[inline(always)]
 pub fn fits(start: usize, len: usize, whole: usize) -> bool {
-    // The first test is the second's for one element, and compiles to a single comparison.
+    // The first test is the special case of one element, which compiles to a single comparison.
     start < whole && len == 1 || start <= whole && len <= whole - start
 }
 
@@ -42,6 +42,7 @@ pub fn within(range: impl RangeBounds<usize>, whole: usize) -> Result<(usize, us
     Ok((start, end - start))
 }
 
+/// Fails unless a destination and a source have the same number of elements.
 #[inline(always)]
 pub fn same_length(site: CallSite, to: usize, from: usize) -> Result<(), Fault> {
     if to == from {

@@ -1,3 +1,5 @@
+//! [`Remote`], a view of a peer's copy of a window.
+
 use super::range::{check_part, within};
 use crate::abi::{WindowCopy, WindowId};
 use crate::arch;
@@ -7,7 +9,7 @@ use bytemuck::Pod;
 use core::marker::PhantomData;
 use core::ops::RangeBounds;
 
-/// Every rank's copy of one window.
+/// A reference to a whole window: its id, and the table that describes every rank's copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub(crate) struct WindowRef {
@@ -20,31 +22,31 @@ pub(crate) struct WindowRef {
 }
 
 impl WindowRef {
-    /// For operations that touch no window. It has no table to look at.
+    /// The window of operations that touch none. It has no table.
     pub const NONE: Self =
         Self { copies: core::ptr::null(), least_bytes: u64::MAX, id: WindowId(0), proxy_adds: 0 };
 
-    /// The rank has been checked.
+    /// The length of `rank`'s copy. The rank must be in range.
     #[inline(always)]
     pub fn bytes(self, rank: usize) -> u64 {
         // SAFETY: the table has every rank, and never changes.
         unsafe { arch::load_constant(&raw const (*self.copies.add(rank)).bytes) }
     }
 
-    /// Where kernels reach `rank`'s copy, or zero. The rank has been checked.
+    /// Where kernels reach `rank`'s copy, or zero. The rank must be in range.
     #[inline(always)]
     pub fn address(self, rank: usize) -> u64 {
         // SAFETY: the table has every rank, and never changes.
         unsafe { arch::load_constant(&raw const (*self.copies.add(rank)).address) }
     }
 
-    /// Whether `rank`'s copy has at least `bytes`. The rank has been checked.
+    /// Whether `rank`'s copy has at least `bytes`. The rank must be in range.
     #[inline(always)]
     pub fn holds(self, rank: usize, bytes: u64) -> bool {
         bytes <= self.least_bytes || bytes <= self.bytes(rank)
     }
 
-    /// Fails unless `rank`'s copy has `len` bytes at `offset`. The rank has been checked.
+    /// Fails unless `rank`'s copy has `len` bytes at `offset`. The rank must be in range.
     #[inline(always)]
     pub fn check(self, site: CallSite, rank: usize, offset: u64, len: u64) -> Result<(), Fault> {
         let end = offset + len; // Views are far shorter than 2^63 bytes.
@@ -96,7 +98,8 @@ impl<T: Pod> Remote<T> {
         self.len == 0
     }
 
-    /// With no check. An operation on the result must still fail if the range is outside.
+    /// `len` elements from `start`, unchecked. The caller must fail the operation if they lie
+    /// outside.
     #[inline(always)]
     pub(crate) fn narrow(self, (start, len): (usize, usize)) -> Self {
         let skipped = start.wrapping_mul(size_of::<T>()) as u64;

@@ -1,3 +1,5 @@
+//! [`Window`], a view of memory that peers can reach.
+
 use super::{Buffer, Remote, WindowRef};
 use crate::abi::{WindowCopy, WindowId};
 use crate::fault::Fault;
@@ -77,11 +79,13 @@ impl<T: Pod> Window<T> {
         self.window.id
     }
 
+    /// The offset of the first element within the whole window.
     #[inline(always)]
     pub(crate) fn byte_offset(self) -> u64 {
         (self.local.as_ptr().addr() - self.base) as u64
     }
 
+    /// The part of the same window that `local` covers.
     #[inline(always)]
     pub(crate) fn view<U>(self, local: Buffer<U>) -> Window<U> {
         Window { local, base: self.base, window: self.window }

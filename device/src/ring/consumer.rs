@@ -4,8 +4,8 @@ use super::Slots;
 use crate::abi::{LAP_MASK, RingPort, Slot};
 use core::sync::atomic::Ordering::{Relaxed, Release};
 
-/// A GPU's stores leave the ring's lines outside the CPU's nearer caches. This far ahead, a load from
-/// memory ends before the consumer gets there.
+/// How far the consumer prefetches. A GPU's stores evict the ring's lines from the CPU's nearer
+/// caches, and at this distance the load from memory ends before the consumer needs it.
 const PREFETCHED_SLOTS: usize = 48;
 
 #[inline(always)]
@@ -26,7 +26,7 @@ fn read(slot: &Slot) -> [u64; 4] {
     [a, b, c, d]
 }
 
-/// The one reader of a context's ring.
+/// The proxy's end of one context's ring, and its only reader.
 pub struct Consumer {
     slots: Slots,
     port: *const RingPort,
@@ -99,8 +99,9 @@ impl Consumer {
         self.head = self.head.wrapping_add(1);
     }
 
-    /// Offers `take` up to `most` descriptors and their tickets, for as long as they equal `model` in
-    /// `bits` and it accepts them. Moves past those, and returns their number.
+    /// Consumes a run of similar descriptors, and returns its length. It passes up to `most`
+    /// descriptors and their tickets to `take`, for as long as they equal `model` in `bits` and
+    /// `take` accepts them.
     #[inline(always)]
     pub fn take_like(
         &mut self,
@@ -155,7 +156,7 @@ impl Consumer {
             if let Some(cause) = discard_cause {
                 self.port().discard_cause.atomic().store(cause, Relaxed);
             }
-            // Partner: the acquire in `Gin::flush`.
+            // Partner: the acquire in `Gin::await_completion`.
             self.port().completed.atomic().store(word, Release);
         }
     }

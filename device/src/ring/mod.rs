@@ -14,7 +14,7 @@ pub use producer::Producer;
 
 use crate::abi::{LAP_MASK, Slot};
 
-/// A ring's slots.
+/// A pointer to a ring's array of slots.
 #[derive(Clone, Copy)]
 pub struct Slots {
     first: *const Slot,
@@ -34,13 +34,14 @@ impl Slots {
         1 << self.shift
     }
 
+    /// The slot that `ticket` owns.
     #[inline(always)]
     fn of(&self, ticket: u64) -> &Slot {
         // SAFETY: the index is below the capacity that `new` was promised.
         unsafe { &*self.first.add((ticket & (self.capacity() - 1)) as usize) }
     }
 
-    /// The slots of `most` tickets from `ticket` on, or of those that are in its lap.
+    /// The slots of up to `most` tickets from `ticket` on. They stop at the end of the array.
     #[cfg(not(target_arch = "nvptx64"))]
     #[inline(always)]
     fn within_lap(&self, ticket: u64, most: usize) -> &[Slot] {
@@ -50,11 +51,13 @@ impl Slots {
         &rest[..most.min(rest.len())]
     }
 
+    /// How often the ring has wrapped before `ticket`, in the bits of `LAP_MASK`.
     #[inline(always)]
     fn lap(&self, ticket: u64) -> u64 {
         (ticket >> self.shift) & LAP_MASK
     }
 
+    /// Stores `ticket`'s descriptor, tagged with its lap.
     #[inline(always)]
     fn fill(&self, ticket: u64, [a, b, c, d]: [u64; 4]) {
         let slot = self.of(ticket);

@@ -40,8 +40,9 @@ impl Producer<'_> {
                 return Ok(ticket);
             }
         } else {
-            // A lone thread's rate is set by its count of instructions. Unless the 1 seems to differ
-            // by lane, ptxas adds a vote and shuffles to combine the lanes' atomics.
+            // A lone thread's rate depends on its number of instructions. `lanes.min(1)` is always
+            // 1, but with a constant ptxas would add a vote and shuffles to combine the lanes'
+            // atomics.
             lanes = arch::lane_bit();
             (ticket, credit, poisoned) = self.claim(release, || take(lanes.min(1)));
             filled = !poisoned && self.try_fill(ticket, credit, words);
@@ -52,8 +53,9 @@ impl Producer<'_> {
         self.fill_when_free(lanes, ticket, words, filled, credit).map(|()| ticket)
     }
 
-    /// What `take` gives, the ring's credit, and whether it is poisoned. A GPU stalls at the first use of
-    /// any of them, so all are asked for and the fence is begun before that, and their delays overlap.
+    /// Returns the ticket that `take` claims, the ring's credit, and whether the ring is poisoned.
+    /// A GPU stalls at the first use of any of them. So all three are requested and the fence is
+    /// begun before that, and their latencies overlap.
     #[inline(always)]
     fn claim(&self, release: bool, take: impl FnOnce() -> u64) -> (u64, u64, bool) {
         let poisoned = self.cursor.poisoned.load(Scope::Device);
@@ -73,6 +75,8 @@ impl Producer<'_> {
         (ticket, credit, poisoned != 0)
     }
 
+    /// Stores the descriptor if `credit` shows that the ticket's slot is free, and returns whether
+    /// it was.
     #[inline(always)]
     fn try_fill(&self, ticket: u64, credit: u64, words: [u64; 4]) -> bool {
         let free = ticket.wrapping_sub(credit) < self.slots.capacity();

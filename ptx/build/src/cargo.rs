@@ -11,9 +11,9 @@ const TARGET: &str = "nvptx64-nvidia-cuda";
 const FLAGS: [&str; 6] = [
     // Unrolling polling loops costs registers, and ptxas unrolls where it pays.
     "-Cllvm-args=-unroll-runtime=false",
-    // LLVM threads no jumps for a GPU, so each `?` would merge with its error path, and keep its value
-    // in registers all the way round a loop. This pass may give diverged lanes their own copies of a
-    // barrier or a shuffle, which the non-aligned forms in `gin-device` allow.
+    // LLVM does no jump threading for a GPU, so each `?` would merge with its error path and keep
+    // its value in registers throughout a loop. This pass may give diverged lanes their own copies
+    // of a barrier or a shuffle, which the non-aligned forms in `gin-device` allow.
     "-Zmir-enable-passes=+JumpThreading",
     // The pass sees only what has been inlined before it.
     "-Zinline-mir-hint-threshold=2000",
@@ -22,7 +22,7 @@ const FLAGS: [&str; 6] = [
     "--cfg=gin_panic_handler",
 ];
 
-/// With these, the one assembly file is the whole program.
+/// The release profile's settings, with which the one assembly file is the whole program.
 const PROFILE: [(&str, &str); 6] = [
     ("LTO", "fat"),
     ("CODEGEN_UNITS", "1"),
@@ -32,10 +32,12 @@ const PROFILE: [(&str, &str); 6] = [
     ("INCREMENTAL", "false"),
 ];
 
+/// The program that Cargo names in `variable`.
 fn tool(variable: &str, default: &str) -> Command {
     Command::new(env::var_os(variable).unwrap_or(default.into()))
 }
 
+/// Runs `command`, and returns its standard output.
 fn output(command: &mut Command, what: &str) -> Result<String> {
     let output = command.output().map_err(|why| format!("{what}: {why}"))?;
     if !output.status.success() {

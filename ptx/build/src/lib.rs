@@ -20,7 +20,7 @@ use std::{env, fs, thread};
 
 type Result<T> = std::result::Result<T, String>;
 
-/// One PTX text. The host picks the best that its GPU and driver can run.
+/// One target for which PTX is built. The host picks the best that its GPU and driver can run.
 struct Variant {
     gpu: &'static str,
     flags: &'static [&'static str],
@@ -101,7 +101,8 @@ fn require_rust_src(sysroot: &Path) -> Result<()> {
     ))
 }
 
-/// Nothing links the PTX, so a call to a function outside it would fail only when a GPU loads it.
+/// Fails if the PTX calls a function that it does not define. Nothing links the PTX, so that would
+/// otherwise fail only when a GPU loads it.
 fn require_self_contained(package: &str, ptx: &str) -> Result<()> {
     let declared = ptx
         .lines()

@@ -17,6 +17,7 @@ pub const BATCH: usize = 16;
 /// The word of `halted` that operations in graphs set, since a graph may be replayed on any stream.
 pub const GRAPHS_WORD: usize = 0;
 
+/// The values of `Operation::kind`.
 pub mod kind {
     pub const PUT: u64 = 1;
     pub const GET: u64 = 2;
@@ -29,7 +30,7 @@ pub mod kind {
     pub const BARRIER: u64 = 9;
 }
 
-/// What `Window::new` takes, and an offset in that window.
+/// One end of a transfer: the arguments of `Window::new`, and a byte offset in that window.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Place {
@@ -41,6 +42,7 @@ pub struct Place {
     pub offset: u64,
 }
 
+/// One of the host's operations, in the form that the kernel reads.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Operation {
@@ -86,11 +88,12 @@ impl Place {
     }
 }
 
-/// A launch of several blocks has only transfers.
+/// Executes the first `count` operations in order. A launch of several blocks has only transfers.
 ///
-/// Once one has failed, a word of `halted` stops the later ones until the host has reported it.
-/// Otherwise a signal could vouch for data that a failed wait was meant to hold back. The launch stops
-/// for its stream's word and for `GRAPHS_WORD`, and a failure sets `word_to_set`, which is one of those.
+/// Once an operation has failed, a word of `halted` stops the later ones until the host has
+/// reported it. Otherwise a signal could vouch for data that a failed wait was meant to hold back.
+/// The launch stops if its stream's word or `GRAPHS_WORD` is set, and a failure sets `word_to_set`,
+/// which is one of those.
 #[kernel]
 pub fn host_operations(
     gin: Gin,
@@ -139,7 +142,8 @@ fn carry_out(gin: Gin, count: usize, operations: [Operation; BATCH]) -> Result<(
     Ok(())
 }
 
-/// The blocks divide a direct copy. A proxy takes a transfer best in one piece.
+/// Executes this block's part of a put or a get. The blocks divide a direct copy. For a proxy,
+/// block 0 posts the whole transfer, which is faster than pieces.
 #[inline(always)]
 fn transfer(gin: Gin, block: Block, operation: &Operation) -> Result<(), Fault> {
     let &Operation { local, remote, .. } = operation;

@@ -1,4 +1,4 @@
-//! The CPU twin of the PTX instructions.
+//! The CPU's equivalents of the PTX instructions.
 
 mod float;
 mod memory;

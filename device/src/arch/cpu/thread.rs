@@ -1,4 +1,5 @@
-//! Thread identity and cooperation, delegated to whoever is running the kernel's threads.
+//! Thread identity, barriers and shuffles on the CPU. All are delegated to the [`Scheduler`] that
+//! is running the kernel's threads.
 
 use crate::arch::{Position, WARP};
 pub use crate::call::GroupCall;
@@ -9,7 +10,7 @@ use loom::thread_local;
 #[cfg(not(loom))]
 use std::thread_local;
 
-/// What one lane brings to a meeting of its warp.
+/// One lane's part in a warp-synchronous instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WarpCall {
     /// Answered with the `value` of lane `from`.
@@ -34,13 +35,18 @@ pub unsafe trait Scheduler {
     fn now_ns(&self) -> u64;
     /// The thread is waiting and has nothing to do.
     fn pause(&self);
-    /// The thread might be in a polling loop of its own.
+    /// The thread might be in a polling loop of its own, so the scheduler should switch now and
+    /// then.
     fn preempt(&self);
+    /// The mask of lanes that execute this call together with the same `key`, as `match.any.sync`
+    /// gives.
     fn lanes_together(&self, key: u32) -> u32;
     /// The thread's next `meet_warp` or `block_count` starts `call`. A scheduler that finds the
     /// rest of the group in another call need not return.
     fn begin_group_call(&self, _call: &GroupCall) {}
+    /// Waits for the lanes in `mask`, and returns the answer to `call`.
     fn meet_warp(&self, mask: u32, call: WarpCall) -> u32;
+    /// A block barrier that returns how many threads voted true.
     fn block_count(&self, vote: bool) -> u32;
 }
 
@@ -51,6 +57,7 @@ thread_local! {
 
 /// Makes `scheduler` serve the kernel code that `body` runs on this OS thread.
 pub fn with_scheduler<R>(scheduler: &(dyn Scheduler + 'static), body: impl FnOnce() -> R) -> R {
+    /// Puts the previous scheduler back when dropped.
     struct Restore(Option<NonNull<dyn Scheduler>>);
     impl Drop for Restore {
         fn drop(&mut self) {
@@ -61,6 +68,7 @@ pub fn with_scheduler<R>(scheduler: &(dyn Scheduler + 'static), body: impl FnOnc
     body()
 }
 
+/// Calls the scheduler of this OS thread.
 #[inline]
 fn ask<R>(question: impl FnOnce(&dyn Scheduler) -> R) -> R {
     let scheduler = SCHEDULER.with(Cell::get).expect("a kernel's handle outlived its launch");

@@ -1,4 +1,4 @@
-//! The words and fences that the runtime itself synchronises with. Loom replaces these.
+//! The atomics and fences on which the runtime's own protocols are built. Loom replaces these.
 
 use crate::arch::Scope;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
@@ -63,7 +63,7 @@ impl Word {
         self.0.swap(value, Relaxed)
     }
 
-    /// For the host's side of a shared word.
+    /// The word as an ordinary atomic, for the host and the proxy.
     #[inline]
     pub fn atomic(&self) -> &AtomicU64 {
         &self.0
@@ -111,8 +111,8 @@ impl Half {
     }
 }
 
-/// The GPU's relaxed 128-bit store, which is weaker than the CPU's and so the one to check.
-/// Loom has no such atomic: it tracks an index into the values ever stored.
+/// A model of the GPU's relaxed 128-bit store, which is weaker than the CPU's and so the one to
+/// check. Loom has no such atomic, so it tracks an index into the list of all values stored.
 #[cfg(loom)]
 #[derive(Default)]
 pub struct Half {

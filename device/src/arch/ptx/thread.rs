@@ -5,6 +5,7 @@ use core::arch::{asm, global_asm};
 
 global_asm!(".extern .shared .align 128 .b8 gin_shared_memory[];");
 
+/// Reads a special register, such as `%laneid`.
 macro_rules! special {
     ($name:expr) => {{
         let value: u32;
@@ -70,7 +71,8 @@ pub fn opaque(mut value: u64) -> u64 {
     value
 }
 
-/// Keeps ptxas from moving later instructions above it. Its event only matters to a profiler.
+/// Keeps ptxas from moving later instructions above it. The `pmevent` has no effect outside a
+/// profiler.
 #[inline(always)]
 pub(crate) fn keep_order() {
     // SAFETY: it touches no register and no memory.
@@ -97,7 +99,8 @@ pub(crate) fn active_lanes() -> ActiveLanes {
 }
 
 impl ActiveLanes {
-    /// The lowest lane's `value`, after which the others see what that lane has seen.
+    /// Broadcasts the lowest lane's `value`. Afterwards the other lanes see all that that lane has
+    /// seen.
     #[inline(always)]
     pub fn of_first(self, value: [u64; 2]) -> [u64; 2] {
         self.sync();

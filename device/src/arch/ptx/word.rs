@@ -1,11 +1,13 @@
-//! The words that the runtime itself synchronises with. All are in global memory, and say so: a
-//! 64-bit atomic on a generic address stalls its thread until it is known not to be a shared one.
+//! The atomics on which the runtime's own protocols are built. All are in global memory, and the
+//! instructions say so: a 64-bit atomic on a generic address stalls its thread until the address is
+//! known not to be in shared memory.
 
 use super::memory::scoped;
 use crate::arch::Scope;
 use core::arch::asm;
 use core::cell::UnsafeCell;
 
+/// Converts a generic address to one in the global state space.
 #[inline(always)]
 fn global<T>(word: &UnsafeCell<T>) -> u64 {
     let address;

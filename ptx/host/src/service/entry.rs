@@ -1,4 +1,5 @@
-//! The kernel itself. Each block's first warp claims a batch of entries, and all its warps carry them out.
+//! The service kernel's code. Each block's first warp claims a batch of entries, and all its warps
+//! execute them.
 
 use super::THREADS;
 use gin_device::abi::{InboxEntry, InboxView};
@@ -9,7 +10,7 @@ use gin_device::inbox::{InboxServer, execute_entry};
 const ALL_LANES: u32 = u32::MAX;
 /// A launch is slow to start, so the kernel stays for this long after the last entry.
 const LINGER_NS: u64 = 100_000;
-/// It leaves after this long even if there is more to do.
+/// The kernel ends after this long even if there is more to do.
 const LIFETIME_NS: u64 = 2_000_000;
 /// So that the blocks share long transfers, a batch takes half of the bytes in sight, or up to this many.
 const LEAST_BATCH_BYTES: u32 = 112 << 10;
