@@ -15,6 +15,7 @@ pub mod ptx;
 pub mod rank_names;
 pub mod report;
 pub mod topology;
+pub mod units;
 
 pub use config::{Backend, Config, ProxyCpus, Transport};
 pub use error::{Error, ErrorKind, KernelFault, Result};
