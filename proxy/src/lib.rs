@@ -3,6 +3,7 @@
 //! This crate is internal and changes between releases. Depend on `gin-rt`.
 #![doc(hidden)]
 
+pub mod accept;
 mod allgather;
 mod control_block;
 mod engine;

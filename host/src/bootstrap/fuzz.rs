@@ -105,7 +105,7 @@ fn fuzz_challenges_and_answers_from_rank_0() {
             let mut wire = loop {
                 deadline.check().unwrap();
                 await_input([listener.socket.as_fd()].into_iter());
-                if let Ok(Some((socket, _))) = listener.accept() {
+                if let Ok((socket, _)) = listener.socket.accept() {
                     break Wire::new(socket).unwrap();
                 }
             };

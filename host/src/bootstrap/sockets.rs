@@ -140,7 +140,7 @@ fn start_listening(socket: Socket) -> io::Result<Socket> {
 }
 
 /// A local socket knows its other side's user, which protects even a job whose token can be guessed.
-fn check_user(socket: &Socket) -> io::Result<()> {
+pub fn check_user(socket: &Socket) -> io::Result<()> {
     if socket.domain()? == Domain::UNIX
         && peer_credentials(socket)?.uid != rustix::process::geteuid().as_raw()
     {
@@ -198,11 +198,5 @@ impl Listener {
     pub fn faces_the_network(&self) -> bool {
         let address = self.socket.local_addr().ok().and_then(|address| address.as_socket());
         address.is_some_and(|address| !address.ip().is_loopback())
-    }
-
-    /// The next caller and its address, or nothing in place of one who was turned away.
-    pub fn accept(&self) -> io::Result<Option<(Socket, Option<IpAddr>)>> {
-        let (socket, from) = self.socket.accept()?;
-        Ok(check_user(&socket).is_ok().then(|| (socket, from.as_socket().map(|from| from.ip()))))
     }
 }

@@ -201,8 +201,7 @@ impl Wire {
 
     fn await_ready(&self, events: PollFlags, deadline: &Deadline) -> Result<()> {
         deadline.check()?;
-        // Whatever is wrong with the socket, the caller's next attempt will say.
-        let _ = poll(&mut [PollFd::new(&self.stream, events)], Some(&BRIEFLY));
+        poll_briefly(&mut [PollFd::new(&self.stream, events)]);
         Ok(())
     }
 }
@@ -217,7 +216,12 @@ impl AsFd for Wire {
 pub fn await_input<'a>(sockets: impl Iterator<Item = BorrowedFd<'a>>) {
     let mut watched: Vec<_> =
         sockets.map(|socket| PollFd::from_borrowed_fd(socket, PollFlags::IN)).collect();
-    let _ = poll(&mut watched, Some(&BRIEFLY));
+    poll_briefly(&mut watched);
+}
+
+/// Waits briefly for any of `fds`. Whatever is wrong with one, the caller's next attempt will say.
+pub fn poll_briefly(fds: &mut [PollFd]) {
+    let _ = poll(fds, Some(&BRIEFLY));
 }
 
 fn frame(message: &impl Serialize) -> io::Result<Vec<u8>> {

@@ -1,72 +1,63 @@
-//! Each rank dials the lower ranks and lets in the higher ones, and nobody else.
+//! Connecting a rank to its peers over TCP during set-up. Each rank connects to the lower ranks and
+//! accepts the higher ones.
 
+use super::handshake::{Hello, Incoming, Interface, Outgoing, Secret};
+use crate::accept::PendingConnections;
 use crate::error::SetupError;
 use crate::health::Health;
 use crate::os::fork::CloseOnFork;
 use crate::os::open_files::is_out_of_descriptors;
-use bytemuck::{Pod, Zeroable};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType};
+use rustix::event::{Timespec, poll};
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 use socket2::SockRef;
-use std::collections::VecDeque;
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
-const MAX_SOCKETS: usize = 16;
-/// Connections that may be open beyond those that are still expected.
-pub(super) const STRANGERS: usize = 64;
-const WELCOME: u8 = b'+';
-const ABORT_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+const MAX_SOCKETS_PER_PEER: usize = 16;
+/// The longest that one `poll` waits, and so how soon an abort is noticed.
+const POLL_TIMEOUT: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 /// How long a rank whose connection was refused waits to hear whether the peer's own set-up has failed.
-const AWAIT_REASON: Duration = Duration::from_millis(500);
+const WAIT_FOR_CAUSE: Duration = Duration::from_millis(500);
 const HINT: &str = "if that is the wrong network, choose an interface with GIN_SOCKET_IFNAME";
 
-/// How to reach a listener, and how many sockets its rank would like to have with the receiver.
+/// What a peer needs in order to connect to a [`Listener`].
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Address {
     at: SocketAddr,
-    secret: [u8; 16],
+    secret: Secret,
+    /// How many sockets the listening rank wants with that peer.
     sockets: usize,
 }
 
-/// A dialler's first bytes. The answer is `WELCOME`, or the end of the connection.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Hello {
-    secret: [u8; 16],
-    rank: u32,
-    socket: u32,
-}
-
-/// What ends a wait for peers.
+/// What ends the wait for peers: a timeout, or an abort or failure of the communicator.
 #[derive(Clone, Copy)]
 pub struct Patience<'a> {
     pub timeout: Duration,
     pub health: &'a Health,
 }
 
-/// A socket that lets in only the ranks which know its random secret.
+/// A listening socket that admits only the ranks which know its random secret.
 pub struct Listener {
     socket: CloseOnFork<TcpListener>,
     at: SocketAddr,
-    secret: [u8; 16],
-    /// How many sockets this rank would like with each peer.
+    secret: Secret,
+    /// By peer: how many sockets this rank wants with it.
     wanted: Vec<usize>,
-    /// The one that all its connections use, whatever the routing table prefers.
-    interface: Option<String>,
+    /// If there is one, both incoming and outgoing connections keep to it.
+    interface: Option<Interface>,
 }
 
 impl Listener {
+    /// Listens on a free port of `ip`. `wanted` has the number of sockets for each peer.
     pub fn bind(ip: IpAddr, wanted: Vec<usize>) -> Result<Self, SetupError> {
         let bind = || {
             let socket = TcpListener::bind((ip, 0))?;
             socket.set_nonblocking(true)?;
-            net::listen(&socket, i32::MAX)?; // All peers may dial before this rank accepts.
-            let mut secret = [0; 16];
+            // All peers may connect before this rank accepts any.
+            rustix::net::listen(&socket, i32::MAX)?;
+            let mut secret = Secret::default();
             getrandom(&mut secret, GetRandomFlags::empty())?;
             io::Result::Ok(Self {
                 at: socket.local_addr()?,
@@ -76,39 +67,42 @@ impl Listener {
                 interface: None,
             })
         };
-        bind().map_err(|why| failure(format_args!("listening at {ip}"), why))
+        bind().map_err(|why| socket_error(format_args!("listening at {ip}"), why))
     }
 
-    /// As `bind`, for connections that keep to `interface`, which has `ip`.
+    /// As `bind`, for connections that keep to `interface`, whose address is `ip`.
     pub fn bind_to_interface(
         interface: &str,
         ip: IpAddr,
         wanted: Vec<usize>,
     ) -> Result<Self, SetupError> {
         let listener = Self::bind(ip, wanted)?;
-        let tied = SockRef::from(&listener.socket).bind_device(Some(interface.as_bytes()));
-        tied.map_err(SetupError::during("SO_BINDTODEVICE"))?;
-        Ok(Self { interface: Some(interface.into()), ..listener })
+        SockRef::from(&listener.socket)
+            .bind_device(Some(interface.as_bytes()))
+            .map_err(SetupError::during("SO_BINDTODEVICE"))?;
+        Ok(Self { interface: Some(Interface { name: interface.into(), ip }), ..listener })
     }
 
+    /// The address to give to `peer`, unless this rank wants no socket with it.
     pub fn address_for(&self, peer: usize) -> Option<Address> {
         let sockets = self.wanted[peer];
         (sockets > 0).then_some(Address { at: self.at, secret: self.secret, sockets })
     }
 
-    /// Its address for any rank, with one socket.
+    /// An address that any rank can use, for one socket.
     pub fn address(&self) -> Address {
         Address { at: self.at, secret: self.secret, sockets: 1 }
     }
 
-    /// Returns each peer's sockets, and stops listening.
+    /// Connects `rank` with the `peers` that have an address, and then stops listening. Returns each
+    /// peer's sockets.
     pub fn connect(
         self,
         rank: usize,
         peers: &[Option<Address>],
-        patience: Patience,
+        limits: Patience,
     ) -> Result<Vec<Vec<TcpStream>>, SetupError> {
-        self.connect_while(rank, peers, patience, || Ok(()))
+        self.connect_while(rank, peers, limits, || Ok(()))
     }
 
     /// As `connect`, but it goes on listening, and an error from `check` ends the wait.
@@ -116,298 +110,195 @@ impl Listener {
         &self,
         rank: usize,
         peers: &[Option<Address>],
-        Patience { timeout, health }: Patience,
+        limits: Patience,
         mut check: impl FnMut() -> Result<(), SetupError>,
     ) -> Result<Vec<Vec<TcpStream>>, SetupError> {
         let started = Instant::now();
-        let declines = |&peer: &usize| {
-            self.wanted[peer] > 0 && peers[peer].is_none_or(|address| address.sockets == 0)
-        };
-        if let Some(peer) = (0..self.wanted.len().min(peers.len())).find(declines) {
-            return Err(SetupError(format!("rank {peer} has chosen another path to this rank")));
-        }
-        let mut meeting = Meeting::new(self, rank, peers);
-        let mut check_on_peers = || match health.first_error() {
+        let mut check_peers = || match limits.health.first_error() {
             Some(error) => Err(SetupError(error.to_string())),
             None => check(),
         };
-        let mut dialled = meeting.dial();
+        let mut mesh = PartialMesh::new(self, rank, peers)?;
+        mesh.start_outgoing().map_err(|failed| failed.explain(&mut check_peers))?;
         loop {
-            if let Err((peer, at, why)) = dialled.and_then(|()| meeting.follow_dials()) {
-                // A peer whose set-up has failed stops listening, and its own error says more.
-                let refused_at = Instant::now();
-                while why.kind() == ErrorKind::ConnectionRefused
-                    && refused_at.elapsed() < AWAIT_REASON
-                {
-                    check_on_peers()?;
-                    std::thread::sleep(Duration::from_millis(5));
-                }
-                return Err(failure(format_args!("connecting to rank {peer} at {at}"), why));
-            }
-            dialled = Ok(());
-            let trouble = meeting.accept()?;
-            let Some((peer, address)) = meeting.first_missing() else {
-                let filled = |seats: Vec<_>| seats.into_iter().flatten().collect();
-                return Ok(meeting.seats.into_iter().map(filled).collect());
+            mesh.advance_outgoing().map_err(|failed| failed.explain(&mut check_peers))?;
+            mesh.advance_incoming()?;
+            let Some((peer, address)) = mesh.first_missing_peer() else {
+                return Ok(mesh.into_sockets());
             };
-            check_on_peers()?;
-            if health.aborted() {
+            check_peers()?;
+            if limits.health.aborted() {
                 return Err(SetupError("the communicator was aborted".into()));
-            } else if started.elapsed() >= timeout {
-                let theirs = address.at;
-                let ours = meeting.listener.at;
-                let trouble = trouble.map_or(String::new(), |why| format!(" (accept: {why})"));
-                return Err(SetupError(match peer < rank {
-                    true => {
-                        format!("rank {peer} at {theirs} did not answer within {timeout:?}; {HINT}")
-                    }
-                    false => format!(
-                        "rank {peer} at {} did not connect to {ours} within {timeout:?}{trouble}; {HINT}",
-                        theirs.ip()
-                    ),
-                }));
             }
-            meeting.wait(trouble.is_none());
+            if started.elapsed() >= limits.timeout {
+                return Err(mesh.timeout_error(peer, address, limits.timeout));
+            }
+            mesh.wait();
         }
     }
 
-    /// The next caller, if one is waiting.
-    pub(super) fn accept(&self) -> io::Result<Option<Caller>> {
-        let stream = match self.socket.accept() {
-            Ok((stream, _)) => stream,
-            Err(why) if is_transient(&why) => return Ok(None),
-            Err(why) => return Err(why),
-        };
-        stream.set_nonblocking(true)?;
-        stream.set_nodelay(true)?;
-        Ok(Some(Caller { stream, hello: Hello::zeroed(), heard: 0 }))
-    }
-
-    fn open_connection(&self, to: SocketAddr) -> io::Result<TcpStream> {
-        let family = if to.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket = net::socket_with(family, SocketType::STREAM, flags, None)?;
-        net::sockopt::set_tcp_nodelay(&socket, true)?;
-        if let Some(interface) = &self.interface {
-            SockRef::from(&socket).bind_device(Some(interface.as_bytes()))?;
-            net::bind(&socket, &SocketAddr::new(self.at.ip(), 0))?;
-        }
-        match net::connect(&socket, &to) {
-            Ok(()) | Err(Errno::INPROGRESS) => Ok(socket.into()),
-            Err(error) => Err(error.into()),
-        }
-    }
-}
-
-/// A connection to another rank that has not been welcomed yet.
-pub(super) struct Dial {
-    pub stream: TcpStream,
-    pub peer: usize,
-    at: SocketAddr,
-    hello: Hello,
-    sent: usize,
-}
-
-impl Dial {
-    /// `rank` is the dialler's, and `socket` the connection's number among those of the pair.
-    pub fn start(
-        from: &Listener,
+    /// Starts connection number `socket` from `rank`, which owns this listener, to `peer`.
+    pub(super) fn start_outgoing(
+        &self,
+        rank: usize,
         peer: usize,
-        Address { at, secret, .. }: Address,
-        (rank, socket): (usize, usize),
-    ) -> io::Result<Self> {
-        let hello = Hello { secret, rank: rank as u32, socket: socket as u32 };
-        Ok(Self { stream: from.open_connection(at)?, peer, at, hello, sent: 0 })
+        address: Address,
+        socket: usize,
+    ) -> io::Result<Outgoing> {
+        let hello = Hello { secret: address.secret, rank: rank as u32, socket: socket as u32 };
+        Outgoing::start(peer, address.at, self.interface.clone(), hello)
     }
 
-    /// Returns whether the peer has let this connection in.
-    pub fn advance(&mut self, from: &Listener) -> io::Result<bool> {
-        match self.greet() {
-            Ok(()) => Ok(true),
-            Err(why) if is_transient(&why) => Ok(false),
-            // A crowd of strangers has pushed it out. If the listener is gone, this is refused.
-            Err(why)
-                if matches!(why.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) =>
-            {
-                std::thread::sleep(Duration::from_millis(1));
-                self.stream = from.open_connection(self.at)?;
-                self.sent = 0;
-                Ok(false)
-            }
-            Err(why) => Err(why),
-        }
-    }
-
-    fn greet(&mut self) -> io::Result<()> {
-        while self.sent < size_of::<Hello>() {
-            let rest = &bytemuck::bytes_of(&self.hello)[self.sent..];
-            self.sent += net::send(&self.stream, rest, SendFlags::NOSIGNAL)?;
-        }
-        let mut answer = [0];
-        match self.stream.read(&mut answer)? {
-            0 => Err(ErrorKind::ConnectionReset.into()),
-            _ if answer == [WELCOME] => Ok(()),
-            _ => Err(io::Error::other("something else answers there")),
-        }
-    }
-
-    pub fn poll_fd(&self) -> PollFd<'_> {
-        let next = if self.sent < size_of::<Hello>() { PollFlags::OUT } else { PollFlags::IN };
-        PollFd::new(&self.stream, next)
+    /// Returns the incoming connections that have now shown the secret. See
+    /// [`PendingConnections::advance`].
+    pub(super) fn advance_incoming(
+        &self,
+        incoming: &mut PendingConnections<Incoming>,
+        expected: usize,
+    ) -> Result<Vec<(Incoming, Hello)>, SetupError> {
+        incoming.advance(&self.socket, expected, |socket, _| Incoming::new(socket, self.secret))
     }
 }
 
-/// The rank and address of a dial that has failed, and why.
-type FailedDial = (usize, SocketAddr, io::Error);
+/// The connections to all peers while [`Listener::connect`] is making them.
+struct PartialMesh<'a> {
+    listener: &'a Listener,
+    rank: usize,
+    peers: &'a [Option<Address>],
+    /// By peer and index. An entry is `None` until that connection has been made.
+    sockets: Vec<Vec<Option<TcpStream>>>,
+    outgoing: Vec<Outgoing>,
+    incoming: PendingConnections<Incoming>,
+}
 
-fn failure(what: impl std::fmt::Display, why: io::Error) -> SetupError {
+impl<'a> PartialMesh<'a> {
+    /// Each pair of ranks gets the lesser of the numbers of sockets that the two want.
+    fn new(
+        listener: &'a Listener,
+        rank: usize,
+        peers: &'a [Option<Address>],
+    ) -> Result<Self, SetupError> {
+        let mut sockets = Vec::new();
+        for (peer, (&ours, address)) in listener.wanted.iter().zip(peers).enumerate() {
+            let theirs = address.map_or(0, |address| address.sockets);
+            if ours > 0 && theirs == 0 {
+                let message = format!("rank {peer} has chosen another path to this rank");
+                return Err(SetupError(message));
+            }
+            let count = ours.min(theirs).min(MAX_SOCKETS_PER_PEER);
+            sockets.push((0..count).map(|_| None).collect());
+        }
+        let incoming = PendingConnections::default();
+        Ok(Self { listener, rank, peers, sockets, outgoing: Vec::new(), incoming })
+    }
+
+    /// Starts the connections to the lower ranks.
+    fn start_outgoing(&mut self) -> Result<(), FailedConnect> {
+        for (peer, sockets) in self.sockets.iter().enumerate().take(self.rank) {
+            let Some(address) = self.peers[peer] else { continue };
+            for socket in 0..sockets.len() {
+                match self.listener.start_outgoing(self.rank, peer, address, socket) {
+                    Ok(connection) => self.outgoing.push(connection),
+                    Err(error) => return Err(FailedConnect { peer, to: address.at, error }),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn advance_outgoing(&mut self) -> Result<(), FailedConnect> {
+        for mut connection in std::mem::take(&mut self.outgoing) {
+            let Outgoing { peer, to, hello, .. } = connection;
+            match connection.advance() {
+                Ok(true) => self.sockets[peer][hello.socket as usize] = Some(connection.stream),
+                Ok(false) => self.outgoing.push(connection),
+                Err(error) => return Err(FailedConnect { peer, to, error }),
+            }
+        }
+        Ok(())
+    }
+
+    /// Admits the connections from higher ranks that are still missing, and closes any others.
+    fn advance_incoming(&mut self) -> Result<(), SetupError> {
+        let from_higher_ranks = self.sockets[self.rank..].iter().flatten();
+        let expected = from_higher_ranks.filter(|socket| socket.is_none()).count();
+        for (connection, hello) in self.listener.advance_incoming(&mut self.incoming, expected)? {
+            let peer = hello.rank as usize;
+            if peer > self.rank
+                && let Some(sockets) = self.sockets.get_mut(peer)
+                && let Some(missing @ None) = sockets.get_mut(hello.socket as usize)
+            {
+                *missing = connection.welcome();
+            }
+        }
+        Ok(())
+    }
+
+    fn first_missing_peer(&self) -> Option<(usize, Address)> {
+        let peer = self.sockets.iter().position(|sockets| sockets.iter().any(Option::is_none))?;
+        Some((peer, self.peers[peer]?))
+    }
+
+    /// Waits briefly for any connection to be able to make progress.
+    fn wait(&self) {
+        let mut fds = self.incoming.poll_fds(&self.listener.socket);
+        fds.extend(self.outgoing.iter().map(Outgoing::poll_fd));
+        // Whatever ends the poll, the caller tries all connections again.
+        let _ = poll(&mut fds, Some(&POLL_TIMEOUT));
+    }
+
+    fn timeout_error(&self, peer: usize, address: Address, timeout: Duration) -> SetupError {
+        let what = if peer < self.rank {
+            format!("rank {peer} at {} did not answer within {timeout:?}", address.at)
+        } else {
+            let accept_error = match self.incoming.accept_error() {
+                Some(error) => format!(" (accept: {error})"),
+                None => String::new(),
+            };
+            format!(
+                "rank {peer} at {} did not connect to {} within {timeout:?}{accept_error}",
+                address.at.ip(),
+                self.listener.at
+            )
+        };
+        SetupError(format!("{what}; {HINT}"))
+    }
+
+    fn into_sockets(self) -> Vec<Vec<TcpStream>> {
+        self.sockets.into_iter().map(|sockets| sockets.into_iter().flatten().collect()).collect()
+    }
+}
+
+/// An outgoing connection that has failed.
+struct FailedConnect {
+    peer: usize,
+    to: SocketAddr,
+    error: io::Error,
+}
+
+impl FailedConnect {
+    /// The error to report. A peer whose own set-up has failed stops listening, so after a refusal
+    /// this waits a little for `check_peers` to give that peer's error, which says more.
+    fn explain(self, mut check_peers: impl FnMut() -> Result<(), SetupError>) -> SetupError {
+        let Self { peer, to, error } = self;
+        if error.kind() == ErrorKind::ConnectionRefused {
+            let refused_at = Instant::now();
+            while refused_at.elapsed() < WAIT_FOR_CAUSE {
+                if let Err(cause) = check_peers() {
+                    return cause;
+                }
+                std::thread::sleep(Duration::from_millis(5));
+            }
+        }
+        socket_error(format_args!("connecting to rank {peer} at {to}"), error)
+    }
+}
+
+/// Adds the likely remedy: a higher limit on open files, or another interface.
+fn socket_error(what: impl std::fmt::Display, why: io::Error) -> SetupError {
     if is_out_of_descriptors(&why) {
         SetupError::during(what)(why)
     } else {
         SetupError(format!("{what}: {why}; {HINT}"))
     }
-}
-
-/// An accepted connection that has not said who it is.
-pub(super) struct Caller {
-    pub stream: TcpStream,
-    hello: Hello,
-    heard: usize,
-}
-
-impl Caller {
-    /// Its rank and the connection's number, once it has sent them. It is an error if it has hung up,
-    /// or does not know the secret.
-    pub fn identify(&mut self, listener: &Listener) -> io::Result<Option<(usize, usize)>> {
-        while self.heard < size_of::<Hello>() {
-            match self.stream.read(&mut bytemuck::bytes_of_mut(&mut self.hello)[self.heard..]) {
-                Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
-                Ok(count) => self.heard += count,
-                Err(why) if is_transient(&why) => return Ok(None),
-                Err(why) => return Err(why),
-            }
-        }
-        if !same_secret(&self.hello.secret, &listener.secret) {
-            return Err(ErrorKind::PermissionDenied.into());
-        }
-        Ok(Some((self.hello.rank as usize, self.hello.socket as usize)))
-    }
-
-    /// Lets it in. Returns whether that could be sent.
-    pub fn welcome(&self) -> bool {
-        net::send(&self.stream, &[WELCOME], SendFlags::NOSIGNAL) == Ok(1)
-    }
-}
-
-/// The connections that `Listener::connect` is making.
-struct Meeting<'a> {
-    listener: &'a Listener,
-    rank: usize,
-    peers: &'a [Option<Address>],
-    /// Each peer's sockets.
-    seats: Vec<Vec<Option<TcpStream>>>,
-    dials: Vec<Dial>,
-    callers: VecDeque<Caller>,
-}
-
-impl<'a> Meeting<'a> {
-    fn new(listener: &'a Listener, rank: usize, peers: &'a [Option<Address>]) -> Self {
-        let seats = |(&wanted, address): (&usize, &Option<Address>)| {
-            let sockets = address.map_or(0, |address| address.sockets).min(wanted).min(MAX_SOCKETS);
-            (0..sockets).map(|_| None).collect()
-        };
-        let seats = listener.wanted.iter().zip(peers).map(seats).collect();
-        Self { listener, rank, peers, seats, dials: Vec::new(), callers: VecDeque::new() }
-    }
-
-    /// Starts the connections to the lower ranks.
-    fn dial(&mut self) -> Result<(), FailedDial> {
-        for (peer, seats) in self.seats.iter().enumerate().take(self.rank) {
-            let Some(address) = self.peers[peer] else { continue };
-            for socket in 0..seats.len() {
-                let dial = Dial::start(self.listener, peer, address, (self.rank, socket));
-                self.dials.push(dial.map_err(|why| (peer, address.at, why))?);
-            }
-        }
-        Ok(())
-    }
-
-    fn first_missing(&self) -> Option<(usize, Address)> {
-        let peer = self.seats.iter().position(|seats| seats.iter().any(Option::is_none))?;
-        Some((peer, self.peers[peer]?))
-    }
-
-    fn follow_dials(&mut self) -> Result<(), FailedDial> {
-        for mut dial in std::mem::take(&mut self.dials) {
-            match dial.advance(self.listener) {
-                Ok(true) => self.seats[dial.peer][dial.hello.socket as usize] = Some(dial.stream),
-                Ok(false) => self.dials.push(dial),
-                Err(why) => return Err((dial.peer, dial.at, why)),
-            }
-        }
-        Ok(())
-    }
-
-    /// The connections that higher ranks have yet to make.
-    fn expected(&self) -> usize {
-        self.seats[self.rank..].iter().flatten().filter(|seat| seat.is_none()).count()
-    }
-
-    /// Returns why accepting has failed, if that may be a stranger's doing and so is not final.
-    fn accept(&mut self) -> Result<Option<io::Error>, SetupError> {
-        for caller in std::mem::take(&mut self.callers) {
-            self.hear(caller);
-        }
-        let room = self.expected() + STRANGERS;
-        for _ in 0..room {
-            match self.listener.accept() {
-                Ok(Some(caller)) => self.hear(caller),
-                Ok(None) => break,
-                Err(why) => {
-                    let has_made_room = self.callers.pop_front().is_some();
-                    if is_out_of_descriptors(&why) && !has_made_room && self.expected() > 0 {
-                        return Err(SetupError::during("accepting a rank's connection")(why));
-                    }
-                    return Ok(Some(why));
-                }
-            }
-            if self.callers.len() > room {
-                self.callers.pop_front();
-            }
-        }
-        Ok(None)
-    }
-
-    /// Seats the caller, drops it, or keeps it for later.
-    fn hear(&mut self, mut caller: Caller) {
-        let (rank, socket) = match caller.identify(self.listener) {
-            Ok(Some(identity)) => identity,
-            Ok(None) => return self.callers.push_back(caller),
-            Err(_) => return,
-        };
-        if rank > self.rank
-            && let Some(seats) = self.seats.get_mut(rank)
-            && let Some(seat @ None) = seats.get_mut(socket)
-            && caller.welcome()
-        {
-            *seat = Some(caller.stream);
-        }
-    }
-
-    fn wait(&self, for_callers_too: bool) {
-        let mut watched: Vec<_> = (self.dials.iter().map(Dial::poll_fd))
-            .chain(self.callers.iter().map(|caller| PollFd::new(&caller.stream, PollFlags::IN)))
-            .chain(for_callers_too.then(|| PollFd::new(&self.listener.socket, PollFlags::IN)))
-            .collect();
-        let _ = poll(&mut watched, Some(&ABORT_CHECK)); // Whatever ended it, all are tried again.
-    }
-}
-
-fn is_transient(error: &io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
-}
-
-/// Takes as long for a near miss as for a wild guess.
-fn same_secret(ours: &[u8; 16], theirs: &[u8; 16]) -> bool {
-    std::hint::black_box(u128::from_ne_bytes(*ours) ^ u128::from_ne_bytes(*theirs)) == 0
 }

@@ -1,62 +1,64 @@
-//! Connections that are made in the background, in either direction and at any time.
+//! TCP connections between ranks that are made in the background, after set-up.
 
-use super::connect::{Address, Caller, Dial, Listener, STRANGERS};
+use super::connect::{Address, Listener};
+use super::handshake::{Incoming, Outgoing};
+use crate::accept::PendingConnections;
 use rustix::event::PollFd;
-use std::collections::VecDeque;
 use std::io;
 use std::net::TcpStream;
 
-/// A listener that lets in every rank which knows its secret, and that dials others on request. No
-/// call waits. Dropping it stops listening.
+/// A [`Listener`] that admits any rank which knows its secret, and that connects to other ranks on
+/// request. None of its calls blocks. Dropping it stops listening.
 pub struct Connector {
     listener: Listener,
     rank: usize,
-    dials: Vec<Dial>,
-    callers: VecDeque<Caller>,
-    /// The dials that failed before they had begun.
+    outgoing: Vec<Outgoing>,
+    incoming: PendingConnections<Incoming>,
+    /// The peers to which `dial` could not even start a connection, with the reasons.
     failed: Vec<(usize, io::Error)>,
 }
 
 impl Connector {
     pub fn new(listener: Listener, rank: usize) -> Self {
-        Self { listener, rank, dials: Vec::new(), callers: VecDeque::new(), failed: Vec::new() }
+        let incoming = PendingConnections::default();
+        Self { listener, rank, outgoing: Vec::new(), incoming, failed: Vec::new() }
     }
 
     /// Starts a connection to `peer`, whose outcome a later `take` returns.
     pub fn dial(&mut self, peer: usize, address: Address) {
-        match Dial::start(&self.listener, peer, address, (self.rank, 0)) {
-            Ok(dial) => self.dials.push(dial),
-            Err(why) => self.failed.push((peer, why)),
+        match self.listener.start_outgoing(self.rank, peer, address, 0) {
+            Ok(connection) => self.outgoing.push(connection),
+            Err(error) => self.failed.push((peer, error)),
         }
     }
 
-    /// What to poll so as to call `take` as soon as a dial can go on.
+    /// What to poll in order to call `take` as soon as an outgoing connection can make progress.
     pub fn pending(&self) -> impl Iterator<Item = PollFd<'_>> {
-        self.dials.iter().map(Dial::poll_fd)
+        self.outgoing.iter().map(Outgoing::poll_fd)
     }
 
-    /// The connections that have come about and the dials that have failed since the last call. The
-    /// rank of an incoming connection is what it claims, and may be out of range.
+    /// The connections that have been made and the outgoing ones that have failed since the last
+    /// call, each with its peer. The peer of an incoming connection is what it claims to be, and may
+    /// be out of range.
     pub fn take(&mut self) -> Vec<(usize, io::Result<TcpStream>)> {
-        let mut outcomes = Vec::from_iter(self.failed.drain(..).map(|(to, why)| (to, Err(why))));
-        for mut dial in std::mem::take(&mut self.dials) {
-            match dial.advance(&self.listener) {
-                Ok(true) => outcomes.push((dial.peer, Ok(dial.stream))),
-                Ok(false) => self.dials.push(dial),
-                Err(why) => outcomes.push((dial.peer, Err(why))),
+        let mut outcomes = Vec::new();
+        for (peer, error) in self.failed.drain(..) {
+            outcomes.push((peer, Err(error)));
+        }
+        for mut connection in std::mem::take(&mut self.outgoing) {
+            match connection.advance() {
+                Ok(true) => outcomes.push((connection.peer, Ok(connection.stream))),
+                Ok(false) => self.outgoing.push(connection),
+                Err(error) => outcomes.push((connection.peer, Err(error))),
             }
         }
-        // After an error, such as having no descriptor left, the next call tries again.
-        let accepted = std::iter::from_fn(|| self.listener.accept().ok().flatten());
-        self.callers.extend(accepted.take(STRANGERS));
-        for mut caller in std::mem::take(&mut self.callers) {
-            match caller.identify(&self.listener) {
-                Ok(Some((peer, _))) if caller.welcome() => outcomes.push((peer, Ok(caller.stream))),
-                Ok(None) => self.callers.push_back(caller),
-                _ => {}
+        // With no connection expected this cannot fail. If `accept` has, the next call tries again.
+        let incoming = self.listener.advance_incoming(&mut self.incoming, 0).unwrap_or_default();
+        for (connection, hello) in incoming {
+            if let Some(stream) = connection.welcome() {
+                outcomes.push((hello.rank as usize, Ok(stream)));
             }
         }
-        self.callers.drain(..self.callers.len().saturating_sub(STRANGERS));
         outcomes
     }
 }

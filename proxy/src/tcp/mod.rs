@@ -2,6 +2,7 @@
 
 mod connect;
 mod connector;
+mod handshake;
 mod state;
 mod streams;
 mod stripes;
