@@ -81,7 +81,7 @@ mod manual {
         )*};
     }
 
-    pages!(collectives configuration failures host kernels);
+    pages!(collectives concepts configuration failures host kernels);
     pages!(launching moe ordering simulator troubleshooting);
 
     #[doc = include_str!("../README.md")]
