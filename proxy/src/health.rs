@@ -1,41 +1,47 @@
-//! A communicator's failures, and the way to wake its kernels.
+//! The state of a communicator that its threads share: its failures, and whether it was aborted.
 
 use crate::control_block::ControlBlock;
 use crate::error::{CommunicatorId, TransferError};
-use crate::failure::{Cause, Failure, FailureKind, Ledger};
+use crate::failure::{Cause, Failure, FailureKind, FailureTable};
 use crate::os::fork::Creator;
 use gin_device::abi::alarm;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-/// Failures are pushed here as they happen, so asking about them never involves a transport, and
+/// A communicator's failures and its abort flag. It copies each change to the control block, where
+/// waiting kernels see it.
+///
+/// Failures are recorded here as they happen, so asking about them never involves a transport, and
 /// asking for the first never blocks.
 #[derive(Default)]
 pub struct Health {
+    /// Names the communicator in error records.
     pub communicator: CommunicatorId,
+    /// The process that made the communicator.
     pub creator: Creator,
     aborted: AtomicBool,
-    /// Spares the data path the lock while every peer is there.
+    /// Whether the table has a rank that is gone. The data path reads this in place of the lock.
     anyone_gone: AtomicBool,
-    /// How many ranks have been given up as frozen or cut off. The ledger has them, under its lock.
+    /// How many ranks have been given up as frozen or cut off. The table says which.
     silent_ranks: AtomicUsize,
     first_error: OnceLock<Arc<TransferError>>,
     control_block: OnceLock<Weak<ControlBlock>>,
-    ledger: Mutex<Ledger>,
+    table: Mutex<FailureTable>,
     /// Since when the host has been in a collective call, and the ranks that it is waiting for.
     collective: Mutex<Option<(Instant, Vec<usize>)>>,
-    /// The simulator's start, and its nanoseconds since.
+    /// In the simulator: when it started, and the virtual nanoseconds since then.
     virtual_clock: Option<(Instant, Arc<AtomicU64>)>,
 }
 
 impl Health {
-    /// One that tells recent failures from old ones by `nanoseconds`, and not by real time.
+    /// A `Health` whose clock is the simulator's `nanoseconds`, and not real time.
     pub fn on_clock(nanoseconds: Arc<AtomicU64>) -> Self {
         Self { virtual_clock: Some((Instant::now(), nanoseconds)), ..Self::default() }
     }
 
-    fn now(&self) -> Instant {
+    /// The time by which failure handling goes.
+    pub fn now(&self) -> Instant {
         self.virtual_clock.as_ref().map_or_else(Instant::now, |(start, nanoseconds)| {
             *start + Duration::from_nanos(nanoseconds.load(Ordering::Relaxed))
         })
@@ -48,7 +54,7 @@ impl Health {
         if self.aborted.fetch_or(false, Ordering::AcqRel) {
             control_block.raise(alarm::ABORTED);
         }
-        self.show_all(&self.ledger());
+        self.publish_all(&self.table());
     }
 
     fn control_block(&self) -> Option<Arc<ControlBlock>> {
@@ -56,26 +62,28 @@ impl Health {
         self.control_block.get().filter(|_| !self.creator.is_ancestor())?.upgrade()
     }
 
-    fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    fn table(&self) -> MutexGuard<'_, FailureTable> {
+        self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn show(&self, ledger: &Ledger, ranks: impl IntoIterator<Item = usize>) {
+    /// Writes the state of `ranks` to the control block, and raises or lowers the alarm to match.
+    fn publish(&self, table: &FailureTable, ranks: impl IntoIterator<Item = usize>) {
         let Some(control_block) = self.control_block() else { return };
         for rank in ranks {
-            control_block.set_peer_state(rank, ledger.state(rank));
+            control_block.set_peer_state(rank, table.peer_state(rank));
         }
-        if ledger.all().any(|failure| ledger.state(failure.rank) != 0) {
+        if table.all().any(|failure| table.peer_state(failure.rank) != 0) {
             control_block.raise(alarm::PEER_FAILED);
         } else {
             control_block.lower(alarm::PEER_FAILED);
         }
     }
 
-    fn show_all(&self, ledger: &Ledger) {
-        self.show(ledger, ledger.all().map(|failure| failure.rank));
+    fn publish_all(&self, table: &FailureTable) {
+        self.publish(table, table.all().map(|failure| failure.rank));
     }
 
+    /// Ends all of this rank's waits, for good.
     pub fn abort(&self) {
         self.aborted.swap(true, Ordering::AcqRel); // Partner: `attach`.
         if let Some(control_block) = self.control_block() {
@@ -83,29 +91,31 @@ impl Health {
         }
     }
 
+    /// Whether [`abort`](Self::abort) has been called.
     pub fn aborted(&self) -> bool {
         self.aborted.load(Ordering::Acquire)
     }
 
+    /// The first request or rank that failed, if any has.
     pub fn first_error(&self) -> Option<Arc<TransferError>> {
         self.first_error.get().cloned()
     }
 
-    /// Keeps the first failure, and ends the waits for the peer that it cut off.
+    /// Records an error of the proxy. If it names a peer, that peer is unreachable from now on.
     pub fn record(&self, error: &Arc<TransferError>) {
         tracing::error!("{error}");
         self.first_error.get_or_init(|| error.clone());
         if let Some(peer) = error.peer() {
-            self.enter(Failure::of(peer, FailureKind::Unreachable, error));
+            self.record_failure(Failure::of(peer, FailureKind::Unreachable, error));
         }
     }
 
-    /// Ends the waits that a peer's failure makes hopeless. Returns whether it was news.
-    pub fn enter(&self, failure: Failure) -> bool {
-        let mut ledger = self.ledger();
-        let Some(failure) = ledger.enter_at(self.now(), failure).cloned() else { return false };
+    /// Records a failure, and ends the waits that depend on it. Returns whether it was new.
+    pub fn record_failure(&self, failure: Failure) -> bool {
+        let mut table = self.table();
+        let Some(failure) = table.record(self.now(), failure).cloned() else { return false };
         if failure.kind.is_final() {
-            if failure.kind != FailureKind::Left {
+            if failure.kind.is_fatal() {
                 self.first_error.get_or_init(|| Arc::new(TransferError::Peer(failure.clone())));
             }
             self.anyone_gone.store(true, Ordering::Relaxed);
@@ -113,15 +123,17 @@ impl Health {
                 self.silent_ranks.fetch_add(1, Ordering::Relaxed);
             }
         }
-        self.show(&ledger, [failure.rank]);
+        self.publish(&table, [failure.rank]);
         true
     }
 
+    /// Whether any rank is gone. It takes no lock.
     #[inline]
     pub fn anyone_gone(&self) -> bool {
         self.anyone_gone.load(Ordering::Relaxed)
     }
 
+    /// How many ranks have been given up as frozen or cut off. It takes no lock.
     #[inline]
     pub fn silent_ranks(&self) -> usize {
         self.silent_ranks.load(Ordering::Relaxed)
@@ -129,74 +141,78 @@ impl Health {
 
     /// Why `rank` will never answer again, if that is known.
     pub fn gone(&self, rank: usize) -> Option<Failure> {
-        self.anyone_gone().then(|| self.ledger().gone(rank).cloned())?
+        self.anyone_gone().then(|| self.table().gone(rank).cloned())?
     }
 
-    /// What is known against `rank`, for good or not.
+    /// Why `rank` is gone, or else its latest fault.
     pub fn failure_of(&self, rank: usize) -> Option<Failure> {
-        self.ledger().of(rank).cloned()
+        self.table().of(rank).cloned()
     }
 
     /// The mismatch that `rank` is a party to, unless the application knows of it.
-    pub fn fresh_mismatch(&self, rank: usize) -> Option<Cause> {
-        let ledger = self.ledger();
-        let cause = &ledger.of(rank)?.cause;
-        (cause.is_mismatch() && ledger.state(rank) != 0).then(|| cause.clone())
+    pub fn unacknowledged_mismatch(&self, rank: usize) -> Option<Cause> {
+        let table = self.table();
+        let cause = &table.of(rank)?.cause;
+        (cause.is_mismatch() && table.peer_state(rank) != 0).then(|| cause.clone())
     }
 
     /// The cause behind an error of rank `asker` that blames `blamed`, which may have only given up.
     pub fn first_cause(&self, blamed: usize, asker: usize) -> Option<Cause> {
-        self.ledger().first_cause(blamed, asker).cloned()
+        self.table().first_cause(blamed, asker).cloned()
     }
 
     /// The failure that makes `rank`, which is this one, stop work now, if one does.
     pub fn reason_to_give_up(&self, rank: usize) -> Option<Cause> {
-        self.ledger().reason_to_give_up(rank, self.now()).cloned()
+        self.table().reason_to_give_up(rank, self.now()).cloned()
     }
 
+    /// All recorded failures, this rank's included.
     pub fn failures(&self) -> Vec<Failure> {
-        self.ledger().all().cloned().collect()
+        self.table().all().cloned().collect()
     }
 
-    /// The application knows of the failures so far whose culprits are these ranks.
+    /// Notes that the application knows of the failures so far whose culprits are these ranks.
     pub fn acknowledge(&self, ranks: &[usize]) {
-        let mut ledger = self.ledger();
-        ledger.acknowledge(ranks);
-        self.show_all(&ledger);
+        let mut table = self.table();
+        table.acknowledge(ranks);
+        self.publish_all(&table);
     }
 
-    /// `rank` will come to no collective call on the host, until `readmit_all`.
+    /// Notes that `rank` will come to no collective call on the host, until `readmit_all`.
     pub fn withdraw(&self, rank: usize) {
-        self.ledger().withdrawn.insert(rank);
+        self.table().withdrawn.insert(rank);
     }
 
+    /// Undoes every [`withdraw`](Self::withdraw).
     pub fn readmit_all(&self) {
-        self.ledger().withdrawn.clear();
+        self.table().withdrawn.clear();
     }
 
-    /// Why a collective call on the host that still waits for the `awaited` cannot end well.
+    /// Why a collective call on the host that still waits for the `awaited` ranks cannot succeed.
     pub fn obstacle(&self, awaited: &[usize]) -> Option<Failure> {
-        self.ledger().obstacle(awaited)
+        self.table().obstacle(awaited)
     }
 
-    /// What dates this rank's failures: the host collectives that it has finished or broken off.
-    /// Peers may have finished the one that it broke off, and would take an earlier date for old news.
+    /// The [`Failure::epoch`] of this rank's failures. A collective call that it broke off counts, since
+    /// peers may have finished that call, and would ignore a fault from before it.
     pub fn epoch(&self) -> u64 {
-        let ledger = self.ledger();
-        ledger.epoch + u64::from(ledger.has_broken_off)
+        let table = self.table();
+        table.epoch + u64::from(table.has_broken_off)
     }
 
+    /// Notes that a collective call on the host has failed on this rank.
     pub fn break_off_collective(&self) {
-        self.ledger().has_broken_off = true;
+        self.table().has_broken_off = true;
     }
 
+    /// Notes that a collective call on the host has succeeded, which clears the faults before it.
     pub fn finish_collective(&self) {
-        let mut ledger = self.ledger();
-        let changed = ledger.finish_collective();
-        self.show(&ledger, changed);
+        let mut table = self.table();
+        let changed = table.finish_collective();
+        self.publish(&table, changed);
     }
 
-    /// The host's collective call, if it has been waiting for a while.
+    /// For `gin status`: when a slow collective call on the host began, and the ranks that it waits for.
     pub fn collective(&self) -> MutexGuard<'_, Option<(Instant, Vec<usize>)>> {
         self.collective.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -21,7 +21,7 @@ impl Runtime {
     /// Fails if this rank's call was found to disagree with another's, and nothing has reported that.
     /// Its kernel may have finished all the same, once the other rank's had given up.
     pub fn check_calls(&self) -> Result<()> {
-        match self.monitor.0.fresh_mismatch(self.rank()) {
+        match self.monitor.0.unacknowledged_mismatch(self.rank()) {
             Some(cause) => Err(Error::new(ErrorKind::Mismatch, cause.text)),
             None => Ok(()),
         }

@@ -98,7 +98,7 @@ fn relay(old: &Runtime, survivors: &Survivors, new: &Monitor, done: &Receiver<()
         if old.monitor.0.aborted() {
             return new.abort();
         } else if let Some(failure) = old.watch.setback(survivors) {
-            new.0.enter(failure);
+            new.0.record_failure(failure);
             return;
         }
     }

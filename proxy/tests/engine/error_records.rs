@@ -55,7 +55,7 @@ fn flush_errors_with_no_cause_make_one_record_that_says_where_to_look() {
 fn requests_for_a_peer_that_has_died_make_one_record_that_says_so() {
     let mut rig = Rig::new();
     rig.post(0, [put(2, 8), get(1, 100), put(1, 8), put(1, 8)]);
-    rig.health.enter(Failure::of(1, FailureKind::Died, "rank 1 died"));
+    rig.health.record_failure(Failure::of(1, FailureKind::Died, "rank 1 died"));
     for _ in 0..2 {
         rig.advance(Duration::from_millis(10));
     }

@@ -80,7 +80,7 @@ impl Inbox {
         }
         if rank >= self.world
             || failure.cause.culprit >= self.world
-            || !self.health.enter(failure.clone())
+            || !self.health.record_failure(failure.clone())
         {
             return false;
         }

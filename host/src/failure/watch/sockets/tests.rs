@@ -148,7 +148,7 @@ fn a_lost_nic_is_no_failure_even_when_its_connections_end_and_a_death_is_still_o
 #[test]
 fn a_rank_that_says_goodbye_has_not_died_even_if_a_request_to_it_failed() {
     let mut job = Job::new(2, 1);
-    job.inboxes[0].health.enter(Failure::of(1, FailureKind::Unreachable, ""));
+    job.inboxes[0].health.record_failure(Failure::of(1, FailureKind::Unreachable, ""));
     let goodbye = News::Failure(Failure::of(1, FailureKind::Left, ""));
     job.watches[1].take().unwrap().flood(1, goodbye);
     job.run_for(TIMEOUT / 2);
