@@ -1,5 +1,9 @@
 //! The one error type of the host API.
 
+mod kind;
+
+pub use kind::ErrorKind;
+
 use crate::report::HangReport;
 use gin_device::{Fault, FaultKind};
 use gin_proxy::{AllgatherError, Cause, CompletionError, SetupError, TransferError};
@@ -7,36 +11,6 @@ use std::fmt;
 
 /// The result of a host call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
-
-/// The kinds of [`Error`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[non_exhaustive]
-pub enum ErrorKind {
-    /// A setting, an environment variable or an argument is not acceptable.
-    InvalidInput,
-    /// A device, a connection or memory could not be set up, here or on another rank.
-    Setup,
-    /// The ranks disagree on a setting, a size, or their collective calls.
-    Mismatch,
-    /// A wait on the host passed the timeout.
-    Timeout,
-    /// The communicator was aborted.
-    Aborted,
-    /// A launch does not fit the device, or its kernel was not loaded.
-    LaunchRefused,
-    /// A kernel faulted. See [`Error::kernel_fault`].
-    Kernel,
-    /// An operation was refused or lost. See [`Error::completion`].
-    Transfer,
-    /// The GPU's driver failed.
-    Device,
-    /// A defect in gin-rt or in a NIC's driver.
-    Internal,
-    /// Another rank has died, frozen, aborted or left. See [`Error::culprit`].
-    PeerFailed,
-    /// The simulator has found a bug. `simulate` gives it as fields.
-    Simulation,
-}
 
 /// A launch's first fault, and where it happened.
 #[derive(Clone, Debug)]
