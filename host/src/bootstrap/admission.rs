@@ -6,6 +6,7 @@ use super::parts::Parts;
 use super::wire::{Deadline, Wire};
 use gin_base::error::{Error, ErrorKind, Result, fail};
 use gin_base::job::Job;
+use gin_base::outcome::check_same_as_rank_0;
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
 
@@ -118,19 +119,9 @@ impl Table<'_> {
     }
 
     fn check(&self, &Claim { ref version, world, rank, .. }: &Claim) -> Result<()> {
-        let ours = env!("CARGO_PKG_VERSION");
-        let our_world = self.job.world;
-        if version != ours {
-            fail!(
-                Mismatch,
-                "the ranks disagree on the version of gin-rt: rank 0 has {ours} and rank {rank} has {version}"
-            );
-        } else if world != our_world {
-            fail!(
-                Mismatch,
-                "the ranks disagree on the world size: rank 0 has {our_world} and rank {rank} has {world}"
-            );
-        } else if !(1..world).contains(&rank) || self.seats.contains_key(&rank) {
+        check_same_as_rank_0("the version of gin-rt", env!("CARGO_PKG_VERSION"), rank, version)?;
+        check_same_as_rank_0("the world size", self.job.world, rank, world)?;
+        if !(1..world).contains(&rank) || self.seats.contains_key(&rank) {
             fail!(Mismatch, "two processes say that they are rank {rank}");
         }
         Ok(())

@@ -8,6 +8,7 @@ use super::wire::{Deadline, Wire, await_input};
 use crate::monitor::Monitor;
 use gin_base::error::ErrorKind;
 use gin_base::job::Job;
+use gin_base::outcome::pack;
 use gin_fuzz::{Case, Target};
 use serde::Serialize;
 use socket2::SockRef;
@@ -143,8 +144,8 @@ fn fuzz_an_applications_allgather() {
     target.run(|case| {
         let root = case.pick(&["node-0:29400", "[fd00::1]:65520-65535", "@job"]);
         let messages = [
-            super::pack(Ok((env!("CARGO_PKG_VERSION"), 0usize, [0u8; 32]))).unwrap(),
-            super::pack(Ok(Some((root, "token")))).unwrap(),
+            pack(Ok((env!("CARGO_PKG_VERSION"), 0usize, [0u8; 32]))).unwrap(),
+            pack(Ok(Some((root, "token")))).unwrap(),
         ];
         let mut messages = messages.to_vec();
         let spoilt = case.random.usize(..2);

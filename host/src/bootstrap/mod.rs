@@ -12,7 +12,6 @@ mod rendezvous;
 mod sockets;
 mod wire;
 
-pub(crate) use gin_base::outcome::{agree, pack, unpack_each};
 pub(crate) use parts::Parts;
 pub(crate) use rendezvous::Rendezvous;
 pub(crate) use wire::{Deadline, Wire};

@@ -10,7 +10,7 @@ use gin_base::config::Config;
 use gin_base::error::{Error, ErrorKind, Result, fail};
 use gin_base::interface::{self, Families, Routes};
 use gin_base::job::Job;
-use gin_base::outcome::{pack, unpack, unpack_each};
+use gin_base::outcome::{self, pack, unpack};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::net::IpAddr;
@@ -50,11 +50,9 @@ impl Rendezvous {
         step: Result<S>,
         message: impl Fn(&S, usize) -> T,
     ) -> Result<(S, Vec<T>)> {
-        let packed = |peer| pack(step.as_ref().map(|step| message(step, peer)));
-        let outgoing = (0..self.job.world).map(packed).collect::<Result<_>>()?;
-        let incoming =
-            if self.job.rank == 0 { self.relay(outgoing) } else { self.ask_root(outgoing) };
-        Ok((step?, unpack_each(&incoming?)?))
+        outcome::exchange(step, self.job.world, message, |outgoing| {
+            if self.job.rank == 0 { self.relay(outgoing) } else { self.ask_root(outgoing) }
+        })
     }
 
     /// Collective: the address on which this rank listens for other hosts. The inner error is this

@@ -1,11 +1,11 @@
 //! The table of windows, which is the same on every rank because only collective calls change it.
 
-use crate::bootstrap::agree;
 use crate::memory::{Copies, Storage};
 use crate::network::Step;
 use crate::runtime::Runtime;
 use crate::runtime::shared::table;
 use gin_base::error::{Result, fail};
+use gin_base::outcome::agree;
 use gin_device::abi::WindowId;
 use gin_proxy::{Allocation, Memory};
 use std::collections::BTreeSet;

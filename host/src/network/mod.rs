@@ -1,10 +1,12 @@
 //! A connected transport and its proxy threads, behind a trait that hides which transport it is.
 
+mod control;
 pub mod paths;
 #[cfg(feature = "verbs")]
 pub mod verbs_options;
 
-use crate::bootstrap::{agree, pack, unpack_each};
+pub use control::{Control, Step};
+
 use crate::monitor::Monitor;
 use gin_base::error::{Error, ErrorKind, Result, aborted, fail};
 use gin_base::logging::warn;
@@ -14,73 +16,9 @@ use gin_proxy::{
     Allgather, Allocation, Drain, Engine, Fabric, Health, Memory, Offer, Proxy, Traffic, Transport,
     Usage,
 };
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Once, PoisonError};
+use std::sync::{Arc, Mutex, Once};
 use std::time::{Duration, Instant};
-
-/// The collective steps on the host. Ranks that are in different ones have made different calls.
-#[derive(Clone, Copy, Debug)]
-pub enum Step {
-    Connect,
-    Window,
-    Barrier,
-    Allgather,
-    Deregister,
-    Signals,
-    Load,
-}
-
-const STEP_NAMES: [&str; 7] = [
-    "connect",
-    "window",
-    "host_barrier",
-    "host_allgather",
-    "deregister",
-    "reserve_signals",
-    "load_kernels",
-];
-
-/// The allgather over the transport.
-pub trait Control {
-    fn allgather(&self, message: &[u8]) -> Result<Vec<Vec<u8>>>;
-}
-
-impl<T: Transport> Control for Mutex<Allgather<T>> {
-    fn allgather(&self, message: &[u8]) -> Result<Vec<Vec<u8>>> {
-        Ok(self.lock().unwrap_or_else(PoisonError::into_inner).run(message)?)
-    }
-}
-
-impl dyn Control + '_ {
-    /// Gives every rank what `message` makes of each rank's `outcome`, or else the first error.
-    pub fn share<S, T: Serialize + DeserializeOwned>(
-        &self,
-        step: Step,
-        outcome: Result<S>,
-        message: impl FnOnce(&S) -> T,
-    ) -> Result<(S, Vec<T>)> {
-        let mut packed = pack(outcome.as_ref().map(message))?;
-        packed.push(step as u8);
-        let gathered = self.allgather(&packed);
-        let outcome = outcome?;
-        let mut gathered = gathered.map_err(|error| error.during(STEP_NAMES[step as usize]))?;
-        let name = |message: &mut Vec<u8>| {
-            message
-                .pop()
-                .and_then(|step| STEP_NAMES.get(usize::from(step)))
-                .map_or("?", |name| name)
-        };
-        agree("which collective call comes next", gathered.iter_mut().map(name))?;
-        Ok((outcome, unpack_each(&gathered)?))
-    }
-
-    /// Returns once every rank has had a successful `outcome`.
-    pub fn confirm<S>(&self, step: Step, outcome: Result<S>) -> Result<S> {
-        Ok(self.share(step, outcome, |_| ())?.0)
-    }
-}
 
 pub type Prepare<'a> = dyn FnMut(Vec<Option<Arc<Allocation>>>) -> Result<()> + 'a;
 

@@ -2,7 +2,7 @@
 
 use super::Setup;
 use crate::backends;
-use crate::bootstrap::{Rendezvous, agree};
+use crate::bootstrap::Rendezvous;
 use crate::failure::watch::{self, SilenceLimits, Watch};
 use crate::network::paths::{Choice, Nodes, Whereabouts};
 use gin_base::backend::Device;
@@ -11,6 +11,7 @@ use gin_base::error::{Result, fail};
 use gin_base::interface;
 use gin_base::job::{ProcessId, hex, random_bytes};
 use gin_base::logging::init_logging;
+use gin_base::outcome::agree;
 use gin_base::topology::Neighbourhood;
 use serde::{Deserialize, Serialize};
 use std::net::{IpAddr, Ipv4Addr};

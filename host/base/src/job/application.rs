@@ -1,11 +1,11 @@
 //! A job whose ranks find each other through an allgather of the application's.
 
 use crate::config::Config;
-use crate::error::{Error, ErrorKind, Result, fail};
+use crate::error::{Error, Result, fail};
 use crate::interface::{self, Families, Routes};
 use crate::job::{Digest, Job, Token, check_rank, digest, listen_on_free_port, local_rank_in_env};
 use crate::logging::init_logging;
-use crate::outcome::{agree, pack, unpack_each};
+use crate::outcome::{self, agree};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::fmt::Display;
@@ -108,22 +108,27 @@ impl<E: Display, F: FnMut(&[u8], &mut [u8]) -> Result<(), E>> Application<F> {
         step: Result<S>,
         message: impl FnOnce(&S) -> T,
     ) -> Result<(S, Vec<T>)> {
-        let mut mine = match &step {
-            Ok(step) => pack(Ok(message(step)))?,
-            Err(error) => pack::<T>(Err(&shortened(error)))?,
-        };
+        // The other ranks get a shortened error, and this rank keeps the whole one.
+        let outcome = step.as_ref().map_err(shortened);
+        let shared = outcome::share(outcome, |value| message(value), |mine| self.gather(mine));
+        let messages = shared.map(|(_, messages)| messages);
+        Ok((step?, messages?))
+    }
+
+    /// Pads `mine` to the fixed length, and returns every rank's padded bytes.
+    fn gather(&mut self, mut mine: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+        // No message begins with this, so a part that is left unfilled is noticed.
+        const UNFILLED: u8 = 0xff;
         mine.resize(MESSAGE_BYTES, 0);
-        // No message begins like this, so a part that is left unfilled is noticed.
-        let mut all = vec![0xff; MESSAGE_BYTES * self.world];
-        let gathered = (self.allgather)(&mine, &mut all).map_err(|why| {
-            Error::new(ErrorKind::Setup, format_args!("the application's allgather failed: {why}"))
-        });
-        let (step, ()) = (step?, gathered?);
-        let messages: Vec<_> = all.chunks(MESSAGE_BYTES).collect();
-        if let Some(rank) = messages.iter().position(|message| message[0] == 0xff) {
+        let mut all = vec![UNFILLED; MESSAGE_BYTES * self.world];
+        if let Err(why) = (self.allgather)(&mine, &mut all) {
+            fail!(Setup, "the application's allgather failed: {why}");
+        }
+        let messages: Vec<_> = all.chunks(MESSAGE_BYTES).map(Vec::from).collect();
+        if let Some(rank) = messages.iter().position(|message| message[0] == UNFILLED) {
             fail!(Setup, "the application's allgather did not fill in the part of rank {rank}");
         }
-        Ok((step, unpack_each(&messages)?))
+        Ok(messages)
     }
 }
 

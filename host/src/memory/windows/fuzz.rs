@@ -1,9 +1,9 @@
 //! Making a window with a rank that sends mutated messages.
 
 use super::*;
-use crate::bootstrap::pack;
 use crate::network::Control;
 use crate::{Backend, Communicator, Config, Transport, run_local};
+use gin_base::outcome::pack;
 use gin_fuzz::Target;
 use std::sync::Mutex;
 
