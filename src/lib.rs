@@ -49,15 +49,25 @@
 pub mod collectives;
 #[doc(hidden)]
 pub mod launcher;
+mod local;
 
-pub use gin_host::sim::{self, simulate};
 pub use gin_host::{
     AnyWindow, Arg, Args, Backend, Buffer, Bytes, Communicator, CompletionError, Config, Dims,
     Error, ErrorKind, ErrorReader, ErrorRecord, ForeignKernel, Graph, Grid, HangReport, Job,
     KernelFault, Kernels, Launch, LinkLayer, Memory, Monitor, Params, Placement, ProxyCpus,
     RequestKind, Result, RingState, Route, Setup, SignalState, Signals, Status, Stream, Team,
-    Transport, Window, include_kernels, run_local,
+    Transport, Window, include_kernels,
 };
+pub use gin_sim::simulate;
+pub use local::run_local;
+
+/// A deterministic simulator that finds the bugs in a collective.
+pub mod sim {
+    pub use gin_sim::{
+        Finding, FindingKind, KernelThread, LinkModel, Moment, Party, RacedMemory, Simulation,
+        simulate,
+    };
+}
 
 /// What a kernel calls: all of the `gin-device` crate, for a program that does not depend on it.
 pub mod device {

@@ -8,15 +8,19 @@ mod communicator;
 mod cuda;
 #[doc(hidden)]
 pub mod doctor;
+#[allow(missing_docs, reason = "mostly public only through `internals`")]
 mod failure;
+#[doc(hidden)]
+pub mod internals;
 mod launch;
 mod local;
 mod memory;
 mod monitor;
+#[allow(missing_docs, reason = "mostly public only through `internals`")]
 mod network;
+#[allow(missing_docs, reason = "mostly public only through `internals`")]
 mod runtime;
 mod setup;
-pub mod sim;
 #[doc(hidden)]
 pub mod status;
 

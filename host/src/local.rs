@@ -2,8 +2,7 @@
 
 use crate::communicator::Communicator;
 use crate::setup::Setup;
-use crate::sim::Simulation;
-use gin_base::config::{Backend, Config};
+use gin_base::config::Config;
 use gin_base::error::Error;
 use gin_base::job::Job;
 use gin_proxy::SetupError;
@@ -15,15 +14,12 @@ use std::thread;
 /// Runs `body` on `world_size` ranks, each a thread of this process, and returns their results in
 /// rank order. If one fails or panics, the others are aborted and its error or panic comes back.
 ///
-/// With [`Backend::Sim`], the ranks are simulated on this thread instead.
+/// It refuses the `sim` backend, which `gin_rt::run_local` hands to the simulator.
 pub fn run_local<T: Send, E: From<Error> + Send>(
     world_size: usize,
     config: &Config,
     body: impl Fn(&Communicator) -> Result<T, E> + Sync,
 ) -> Result<Vec<T>, E> {
-    if config.backend == Backend::Sim {
-        return Simulation::new(world_size).config(config).run_once(body);
-    }
     let setups = Job::local(world_size)?.iter().map(|job| Setup::new(job, config)).collect();
     // Each communicator outlives every rank's work, since a peer may still be reading its windows.
     let done = run_setups(setups, |_, setup| {

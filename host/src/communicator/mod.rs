@@ -24,7 +24,8 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// What makes a new communicator of the ranks that are left.
-pub(crate) trait Shrinker: Send + Sync {
+pub trait Shrinker: Send + Sync {
+    /// Agrees on the survivors with them, and connects to them.
     fn shrink(&self, runtime: &Runtime, quorum: Quorum) -> Result<Communicator>;
 }
 

@@ -13,7 +13,7 @@ pub use args::{AnyWindow, Arg, Args, Bytes};
 pub(crate) use call::{Call, Submitted};
 pub use grid::{Dims, Grid};
 pub(crate) use hang::signal_state;
-pub(crate) use outcome::describe;
+pub use outcome::describe;
 
 use crate::memory::Storage;
 use crate::runtime::Runtime;

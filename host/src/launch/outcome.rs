@@ -148,6 +148,7 @@ pub fn fault_in(
     describe(runtime.rank(), kernel, record, cause)
 }
 
+/// The error for the fault that a launch of `kernel` has left in `record`, if it has left one.
 pub fn describe(
     rank: usize,
     kernel: &'static str,

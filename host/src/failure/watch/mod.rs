@@ -93,7 +93,7 @@ impl Watch {
     }
 
     /// The log of collective calls that the watch reviews.
-    pub fn calls(&self) -> &Arc<CallLog> {
+    pub(crate) fn calls(&self) -> &Arc<CallLog> {
         &self.inbox.calls
     }
 

@@ -1,6 +1,6 @@
 //! Failures that a test asks for.
 
-use super::state::{Event, State};
+use crate::state::{Event, State};
 
 /// When a failure strikes. A rank's *steps* are its kernels' puts, gets and signals, and the
 /// exchanges behind its collective calls on the host.

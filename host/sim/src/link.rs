@@ -10,11 +10,11 @@ use std::time::Duration;
 /// two messages. Computing takes no time, and switches are never congested.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LinkModel {
-    pub(super) latency: Duration,
-    pub(super) bandwidth: f64,
-    pub(super) message_rate: f64,
-    pub(super) node_latency: Duration,
-    pub(super) node_bandwidth: f64,
+    pub(crate) latency: Duration,
+    pub(crate) bandwidth: f64,
+    pub(crate) message_rate: f64,
+    pub(crate) node_latency: Duration,
+    pub(crate) node_bandwidth: f64,
 }
 
 impl Default for LinkModel {
@@ -60,7 +60,7 @@ impl LinkModel {
         Self { node_bandwidth, ..self }
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let rates = [self.bandwidth, self.message_rate, self.node_bandwidth];
         if !rates.iter().all(|&rate| rate >= 1.0)
             || self.latency.max(self.node_latency).as_secs() >= 1

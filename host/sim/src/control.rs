@@ -1,11 +1,11 @@
 //! The exchanges behind the hosts' collective calls.
 
-use super::connect::Membership;
-use super::port::Port;
-use super::state::{Alarm, HostWait};
-use super::world::World;
-use crate::network::Control;
+use crate::connect::Membership;
+use crate::port::Port;
+use crate::state::{Alarm, HostWait};
+use crate::world::World;
 use gin_base::error::{Error, Result, aborted};
+use gin_host::internals::Control;
 use gin_proxy::{Allgather, AllgatherError, Health, Pace, TransferError};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;

@@ -1,7 +1,7 @@
 //! What a run writes to its timeline.
 
-use super::race::Agent;
-use super::state::State;
+use crate::race::Agent;
+use crate::state::State;
 use gin_device::abi::opcode;
 use gin_device::observe::{Line, Note};
 use gin_proxy::{Point, Timeline};

@@ -1,9 +1,9 @@
 //! The simulator as a backend: memory, the host's accesses to it, and streams.
 
-use super::connect::Membership;
-use super::memory::allocate;
-use super::race::{Deed, Label};
-use super::streams::SimRunner;
+use crate::connect::Membership;
+use crate::memory::allocate;
+use crate::race::{Deed, Label};
+use crate::streams::SimRunner;
 use gin_base::backend::{Device, Entry, Keepsake, Queue, Shape};
 use gin_base::error::Result;
 use gin_cpu::{Cpu, CpuQueue, refuse_foreign};

@@ -1,14 +1,14 @@
 //! A simulated communicator's engines and windows.
 
-use super::connect::Membership;
-use super::control::SimControl;
-use super::group::{Member, Region, Window};
-use super::port::Port;
-use super::state::HostWait;
-use super::world::World;
-use crate::network::{Control, Network, Prepare, Step, drain_verdict};
+use crate::connect::Membership;
+use crate::control::SimControl;
+use crate::group::{Member, Region, Window};
+use crate::port::Port;
+use crate::state::HostWait;
+use crate::world::World;
 use gin_base::error::{Error, Result};
 use gin_device::abi::WindowId;
+use gin_host::internals::{Control, Network, Prepare, Step, drain_verdict};
 use gin_proxy::failover::Failovers;
 use gin_proxy::{Allocation, Dispatcher, Drain, Engine, Memory, Settings, Traffic};
 use std::collections::BTreeMap;

@@ -1,16 +1,16 @@
 //! The simulator's entry points, and the loop over seeds.
 
-use super::driver::{self, Body, Ending};
-use super::finding::{Finding, FindingKind};
-use super::link::LinkModel;
-use super::mishap::{Blow, Mishap, Moment};
-use super::plan::Plan;
-use super::stacks::Stacks;
-use crate::communicator::Communicator;
+use crate::driver::{self, Body, Ending};
+use crate::finding::{Finding, FindingKind};
+use crate::link::LinkModel;
+use crate::mishap::{Blow, Mishap, Moment};
+use crate::plan::Plan;
+use crate::stacks::Stacks;
 use gin_base::config::Config;
 use gin_base::error::{Error, ErrorKind, Result};
 use gin_base::logging::init_logging;
 use gin_cpu::panic_message;
+use gin_host::Communicator;
 use gin_proxy::TraceFile;
 use std::cell::RefCell;
 use std::ops::{ControlFlow, Range};

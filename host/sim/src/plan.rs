@@ -1,7 +1,7 @@
 //! The settings of one run.
 
-use super::link::LinkModel;
-use super::mishap::{Blow, Mishap};
+use crate::link::LinkModel;
+use crate::mishap::{Blow, Mishap};
 use gin_base::config::{Backend, Config, Transport};
 use gin_base::error::{Result, fail};
 use std::ops::Range;

@@ -1,11 +1,11 @@
 //! What kernel code gets from the simulator, and what the simulator makes of its notes.
 
-use super::blocks::{BLOCK_LEVEL, Issued, WARP_LEVEL, Wait};
-use super::race::{Deed, Issue, Polled, Target};
-use super::state::{Alarm, State, Task};
-use super::timeline::place;
-use super::wire::Tag;
-use super::world::World;
+use crate::blocks::{BLOCK_LEVEL, Issued, WARP_LEVEL, Wait};
+use crate::race::{Deed, Issue, Polled, Target};
+use crate::state::{Alarm, State, Task};
+use crate::timeline::place;
+use crate::wire::Tag;
+use crate::world::World;
 use gin_cpu::BlockState;
 use gin_device::abi::opcode;
 use gin_device::arch::{GroupCall, Position, Scheduler, WARP, WarpCall};

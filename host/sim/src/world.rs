@@ -1,8 +1,8 @@
 //! The run on this OS thread, as its coroutines reach it.
 
-use super::plan::Plan;
-use super::port::Port;
-use super::state::{Alarm, HostWait, State, Task};
+use crate::plan::Plan;
+use crate::port::Port;
+use crate::state::{Alarm, HostWait, State, Task};
 use corosensei::Yielder;
 use gin_base::error::{Error, ErrorKind, Result, aborted, fail};
 use gin_device::arch::Position;

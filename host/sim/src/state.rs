@@ -1,21 +1,21 @@
 //! All of one run but its coroutines and engines, and who runs when.
 
-use super::agenda::Agenda;
-use super::blocks::Block;
-use super::finding::Finding;
-use super::group::{Group, Member};
-use super::link::Links;
-use super::mishap::{Blow, Steps};
-use super::plan::Plan;
-use super::race::{Agent, Checker, Clock, View};
-use super::streams::Stream;
-use super::timeline::Recorder;
-use super::whims::Whims;
-use super::wire::{Socket, Step};
-use crate::failure::watch::News;
+use crate::agenda::Agenda;
+use crate::blocks::Block;
+use crate::finding::Finding;
+use crate::group::{Group, Member};
+use crate::link::Links;
+use crate::mishap::{Blow, Steps};
+use crate::plan::Plan;
+use crate::race::{Agent, Checker, Clock, View};
+use crate::streams::Stream;
+use crate::timeline::Recorder;
+use crate::whims::Whims;
+use crate::wire::{Socket, Step};
 use gin_base::error::Error;
 use gin_device::arch::WARP;
 use gin_device::observe::Line;
+use gin_host::internals::News;
 use slab::Slab;
 use std::collections::BTreeMap;
 use std::ops::Range;

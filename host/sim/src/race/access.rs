@@ -2,7 +2,7 @@
 
 use super::clock::Stamp;
 use super::promises::{Operation, Stage};
-use crate::sim::finding::FindingKind;
+use crate::finding::FindingKind;
 use gin_device::abi::opcode;
 use gin_device::observe::Line;
 use std::ops::Range;

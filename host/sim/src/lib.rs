@@ -1,4 +1,5 @@
-//! A deterministic simulator that finds the bugs in a collective.
+//! A deterministic simulator that finds the bugs in a collective. Depend on `gin-rt`, which re-exports
+//! it as `gin_rt::sim`.
 
 mod agenda;
 mod blocks;

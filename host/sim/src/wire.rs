@@ -1,9 +1,9 @@
 //! The simulated network. It does the worst that the ordering contract allows, or follows a link model.
 
-use super::memory::allocate;
-use super::race::Update;
-use super::state::{Event, State};
-use super::timeline::Origin;
+use crate::memory::allocate;
+use crate::race::Update;
+use crate::state::{Event, State};
+use crate::timeline::Origin;
 use gin_proxy::{Allocation, Completion, RETRIES_EXCEEDED, RequestId, Status};
 use std::collections::HashMap;
 use std::rc::Rc;

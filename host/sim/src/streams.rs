@@ -1,8 +1,8 @@
 //! Launches, from the host's call to their last block's end.
 
-use super::race::{Agent, Clock, View};
-use super::state::{HostWait, State, Task};
-use super::world::{World, WorldId};
+use crate::race::{Agent, Clock, View};
+use crate::state::{HostWait, State, Task};
+use crate::world::{World, WorldId};
 use gin_base::backend::Running;
 use gin_base::error::Result;
 use gin_cpu::{INDEPENDENT_THREADS, Kernel, Runner};

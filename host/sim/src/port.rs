@@ -1,8 +1,8 @@
 //! The transport that the engine and the allgather step in a simulation.
 
-use super::group::Region;
-use super::wire::{Effect, End, Request};
-use super::world::WorldId;
+use crate::group::Region;
+use crate::wire::{Effect, End, Request};
+use crate::world::WorldId;
 use gin_proxy::{Completion, LaneId, Limits, Place, RequestId, Route, Transport, Work};
 
 /// It serves one context, and so has one channel.

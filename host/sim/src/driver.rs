@@ -1,16 +1,14 @@
 //! Runs one seed: it owns the coroutines, and takes the events in their order.
 
-use super::connect::connect;
-use super::finding::Finding;
-use super::mishap::Steps;
-use super::plan::Plan;
-use super::race::Agent;
-use super::stacks::{PooledStack, Stacks};
-use super::state::{Event, HostWait, Task};
-use super::timeline::place;
-use super::world::World;
-use crate::communicator::Communicator;
-use crate::launch::describe;
+use crate::connect::connect;
+use crate::finding::Finding;
+use crate::mishap::Steps;
+use crate::plan::Plan;
+use crate::race::Agent;
+use crate::stacks::{PooledStack, Stacks};
+use crate::state::{Event, HostWait, Task};
+use crate::timeline::place;
+use crate::world::World;
 use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult};
 use gin_base::error::Result;
@@ -19,6 +17,8 @@ use gin_device::FaultKind;
 use gin_device::abi::FaultRecord;
 use gin_device::arch::{Position, with_scheduler};
 use gin_device::observe::with_observer;
+use gin_host::Communicator;
+use gin_host::internals::describe;
 use gin_proxy::{SetupError, Timeline};
 use std::any::Any;
 use std::ops::ControlFlow;
@@ -93,7 +93,7 @@ impl Driver<'_> {
             let host = unsafe {
                 Coroutine::with_stack_unchecked(stack, move |yielder, ()| {
                     world.yielder.set(yielder);
-                    let comm = connect(world, rank)?;
+                    let comm = connect(world, rank, (0..ranks).collect())?;
                     let flow = body(&comm);
                     // After a failure, a rank that gives up goes, which ends the waits for it.
                     let is_kept = !world.state().has_struck;

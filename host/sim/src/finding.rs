@@ -102,9 +102,9 @@ pub struct Party {
     /// The place of its call in the source.
     pub location: Option<&'static Location<'static>>,
     /// From 1, if its stream has launched the kernel more than once.
-    pub(super) launch: Option<usize>,
+    pub(crate) launch: Option<usize>,
     /// For people.
-    pub(super) deed: String,
+    pub(crate) deed: String,
 }
 
 impl fmt::Display for Party {
@@ -133,9 +133,9 @@ pub struct Finding {
     pub parties: Vec<Party>,
     /// For a race on memory.
     pub memory: Option<RacedMemory>,
-    pub(super) subject: String,
+    pub(crate) subject: String,
     /// In place of its kind's.
-    pub(super) help: Option<String>,
+    pub(crate) help: Option<String>,
 }
 
 /// A report lists no more than this many.

@@ -1,22 +1,18 @@
 //! From a member to its `Communicator`, with no sockets and no threads.
 
-use super::control::SimControl;
-use super::device::SimDevice;
-use super::group::{Group, Member};
-use super::network::SimNetwork;
-use super::state::{HostWait, State};
-use super::world::{World, WorldId};
-use crate::communicator::{Communicator, Shrinker};
-use crate::failure::watch::{Courier, News, Quorum, Watch};
-use crate::monitor::Monitor;
-use crate::network::paths::Nodes;
-use crate::runtime::Placement;
-use crate::runtime::shared::{SharedMemory, Wiring};
-use crate::runtime::{Parts, Runtime};
+use crate::control::SimControl;
+use crate::device::SimDevice;
+use crate::group::{Group, Member};
+use crate::network::SimNetwork;
+use crate::state::{HostWait, State};
+use crate::world::{World, WorldId};
 use gin_base::backend::Device;
-use gin_base::config::{Backend, Transport};
+use gin_base::config::Transport;
 use gin_base::error::{Error, ErrorKind, Result};
-use gin_proxy::Memory;
+use gin_host::Communicator;
+use gin_host::internals::{
+    self, Courier, News, Nodes, Parts, Quorum, Runtime, SharedMemory, Shrinker, Watch, Wiring,
+};
 use std::sync::Arc;
 
 /// A member, as the parts of its communicator hold it.
@@ -26,7 +22,7 @@ pub struct Membership {
     pub member: usize,
 }
 
-pub fn connect(world: &World, member: usize) -> Result<Communicator> {
+pub fn connect(world: &World, member: usize, former_ranks: Vec<usize>) -> Result<Communicator> {
     let me = Membership { world: world.id(), member };
     let (wiring, placement, config, health, device) = {
         let state = world.state();
@@ -46,19 +42,11 @@ pub fn connect(world: &World, member: usize) -> Result<Communicator> {
                 .collect(),
             teams: nodes.teams(rank),
         };
-        let placement = Placement {
-            host: format!("simulated node {}", nodes.node(rank)),
-            backend: Backend::Sim,
-            device: device.name(),
-            paths: (0..processes.len())
-                .map(|peer| if is_direct(peer) { Transport::Direct } else { Transport::Sim })
-                .collect(),
-            node: nodes.node(rank),
-            local_rank: nodes.local_rank(rank),
-            former_ranks: (0..processes.len()).collect(),
-            nics: Vec::new(),
-            signal_memory: Memory::Host,
-        };
+        let paths = (0..processes.len())
+            .map(|peer| if is_direct(peer) { Transport::Direct } else { Transport::Sim })
+            .collect();
+        let placement =
+            internals::simulated_placement(rank, &nodes, device.name(), paths, former_ranks);
         (wiring, placement, plan.config.clone(), health.clone(), device)
     };
     let shared = SharedMemory::new(&*device, &config, wiring)?;
@@ -78,10 +66,10 @@ pub fn connect(world: &World, member: usize) -> Result<Communicator> {
         identity: String::new(),
         shared,
         device,
-        monitor: Monitor(health),
+        monitor: internals::monitor(health),
         timeout: config.timeout,
     });
-    Ok(Communicator::new(runtime, queue, placement, Box::new(me)))
+    Ok(internals::communicator(runtime, queue, placement, Box::new(me)))
 }
 
 /// Carries a watch's news.
@@ -118,8 +106,8 @@ impl Shrinker for Membership {
         world.state().volunteer(member);
         let limit = world.state().plan.timeout_ns();
         let successor = world.host_waits(HostWait::Shrink(member), limit, |is_late| {
-            let outcome =
-                runtime.monitor.check_alive().and_then(|()| world.state().successor_of(member));
+            let outcome = internals::check_alive(&runtime.monitor)
+                .and_then(|()| world.state().successor_of(member));
             let late = || Error::new(ErrorKind::Timeout, "some ranks have not called `shrink`");
             outcome.transpose().or_else(|| is_late.then(|| Err(late())))
         })?;
@@ -129,7 +117,7 @@ impl Shrinker for Membership {
                 .map(|member| &state.groups[state.members[member].group].processes);
             new.iter().filter_map(|process| old.binary_search(process).ok()).collect()
         };
-        let comm = connect(&world, successor)?.descended_from(former_ranks);
+        let comm = connect(&world, successor, former_ranks)?;
         comm.host_barrier().or_else(|error| error.culprit().map(drop).ok_or(error)).map(|()| comm)
     }
 }

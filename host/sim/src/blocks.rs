@@ -1,11 +1,11 @@
 //! Running blocks: their threads, and the barriers at which those learn of each other's accesses.
 
-use super::finding::FindingKind;
-use super::memory::allocate;
-use super::race::{Gathering, Label, Update, View};
-use super::state::{Post, State, Task};
-use super::streams::Launch;
-use super::timeline::Origin;
+use crate::finding::FindingKind;
+use crate::memory::allocate;
+use crate::race::{Gathering, Label, Update, View};
+use crate::state::{Post, State, Task};
+use crate::streams::Launch;
+use crate::timeline::Origin;
 use gin_cpu::{BlockState, coords};
 use gin_device::Fault;
 use gin_device::abi::SharedHeader;

@@ -1,12 +1,12 @@
 //! Communicators as the simulator keeps them: their members, and the news that passes between those.
 
-use super::memory::allocate;
-use super::mishap::Blow;
-use super::race::Clock;
-use super::state::{Event, State};
-use crate::failure::watch::{Herald, News};
+use crate::memory::allocate;
+use crate::mishap::Blow;
+use crate::race::Clock;
+use crate::state::{Event, State};
 use gin_base::error::Result;
 use gin_device::abi::{SignalLayout, WindowId};
+use gin_host::internals::{Herald, News};
 use gin_proxy::{Allocation, Board, Failure, FailureKind, Health};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

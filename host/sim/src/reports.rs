@@ -1,9 +1,9 @@
 //! From a race or a standstill to a finding.
 
-use super::blocks::Wait;
-use super::finding::{Finding, FindingKind, KernelThread, Party, RacedMemory};
-use super::race::{Agent, Deed, Label, Object, Race, Verdict};
-use super::state::{HostWait, State};
+use crate::blocks::Wait;
+use crate::finding::{Finding, FindingKind, KernelThread, Party, RacedMemory};
+use crate::race::{Agent, Deed, Label, Object, Race, Verdict};
+use crate::state::{HostWait, State};
 use gin_base::rank_names::name_ranks;
 use gin_device::Fault;
 use gin_device::observe::{Count, Line};

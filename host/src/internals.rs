@@ -1,0 +1,61 @@
+//! What `gin-sim` needs to build a [`Communicator`] out of its own parts. It is not a supported API.
+//!
+//! The simulator supplies a device, a [`Network`] and a way for news of failures to travel. Everything
+//! else in a simulated communicator is this crate's real code.
+
+pub use crate::communicator::Shrinker;
+pub use crate::failure::watch::{Courier, Herald, News, Quorum, Watch};
+pub use crate::launch::describe;
+pub use crate::network::paths::Nodes;
+pub use crate::network::{Control, Network, Prepare, Step, drain_verdict};
+pub use crate::runtime::shared::{SharedMemory, Wiring};
+pub use crate::runtime::{Parts, Runtime};
+
+use crate::communicator::Communicator;
+use crate::monitor::Monitor;
+use crate::runtime::Placement;
+use gin_base::backend::Queue;
+use gin_base::{Backend, Result, Transport};
+use gin_proxy::{Health, Memory};
+use std::sync::Arc;
+
+/// Assembles a communicator whose default stream is `queue`.
+pub fn communicator(
+    runtime: Runtime,
+    queue: Arc<dyn Queue>,
+    placement: Placement,
+    shrinker: Box<dyn Shrinker>,
+) -> Communicator {
+    Communicator::new(runtime, queue, placement, shrinker)
+}
+
+/// The monitor that shows `health`.
+pub fn monitor(health: Arc<Health>) -> Monitor {
+    Monitor(health)
+}
+
+/// Fails if the monitor's communicator can no longer be used.
+pub fn check_alive(monitor: &Monitor) -> Result<()> {
+    monitor.check_alive()
+}
+
+/// The placement of a simulated `rank`, which has no NICs. `paths` has its path to each peer.
+pub fn simulated_placement(
+    rank: usize,
+    nodes: &Nodes,
+    device: String,
+    paths: Vec<Transport>,
+    former_ranks: Vec<usize>,
+) -> Placement {
+    Placement {
+        host: format!("simulated node {}", nodes.node(rank)),
+        backend: Backend::Sim,
+        device,
+        paths,
+        node: nodes.node(rank),
+        local_rank: nodes.local_rank(rank),
+        former_ranks,
+        nics: Vec::new(),
+        signal_memory: Memory::Host,
+    }
+}
