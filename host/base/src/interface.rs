@@ -356,6 +356,16 @@ mod tests {
     }
 
     #[test]
+    fn a_missing_interface_is_blamed_on_the_variable_that_named_it() {
+        for name in ["GIN_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"] {
+            let variables = [(name, "=absent0")].into_iter().collect();
+            let config = Config::default().with_variables(&variables).unwrap();
+            let error = address(&config, &Routes::default()).unwrap_err();
+            assert!(error.to_string().starts_with(&format!("{name} is `=absent0`")), "{error}");
+        }
+    }
+
+    #[test]
     fn the_real_loopback_interface_can_be_asked_for() {
         let found = address(&Config::default().socket_ifname("=lo"), &Routes::default()).unwrap();
         assert_eq!(found.to_string(), "127.0.0.1");

@@ -5,6 +5,7 @@
 
 pub mod backend;
 pub mod config;
+mod env;
 pub mod error;
 pub mod interface;
 pub mod job;

@@ -1,6 +1,6 @@
 //! Logging to standard error, controlled by `GIN_LOG`.
 
-use crate::config::env::Variables;
+use crate::env::{LOG, Variables};
 use crate::error::{Result, printable};
 use std::fmt::Display;
 use std::io::Write;
@@ -22,7 +22,7 @@ pub fn mute_logging() {
 pub fn init_logging(default: Option<&str>) -> Result<()> {
     let accepts =
         "off, error, warn, info, debug or trace, or a list such as `warn,gin_proxy=debug`";
-    let chosen = Variables::of_process().parse("GIN_LOG", accepts, parse_filter)?;
+    let chosen = Variables::of_process().parse(LOG, accepts, parse_filter)?;
     if let Some(filter) = chosen.or_else(|| parse_filter(default?)) {
         let writer = std::io::stderr.with_filter(|_| !MUTED.load(Relaxed));
         let output = tracing_subscriber::fmt::layer().with_writer(writer);
@@ -40,7 +40,7 @@ pub fn warn(message: impl Display) {
     if !tracing::dispatcher::get_default(|current| current.is::<NoSubscriber>()) {
         return tracing::warn!(target: "gin_host", "{message}");
     }
-    let filter = Variables::of_process().text("GIN_LOG").and_then(|text| parse_filter(&text));
+    let filter = Variables::of_process().text(LOG).and_then(parse_filter);
     if filter.is_none_or(|filter| filter.would_enable("gin_host", &Level::WARN)) {
         // One write keeps the lines of several ranks apart. If it fails there is nobody to tell.
         let _ = std::io::stderr().write_all(format!("gin-rt: warning: {message}\n").as_bytes());

@@ -147,7 +147,7 @@ impl<'a> Panel<'a> {
         let for_pair = |_: &(), to| invitation.clone().filter(|_| to == partner || to == rank);
         let ((), mut invitations) = self.rendezvous.exchange(Ok(()), for_pair)?;
 
-        config.pretend_node_size = (!together(&pretended)).then_some(1);
+        config.set("pretend_node_size", if together(&pretended) { "" } else { "1" })?;
         let connect = |invitation: Result<(String, String), String>| {
             let (root, token) = invitation.map_err(gin_proxy::SetupError)?;
             let job = Job {

@@ -1,6 +1,6 @@
 //! From a rank's settings and its GPU's place to the options of the verbs transport.
 
-use gin_base::config::Config;
+use gin_base::config::{self, Config};
 use gin_base::topology::Neighbourhood;
 use gin_proxy::Health;
 use gin_proxy::verbs::{Locality, Options, Partition, Sources};
@@ -28,7 +28,11 @@ pub(crate) fn verbs_options(
     gpu: Option<&Neighbourhood>,
     health: Arc<Health>,
 ) -> Options {
-    let by_index = config.ib_pkey_index.map_or(Partition::Default, Partition::Index);
+    let partition = match config.ib_pkey {
+        None => Partition::Default,
+        Some(config::Partition::Key(key)) => Partition::Key(key),
+        Some(config::Partition::Index(index)) => Partition::Index(index),
+    };
     Options {
         rank,
         world,
@@ -40,7 +44,7 @@ pub(crate) fn verbs_options(
         gid_index: config.ib_gid_index.map(|index| index as u8),
         traffic_class: config.ib_tc as u8,
         service_level: config.ib_sl as u8,
-        partition: config.ib_pkey.map_or(by_index, Partition::Key),
+        partition,
         ack_timeout: config.ib_timeout as u8,
         retries: config.ib_retries as u8,
         failover: config.ib_failover.then(|| FAILOVER_PATIENCE.min(config.timeout / 4)),

@@ -10,7 +10,7 @@ use crate::network::{Control, Link, Step};
 use crate::runtime::Placement;
 use crate::runtime::shared::{SharedMemory, Wiring};
 use crate::runtime::{self, Runtime};
-use gin_base::config::{Config, Transport};
+use gin_base::config::Transport;
 use gin_base::error::{Error, Result, fail};
 use gin_base::logging::warn;
 use gin_base::topology::Pinning;
@@ -132,8 +132,8 @@ impl Meeting {
 
     /// The contexts of each proxy thread. The last context is the host's.
     fn shares(&self) -> Vec<Vec<usize>> {
-        let Config { contexts, proxy_threads, .. } = self.setup.config;
-        let threads = proxy_threads.min(contexts);
+        let contexts = self.setup.config.contexts;
+        let threads = self.setup.config.proxy_threads.min(contexts);
         (0..threads).map(|thread| (thread..=contexts).step_by(threads).collect()).collect()
     }
 

@@ -6,12 +6,11 @@ use crate::bootstrap::Rendezvous;
 use crate::failure::watch::{self, SilenceLimits, Watch};
 use crate::network::paths::{Choice, Nodes, Whereabouts};
 use gin_base::backend::Device;
-use gin_base::config::{Backend, Config, Transport, warn_of_unknown_variables};
+use gin_base::config::{Backend, SharedSettings, Transport, warn_of_unknown_variables};
 use gin_base::error::{Result, fail};
 use gin_base::interface;
 use gin_base::job::{ProcessId, hex, random_bytes};
 use gin_base::logging::init_logging;
-use gin_base::outcome::agree;
 use gin_base::topology::Neighbourhood;
 use serde::{Deserialize, Serialize};
 use std::net::{IpAddr, Ipv4Addr};
@@ -44,27 +43,10 @@ pub(super) struct Meeting {
 struct Introduction {
     whereabouts: Whereabouts,
     process: ProcessId,
-    /// The values of `shared_settings`.
-    settings: [String; 7],
+    settings: SharedSettings,
     /// Rank 0's names the communicator.
     nonce: [u8; 16],
     limits: SilenceLimits,
-}
-
-/// The name and value of each setting that must be the same everywhere.
-fn shared_settings(config: &Config) -> [(&'static str, String); 7] {
-    [
-        ("the backend (GIN_BACKEND)", config.backend.to_string()),
-        ("the transport (GIN_TRANSPORT)", config.transport.to_string()),
-        ("the number of contexts (GIN_CONTEXTS)", config.contexts.to_string()),
-        ("the number of signals (GIN_SIGNALS)", config.signals.to_string()),
-        ("the number of proxy threads (GIN_PROXY_THREADS)", config.proxy_threads.to_string()),
-        ("the number of sockets (GIN_TCP_SOCKETS)", config.tcp_sockets.to_string()),
-        (
-            "the size of pretend nodes (GIN_PRETEND_NODE_SIZE)",
-            config.pretend_node_size.map_or("none".into(), |size| size.to_string()),
-        ),
-    ]
 }
 
 impl Meeting {
@@ -78,18 +60,15 @@ impl Meeting {
         }
         gin_proxy::descriptors::raise_descriptor_limit();
         let mut rendezvous = Rendezvous::meet(job, config.timeout, monitor)?;
-        let settings = shared_settings(config);
         let introduction = random_bytes().map(|nonce| Introduction {
             whereabouts: Whereabouts::of_process(),
             process: ProcessId::this(),
-            settings: settings.clone().map(|setting| setting.1),
+            settings: SharedSettings::of(config),
             nonce,
             limits: SilenceLimits { cut_off: config.silence_limit(), frozen: config.pause_limit() },
         });
         let (_, ranks) = rendezvous.exchange(introduction, |me, _| me.clone())?;
-        for (index, (name, _)) in settings.iter().enumerate() {
-            agree(name, ranks.iter().map(|rank| &rank.settings[index]))?;
-        }
+        SharedSettings::agree(ranks.iter().map(|rank| &rank.settings))?;
         let identity = hex(&ranks[0].nonce);
         let limits = ranks.iter().map(|rank| rank.limits).fold(ranks[0].limits, SilenceLimits::max);
         let processes = ranks.iter().map(|rank| rank.process).collect();

@@ -20,22 +20,22 @@ impl ProxyCpus {
         format!("near, none or a list of cores below {}, such as 2,4-7", CpuSet::MAX_CPU)
     }
 
-    pub(super) fn parse(text: &str) -> Option<Self> {
-        match &*text.to_lowercase() {
-            "near" => Some(Self::Near),
-            "none" | "off" => Some(Self::Unpinned),
-            _ => parse_cpu_list(text).map(Self::List),
+    /// Refuses a list that a program has built and that text could not have given.
+    pub(super) fn check(&self) -> Result<(), String> {
+        match self {
+            Self::List(cpus)
+                if cpus.is_empty() || cpus.iter().any(|&cpu| cpu >= CpuSet::MAX_CPU) =>
+            {
+                Err(format!("but it takes {}", Self::accepts()))
+            }
+            _ => Ok(()),
         }
-    }
-
-    pub(super) fn is_valid(&self) -> bool {
-        let Self::List(cpus) = self else { return true };
-        !cpus.is_empty() && cpus.iter().all(|&cpu| cpu < CpuSet::MAX_CPU)
     }
 }
 
-/// Reads a list such as `2,4-7`, which is not empty.
+/// Reads a list of cores such as `2,4-7`. An empty list is `None`.
 pub fn parse_cpu_list(text: &str) -> Option<Vec<usize>> {
+    // Spaces separate entries, except around a dash.
     let text = text.split('-').map(str::trim).collect::<Vec<_>>().join("-");
     let mut cpus = Vec::new();
     for range in text.split([',', ' ']).filter(|range| !range.is_empty()) {

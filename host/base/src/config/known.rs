@@ -1,68 +1,59 @@
-//! Catching mistyped variable names.
+//! Catching mistyped names of variables and settings, and suggesting the one that was meant.
 
+use super::table::{SETTINGS, Setting};
+use crate::env::{OTHER_VARIABLES, Variables};
+use crate::error::{Result, fail};
 use crate::logging;
 use std::sync::Once;
 
 /// Every `GIN_*` variable that some part of gin-rt reads.
-pub(super) const VARIABLES: &[&str] = &[
-    "GIN_ALLOW_FALLBACK",
-    "GIN_BACKEND",
-    "GIN_CONTEXTS",
-    "GIN_DUMP_DIR",
-    "GIN_GPU",
-    "GIN_IB_DISABLE",
-    "GIN_IB_FAILOVER",
-    "GIN_IB_GID_INDEX",
-    "GIN_IB_HCA",
-    "GIN_IB_PKEY",
-    "GIN_IB_RETRIES",
-    "GIN_IB_SL",
-    "GIN_IB_TC",
-    "GIN_IB_TIMEOUT",
-    "GIN_LOCAL_RANK",
-    "GIN_LOG",
-    "GIN_MAX_MESSAGE",
-    "GIN_PEER_TIMEOUT",
-    "GIN_PRETEND_NODE_SIZE",
-    "GIN_PROXY_CPUS",
-    "GIN_PROXY_SPIN",
-    "GIN_PROXY_THREADS",
-    "GIN_PTX_TARGET_DIR",
-    "GIN_QUEUE_DEPTH",
-    "GIN_RANK",
-    "GIN_RING_DEPTH",
-    "GIN_ROOT",
-    "GIN_SEED",
-    "GIN_SIGNALS",
-    "GIN_SOCKET_IFNAME",
-    "GIN_TCP_SOCKETS",
-    "GIN_TIMEOUT",
-    "GIN_TOKEN",
-    "GIN_TRACE",
-    "GIN_TRANSPORT",
-    "GIN_WORLD_SIZE",
-];
+pub(super) fn known_variables() -> impl Iterator<Item = &'static str> {
+    SETTINGS.iter().map(|setting| setting.variable).chain(OTHER_VARIABLES)
+}
 
 /// Warns of each `GIN_*` variable that nothing reads. Only a process's first call does anything.
 pub fn warn_of_unknown_variables() {
     static WARNED: Once = Once::new();
     WARNED.call_once(|| {
-        let names = std::env::vars_os().map(|(name, _)| name);
-        names.filter_map(|name| complaint(&name.to_string_lossy())).for_each(logging::warn);
+        for name in Variables::of_process().names() {
+            if let Some(warning) = warning_about(name) {
+                logging::warn(warning);
+            }
+        }
     });
 }
 
-/// The value is left out, since it may be a token under a mistyped name.
-fn complaint(name: &str) -> Option<String> {
+/// The warning leaves out the value, which may be a token under a mistyped name.
+fn warning_about(name: &str) -> Option<String> {
+    if known_variables().any(|known| known == name) {
+        return None;
+    }
     let upper = name.to_uppercase();
-    let typed = upper.strip_prefix("GIN_").filter(|_| !VARIABLES.contains(&name))?;
-    // One measure favours a shared start, and the other few edits. Each alone suggests odd names.
-    let likeness = |known: &str| {
-        let known = &known["GIN_".len()..];
-        strsim::jaro_winkler(typed, known) + strsim::normalized_levenshtein(typed, known)
+    let candidates = known_variables().filter_map(|known| known.strip_prefix("GIN_"));
+    let nearest = nearest(upper.strip_prefix("GIN_")?, candidates);
+    Some(format!("{name} is set, but gin-rt has no such variable; the nearest is GIN_{nearest}"))
+}
+
+/// The setting that is called `name`, which is spelled as its method, its variable or a flag:
+/// `ring_depth`, `GIN_RING_DEPTH` or `--ring-depth`.
+pub(super) fn find_setting(name: &str) -> Result<&'static Setting> {
+    let plain = name.trim().trim_start_matches('-').replace('-', "_").to_lowercase();
+    let plain = plain.strip_prefix("gin_").unwrap_or(&plain);
+    match SETTINGS.iter().find(|setting| setting.name == plain) {
+        Some(setting) => Ok(setting),
+        None => {
+            let nearest = nearest(plain, SETTINGS.iter().map(|setting| setting.name));
+            fail!(InvalidInput, "gin-rt has no setting `{name}`; the nearest is `{nearest}`")
+        }
+    }
+}
+
+fn nearest<'a>(typed: &str, candidates: impl Iterator<Item = &'a str>) -> &'a str {
+    // The first measure favours a shared start, and the second few edits. Either alone suggests odd names.
+    let likeness = |candidate: &str| {
+        strsim::jaro_winkler(typed, candidate) + strsim::normalized_levenshtein(typed, candidate)
     };
-    let nearest = VARIABLES.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))?;
-    Some(format!("{name} is set, but gin-rt has no such variable; the nearest is {nearest}"))
+    candidates.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -79,7 +70,7 @@ mod tests {
             ("GIN_LOG_LEVEL", "GIN_LOG"),
             ("gin_transport", "GIN_TRANSPORT"),
         ] {
-            let message = complaint(typed).unwrap();
+            let message = warning_about(typed).unwrap();
             assert!(message.starts_with(typed) && message.ends_with(meant), "{message}");
         }
     }
@@ -87,7 +78,7 @@ mod tests {
     #[test]
     fn known_and_foreign_names_pass() {
         for name in ["GIN_TOKEN", "GIN_LOCAL_RANK", "NCCL_GIN_TYPE", "GINKGO_EDITOR", "PATH"] {
-            assert_eq!(complaint(name), None);
+            assert_eq!(warning_about(name), None);
         }
     }
 }

@@ -3,22 +3,16 @@
 use super::launchers::{Launcher, first_count};
 use super::process::Process;
 use super::{Job, Root, Token, check_rank, digest};
-use crate::config::env::Variables;
+use crate::env::{LOCAL_RANK, RANK, ROOT, TOKEN, Variables, WORLD_SIZE};
 use crate::error::{Result, fail};
 
-pub const RANK: &str = "GIN_RANK";
-pub const WORLD_SIZE: &str = "GIN_WORLD_SIZE";
-pub const ROOT: &str = "GIN_ROOT";
-pub const TOKEN: &str = "GIN_TOKEN";
-pub const LOCAL_RANK: &str = "GIN_LOCAL_RANK";
-
 /// The root and the token do not count: a script exports them for the ranks that it will start.
-pub fn has_job(variables: &Variables<impl Fn(&str) -> Option<String>>) -> bool {
+pub fn has_job(variables: &Variables) -> bool {
     variables.text(RANK).or(variables.text(WORLD_SIZE)).is_some()
         || Launcher::find(variables).is_some()
 }
 
-pub fn job(variables: &Variables<impl Fn(&str) -> Option<String>>) -> Result<Job> {
+pub fn job(variables: &Variables) -> Result<Job> {
     let unset: Vec<_> = [RANK, WORLD_SIZE, ROOT]
         .into_iter()
         .filter(|name| variables.text(name).is_none())
@@ -41,7 +35,7 @@ pub fn local_rank_in_env() -> Result<Option<usize>> {
     local_rank(&Variables::of_process())
 }
 
-fn local_rank(variables: &Variables<impl Fn(&str) -> Option<String>>) -> Result<Option<usize>> {
+fn local_rank(variables: &Variables) -> Result<Option<usize>> {
     if let Some(local_rank) = variables.count(LOCAL_RANK)? {
         return Ok(Some(local_rank));
     }
@@ -52,11 +46,11 @@ fn local_rank(variables: &Variables<impl Fn(&str) -> Option<String>>) -> Result<
     launcher.local_rank.filter(|_| same_job).map_or(Ok(None), |name| variables.count(name))
 }
 
-fn given_token(variables: &Variables<impl Fn(&str) -> Option<String>>) -> Result<Token> {
-    Token::given(&variables.text(TOKEN).unwrap_or_default())
+fn given_token(variables: &Variables) -> Result<Token> {
+    Token::given(variables.text(TOKEN).unwrap_or_default())
 }
 
-fn described_by_hand(variables: &Variables<impl Fn(&str) -> Option<String>>) -> Result<Job> {
+fn described_by_hand(variables: &Variables) -> Result<Job> {
     let rank = variables.count(RANK)?.unwrap_or_default();
     let world = variables.count(WORLD_SIZE)?.unwrap_or_default();
     check_rank((RANK, rank), (WORLD_SIZE, world))?;
@@ -64,10 +58,7 @@ fn described_by_hand(variables: &Variables<impl Fn(&str) -> Option<String>>) -> 
     Job::assemble(rank, world, root, given_token(variables)?)
 }
 
-fn launched(
-    launcher: &Launcher,
-    variables: &Variables<impl Fn(&str) -> Option<String>>,
-) -> Result<Job> {
+fn launched(launcher: &Launcher, variables: &Variables) -> Result<Job> {
     let sizes = [WORLD_SIZE].iter().chain(launcher.world_size).copied();
     let (Some(rank), Some(world)) =
         (first_count(variables, [RANK, launcher.rank])?, first_count(variables, sizes)?)

@@ -1,7 +1,7 @@
 //! The variables that each launcher gives its ranks.
 
 use super::slurm;
-use crate::config::env::Variables;
+use crate::env::Variables;
 use crate::error::{Result, fail};
 
 pub struct Launcher {
@@ -132,7 +132,7 @@ const LAUNCHERS: [Launcher; 9] = [
 
 /// The first of `names` that is set, with its value.
 pub fn first_count(
-    variables: &Variables<impl Fn(&str) -> Option<String>>,
+    variables: &Variables,
     names: impl IntoIterator<Item = &'static str>,
 ) -> Result<Option<(&'static str, usize)>> {
     for name in names {
@@ -145,18 +145,14 @@ pub fn first_count(
 
 impl Launcher {
     /// The innermost launcher of this process.
-    pub fn find(variables: &Variables<impl Fn(&str) -> Option<String>>) -> Option<&'static Self> {
+    pub fn find(variables: &Variables) -> Option<&'static Self> {
         LAUNCHERS.iter().find(|launcher| match launcher.sign {
             Sign::AllOf(names) => names.iter().all(|name| variables.text(name).is_some()),
             Sign::SlurmTask => slurm::is_task(variables),
         })
     }
 
-    pub fn has_one_node(
-        &self,
-        variables: &Variables<impl Fn(&str) -> Option<String>>,
-        world: usize,
-    ) -> Result<bool> {
+    pub fn has_one_node(&self, variables: &Variables, world: usize) -> Result<bool> {
         let says_so = match self.spread {
             // A master on loopback proves nothing, since other hosts may know it by another name.
             Spread::RanksOnThisNode(name) => variables.count(name)? == Some(world),
@@ -168,13 +164,10 @@ impl Launcher {
         Ok(says_so || world == 1)
     }
 
-    pub fn root_host(
-        &self,
-        variables: &Variables<impl Fn(&str) -> Option<String>>,
-    ) -> Result<Option<String>> {
+    pub fn root_host(&self, variables: &Variables) -> Result<Option<String>> {
         match self.root_host {
             RootHost::MasterAddr => match variables.text("MASTER_ADDR") {
-                Some(host) => Ok(Some(host)),
+                Some(host) => Ok(Some(host.into())),
                 None => fail!(
                     InvalidInput,
                     "RANK and WORLD_SIZE describe a job, but MASTER_ADDR is not set; set it to the \
@@ -187,17 +180,13 @@ impl Launcher {
     }
 
     /// What names the job. It is empty if the launcher gives nothing of the kind.
-    pub fn identity(
-        &self,
-        variables: &Variables<impl Fn(&str) -> Option<String>>,
-        one_node: bool,
-    ) -> Vec<String> {
+    pub fn identity(&self, variables: &Variables, one_node: bool) -> Vec<String> {
         let names = self.identity.iter().chain(if one_node { self.node_identity } else { &[] });
         names.filter_map(|name| Some(format!("{name}={}", variables.text(name)?))).collect()
     }
 
     /// Whether the identity holds a UUID or the like, and not a name that someone chose.
-    pub fn has_secret(&self, variables: &Variables<impl Fn(&str) -> Option<String>>) -> bool {
+    pub fn has_secret(&self, variables: &Variables) -> bool {
         let secret = self.secret.and_then(|name| variables.text(name)).unwrap_or_default();
         secret.len() >= 32 && secret.chars().all(|c| c.is_ascii_hexdigit() || c == '-')
     }

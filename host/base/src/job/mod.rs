@@ -13,7 +13,7 @@ pub use process::ProcessId;
 pub use root::Root;
 pub use token::{Digest, Token, digest, hex, random_bytes};
 
-use crate::config::env::Variables;
+use crate::env::{self, Variables};
 use crate::error::{Result, fail};
 use gin_device::abi::MAX_RANKS;
 use gin_proxy::SetupError;
@@ -97,12 +97,12 @@ impl Job {
     /// The variables with which [`from_env`](Self::from_env) gives this job.
     pub fn env(&self) -> impl Iterator<Item = (&'static str, String)> + use<> {
         let always = [
-            (environment::RANK, self.rank.to_string()),
-            (environment::WORLD_SIZE, self.world.to_string()),
-            (environment::ROOT, self.root.to_string()),
-            (environment::TOKEN, self.token.text().to_owned()),
+            (env::RANK, self.rank.to_string()),
+            (env::WORLD_SIZE, self.world.to_string()),
+            (env::ROOT, self.root.to_string()),
+            (env::TOKEN, self.token.text().to_owned()),
         ];
-        let local_rank = self.local_rank.map(|rank| (environment::LOCAL_RANK, rank.to_string()));
+        let local_rank = self.local_rank.map(|rank| (env::LOCAL_RANK, rank.to_string()));
         always.into_iter().chain(local_rank)
     }
 

@@ -1,7 +1,7 @@
 //! Slurm's steps and its lists of hosts.
 
 use super::process::Process;
-use crate::config::env::Variables;
+use crate::env::Variables;
 use crate::error::{Result, fail};
 
 /// Ids from here up are those of the batch, extern and interactive steps.
@@ -9,7 +9,7 @@ const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
 
 /// Whether this process is a task of an srun step. Batch scripts and interactive shells have a
 /// `SLURM_PROCID` too, but no other tasks run their commands.
-pub fn is_task(variables: &Variables<impl Fn(&str) -> Option<String>>) -> bool {
+pub fn is_task(variables: &Variables) -> bool {
     let number = |name| variables.text(name)?.parse::<u32>().ok();
     let step = number("SLURM_STEP_ID").or_else(|| number("SLURM_STEPID"));
     if step.is_none_or(|step| step >= FIRST_SPECIAL_STEP) || number("SLURM_PROCID").is_none() {
@@ -33,7 +33,7 @@ fn is_our_shell(task: Process) -> bool {
 }
 
 /// The host of rank 0.
-pub fn root_host(variables: &Variables<impl Fn(&str) -> Option<String>>) -> Result<Option<String>> {
+pub fn root_host(variables: &Variables) -> Result<Option<String>> {
     if variables.count("SLURM_PROCID")? == Some(0)
         && variables.count("SLURM_NODEID")?.is_some_and(|node| node != 0)
     {

@@ -18,12 +18,9 @@ const ONE_NODE: &str =
     "LOCAL_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=4 MPI_LOCALNRANKS=4 SLURM_STEP_NUM_NODES=1";
 
 /// Later assignments win.
-fn variables(parts: &[&str]) -> Variables<impl Fn(&str) -> Option<String> + use<>> {
-    let text = parts.join(" ");
-    Variables(move |name: &str| {
-        let value = |entry: &str| Some(entry.strip_prefix(name)?.strip_prefix('=')?.to_owned());
-        text.split_whitespace().rev().find_map(value)
-    })
+fn variables(parts: &[&str]) -> Variables {
+    let assignments = parts.iter().flat_map(|part| part.split_whitespace());
+    assignments.map(|assignment| assignment.split_once('=').unwrap()).collect()
 }
 
 fn job_in(parts: &[&str]) -> Job {
