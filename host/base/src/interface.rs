@@ -64,7 +64,7 @@ impl Interface {
         }
     }
 
-    /// The index of its version of IP in [`Families`].
+    /// The index of its version of IP in [`IpVersions`].
     fn family(&self) -> usize {
         usize::from(self.address.is_ipv6())
     }
@@ -84,13 +84,13 @@ impl Interface {
 
 /// The versions of IP in which hosts have addresses that others may reach. Index 1 is IPv6.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct Families {
+pub struct IpVersions {
     any: [bool; 2],
     on_infiniband: [bool; 2],
 }
 
-impl Families {
-    /// `proven` is as in [`Routes`].
+impl IpVersions {
+    /// `proven` is as in [`Reachability`].
     pub fn of_this_host(config: &Config, proven: &[IpAddr]) -> Self {
         Self::of(&of_this_host().unwrap_or_default(), config.socket_ifname.as_deref(), proven)
     }
@@ -123,21 +123,21 @@ impl Families {
 
 /// What is known of how the hosts of a job can reach this one. The default is nothing.
 #[derive(Default)]
-pub struct Routes {
+pub struct Reachability {
     /// What all the hosts have.
-    pub families: Families,
+    pub families: IpVersions,
     /// The addresses on which this host has connections with others.
     pub proven: Vec<IpAddr>,
 }
 
 /// The address on which this host listens for other hosts.
-pub fn address(config: &Config, routes: &Routes) -> Result<IpAddr> {
+pub fn address(config: &Config, routes: &Reachability) -> Result<IpAddr> {
     Ok(chosen_by(config, routes)?.address)
 }
 
 /// The interface outside a job, for people, and whether it is of a kind that other hosts can reach.
-pub fn choice(config: &Config) -> Result<(String, bool)> {
-    let chosen = chosen_by(config, &Routes::default())?;
+pub fn describe_choice(config: &Config) -> Result<(String, bool)> {
+    let chosen = chosen_by(config, &Reachability::default())?;
     Ok((chosen.describe(), chosen.kind() <= Kind::Ordinary))
 }
 
@@ -161,12 +161,12 @@ pub fn independent_pair(config: &Config) -> Vec<(String, IpAddr)> {
 
 /// The best interface, and another: of another kind if possible, since ports of a kind may share a NIC.
 fn choose_pair(all: &[Interface], list: Option<&str>) -> Option<[Interface; 2]> {
-    let best = choose(all, list, "", &Routes::default()).ok()?;
+    let best = choose(all, list, "", &Reachability::default()).ok()?;
     let best_of = |is_wanted: &dyn Fn(&Interface) -> bool| {
         let others = all.iter().filter(|other| {
             other.device() != best.device() && other.kind() <= Kind::Ordinary && is_wanted(other)
         });
-        choose(&Vec::from_iter(others.cloned()), list, "", &Routes::default()).ok().cloned()
+        choose(&Vec::from_iter(others.cloned()), list, "", &Reachability::default()).ok().cloned()
     };
     let second = best_of(&|other| other.kind() != best.kind()).or_else(|| best_of(&|_| true))?;
     Some([best.clone(), second])
@@ -183,7 +183,7 @@ fn of_this_host() -> Result<Vec<Interface>> {
     Ok(interfaces.collect())
 }
 
-fn chosen_by(config: &Config, routes: &Routes) -> Result<Interface> {
+fn chosen_by(config: &Config, routes: &Reachability) -> Result<Interface> {
     let interfaces = of_this_host()?;
     let variable = config.source_of("GIN_SOCKET_IFNAME");
     let chosen = choose(&interfaces, config.socket_ifname.as_deref(), variable, routes)?;
@@ -196,7 +196,7 @@ fn choose<'a>(
     all: &'a [Interface],
     list: Option<&str>,
     variable: &str,
-    routes: &Routes,
+    routes: &Reachability,
 ) -> Result<&'a Interface> {
     let names = NameList::parse(list.unwrap_or(""));
     if let Some(entry) = names.misplaced_mark() {
@@ -257,7 +257,7 @@ mod tests {
 
     fn chosen(host: &[&str], list: Option<&str>) -> Result<String, String> {
         let all = interfaces(host);
-        let best = choose(&all, list, "SOME_IFNAME", &Routes::default())
+        let best = choose(&all, list, "SOME_IFNAME", &Reachability::default())
             .map_err(|error| error.to_string())?;
         Ok(format!("{} {}", best.name, best.address))
     }
@@ -296,10 +296,10 @@ mod tests {
             let all = interfaces(host);
             let proven = vec![all[proven].address];
             let hosts = [
-                Families::of(&all, None, &proven),
-                Families::of(&interfaces(other_host), None, &[]),
+                IpVersions::of(&all, None, &proven),
+                IpVersions::of(&interfaces(other_host), None, &[]),
             ];
-            let routes = Routes { families: Families::common_to(hosts.into_iter()), proven };
+            let routes = Reachability { families: IpVersions::common_to(hosts.into_iter()), proven };
             let chosen = choose(&all, None, "", &routes).unwrap();
             assert_eq!(chosen.address, all[expected].address, "{host:?} and {other_host:?}");
         }
@@ -360,14 +360,14 @@ mod tests {
         for name in ["GIN_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"] {
             let variables = [(name, "=absent0")].into_iter().collect();
             let config = Config::default().with_variables(&variables).unwrap();
-            let error = address(&config, &Routes::default()).unwrap_err();
+            let error = address(&config, &Reachability::default()).unwrap_err();
             assert!(error.to_string().starts_with(&format!("{name} is `=absent0`")), "{error}");
         }
     }
 
     #[test]
     fn the_real_loopback_interface_can_be_asked_for() {
-        let found = address(&Config::default().socket_ifname("=lo"), &Routes::default()).unwrap();
+        let found = address(&Config::default().socket_ifname("=lo"), &Reachability::default()).unwrap();
         assert_eq!(found.to_string(), "127.0.0.1");
     }
 }

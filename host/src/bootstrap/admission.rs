@@ -1,9 +1,9 @@
 //! Rank 0 seats the members of its job, or tells them all why it cannot start.
 
 use super::handshake::{Answer, Claim};
-use super::lobby::{Lobby, Member};
-use super::parts::Parts;
-use super::wire::{Deadline, Wire};
+use super::root_listener::{RootListener, Member};
+use super::message_list::MessageList;
+use super::message_socket::{Deadline, MessageSocket};
 use gin_base::error::{Error, ErrorKind, Result, fail};
 use gin_base::job::Job;
 use gin_base::outcome::check_same_as_rank_0;
@@ -14,17 +14,17 @@ use std::time::{Duration, Instant};
 const LINGER: Duration = Duration::from_secs(1);
 
 /// What rank 0 answers: each rank's message for this one, or why the job cannot go on.
-pub type Reply = Result<Parts, (ErrorKind, String)>;
+pub type Reply = Result<MessageList, (ErrorKind, String)>;
 
 /// Tells a rank why it is not getting its messages. It may be gone, and then it needs no telling.
-pub fn refuse(wire: &mut Wire, error: &Error, deadline: &Deadline) {
+pub fn refuse(wire: &mut MessageSocket, error: &Error, deadline: &Deadline) {
     let _ = wire.send(&Reply::Err((error.kind(), error.to_string())), deadline);
 }
 
 /// Waits for ranks 1 and up, and returns their connections in order.
-pub fn admit(job: &Job, deadline: &Deadline) -> Result<Vec<Wire>> {
-    let mut lobby = Lobby::open(job, deadline)?;
-    let mut table = Table {
+pub fn admit(job: &Job, deadline: &Deadline) -> Result<Vec<MessageSocket>> {
+    let mut lobby = RootListener::open(job, deadline)?;
+    let mut table = Admission {
         job,
         deadline,
         seats: BTreeMap::new(),
@@ -62,7 +62,7 @@ fn list(ranks: &[usize]) -> String {
     }
 }
 
-struct Table<'a> {
+struct Admission<'a> {
     job: &'a Job,
     deadline: &'a Deadline<'a>,
     seats: BTreeMap<usize, Member>,
@@ -74,7 +74,7 @@ struct Table<'a> {
     verdict: Option<(Error, Instant)>,
 }
 
-impl Table<'_> {
+impl Admission<'_> {
     fn is_settled(&mut self) -> bool {
         if let Some((_, until)) = &self.verdict {
             return self.told.len() >= self.expected || Instant::now() >= *until;

@@ -4,7 +4,7 @@ use super::admission::admit;
 use super::handshake::{Answer, Challenge, Hello, MAX_FRAME};
 use super::join::join;
 use super::sockets::{Listener, endpoints_to_call};
-use super::wire::{Deadline, Wire, await_input};
+use super::message_socket::{Deadline, MessageSocket, await_input};
 use crate::monitor::Monitor;
 use gin_base::error::ErrorKind;
 use gin_base::job::Job;
@@ -21,7 +21,7 @@ use std::time::Duration;
 const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Returns what was sent.
-fn send_mutated(case: &mut Case, wire: &Wire, message: &impl Serialize) -> Vec<u8> {
+fn send_mutated(case: &mut Case, wire: &MessageSocket, message: &impl Serialize) -> Vec<u8> {
     let bytes = case.mutate_framed(&postcard::to_stdvec(message).unwrap());
     let socket = SockRef::from(wire);
     socket.send(&bytes).unwrap();
@@ -60,7 +60,7 @@ fn fuzz_hellos_to_rank_0() {
                     Err(_) => thread::yield_now(),
                 }
             };
-            let mut wire = Wire::new(socket).unwrap();
+            let mut wire = MessageSocket::new(socket).unwrap();
             let challenge: Challenge = wire.receive(MAX_FRAME, &deadline).unwrap();
             let hello = challenge.answer(&member, 0).unwrap().0;
             let is_intact = if signs_nonsense {
@@ -107,7 +107,7 @@ fn fuzz_challenges_and_answers_from_rank_0() {
                 deadline.check().unwrap();
                 await_input([listener.socket.as_fd()].into_iter());
                 if let Ok((socket, _)) = listener.socket.accept() {
-                    break Wire::new(socket).unwrap();
+                    break MessageSocket::new(socket).unwrap();
                 }
             };
             let challenge = Challenge::new().unwrap();

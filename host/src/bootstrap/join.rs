@@ -2,11 +2,11 @@
 
 use super::handshake::{Answer, Challenge, MAX_FRAME, Transcript};
 use super::sockets::{Endpoint, LOOKUP_INTERVAL, endpoints_to_call};
-use super::wire::{Deadline, Wire, await_input};
+use super::message_socket::{Deadline, MessageSocket, await_input};
 use gin_base::error::{Error, ErrorKind, Result, fail};
 use gin_base::job::Job;
 use gin_proxy::SetupError;
-use gin_proxy::descriptors::is_out_of_descriptors;
+use gin_proxy::open_files::is_out_of_descriptors;
 use std::io;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
@@ -21,7 +21,7 @@ const PAUSE: Duration = Duration::from_millis(200);
 struct Call {
     endpoint: Endpoint,
     /// The connection, and the handshake once this rank has said hello.
-    open: Option<(Wire, Option<Transcript>)>,
+    open: Option<(MessageSocket, Option<Transcript>)>,
     not_before: Instant,
 }
 
@@ -49,7 +49,7 @@ impl From<io::Error> for Failure {
 const NOT_GIN: &str = "some other program listens there; set GIN_ROOT to a free port";
 const OTHER_TOKEN: &str = "the job that listens there has another token (GIN_TOKEN)";
 
-pub fn join(job: &Job, deadline: &Deadline) -> Result<Wire> {
+pub fn join(job: &Job, deadline: &Deadline) -> Result<MessageSocket> {
     let start = Instant::now();
     let mut calls: Vec<Call> = Vec::new();
     let mut next_lookup = start;
@@ -108,10 +108,10 @@ fn update(calls: &mut Vec<Call>, endpoints: Vec<Endpoint>) {
 
 impl Call {
     /// Returns the connection once rank 0 has admitted this rank.
-    fn advance(&mut self, job: &Job, deadline: &Deadline) -> Result<Option<Wire>, Failure> {
+    fn advance(&mut self, job: &Job, deadline: &Deadline) -> Result<Option<MessageSocket>, Failure> {
         match &mut self.open {
             None if Instant::now() < self.not_before => {}
-            None => self.open = Some((Wire::new(self.endpoint.connect(deadline)?)?, None)),
+            None => self.open = Some((MessageSocket::new(self.endpoint.connect(deadline)?)?, None)),
             Some((wire, said @ None)) => match wire.try_receive::<Challenge>(MAX_FRAME)? {
                 None => {}
                 Some(challenge) if !challenge.is_ours() => return Err(Failure::Foreign(NOT_GIN)),

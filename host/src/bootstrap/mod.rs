@@ -6,12 +6,12 @@ pub mod credentials;
 mod fuzz;
 mod handshake;
 mod join;
-mod lobby;
-mod parts;
+mod root_listener;
+mod message_list;
 mod rendezvous;
 mod sockets;
-mod wire;
+mod message_socket;
 
-pub(crate) use parts::Parts;
+pub(crate) use message_list::MessageList;
 pub(crate) use rendezvous::Rendezvous;
-pub(crate) use wire::{Deadline, Wire};
+pub(crate) use message_socket::{Deadline, MessageSocket, MessageSocket as Wire};

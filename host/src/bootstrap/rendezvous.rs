@@ -2,13 +2,13 @@
 
 use super::admission::{Reply, admit, refuse};
 use super::join::{join, said_by_root};
-use super::parts::Parts;
+use super::message_list::MessageList;
 use super::sockets::check_reachable;
-use super::wire::{Deadline, Wire, await_input};
+use super::message_socket::{Deadline, MessageSocket, await_input};
 use crate::monitor::Monitor;
 use gin_base::config::Config;
 use gin_base::error::{Error, ErrorKind, Result, fail};
-use gin_base::interface::{self, Families, Routes};
+use gin_base::interface::{self, IpVersions, Reachability};
 use gin_base::job::Job;
 use gin_base::outcome::{self, pack, unpack};
 use serde::Serialize;
@@ -27,7 +27,7 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 pub struct Rendezvous {
     job: Job,
     /// Rank 0's connections to ranks 1 and up, or another rank's one connection to rank 0.
-    wires: Vec<Wire>,
+    wires: Vec<MessageSocket>,
     timeout: Duration,
     monitor: Monitor,
 }
@@ -58,22 +58,22 @@ impl Rendezvous {
     /// Collective: the address on which this rank listens for other hosts. The inner error is this
     /// rank's alone, which the others have yet to be told.
     pub fn choose_address(&mut self, config: &Config) -> Result<Result<IpAddr>> {
-        let mut proven = Vec::from_iter(self.wires.iter().filter_map(Wire::outward_address));
+        let mut proven = Vec::from_iter(self.wires.iter().filter_map(MessageSocket::outward_address));
         proven.sort();
         proven.dedup();
-        let own = (Families::of_this_host(config, &proven), proven.clone());
+        let own = (IpVersions::of_this_host(config, &proven), proven.clone());
         let ((), ranks) = self.exchange(Ok(()), |(), _| own.clone())?;
         if proven.is_empty() {
             // This rank is on rank 0's host.
             proven.clone_from(&ranks[0].1);
         }
-        let families = Families::common_to(ranks.iter().map(|rank| rank.0));
-        Ok(interface::address(config, &Routes { families, proven }))
+        let families = IpVersions::common_to(ranks.iter().map(|rank| rank.0));
+        Ok(interface::address(config, &Reachability { families, proven }))
     }
 
     /// Between two exchanges, fails once another rank has given up or died.
     pub fn check_on_others(&mut self) -> Result<()> {
-        let Some(index) = self.wires.iter().position(Wire::has_hung_up) else { return Ok(()) };
+        let Some(index) = self.wires.iter().position(MessageSocket::has_hung_up) else { return Ok(()) };
         let wire = &mut self.wires[index];
         if self.job.rank != 0 {
             return match wire.try_receive::<Reply>(MAX_FRAME) {
@@ -81,7 +81,7 @@ impl Rendezvous {
                 _ => fail!(Setup, "rank 0 at {} has gone", self.job.root),
             };
         }
-        let last_words = wire.try_receive::<Parts>(MAX_FRAME).ok().flatten();
+        let last_words = wire.try_receive::<MessageList>(MAX_FRAME).ok().flatten();
         let gone = || Error::new(ErrorKind::Setup, format_args!("rank {} has gone", index + 1));
         Err(last_words.and_then(|row| self.reason_in(&row, index + 1)).unwrap_or_else(gone))
     }
@@ -94,14 +94,14 @@ impl Rendezvous {
             if self.job.rank == 0 {
                 refuse(wire, &error, &deadline);
             } else if let Ok(reason) = pack::<()>(Err(&error)) {
-                let _ = wire.send(&Parts(vec![reason]), &deadline); // Rank 0 may have gone too.
+                let _ = wire.send(&MessageList(vec![reason]), &deadline); // Rank 0 may have gone too.
             }
         }
         error
     }
 
     /// The error in `row`, if `rank` sent it from `give_up`.
-    fn reason_in(&self, Parts(row): &Parts, rank: usize) -> Option<Error> {
+    fn reason_in(&self, MessageList(row): &MessageList, rank: usize) -> Option<Error> {
         let [reason] = &row[..] else { return None };
         unpack::<()>(rank, self.job.world, reason).err()
     }
@@ -111,8 +111,8 @@ impl Rendezvous {
         let waiting = |error: Error| error.during(format_args!("waiting for rank {rank}"));
         let mut next_check = Instant::now() + CHECK_INTERVAL;
         loop {
-            match self.wires[rank - 1].try_receive::<Parts>(MAX_FRAME) {
-                Ok(Some(Parts(row))) if row.len() == self.job.world => return Ok(row),
+            match self.wires[rank - 1].try_receive::<MessageList>(MAX_FRAME) {
+                Ok(Some(MessageList(row))) if row.len() == self.job.world => return Ok(row),
                 Ok(Some(row)) => match self.reason_in(&row, rank) {
                     Some(reason) => return Err(reason),
                     None => fail!(Setup, "rank {rank} sent a malformed message"),
@@ -140,7 +140,7 @@ impl Rendezvous {
             .receive::<Reply>(MAX_FRAME, &deadline)
             .map_err(|error| error.during(format_args!("waiting for rank 0 at {root}")))?
         {
-            Ok(Parts(messages)) if messages.len() == self.job.world => Ok(messages),
+            Ok(MessageList(messages)) if messages.len() == self.job.world => Ok(messages),
             Ok(_) => fail!(Setup, "rank 0 at {root} sent a malformed message"),
             Err(why) => Err(said_by_root(&self.job, why)),
         }
@@ -157,7 +157,7 @@ impl Rendezvous {
         let mut column =
             |rank: usize| rows.iter_mut().map(|row| std::mem::take(&mut row[rank])).collect();
         for (wire, rank) in self.wires.iter_mut().zip(1..) {
-            wire.send(&Reply::Ok(Parts(column(rank))), &deadline)
+            wire.send(&Reply::Ok(MessageList(column(rank))), &deadline)
                 .map_err(|error| error.during(format_args!("answering rank {rank}")))?;
         }
         Ok(column(0))

@@ -1,6 +1,6 @@
 //! From a job's root to sockets.
 
-use super::wire::Deadline;
+use super::message_socket::Deadline;
 use crate::bootstrap::credentials::peer_credentials;
 use gin_base::error::{Result, fail};
 use gin_base::interface::check_loopback;

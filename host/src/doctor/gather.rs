@@ -20,7 +20,7 @@ pub fn gather(config: &Config, job: Option<&Job>) -> Machine {
         rdma_disabled_by: (config.ib_disable && config.transport != Transport::Verbs)
             .then(|| config.source_of("GIN_IB_DISABLE")),
     };
-    let interface = interface::choice(config)
+    let interface = interface::describe_choice(config)
         .map(|(description, leaves_host)| Interface { description, leaves_host });
     Machine {
         needs,
@@ -88,7 +88,7 @@ mod rdma {
     use crate::doctor::machine::{Gid, TRIAL_BYTES};
     use crate::network::verbs_options::verbs_options;
     use gin_base::error::Result;
-    use gin_base::topology::Neighbourhood;
+    use gin_base::topology::GpuLocality;
     use gin_proxy::verbs::Verbs;
     use gin_proxy::{Allocation, Fabric, Memory, Usage};
     use std::sync::Arc;
@@ -116,7 +116,7 @@ mod rdma {
     }
 
     pub fn beside(gpu: &dyn Device, config: &Config, local_rank: usize) -> Gpu {
-        let place = gpu.pci_address().and_then(Neighbourhood::of);
+        let place = gpu.pci_address().and_then(GpuLocality::of);
         let config = config.clone().ib_failover(false); // A standby need not be near.
         let options = verbs_options(&config, (0, 1), local_rank, place.as_ref(), Arc::default());
         let verbs = Verbs::new(options, gpu.gpu()).ok();

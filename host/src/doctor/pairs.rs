@@ -4,7 +4,7 @@ use super::finding::{Finding, Level, Pair, Report, Topic};
 use crate::bootstrap::Rendezvous;
 use crate::communicator::Communicator;
 use crate::monitor::Monitor;
-use crate::network::paths::{Nodes, Whereabouts};
+use crate::network::paths::{Nodes, RankLocation};
 use gin_base::config::{Config, Transport};
 use gin_base::error::{ErrorKind, Result};
 use gin_base::job::{Job, Token, listen_on_free_port};
@@ -44,7 +44,7 @@ impl<'a> Panel<'a> {
     /// Collective: adds the other ranks' findings and those about pairs.
     pub fn complete(&mut self, report: &mut Report, probe: Probe) -> Result<()> {
         let (places, findings): (Vec<_>, Vec<_>) =
-            self.gather((Whereabouts::of_process(), report.findings.clone()))?.into_iter().unzip();
+            self.gather((RankLocation::of_process(), report.findings.clone()))?.into_iter().unzip();
         report.hosts = places.iter().map(|place| place.host.clone()).collect();
         report.findings = merge(findings);
 
@@ -99,7 +99,7 @@ impl<'a> Panel<'a> {
     }
 
     /// Collective. In round `r` the ranks that add up to `r` meet, so all pairs have their turn.
-    fn try_each_pair(&mut self, places: &[Whereabouts], probe: Probe) -> Result<Vec<Pair>> {
+    fn try_each_pair(&mut self, places: &[RankLocation], probe: Probe) -> Result<Vec<Pair>> {
         let world = self.job.world;
         let mut pairs = Vec::new();
         for round in 0..world {
@@ -127,7 +127,7 @@ impl<'a> Panel<'a> {
     fn connect_to(
         &mut self,
         partner: usize,
-        places: &[Whereabouts],
+        places: &[RankLocation],
     ) -> Result<Option<Result<Communicator>>> {
         let rank = self.job.rank;
         let mut config = self.config.clone();

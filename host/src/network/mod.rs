@@ -71,7 +71,7 @@ pub fn drain_verdict<T: Transport>(
 
 type Judge<T> = fn(&Engine<T>, Result<()>) -> Result<()>;
 
-pub struct Link<F: Fabric> {
+pub struct ProxyNetwork<F: Fabric> {
     pub proxies: Vec<Proxy<F::Transport>>,
     pub control: Mutex<Allgather<F::Transport>>,
     pub fabric: F,
@@ -84,7 +84,7 @@ pub struct Link<F: Fabric> {
     pub uses_inbox: AtomicBool,
 }
 
-impl<F: Fabric> Link<F> {
+impl<F: Fabric> ProxyNetwork<F> {
     fn fall_back_to_staging(&self, why: &str) -> Result<()> {
         if !self.allow_fallback {
             fail!(
@@ -133,7 +133,7 @@ impl<F: Fabric> Link<F> {
     }
 }
 
-impl<F: Fabric> Network for Link<F> {
+impl<F: Fabric> Network for ProxyNetwork<F> {
     fn control(&self) -> &dyn Control {
         &self.control
     }

@@ -9,14 +9,14 @@ use std::os::unix::fs::MetadataExt;
 
 /// Where a rank runs.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Whereabouts {
+pub struct RankLocation {
     pub host: String,
     /// With the host's name, the same for ranks that can map each other's memory and share a loopback.
     system: String,
     pub process: u64,
 }
 
-impl Whereabouts {
+impl RankLocation {
     pub fn of_process() -> Self {
         let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let namespaces = ["net", "pid"].map(|kind| {
@@ -38,7 +38,7 @@ pub struct Nodes {
 
 impl Nodes {
     /// With a `pretend_size`, each real node is cut into nodes of that many ranks.
-    pub fn new(ranks: &[Whereabouts], pretend_size: Option<usize>) -> Self {
+    pub fn new(ranks: &[RankLocation], pretend_size: Option<usize>) -> Self {
         Self::of_keys(ranks.iter().map(|rank| (&rank.host, &rank.system)), pretend_size)
     }
 
@@ -81,13 +81,13 @@ impl Nodes {
 
 /// What a rank can do towards one peer, or why not.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Abilities {
+pub struct PeerCapabilities {
     pub direct: Result<(), String>,
     pub verbs: Result<(), String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Choice {
+pub struct PathChoice {
     pub path: Transport,
     pub why: String,
 }
@@ -96,9 +96,9 @@ pub struct Choice {
 pub fn choose(
     wanted: Transport,
     same_node: bool,
-    ends: [(usize, &Abilities); 2],
-) -> Result<Choice, String> {
-    let both = |ability: fn(&Abilities) -> &Result<(), String>| {
+    ends: [(usize, &PeerCapabilities); 2],
+) -> Result<PathChoice, String> {
+    let both = |ability: fn(&PeerCapabilities) -> &Result<(), String>| {
         let of_end = |&(rank, end): &(usize, _)| {
             ability(end).clone().map_err(|why| format!("on rank {rank}, {why}"))
         };
@@ -127,7 +127,7 @@ pub fn choose(
         }
         _ => (wanted, "it was asked for".into()),
     };
-    Ok(Choice { path, why })
+    Ok(PathChoice { path, why })
 }
 
 #[cfg(test)]
@@ -137,7 +137,7 @@ mod tests {
 
     fn nodes(hosts: &str, pretend_size: Option<usize>) -> Nodes {
         let rank =
-            |host: char| Whereabouts { host: host.into(), system: String::new(), process: 0 };
+            |host: char| RankLocation { host: host.into(), system: String::new(), process: 0 };
         Nodes::new(&hosts.chars().map(rank).collect::<Vec<_>>(), pretend_size)
     }
 
@@ -156,8 +156,8 @@ mod tests {
 
     #[test]
     fn auto_takes_the_best_path_that_both_ends_have() {
-        let able = Abilities { direct: Ok(()), verbs: Ok(()) };
-        let unable = Abilities { direct: Err("no link".into()), verbs: Err("no NIC".into()) };
+        let able = PeerCapabilities { direct: Ok(()), verbs: Ok(()) };
+        let unable = PeerCapabilities { direct: Err("no link".into()), verbs: Err("no NIC".into()) };
         let between =
             |wanted, same_node, other| choose(wanted, same_node, [(0, &able), (5, other)]);
         for (same_node, other, path, why) in [

@@ -1,7 +1,7 @@
 //! From a rank's settings and its GPU's place to the options of the verbs transport.
 
 use gin_base::config::{self, Config};
-use gin_base::topology::Neighbourhood;
+use gin_base::topology::GpuLocality;
 use gin_proxy::Health;
 use gin_proxy::verbs::{Locality, Options, Partition, Sources};
 use std::sync::Arc;
@@ -12,7 +12,7 @@ const FAILOVER_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Prefers the NICs that are nearest to a GPU.
 #[derive(Debug)]
-struct NearGpu(Neighbourhood);
+struct NearGpu(GpuLocality);
 
 impl Locality for NearGpu {
     fn preferred(&self, devices: &[&str]) -> Vec<usize> {
@@ -25,7 +25,7 @@ pub(crate) fn verbs_options(
     config: &Config,
     (rank, world): (usize, usize),
     local_rank: usize,
-    gpu: Option<&Neighbourhood>,
+    gpu: Option<&GpuLocality>,
     health: Arc<Health>,
 ) -> Options {
     let partition = match config.ib_pkey {

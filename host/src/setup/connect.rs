@@ -1,12 +1,12 @@
 //! Connecting a fabric, sharing the signal tables over it, and starting the proxies.
 
-use super::fabric::Plan;
-use super::meeting::Meeting;
+use super::choose_paths::PathPlan;
+use super::bootstrapped::Bootstrapped;
 use super::{Origin, Setup};
-use crate::bootstrap::Parts;
+use crate::bootstrap::MessageList;
 use crate::communicator::Communicator;
-use crate::network::paths::Choice;
-use crate::network::{Control, Link, Step};
+use crate::network::paths::PathChoice;
+use crate::network::{Control, ProxyNetwork, Step};
 use crate::runtime::Placement;
 use crate::runtime::shared::{SharedMemory, Wiring};
 use crate::runtime::{self, Runtime};
@@ -25,7 +25,7 @@ use std::sync::{Arc, Mutex, Once};
 
 /// A fabric whose transports are connected.
 struct Connected<F: Fabric> {
-    plan: Plan<F>,
+    plan: PathPlan<F>,
     allgather: Mutex<Allgather<F::Transport>>,
     /// One for each proxy thread.
     transports: Vec<F::Transport>,
@@ -34,9 +34,9 @@ struct Connected<F: Fabric> {
 
 type Region<F> = <<F as Fabric>::Transport as gin_proxy::Transport>::Region;
 
-impl Meeting {
-    pub fn connect<F: Fabric>(mut self, plan: Result<Plan<F>>) -> Result<Communicator> {
-        let Connected { plan: Plan { mut paths, fabric }, allgather, transports, layout } =
+impl Bootstrapped {
+    pub fn connect<F: Fabric>(mut self, plan: Result<PathPlan<F>>) -> Result<Communicator> {
+        let Connected { plan: PathPlan { mut paths, fabric }, allgather, transports, layout } =
             self.connect_transports(plan)?;
         // From here on the fabric carries everything.
         let Setup { config, monitor, .. } = &self.setup;
@@ -72,7 +72,7 @@ impl Meeting {
             ));
         }
         let placement = Placement {
-            host: self.whereabouts[rank].host.clone(),
+            host: self.locations[rank].host.clone(),
             backend: config.backend,
             device: self.device.name(),
             paths: paths.iter().map(|choice| choice.path).collect(),
@@ -82,7 +82,7 @@ impl Meeting {
             nics: (0..config.contexts).filter_map(|context| fabric.nic(context)).collect(),
             signal_memory: signal_memory[rank],
         };
-        let network = Box::new(Link {
+        let network = Box::new(ProxyNetwork {
             proxies,
             control: allgather,
             fabric,
@@ -137,7 +137,7 @@ impl Meeting {
         (0..threads).map(|thread| (thread..=contexts).step_by(threads).collect()).collect()
     }
 
-    fn connect_transports<F: Fabric>(&mut self, plan: Result<Plan<F>>) -> Result<Connected<F>> {
+    fn connect_transports<F: Fabric>(&mut self, plan: Result<PathPlan<F>>) -> Result<Connected<F>> {
         let rank = self.rank();
         let world = self.world();
         let shares = self.shares();
@@ -154,7 +154,7 @@ impl Meeting {
         });
         let ((plan, mut transports, _, mailbox, offer), peers) =
             self.rendezvous.exchange(opened, |(plan, _, addresses, _, offer), peer| {
-                let addresses = Parts(addresses.iter().map(|each| each[peer].clone()).collect());
+                let addresses = MessageList(addresses.iter().map(|each| each[peer].clone()).collect());
                 (addresses, offer.key.clone(), plan.fabric.signals_by_cpu())
             })?;
         let connected = transports.iter_mut().enumerate().try_for_each(|(index, transport)| {
@@ -189,7 +189,7 @@ impl Meeting {
         control: &dyn Control,
         fabric: &F,
         layout: SignalLayout,
-        paths: &mut [Choice],
+        paths: &mut [PathChoice],
     ) -> Result<Vec<Option<Arc<Allocation>>>> {
         let rank = self.rank();
         let wanted = self.setup.config.transport;
@@ -221,7 +221,7 @@ impl Meeting {
                     fail!(Setup, "the direct path cannot be used: {why}");
                 } else if owner < paths.len() && (mapper == rank || owner == rank) {
                     let peer = mapper + owner - rank;
-                    (tables[peer], paths[peer]) = (None, Choice { path: Transport::Shm, why });
+                    (tables[peer], paths[peer]) = (None, PathChoice { path: Transport::Shm, why });
                 }
             }
         }
@@ -260,7 +260,7 @@ impl Meeting {
         let rank = self.rank();
         let [neighbours, _] = self.real_nodes.teams(rank);
         let pinning =
-            Pinning::plan(config, self.neighbourhood.as_ref(), self.local_rank(), neighbours.len());
+            Pinning::plan(config, self.gpu_locality.as_ref(), self.local_rank(), neighbours.len());
         // With only direct peers it has next to nothing to do, and must not take a core for that.
         let idle = Idle {
             spin: config.proxy_spin && !shared.all_direct(),
@@ -296,10 +296,10 @@ impl Meeting {
 }
 
 /// One line for each run of ranks that have the same path for the same reason.
-fn log_paths(rank: usize, paths: &[Choice]) {
+fn log_paths(rank: usize, paths: &[PathChoice]) {
     let mut first = 0;
     for run in paths.chunk_by(PartialEq::eq) {
-        let Choice { path, why } = &run[0];
+        let PathChoice { path, why } = &run[0];
         let last = first + run.len() - 1;
         let peers = if first == last {
             format!("rank {first}")

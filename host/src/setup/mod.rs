@@ -1,11 +1,11 @@
 //! From a job and its settings to a communicator.
 
 mod connect;
-mod fabric;
-mod meeting;
+mod choose_paths;
+mod bootstrapped;
 mod shrink;
 
-pub use fabric::FabricContext;
+pub use choose_paths::FabricContext;
 pub(crate) use shrink::Origin;
 
 use crate::communicator::Communicator;
@@ -16,7 +16,7 @@ use gin_base::config::{Config, Transport};
 use gin_base::error::Result;
 use gin_base::job::Job;
 use gin_proxy::Fabric;
-use meeting::Meeting;
+use bootstrapped::Bootstrapped;
 use std::sync::Arc;
 
 /// A communicator that is not connected yet. [`Communicator::connect`] is the short form, for
@@ -56,12 +56,12 @@ impl Setup {
     }
 
     fn connect_without_dump(self) -> Result<Communicator> {
-        let mut meeting = Meeting::hold(self)?;
-        let planned = meeting.choose_paths()?;
+        let mut bootstrapped = Bootstrapped::new(self)?;
+        let planned = bootstrapped.choose_paths()?;
         if let Ok(plan) = &planned {
-            meeting.fence_mappers(&plan.paths);
+            bootstrapped.fence_mappers(&plan.paths);
         }
-        meeting.connect(planned)
+        bootstrapped.connect(planned)
     }
 
     /// Runs kernels on `device` instead of the configured backend.
@@ -76,9 +76,9 @@ impl Setup {
         self,
         make: impl FnOnce(FabricContext) -> Result<F>,
     ) -> Result<Communicator> {
-        let meeting =
-            Meeting::hold(Self { config: self.config.transport(Transport::Shm), ..self })?;
-        let planned = meeting.plan_over(make);
-        meeting.connect(planned)
+        let bootstrapped =
+            Bootstrapped::new(Self { config: self.config.transport(Transport::Shm), ..self })?;
+        let planned = bootstrapped.plan_over(make);
+        bootstrapped.connect(planned)
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::config::Config;
 use crate::error::{Error, Result, fail};
-use crate::interface::{self, Families, Routes};
+use crate::interface::{self, IpVersions, Reachability};
 use crate::job::{Digest, Job, Token, check_rank, digest, listen_on_free_port, local_rank_in_env};
 use crate::logging::init_logging;
 use crate::outcome::{self, agree};
@@ -52,7 +52,7 @@ impl Job {
             .and_then(|()| local_rank_in_env());
         let version = env!("CARGO_PKG_VERSION").to_owned();
         let (local_rank, ranks) = application.share(ready, |_| {
-            (version, rank, loopback_identity(), Families::of_this_host(config, &[]))
+            (version, rank, loopback_identity(), IpVersions::of_this_host(config, &[]))
         })?;
         agree("the version of gin-rt", ranks.iter().map(|(version, ..)| version))?;
         if let Some((place, (_, rank, ..))) =
@@ -66,8 +66,8 @@ impl Job {
 
         let one_host = ranks.iter().all(|its| its.2 == ranks[0].2);
         let open_root = || {
-            let families = Families::common_to(ranks.iter().map(|its| its.3));
-            let routes = Routes { families, proven: Vec::new() };
+            let families = IpVersions::common_to(ranks.iter().map(|its| its.3));
+            let routes = Reachability { families, proven: Vec::new() };
             let address = if one_host {
                 Ipv4Addr::LOCALHOST.into()
             } else {

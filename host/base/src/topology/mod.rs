@@ -1,13 +1,13 @@
 //! Which GPU a rank takes, and which NICs and cores are near it.
 
 mod gpu;
-mod neighbourhood;
+mod locality;
 mod pinning;
 mod sysfs;
 #[cfg(test)]
 mod tests;
 
 pub use gpu::choose_gpu;
-pub use neighbourhood::{Neighbourhood, gpus_on_bus};
+pub use locality::{GpuLocality, gpus_on_bus};
 pub use pinning::Pinning;
 pub use sysfs::Distance;

@@ -1,6 +1,6 @@
 //! Which cores a rank's proxy threads run on.
 
-use super::neighbourhood::Neighbourhood;
+use super::locality::GpuLocality;
 use crate::config::{Config, ProxyCpus};
 use crate::error::{Result, fail};
 use gin_proxy::{Proxy, Transport};
@@ -17,7 +17,7 @@ impl Pinning {
     /// For the rank at `local_rank` among the `local_ranks` of its real host, not of a pretend node.
     pub fn plan(
         config: &Config,
-        gpu: Option<&Neighbourhood>,
+        gpu: Option<&GpuLocality>,
         local_rank: usize,
         local_ranks: usize,
     ) -> Self {
@@ -28,7 +28,7 @@ impl Pinning {
     pub(super) fn within(
         mask: &CpuSet,
         config: &Config,
-        gpu: Option<&Neighbourhood>,
+        gpu: Option<&GpuLocality>,
         local_rank: usize,
         local_ranks: usize,
     ) -> Self {
@@ -42,7 +42,7 @@ impl Pinning {
             }
             ProxyCpus::List(cpus) => vec![cpus.clone(); threads],
             ProxyCpus::Near => {
-                let mut near = gpu.map(Neighbourhood::cpus).unwrap_or_default();
+                let mut near = gpu.map(GpuLocality::cpus).unwrap_or_default();
                 near.retain(|&cpu| mask.is_set(cpu));
                 // Every rank of the host may choose these same cores, and other jobs' ranks too.
                 if near.len() >= on_host.max(2) { vec![near; threads] } else { Vec::new() }

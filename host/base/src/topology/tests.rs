@@ -65,8 +65,8 @@ impl Host {
     }
 
     /// CUDA spells addresses in upper case.
-    fn near(&self, gpu: usize) -> Neighbourhood {
-        Neighbourhood::under(self.0.path(), &gpu_address(gpu).to_uppercase()).unwrap()
+    fn near(&self, gpu: usize) -> GpuLocality {
+        GpuLocality::under(self.0.path(), &gpu_address(gpu).to_uppercase()).unwrap()
     }
 
     fn share(&self, gpu: usize, usable: &[&str]) -> String {
@@ -144,7 +144,7 @@ fn gpus_on_a_flat_bus_divide_the_nics_of_their_numa_node() {
 fn nothing_is_chosen_without_information() {
     let host = Host::empty();
     let config = Config::default();
-    assert!(Neighbourhood::under(host.0.path(), &gpu_address(0)).is_none());
+    assert!(GpuLocality::under(host.0.path(), &gpu_address(0)).is_none());
     assert!(Pinning::within(&set_of(&all_cpus()), &config, None, 0, 1).cpus.is_empty());
     host.gpu("pci0000:00", 0, -1);
     assert_eq!(host.share(0, &["rxe0", "rxe1"]), "");

@@ -1,7 +1,7 @@
 //! Mutated set-up messages in an exchange, both at rank 0 and from it.
 
 use super::*;
-use crate::network::paths::{Abilities, Nodes, Whereabouts, choose};
+use crate::network::paths::{PeerCapabilities, Nodes, RankLocation, choose};
 use gin_base::config::Transport;
 use gin_base::error::{Error, ErrorKind};
 use gin_fuzz::{Case, Target, framed};
@@ -14,7 +14,7 @@ use std::net::{Ipv4Addr, Shutdown};
 /// A rank of a job of two, and the other's end of their connection.
 fn connected(job: &Job) -> (Rendezvous, Socket) {
     let (ours, theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
-    let wires = vec![Wire::new(ours).unwrap()];
+    let wires = vec![MessageSocket::new(ours).unwrap()];
     let timeout = Duration::from_secs(30);
     (Rendezvous { job: job.clone(), wires, timeout, monitor: Monitor::default() }, theirs)
 }
@@ -40,7 +40,7 @@ fn exchange<T: Clone + Serialize + DeserializeOwned>(
     }
     let body = match job.rank {
         0 => postcard::to_stdvec(&row).unwrap(),
-        _ => postcard::to_stdvec(&Reply::Ok(Parts(row))).unwrap(),
+        _ => postcard::to_stdvec(&Reply::Ok(MessageList(row))).unwrap(),
     };
     let bytes = match spoils_message {
         true => framed(&body),
@@ -62,8 +62,8 @@ fn exchange<T: Clone + Serialize + DeserializeOwned>(
 fn fuzz_set_up_messages() {
     let jobs = Job::local_processes(2).unwrap();
     let settings = ["cpu", "auto", "4", "64", "1", "2", "none"].map(String::from);
-    let introduction = (Whereabouts::of_process(), settings, [7u8; 16], Duration::from_secs(10));
-    let abilities = Abilities { direct: Ok(()), verbs: Err("no NIC".into()) };
+    let introduction = (RankLocation::of_process(), settings, [7u8; 16], Duration::from_secs(10));
+    let abilities = PeerCapabilities { direct: Ok(()), verbs: Err("no NIC".into()) };
     let address = Listener::bind(Ipv4Addr::LOCALHOST.into(), vec![1]).unwrap().address_for(0);
     let key = vec![1u8; 30];
 
@@ -87,7 +87,7 @@ fn fuzz_set_up_messages() {
             }
             3 => exchange(case, job, &address, drop),
             4 => exchange(case, job, &String::from("GPU-0123"), drop),
-            5 => exchange(case, job, &(Parts(vec![key.clone(); 3]), key.clone(), true), drop),
+            5 => exchange(case, job, &(MessageList(vec![key.clone(); 3]), key.clone(), true), drop),
             6 => exchange(case, job, &(Memory::Host, key.clone()), drop),
             _ => exchange(case, job, &(vec![0usize, 1], String::from("no peer access")), drop),
         }

@@ -9,12 +9,12 @@ pub fn gpus_on_bus() -> usize {
 
 /// A GPU's place in its host.
 #[derive(Clone, Debug)]
-pub struct Neighbourhood {
+pub struct GpuLocality {
     sysfs: PathBuf,
     gpu: PciDevice,
 }
 
-impl Neighbourhood {
+impl GpuLocality {
     /// Of the GPU at a PCI address such as `0000:1b:00.0`, if sysfs shows it.
     pub fn of(address: &str) -> Option<Self> {
         Self::under(Path::new("/sys"), address)

@@ -4,7 +4,7 @@
 
 use super::handshake::{Answer, Challenge, Claim, Hello, MAX_FRAME};
 use super::sockets::{Listener, check_user};
-use super::wire::{Deadline, Wire, poll_briefly};
+use super::message_socket::{Deadline, MessageSocket, poll_briefly};
 use gin_base::error::Result;
 use gin_base::job::{Digest, Job};
 use gin_base::logging::warn;
@@ -15,7 +15,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 /// Rank 0's listener, with the clients that have been challenged and have not answered yet.
-pub struct Lobby<'a> {
+pub struct RootListener<'a> {
     job: &'a Job,
     listener: Listener,
     clients: PendingConnections<ChallengedClient>,
@@ -25,13 +25,13 @@ pub struct Lobby<'a> {
 
 /// A client that has proved that it knows the token, and waits for rank 0's [`Answer`].
 pub struct Member {
-    pub wire: Wire,
+    pub wire: MessageSocket,
     pub claim: Claim,
     /// Rank 0's own proof, which goes in that answer.
     pub signature: Digest,
 }
 
-impl<'a> Lobby<'a> {
+impl<'a> RootListener<'a> {
     pub fn open(job: &'a Job, deadline: &Deadline) -> Result<Self> {
         let listener = Listener::open(job, deadline)?;
         if job.token.is_guessable() && listener.faces_the_network() {
@@ -87,7 +87,7 @@ impl<'a> Lobby<'a> {
 
 /// A client that has been sent its [`Challenge`], and whose [`Hello`] has not arrived yet.
 struct ChallengedClient {
-    wire: Wire,
+    wire: MessageSocket,
     /// Its address, or `None` on a Unix socket.
     source: Option<IpAddr>,
     challenge: Challenge,
@@ -97,7 +97,7 @@ impl ChallengedClient {
     fn new(socket: Socket, source: Option<IpAddr>) -> io::Result<Self> {
         check_user(&socket)?;
         let challenge = Challenge::new().map_err(io::Error::other)?;
-        let mut wire = Wire::new(socket)?;
+        let mut wire = MessageSocket::new(socket)?;
         wire.send_now(&challenge)?;
         Ok(Self { wire, source, challenge })
     }

@@ -46,7 +46,7 @@ impl<'a> Deadline<'a> {
 }
 
 /// A connection that carries messages. It ends with this process, even if that has forked.
-pub struct Wire {
+pub struct MessageSocket {
     stream: CloseOnFork<Socket>,
     /// The part of the next frame that has arrived.
     partial: Vec<u8>,
@@ -56,7 +56,7 @@ pub struct Wire {
     is_finished: bool,
 }
 
-impl Wire {
+impl MessageSocket {
     pub fn new(stream: Socket) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
         if stream.domain()? != Domain::UNIX {
@@ -206,7 +206,7 @@ impl Wire {
     }
 }
 
-impl AsFd for Wire {
+impl AsFd for MessageSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.stream.as_fd()
     }

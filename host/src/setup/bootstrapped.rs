@@ -4,20 +4,20 @@ use super::Setup;
 use crate::backends;
 use crate::bootstrap::Rendezvous;
 use crate::failure::watch::{self, SilenceLimits, Watch};
-use crate::network::paths::{Choice, Nodes, Whereabouts};
+use crate::network::paths::{PathChoice, Nodes, RankLocation};
 use gin_base::backend::Device;
 use gin_base::config::{Backend, SharedSettings, Transport, warn_of_unknown_variables};
 use gin_base::error::{Result, fail};
 use gin_base::interface;
 use gin_base::job::{ProcessId, hex, random_bytes};
 use gin_base::logging::init_logging;
-use gin_base::topology::Neighbourhood;
+use gin_base::topology::GpuLocality;
 use serde::{Deserialize, Serialize};
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
 /// A rank that has met the others and opened its device.
-pub(super) struct Meeting {
+pub(super) struct Bootstrapped {
     pub setup: Setup,
     pub rendezvous: Rendezvous,
     pub watch: Watch,
@@ -25,9 +25,9 @@ pub(super) struct Meeting {
     /// Where the other ranks reach this one.
     pub address: IpAddr,
     pub device: Arc<dyn Device>,
-    pub neighbourhood: Option<Neighbourhood>,
+    pub gpu_locality: Option<GpuLocality>,
     /// By rank.
-    pub whereabouts: Vec<Whereabouts>,
+    pub locations: Vec<RankLocation>,
     /// By rank.
     pub processes: Vec<ProcessId>,
     /// By rank, the identity of its device.
@@ -40,8 +40,8 @@ pub(super) struct Meeting {
 
 /// What each rank first tells all the others.
 #[derive(Clone, Serialize, Deserialize)]
-struct Introduction {
-    whereabouts: Whereabouts,
+struct RankInfo {
+    locations: RankLocation,
     process: ProcessId,
     settings: SharedSettings,
     /// Rank 0's names the communicator.
@@ -49,7 +49,7 @@ struct Introduction {
     limits: SilenceLimits,
 }
 
-impl Meeting {
+impl Bootstrapped {
     pub fn hold(setup: Setup) -> Result<Self> {
         let Setup { job, config, monitor, .. } = &setup;
         init_logging(None)?;
@@ -58,10 +58,10 @@ impl Meeting {
         if config.backend == Backend::Sim || config.transport == Transport::Sim {
             fail!(InvalidInput, "{}", backends::SIMULATED_ALONE);
         }
-        gin_proxy::descriptors::raise_descriptor_limit();
+        gin_proxy::open_files::raise_descriptor_limit();
         let mut rendezvous = Rendezvous::meet(job, config.timeout, monitor)?;
-        let introduction = random_bytes().map(|nonce| Introduction {
-            whereabouts: Whereabouts::of_process(),
+        let introduction = random_bytes().map(|nonce| RankInfo {
+            locations: RankLocation::of_process(),
             process: ProcessId::this(),
             settings: SharedSettings::of(config),
             nonce,
@@ -72,8 +72,8 @@ impl Meeting {
         let identity = hex(&ranks[0].nonce);
         let limits = ranks.iter().map(|rank| rank.limits).fold(ranks[0].limits, SilenceLimits::max);
         let processes = ranks.iter().map(|rank| rank.process).collect();
-        let whereabouts: Vec<_> = ranks.into_iter().map(|rank| rank.whereabouts).collect();
-        let real_nodes = Nodes::new(&whereabouts, None);
+        let locations: Vec<_> = ranks.into_iter().map(|rank| rank.locations).collect();
+        let real_nodes = Nodes::new(&locations, None);
         let mut address = if real_nodes.is_single() {
             Ok(Ipv4Addr::LOCALHOST.into())
         } else {
@@ -81,12 +81,12 @@ impl Meeting {
         };
         let is_other_local_process = |peer: usize| {
             real_nodes.node(peer) == real_nodes.node(job.rank)
-                && whereabouts[peer].process != whereabouts[job.rank].process
+                && locations[peer].process != locations[job.rank].process
         };
         if (0..job.world).any(is_other_local_process) {
             address = interface::check_loopback().and(address);
         }
-        let one_process = whereabouts.iter().all(|rank| rank.process == whereabouts[0].process);
+        let one_process = locations.iter().all(|rank| rank.process == locations[0].process);
         let settings = watch::Settings {
             rank: job.rank,
             world: job.world,
@@ -94,7 +94,7 @@ impl Meeting {
             address: address.clone().map(|address| (!one_process).then_some(address)),
             timeout: config.timeout,
             limits,
-            hosts: whereabouts.iter().map(|rank| rank.host.clone()).collect(),
+            hosts: locations.iter().map(|rank| rank.host.clone()).collect(),
             is_remote: (0..job.world)
                 .map(|peer| real_nodes.node(peer) != real_nodes.node(job.rank))
                 .collect(),
@@ -113,11 +113,11 @@ impl Meeting {
             watch,
             identity,
             address: address?,
-            neighbourhood: device.pci_address().and_then(Neighbourhood::of),
+            gpu_locality: device.pci_address().and_then(GpuLocality::of),
             device,
-            nodes: Nodes::new(&whereabouts, config.pretend_node_size),
+            nodes: Nodes::new(&locations, config.pretend_node_size),
             real_nodes,
-            whereabouts,
+            locations,
             processes,
             devices,
             setup,
@@ -125,11 +125,11 @@ impl Meeting {
     }
 
     /// Tells the watch which other processes are going to map this rank's windows.
-    pub fn fence_mappers(&self, paths: &[Choice]) {
-        let own = self.whereabouts[self.rank()].process;
+    pub fn fence_mappers(&self, paths: &[PathChoice]) {
+        let own = self.locations[self.rank()].process;
         let maps_our_memory = |&peer: &usize| {
             matches!(paths[peer].path, Transport::Direct | Transport::Shm)
-                && self.whereabouts[peer].process != own
+                && self.locations[peer].process != own
         };
         let mappers = (0..self.world()).filter(maps_our_memory);
         self.watch.fence(mappers.map(|peer| (peer, self.processes[peer])).collect());

@@ -7,15 +7,15 @@ use std::fmt;
 
 /// Encoded as a plain list. An empty message is one byte there and 24 here, so their number is capped.
 #[derive(Clone, Serialize)]
-pub struct Parts(pub Vec<Vec<u8>>);
+pub struct MessageList(pub Vec<Vec<u8>>);
 
-impl<'de> Deserialize<'de> for Parts {
+impl<'de> Deserialize<'de> for MessageList {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_seq(Self(Vec::new()))
     }
 }
 
-impl<'de> Visitor<'de> for Parts {
+impl<'de> Visitor<'de> for MessageList {
     type Value = Self;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -40,8 +40,8 @@ mod tests {
     #[test]
     fn the_largest_job_fits_and_no_more() {
         let decode = |count| {
-            let bytes = postcard::to_stdvec(&Parts(vec![vec![7]; count])).unwrap();
-            postcard::from_bytes::<Parts>(&bytes).ok().map(|parts| parts.0)
+            let bytes = postcard::to_stdvec(&MessageList(vec![vec![7]; count])).unwrap();
+            postcard::from_bytes::<MessageList>(&bytes).ok().map(|parts| parts.0)
         };
         assert_eq!(decode(MAX_RANKS), Some(vec![vec![7]; MAX_RANKS]));
         assert_eq!(decode(MAX_RANKS + 1), None);

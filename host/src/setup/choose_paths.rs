@@ -1,7 +1,7 @@
 //! Choosing a path to each peer, and making the fabric that carries them.
 
-use super::meeting::Meeting;
-use crate::network::paths::{Abilities, Choice, choose};
+use super::bootstrapped::Bootstrapped;
+use crate::network::paths::{PeerCapabilities, PathChoice, choose};
 use gin_base::config::Transport;
 use gin_base::error::{Error, ErrorKind, Result, fail};
 use gin_base::logging::warn;
@@ -10,25 +10,25 @@ use gin_proxy::shm::Shm;
 use std::net::Ipv4Addr;
 
 /// A path for each rank, and what carries them.
-pub(super) struct Plan<F> {
-    pub paths: Vec<Choice>,
+pub(super) struct PathPlan<F> {
+    pub paths: Vec<PathChoice>,
     pub fabric: F,
 }
 
 /// What a transport is made from.
-pub struct FabricContext<'a>(&'a Meeting);
+pub struct FabricContext<'a>(&'a Bootstrapped);
 
 impl FabricContext<'_> {
     /// The shm transport.
     pub fn shm(self) -> Result<Shm> {
-        let Self(meeting) = self;
-        let queue_depth = meeting.setup.config.queue_depth as u32;
+        let Self(bootstrapped) = self;
+        let queue_depth = bootstrapped.setup.config.queue_depth as u32;
         Ok(Shm {
-            rank: meeting.rank(),
-            world: meeting.world(),
+            rank: bootstrapped.rank(),
+            world: bootstrapped.world(),
             queue_depth,
-            gpu: meeting.device.gpu(),
-            inbox: meeting.device.inbox(),
+            gpu: bootstrapped.device.gpu(),
+            inbox: bootstrapped.device.inbox(),
         })
     }
 }
@@ -36,14 +36,14 @@ impl FabricContext<'_> {
 /// Gives a fabric this rank's NICs.
 type Nics = Box<dyn FnOnce(Mixed) -> Mixed>;
 
-impl Meeting {
-    pub fn plan_over<F>(&self, make: impl FnOnce(FabricContext) -> Result<F>) -> Result<Plan<F>> {
-        let choice = Choice { path: Transport::Shm, why: "it was asked for".into() };
-        Ok(Plan { paths: vec![choice; self.world()], fabric: make(FabricContext(self))? })
+impl Bootstrapped {
+    pub fn plan_over<F>(&self, make: impl FnOnce(FabricContext) -> Result<F>) -> Result<PathPlan<F>> {
+        let choice = PathChoice { path: Transport::Shm, why: "it was asked for".into() };
+        Ok(PathPlan { paths: vec![choice; self.world()], fabric: make(FabricContext(self))? })
     }
 
     /// Collective. The inner error is this rank's alone, which the others have yet to be told.
-    pub fn choose_paths(&mut self) -> Result<Result<Plan<Mixed>>> {
+    pub fn choose_paths(&mut self) -> Result<Result<PathPlan<Mixed>>> {
         let rank = self.rank();
         let wanted = self.setup.config.transport;
         let nics = match wanted {
@@ -58,7 +58,7 @@ impl Meeting {
         let nics = nics.unwrap_or_else(|why| fail!(Setup, "{why}"));
         let same_node: Vec<_> =
             (0..self.world()).map(|peer| self.nodes.node(peer) == self.nodes.node(rank)).collect();
-        let abilities = |peer: usize| Abilities {
+        let abilities = |peer: usize| PeerCapabilities {
             direct: if same_node[peer] {
                 self.device.reach(&self.devices[peer])
             } else {
@@ -81,7 +81,7 @@ impl Meeting {
             .and_then(|paths| self.plan(paths, nics)))
     }
 
-    fn plan(&self, paths: Vec<Choice>, nics: Result<Nics>) -> Result<Plan<Mixed>> {
+    fn plan(&self, paths: Vec<PathChoice>, nics: Result<Nics>) -> Result<PathPlan<Mixed>> {
         let config = &self.setup.config;
         let rank = self.rank();
         let by_tcp = |peer: &usize| paths[*peer].path == Transport::Tcp;
@@ -105,7 +105,7 @@ impl Meeting {
                 ));
             }
         }
-        let carrier = |choice: &Choice| match choice.path {
+        let carrier = |choice: &PathChoice| match choice.path {
             Transport::Verbs => Carrier::Verbs,
             Transport::Tcp => Carrier::Tcp,
             _ => Carrier::Shm,
@@ -120,9 +120,9 @@ impl Meeting {
             rank,
             carriers: paths.iter().map(carrier).collect(),
             same_process: self
-                .whereabouts
+                .locations
                 .iter()
-                .map(|other| other.process == self.whereabouts[rank].process)
+                .map(|other| other.process == self.locations[rank].process)
                 .collect(),
             peer_gpus: (0..self.world()).map(peer_gpu).collect(),
             inbox: self.device.inbox(),
@@ -134,13 +134,13 @@ impl Meeting {
         };
         let uses_verbs = options.carriers.contains(&Carrier::Verbs);
         let fabric = Mixed::new(options, self.device.gpu());
-        Ok(Plan { paths, fabric: if uses_verbs { nics?(fabric) } else { fabric } })
+        Ok(PathPlan { paths, fabric: if uses_verbs { nics?(fabric) } else { fabric } })
     }
 
     #[cfg(feature = "verbs")]
     fn open_nics(&self) -> Result<Nics> {
         let place = (self.rank(), self.world());
-        let near = self.neighbourhood.as_ref();
+        let near = self.gpu_locality.as_ref();
         let config = &self.setup.config;
         let health = self.setup.monitor.0.clone();
         let options = crate::network::verbs_options::verbs_options(
