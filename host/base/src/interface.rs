@@ -299,7 +299,8 @@ mod tests {
                 IpVersions::of(&all, None, &proven),
                 IpVersions::of(&interfaces(other_host), None, &[]),
             ];
-            let routes = Reachability { families: IpVersions::common_to(hosts.into_iter()), proven };
+            let routes =
+                Reachability { families: IpVersions::common_to(hosts.into_iter()), proven };
             let chosen = choose(&all, None, "", &routes).unwrap();
             assert_eq!(chosen.address, all[expected].address, "{host:?} and {other_host:?}");
         }
@@ -367,7 +368,8 @@ mod tests {
 
     #[test]
     fn the_real_loopback_interface_can_be_asked_for() {
-        let found = address(&Config::default().socket_ifname("=lo"), &Reachability::default()).unwrap();
+        let found =
+            address(&Config::default().socket_ifname("=lo"), &Reachability::default()).unwrap();
         assert_eq!(found.to_string(), "127.0.0.1");
     }
 }

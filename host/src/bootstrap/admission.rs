@@ -1,9 +1,9 @@
 //! Rank 0 seats the members of its job, or tells them all why it cannot start.
 
 use super::handshake::{Answer, Claim};
-use super::root_listener::{RootListener, Member};
 use super::message_list::MessageList;
 use super::message_socket::{Deadline, MessageSocket};
+use super::root_listener::{Member, RootListener};
 use gin_base::error::{Error, ErrorKind, Result, fail};
 use gin_base::job::Job;
 use gin_base::outcome::check_same_as_rank_0;

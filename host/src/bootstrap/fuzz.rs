@@ -3,8 +3,8 @@
 use super::admission::admit;
 use super::handshake::{Answer, Challenge, Hello, MAX_FRAME};
 use super::join::join;
-use super::sockets::{Listener, endpoints_to_call};
 use super::message_socket::{Deadline, MessageSocket, await_input};
+use super::sockets::{Listener, endpoints_to_call};
 use crate::monitor::Monitor;
 use gin_base::error::ErrorKind;
 use gin_base::job::Job;

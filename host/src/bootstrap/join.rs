@@ -1,8 +1,8 @@
 //! A rank looks for rank 0, which may not be listening yet.
 
 use super::handshake::{Answer, Challenge, MAX_FRAME, Transcript};
-use super::sockets::{Endpoint, LOOKUP_INTERVAL, endpoints_to_call};
 use super::message_socket::{Deadline, MessageSocket, await_input};
+use super::sockets::{Endpoint, LOOKUP_INTERVAL, endpoints_to_call};
 use gin_base::error::{Error, ErrorKind, Result, fail};
 use gin_base::job::Job;
 use gin_proxy::SetupError;
@@ -108,7 +108,11 @@ fn update(calls: &mut Vec<Call>, endpoints: Vec<Endpoint>) {
 
 impl Call {
     /// Returns the connection once rank 0 has admitted this rank.
-    fn advance(&mut self, job: &Job, deadline: &Deadline) -> Result<Option<MessageSocket>, Failure> {
+    fn advance(
+        &mut self,
+        job: &Job,
+        deadline: &Deadline,
+    ) -> Result<Option<MessageSocket>, Failure> {
         match &mut self.open {
             None if Instant::now() < self.not_before => {}
             None => self.open = Some((MessageSocket::new(self.endpoint.connect(deadline)?)?, None)),

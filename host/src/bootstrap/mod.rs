@@ -6,12 +6,12 @@ pub mod credentials;
 mod fuzz;
 mod handshake;
 mod join;
-mod root_listener;
 mod message_list;
-mod rendezvous;
-mod sockets;
 mod message_socket;
+mod rendezvous;
+mod root_listener;
+mod sockets;
 
 pub(crate) use message_list::MessageList;
-pub(crate) use rendezvous::Rendezvous;
 pub(crate) use message_socket::{Deadline, MessageSocket, MessageSocket as Wire};
+pub(crate) use rendezvous::Rendezvous;

@@ -3,8 +3,8 @@
 use super::admission::{Reply, admit, refuse};
 use super::join::{join, said_by_root};
 use super::message_list::MessageList;
-use super::sockets::check_reachable;
 use super::message_socket::{Deadline, MessageSocket, await_input};
+use super::sockets::check_reachable;
 use crate::monitor::Monitor;
 use gin_base::config::Config;
 use gin_base::error::{Error, ErrorKind, Result, fail};
@@ -58,7 +58,8 @@ impl Rendezvous {
     /// Collective: the address on which this rank listens for other hosts. The inner error is this
     /// rank's alone, which the others have yet to be told.
     pub fn choose_address(&mut self, config: &Config) -> Result<Result<IpAddr>> {
-        let mut proven = Vec::from_iter(self.wires.iter().filter_map(MessageSocket::outward_address));
+        let mut proven =
+            Vec::from_iter(self.wires.iter().filter_map(MessageSocket::outward_address));
         proven.sort();
         proven.dedup();
         let own = (IpVersions::of_this_host(config, &proven), proven.clone());
@@ -73,7 +74,9 @@ impl Rendezvous {
 
     /// Between two exchanges, fails once another rank has given up or died.
     pub fn check_on_others(&mut self) -> Result<()> {
-        let Some(index) = self.wires.iter().position(MessageSocket::has_hung_up) else { return Ok(()) };
+        let Some(index) = self.wires.iter().position(MessageSocket::has_hung_up) else {
+            return Ok(());
+        };
         let wire = &mut self.wires[index];
         if self.job.rank != 0 {
             return match wire.try_receive::<Reply>(MAX_FRAME) {

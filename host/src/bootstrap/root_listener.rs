@@ -3,8 +3,8 @@
 //! Nothing here waits for a client, and what a client can make rank 0 hold or log is bounded.
 
 use super::handshake::{Answer, Challenge, Claim, Hello, MAX_FRAME};
-use super::sockets::{Listener, check_user};
 use super::message_socket::{Deadline, MessageSocket, poll_briefly};
+use super::sockets::{Listener, check_user};
 use gin_base::error::Result;
 use gin_base::job::{Digest, Job};
 use gin_base::logging::warn;

@@ -157,7 +157,8 @@ mod tests {
     #[test]
     fn auto_takes_the_best_path_that_both_ends_have() {
         let able = PeerCapabilities { direct: Ok(()), verbs: Ok(()) };
-        let unable = PeerCapabilities { direct: Err("no link".into()), verbs: Err("no NIC".into()) };
+        let unable =
+            PeerCapabilities { direct: Err("no link".into()), verbs: Err("no NIC".into()) };
         let between =
             |wanted, same_node, other| choose(wanted, same_node, [(0, &able), (5, other)]);
         for (same_node, other, path, why) in [

@@ -1,9 +1,22 @@
-//! From a job and its settings to a communicator.
+//! From a job and its settings to a communicator. Every rank goes through these stages together:
+//!
+//! | Stage | Does |
+//! |---|---|
+//! | `bootstrapped` | Finds the other ranks, compares settings, starts the failure detector, opens the device |
+//! | `choose_paths` | Chooses direct, shm, verbs or tcp for each peer |
+//! | `transports` | Connects the transports, and with them the host's allgather |
+//! | `signal_tables` | Allocates and registers the memory of the signals |
+//! | `connect` | Starts the proxy threads, and assembles the communicator |
+//!
+//! A step that can fail on one rank alone does not return its error. It passes that into the next
+//! exchange, so that all ranks fail together and with the cause. See [`gin_base::outcome`].
 
-mod connect;
-mod choose_paths;
 mod bootstrapped;
+mod choose_paths;
+mod connect;
 mod shrink;
+mod signal_tables;
+mod transports;
 
 pub use choose_paths::FabricContext;
 pub(crate) use shrink::Origin;
@@ -11,12 +24,12 @@ pub(crate) use shrink::Origin;
 use crate::communicator::Communicator;
 use crate::monitor::Monitor;
 use crate::status::dump_set_up;
+use bootstrapped::Bootstrapped;
 use gin_base::backend::Device;
 use gin_base::config::{Config, Transport};
 use gin_base::error::Result;
 use gin_base::job::Job;
 use gin_proxy::Fabric;
-use bootstrapped::Bootstrapped;
 use std::sync::Arc;
 
 /// A communicator that is not connected yet. [`Communicator::connect`] is the short form, for
@@ -25,6 +38,7 @@ pub struct Setup {
     job: Job,
     config: Config,
     monitor: Monitor,
+    /// Stands in for the configured backend.
     device: Option<Arc<dyn Device>>,
 }
 
@@ -36,17 +50,17 @@ impl Communicator {
 }
 
 impl Setup {
-    /// Does nothing yet that can fail or block.
+    /// Prepares to connect. Nothing can fail or block before [`connect`](Self::connect).
     pub fn new(job: &Job, config: &Config) -> Self {
         Self { job: job.clone(), config: config.clone(), monitor: Monitor::default(), device: None }
     }
 
-    /// The monitor of the communicator to be.
+    /// The monitor that the communicator will have. It can abort `connect` from another thread.
     pub fn monitor(&self) -> Monitor {
         self.monitor.clone()
     }
 
-    /// Collective: meets the other ranks, chooses a path to each, connects and starts the proxy. If
+    /// Collective: finds the other ranks, chooses a path to each, connects and starts the proxy. If
     /// any rank fails or disagrees, all get an error that says why.
     pub fn connect(self) -> Result<Communicator> {
         let job = self.job.clone();

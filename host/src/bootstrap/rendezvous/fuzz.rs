@@ -1,7 +1,7 @@
 //! Mutated set-up messages in an exchange, both at rank 0 and from it.
 
 use super::*;
-use crate::network::paths::{PeerCapabilities, Nodes, RankLocation, choose};
+use crate::network::paths::{Nodes, PeerCapabilities, RankLocation, choose};
 use gin_base::config::Transport;
 use gin_base::error::{Error, ErrorKind};
 use gin_fuzz::{Case, Target, framed};
