@@ -55,12 +55,13 @@ impl Plan {
         let mut random = fastrand::Rng::with_seed(!seed);
         let choice = if self.link_model.is_some() { 2 } else { random.usize(..3) };
         if !config.is_set("GIN_RING_DEPTH") {
-            config.ring_depth = [8, 64, 512][choice];
+            config = config.ring_depth([8, 64, 512][choice]);
         }
         if !config.is_set("GIN_QUEUE_DEPTH") && self.link_model.is_none() {
-            config.queue_depth = [4, 16, 256][random.usize(..3)].min((8192 / self.ranks).max(4));
+            config =
+                config.queue_depth([4, 16, 256][random.usize(..3)].min((8192 / self.ranks).max(4)));
         }
-        config.backend = Backend::Sim;
+        config = config.backend(Backend::Sim);
         Self { seed, config, ..self.clone() }
     }
 

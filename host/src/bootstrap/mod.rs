@@ -13,5 +13,5 @@ mod root_listener;
 mod sockets;
 
 pub(crate) use message_list::MessageList;
-pub(crate) use message_socket::{Deadline, MessageSocket, MessageSocket as Wire};
+pub(crate) use message_socket::{Deadline, MessageSocket as Wire};
 pub(crate) use rendezvous::Rendezvous;
