@@ -3,5 +3,5 @@
 mod copy_queue;
 mod ring;
 
-pub(crate) use copy_queue::CopyQueue;
+pub use copy_queue::CopyQueue;
 pub use ring::Inbox;
