@@ -50,6 +50,9 @@ pub mod collectives;
 #[doc(hidden)]
 pub mod launcher;
 mod local;
+#[cfg(feature = "command")]
+#[doc(hidden)]
+pub mod report;
 
 pub use gin_host::{
     AnyWindow, Arg, Args, Backend, Buffer, Bytes, Communicator, CompletionError, Config, Dims,

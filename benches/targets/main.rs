@@ -4,8 +4,6 @@
 //! cargo bench --features cuda,verbs --bench targets
 //! ```
 
-#[path = "../../src/bin/gin/chart.rs"]
-mod chart;
 mod gpu;
 mod no_gpu;
 mod plot;
@@ -96,10 +94,11 @@ fn main() -> Result<ExitCode, Box<dyn Error>> {
         None => measure(&options),
     };
     let targets = gpu::TARGETS.iter().chain(no_gpu::TARGETS);
-    let rows: Vec<_> = targets.map(|target| target.judge(&results.samples)).collect();
-    fs::write(options.out.join("results.json"), results.to_json(&rows)?)?;
+    let verdicts: Vec<_> = targets.map(|target| target.judge(&results.samples)).collect();
+    fs::write(options.out.join("results.json"), results.to_json(&verdicts)?)?;
     plot::draw_all(&results, &options.out)?;
-    print!("{}", report::table(&rows));
-    let is_good = results.failed.is_empty() && rows.iter().all(|row| row.met != Some(false));
+    print!("{}", report::table(&verdicts)?);
+    let is_good =
+        results.failed.is_empty() && verdicts.iter().all(|verdict| verdict.met != Some(false));
     Ok(if is_good { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -1,9 +1,8 @@
 //! Latency and bandwidth against size, as SVG.
 
-use crate::chart::{Chart, Line, Point};
 use crate::report::Results;
 use crate::sample::Sample;
-use std::error::Error;
+use gin_rt::report::{Chart, Line, Point};
 use std::path::Path;
 
 /// A sample's name, its label, its colour, and whether it is a peer's, which is dashed.
@@ -50,7 +49,7 @@ const PLOTS: [(&str, &str, &[Series]); 3] = [
 ];
 
 /// Draws the medians, with a bar for each range. A plot with no samples gets no file.
-pub fn draw_all(results: &Results, folder: &Path) -> Result<(), Box<dyn Error>> {
+pub fn draw_all(results: &Results, folder: &Path) -> gin_rt::Result<()> {
     let named = |name| results.samples.iter().filter(move |sample| sample.name == name);
     for (stem, title, series) in PLOTS {
         let Some(first) = series.iter().find_map(|it| named(it.0).next()) else { continue };
@@ -65,7 +64,7 @@ pub fn draw_all(results: &Results, folder: &Path) -> Result<(), Box<dyn Error>> 
             unit: first.unit.replace("us", "µs"),
             lines: lines.collect(),
         };
-        std::fs::write(folder.join(format!("{stem}.svg")), chart.to_svg()?)?;
+        chart.save(&folder.join(format!("{stem}.svg")))?;
     }
     Ok(())
 }

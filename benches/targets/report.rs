@@ -1,11 +1,12 @@
 //! A run's results, as JSON and as a table.
 
-use crate::sample::{Sample, Spread};
-use crate::target::{Bound, Figure, Row};
+use crate::sample::Sample;
+use crate::target::{Bound, Verdict};
+use gin_rt::report::{Format, Formatter, Row, Spread};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
-/// What `results.json` holds, besides the rows that follow from it.
+/// What `results.json` holds, besides the verdicts that follow from it.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Results {
     pub gpu: Option<String>,
@@ -16,15 +17,15 @@ pub struct Results {
 }
 
 impl Results {
-    pub fn to_json(&self, rows: &[Row]) -> serde_json::Result<String> {
+    pub fn to_json(&self, verdicts: &[Verdict]) -> serde_json::Result<String> {
         #[derive(Serialize)]
         struct File<'a> {
             version: u32,
-            rows: &'a [Row],
+            rows: &'a [Verdict],
             #[serde(flatten)]
             results: &'a Results,
         }
-        serde_json::to_string_pretty(&File { version: 1, rows, results: self })
+        serde_json::to_string_pretty(&File { version: 1, rows: verdicts, results: self })
     }
 }
 
@@ -39,24 +40,34 @@ pub fn figure(Spread { median, least, most }: Spread, unit: &str) -> String {
     format!("{median} {} ({least} to {most})", unit.replace("us", "µs"))
 }
 
-/// The rows that were measured, in Markdown.
-pub fn table(rows: &[Row]) -> String {
-    let mut text = String::from(
-        "| Measure | gin-rt | Beside | Ratio | Target | |\n|---|---|---|---|---|---|\n",
-    );
-    for Row { title, target, measured, met } in rows {
+/// The targets that were measured, as a Markdown table.
+pub fn table(verdicts: &[Verdict]) -> gin_rt::Result<String> {
+    let mut formatter = Formatter::new(Format::Markdown);
+    let mut text = String::new();
+    for Verdict { title, target, measured, met } in verdicts {
         let Some(measured) = measured else { continue };
-        let cell = |it: &Figure| figure(it.spread, &it.unit);
-        let (beside, ratio) = (measured.beside.as_ref())
-            .map_or_else(Default::default, |other| (cell(other), number(measured.value)));
+        let (beside, ratio) = match &measured.beside {
+            Some(other) => (figure(other.spread, &other.unit), number(measured.value)),
+            None => Default::default(),
+        };
         let target = match target {
             Bound::AtLeast(least) => format!("≥ {least}"),
             Bound::AtMost(most) => format!("≤ {most}"),
             Bound::None => String::new(),
         };
-        let ours = cell(&measured.ours);
-        let met = met.map_or("", |met| ["missed", "met"][met as usize]);
-        text += &format!("| {title} | {ours} | {beside} | {ratio} | {target} | {met} |\n");
+        let outcome = match met {
+            Some(true) => "met",
+            Some(false) => "missed",
+            None => "",
+        };
+        let mut row = Row::default();
+        row.column("Measure", title);
+        row.column("gin-rt", figure(measured.ours.spread, &measured.ours.unit));
+        row.column("Beside", beside);
+        row.column("Ratio", ratio);
+        row.column("Target", target);
+        row.column("", outcome);
+        text += &formatter.row(&row)?;
     }
-    text
+    Ok(text)
 }

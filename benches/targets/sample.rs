@@ -1,5 +1,6 @@
 //! What is measured, and the parts of a run that measure it.
 
+use gin_rt::report::Spread;
 use serde::{Deserialize, Serialize};
 
 /// One quantity, measured in each of several runs.
@@ -30,19 +31,8 @@ impl Sample {
     }
 
     pub fn spread(&self) -> Spread {
-        let mut runs = self.runs.clone();
-        runs.sort_by(f64::total_cmp);
-        let at = |index: usize| runs.get(index).copied().unwrap_or(f64::NAN);
-        let last = runs.len().saturating_sub(1);
-        Spread { median: (at(last / 2) + at(runs.len() / 2)) / 2.0, least: at(0), most: at(last) }
+        Spread::of(&self.runs)
     }
-}
-
-#[derive(Clone, Copy, Debug, Serialize)]
-pub struct Spread {
-    pub median: f64,
-    pub least: f64,
-    pub most: f64,
 }
 
 /// Why a part has no samples.

@@ -1,6 +1,7 @@
 //! The targets, and whether a run's samples meet them.
 
-use crate::sample::{Sample, Spread};
+use crate::sample::Sample;
+use gin_rt::report::Spread;
 use serde::Serialize;
 
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -42,7 +43,7 @@ impl Target {
         Self { alternative: Some(other), ..self }
     }
 
-    pub fn judge(&self, samples: &[Sample]) -> Row {
+    pub fn judge(&self, samples: &[Sample]) -> Verdict {
         let named = |name| samples.iter().filter(move |sample| sample.name == name);
         let compared = |ours: &Sample| {
             let fits = |other: &&Sample| other.bytes.is_none() || other.bytes == ours.bytes;
@@ -69,7 +70,7 @@ impl Target {
         });
         match self.alternative.map(|other| other.judge(samples)) {
             Some(other) if met == Some(false) && other.met == Some(true) => other,
-            _ => Row { title: self.title, target: self.bound, measured, met },
+            _ => Verdict { title: self.title, target: self.bound, measured, met },
         }
     }
 }
@@ -100,7 +101,7 @@ pub struct Comparison {
 }
 
 #[derive(Serialize)]
-pub struct Row {
+pub struct Verdict {
     pub title: &'static str,
     pub target: Bound,
     pub measured: Option<Comparison>,

@@ -5,6 +5,7 @@ use gin_kernels::latency::ping_pong;
 use gin_kernels::probe::{bare_crossings, mailbox};
 use gin_kernels::stamp::pattern;
 use gin_kernels::words::{fetch, relay, relay_packets};
+use gin_rt::report::Timing;
 use gin_rt::{Buffer, Communicator, Grid, Memory, Transport, Window};
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -72,9 +73,8 @@ fn roles(comm: &Communicator) -> (usize, u32) {
 
 /// The median and the 99th percentile, in microseconds.
 fn percentiles(times: &Buffer<u64>) -> Result<[f64; 2], Stop> {
-    let timed = &mut times.to_vec()?[WARM_UP..];
-    timed.sort_unstable();
-    Ok([50, 99].map(|percent| timed[timed.len() * percent / 100] as f64 / 1e3))
+    let timing = Timing::of_nanoseconds(&times.to_vec()?[WARM_UP..]);
+    Ok([timing.p50_us, timing.p99_us])
 }
 
 /// A host window whose elements hold their indices, and one of a single word that holds none of them.

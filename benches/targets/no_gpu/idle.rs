@@ -1,9 +1,9 @@
 //! What an idle proxy costs, and what its napping costs the next operation.
 
-use super::percentile;
 use super::ring::Ring;
 use crate::sample::{Bench, Sample, Samples, Stop};
 use gin_proxy::{Idle, Proxy};
+use gin_rt::report::percentile;
 use gin_rt::{Config, Transport};
 use std::sync::Arc;
 use std::time::{Duration, Instant};

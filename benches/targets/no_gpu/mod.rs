@@ -27,9 +27,3 @@ pub const PARTS: &[Part] = &[
     Part { name: "idle", measure: idle::measure },
     Part { name: "set-up", measure: set_up::measure },
 ];
-
-/// By nearest rank.
-fn percentile(values: &mut [f64], percent: usize) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[(values.len() * percent).div_ceil(100) - 1]
-}

@@ -1,10 +1,10 @@
 //! What a put costs the engine, with few peers and with many.
 
-use super::percentile;
 use super::ring::{Ring, SLOTS};
 use crate::sample::{Bench, Sample, Samples, Stop};
 use crate::support::Discard;
 use gin_proxy::Engine;
+use gin_rt::report::percentile;
 use std::time::{Duration, Instant};
 
 /// A run's figure is that of its median lap, so that a lap which lost its core does not count.

@@ -1,6 +1,6 @@
 //! `gin completions`.
 
-use crate::say::print;
+use crate::console::print;
 use clap::{Args, Command};
 use clap_complete::Shell;
 use gin_rt::Result;

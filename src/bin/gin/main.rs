@@ -1,17 +1,16 @@
 //! The `gin` command.
 
 mod bench;
-mod chart;
 mod completions;
+mod console;
 mod doctor;
 mod new;
+mod parse;
 mod run;
-mod say;
-mod sizes;
 mod status;
 
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use gin_rt::ErrorKind;
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
+use gin_rt::{ErrorKind, Result};
 use std::process::ExitCode;
 
 /// GPU-initiated networking for kernels written in Rust
@@ -32,6 +31,7 @@ struct Cli {
     command: Command,
 }
 
+/// The subcommands. Their doc comments are their lines in the help.
 #[derive(Subcommand)]
 enum Command {
     /// Measure transfers between two ranks, or collectives among all
@@ -49,28 +49,39 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let given = Cli::command().get_matches();
-    let cli = Cli::from_arg_matches(&given).unwrap_or_else(|error| error.exit());
-    let outcome = match cli.command {
+    let matches = Cli::command().get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    // SAFETY: no other thread has been started.
+    match unsafe { run(cli.command, &matches) } {
+        Ok(status) => ExitCode::from(status),
+        Err(error) => {
+            console::print_message(&error);
+            ExitCode::from(if error.kind() == ErrorKind::InvalidInput { 2 } else { 1 })
+        }
+    }
+}
+
+/// Runs a subcommand, and returns the exit status.
+///
+/// # Safety
+/// No other thread is running.
+unsafe fn run(command: Command, matches: &ArgMatches) -> Result<u8> {
+    match command {
         Command::Bench(options) => {
-            let given = given.subcommand_matches("bench").unwrap_or(&given);
-            // SAFETY: no other thread has been started.
-            unsafe { gin_rt::launcher::reserve_cuda_queues(given.get_flag("processes")) };
-            gin_host::init_logging(Some("warn"))
-                .and_then(|()| bench::run(&options, given))
-                .map(|()| 0)
+            // SAFETY: the caller's contract.
+            unsafe { gin_rt::launcher::reserve_cuda_queues(options.processes()) };
+            gin_host::init_logging(Some("warn"))?;
+            bench::run(&options, matches.subcommand_matches("bench").unwrap_or(matches))?;
         }
-        Command::Completions(options) => completions::run(&options, Cli::command()).map(|()| 0),
+        Command::Completions(options) => completions::run(&options, Cli::command())?,
         Command::Doctor(options) => {
-            gin_host::init_logging(None).and_then(|()| doctor::run(&options))
+            gin_host::init_logging(None)?;
+            return doctor::run(&options);
         }
-        Command::New(options) => new::run(&options).map(|()| 0),
-        // SAFETY: no other thread has been started.
-        Command::Run(options) => unsafe { run::run(&options) },
-        Command::Status(options) => status::run(&options).map(|()| 0),
-    };
-    ExitCode::from(outcome.unwrap_or_else(|error| {
-        say::say(&error);
-        if error.kind() == ErrorKind::InvalidInput { 2 } else { 1 }
-    }))
+        Command::New(options) => new::run(&options)?,
+        // SAFETY: the caller's contract.
+        Command::Run(options) => return unsafe { run::run(&options) },
+        Command::Status(options) => status::run(&options)?,
+    }
+    Ok(0)
 }

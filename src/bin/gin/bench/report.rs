@@ -1,170 +1,119 @@
-//! What rank 0 prints.
+//! The parts of a report that all benchmarks share.
 
-use super::measure::Measured;
-use super::output::Output;
+use super::gather::gather;
+use super::output::{Output, Progress};
 use super::simulated::Simulated;
-use super::{Bench, Plan, gather};
-use crate::sizes::format_size;
-use clap::ValueEnum;
+use gin_base::units::format_size;
+use gin_rt::report::{Row, Timing};
 use gin_rt::{Communicator, Result};
-use serde::{Deserialize, Serialize};
 
-/// What one rank of the pair ran on.
-#[derive(Clone, Serialize, Deserialize)]
-struct Side {
-    rank: usize,
-    host: String,
-    pid: u32,
-    device: String,
-    nic: Option<String>,
-    /// To the other rank of the pair.
-    path: String,
-    registration: String,
-    signal_memory: String,
-}
-
-#[derive(Serialize)]
-struct Row<'a> {
-    bench: &'a str,
-    backend: String,
-    transport: String,
-    memory: String,
-    ranks: usize,
-    bytes: usize,
-    iters: usize,
-    ops_per_iter: usize,
-    /// What the two percentiles are the time of.
-    timing: &'static str,
-    p50_us: f64,
-    p99_us: f64,
-    gb_per_s: f64,
-    mops: f64,
-    wrong: u64,
-    same_host: bool,
-    sides: &'a [Side; 2],
-    /// Only for figures that were not measured.
-    simulated: Option<&'a Simulated>,
-}
-
+/// One rank's handle to the report. Every rank makes the same calls, and only rank 0's are shown.
 pub struct Report<'a> {
     comm: &'a Communicator,
-    plan: &'a Plan,
-    name: String,
-    sides: [Side; 2],
-    output: &'a Output,
-}
-
-fn timing(bench: Bench) -> &'static str {
-    match bench {
-        Bench::PutLatency => {
-            "round trip: a put with a signal each way, each checked by its receiver"
-        }
-        Bench::GetLatency => "round trip: a get and its flush",
-        Bench::Barrier => {
-            "one round: a put to the next rank, unless it is empty, and a barrier of all ranks"
-        }
-        Bench::Bandwidth | Bench::Rate => {
-            "one round: its puts one way, then a signal and the peer's answer"
-        }
-    }
+    /// Only rank 0 has one.
+    output: Option<&'a Output>,
+    name: &'static str,
+    simulated: Option<&'a Simulated>,
+    /// The fields that every row starts with.
+    common: Row,
+    wrong: u64,
 }
 
 impl<'a> Report<'a> {
-    /// Collective. Prints the heading.
-    pub fn begin(
+    /// `output` is this process's, and is ignored on all ranks but rank 0.
+    pub fn new(
         comm: &'a Communicator,
-        plan: &'a Plan,
-        registration: &str,
-        output: &'a Output,
-    ) -> Result<Self> {
-        let placement = comm.placement();
-        let mine = Side {
-            rank: comm.rank(),
-            host: placement.host.clone(),
-            pid: std::process::id(),
-            device: placement.device.clone(),
-            nic: placement.nics.first().cloned(),
-            path: placement.paths[plan.pair[usize::from(comm.rank() == plan.pair[0])]].to_string(),
-            registration: registration.into(),
-            signal_memory: placement.signal_memory.to_string(),
-        };
-        let pair = gather(comm, plan.pair.contains(&comm.rank()).then_some(&mine))?;
-        let side = |rank| pair.iter().find(|side| side.rank == rank).unwrap_or(&mine).clone();
-        let name = plan
-            .bench
-            .to_possible_value()
-            .map(|value| value.get_name().to_owned())
-            .unwrap_or_default();
-        let report = Self { comm, plan, name, sides: plan.pair.map(side), output };
-        output.heading(&report.heading())?;
-        Ok(report)
+        output: Option<&'a Output>,
+        name: &'static str,
+        iters: usize,
+        simulated: Option<&'a Simulated>,
+    ) -> Self {
+        let mut common = Row::default();
+        common.field("bench", name);
+        common.field("backend", comm.placement().backend.to_string());
+        common.field("ranks", comm.world_size());
+        common.field("iters", iters);
+        common.field("simulated", simulated);
+        let output = if comm.rank() == 0 { output } else { None };
+        Self { comm, output, name, simulated, common, wrong: 0 }
     }
 
-    fn same_host(&self) -> bool {
-        self.sides[0].host == self.sides[1].host
+    /// The benchmark's name.
+    pub fn name(&self) -> &'static str {
+        self.name
     }
 
-    fn heading(&self) -> String {
-        let backend = self.comm.placement().backend;
-        let ranks = self.comm.world_size();
-        let mut lines = vec![format!(
-            "# {} on the {backend} backend, {ranks} ranks, windows in {} memory",
-            self.name, self.plan.memory
-        )];
-        for Side { rank, host, pid, device, nic, path, registration, .. } in &self.sides {
-            let nic = nic.as_ref().map_or("no NIC".into(), |nic| format!("NIC {nic}"));
-            lines.push(format!("# rank {rank}: host {host}, pid {pid}, {device}, path {path}, {nic}, registration: {registration}"));
+    /// The progress bar, which is hidden on all ranks but rank 0.
+    pub fn progress(&self) -> Progress {
+        self.output.map(|output| output.progress.clone()).unwrap_or_default()
+    }
+
+    /// Adds a field to all later rows.
+    pub fn common_field(&mut self, name: &'static str, value: impl serde::Serialize) {
+        self.common.field(name, value);
+    }
+
+    /// Prints a remark in the table. The other formats have none.
+    pub fn note(&self, text: &str) -> Result<()> {
+        match self.output {
+            Some(output) => output.note(text),
+            None => Ok(()),
         }
-        if let Some(simulated) = &self.plan.simulated {
-            lines.push(simulated.heading());
-        } else if self.same_host() {
-            lines.push("# Both ranks are on one host, so these are not network figures.".into());
-        }
-        lines.push(format!(
-            "# Times are on the device's clock, for {}.",
-            timing(self.plan.bench).replacen("round trip", "a round trip", 1)
-        ));
-        lines.push(format!(
-            "{:>8} {:>9} {:>9} {:>11} {:>11} {:>9} {:>9} {:>6}",
-            "bytes", "iters", "ops/iter", "p50 us", "p99 us", "GB/s", "Mops/s", "wrong"
-        ));
-        lines.join("\n")
     }
 
-    pub fn row(
-        &self,
-        bytes: usize,
-        operations: usize,
-        &Measured { p50_us, p99_us, mean_us, wrong }: &Measured,
-    ) -> Result<()> {
-        let placement = self.comm.placement();
-        let iters = self.plan.iters;
-        // A coarse clock can read no time at all for a round.
-        let mops = operations as f64 / mean_us.max(1e-3);
-        let gb_per_s = mops * bytes as f64 / 1e3;
-        let size = format_size(bytes);
-        let line = format!(
-            "{size:>8} {iters:>9} {operations:>9} {p50_us:>11.2} {p99_us:>11.2} {gb_per_s:>9.3} {mops:>9.3} {wrong:>6}"
-        );
-        let row = Row {
-            bench: &self.name,
-            backend: placement.backend.to_string(),
-            transport: self.sides[0].path.clone(),
-            memory: self.plan.memory.to_string(),
-            ranks: self.comm.world_size(),
-            bytes,
-            iters,
-            ops_per_iter: operations,
-            timing: timing(self.plan.bench),
-            p50_us,
-            p99_us,
-            gb_per_s,
-            mops,
-            wrong,
-            same_host: self.same_host(),
-            sides: &self.sides,
-            simulated: self.plan.simulated.as_ref(),
-        };
-        self.output.row(&row, &line)
+    /// Records whether the measured ranks share a host, and warns if the figures say nothing of a
+    /// network. `ranks` names them in the warning, as in "Both ranks".
+    pub fn describe_network(&mut self, ranks: &str, same_host: bool) -> Result<()> {
+        self.common_field("same_host", same_host);
+        if let Some(simulated) = self.simulated {
+            self.note(&simulated.warning())
+        } else if same_host {
+            self.note(&format!("{ranks} are on one host, so these are not network figures."))
+        } else {
+            Ok(())
+        }
     }
+
+    /// A row with the common fields, for the benchmark to fill in and pass to [`add`](Self::add).
+    pub fn new_row(&self) -> Row {
+        self.common.clone()
+    }
+
+    /// Collective. Shows rank 0's `row`, with a last column for the sum of all ranks' `wrong`: the bytes
+    /// or elements that each found wrong.
+    pub fn add(&mut self, mut row: Row, wrong: u64) -> Result<()> {
+        let wrong: u64 = gather(self.comm, (wrong != 0).then_some(&wrong))?.iter().sum();
+        self.wrong += wrong;
+        row.field("wrong", wrong);
+        row.cell("wrong", 6, wrong);
+        match self.output {
+            Some(output) => output.row(row),
+            None => Ok(()),
+        }
+    }
+
+    /// The wrong bytes or elements of all ranks and rows.
+    pub fn wrong(&self) -> u64 {
+        self.wrong
+    }
+}
+
+/// Adds the column of the message size.
+pub fn add_size(row: &mut Row, bytes: usize) {
+    row.field("bytes", bytes);
+    row.cell("bytes", 8, format_size(bytes));
+}
+
+/// Adds the columns of the median and the 99th percentile.
+pub fn add_percentiles(row: &mut Row, timing: Timing) {
+    row.field("p50_us", timing.p50_us);
+    row.field("p99_us", timing.p99_us);
+    row.cell("p50 us", Row::USUAL_WIDTH, format_args!("{:.2}", timing.p50_us));
+    row.cell("p99 us", Row::USUAL_WIDTH, format_args!("{:.2}", timing.p99_us));
+}
+
+/// Adds the column of a rate, which is the field `name` and is headed by `unit` in the table.
+pub fn add_rate(row: &mut Row, name: &'static str, unit: &'static str, rate: f64) {
+    row.field(name, rate);
+    row.cell(unit, 9, format_args!("{rate:.3}"));
 }

@@ -1,15 +1,17 @@
-//! The options of a simulated benchmark, and what its report says of them.
+//! The flags of a simulated benchmark, and what its report says of them.
 
-use crate::sizes::{parse_duration, parse_rate};
+use crate::parse::parse_rate;
 use clap::Args;
+use gin_base::units::parse_duration;
 use gin_rt::Config;
 use gin_rt::sim::{LinkModel, Simulation};
 use serde::Serialize;
 use std::time::Duration;
 
+/// The flags that only `--backend sim` takes.
 #[derive(Args, Default, PartialEq)]
 #[command(next_help_heading = "With --backend sim")]
-pub struct SimOptions {
+pub struct SimFlags {
     /// The run's seed [default: GIN_SEED, or 0]
     #[arg(long, value_name = "S")]
     seed: Option<u64>,
@@ -33,41 +35,58 @@ pub struct SimOptions {
     node_bandwidth: Option<f64>,
 }
 
-/// What marks a row as simulated.
+/// How a run was simulated. It is the `simulated` field of each row.
 #[derive(Clone, Debug, Serialize)]
 pub struct Simulated {
     seed: u64,
-    /// Nothing on the hostile network, whose times mean nothing.
+    /// The link model in words. A run that looks for bugs has none, and its times mean nothing.
     link_model: Option<String>,
 }
 
-impl SimOptions {
+impl SimFlags {
+    /// The link model, if any flag but `--seed` was given.
     fn link_model(&self) -> Option<LinkModel> {
+        if *self == (Self { seed: self.seed, ..Self::default() }) {
+            return None;
+        }
         let mut model = LinkModel::default();
-        model = self.link_latency.into_iter().fold(model, LinkModel::latency);
-        model = self.link_bandwidth.into_iter().fold(model, LinkModel::bandwidth);
-        model = self.link_rate.into_iter().fold(model, LinkModel::message_rate);
-        model = self.node_latency.into_iter().fold(model, LinkModel::node_latency);
-        model = self.node_bandwidth.into_iter().fold(model, LinkModel::node_bandwidth);
-        (*self != Self { seed: self.seed, ..Self::default() }).then_some(model)
+        if let Some(latency) = self.link_latency {
+            model = model.latency(latency);
+        }
+        if let Some(bandwidth) = self.link_bandwidth {
+            model = model.bandwidth(bandwidth);
+        }
+        if let Some(rate) = self.link_rate {
+            model = model.message_rate(rate);
+        }
+        if let Some(latency) = self.node_latency {
+            model = model.node_latency(latency);
+        }
+        if let Some(bandwidth) = self.node_bandwidth {
+            model = model.node_bandwidth(bandwidth);
+        }
+        Some(model)
     }
 
+    /// The simulation that these flags ask for, and its description for the report.
     pub fn simulation(&self, ranks: usize, config: Config) -> (Simulation, Simulated) {
         let seed = self.seed.or(config.chosen_seed()).unwrap_or(0);
         let model = self.link_model();
-        let simulation = Simulation::new(ranks).config(&config.seed(seed));
-        let simulation =
-            model.into_iter().fold(simulation, |it, model| it.link_model(model).unchecked());
+        let mut simulation = Simulation::new(ranks).config(&config.seed(seed));
+        if let Some(model) = model {
+            simulation = simulation.link_model(model).unchecked();
+        }
         (simulation, Simulated { seed, link_model: model.map(|model| model.to_string()) })
     }
 }
 
 impl Simulated {
-    pub fn heading(&self) -> String {
+    /// The line that tells a table's reader that the times were not measured.
+    pub fn warning(&self) -> String {
         match &self.link_model {
-            Some(model) => format!("# SIMULATED, not measured. The link model is {model}."),
+            Some(model) => format!("SIMULATED, not measured. The link model is {model}."),
             None => format!(
-                "# SIMULATED with seed {} on a hostile network, to look for bugs. The times mean nothing; --link-model estimates them.",
+                "SIMULATED with seed {} on a hostile network, to look for bugs. The times mean nothing; --link-model estimates them.",
                 self.seed
             ),
         }

@@ -2,7 +2,7 @@
 
 mod probe;
 
-use crate::say::{print, print_json};
+use crate::console::{print, print_json};
 use clap::Args;
 use gin_host::doctor::{Finding, Level, Report, examine};
 use gin_host::name_ranks;

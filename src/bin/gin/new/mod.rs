@@ -2,7 +2,7 @@
 
 mod source;
 
-use crate::say::print;
+use crate::console::print;
 use clap::Args;
 use gin_rt::{Error, ErrorKind, Result};
 use source::Source;

@@ -1,7 +1,7 @@
 //! Finding, reaping and ending the processes below this one.
 
 use super::signals::{Event, Signals};
-use crate::say::say;
+use crate::console::print_message;
 use rustix::io::Errno;
 use rustix::process::{
     Pid, Signal, WaitId, WaitIdOptions, WaitOptions, getpid, kill_process, set_child_subreaper,
@@ -117,7 +117,10 @@ pub fn end_all(signals: &Signals, grace: Duration, ranks: &[Pid], asked: HashSet
             return;
         } else if start.elapsed() >= grace.saturating_add(LAST_WAIT) {
             let left: Vec<_> = everyone(&ranks).iter().map(Pid::to_string).collect();
-            return say(format_args!("some processes cannot be ended: {}", left.join(", ")));
+            return print_message(format_args!(
+                "some processes cannot be ended: {}",
+                left.join(", ")
+            ));
         } else if start.elapsed() >= grace {
             signal_each(&everyone(&ranks), Signal::KILL);
         }

@@ -2,7 +2,7 @@
 
 use super::descendants::{Ending, adopt_orphans, end_all, reap, signal_each};
 use super::signals::{Event, Signals};
-use crate::say::say;
+use crate::console::print_message;
 use gin_rt::Job;
 use rustix::process::{Pid, Signal, getpid, getppid, set_parent_process_death_signal, setsid};
 use std::collections::{HashMap, HashSet};
@@ -70,7 +70,7 @@ impl Ranks {
             };
             let program = words[0].display();
             let rank = job.rank();
-            say(format_args!("cannot start `{program}` as rank {rank}: {why}{remedy}"));
+            print_message(format_args!("cannot start `{program}` as rank {rank}: {why}{remedy}"));
             code
         })?;
         self.running.insert(Pid::from_child(&child), job.rank());
@@ -98,14 +98,16 @@ impl Ranks {
                         {
                             if let Some(left) = spares.checked_sub(1) {
                                 spares = left;
-                                say(format_args!(
+                                print_message(format_args!(
                                     "rank {rank} (process {pid}) {ending}; the job goes on"
                                 ));
                                 continue;
                             }
                             let others =
                                 if self.running.is_empty() { "" } else { "; ending the others" };
-                            say(format_args!("rank {rank} (process {pid}) {ending}{others}"));
+                            print_message(format_args!(
+                                "rank {rank} (process {pid}) {ending}{others}"
+                            ));
                             return ending.code();
                         }
                     }

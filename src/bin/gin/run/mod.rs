@@ -7,7 +7,7 @@ mod descendants;
 mod keeper;
 mod signals;
 
-use crate::say::say;
+use crate::console::print_message;
 use clap::Args;
 use descendants::{Ending, adopt_orphans, end_all, reap};
 use gin_rt::{Error, ErrorKind, Job, Result};
@@ -27,13 +27,13 @@ Example:
   gin run -n 4 -- target/release/my-program --steps 100")]
 pub struct Options {
     /// How many ranks to start
-    #[arg(short = 'n', long, value_name = "N", value_parser = crate::sizes::parse_count)]
+    #[arg(short = 'n', long, value_name = "N", value_parser = crate::parse::parse_count)]
     ranks: usize,
     /// Let the job go on, and succeed, as long as this many ranks have not failed [default: all]
-    #[arg(long, value_name = "N", value_parser = crate::sizes::parse_count)]
+    #[arg(long, value_name = "N", value_parser = crate::parse::parse_count)]
     min_ranks: Option<usize>,
     /// How long processes get between SIGTERM and SIGKILL
-    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = gin_base::units::parse_duration)]
     grace: Duration,
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
@@ -73,7 +73,9 @@ fn wait_for(keeper: Pid, signals: &Signals, grace: Duration) -> u8 {
             None => {}
             Some((_, Ending::Exited(code))) => return code,
             Some((_, killed)) => {
-                say(format_args!("the process that watches the ranks {killed}, so the job ends"));
+                print_message(format_args!(
+                    "the process that watches the ranks {killed}, so the job ends"
+                ));
                 end_all(signals, grace, &[], HashSet::new());
                 return killed.code();
             }

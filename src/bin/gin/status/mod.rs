@@ -2,7 +2,7 @@
 
 mod text;
 
-use crate::say::{print, print_json};
+use crate::console::{print, print_json};
 use clap::Args;
 use gin_host::status::{ask_this_node, read_dumps};
 use gin_rt::Result;

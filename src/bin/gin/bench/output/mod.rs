@@ -1,21 +1,21 @@
 //! Where the results go: standard output in one of three formats, a plot, and a progress bar.
 
-mod csv;
 mod plot;
 mod progress;
 
-use crate::say::print;
-use clap::Args;
-use gin_rt::{Communicator, Error, ErrorKind, Result};
 pub use progress::Progress;
-use serde::Serialize;
-use serde_json::Value;
-use std::path::PathBuf;
-use std::sync::{LazyLock, Mutex, PoisonError};
 
+use crate::console::print;
+use clap::Args;
+use gin_rt::Result;
+use gin_rt::report::{Format, Formatter, Row};
+use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// The flags that choose the output.
 #[derive(Args)]
 #[command(next_help_heading = "Output")]
-pub struct OutputOptions {
+pub struct OutputFlags {
     /// Print one JSON object for each row
     #[arg(long)]
     json: bool,
@@ -27,66 +27,55 @@ pub struct OutputOptions {
     plot: Option<PathBuf>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq)]
-enum Format {
-    #[default]
-    Nothing,
-    Table,
-    Json,
-    Csv,
-}
-
-/// The default one shows nothing.
-#[derive(Default)]
+/// The output of the process that has rank 0.
 pub struct Output {
-    format: Format,
     plot: Option<PathBuf>,
-    rows: Mutex<Vec<Value>>,
+    /// Only rank 0 takes this lock. It is there because the ranks' threads share the `Output`.
+    written: Mutex<Written>,
     pub progress: Progress,
 }
 
+/// What has been output so far.
+struct Written {
+    formatter: Formatter,
+    rows: Vec<Row>,
+}
+
 impl Output {
-    /// For the process that has rank 0.
-    pub fn new(options: &OutputOptions) -> Result<Self> {
-        options.plot.as_deref().map(plot::check_writable).transpose()?;
-        let format = match options {
-            OutputOptions { json: true, .. } => Format::Json,
-            OutputOptions { csv: true, .. } => Format::Csv,
+    pub fn new(flags: &OutputFlags) -> Result<Self> {
+        if let Some(file) = &flags.plot {
+            plot::check_writable(file)?;
+        }
+        let format = match flags {
+            OutputFlags { json: true, .. } => Format::Json,
+            OutputFlags { csv: true, .. } => Format::Csv,
             _ => Format::Table,
         };
-        let plot = options.plot.clone();
-        let progress = Progress::on_terminal();
-        Ok(Self { format, plot, rows: Mutex::default(), progress })
+        Ok(Self {
+            plot: flags.plot.clone(),
+            written: Mutex::new(Written { formatter: Formatter::new(format), rows: Vec::new() }),
+            progress: Progress::on_terminal(),
+        })
     }
 
-    /// Only rank 0 shows anything.
-    pub fn of_rank(&self, comm: &Communicator) -> &Self {
-        static SILENT: LazyLock<Output> = LazyLock::new(Output::default);
-        if comm.rank() == 0 { self } else { &SILENT }
+    /// Prints a remark, if the format has remarks.
+    pub fn note(&self, text: &str) -> Result<()> {
+        self.print(&self.written().formatter.note(text))
     }
 
-    /// Prints lines that only the table has.
-    pub fn heading(&self, text: &str) -> Result<()> {
-        if self.format == Format::Table { self.print(&format!("{text}\n")) } else { Ok(()) }
-    }
-
-    /// Adds a row, which the table shows as `line`.
-    pub fn row(&self, fields: &impl Serialize, line: &str) -> Result<()> {
-        let internal = |why| Error::new(ErrorKind::Internal, why);
-        let row = serde_json::to_value(fields).map_err(internal)?;
-        let mut rows = self.rows.lock().unwrap_or_else(PoisonError::into_inner);
-        self.print(&match self.format {
-            Format::Nothing => return Ok(()),
-            Format::Table => format!("{line}\n"),
-            Format::Json => serde_json::to_string(fields).map_err(internal)? + "\n",
-            Format::Csv => csv::lines(&row, rows.is_empty())?,
-        })?;
-        rows.push(row);
-        // After each row, so that a run that ends early leaves what it has measured.
-        if let Some(file) = &self.plot {
-            plot::write(file, &rows)?;
+    /// Prints a row, and draws the plot again, so that a run that ends early leaves what it has measured.
+    pub fn row(&self, row: Row) -> Result<()> {
+        let mut written = self.written();
+        self.print(&written.formatter.row(&row)?)?;
+        written.rows.push(row);
+        match &self.plot {
+            Some(file) => plot::chart(&written.rows).save(file),
+            None => Ok(()),
         }
-        Ok(())
+    }
+
+    fn written(&self) -> MutexGuard<'_, Written> {
+        self.written.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn print(&self, text: &str) -> Result<()> {

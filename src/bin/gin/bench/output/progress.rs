@@ -1,6 +1,6 @@
 //! The progress bar.
 
-use crate::sizes::format_size;
+use gin_base::units::format_size;
 use indicatif::{ProgressBar, ProgressStyle};
 use std::time::Duration;
 
@@ -22,13 +22,13 @@ impl Progress {
                 .expect("the template is valid");
         let bar = ProgressBar::new(0).with_style(style.progress_chars("=> "));
         if !bar.is_hidden() {
-            // Seldom, since the thread that draws takes a core from the benchmark.
+            // Redraw seldom, since the thread that draws takes a core from the benchmark.
             bar.enable_steady_tick(Duration::from_millis(500));
         }
         Self(bar)
     }
 
-    /// Names each size as the caller takes it.
+    /// Iterates over `sizes`, and shows each one on the bar as it is taken.
     pub fn sizes<'a>(&self, sizes: &'a [usize]) -> impl Iterator<Item = usize> + use<'a> {
         let bar = self.0.clone();
         let count = sizes.len();
@@ -39,6 +39,7 @@ impl Progress {
         })
     }
 
+    /// Shows how many of the current rounds are done.
     pub fn rounds(&self, done: usize, all: usize) {
         self.0.set_length(all as u64);
         self.0.set_position(done as u64);

@@ -1,64 +1,74 @@
-//! One rank's tokens, and the sums that they must come back as.
+//! One rank's tokens, and the check of the sums that they come back as.
 
-use super::Settings;
+use super::settings::Settings;
 use gin_kernels::experts::gain;
 use gin_rt::device::Bf16;
 
+/// One rank's input to a layer.
 pub struct Batch {
+    /// `hidden` channels for each token.
     pub tokens: Vec<Bf16>,
+    /// `topk` experts for each token.
     pub ids: Vec<i32>,
+    /// The weight of each of those experts.
     pub weights: Vec<f32>,
 }
 
 impl Batch {
     /// Each token goes to different experts, chosen evenly at random.
-    pub fn new(&Settings { tokens, hidden, topk, experts, .. }: &Settings, seed: u64) -> Self {
+    pub fn new(settings: &Settings, seed: u64) -> Self {
+        let Settings { tokens, hidden, topk, experts, .. } = *settings;
         let mut random = fastrand::Rng::with_seed(seed);
-        let ids = (0..tokens).flat_map(|_| {
+        let mut ids = Vec::new();
+        for _ in 0..tokens {
             let mut chosen = random.choose_multiple(0..experts as i32, topk);
             random.shuffle(&mut chosen);
-            chosen
-        });
-        let ids = ids.collect();
-        // Small integers, with a 7 in each group of 128, are exact in FP8.
-        let value =
-            |index: usize| if (index % hidden).is_multiple_of(128) { 7 } else { random.i8(-7..=7) };
-        let values =
-            (0..tokens * hidden).map(value).map(|value| Bf16::from_f32(value.into())).collect();
-        Self {
-            tokens: values,
-            ids,
-            weights: (0..tokens * topk).map(|_| 0.5 + random.f32()).collect(),
+            ids.extend(chosen);
         }
+        let mut channels = Vec::new();
+        for _ in 0..tokens {
+            for channel in 0..hidden {
+                // Small integers, with a 7 in each group of 128, are exact in FP8.
+                let value = if channel.is_multiple_of(128) { 7 } else { random.i8(-7..=7) };
+                channels.push(Bf16::from_f32(value.into()));
+            }
+        }
+        let weights = (0..tokens * topk).map(|_| 0.5 + random.f32()).collect();
+        Self { tokens: channels, ids, weights }
     }
 
-    /// The elements of `sums` that rounding to BF16, at most three times, cannot explain.
-    pub fn wrong(&self, &Settings { hidden, topk, .. }: &Settings, sums: &[Bf16]) -> u64 {
-        let rows = self.tokens.chunks(hidden).zip(sums.chunks(hidden));
-        let wrong = rows.zip(self.ids.chunks(topk).zip(self.weights.chunks(topk))).map(
-            |((token, sum), (ids, weights))| {
-                let factor: f32 =
-                    ids.iter().zip(weights).map(|(&id, weight)| gain(id as usize) * weight).sum();
-                let is_close =
-                    |expected: f32, got: f32| (got - expected).abs() <= expected.abs() / 80.0;
-                token
-                    .iter()
-                    .zip(sum)
-                    .filter(|(value, got)| !is_close(value.to_f32() * factor, got.to_f32()))
-                    .count()
-            },
-        );
-        wrong.sum::<usize>() as u64
+    /// The elements of `sums` that are further off than three roundings to BF16 can explain.
+    pub fn count_wrong(&self, settings: &Settings, sums: &[Bf16]) -> u64 {
+        let Settings { tokens, hidden, topk, .. } = *settings;
+        let mut wrong = 0;
+        for token in 0..tokens {
+            // Each expert multiplies by its gain, so the layer multiplies a token by one factor.
+            let choices = token * topk..(token + 1) * topk;
+            let factor: f32 =
+                choices.map(|choice| gain(self.ids[choice] as usize) * self.weights[choice]).sum();
+            for index in token * hidden..(token + 1) * hidden {
+                let expected = self.tokens[index].to_f32() * factor;
+                let is_close = (sums[index].to_f32() - expected).abs() <= expected.abs() / 80.0;
+                wrong += u64::from(!is_close);
+            }
+        }
+        wrong
     }
 }
 
-#[test]
-fn a_sum_that_lacks_a_term_is_wrong() {
-    let mode = super::Mode::Decode;
-    let settings =
-        Settings { tokens: 1, hidden: 1, topk: 2, experts: 9, mode, is_fp8: true, sms: None };
-    let batch = Batch::new(&settings, 0);
-    let [first, second] = [0, 1].map(|at| 7.0 * gain(batch.ids[at] as usize) * batch.weights[at]);
-    let wrong = |sum| batch.wrong(&settings, &[Bf16::from_f32(sum)]);
-    assert_eq!([first + second, first, f32::NAN].map(wrong), [0, 1, 1]);
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bench::flags::MoeMode;
+
+    #[test]
+    fn a_sum_that_lacks_a_term_is_wrong() {
+        let mode = MoeMode::Decode;
+        let settings =
+            Settings { tokens: 1, hidden: 1, topk: 2, experts: 9, mode, is_fp8: true, sms: None };
+        let batch = Batch::new(&settings, 0);
+        let term = |choice: usize| 7.0 * gain(batch.ids[choice] as usize) * batch.weights[choice];
+        let wrong = |sum| batch.count_wrong(&settings, &[Bf16::from_f32(sum)]);
+        assert_eq!([term(0) + term(1), term(0), f32::NAN].map(wrong), [0, 1, 1]);
+    }
 }

@@ -1,98 +1,144 @@
-//! `gin bench moe`: dispatch and combine, each beside the time in which a copy moves as many bytes.
+//! `gin bench moe`: dispatch and combine, each beside the time in which a plain copy moves as many bytes.
 
 mod batch;
 mod layer;
+mod settings;
 
-use super::super::usage;
-use super::report::Report;
+use super::rows::{self, Measurement};
 use super::timer::Timer;
-use super::{Benchmark, Request, Suite};
-use crate::sizes::parse_count;
-use clap::{Args, ValueEnum};
+use crate::bench::benchmark::{Benchmark, Rounds, Suite};
+use crate::bench::flags::value_name;
+use crate::bench::report::Report;
+use batch::Batch;
+use gin_kernels::experts::copy_bytes;
+use gin_rt::collectives::TokenFormat;
 use gin_rt::device::{Bf16, F8E4M3};
-use gin_rt::{Communicator, Result};
+use gin_rt::report::Timing;
+use gin_rt::{Backend, Buffer, Communicator, Grid, Result, Stream};
+use layer::{Layer, ProxyTraffic};
+use settings::Settings;
 
-/// With more tokens than this, the default mode is prefill.
-const MOST_DECODE_TOKENS: usize = 512;
-/// The host makes and checks every element.
-const MOST_ELEMENTS: usize = 1 << 30;
-
-pub const BENCHMARK: Benchmark = Benchmark {
+pub const MOE: Benchmark = Benchmark {
     names: &["moe"],
     about: "MoE dispatch and combine, beside a copy of as many bytes",
     flags: &["tokens", "hidden", "topk", "experts", "mode", "dtype", "sms"],
     iters: 100,
-    prepare,
+    checked_unit: "elements",
+    prepare: |request| Ok(Box::new(Settings::new(request)?)),
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-enum Mode {
-    Decode,
-    Prefill,
-}
-
-#[derive(Args)]
-#[group(id = "moe")]
-pub struct Flags {
-    /// For moe: each rank's tokens [default: 128]
-    #[arg(long, value_name = "N", value_parser = parse_count)]
-    tokens: Option<usize>,
-    /// For moe: a token's channels [default: 7168]
-    #[arg(long, value_name = "N", value_parser = parse_count)]
-    hidden: Option<usize>,
-    /// For moe: the experts that each token goes to [default: 8]
-    #[arg(long, value_name = "N", value_parser = parse_count)]
-    topk: Option<usize>,
-    /// For moe: the experts of all ranks [default: 256]
-    #[arg(long, value_name = "N", value_parser = parse_count)]
-    experts: Option<usize>,
-    /// For moe: the algorithm [default: prefill above 512 tokens]
-    #[arg(long, ignore_case = true)]
-    mode: Option<Mode>,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Settings {
-    tokens: usize,
-    hidden: usize,
-    topk: usize,
-    experts: usize,
-    mode: Mode,
-    is_fp8: bool,
-    sms: Option<usize>,
-}
-
-fn prepare(request: &Request) -> Result<Box<dyn Suite>> {
-    let Flags { tokens, hidden, topk, experts, mode } = request.flags.moe;
-    let is_fp8 = match request.flags.dtype.as_deref().map(str::trim) {
-        None => true,
-        Some(name) if name.eq_ignore_ascii_case("fp8") => true,
-        Some(name) if name.eq_ignore_ascii_case("bf16") => false,
-        Some(name) => return Err(usage(format!("--dtype is {name}, but moe takes bf16 or fp8"))),
-    };
-    // The simulator checks each access.
-    let [few_tokens, channels] = if request.is_simulated { [4, 256] } else { [128, 7168] };
-    let tokens = tokens.unwrap_or(few_tokens);
-    let hidden = hidden.unwrap_or(channels);
-    let experts = experts.unwrap_or(256);
-    let topk = topk.unwrap_or(experts.min(8));
-    if topk > experts {
-        return Err(usage(format!("--topk is {topk}, but there are only {experts} experts")));
-    } else if tokens.saturating_mul(hidden.max(topk)).max(experts) > MOST_ELEMENTS {
-        return Err(usage(format!(
-            "{tokens} tokens of {hidden} channels for {experts} experts are too many; the limit is 1G elements"
-        )));
-    }
-    let mode =
-        mode.unwrap_or(if tokens > MOST_DECODE_TOKENS { Mode::Prefill } else { Mode::Decode });
-    Ok(Box::new(Settings { tokens, hidden, topk, experts, mode, is_fp8, sms: request.flags.sms }))
-}
-
 impl Suite for Settings {
-    fn run(&self, comm: &Communicator, timer: &Timer, report: &mut Report) -> Result<()> {
-        match self.is_fp8 {
-            true => layer::measure::<F8E4M3>(comm, self, timer, report),
-            false => layer::measure::<Bf16>(comm, self, timer, report),
+    fn run(&self, comm: &Communicator, rounds: Rounds, report: &mut Report) -> Result<()> {
+        let timer = rows::begin(comm, rounds, report)?;
+        if self.is_fp8 {
+            measure::<F8E4M3>(comm, self, &timer, report)
+        } else {
+            measure::<Bf16>(comm, self, &timer, report)
         }
     }
+}
+
+/// What was measured of one dispatch or combine.
+#[derive(Clone, Copy)]
+struct Call {
+    timing: Timing,
+    traffic: Option<ProxyTraffic>,
+    wrong: u64,
+}
+
+fn measure<T: TokenFormat>(
+    comm: &Communicator,
+    settings: &Settings,
+    timer: &Timer,
+    report: &mut Report,
+) -> Result<()> {
+    let Settings { tokens, hidden, topk, experts, is_fp8, .. } = *settings;
+    let layer = Layer::<T>::new(comm, settings)?;
+    let batches = [0, 1].map(|index| Batch::new(settings, 2 * comm.rank() as u64 + index));
+    let copy_rate = copy_rate(comm, timer)?;
+    let own_outputs = comm.buffer(layer.moe.outputs().len())?;
+
+    let mode = value_name(settings.mode);
+    let dtype = if is_fp8 { "fp8" } else { "bf16" };
+    report.note(&format!(
+        "{mode}, {dtype}, {tokens} tokens a rank, hidden {hidden}, top-{topk} of {experts} experts. The plan takes {} MiB a rank.",
+        layer.moe.bytes() >> 20
+    ))?;
+    if let Some(rate) = copy_rate {
+        report.note(&format!("The floor is a rank's reads and writes at the {rate:.0} GB/s of its plain copy, while all ranks copy."))?;
+    }
+
+    // `floor_bytes` is what a rank must read and write for the call.
+    let ranks = comm.world_size() as f64;
+    let mut add_row = |phase: &str, call: Call, bytes: usize, floor_bytes: usize| {
+        let Call { timing, traffic, wrong } = call;
+        let mut row = report.new_row();
+        row.column("phase", phase);
+        row.column("mode", &mode);
+        row.column("dtype", dtype);
+        row.column("floor_us", copy_rate.map(|rate| floor_bytes as f64 / 1e3 / rate));
+        let descriptors = traffic.map(|traffic| traffic.descriptors as f64);
+        row.column("descriptors_per_token", descriptors.map(|all| all / ranks / tokens as f64));
+        row.column("network_bytes", traffic.map(|traffic| traffic.bytes));
+        let bus_factor = (ranks - 1.0) / ranks;
+        Measurement { bytes, timing, calls: 1, bus_factor, wrong }.report(row, report)
+    };
+
+    // A rank has its own tokens, and on average receives `topk` rows for each and has as many outputs.
+    let token_bytes = tokens * hidden * size_of::<Bf16>();
+    let row_bytes = if is_fp8 { hidden + 4 * hidden.div_ceil(128) } else { 2 * hidden };
+    let received_bytes = tokens * topk * row_bytes;
+    let output_bytes = topk * token_bytes;
+
+    let [dispatch, combine] = measure_calls(&layer, settings, &batches, &own_outputs, timer)?;
+    add_row("dispatch", dispatch, received_bytes, token_bytes + received_bytes)?;
+    // This combine first copies the outputs, so it reads them twice and writes them once.
+    add_row("combine", combine, output_bytes, token_bytes + 3 * output_bytes)?;
+
+    let [_, in_place] = measure_calls(&layer, settings, &batches, layer.moe.outputs(), timer)?;
+    add_row("in-place", in_place, output_bytes, token_bytes + output_bytes)
+}
+
+/// Collective. Measures a dispatch and a combine, between which the experts write to `outputs`.
+fn measure_calls<T: TokenFormat>(
+    layer: &Layer<T>,
+    settings: &Settings,
+    batches: &[Batch; 2],
+    outputs: &Buffer<Bf16>,
+    timer: &Timer,
+) -> Result<[Call; 2]> {
+    let dispatch = |stream: &Stream| layer.dispatch(stream);
+    let compute = |stream: &Stream| layer.compute(stream, outputs);
+    let combine = |stream: &Stream| layer.combine(stream, outputs);
+
+    // All timed rounds have the same data. One step on other data comes first, so that a stale result shows.
+    layer.load(&batches[0])?;
+    let dispatch_traffic = layer.run_counting_traffic(&[&dispatch])?;
+    let combine_traffic = layer.run_counting_traffic(&[&compute, &combine])?;
+    let mut wrong = batches[0].count_wrong(settings, &layer.sums()?);
+
+    layer.load(&batches[1])?;
+    let [dispatch_timing, _, combine_timing] = timer.time([&dispatch, &compute, &combine])?;
+    wrong += batches[1].count_wrong(settings, &layer.sums()?);
+    Ok([
+        // Only the final sums are checked, so a dispatch's errors show in its combine's count.
+        Call { timing: dispatch_timing, traffic: dispatch_traffic, wrong: 0 },
+        Call { timing: combine_timing, traffic: combine_traffic, wrong },
+    ])
+}
+
+/// Collective. The GB/s, read plus written, at which a rank makes a plain copy that is far larger than
+/// the caches. There is none in the simulator, where copies take no time.
+fn copy_rate(comm: &Communicator, timer: &Timer) -> Result<Option<f64>> {
+    let (bytes, bytes_per_block, threads) = match comm.placement().backend {
+        Backend::Sim => return Ok(None),
+        Backend::Cuda => (256 << 20, 16 << 10, 256),
+        _ => (16 << 20, 8 << 20, 1),
+    };
+    let to = comm.buffer::<u8>(bytes)?;
+    let from = comm.buffer::<u8>(bytes)?;
+    let grid = Grid::new(bytes / bytes_per_block, threads).independent_blocks();
+    let copy = |stream: &Stream| stream.launch::<copy_bytes>(grid, (&to, &from, bytes_per_block));
+    let [timing] = timer.time([&copy])?;
+    Ok(Some(2.0 * bytes as f64 / 1e3 / timing.p50_us))
 }

@@ -1,40 +1,45 @@
 //! A case's memory on the device.
 
-use super::case::{Case, Kind, Op, ROOT};
+use super::case::{Case, Kind, ROOT};
+use crate::bench::flags::Op;
 use gin_rt::collectives::{Number, Operand, ReduceOp, Standard};
 use gin_rt::device::{Bf16, F16};
 use gin_rt::{Buffer, Communicator, Result, Stream, Window};
+use std::convert::identity;
 
-/// No source or result comes to this.
+/// What a destination holds before the call. No source or result has this value.
 const UNWRITTEN: i64 = 1 << 30;
 
+/// An element type of these benchmarks.
 pub trait Element: Number + PartialEq {
-    /// The nearest value.
-    fn of(number: i64) -> Self;
+    /// The value nearest to `number`.
+    fn nearest(number: i64) -> Self;
 }
 
 macro_rules! elements {
     ($($type:ty: $convert:expr),+) => {$(
         impl Element for $type {
-            fn of(number: i64) -> Self {
+            fn nearest(number: i64) -> Self {
                 $convert(number as _)
             }
         }
     )+};
 }
 
-elements!(f32: |it: f32| it, f64: |it: f64| it, i32: |it: i32| it, i64: |it: i64| it);
+elements!(f32: identity, f64: identity, i32: identity, i64: identity);
 elements!(F16: F16::from_f32, Bf16: Bf16::from_f32);
 
-/// The destination and the source.
-enum Memory<T> {
+/// The destination and the source of a call, in that order.
+enum Operands<T> {
     Buffers([Buffer<T>; 2]),
     Windows([Window<T>; 2]),
 }
 
+/// The device memory of one case.
 pub struct Data<'a, T> {
     case: &'a Case,
-    memory: Memory<T>,
+    operands: Operands<T>,
+    /// The counts that `all_to_all_v` receives, and those that it sends.
     to_counts: Buffer<u64>,
     from_counts: Buffer<u64>,
 }
@@ -42,37 +47,38 @@ pub struct Data<'a, T> {
 impl<'a, T: Element> Data<'a, T> {
     /// Collective.
     pub fn new(comm: &Communicator, case: &'a Case, in_windows: bool) -> Result<Self> {
-        let to = case.result_len();
-        let from = case.source_len();
-        let memory = match in_windows {
-            true => Memory::Windows([comm.window(to)?, comm.window(from)?]),
-            false => Memory::Buffers([comm.buffer(to)?, comm.buffer(from)?]),
+        let to_len = case.result_len();
+        let from_len = case.source_len();
+        let operands = if in_windows {
+            Operands::Windows([comm.window(to_len)?, comm.window(from_len)?])
+        } else {
+            Operands::Buffers([comm.buffer(to_len)?, comm.buffer(from_len)?])
         };
-        let counts = (0..case.ranks).map(|peer| case.piece(case.rank, peer) as u64);
+        let counts = (0..case.ranks).map(|peer| case.piece_len(case.rank, peer) as u64);
         let from_counts = comm.buffer_from(&Vec::from_iter(counts))?;
-        Ok(Self { case, memory, to_counts: comm.buffer(case.ranks)?, from_counts })
+        Ok(Self { case, operands, to_counts: comm.buffer(case.ranks)?, from_counts })
     }
 
     fn buffers(&self) -> [&Buffer<T>; 2] {
-        match &self.memory {
-            Memory::Buffers([to, from]) => [to, from],
-            Memory::Windows([to, from]) => [to, from],
+        match &self.operands {
+            Operands::Buffers([to, from]) => [to, from],
+            Operands::Windows([to, from]) => [to, from],
         }
     }
 
-    /// Writes that `version` of the source, and spoils the destination.
+    /// Writes the data set numbered `version` to the source, and marks the destination as unwritten.
     pub fn fill(&self, version: u64) -> Result<()> {
         let [to, from] = self.buffers();
         let case = self.case;
-        to.write(0, &vec![T::of(UNWRITTEN); to.len()])?;
+        to.write(0, &vec![T::nearest(UNWRITTEN); to.len()])?;
         let source = if case.kind == Kind::Broadcast && case.rank == ROOT { to } else { from };
-        source.write(0, &Vec::from_iter(case.source(version).map(T::of)))
+        source.write(0, &Vec::from_iter(case.source(version).map(T::nearest)))
     }
 
-    /// The elements and counts that are not the result for that `version`.
-    pub fn wrong(&self, version: u64) -> Result<u64> {
+    /// The elements and counts that differ from the expected result for that data set.
+    pub fn count_wrong(&self, version: u64) -> Result<u64> {
         let results = self.buffers()[0].to_vec()?.into_iter().zip(self.case.result(version));
-        let mut wrong = results.filter(|&(got, expected)| got != T::of(expected)).count();
+        let mut wrong = results.filter(|&(got, expected)| got != T::nearest(expected)).count();
         if self.case.kind == Kind::AllToAllV {
             let counts = self.to_counts.to_vec()?.into_iter().zip(self.from_counts.to_vec()?);
             wrong += counts.filter(|(got, expected)| got != expected).count();
@@ -80,10 +86,11 @@ impl<'a, T: Element> Data<'a, T> {
         Ok(wrong as u64)
     }
 
+    /// Queues one call of the collective.
     pub fn queue(&self, plan: &Standard, stream: &Stream) -> Result<()> {
-        match &self.memory {
-            Memory::Buffers(buffers) => self.queue_on(plan, stream, buffers),
-            Memory::Windows(windows) => self.queue_on(plan, stream, windows),
+        match &self.operands {
+            Operands::Buffers(buffers) => self.queue_on(plan, stream, buffers),
+            Operands::Windows(windows) => self.queue_on(plan, stream, windows),
         }
     }
 
@@ -93,10 +100,11 @@ impl<'a, T: Element> Data<'a, T> {
         stream: &Stream,
         [to, from]: &[impl Operand<T>; 2],
     ) -> Result<()> {
-        let (count, op) = match self.case.op {
-            Op::Sum => (self.case.count, ReduceOp::Sum),
-            Op::Min => (self.case.count, ReduceOp::Min),
-            Op::Max => (self.case.count, ReduceOp::Max),
+        let count = self.case.count;
+        let op = match self.case.op {
+            Op::Sum => ReduceOp::Sum,
+            Op::Min => ReduceOp::Min,
+            Op::Max => ReduceOp::Max,
         };
         match self.case.kind {
             Kind::AllToAll => plan.all_to_all(stream, to, from, count),
@@ -124,11 +132,11 @@ mod tests {
             let case = Case::new(Kind::AllReduce, Op::Sum, comm, 10);
             let data = Data::<i32>::new(comm, &case, false)?;
             data.fill(0)?;
-            let unwritten = data.wrong(0)?;
+            let unwritten = data.count_wrong(0)?;
             data.buffers()[1].write(3, &[1000])?;
             data.queue(&plan, comm.stream())?;
             comm.stream().synchronize()?;
-            Ok([unwritten, data.wrong(1)?, data.wrong(0)?])
+            Ok([unwritten, data.count_wrong(1)?, data.count_wrong(0)?])
         });
         assert_eq!(counts.unwrap(), [[10, 10, 1]; 2]);
     }

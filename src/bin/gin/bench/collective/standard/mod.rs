@@ -1,30 +1,30 @@
-//! The benchmarks of the standard set, with sizes and bandwidths as nccl-tests has them.
+//! The benchmarks of the standard collectives. Sizes and bandwidths are defined as in nccl-tests.
 
 mod case;
 mod data;
 
-use super::report::{Report, Row};
+use super::rows::{self, Measurement};
 use super::timer::Timer;
-use super::{Benchmark, Request, Suite};
-use crate::bench::usage;
-use crate::sizes::{parse_count, parse_size};
-use case::{Case, Kind, Op};
-use clap::{Args, ValueEnum};
+use crate::bench::benchmark::{Benchmark, Request, Rounds, Suite};
+use crate::bench::flags::{Dtype, Op, value_name};
+use crate::bench::report::Report;
+use case::{Case, Kind};
 use data::{Data, Element};
 use gin_rt::collectives::{Standard, StandardOptions};
 use gin_rt::device::{Bf16, F16};
 use gin_rt::{Backend, Communicator, Result, Stream};
 
-const COPYING: &[&str] =
+const COPY_FLAGS: &[&str] =
     &["sizes", "dtype", "sms", "scratch", "calls", "windows", "low-latency-limit"];
-const REDUCING: &[&str] =
+const REDUCTION_FLAGS: &[&str] =
     &["sizes", "dtype", "sms", "scratch", "calls", "windows", "low-latency-limit", "op"];
 
 pub const ALL_TO_ALL: Benchmark = Benchmark {
     names: &["alltoall", "all-to-all", "all_to_all"],
     about: "Every rank sends a piece to each",
-    flags: COPYING,
+    flags: COPY_FLAGS,
     iters: 20,
+    checked_unit: "elements",
     prepare: |request| Settings::prepare(Kind::AllToAll, request),
 };
 pub const ALL_TO_ALL_V: Benchmark = Benchmark {
@@ -49,7 +49,7 @@ pub const BROADCAST: Benchmark = Benchmark {
 pub const REDUCE_SCATTER: Benchmark = Benchmark {
     names: &["reduce-scatter", "reducescatter", "reduce_scatter"],
     about: "Each rank gets a piece of the reduction of all ranks' data",
-    flags: REDUCING,
+    flags: REDUCTION_FLAGS,
     prepare: |request| Settings::prepare(Kind::ReduceScatter, request),
     ..ALL_TO_ALL
 };
@@ -60,41 +60,8 @@ pub const ALL_REDUCE: Benchmark = Benchmark {
     ..REDUCE_SCATTER
 };
 
-#[derive(Args)]
-#[group(id = "standard")]
-pub struct Flags {
-    /// The reduction [default: sum]
-    #[arg(long, ignore_case = true)]
-    op: Option<Op>,
-    /// Calls in a row in each round [default: 20 on a GPU, otherwise 2]
-    #[arg(long, value_name = "N", value_parser = parse_calls)]
-    calls: Option<usize>,
-    /// Keep the data in windows instead of buffers
-    #[arg(long)]
-    windows: bool,
-    /// The plan's scratch memory [default: 32M]
-    #[arg(long, value_name = "BYTES", value_parser = parse_size)]
-    scratch: Option<usize>,
-    /// The longest piece that goes by packets [default: the plan's own choice]
-    #[arg(long, value_name = "BYTES", value_parser = parse_size)]
-    low_latency_limit: Option<usize>,
-}
-
-fn parse_calls(text: &str) -> Result<usize, String> {
-    let calls = parse_count(text).ok().filter(|calls| (1..=1024).contains(calls));
-    calls.ok_or(format!("`{text}` is not a count from 1 to 1024"))
-}
-
-#[derive(Clone, Copy, Debug, ValueEnum)]
-enum Dtype {
-    F32,
-    F64,
-    F16,
-    Bf16,
-    I32,
-    I64,
-}
-
+/// The flags of one of these benchmarks. The defaults of `sizes` and `calls` depend on the backend, so they
+/// are filled in later.
 #[derive(Debug)]
 struct Settings {
     kind: Kind,
@@ -108,81 +75,86 @@ struct Settings {
 
 impl Settings {
     fn prepare(kind: Kind, request: &Request) -> Result<Box<dyn Suite>> {
-        let shared = request.flags;
-        let own = &request.flags.standard;
-        let name = shared.dtype.as_deref().unwrap_or("f32");
-        let dtype = Dtype::from_str(name.trim(), true).map_err(|_| {
-            usage(format!("--dtype is `{name}`, which is not f32, f64, f16, bf16, i32 or i64"))
-        })?;
+        let flags = &request.flags.collective;
         let mut options = StandardOptions::default();
-        options = shared.sms.into_iter().fold(options, StandardOptions::sms);
-        options = own.scratch.into_iter().fold(options, StandardOptions::scratch_bytes);
-        options =
-            own.low_latency_limit.into_iter().fold(options, StandardOptions::low_latency_limit);
-        let sizes = request.sizes.or(request.is_simulated.then_some(&[256, 16 << 10]));
-        let sizes = sizes.map(Vec::from);
-        let op = own.op.unwrap_or(Op::Sum);
+        if let Some(sms) = flags.sms {
+            options = options.sms(sms);
+        }
+        if let Some(bytes) = flags.scratch {
+            options = options.scratch_bytes(bytes);
+        }
+        if let Some(bytes) = flags.low_latency_limit {
+            options = options.low_latency_limit(bytes);
+        }
         Ok(Box::new(Self {
             kind,
-            dtype,
-            op,
-            sizes,
-            calls: own.calls,
-            windows: own.windows,
+            dtype: flags.element_type()?,
+            op: flags.op.unwrap_or(Op::Sum),
+            sizes: request.sizes().map(Vec::from),
+            calls: flags.calls,
+            windows: flags.windows,
             options,
         }))
     }
 
-    fn run_as<T: Element>(
+    fn measure<T: Element>(
         &self,
         comm: &Communicator,
         timer: &Timer,
         report: &mut Report,
     ) -> Result<()> {
         let plan = Standard::new(comm, &comm.world()?, &self.options)?;
-        let on_gpu = comm.placement().backend == Backend::Cuda;
-        let calls = self.calls.unwrap_or(if on_gpu { 20 } else { 2 });
-        let usual = (10..=if on_gpu { 26 } else { 20 }).step_by(2).map(|power| 1 << power);
-        let memory = if self.windows { "windows" } else { "buffers" };
+        let backend = comm.placement().backend;
+        let calls = self.calls.unwrap_or(if backend == Backend::Cuda { 20 } else { 2 });
+        let sizes = self.sizes.clone().unwrap_or_else(|| default_sizes(backend));
         report.note(&format!("Calls in a row in each round: {calls}. Times are for one."))?;
-        let sizes = self.sizes.clone().unwrap_or_else(|| usual.collect());
-        for bytes in timer.progress.sizes(&sizes) {
+        for bytes in report.progress().sizes(&sizes) {
             let case = Case::new(self.kind, self.op, comm, bytes / size_of::<T>());
             let data = Data::<T>::new(comm, &case, self.windows)?;
             let call = |stream: &Stream| data.queue(&plan, stream);
             data.fill(0)?;
             let [timing] = timer.time_calls(calls, [&call])?;
-            let mut wrong = data.wrong(0)?;
-            // The rounds all had the same data, which would hide a call that gave an earlier one's.
+            let mut wrong = data.count_wrong(0)?;
+
+            // All rounds had the same data, which would hide a call that gave an earlier call's result.
             data.fill(1)?;
             comm.host_barrier()?;
             call(comm.stream())?;
             comm.stream().synchronize()?;
-            wrong += data.wrong(1)?;
-            let op = matches!(self.kind, Kind::ReduceScatter | Kind::AllReduce)
-                .then(|| name_of(self.op));
-            let row = Row::new(case.total() * size_of::<T>(), timing, case.bus_factor(), wrong);
-            report.row(
-                row.with("dtype", name_of(self.dtype)).with("op", op).with("memory", memory),
-            )?;
+            wrong += data.count_wrong(1)?;
+
+            let is_reduction = matches!(self.kind, Kind::ReduceScatter | Kind::AllReduce);
+            let mut row = report.new_row();
+            row.column("dtype", value_name(self.dtype));
+            row.column("op", is_reduction.then(|| value_name(self.op)));
+            row.column("memory", if self.windows { "windows" } else { "buffers" });
+            let bytes = case.longer_len() * size_of::<T>();
+            let bus_factor = case.bus_factor();
+            Measurement { bytes, timing, calls, bus_factor, wrong }.report(row, report)?;
         }
         Ok(())
     }
 }
 
 impl Suite for Settings {
-    fn run(&self, comm: &Communicator, timer: &Timer, report: &mut Report) -> Result<()> {
+    fn run(&self, comm: &Communicator, rounds: Rounds, report: &mut Report) -> Result<()> {
+        let timer = rows::begin(comm, rounds, report)?;
         match self.dtype {
-            Dtype::F32 => self.run_as::<f32>(comm, timer, report),
-            Dtype::F64 => self.run_as::<f64>(comm, timer, report),
-            Dtype::F16 => self.run_as::<F16>(comm, timer, report),
-            Dtype::Bf16 => self.run_as::<Bf16>(comm, timer, report),
-            Dtype::I32 => self.run_as::<i32>(comm, timer, report),
-            Dtype::I64 => self.run_as::<i64>(comm, timer, report),
+            Dtype::F32 => self.measure::<f32>(comm, &timer, report),
+            Dtype::F64 => self.measure::<f64>(comm, &timer, report),
+            Dtype::F16 => self.measure::<F16>(comm, &timer, report),
+            Dtype::Bf16 => self.measure::<Bf16>(comm, &timer, report),
+            Dtype::I32 => self.measure::<i32>(comm, &timer, report),
+            Dtype::I64 => self.measure::<i64>(comm, &timer, report),
         }
     }
 }
 
-fn name_of(value: impl ValueEnum) -> Option<String> {
-    value.to_possible_value().map(|it| it.get_name().into())
+fn default_sizes(backend: Backend) -> Vec<usize> {
+    let from_1k_up_to = |last: usize| (10..=last).step_by(2).map(|power| 1 << power).collect();
+    match backend {
+        Backend::Sim => vec![256, 16 << 10],
+        Backend::Cuda => from_1k_up_to(26),
+        _ => from_1k_up_to(20),
+    }
 }

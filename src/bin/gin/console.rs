@@ -4,7 +4,7 @@ use gin_host::status::printable;
 use gin_rt::{Error, ErrorKind, Result};
 use std::io::{self, Write};
 
-pub fn say(message: impl std::fmt::Display) {
+pub fn print_message(message: impl std::fmt::Display) {
     // In one write, since other ranks share the terminal. If it fails there is nobody to tell.
     let _ = io::stderr().write_all(printable(&format!("gin: {message}\n")).as_bytes());
 }
