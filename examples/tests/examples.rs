@@ -7,42 +7,71 @@ fn start(command: &mut Command) -> Child {
     command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
 }
 
+/// Waits for `child`, which must succeed and print `words`.
+#[track_caller]
 fn expect(child: Child, words: &str) {
     let output = child.wait_with_output().unwrap();
-    let [out, errors] = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
-    assert!(output.status.success() && out.contains(words), "{}\n{out}{errors}", output.status);
+    let stdout = String::from_utf8_lossy(&output.stdout);
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        output.status.success() && stdout.contains(words),
+        "{}\n{stdout}{stderr}",
+        output.status
+    );
 }
 
-macro_rules! examples {
-    ($($name:ident prints $words:literal $(and is $simulated:ident)?;)*) => {$(
-        #[test]
-        fn $name() {
-            let mut command = Command::new(env!(concat!("CARGO_BIN_EXE_", stringify!($name))));
-            expect(start(&mut command), $words);
-            $(expect(start($simulated(&mut command)), $words);)?
-        }
-    )*};
+#[track_caller]
+fn run(program: &str, words: &str) {
+    expect(start(&mut Command::new(program)), words);
 }
 
-/// Two nodes, so that both the direct path and the network are checked for races.
-fn simulated(command: &mut Command) -> &mut Command {
-    command.envs([("GIN_BACKEND", "sim"), ("GIN_PRETEND_NODE_SIZE", "2"), ("GIN_SEED", "1")])
+/// The simulation has two nodes, so that both the direct path and the network are checked for races.
+#[track_caller]
+fn run_and_simulate(program: &str, words: &str) {
+    run(program, words);
+    let simulated = [("GIN_BACKEND", "sim"), ("GIN_PRETEND_NODE_SIZE", "2"), ("GIN_SEED", "1")];
+    expect(start(Command::new(program).envs(simulated)), words);
 }
 
-examples! {
-    ping_pong prints "200 round trips" and is simulated;
-    ring_allreduce prints "the right sums" and is simulated;
-    all_to_all prints "rank 3 got the right keys" and is simulated;
-    moe_layer prints "rank 3: experts 6..8";
-    matmul_reduce_scatter prints "with overlap";
-    jacobi prints "4 ranks converged";
-    recovery prints "ranks [0, 2, 3] go on" and is simulated;
+#[test]
+fn ping_pong() {
+    run_and_simulate(env!("CARGO_BIN_EXE_ping_pong"), "200 round trips");
+}
+
+#[test]
+fn ring_allreduce() {
+    run_and_simulate(env!("CARGO_BIN_EXE_ring_allreduce"), "the right sums");
+}
+
+#[test]
+fn all_to_all() {
+    run_and_simulate(env!("CARGO_BIN_EXE_all_to_all"), "rank 3 got the right keys");
+}
+
+#[test]
+fn moe_layer() {
+    run(env!("CARGO_BIN_EXE_moe_layer"), "rank 3: experts 6..8");
+}
+
+#[test]
+fn matmul_reduce_scatter() {
+    run(env!("CARGO_BIN_EXE_matmul_reduce_scatter"), "with overlap");
+}
+
+#[test]
+fn jacobi() {
+    run(env!("CARGO_BIN_EXE_jacobi"), "4 ranks converged");
+}
+
+#[test]
+fn recovery() {
+    run_and_simulate(env!("CARGO_BIN_EXE_recovery"), "ranks [0, 2, 3] go on");
 }
 
 #[test]
 fn recovery_from_the_end_of_a_process() {
     let program = env!("CARGO_BIN_EXE_recovery");
-    // Processes would take turns on a GPU.
+    // This always runs on the CPU, since processes that share a GPU take turns on it.
     let rank = |job: &Job| start(Command::new(program).envs(job.env()).env("GIN_BACKEND", "cpu"));
     let mut ranks = Vec::from_iter(Job::local_processes(3).unwrap().iter().map(rank));
     assert_eq!(ranks.remove(1).wait().unwrap().code(), Some(1));

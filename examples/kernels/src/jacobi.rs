@@ -1,4 +1,5 @@
-//! The Jacobi update of a box of points, in an array with a halo of one point.
+//! The Jacobi update of a rank's `width` × `height` points. Its arrays have a halo of one point on each
+//! side, so its own points have the coordinates 1 to `width` and 1 to `height`.
 
 use gin_device::prelude::*;
 
@@ -13,8 +14,8 @@ pub fn relax_interior(
 ) -> Result<(), Fatal> {
     let block = gin.block();
     let mut largest = 0f32;
-    for at in gin.thread().grid_stride((width - 2) * (height - 2)) {
-        let point = [2 + at % (width - 2), 2 + at / (width - 2)];
+    for index in gin.thread().grid_stride((width - 2) * (height - 2)) {
+        let point = [2 + index % (width - 2), 2 + index / (width - 2)];
         largest = largest.max(relax(new, old, width, point)?);
     }
     let largest = block.max(largest)?;
@@ -24,7 +25,7 @@ pub fn relax_interior(
     Ok(())
 }
 
-/// Updates the points along the box's edges, and raises each block's element of `changes` to theirs.
+/// Updates the points next to the halo. Each block merges its largest change into `changes`.
 #[kernel]
 pub fn relax_edges(
     gin: Gin,
@@ -35,14 +36,14 @@ pub fn relax_edges(
 ) -> Result<(), Fatal> {
     let block = gin.block();
     let mut largest = 0f32;
-    for at in gin.thread().grid_stride(width) {
+    for index in gin.thread().grid_stride(width) {
         for y in [1, height] {
-            largest = largest.max(relax(new, old, width, [1 + at, y])?);
+            largest = largest.max(relax(new, old, width, [1 + index, y])?);
         }
     }
-    for at in gin.thread().grid_stride(height - 2) {
+    for index in gin.thread().grid_stride(height - 2) {
         for x in [1, width] {
-            largest = largest.max(relax(new, old, width, [x, 2 + at])?);
+            largest = largest.max(relax(new, old, width, [x, 2 + index])?);
         }
     }
     let largest = block.max(largest)?;
@@ -60,9 +61,11 @@ fn relax(
     [x, y]: [usize; 2],
 ) -> Result<f32, Fatal> {
     let pitch = width + 2;
-    let at = y * pitch + x;
-    let sum =
-        old.load(at - 1)? + old.load(at + 1)? + old.load(at - pitch)? + old.load(at + pitch)?;
-    new.store(at, sum / 4.0)?;
-    Ok((sum / 4.0 - old.load(at)?).abs())
+    let index = y * pitch + x;
+    let sum = old.load(index - 1)?
+        + old.load(index + 1)?
+        + old.load(index - pitch)?
+        + old.load(index + pitch)?;
+    new.store(index, sum / 4.0)?;
+    Ok((sum / 4.0 - old.load(index)?).abs())
 }

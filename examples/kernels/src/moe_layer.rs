@@ -1,4 +1,4 @@
-//! What a MoE layer computes, around its dispatch and combine. The products are plain, not fast.
+//! What a MoE layer computes, around its dispatch and combine. The matrix products are simple, not fast.
 
 use gin_device::prelude::*;
 
@@ -14,15 +14,19 @@ pub fn gate(
     weights: Buffer<f32>,
 ) -> Result<(), Fatal> {
     for token in gin.thread().grid_stride(tokens.len() / hidden) {
-        let [mut best, mut second] = [(f32::MIN, -1); 2];
+        // Each is a score and its expert.
+        let mut best = (f32::MIN, -1);
+        let mut second = best;
         for expert in 0..router.len() / hidden {
             let score = dot(tokens.chunk(token, hidden)?, router.chunk(expert, hidden)?)?;
             if score > best.0 {
-                (best, second) = ((score, expert as i32), best);
+                second = best;
+                best = (score, expert as i32);
             } else if score > second.0 {
                 second = (score, expert as i32);
             }
         }
+        // The softmax of two scores is the sigmoid of their difference.
         let weight = sigmoid(best.0 - second.0);
         ids.store_vector(2 * token, [best.1, second.1])?;
         weights.store_vector(2 * token, [weight, 1.0 - weight])?;
@@ -48,9 +52,9 @@ pub fn grouped_linear(
         let first = offsets.load(expert)? as usize;
         let count = counts.load(expert)? as usize;
         let matrix = matrices.chunk(expert, outputs * inputs)?;
-        for at in gin.thread().grid_stride(count * outputs) {
-            let row = first + at / outputs;
-            let column = at % outputs;
+        for index in gin.thread().grid_stride(count * outputs) {
+            let row = first + index / outputs;
+            let column = index % outputs;
             let sum = dot(from.chunk(row, inputs)?, matrix.chunk(column, inputs)?)?;
             let value = if silu != 0 { sum * sigmoid(sum) } else { sum };
             to.store(row * outputs + column, Bf16::from_f32(value))?;
@@ -61,8 +65,8 @@ pub fn grouped_linear(
 
 fn dot(a: Buffer<Bf16>, b: Buffer<Bf16>) -> Result<f32, Fatal> {
     let mut sum = 0.0;
-    for at in 0..a.len() {
-        sum += a.load(at)?.to_f32() * b.load(at)?.to_f32();
+    for index in 0..a.len() {
+        sum += a.load(index)?.to_f32() * b.load(index)?.to_f32();
     }
     Ok(sum)
 }

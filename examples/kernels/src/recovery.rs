@@ -2,8 +2,8 @@
 
 use gin_device::prelude::*;
 
-/// Leaves in `sums` the gradient of half the squared error of a line, by its slope and its intercept,
-/// over this rank's share of `points`. It takes one block.
+/// Computes the gradient of half a line's squared error, over this rank's share of `points`. It leaves
+/// the derivatives with respect to the slope and the intercept in `sums`. Launch it with one block.
 #[kernel]
 pub fn gradient(
     gin: Gin,
@@ -17,8 +17,8 @@ pub fn gradient(
     let share = points.slice(rank * points.len() / ranks..(rank + 1) * points.len() / ranks)?;
     let mut by_slope = 0.0;
     let mut by_intercept = 0.0;
-    for at in block.stride(share.len()) {
-        let [x, y] = share.load(at)?;
+    for index in block.stride(share.len()) {
+        let [x, y] = share.load(index)?;
         let error = slope * x + intercept - y;
         by_slope += error * x;
         by_intercept += error;

@@ -4,9 +4,11 @@
 use gin_rt::device::Pod;
 use gin_rt::{Buffer, Communicator, Memory, Result, Stream};
 
+/// The application's stream and allocator.
 pub struct Framework<'a> {
     comm: &'a Communicator,
-    /// gin-rt's handle to the stream, which is dropped before the stream itself.
+    /// gin-rt's handle to the application's stream. It is declared first, so that it is dropped before
+    /// the stream itself.
     pub stream: Stream,
     #[cfg(feature = "cuda")]
     cuda_stream: Option<cust::stream::Stream>,
@@ -19,7 +21,7 @@ impl<'a> Framework<'a> {
             use cust::{stream::StreamFlags, sys};
             // A real framework has its context before it connects, and the rank then takes that GPU.
             let mut context = std::ptr::null_mut();
-            // SAFETY: a live stream, room for its context, and then that context.
+            // SAFETY: the stream is live, `context` is valid to write to, and it then holds that stream's context.
             let codes = unsafe {
                 let code = sys::cuStreamGetCtx(comm.stream().as_raw().cast(), &mut context);
                 [code, sys::cuCtxSetCurrent(context)]
@@ -38,10 +40,12 @@ impl<'a> Framework<'a> {
         })
     }
 
+    /// A tensor of zeros.
     pub fn zeros<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         self.tensor(&vec![T::zeroed(); len])
     }
 
+    /// Allocates a tensor that holds `values`, and lends it to gin-rt as a buffer.
     pub fn tensor<T: Pod>(&self, values: &[T]) -> Result<Buffer<T>> {
         // Memory must be aligned to 16 bytes, as these words are.
         let (start, owner) = self.allocate(size_of_val(values).div_ceil(size_of::<u128>()));
@@ -49,10 +53,12 @@ impl<'a> Framework<'a> {
         let buffer = unsafe {
             self.comm.buffer_from_raw(Memory::Device, start.cast(), values.len(), owner)
         }?;
-        buffer.write(0, values).map(|()| buffer)
+        buffer.write(0, values)?;
+        Ok(buffer)
     }
 
-    /// Memory of the rank's device, and what frees it.
+    /// Allocates 16-byte words on the rank's device. Returns their address, and an owner that frees them
+    /// when it is dropped.
     fn allocate(&self, words: usize) -> (*mut u128, Box<dyn Send + Sync>) {
         #[cfg(feature = "cuda")]
         if self.cuda_stream.is_some() {

@@ -1,5 +1,5 @@
-//! A whole mixture-of-experts layer: gating, dispatch, the experts' two products, and combine.
-//! Its tensors and its stream are the application's, and the host waits only at the end.
+//! A whole mixture-of-experts layer: gating, dispatch, the experts' two matrix products, and combine.
+//! The application owns the tensors and the stream, and the host waits only at the end.
 
 mod framework;
 mod model;
@@ -12,23 +12,27 @@ use gin_rt::{Communicator, Grid, Result};
 use model::{EXPERTS, HIDDEN, INNER, TOKENS};
 
 fn main() -> Result<()> {
-    gin_examples::run(4, layer)
+    gin_examples::run(4, rank_main)
 }
 
-fn layer(comm: &Communicator) -> Result<()> {
+fn rank_main(comm: &Communicator) -> Result<()> {
     let app = Framework::new(comm)?;
     let options = MoeOptions::decode().tokens(TOKENS).hidden(HIDDEN).topk(2).experts(EXPERTS);
     let moe = Moe::<Bf16>::new(comm, &comm.world()?, &options)?;
 
     let router = app.tensor(&model::router())?;
-    let up = app.tensor(&Vec::from_iter(moe.local_experts().flat_map(model::up)))?;
-    let down = app.tensor(&Vec::from_iter(moe.local_experts().flat_map(model::down)))?;
+    // A rank holds the matrices of its own experts only.
+    let up: Vec<_> = moe.local_experts().flat_map(model::up).collect();
+    let up = app.tensor(&up)?;
+    let down: Vec<_> = moe.local_experts().flat_map(model::down).collect();
+    let down = app.tensor(&down)?;
     let tokens = app.tensor(&model::tokens(comm.rank()))?;
     let ids = app.zeros(2 * TOKENS)?;
     let weights = app.zeros(2 * TOKENS)?;
     let inner = app.zeros(moe.rows() * INNER)?;
     let result = app.zeros(TOKENS * HIDDEN)?;
-    // Ranks that share a process must be done with the CUDA driver before a kernel waits for them.
+    // An allocation can block behind another rank's kernel in the same process. So all ranks finish
+    // allocating before any launches a kernel that waits for them.
     comm.host_barrier()?;
 
     let stream = &app.stream;
@@ -45,8 +49,11 @@ fn layer(comm: &Communicator) -> Result<()> {
     moe.combine(stream, moe.outputs(), &weights, &dispatched, &result)?;
     stream.synchronize()?;
 
-    let expected = model::tokens(comm.rank()).chunks(HIDDEN).flat_map(model::layer).collect();
-    let error = model::relative_error(result.to_vec()?, expected);
+    let mut expected = Vec::new();
+    for token in model::tokens(comm.rank()).chunks(HIDDEN) {
+        expected.extend(model::layer(token));
+    }
+    let error = model::relative_error(&result.to_vec()?, &expected);
     assert!(error < 0.02, "the error of {error} is more than BF16's rounding explains");
     let rank = comm.rank();
     let experts = moe.local_experts();
