@@ -1,4 +1,5 @@
-//! How this project's own programs get their ranks: from the environment's job, or by starting them.
+//! How `gin bench` and the conformance suite get their ranks: by joining a launcher's job, or by
+//! starting threads or processes of their own.
 
 use gin_host::{Error, ErrorKind, Job, Monitor, Result, Setup, run_setups};
 use rustix::process::{Signal, set_parent_process_death_signal};
@@ -8,16 +9,18 @@ use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-/// The ranks that run in this process, and the processes that it started for the others.
+/// The ranks that run in this process, and the processes that it started for the other ranks.
 pub struct Ranks {
     jobs: Vec<Job>,
-    /// Ranks 1 and up.
+    /// The processes of ranks 1 and up, if this process started them.
     children: Vec<Child>,
 }
 
-/// If ranks will be threads of this process, gives their streams hardware queues of their own, unless the
-/// user has chosen a number. A lone rank needs no more than CUDA's default, and MPS has too few for many
-/// clients with more. `processes` is as for `Ranks::start`.
+/// Raises `CUDA_DEVICE_MAX_CONNECTIONS` if the ranks will be threads of this process, so that their streams
+/// do not share hardware queues. It keeps a value that the user has set.
+///
+/// A process with one rank needs no more than CUDA's default, and MPS would run out of queues if many
+/// clients asked for more. `processes` is as for [`Ranks::start`].
 ///
 /// # Safety
 /// No other thread is running.
@@ -30,17 +33,17 @@ pub unsafe fn reserve_cuda_queues(processes: bool) {
 }
 
 impl Ranks {
-    /// The number of ranks that `start` will give.
-    pub fn count(asked: Option<usize>) -> Result<usize> {
+    /// The number of ranks to pass to `start`, given the user's `--ranks`.
+    pub fn count(requested: Option<usize>) -> Result<usize> {
         if !Job::is_in_env() {
-            return Ok(asked.unwrap_or(2));
+            return Ok(requested.unwrap_or(2));
         }
-        match (asked, Job::from_env()?.world_size()) {
+        match (requested, Job::from_env()?.world_size()) {
             // A launcher's only task, as under `srun -n 1`, may start ranks of its own.
-            (Some(asked), 1) => Ok(asked),
-            (Some(asked), world) if asked != world => Err(Error::new(
+            (Some(requested), 1) => Ok(requested),
+            (Some(requested), world) if requested != world => Err(Error::new(
                 ErrorKind::InvalidInput,
-                format_args!("--ranks is {asked}, but the job has {world} ranks; leave it out"),
+                format_args!("--ranks is {requested}, but the job has {world} ranks; leave it out"),
             )),
             (_, world) => Ok(world),
         }
@@ -77,8 +80,8 @@ impl Ranks {
         self.jobs[0].world_size()
     }
 
-    /// Runs `body` for each rank of this process. If one fails, or a started process does, the others
-    /// are aborted.
+    /// Runs `body` for each rank of this process, on a thread of its own. If one fails, or a child
+    /// process does, the others are aborted.
     pub fn run<T: Send>(
         &mut self,
         setup: impl Fn(&Job) -> Setup,
@@ -89,7 +92,7 @@ impl Ranks {
         let children = &mut self.children;
         std::thread::scope(|scope| {
             let (running, ended) = mpsc::channel::<()>();
-            let watcher = scope.spawn(move || watch(children, &monitor, &ended));
+            let watcher = scope.spawn(move || abort_if_a_child_fails(children, &monitor, &ended));
             let result = run_setups(setups, |_, setup| body(setup));
             drop(running);
             match (result, watcher.join()) {
@@ -101,7 +104,7 @@ impl Ranks {
         })
     }
 
-    /// Waits for the started processes, for at most `limit`, and fails if any of them did.
+    /// Waits for the child processes, for at most `limit`, and fails if any of them did.
     pub fn finish(mut self, limit: Duration) -> Result<()> {
         let end = Instant::now() + limit;
         while !all_succeeded(&mut self.children)? {
@@ -116,7 +119,7 @@ impl Ranks {
 
 impl Drop for Ranks {
     fn drop(&mut self) {
-        // A moment to say why it is failing, and to leave no kernel running.
+        // Each child gets a moment to say why it is failing, and to end its kernels, before it is killed.
         let end = Instant::now() + Duration::from_secs(1);
         for child in &mut self.children {
             while matches!(child.try_wait(), Ok(None)) && Instant::now() < end {
@@ -127,6 +130,7 @@ impl Drop for Ranks {
     }
 }
 
+/// Starts this program again as the rank of `job`. It is killed if this process dies.
 fn spawn(job: &Job) -> std::io::Result<Child> {
     let mut command = Command::new(env::current_exe()?);
     command.args(env::args_os().skip(1)).envs(job.env()).stdin(Stdio::null());
@@ -135,9 +139,9 @@ fn spawn(job: &Job) -> std::io::Result<Child> {
     command.spawn()
 }
 
-/// Whether all have exited. Fails if one has failed.
+/// Whether all the children have exited. It is an error if one has failed.
 fn all_succeeded(children: &mut [Child]) -> Result<bool> {
-    let mut all = true;
+    let mut all_exited = true;
     for (child, rank) in children.iter_mut().zip(1..) {
         match child.try_wait() {
             Ok(Some(status)) if !status.success() => {
@@ -146,15 +150,25 @@ fn all_succeeded(children: &mut [Child]) -> Result<bool> {
                     format_args!("the process of rank {rank} ended with {status}"),
                 ));
             }
-            status => all &= !matches!(status, Ok(None)),
+            Ok(None) => all_exited = false,
+            _ => {}
         }
     }
-    Ok(all)
+    Ok(all_exited)
 }
 
-fn watch(children: &mut [Child], monitor: &Monitor, ended: &mpsc::Receiver<()>) -> Result<()> {
+/// Polls the children until the sender of `ended` is dropped, and aborts `monitor`'s rank if one of them
+/// fails.
+fn abort_if_a_child_fails(
+    children: &mut [Child],
+    monitor: &Monitor,
+    ended: &mpsc::Receiver<()>,
+) -> Result<()> {
     while ended.recv_timeout(Duration::from_millis(50)) == Err(RecvTimeoutError::Timeout) {
-        all_succeeded(children).inspect_err(|_| monitor.abort())?;
+        if let Err(error) = all_succeeded(children) {
+            monitor.abort();
+            return Err(error);
+        }
     }
     Ok(())
 }

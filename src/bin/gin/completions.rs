@@ -1,10 +1,11 @@
-//! `gin completions`.
+//! `gin completions`: prints a shell's completion script.
 
 use crate::console::print;
 use clap::{Args, Command};
 use clap_complete::Shell;
 use gin_rt::Result;
 
+/// The command line of `gin completions`.
 #[derive(Args)]
 #[command(after_help = "\
 Examples:

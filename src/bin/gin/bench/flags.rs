@@ -40,7 +40,7 @@ pub struct Flags {
     #[arg(long, value_name = "A,B", default_value = "0,1", value_parser = parse_pair)]
     pub pair: [usize; 2],
     /// Spread the puts of bandwidth and rate over this many contexts, each with a proxy thread
-    #[arg(long, value_name = "N", value_parser = parse_count_up_to::<256>)]
+    #[arg(long, value_name = "N", value_parser = parse_count)]
     pub contexts: Option<usize>,
     /// Group the ranks into pretend nodes of this many [default: GIN_PRETEND_NODE_SIZE]
     #[arg(long, value_name = "N", value_parser = parse_count_up_to::<65_536>)]

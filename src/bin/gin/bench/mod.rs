@@ -80,7 +80,9 @@ fn config(flags: &Flags) -> Result<Config> {
         config = config.pretend_node_size(ranks);
     }
     if let Some(contexts) = flags.contexts {
-        config = config.contexts(contexts).proxy_threads(contexts);
+        // Unlike the builder, `set` checks the range at once, and its error names the flag.
+        config.set("--contexts", &contexts.to_string())?;
+        config = config.proxy_threads(contexts);
     }
     Ok(config)
 }

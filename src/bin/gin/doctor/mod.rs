@@ -8,6 +8,7 @@ use gin_host::doctor::{Finding, Level, Report, examine};
 use gin_host::name_ranks;
 use gin_rt::Result;
 
+/// The command line of `gin doctor`.
 #[derive(Args)]
 #[command(after_help = "\
 It reads the same GIN_* and NCCL_* variables as a job does. Under gin run, torchrun, mpirun or srun it
@@ -23,6 +24,7 @@ pub struct Options {
     json: bool,
 }
 
+/// Runs the checks and prints the report. Returns the exit status.
 pub fn run(options: &Options) -> Result<u8> {
     let mut printed = Ok(());
     let healthy = examine(gin_rt::SHIPPED_KERNELS, probe::probe, |report| {
@@ -31,6 +33,7 @@ pub fn run(options: &Options) -> Result<u8> {
     printed.map(|()| u8::from(!healthy))
 }
 
+/// The report as text: a line for each finding, and one for its remedy.
 fn text(report: &Report) -> String {
     let mut text = String::new();
     for Finding { check, level, summary, remedy, ranks } in &report.findings {
@@ -40,16 +43,16 @@ fn text(report: &Report) -> String {
             Level::Warning => "warning",
             Level::Problem => "PROBLEM",
         };
-        // A finding about a pair names its ranks itself.
-        let whose = match ranks.first().and_then(|&rank| report.hosts.get(rank)) {
+        // A finding that is true of only some ranks starts with their numbers. One about pairs already has them.
+        let prefix = match ranks.first().and_then(|&rank| report.hosts.get(rank)) {
             Some(host) if ranks.len() < report.hosts.len() && check != "pairs" => {
                 let one_host = ranks.iter().all(|&rank| report.hosts.get(rank) == Some(host));
-                let place = if one_host { format!(" on {host}") } else { String::new() };
-                format!("{}{place}: ", name_ranks(ranks))
+                let on_host = if one_host { format!(" on {host}") } else { String::new() };
+                format!("{}{on_host}: ", name_ranks(ranks))
             }
             _ => String::new(),
         };
-        text += &format!("{level:<8} {check:<10} {whose}{summary}\n");
+        text += &format!("{level:<8} {check:<10} {prefix}{summary}\n");
         if let Some(remedy) = remedy {
             text += &format!("{:<19} remedy: {remedy}\n", "");
         }

@@ -1,4 +1,5 @@
-//! Where this command's gin-rt came from.
+//! Finding out where this command was installed from, so that a new project can depend on the same
+//! gin-rt.
 
 use serde_json::Value;
 use std::fmt::{self, Display};
@@ -7,6 +8,7 @@ use std::{env, fs};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+/// Where Cargo gets gin-rt from.
 #[derive(Debug, PartialEq)]
 pub enum Source {
     Registry,
@@ -16,17 +18,20 @@ pub enum Source {
 
 impl Source {
     pub fn of_this_command() -> Self {
-        let built_in = Path::new(env!("CARGO_MANIFEST_DIR"));
-        match installed().and_then(|record| Self::git_in(&record)) {
+        let build_folder = Path::new(env!("CARGO_MANIFEST_DIR"));
+        match install_record().and_then(|record| Self::from_install_record(&record)) {
             Some(git) => git,
-            // A package holds one crate, and a checkout all of them.
-            None if built_in.join("device/Cargo.toml").exists() => Self::Checkout(built_in.into()),
+            // A package from the registry holds only this crate, and a checkout holds all of them.
+            None if build_folder.join("device/Cargo.toml").exists() => {
+                Self::Checkout(build_folder.into())
+            }
             None => Self::Registry,
         }
     }
 
-    /// Reads an entry such as `gin-rt 0.1.0 (git+URL?branch=main#COMMIT)`.
-    fn git_in(record: &Value) -> Option<Self> {
+    /// The git source in Cargo's record, if it has an entry such as `gin-rt 0.1.0
+    /// (git+URL?branch=main#COMMIT)`.
+    fn from_install_record(record: &Value) -> Option<Self> {
         let prefix = format!("gin-rt {VERSION} (git+");
         let mut packages = record["installs"].as_object()?.keys();
         let source =
@@ -35,9 +40,10 @@ impl Source {
         Some(Self::Git { url: url.split('?').next()?.into(), commit: commit.into() })
     }
 
-    /// The keys of a dependency on the crate that a checkout has in `folder`.
+    /// The keys of a `Cargo.toml` dependency on one of our crates. `folder` is where a checkout has that
+    /// crate.
     pub fn dependency(&self, folder: &str) -> String {
-        // A JSON string is a TOML one too.
+        // A JSON string is also a valid TOML string.
         let quoted = |text: &str| Value::from(text);
         match self {
             Self::Registry => format!("version = \"={VERSION}\""),
@@ -50,9 +56,9 @@ impl Source {
     }
 }
 
-/// What `cargo install` notes beside the `bin` folder that this command is in. Nothing else tells a
-/// package the URL that it was fetched from.
-fn installed() -> Option<Value> {
+/// The record that `cargo install` keeps beside the `bin` folder of this command. Nothing else tells a
+/// program the URL that it was fetched from.
+fn install_record() -> Option<Value> {
     let record = env::current_exe().ok()?.parent()?.with_file_name(".crates2.json");
     serde_json::from_slice(&fs::read(record).ok()?).ok()
 }

@@ -14,30 +14,31 @@ use std::time::{Duration, Instant};
 use std::{fmt, fs, io};
 
 /// How often to look for new processes while the job ends.
-const SWEEP: Duration = Duration::from_millis(50);
-/// How long a killed process may take to go. One that holds a GPU needs seconds.
-const LAST_WAIT: Duration = Duration::from_secs(30);
+const SCAN_INTERVAL: Duration = Duration::from_millis(50);
+/// How long a process may take to disappear after `SIGKILL`. One that holds a GPU needs seconds.
+const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// How a process ended: with an exit status, or by a signal.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Ending {
-    Exited(u8),
+pub enum Exit {
+    Status(u8),
     Killed(i32),
 }
 
-impl Ending {
-    /// As a shell has it.
-    pub fn code(self) -> u8 {
+impl Exit {
+    /// The status that a shell would report.
+    pub fn shell_status(self) -> u8 {
         match self {
-            Self::Exited(code) => code,
+            Self::Status(code) => code,
             Self::Killed(signal) => 128 + signal as u8,
         }
     }
 }
 
-impl fmt::Display for Ending {
+impl fmt::Display for Exit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
-            Self::Exited(code) => write!(f, "exited with status {code}"),
+            Self::Status(code) => write!(f, "exited with status {code}"),
             Self::Killed(signal) => write!(f, "was ended by {}", ExitStatus::from_raw(signal)),
         }
     }
@@ -48,14 +49,14 @@ pub fn adopt_orphans() -> io::Result<()> {
     Ok(set_child_subreaper(Some(getpid()))?)
 }
 
-/// The children that have ended: `only` one, or all.
-pub fn reap(only: Option<Pid>) -> impl Iterator<Item = (Pid, Ending)> {
+/// Reaps the children that have ended: `only` that one, or all. It does not wait.
+pub fn reap(only: Option<Pid>) -> impl Iterator<Item = (Pid, Exit)> {
     std::iter::from_fn(move || {
         let options = WaitOptions::NOHANG;
         let (pid, status) =
             if only.is_some() { waitpid(only, options) } else { wait(options) }.ok()??;
-        let exited = status.exit_status().map(|code| Ending::Exited(code as u8));
-        Some((pid, exited.or(status.terminating_signal().map(Ending::Killed))?))
+        let exited = status.exit_status().map(|code| Exit::Status(code as u8));
+        Some((pid, exited.or(status.terminating_signal().map(Exit::Killed))?))
     })
 }
 
@@ -64,26 +65,23 @@ fn has_children() -> bool {
     !matches!(waitid(WaitId::All, options), Err(Errno::CHILD))
 }
 
-/// Parents come before their children.
+/// Every process below this one, with parents before their children. It is empty if `/proc` cannot tell.
 fn descendants() -> Vec<Pid> {
-    let number = |text: &str| Pid::from_raw(text.parse().ok()?);
-    // The ids in another PID namespace's /proc mean other processes here.
-    if fs::read_link("/proc/self").ok().and_then(|own| number(own.to_str()?)) != Some(getpid()) {
+    // The ids in another PID namespace's /proc would mean other processes here.
+    let own_entry = fs::read_link("/proc/self").ok();
+    if own_entry.and_then(|entry| parse_pid(entry.to_str()?)) != Some(getpid()) {
         return Vec::new();
     }
-    let with_parent = |entry: fs::DirEntry| {
-        let pid = number(entry.file_name().to_str()?)?;
-        let stat = fs::read(entry.path().join("stat")).ok()?;
-        let parent =
-            number(String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(1)?)?;
-        Some((pid, parent))
-    };
+    let Ok(entries) = fs::read_dir("/proc") else { return Vec::new() };
     let mut children = HashMap::<_, Vec<_>>::new();
-    for (pid, parent) in
-        fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(with_parent)
-    {
-        children.entry(parent).or_default().push(pid);
+    for entry in entries.flatten() {
+        if let Some(pid) = entry.file_name().to_str().and_then(parse_pid)
+            && let Some(parent) = parent_of(pid)
+        {
+            children.entry(parent).or_default().push(pid);
+        }
     }
+    // A breadth-first search, in which `found` is also the queue.
     let mut found = children.remove(&getpid()).unwrap_or_default();
     let mut next = 0;
     while let Some(parent) = found.get(next) {
@@ -93,20 +91,41 @@ fn descendants() -> Vec<Pid> {
     found
 }
 
-/// Returns when no descendant is left. Those that are there now get `SIGTERM`, unless they are
-/// `asked` already, and whatever is there after `grace` gets `SIGKILL`.
-pub fn end_all(signals: &Signals, grace: Duration, ranks: &[Pid], asked: HashSet<Pid>) {
+fn parse_pid(text: &str) -> Option<Pid> {
+    Pid::from_raw(text.parse().ok()?)
+}
+
+fn parent_of(pid: Pid) -> Option<Pid> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    // The line starts `PID (NAME) STATE PARENT`, and the name may hold any bytes.
+    let stat = String::from_utf8_lossy(&stat);
+    let (_, after_name) = stat.rsplit_once(") ")?;
+    parse_pid(after_name.split(' ').nth(1)?)
+}
+
+/// Ends every descendant, and returns when none is left.
+///
+/// Those that exist now get `SIGTERM`, unless they are in `already_signalled`. Whatever exists after `grace`
+/// gets `SIGKILL`. Meanwhile, signals to this process are forwarded to `ranks`.
+pub fn terminate_all(
+    signals: &Signals,
+    grace: Duration,
+    ranks: &[Pid],
+    already_signalled: HashSet<Pid>,
+) {
     let start = Instant::now();
     let mut ranks = ranks.to_vec();
-    let everyone = |ranks: &[Pid]| {
+    // Without a usable /proc, only the ranks are known.
+    let remaining = |ranks: &[Pid]| {
         let found = descendants();
         if found.is_empty() { ranks.to_vec() } else { found }
     };
-    // Only once, since what starts later may be a process's way of cleaning up.
-    for pid in everyone(&ranks) {
-        if !asked.contains(&pid) {
+    // `SIGTERM` is sent only once, since a process that starts later may be another's way of cleaning up.
+    for pid in remaining(&ranks) {
+        if !already_signalled.contains(&pid) {
             let _ = kill_process(pid, Signal::TERM);
         }
+        // A stopped process handles no signal until it is continued.
         let _ = kill_process(pid, Signal::CONT);
     }
     loop {
@@ -115,16 +134,16 @@ pub fn end_all(signals: &Signals, grace: Duration, ranks: &[Pid], asked: HashSet
         }
         if !has_children() {
             return;
-        } else if start.elapsed() >= grace.saturating_add(LAST_WAIT) {
-            let left: Vec<_> = everyone(&ranks).iter().map(Pid::to_string).collect();
-            return print_message(format_args!(
-                "some processes cannot be ended: {}",
-                left.join(", ")
-            ));
-        } else if start.elapsed() >= grace {
-            signal_each(&everyone(&ranks), Signal::KILL);
         }
-        if let Event::Forward(signal) = signals.next(Some(SWEEP)) {
+        if start.elapsed() >= grace.saturating_add(KILL_TIMEOUT) {
+            let left: Vec<_> = remaining(&ranks).iter().map(Pid::to_string).collect();
+            print_message(format_args!("some processes cannot be ended: {}", left.join(", ")));
+            return;
+        }
+        if start.elapsed() >= grace {
+            signal_each(&remaining(&ranks), Signal::KILL);
+        }
+        if let Event::Forward(signal) = signals.next(Some(SCAN_INTERVAL)) {
             signal_each(&ranks, signal);
         }
     }

@@ -1,4 +1,4 @@
-//! `gin status`: its options.
+//! `gin status`: collects the state of live ranks, or reads their dumps, and prints it.
 
 mod text;
 
@@ -8,6 +8,7 @@ use gin_host::status::{ask_this_node, read_dumps};
 use gin_rt::Result;
 use std::path::PathBuf;
 
+/// The command line of `gin status`.
 #[derive(Args)]
 #[command(after_help = "\
 With no FILE it asks this user's live ranks on this node. A rank that fails writes a dump if

@@ -24,14 +24,18 @@ fn sum_across_ranks(comm: &Communicator) -> Result<Vec<u32>> {
         let expected: u32 = (0..comm.world_size()).map(|rank| value(rank, index)).sum();
         assert_eq!(*sum, expected, "sum {index} is wrong");
     }
-    // No rank leaves while another may still reach for its windows.
+    // A rank must not exit while another may still access its windows.
     comm.host_barrier()?;
     Ok(sums)
 }
 
 fn run() -> Result<()> {
-    let backend = if cfg!(feature = "cuda") { Backend::Cuda } else { Backend::Cpu };
-    // GIN_BACKEND and the other variables come last, so that they have the last word.
+    let backend = if cfg!(feature = "cuda") {
+        Backend::Cuda
+    } else {
+        Backend::Cpu
+    };
+    // GIN_BACKEND and the other variables come last, so that they override the above.
     let config = Config::default()
         .kernels(gin_rt::include_kernels!("{{name}}-kernels"))
         .backend(backend)
@@ -60,7 +64,7 @@ fn main() -> ExitCode {
     }
 }
 
-/// The simulator runs the ranks under many seeds, on a network that does the worst that it may.
+/// The simulator runs the ranks under many seeds, with worst-case network timing.
 #[test]
 fn there_is_no_race_or_deadlock() {
     gin_rt::simulate(RANKS, |comm| sum_across_ranks(comm).map(drop)).unwrap();

@@ -24,6 +24,7 @@ pub fn ring_sum(
         sums.store(index, values.load(index)?)?;
     }
     for _ in 1..ranks {
+        // Wait until the next rank has read its inbox.
         // Take out these two lines, and `cargo test` shows the race.
         gin.signal(block, previous, READY)?;
         gin.wait_next_from(block, next, READY)?;
