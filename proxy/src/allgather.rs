@@ -1,8 +1,8 @@
-//! The allgather that carries set-up data over the transport itself.
+//! The allgather that carries the host's set-up data over the transport itself.
 //!
-//! In each round a rank offers its receive slots by signalling clear-to-send (CTS) to every peer,
-//! and writes its own piece to a peer once it has that peer's CTS. One loop posts, polls
-//! completions and checks the deadline, so no failure can leave it waiting.
+//! In each round, a rank signals clear-to-send (CTS) to every peer, to say that its receive slots
+//! are free. It writes its own piece to a peer once it has that peer's CTS. One loop posts
+//! requests, polls completions and checks the deadline, so no failure can leave it waiting.
 
 use crate::engine::{Dispatcher, Settings};
 use crate::error::TransferError;
@@ -14,17 +14,23 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+/// The signal by which a rank says that it is ready for the next piece.
 const CLEAR_TO_SEND: u32 = 0;
+/// The signal that follows a piece.
 const ARRIVED: u32 = 1;
 const MAILBOX: WindowId = WindowId::new(1, 0);
-/// A piece is the message's whole length in eight bytes, then the next part of the message.
+/// The bytes that a rank sends in one round: the message's whole length in eight bytes, and then
+/// the next part of the message.
 const PIECE: usize = 4096;
 const PAYLOAD: usize = PIECE - 8;
+/// The longest message.
 const MAX_BYTES: u64 = 1 << 26;
+/// How often a waiting rank probes its peers, and publishes whom it is waiting for.
 const PROBE_INTERVAL: Duration = Duration::from_millis(100);
 /// How long a round may go on after a rank that it no longer needs has failed.
 const GRACE: Duration = Duration::from_millis(300);
 
+/// Why an allgather failed.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum AllgatherError {
     #[error("{0}")]
@@ -47,13 +53,14 @@ fn name_ranks(ranks: &[usize]) -> String {
     }
 }
 
-/// A mailbox holds two signals, one piece to send, and one piece from each rank.
+/// The layout of a rank's mailbox: two signals, one piece to send, and one piece from each rank.
 #[derive(Clone, Copy)]
 struct Mailbox(SignalLayout);
 
 impl Mailbox {
-    /// A connection that fails while receiving completes nothing, so a waiting rank keeps using it.
-    /// This reads the padding after the first signal word into the same place here.
+    /// A one-byte get that tests a connection. One that breaks while it is only receiving completes
+    /// nothing, so a waiting rank must keep using it. The get reads the padding after the peer's
+    /// first signal word into the same place here.
     const PROBE: Descriptor = Descriptor {
         opcode: opcode::GET,
         flags: 0,
@@ -90,14 +97,15 @@ pub fn is_clear_to_send(world: usize, offset: u64) -> bool {
     offset < Mailbox::of(world).0.byte_offset(CLEAR_TO_SEND as usize + 1, 0, 0) as u64
 }
 
-/// The allgather's clock, and how it passes time.
+/// The allgather's clock and its way to wait, which the simulator replaces.
 pub trait Pace {
     fn now(&self) -> Duration;
-    /// Comes between steps, of which the last has `moved` or not. Returns whether to go on.
+    /// Waits between two steps. `moved` says whether the last step did anything. Returns false to
+    /// abort.
     fn idle(&self, moved: bool, waited: Duration) -> bool;
 }
 
-/// Real time since then.
+/// Real time, measured from this instant.
 impl Pace for Instant {
     fn now(&self) -> Duration {
         self.elapsed()
@@ -113,6 +121,7 @@ impl Pace for Instant {
     }
 }
 
+/// One rank's end of the allgather, on a transport of its own.
 pub struct Allgather<T: Transport> {
     dispatcher: Dispatcher<T>,
     memory: Arc<Allocation>,
@@ -122,7 +131,8 @@ pub struct Allgather<T: Transport> {
     timeout: Duration,
     epoch: Instant,
     round: u64,
-    /// After a failed round the ranks are out of step for good.
+    /// The error of a failed round. The ranks are then out of step for good, so later calls return
+    /// it too.
     broken: Option<AllgatherError>,
 }
 
@@ -162,12 +172,12 @@ impl<T: Transport> Allgather<T> {
         }
     }
 
-    /// Gives every rank each rank's message. Messages may differ in length.
+    /// Returns every rank's message, on every rank. Messages may differ in length.
     pub fn run(&mut self, message: &[u8]) -> Result<Vec<Vec<u8>>, AllgatherError> {
         self.run_paced(message, &{ self.epoch })
     }
 
-    /// As `run`, in the simulator's time.
+    /// Like `run`, on the caller's clock.
     pub fn run_paced(
         &mut self,
         message: &[u8],
@@ -192,7 +202,8 @@ impl<T: Transport> Allgather<T> {
         Ok(gathered)
     }
 
-    /// Appends each rank's piece. Returns whether all messages are whole, as every rank will find.
+    /// Appends each rank's piece to its message. Returns whether all messages are complete, which
+    /// every rank finds in the same round.
     fn unpack(&self, sent: usize, gathered: &mut [Vec<u8>]) -> Result<bool, AllgatherError> {
         let mut whole = true;
         for (rank, message) in gathered.iter_mut().enumerate() {
@@ -211,21 +222,25 @@ impl<T: Transport> Allgather<T> {
         Ok(whole)
     }
 
+    /// Returns the failure that keeps a call which still needs the `awaited` ranks from succeeding.
     fn lost_rank(&self, awaited: &[usize]) -> Option<Arc<TransferError>> {
         self.health.obstacle(awaited).map(|failure| Arc::new(TransferError::Peer(failure)))
     }
 
+    /// Blames a rank that is known to have failed, if there is one, and else `latest`.
     fn first_cause(&self, latest: Arc<TransferError>) -> AllgatherError {
         AllgatherError::Transfer(self.lost_rank(&[]).unwrap_or(latest))
     }
 
-    fn has(&self, signal: u32, from: usize) -> bool {
+    /// Whether this round's `signal` has come from rank `from`.
+    fn has_signal(&self, signal: u32, from: usize) -> bool {
         let offset = self.mailbox.0.byte_offset(signal as usize, from, 0) as u64;
         // SAFETY: an aligned word inside the mailbox, which is only ever accessed atomically.
         let word = unsafe { AtomicU64::from_ptr((self.memory.address() + offset) as *mut u64) };
         word.load(Ordering::Acquire) >= self.round // Partner: the transport's signal update.
     }
 
+    /// Runs one round, in which this rank sends the first `len` bytes of its outgoing piece.
     fn exchange(&mut self, len: u64, pace: &dyn Pace) -> Result<(), AllgatherError> {
         self.round += 1;
         let started = pace.now();
@@ -251,16 +266,15 @@ impl<T: Transport> Allgather<T> {
         let mut not_clear: Vec<usize> = (0..world).collect();
         let mut not_arrived = not_clear.clone();
         let mut next_probe = PROBE_INTERVAL;
-        let mut next_note = PROBE_INTERVAL;
+        let mut next_status_update = PROBE_INTERVAL;
         let mut peer_failed_at = None;
         loop {
-            // Asked first, so that whatever a peer sent before it went still counts.
+            // This is read before the signals, so that whatever a peer sent before it went still
+            // counts.
             let gone = not_arrived.iter().find_map(|&peer| self.health.gone(peer));
-            to_post.extend(
-                not_clear
-                    .extract_if(.., |peer| self.has(CLEAR_TO_SEND, *peer))
-                    .map(|peer| (peer, piece)),
-            );
+            for peer in not_clear.extract_if(.., |peer| self.has_signal(CLEAR_TO_SEND, *peer)) {
+                to_post.push((peer, piece));
+            }
             let mut turn = self.dispatcher.begin_turn(0);
             to_post.retain(|&(peer, descriptor)| {
                 !turn.admit(0, &Descriptor { peer: peer as u32, ..descriptor })
@@ -269,7 +283,7 @@ impl<T: Transport> Allgather<T> {
             if let Some(error) = self.dispatcher.discarded(0) {
                 return Err(self.first_cause(error.clone()));
             }
-            not_arrived.retain(|&peer| !self.has(ARRIVED, peer));
+            not_arrived.retain(|&peer| !self.has_signal(ARRIVED, peer));
             let all_sent = self.dispatcher.first_incomplete(0, 1) == 1
                 && to_post.is_empty()
                 && not_clear.is_empty();
@@ -282,15 +296,16 @@ impl<T: Transport> Allgather<T> {
                 next_probe = waited + PROBE_INTERVAL;
                 to_post.extend(not_clear.iter().map(|&peer| (peer, Mailbox::PROBE)));
             }
-            if waited >= next_note {
-                next_note = waited + PROBE_INTERVAL;
+            if waited >= next_status_update {
+                next_status_update = waited + PROBE_INTERVAL;
                 *self.health.collective() = Some((self.epoch + started, not_arrived.clone()));
             }
             if let Some(failure) = gone.filter(|failure| not_arrived.contains(&failure.rank)) {
                 return Err(self.first_cause(Arc::new(TransferError::Peer(failure))));
             }
-            // A rank that died after its part may have made others leave this call before theirs,
-            // and one that has given up will not come.
+            // Another failure can doom this round too. A rank that died after doing its part may
+            // have made others leave the call before doing theirs, and a rank that has given up
+            // will not come.
             if let Some(error) = self.lost_rank(&not_arrived)
                 && waited - *peer_failed_at.get_or_insert(waited) >= GRACE
             {

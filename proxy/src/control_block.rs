@@ -1,4 +1,5 @@
-//! The block of host memory through which kernels and the proxy talk.
+//! The control block: the pinned host memory through which a communicator's kernels and proxies
+//! talk.
 
 use crate::memory::{Allocation, Memory};
 use gin_device::abi::{CounterPort, RingPort, Slot};
@@ -7,13 +8,20 @@ use gin_device::ring::{Consumer, Slots};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-/// Where each part sits in the block: the rings, their ports, the alarm, a word for each rank, one for
-/// each context and rank, and the counters.
+/// The offsets of the control block's parts. In order, they are:
+///
+/// 1. Each context's ring of descriptors.
+/// 2. Each context's `RingPort`, with its credit and completion words.
+/// 3. The alarm word, which announces an abort or a peer's failure.
+/// 4. A state word for each rank.
+/// 5. A completion word for each context and peer, for `flush_peer`.
+/// 6. The counters.
 #[derive(Clone, Copy, Debug)]
 pub struct ControlBlockLayout {
     pub world: usize,
     pub contexts: usize,
     pub counters: usize,
+    /// Each ring has two to this power slots.
     pub ring_shift: u32,
 }
 
@@ -48,13 +56,14 @@ impl ControlBlockLayout {
     }
 }
 
+/// The host's view of a communicator's control block.
 pub struct ControlBlock {
     memory: Arc<Allocation>,
     layout: ControlBlockLayout,
 }
 
 impl ControlBlock {
-    /// `memory` is fresh host memory of the shape's size.
+    /// `memory` is zeroed host memory of the layout's size.
     pub fn new(memory: Arc<Allocation>, layout: ControlBlockLayout) -> Self {
         assert!(memory.memory() == Memory::Host && memory.holds(0, layout.bytes()));
         Self { memory, layout }
@@ -64,14 +73,14 @@ impl ControlBlock {
         self.layout
     }
 
-    /// Where kernels find the first ring, and from where the shape's offsets count.
+    /// The address at which kernels find the block. The layout's offsets count from it.
     pub fn kernel_address(&self) -> u64 {
         self.memory.kernel_address()
     }
 
     fn word(&self, offset: u64) -> &AtomicU64 {
         assert!(self.memory.holds(offset, 8));
-        // SAFETY: inside the block, and the shape's offsets are aligned.
+        // SAFETY: inside the block, and the layout's offsets are aligned.
         unsafe { &*((self.memory.address() + offset) as *const Word) }.atomic()
     }
 
@@ -81,8 +90,10 @@ impl ControlBlock {
         unsafe { &*((self.memory.address() + self.layout.port(context)) as *const RingPort) }
     }
 
+    /// Returns the reading end of a context's ring.
+    ///
     /// # Safety
-    /// The board outlives the consumer.
+    /// The control block outlives the consumer.
     pub(crate) unsafe fn consumer(&self, context: usize, first_ticket: u64) -> Consumer {
         let port = self.port(context);
         let first = self.memory.address() + self.layout.slots(context);
@@ -90,12 +101,14 @@ impl ControlBlock {
         unsafe { Consumer::new(Slots::new(first as _, self.layout.ring_shift), port, first_ticket) }
     }
 
-    /// Whether a producer has given up a ticket of this context.
+    /// Whether a kernel has given up a ticket of this context without filling its slot, which
+    /// blocks the ring.
     pub fn poisoned(&self, context: usize) -> bool {
         self.port(context).poisoned.atomic().load(Ordering::Relaxed) != 0
     }
 
-    /// Says that the context's operations with `peer` before `ticket` are complete, or were discarded.
+    /// Publishes that the context's operations with `peer` before `ticket` are complete, or were
+    /// discarded.
     pub(crate) fn publish_peer_completion(
         &self,
         context: usize,
@@ -114,7 +127,8 @@ impl ControlBlock {
         unsafe { &*((self.memory.address() + self.layout.counter(index)) as *const CounterPort) }
     }
 
-    /// Counts one operation, or says why it never will be.
+    /// Increments a counter or, with `lost`, stores the reason why an operation will never be
+    /// counted.
     pub(crate) fn count(&self, counter: usize, lost: Option<u64>) {
         match lost {
             // Partner: the acquire fence that ends a kernel's wait for the counter.
@@ -123,7 +137,8 @@ impl ControlBlock {
         }
     }
 
-    /// Lets kernels wait for the counters again, once the host has reported what they lost.
+    /// Lets kernels wait for the counters again, once the host has reported the operations that
+    /// were lost.
     pub fn forget_lost_counts(&self) {
         for index in 0..self.layout.counters {
             self.counter(index).lost.atomic().store(0, Ordering::Relaxed);
@@ -136,16 +151,19 @@ impl ControlBlock {
         }
     }
 
-    /// The first ticket that the proxy has not read, and twice the first that is not complete.
+    /// Returns the context's two published words: the first ticket that the proxy has not read, and
+    /// twice the first ticket that is not complete.
     pub fn progress(&self, context: usize) -> [u64; 2] {
         [&self.port(context).consumed, &self.port(context).completed]
             .map(|word| word.atomic().load(Ordering::Relaxed))
     }
 
+    /// Clears bits of the alarm word.
     pub(crate) fn lower(&self, alarm: u64) {
         self.word(self.layout.alarm()).fetch_and(!alarm, Ordering::Relaxed);
     }
 
+    /// Sets bits of the alarm word, which waiting kernels poll.
     pub(crate) fn raise(&self, alarm: u64) {
         // Partner: the acquire in a kernel's `Patience::pause`.
         self.word(self.layout.alarm()).fetch_or(alarm, Ordering::Release);

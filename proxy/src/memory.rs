@@ -27,15 +27,16 @@ impl fmt::Display for Memory {
     }
 }
 
-/// A block of memory, ours or the application's. Within this crate, `Memory::Device` always means a
-/// GPU's memory, which the CPU must not touch.
+/// A block of host or GPU memory, which gin-rt or the application allocated. Within this crate,
+/// `Memory::Device` always means a GPU's memory, which the CPU must not touch.
 pub struct Allocation {
     address: u64,
     kernel_address: u64,
     len: u64,
     memory: Memory,
-    /// Lets other processes map host memory. It is closed once they have.
+    /// The memfd through which other processes map host memory. It is closed once they have.
     file: Mutex<Option<OwnedFd>>,
+    /// Frees the memory when it is dropped.
     _owner: Box<dyn Any + Send + Sync>,
 }
 
@@ -61,11 +62,12 @@ impl Allocation {
         }
     }
 
-    /// Zeroed host memory that `gpu` can reach and other processes of this user can map. It has no
-    /// name, so a crash leaves nothing behind.
+    /// Allocates zeroed host memory that `gpu` can reach, and that other processes of this user can
+    /// map. Its file has no name, so a crash leaves nothing behind.
     pub fn host(len: u64, gpu: Option<&dyn Gpu>) -> Result<Self, SetupError> {
         let what = format!("allocating {len} bytes of host memory");
-        // Pages are taken only when touched, which would end in the OOM killer and not an error.
+        // Pages are allocated only when they are touched, so too large a request would end in the
+        // OOM killer, and not in an error.
         let system = rustix::system::sysinfo();
         let installed = (system.totalram + system.totalswap) * u64::from(system.mem_unit);
         if len > installed {
@@ -79,9 +81,11 @@ impl Allocation {
         Ok(allocation)
     }
 
-    /// As `host`, for this process only.
+    /// Like `host`, but other processes cannot map it.
     pub fn private(len: u64, gpu: Option<&dyn Gpu>) -> Result<Self, SetupError> {
-        Self::host(len, gpu).inspect(|allocation| drop(allocation.take_file()))
+        let allocation = Self::host(len, gpu)?;
+        drop(allocation.take_file());
+        Ok(allocation)
     }
 
     /// Maps the whole of a file that `host` made, here or in another process.
@@ -97,7 +101,8 @@ impl Allocation {
         }
     }
 
-    /// The descriptor through which other processes can map this memory. Dropping it closes that way.
+    /// Takes the file descriptor through which other processes can map this memory. Once it is
+    /// dropped, they no longer can.
     pub fn take_file(&self) -> Option<OwnedFd> {
         self.file.lock().ok()?.take()
     }
@@ -112,7 +117,8 @@ impl Allocation {
         self.kernel_address
     }
 
-    /// At least what was asked for. Only the application's own memory can have none.
+    /// The length, which is at least what was asked for. Only the application's own memory can be
+    /// empty.
     pub fn bytes(&self) -> u64 {
         self.len
     }
@@ -142,19 +148,20 @@ impl Allocation {
     }
 }
 
-/// What the transports need of a GPU. The host crate implements it. Each method may call the driver,
-/// so they are for set-up, and no proxy thread calls any.
+/// What the transports need of a GPU. The backends implement it. Any method may call the driver, so
+/// they are for set-up only, and no proxy thread calls them.
 pub trait Gpu: Send + Sync {
     /// Makes host memory reachable by kernels.
     fn pin(&self, host: Allocation) -> Result<Allocation, SetupError>;
-    /// A handle with which another process can `import` this GPU memory.
+    /// Returns a handle with which another process can `import` this GPU memory.
     fn export(&self, allocation: &Allocation) -> Result<Vec<u8>, SetupError>;
     fn import(&self, handle: &[u8]) -> Result<Allocation, SetupError>;
-    /// A DMA-BUF that holds this GPU memory and starts at its address rounded down to a host page.
+    /// Returns a DMA-BUF that holds this GPU memory, and that starts at its address rounded down to
+    /// a host page.
     fn export_dmabuf(&self, allocation: &Allocation) -> Result<OwnedFd, SetupError>;
     /// Whether a running kernel sees a NIC's writes to this GPU in the order that they were made.
     fn orders_rdma_writes(&self) -> bool;
-    /// Whether this GPU's kernels can use this GPU memory, which may be another GPU's.
+    /// Whether this GPU's kernels can access that GPU memory, which may be another GPU's.
     fn maps(&self, _: &Allocation) -> bool {
         true
     }

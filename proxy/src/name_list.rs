@@ -1,6 +1,7 @@
 //! NCCL's syntax for choosing devices and interfaces by name.
 
-/// Comma-separated prefixes. A leading `=` makes them exact names, and a leading `^` exclusions.
+/// A parsed list of comma-separated name prefixes. A leading `=` makes them exact names, and a
+/// leading `^` makes them exclusions.
 pub struct NameList<'a> {
     pub excludes: bool,
     pub entries: Vec<&'a str>,
@@ -22,11 +23,13 @@ impl<'a> NameList<'a> {
         }
     }
 
-    /// An entry with a mark that the list as a whole lacks, which could never match.
+    /// Returns an entry that has a `^` or `=` which the list as a whole lacks. Such an entry could
+    /// never match.
     pub fn misplaced_mark(&self) -> Option<&'a str> {
         self.entries.iter().copied().find(|entry| entry.contains(['^', '=']))
     }
 
+    /// Whether `entry` selects `name`, in any letter case.
     pub fn matches(&self, entry: &str, name: &str) -> bool {
         let start = if self.exact { Some(name) } else { name.get(..entry.len()) };
         start.is_some_and(|start| start.eq_ignore_ascii_case(entry))

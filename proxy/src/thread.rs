@@ -1,4 +1,4 @@
-//! The thread that steps an engine.
+//! The proxy thread, which steps an engine and runs the host's tasks between steps.
 
 use crate::engine::Engine;
 use crate::error::{SetupError, TransferError};
@@ -10,13 +10,14 @@ use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-/// Idle this long, a proxy that may sleep does so.
+/// A proxy that may sleep does so once it has been idle for this long.
 const SLEEP_AFTER: Duration = Duration::from_millis(2);
+/// How long it then sleeps between steps.
 const SLEEP_INTERVAL: Duration = Duration::from_micros(150);
-/// Steps between readings of the clock and looks at the task queue.
+/// How many steps it takes before it reads the clock and checks for tasks again.
 const STEPS_PER_TASK_CHECK: u32 = 64;
 
-/// What a proxy does when it has no work.
+/// How a proxy thread behaves when it has no work.
 #[derive(Clone, Copy, Debug)]
 pub struct Idle {
     /// Never sleep.
@@ -25,7 +26,7 @@ pub struct Idle {
     pub share_cores: bool,
 }
 
-/// Runs between steps, again and again until it returns true.
+/// A call that the thread repeats between steps until it returns true.
 type Task<T> = Box<dyn FnMut(&mut Engine<T>) -> bool + Send>;
 
 /// A running proxy thread. Dropping it stops the thread.
@@ -59,7 +60,7 @@ impl<T: Transport + Send + 'static> Proxy<T> {
         answer.unwrap_or_else(|_| Err(SetupError("the proxy thread has stopped".into())))
     }
 
-    /// Has the thread try `task` between steps until it gives an answer. The answer's channel
+    /// Has the thread call `task` between steps until it returns an answer. The returned channel
     /// closes if the thread has died.
     pub fn ask<R: Send + 'static>(
         &self,
@@ -69,7 +70,9 @@ impl<T: Transport + Send + 'static> Proxy<T> {
         if let (Some(tasks), Some(thread)) = (&self.tasks, &self.thread) {
             // Both sends fail only if the other side is gone, which the channels then show.
             let _ = tasks.send(Box::new(move |engine| {
-                task(engine).map(|answer| reply.send(answer)).is_some()
+                let Some(answer) = task(engine) else { return false };
+                let _ = reply.send(answer);
+                true
             }));
             thread.thread().unpark();
         }
@@ -92,7 +95,7 @@ fn pin_this_thread(cpus: &[usize]) -> Result<(), SetupError> {
     for &cpu in cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU) {
         wanted.set(cpu);
     }
-    // The kernel drops cores that it will not give in silence, unless it would drop them all.
+    // The kernel silently drops the cores that it will not grant, unless it would drop them all.
     let granted = match sched_setaffinity(None, &wanted).and_then(|()| sched_getaffinity(None)) {
         Err(rustix::io::Errno::INVAL) => CpuSet::new(),
         other => other.map_err(|why| SetupError(format!("sched_setaffinity: {why}")))?,
@@ -105,6 +108,7 @@ fn pin_this_thread(cpus: &[usize]) -> Result<(), SetupError> {
     }
 }
 
+/// A guard that aborts the communicator if the proxy thread panics, so that no kernel waits for it.
 struct AbortOnPanic(Arc<Health>);
 
 impl Drop for AbortOnPanic {
@@ -133,7 +137,8 @@ fn run<T: Transport>(mut engine: Engine<T>, new_tasks: &Receiver<Task<T>>, idle:
 
         let may_sleep = !idle.spin && now - last_work >= SLEEP_AFTER;
         let mut worked = false;
-        for _ in 0..if may_sleep { 1 } else { STEPS_PER_TASK_CHECK } {
+        let steps = if may_sleep { 1 } else { STEPS_PER_TASK_CHECK };
+        for _ in 0..steps {
             if engine.progress(now) {
                 worked = true;
             } else if idle.share_cores {

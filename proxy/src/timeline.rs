@@ -1,4 +1,5 @@
-//! Timelines in the Trace Event Format's JSON, which Perfetto opens. Each rank is a process there.
+//! Timelines in the JSON Trace Event Format, which Perfetto opens. Each rank appears there as a
+//! process, and each track as a thread.
 
 use crate::error::SetupError;
 use std::collections::BTreeSet;
@@ -17,9 +18,10 @@ pub struct Point {
     pub time_ns: u64,
 }
 
-/// Events that have not been written yet, each after a comma.
+/// A buffer of trace events that have not been written to a file yet.
 #[derive(Default)]
 pub struct Timeline {
+    /// The events as JSON, each preceded by a comma and a line break.
     events: String,
     last_arrow: u64,
 }
@@ -28,13 +30,14 @@ fn quoted(text: impl Display) -> serde_json::Value {
     text.to_string().into()
 }
 
-/// Exactly, which a float would not be.
+/// Formats a time exactly, which a float would not.
 fn microseconds(nanoseconds: u64) -> String {
     format!("{}.{:03}", nanoseconds / 1000, nanoseconds % 1000)
 }
 
 impl Timeline {
-    /// Its arrows are numbered from after `first_arrow`, so that several can share a file.
+    /// Creates a timeline whose arrows have ids above `first_arrow`, so that several timelines can
+    /// share a file.
     pub fn numbered_from(first_arrow: u64) -> Self {
         Self { events: String::new(), last_arrow: first_arrow }
     }
@@ -49,7 +52,8 @@ impl Timeline {
         Point { rank, track, time_ns }: Point,
         rest: std::fmt::Arguments,
     ) {
-        // Viewers keep process 0 for the idle task, and want threads' numbers to differ between processes.
+        // Viewers reserve process 0 for the idle task, and need thread ids to differ between
+        // processes.
         let pid = rank + 1;
         let tid = (rank as u64 + 1) * 100_000 + track;
         let ts = microseconds(time_ns);
@@ -76,7 +80,7 @@ impl Timeline {
         self.label(rank, track, "thread_name", name);
     }
 
-    /// A track's spans must not overlap in part.
+    /// Adds a span. Two spans on one track must be disjoint or nested.
     pub fn span(&mut self, start: Point, duration_ns: u64, name: impl Display) {
         self.event(
             'X',
@@ -85,7 +89,7 @@ impl Timeline {
         );
     }
 
-    /// Each end is a span of a nanosecond, since an arrow can only join spans.
+    /// Adds an arrow. Each end gets a span of one nanosecond, since an arrow can only join spans.
     pub fn arrow(&mut self, from: Point, to: Point, name: impl Display) {
         self.last_arrow += 1;
         let id = self.last_arrow;
@@ -103,10 +107,11 @@ impl Timeline {
     }
 }
 
-/// A file that is whole JSON after every append, and that a node's processes can share.
+/// A trace file that is valid JSON after every append, and that a node's processes can share.
 pub struct TraceFile(File, PathBuf);
 
-/// The first event lets every other start with a comma.
+/// The start of a file. It includes a first event, so that every other event can start with a
+/// comma.
 const START: &str =
     "[{\"ph\":\"M\",\"pid\":1,\"name\":\"process_sort_index\",\"args\":{\"sort_index\":0}}";
 const END: &str = "\n]\n";
@@ -118,7 +123,7 @@ fn failed(path: &Path) -> impl FnOnce(io::Error) -> SetupError {
 }
 
 impl TraceFile {
-    /// Keeps what is in the file.
+    /// Opens a file, and keeps what is in it.
     pub fn open(path: &Path) -> Result<Self, SetupError> {
         let file = OpenOptions::new().write(true).create(true).truncate(false).open(path);
         Ok(Self(file.map_err(failed(path))?, path.into()))
@@ -139,7 +144,7 @@ impl TraceFile {
     }
 
     /// Moves as many of the timeline's events into the file as fit its limit, and drops the rest.
-    /// Returns whether all did.
+    /// Returns whether all of them fitted.
     pub fn append(&self, timeline: &mut Timeline) -> Result<bool, SetupError> {
         self.append_within(MAX_FILE_BYTES, timeline)
     }
@@ -161,7 +166,7 @@ impl TraceFile {
     }
 }
 
-/// The first of `events` that fit in `room` bytes. Each begins with a comma and a line break.
+/// Returns the longest prefix of whole events that fits in `room` bytes.
 fn whole_events(events: &str, room: usize) -> &str {
     if events.len() <= room {
         return events;

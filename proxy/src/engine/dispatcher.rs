@@ -11,38 +11,47 @@ use gin_device::abi::{SignalLayout, WindowId};
 use std::sync::Arc;
 use std::time::Duration;
 
+/// The parameters of a [`Dispatcher`].
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub rank: usize,
+    /// The shape of the signal table. Its `senders` is the world size.
     pub layout: SignalLayout,
-    /// The context that each channel serves. It updates signal word `context % layout.words`.
+    /// The context that each channel serves. A channel updates word `context % layout.words` of a
+    /// signal.
     pub contexts: Vec<usize>,
-    /// Splits requests further than the transport needs. At least 8, since a value cannot be split.
+    /// Makes requests shorter than the transport needs. It is at least 8, since a value cannot be
+    /// split.
     pub max_message: u32,
     /// A lane that completes nothing for this long has failed.
     pub stall_limit: Duration,
 }
 
-/// Tracks a transport's requests, for an engine or for the set-up allgather.
+/// Owns a transport, and tracks its requests from issue to completion. It is the engine without the
+/// rings, and the set-up allgather uses it too.
 pub struct Dispatcher<T: Transport> {
     pub(super) transport: T,
     pub(super) settings: Settings,
     pub(super) limits: Limits,
     pub(super) health: Arc<Health>,
+    /// Indexed by [`LaneId::index`].
     pub(super) lanes: Vec<Lane>,
     pub(super) channels: Vec<Channel>,
     pub(super) requests: RequestTable,
+    /// The buffer for [`Transport::poll`].
     pub(super) completions: Vec<Completion>,
     pub(super) next_stall_check: Duration,
-    /// By lane, the `head` that the stall check last saw outstanding, and since when.
+    /// For each lane, the oldest outstanding request that the stall check last saw, and when it
+    /// first saw it.
     pub(super) stall_watch: Vec<Option<(u32, Duration)>>,
-    /// What `Health::silent_ranks` was when those ranks were last disconnected.
+    /// The value of `Health::silent_ranks` when those ranks were last disconnected.
     pub(super) silent_ranks: usize,
     pub(super) validator: Validator,
 }
 
 impl<T: Transport> Dispatcher<T> {
-    /// `signals` is every rank's signal table, and `signal_memory` says where each keeps it.
+    /// `signals` is the region of the signal tables, and `signal_memory` says where each rank keeps
+    /// its table.
     pub fn new(
         mut transport: T,
         settings: Settings,
@@ -54,29 +63,24 @@ impl<T: Transport> Dispatcher<T> {
         let mut limits = transport.limits();
         limits.max_host_message = limits.max_host_message.min(settings.max_message);
         limits.max_gpu_message = limits.max_gpu_message.min(settings.max_message);
-        let lane = |id: LaneId| Lane {
-            signals_on_gpu: signal_memory.get(id.peer as usize) == Some(&Memory::Device),
-            ..Lane::new(id, settings.layout.senders as usize)
-        };
-        let lanes: Vec<_> = (0..settings.contexts.len() as u32)
-            .flat_map(|channel| {
-                (0..=settings.layout.senders).map(move |peer| LaneId { channel, peer })
-            })
-            .map(lane)
-            .collect();
+        let world = settings.layout.senders;
+        let mut lanes = Vec::new();
+        let mut channels = Vec::new();
+        for (channel, &context) in (0..).zip(&settings.contexts) {
+            // The lane after the last peer's is the flush lane.
+            for peer in 0..=world {
+                let mut lane = Lane::new(LaneId { channel, peer }, world as usize);
+                lane.signals_on_gpu = signal_memory.get(peer as usize) == Some(&Memory::Device);
+                lanes.push(lane);
+            }
+            let signal_word = context % settings.layout.words as usize;
+            channels.push(Channel { context, signal_word, ..Channel::default() });
+        }
         Self {
             transport,
             limits,
             health,
-            channels: settings
-                .contexts
-                .iter()
-                .map(|&context| Channel {
-                    context,
-                    signal_word: context % settings.layout.words as usize,
-                    ..Channel::default()
-                })
-                .collect(),
+            channels,
             requests: RequestTable::new(lanes.len(), limits.queue_depth),
             stall_watch: vec![None; lanes.len()],
             lanes,
@@ -101,7 +105,7 @@ impl<T: Transport> Dispatcher<T> {
         self.settings.layout.senders as usize
     }
 
-    /// `lens` has each rank's length.
+    /// Lets descriptors use a window. `lens` has the length of each rank's copy.
     pub fn add_window(
         &mut self,
         id: WindowId,
@@ -113,16 +117,19 @@ impl<T: Transport> Dispatcher<T> {
         self.transport.set_region(id.slot() as u32, Some(region));
     }
 
-    /// A lane that still has to issue work on the window fails, since the slot may be used again.
+    /// Removes a window, and returns its region. A lane that still has to issue work on the window
+    /// fails, since the slot may be used again.
     pub fn remove_window(&mut self, id: WindowId) -> Option<T::Region> {
         let slot = id.slot() as u32;
         let uses =
             |operation: &Operation| operation.local.slot == slot || operation.remote.slot == slot;
         for index in 0..self.lanes.len() {
             let lane = &mut self.lanes[index];
-            // Reading a freed window would fail the lane, and every rank has since synchronised.
-            lane.unread_writes =
-                lane.unread_writes.map(|write| write.filter(|place| place.slot != slot));
+            // A flush read of a freed window would fail the lane. None is needed any more, since every
+            // rank has synchronised since those writes.
+            for write in &mut lane.unread_writes {
+                write.take_if(|place| place.slot == slot);
+            }
             if lane.backlog.iter().any(uses) {
                 self.fail_oldest(
                     index,

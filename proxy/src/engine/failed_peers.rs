@@ -1,4 +1,4 @@
-//! Giving up on peers that are known to be gone, without waiting for the transport to notice.
+//! Fails the lanes to peers that are known to be gone, without waiting for the transport to notice.
 
 use super::dispatcher::Dispatcher;
 use crate::error::{Status, TransferError};
@@ -7,8 +7,9 @@ use crate::transport::{LaneId, Transport};
 use std::sync::Arc;
 
 impl<T: Transport> Dispatcher<T> {
-    /// A rank that was given up as frozen or cut off may come back, and send what it had queued. So even
-    /// its idle connections are closed, and none of that reaches the windows.
+    /// Closes all connections with the ranks that were given up as frozen or cut off, even idle
+    /// ones. Such a rank may come back and send what it had queued, and none of that may reach the
+    /// windows.
     #[cold]
     pub(super) fn disconnect_silent_ranks(&mut self) {
         self.silent_ranks = self.health.silent_ranks();
@@ -29,7 +30,8 @@ impl<T: Transport> Dispatcher<T> {
         }
     }
 
-    /// A peer that has merely left may still have acknowledgements on their way.
+    /// Fails the lanes that have requests outstanding to a failed peer. A peer that has only left
+    /// is spared, since its last acknowledgements may still be on their way.
     #[cold]
     pub(super) fn fail_lanes_to_failed_peers(&mut self) {
         let listed: Vec<_> =
@@ -42,7 +44,7 @@ impl<T: Transport> Dispatcher<T> {
                 && !matches!(failure.kind, FailureKind::Left | FailureKind::Unreachable)
             {
                 let status = Status::PeerFailed(failure.to_string());
-                self.store_failure(index, lane.head, (status, 0));
+                self.store_failure(index, lane.head, status.into());
                 self.stop_lane(index, &Arc::new(TransferError::Peer(failure)));
             }
         }

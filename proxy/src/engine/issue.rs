@@ -1,4 +1,13 @@
-//! Turns operations into requests: splitting and ordering.
+//! Turns operations into requests for the transport: it splits long transfers, and adds the flush
+//! reads that keep a signal behind its data.
+//!
+//! Descriptors take one of three paths, fastest first:
+//!
+//! - `drain_repeats` takes a run of descriptors that differ only in their peers and offsets.
+//! - `drain_simple` takes any descriptor whose data fits one request and finds room.
+//! - `issue` takes the rest, for `Turn::admit` and for the backlogs.
+//!
+//! All three end in `issue_data` and `issue_signal`, which call [`Transport::push`].
 
 use super::lane::{Channel, Lane};
 use super::receipt::Receipt;
@@ -10,11 +19,12 @@ use gin_device::abi::{Descriptor, SignalLayout, opcode};
 use gin_device::ring::Consumer;
 use std::mem;
 
-/// The work in one turn of a channel. An operation costs one, and more for its bytes, so that bulk
-/// data on one context delays the others by little.
+/// The work that a channel may do in one turn. An operation costs one unit, and more for its bytes,
+/// so that bulk data on one context delays the others by little.
 pub const TURN_BUDGET: i64 = 256;
 
-/// What it takes to issue requests on any lane of one channel.
+/// Issues requests on the lanes of one channel. It borrows the parts of the dispatcher that this
+/// takes.
 pub struct Issuer<'a, T: Transport> {
     pub transport: &'a mut T,
     pub requests: &'a mut RequestTable,
@@ -26,7 +36,7 @@ pub struct Issuer<'a, T: Transport> {
 
 impl<T: Transport> Issuer<'_, T> {
     /// Takes descriptors for as long as they are valid, fit one request and find room. Returns what
-    /// is left of the budget. It is kept apart so that its state stays in registers.
+    /// is left of the budget. It is not inlined, so that its state stays in registers.
     #[inline(never)]
     pub fn drain_simple(
         &mut self,
@@ -35,13 +45,14 @@ impl<T: Transport> Issuer<'_, T> {
         lanes: &mut [Lane],
         mut budget: i64,
     ) -> i64 {
-        let mut previous = 0;
+        let mut previous_signature = 0;
         while budget > 0
             && let Some(words) = ring.peek()
         {
             let ticket = ring.head();
             let descriptor = Descriptor::decode(words);
-            // Each arm compiles to code that knows its opcode.
+            // The arms are alike on purpose: each compiles to code that is specialised for its
+            // opcode.
             let cost = match descriptor.opcode {
                 _ if descriptor.flags & Receipt::FLAGS != 0 => None,
                 opcode::PUT => self.issue_simple(ticket, &descriptor, validator, lanes),
@@ -54,7 +65,8 @@ impl<T: Transport> Issuer<'_, T> {
             let Some(cost) = cost else { break };
             budget -= cost;
             ring.advance();
-            if mem::replace(&mut previous, repeat_signature(words)) == previous {
+            let signature = repeat_signature(words);
+            if mem::replace(&mut previous_signature, signature) == signature {
                 let drain_repeats = match descriptor.opcode {
                     opcode::PUT => Self::drain_repeats::<{ opcode::PUT }>,
                     opcode::GET => Self::drain_repeats::<{ opcode::GET }>,
@@ -67,7 +79,8 @@ impl<T: Transport> Issuer<'_, T> {
         budget
     }
 
-    /// The hot loop: takes the repeats of a descriptor that `issue_simple` took. Returns their cost.
+    /// Takes the repeats of a descriptor that `issue_simple` has just taken, and returns their
+    /// cost. This is the hot loop.
     #[inline(never)]
     fn drain_repeats<const OPCODE: u8>(
         &mut self,
@@ -93,7 +106,8 @@ impl<T: Transport> Issuer<'_, T> {
         cost * taken as i64
     }
 
-    /// Issues all of an operation and returns its cost, or does nothing.
+    /// Checks a descriptor and issues all of it, and returns its cost. Returns `None`, having done
+    /// nothing, if it needs the general path.
     #[inline(always)]
     fn issue_simple(
         &mut self,
@@ -111,9 +125,9 @@ impl<T: Transport> Issuer<'_, T> {
     /// Issues an operation whose data fits one request, or returns false and does nothing.
     #[inline(always)]
     fn issue_whole(&mut self, lane: &mut Lane, operation: &Operation) -> bool {
-        // The data, a flush read and a signal.
+        // An operation needs up to three requests: the data, a flush read and a signal.
         let has_room = lane.outstanding() + 3 <= self.limits.queue_depth;
-        if !has_room || !lane.is_open && !self.channel.open(lane) {
+        if !has_room || (!lane.is_open && !self.channel.open(lane)) {
             return false;
         }
         if operation.len > 0 {
@@ -125,7 +139,8 @@ impl<T: Transport> Issuer<'_, T> {
         true
     }
 
-    /// Issues as much of an operation as there is room and budget for. Returns whether that was all.
+    /// Issues as much of an operation as there is room and budget for, and leaves the rest in
+    /// `operation`. Returns whether it issued all.
     pub fn issue(&mut self, lane: &mut Lane, operation: &mut Operation, budget: &mut i64) -> bool {
         while operation.len > 0 {
             if lane.outstanding() >= self.limits.queue_depth || *budget <= 0 {
@@ -145,8 +160,9 @@ impl<T: Transport> Issuer<'_, T> {
         operation.amount == 0 || self.issue_signal(lane, operation)
     }
 
-    /// What `len` of an operation's bytes take from a turn's budget. All of it buys the transport's
-    /// largest message, within 16 KiB and 4 MiB, so a transport that copies as it goes gets short turns.
+    /// Returns what `len` bytes of an operation take from a turn's budget. A whole budget pays for
+    /// the transport's largest message, clamped to between 16 KiB and 4 MiB. So a transport that
+    /// copies during `push` gets short turns.
     #[inline(always)]
     fn cost(&self, operation: &Operation, len: u64) -> i64 {
         let turn_bytes = self.max_message(operation).clamp(16 << 10, 4 << 20);
@@ -160,7 +176,7 @@ impl<T: Transport> Issuer<'_, T> {
         u64::from(if operation.opcode == opcode::PACKETS { most & !7 } else { most })
     }
 
-    /// Issues the operation's first `len` bytes. The lane has room.
+    /// Issues the operation's first `len` bytes as one request. The lane must have room.
     #[inline(always)]
     fn issue_data(&mut self, lane: &mut Lane, operation: &Operation, len: u32) {
         let &Operation { local, remote, .. } = operation;
@@ -190,31 +206,36 @@ impl<T: Transport> Issuer<'_, T> {
         self.push(lane, operation, work, false);
     }
 
-    /// Forces the lane's writes to one of the peer's memories into it. Returns whether there was room.
+    /// Issues a flush read if the lane has written to that kind of the peer's memory since the last
+    /// one. Returns false if the lane has no room for it.
     #[inline(always)]
     fn issue_flush_read(&mut self, lane: &mut Lane, operation: &Operation, on_gpu: bool) -> bool {
         let Some(from) = lane.unread_writes[usize::from(on_gpu)] else { return true };
         if lane.outstanding() >= self.limits.queue_depth {
             return false;
         }
-        (lane.unread_writes[usize::from(on_gpu)], lane.signal_awaits_read) = (None, true);
+        lane.unread_writes[usize::from(on_gpu)] = None;
+        lane.signal_awaits_read = true;
         self.push(lane, operation, Work::FlushRead { from }, false);
         true
     }
 
-    /// Returns whether there was room.
+    /// Issues the operation's signal, behind any flush reads that it needs. Returns false if the
+    /// lane has no room.
     #[inline(always)]
     fn issue_signal(&mut self, lane: &mut Lane, operation: &Operation) -> bool {
         let in_window = operation.opcode == opcode::ADD;
         if self.limits.flush_reads {
             let word_on_gpu = if in_window { operation.remote_on_gpu } else { lane.signals_on_gpu };
-            // Host and GPU memory are different PCIe destinations, and writes to them keep no order.
-            let apart = !operation.weak || operation.remote_on_gpu != word_on_gpu;
-            // Nor do those to a GPU that keeps its signals elsewhere.
-            let unordered = word_on_gpu && !lane.signals_on_gpu;
-            if apart && !self.issue_flush_read(lane, operation, !word_on_gpu)
-                || unordered && !self.issue_flush_read(lane, operation, true)
-            {
+            // Host and GPU memory are different PCIe destinations, and writes to them keep no order. A
+            // weak signal covers only its own data, and any other covers all the lane's writes.
+            let covers_other_memory = !operation.weak || operation.remote_on_gpu != word_on_gpu;
+            if covers_other_memory && !self.issue_flush_read(lane, operation, !word_on_gpu) {
+                return false;
+            }
+            // A peer that keeps its signals in host memory may have a GPU that reorders writes.
+            let gpu_may_reorder = word_on_gpu && !lane.signals_on_gpu;
+            if gpu_may_reorder && !self.issue_flush_read(lane, operation, true) {
                 return false;
             }
         }
@@ -233,7 +254,8 @@ impl<T: Transport> Issuer<'_, T> {
         true
     }
 
-    /// Records a request of `operation` and hands it to the transport. The lane has room.
+    /// Records a request of `operation` in the request table, and pushes it to the transport. The
+    /// lane must have room.
     #[inline(always)]
     pub fn push(&mut self, lane: &mut Lane, operation: &Operation, work: Work, lands_on_gpu: bool) {
         let (kind, bytes) = work.kind_and_bytes();

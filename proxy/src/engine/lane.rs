@@ -1,4 +1,4 @@
-//! The engine's state for each connection and each context.
+//! The engine's state for each lane and each channel.
 
 use super::receipt::Receipt;
 use super::validate::Operation;
@@ -7,40 +7,45 @@ use crate::transport::{LaneId, Place};
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-/// One context's connection to one peer. All that a put touches is in the first cache line, unless
-/// the transport needs flush reads.
+/// The engine's state for one context's connection to one peer.
+///
+/// Everything that a put touches is in the first cache line, unless the transport needs flush
+/// reads.
 #[repr(C, align(64))]
 pub struct Lane {
     pub id: LaneId,
-    /// Its place among all of the dispatcher's lanes.
+    /// The lane's index among all of the dispatcher's lanes.
     pub index: u32,
     /// The sequence number of the oldest outstanding request.
     pub head: u32,
     /// The sequence number of the next request.
     pub tail: u32,
-    /// A sequence number that has the first row of the request table.
+    /// The sequence number that maps to the first row of the request table.
     pub first_row: u32,
-    /// Those of all its requests so far.
+    /// The bytes of all its requests so far.
     pub bytes: u64,
-    /// Whether the channel lists this lane as having incomplete work.
+    /// Whether the lane is in its channel's `listed`.
     pub listed: bool,
-    /// Known to be listed, and to have no backlog or failure. Whatever changes that clears this.
+    /// A cached "yes" to: the lane is listed, has no backlog and has not failed. Whatever changes
+    /// one of those clears this.
     pub is_open: bool,
+    /// Whether the peer keeps its signal table in GPU memory.
     pub signals_on_gpu: bool,
-    /// The next signal must wait for a flush read that has been queued.
+    /// Whether the next signal must be fenced behind a flush read that has been issued.
     pub signal_awaits_read: bool,
-    /// Outstanding gets into GPU memory.
+    /// How many gets into GPU memory are outstanding.
     pub gpu_gets: u32,
     pub failure: Option<Arc<TransferError>>,
-    /// A byte of the peer's host memory, and one of its GPU's, written since the last flush read there.
+    /// A byte of the peer's host memory (index 0) and one of its GPU memory (index 1) that the lane
+    /// has written since its last flush read of that memory.
     pub unread_writes: [Option<Place>; 2],
-    /// Oldest first.
+    /// The receipts that are not due yet, oldest first.
     pub receipts: VecDeque<Receipt>,
-    /// Operations that found no room, oldest first. The first may be partly issued.
+    /// The operations that found no room, oldest first. The first may be partly issued.
     pub backlog: VecDeque<Operation>,
-    /// The oldest ticket whose get has completed and awaits a local flush read.
+    /// The oldest ticket whose get has completed, but still needs a local flush read.
     pub unflushed: Option<u64>,
-    /// The same, once that read is outstanding.
+    /// The oldest ticket whose get is waiting for the local flush read that is outstanding.
     pub flushing: Option<u64>,
 }
 
@@ -73,13 +78,13 @@ impl Lane {
     }
 }
 
-/// One context's lanes, taken together. Lanes are named by their index.
+/// The engine's state for one context, across all its lanes. Lanes are named by their index.
 #[derive(Default)]
 pub struct Channel {
     pub context: usize,
     /// Which of this rank's words of a signal the channel updates.
     pub signal_word: usize,
-    /// Lanes that may have incomplete work. Only these are ever scanned.
+    /// The lanes that may have incomplete work. Only these are ever scanned.
     pub listed: Vec<usize>,
     /// The peers whose lanes have a backlog, in the order of their next turn.
     pub backlogged: VecDeque<usize>,
@@ -87,29 +92,31 @@ pub struct Channel {
     pub unflushed: Vec<usize>,
     /// Lanes whose `flushing` is set.
     pub flushing: Vec<usize>,
-    /// A byte of this rank's GPU memory that a get has written.
+    /// A byte of this rank's GPU memory that a get has written, for the local flush read.
     pub flush_target: Place,
-    /// Receipts that have come due.
+    /// The receipts that are ready to be published.
     pub due_receipts: Vec<Receipt>,
     /// Whether the published completion may be out of date.
     pub changed: bool,
-    /// Why work was first discarded.
+    /// The first reason why work was discarded.
     pub discarded: Option<Arc<TransferError>>,
-    /// Set by a refused descriptor. A later signal would vouch for data that was never sent, so
-    /// everything is discarded until the host has reported it.
+    /// Set when a descriptor is refused. A later signal would announce data that was never sent, so
+    /// every operation is discarded until the host has reported the error.
     pub halted: bool,
 }
 
 impl Channel {
+    /// Adds the lane to `listed`. An idle lane starts again at the first row of the request table.
     #[inline(always)]
     pub fn list(&mut self, lane: &mut Lane) {
         if !lane.listed {
-            (lane.listed, lane.first_row) = (true, lane.tail);
+            lane.listed = true;
+            lane.first_row = lane.tail;
             self.listed.push(lane.index as usize);
         }
     }
 
-    /// Lists the lane and returns true, if new requests may go straight to it.
+    /// Returns whether new requests may go straight to the lane, and lists it if so.
     #[inline(always)]
     pub fn open(&mut self, lane: &mut Lane) -> bool {
         lane.is_open = lane.backlog.is_empty() && lane.failure.is_none();
@@ -119,6 +126,7 @@ impl Channel {
         lane.is_open
     }
 
+    /// Notes that work was lost, which makes the context's flushes fail.
     pub fn discard(&mut self, cause: &Arc<TransferError>) {
         self.discarded.get_or_insert_with(|| cause.clone());
         self.changed = true;

@@ -1,4 +1,17 @@
-//! The proxy as a state machine with no thread and no clock of its own.
+//! The engine: a state machine that moves operations from the kernels' rings to a transport, and
+//! completions back. It has no thread and no clock of its own.
+//!
+//! [`Engine::progress`] is one step. These files follow a descriptor in order:
+//!
+//! | File | Job |
+//! |---|---|
+//! | `turn` | Takes a batch of descriptors from one ring, and holds back those that find no room |
+//! | `validate`, `repeat` | Check a descriptor, and make it an operation |
+//! | `issue` | Splits an operation into requests, and pushes them to the transport |
+//! | `retire` | Handles completions, stalls and failed requests |
+//! | `receipt` | Updates counters, and answers flushes of one peer |
+//!
+//! They share the state in `dispatcher`, `lane` and `requests`.
 
 mod dispatcher;
 mod failed_peers;
@@ -27,12 +40,13 @@ use std::sync::Arc;
 use std::time::Duration;
 use tracer::Tracer;
 
-/// After this many issues and completions that no kernel waited for, acknowledgements may be delayed.
+/// Acknowledgements may be delayed after this many issues and completions that no kernel waited
+/// for.
 const UNAWAITED_CHANGES: u32 = 16;
 
 /// Drains the rings of some contexts into a transport, and publishes what has completed.
 pub struct Engine<T: Transport> {
-    /// One for each of the dispatcher's channels.
+    /// The ring of each of the dispatcher's channels.
     rings: Vec<Consumer>,
     dispatcher: Dispatcher<T>,
     control_block: Arc<ControlBlock>,
@@ -41,11 +55,21 @@ pub struct Engine<T: Transport> {
     changes_without_flush: u32,
 }
 
-/// The progress of a wait for all descriptors that had been written when it began.
+/// The state of a wait, by [`Engine::drained`], for all descriptors that were in the rings when the
+/// wait began.
 #[derive(Clone, Default)]
 pub struct Drain {
-    /// For each ring, its head at the beginning, and then the end of what is waited for.
-    marks: Vec<(u64, Option<u64>)>,
+    /// One for each ring. It is empty until the wait begins.
+    rings: Vec<RingDrain>,
+}
+
+/// The tickets of one ring that a [`Drain`] waits for.
+#[derive(Clone)]
+struct RingDrain {
+    /// The ring's head when the wait began.
+    start: u64,
+    /// The first ticket that is not waited for, once that is known.
+    end: Option<u64>,
 }
 
 impl<T: Transport> Engine<T> {
@@ -55,7 +79,7 @@ impl<T: Transport> Engine<T> {
         control_block: Arc<ControlBlock>,
         first_ticket: u64,
     ) -> Self {
-        // SAFETY: the engine keeps the board.
+        // SAFETY: the engine keeps the control block.
         let consumer = |context| unsafe { control_block.consumer(context, first_ticket) };
         let rings = dispatcher.contexts().map(consumer).collect();
         for context in dispatcher.contexts() {
@@ -66,7 +90,7 @@ impl<T: Transport> Engine<T> {
         Self { rings, dispatcher, control_block, tracer: None, changes_without_flush: 0 }
     }
 
-    /// Also writes a timeline of its requests.
+    /// Makes the engine write a timeline of its requests to `file`, if there is one.
     pub fn traced(self, file: Option<TraceFile>) -> Self {
         Self { tracer: file.map(|file| Box::new(Tracer::new(file, &self.dispatcher))), ..self }
     }
@@ -97,19 +121,23 @@ impl<T: Transport> Engine<T> {
         moved
     }
 
+    /// Tells the kernels how far each context's operations are complete, and whether any were
+    /// discarded.
     fn publish_completions(&mut self) {
         for (channel, ring) in self.rings.iter_mut().enumerate() {
             if self.dispatcher.take_changed(channel) {
                 let ticket = self.dispatcher.first_incomplete(channel, ring.head());
-                // First, so that whoever has flushed finds the counters up to date.
+                // Receipts go first, so that a kernel which has flushed finds its counters up to
+                // date.
                 let context = self.dispatcher.channels[channel].context;
                 for receipt in self.dispatcher.take_receipts(channel) {
                     receipt.publish(&self.control_block, context);
                     self.changes_without_flush = 0;
                 }
+                let discarded = self.dispatcher.discarded(channel);
                 let cause =
-                    |error: &Arc<TransferError>| error.peer().map_or(REJECTED, |peer| peer as u64);
-                ring.publish_completion(ticket, self.dispatcher.discarded(channel).map(cause));
+                    discarded.map(|error| error.peer().map_or(REJECTED, |peer| peer as u64));
+                ring.publish_completion(ticket, cause);
                 self.changes_without_flush =
                     if ring.saw_flush() { 0 } else { self.changes_without_flush.saturating_add(1) };
                 self.dispatcher
@@ -119,14 +147,18 @@ impl<T: Transport> Engine<T> {
         }
     }
 
-    /// Whether every descriptor that was in the rings when `drain` was first passed is complete.
+    /// Returns whether every descriptor is complete that was in the rings at the first call with
+    /// `drain`.
     pub fn drained(&mut self, drain: &mut Drain) -> bool {
-        if drain.marks.is_empty() {
-            drain.marks = self.rings.iter().map(|ring| (ring.head(), None)).collect();
+        if drain.rings.is_empty() {
+            let begin = |ring: &Consumer| RingDrain { start: ring.head(), end: None };
+            drain.rings = self.rings.iter().map(begin).collect();
         }
         let mut done = true;
-        for (channel, (ring, (start, end))) in self.rings.iter().zip(&mut drain.marks).enumerate() {
-            // A later launch may keep the ring busy for ever, but it cannot hold more than a lap.
+        for (channel, ring) in self.rings.iter().enumerate() {
+            let RingDrain { start, end } = &mut drain.rings[channel];
+            // A later launch may keep the ring busy for ever, but the ring held at most one lap
+            // when the wait began.
             if ring.peek().is_none() || ring.head().wrapping_sub(*start) >= ring.capacity() {
                 end.get_or_insert(ring.head());
             }
@@ -136,13 +168,13 @@ impl<T: Transport> Engine<T> {
         done
     }
 
-    /// Why work was first discarded, if any was since the last `recover`.
+    /// Returns the first reason why work was discarded since the last `recover`, if any was.
     pub fn discarded(&self) -> Option<Arc<TransferError>> {
         (0..self.rings.len()).find_map(|channel| self.dispatcher.discarded(channel).cloned())
     }
 
-    /// Forgets past discards, and restarts each ring for which `restart_at` gives its context a
-    /// ticket. No kernel may be running.
+    /// Forgets past discards. Where `restart_at` returns a ticket for a context, its ring restarts
+    /// there. No kernel may be running.
     pub fn recover(&mut self, restart_at: impl Fn(usize) -> Option<u64>) {
         for (ring, context) in self.rings.iter_mut().zip(self.dispatcher.contexts()) {
             if let Some(ticket) = restart_at(context) {

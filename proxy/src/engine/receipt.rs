@@ -1,4 +1,5 @@
-//! What a kernel asked to be told when one descriptor is complete.
+//! Receipts: a kernel's request to be told when one particular descriptor is complete. Counters and
+//! `flush_peer` are built on them.
 
 use crate::control_block::ControlBlock;
 use gin_device::abi::{COUNTER_SHIFT, Descriptor, REJECTED, flag};
@@ -6,28 +7,31 @@ use gin_device::abi::{COUNTER_SHIFT, Descriptor, REJECTED, flag};
 /// Why an operation was not carried out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Loss {
+    /// The proxy refused this descriptor or an earlier one.
     Refused,
     /// The connection to this rank has failed.
     Unreachable(usize),
 }
 
-/// It is due once its lane has completed all up to its ticket. Few descriptors have one, so the
-/// others pay nothing for counters and flushes of one peer.
+/// A notification that is due once its lane has completed everything up to its ticket. Few
+/// descriptors have one, and the others pay nothing for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Receipt {
     pub ticket: u64,
     pub peer: usize,
+    /// The counter to increment.
     pub counter: Option<usize>,
-    /// Whether a flush of the peer waits for it.
+    /// Whether a `flush_peer` waits for it.
     pub published: bool,
     pub loss: Option<Loss>,
 }
 
 impl Receipt {
-    /// The flags that ask for one.
+    /// The flags with which a descriptor asks for a receipt.
     pub(super) const FLAGS: u8 = flag::COUNTED | flag::PUBLISHED;
 
-    /// The descriptor without its counter, and its receipt if it asks for one. Neither is checked.
+    /// Splits a descriptor into the operation without its counter, and the receipt if it asks for
+    /// one. Neither is checked.
     pub(super) fn detach(ticket: u64, descriptor: &Descriptor) -> (Descriptor, Option<Self>) {
         let mut rest = *descriptor;
         let counter = (descriptor.flags & flag::COUNTED != 0).then(|| {
@@ -40,6 +44,7 @@ impl Receipt {
         (rest, (descriptor.flags & Self::FLAGS != 0).then_some(receipt))
     }
 
+    /// Stores the receipt where the kernels look for it.
     pub(super) fn publish(self, control_block: &ControlBlock, context: usize) {
         if let Some(counter) = self.counter {
             let cause = |loss| match loss {

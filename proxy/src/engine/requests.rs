@@ -1,15 +1,16 @@
-//! The table of outstanding requests. Errors are reported from it, never from a completion.
+//! The table of outstanding requests. Errors are reported from this record, because most fields of
+//! a failed completion are undefined.
 
 use super::lane::Lane;
 use crate::error::RequestKind;
 use crate::transport::RequestId;
 use bytemuck::{Pod, Zeroable};
 
-/// Its peer is that of the lane under which it is filed.
+/// The engine's record of one outstanding request. Its peer is that of its lane.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Request {
-    /// The descriptor that this request is part of.
+    /// The ticket of the descriptor that this request is part of.
     pub ticket: u64,
     pub bytes: u32,
     pub device: u8,
@@ -17,7 +18,7 @@ pub struct Request {
     pub kind: u8,
     /// Non-zero for a get into GPU memory.
     pub lands_on_gpu: u8,
-    /// Non-zero if losing it with its peer is no error.
+    /// Non-zero if it is no error to lose this request when its peer fails.
     pub is_best_effort: u8,
 }
 
@@ -39,9 +40,11 @@ impl RequestId {
     }
 }
 
-/// Each lane has a column, which it uses as a circle, since its requests complete in order. A lane
-/// that was idle starts again at the top, so many lanes with few requests each share a few rows
-/// that stay in the cache.
+/// The outstanding requests of all lanes, with a column for each lane.
+///
+/// A lane uses its column as a circular buffer, since its requests complete in order. A lane that
+/// was idle starts again at the first row, so many lanes with few requests each share a few rows,
+/// which stay in the cache.
 pub struct RequestTable {
     requests: Vec<Request>,
     columns: usize,
@@ -49,7 +52,7 @@ pub struct RequestTable {
 }
 
 impl RequestTable {
-    /// The pages of rows that are never used are never touched.
+    /// The memory is zeroed lazily, so the pages of unused rows are never touched.
     pub fn new(lanes: usize, depth: u32) -> Self {
         let rows = depth.next_power_of_two();
         let requests = bytemuck::zeroed_vec(lanes * rows as usize);
@@ -62,7 +65,7 @@ impl RequestTable {
         row as usize * self.columns + lane.index as usize
     }
 
-    /// Files the lane's next request.
+    /// Records the lane's next request, and returns its id.
     #[inline(always)]
     pub fn append(&mut self, lane: &mut Lane, request: Request) -> RequestId {
         let slot = self.slot(lane, lane.tail);
@@ -76,5 +79,17 @@ impl RequestTable {
     #[inline]
     pub fn get(&self, lane: &Lane, sequence: u32) -> &Request {
         &self.requests[self.slot(lane, sequence)]
+    }
+
+    /// Returns the lane's oldest ticket that is not complete, if it has any work.
+    #[inline]
+    pub fn oldest_incomplete_ticket(&self, lane: &Lane) -> Option<u64> {
+        if let Some(get) = lane.flushing.or(lane.unflushed) {
+            Some(get)
+        } else if lane.outstanding() > 0 {
+            Some(self.get(lane, lane.head).ticket)
+        } else {
+            lane.backlog.front().map(|operation| operation.ticket)
+        }
     }
 }

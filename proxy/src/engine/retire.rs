@@ -1,8 +1,9 @@
-//! Turns completions into progress and failures.
+//! Handles completions: retires requests, finds how far each context is complete, and fails the
+//! lanes that break or stall.
 
 use super::dispatcher::Dispatcher;
 use super::receipt::{Loss, Receipt};
-use crate::error::{CompletionError, Outcome, Status, TransferError, store_error};
+use crate::error::{CompletionError, ErrorStatus, Outcome, Status, TransferError, store_error};
 use crate::transport::{Completion, LaneId, Transport};
 use std::collections::BTreeSet;
 use std::mem;
@@ -25,7 +26,8 @@ impl<T: Transport> Dispatcher<T> {
         peers.into_iter().filter(|&peer| peer < self.world()).collect()
     }
 
-    /// Serves peers and takes in the transport's completions. Returns whether anything happened.
+    /// Serves the peers, handles the transport's completions, and checks for stalls. Returns
+    /// whether anything happened.
     #[inline]
     pub fn collect(&mut self, now: Duration) -> bool {
         if self.health.silent_ranks() != self.silent_ranks {
@@ -37,7 +39,7 @@ impl<T: Transport> Dispatcher<T> {
         }
         let mut completions = mem::take(&mut self.completions);
         self.transport.poll(&mut completions);
-        let any = !completions.is_empty();
+        let any_completed = !completions.is_empty();
         if completions.iter().any(|completion| completion.failure.is_some()) {
             put_causes_first(&mut completions);
         }
@@ -45,7 +47,7 @@ impl<T: Transport> Dispatcher<T> {
             self.complete(completion);
         }
         self.completions = completions;
-        if any && self.limits.flush_reads {
+        if any_completed && self.limits.flush_reads {
             for channel in 0..self.channels.len() {
                 self.flush_gets(channel);
             }
@@ -57,33 +59,28 @@ impl<T: Transport> Dispatcher<T> {
             }
             self.fail_stalled_lanes(now);
         }
-        any | served
+        any_completed | served
     }
 
-    /// The oldest ticket that is not complete, or `next_ticket` if there is none.
+    /// Returns the channel's oldest ticket that is not complete, or `next_ticket` if there is none.
+    /// It also collects the receipts that are due, and takes idle lanes off the list.
     pub fn first_incomplete(&mut self, channel: usize, next_ticket: u64) -> u64 {
         let mut furthest_behind = 0;
-        let flush_lane = LaneId { channel: channel as u32, peer: self.settings.layout.senders };
-        // Without its flush reads, no get can be vouched for.
-        let unflushable = self.lanes[flush_lane.index(self.world())]
-            .failure
-            .is_some()
-            .then_some(self.settings.rank);
+        let flush_lane = LaneId::flush(channel, self.world());
+        // If the flush lane has failed, no get is known to be visible. That counts as losing this rank.
+        let flush_has_failed = self.lanes[flush_lane.index(self.world())].failure.is_some();
+        let failed_flush_rank = flush_has_failed.then_some(self.settings.rank);
         let state = &mut self.channels[channel];
         state.listed.retain(|&index| {
             let lane = &mut self.lanes[index];
-            let oldest = (lane.flushing.or(lane.unflushed))
-                .or_else(|| {
-                    (lane.outstanding() > 0).then(|| self.requests.get(lane, lane.head).ticket)
-                })
-                .or_else(|| lane.backlog.front().map(|operation| operation.ticket));
+            let oldest = self.requests.oldest_incomplete_ticket(lane);
             if let Some(ticket) = oldest {
                 furthest_behind = furthest_behind.max(next_ticket.wrapping_sub(ticket));
             }
             while let Some(&receipt) = lane.receipts.front()
                 && oldest.is_none_or(|oldest| (receipt.ticket.wrapping_sub(oldest) as i64) < 0)
             {
-                let unreachable = lane.failure.as_ref().map(|_| receipt.peer).or(unflushable);
+                let unreachable = lane.failure.as_ref().map(|_| receipt.peer).or(failed_flush_rank);
                 state.due_receipts.push(Receipt {
                     loss: unreachable.map(Loss::Unreachable).or(receipt.loss),
                     ..receipt
@@ -97,7 +94,7 @@ impl<T: Transport> Dispatcher<T> {
         next_ticket.wrapping_sub(furthest_behind)
     }
 
-    /// The receipts that `first_incomplete` has found due.
+    /// Returns the receipts that `first_incomplete` has found due.
     #[inline]
     pub fn take_receipts(&mut self, channel: usize) -> impl Iterator<Item = Receipt> {
         self.channels[channel].due_receipts.drain(..)
@@ -113,10 +110,12 @@ impl<T: Transport> Dispatcher<T> {
         self.channels[channel].discarded.as_ref()
     }
 
-    /// Failed lanes stay failed.
+    /// Lets the channels take operations again. Lanes that have failed stay failed.
     pub fn forget_discards(&mut self) {
         for channel in &mut self.channels {
-            (channel.discarded, channel.halted, channel.changed) = (None, false, true);
+            channel.discarded = None;
+            channel.halted = false;
+            channel.changed = true;
         }
     }
 
@@ -128,12 +127,15 @@ impl<T: Transport> Dispatcher<T> {
                 None => self.retire_through(index, sequence),
                 Some(failure) => self.fail(index, sequence, *failure),
             },
-            // What a failed lane still returns follows from its failure, and was counted there.
+            // A failed lane's remaining completions follow from its failure, and were counted with
+            // it.
             Some(lane) if lane.failure.is_some() => {}
             _ => self.report_stray(index, sequence),
         }
     }
 
+    /// Reports a completion for a request that is not outstanding, which is a defect in the
+    /// transport.
     #[cold]
     fn report_stray(&self, index: usize, sequence: u32) {
         let lanes = self.lanes.len();
@@ -142,6 +144,8 @@ impl<T: Transport> Dispatcher<T> {
         ))));
     }
 
+    /// Retires the lane's requests up to and including `sequence`. Gets into GPU memory go on to
+    /// wait for a local flush read.
     #[inline(always)]
     fn retire_through(&mut self, index: usize, sequence: u32) {
         let lane = &mut self.lanes[index];
@@ -152,21 +156,23 @@ impl<T: Transport> Dispatcher<T> {
             let request = self.requests.get(lane, lane.head);
             if request.lands_on_gpu != 0 {
                 lane.gpu_gets -= 1;
-                lane.unflushed.get_or_insert_with(|| {
+                if lane.unflushed.is_none() {
                     channel.unflushed.push(index);
-                    request.ticket
-                });
+                    lane.unflushed = Some(request.ticket);
+                }
             }
             lane.head = lane.head.wrapping_add(1);
         }
         lane.head = end;
     }
 
-    /// A get's completion goes to host memory and can overtake its data on the way to the GPU. One
-    /// loopback read of GPU memory pushes out the data of all gets that have completed before it.
+    /// Finishes the channel's local flush read if it has completed, and starts the next if gets are
+    /// waiting for one.
+    ///
+    /// A get's completion goes to host memory, and can overtake its data on the way to the GPU. One
+    /// loopback read of GPU memory pushes out the data of all gets that completed before it.
     fn flush_gets(&mut self, channel: usize) {
-        let index = LaneId { channel: channel as u32, peer: self.settings.layout.senders }
-            .index(self.world());
+        let index = LaneId::flush(channel, self.world()).index(self.world());
         if self.lanes[index].outstanding() > 0 {
             return;
         }
@@ -174,8 +180,8 @@ impl<T: Transport> Dispatcher<T> {
         for lane in state.flushing.drain(..) {
             self.lanes[lane].flushing = None;
         }
-        if let Some(failure) =
-            self.lanes[index].failure.clone().filter(|_| !state.unflushed.is_empty())
+        if !state.unflushed.is_empty()
+            && let Some(failure) = self.lanes[index].failure.clone()
         {
             state.discard(&failure);
             for lane in state.unflushed.drain(..) {
@@ -195,6 +201,7 @@ impl<T: Transport> Dispatcher<T> {
         }
     }
 
+    /// Fails each lane whose oldest request has been outstanding for the stall limit.
     #[cold]
     fn fail_stalled_lanes(&mut self, now: Duration) {
         for channel in 0..self.channels.len() {
@@ -217,27 +224,30 @@ impl<T: Transport> Dispatcher<T> {
         }
     }
 
-    /// Fails a lane that has issued something since it was listed, as one with a backlog has. It blames
-    /// its oldest outstanding request or else its last, which the table keeps until it is listed anew.
+    /// Fails a lane, and blames its oldest outstanding request, or else its last one.
+    ///
+    /// The lane must have issued a request since it was listed, as any lane with a backlog has. The
+    /// table keeps that request until the lane is listed again.
     pub(super) fn fail_oldest(&mut self, index: usize, status: Status) {
         let lane = &self.lanes[index];
         let sequence = if lane.outstanding() > 0 { lane.head } else { lane.head.wrapping_sub(1) };
-        self.fail(index, sequence, (status, 0));
+        self.fail(index, sequence, status.into());
     }
 
     #[cold]
-    fn fail(&mut self, index: usize, sequence: u32, how: (Status, u32)) {
-        let error = Arc::new(TransferError::from(self.store_failure(index, sequence, how)));
+    fn fail(&mut self, index: usize, sequence: u32, cause: ErrorStatus) {
+        let error = Arc::new(TransferError::from(self.store_failure(index, sequence, cause)));
         self.stop_lane(index, &error);
         self.health.record(&error);
     }
 
-    /// Gives the process a record of a request that fails its lane.
+    /// Builds the error for a request that fails its lane, and adds it to the process's error
+    /// records.
     pub(super) fn store_failure(
         &self,
         index: usize,
         sequence: u32,
-        (status, vendor_error): (Status, u32),
+        ErrorStatus { status, vendor_error }: ErrorStatus,
     ) -> CompletionError {
         let rank = self.settings.rank;
         let lane = &self.lanes[index];
@@ -245,27 +255,31 @@ impl<T: Transport> Dispatcher<T> {
         let peer = lane.id.peer as usize;
         let error = CompletionError {
             rank,
-            peer: if peer == self.world() { rank } else { peer },
+            peer: if lane.id.is_flush(self.world()) { rank } else { peer },
             kind: request.kind(),
             bytes: request.bytes.into(),
             status,
             vendor_error,
             route: self.transport.route(request.device, lane.id),
         };
-        // Counted now, since the flush errors may never be polled, and a reader gets a record once.
+        // The requests behind it are counted now, because their flush errors may never be polled,
+        // and a reader gets each record only once.
         let flushed = lane.tail.wrapping_sub(sequence).wrapping_sub(1);
         store_error(self.health.communicator, &error, flushed.into(), Outcome::Failed);
         error
     }
 
-    /// Discards what the lane has, and all that it will be given.
+    /// Discards the lane's outstanding and waiting work, and marks it so that later work is
+    /// discarded too.
     pub(super) fn stop_lane(&mut self, index: usize, error: &Arc<TransferError>) {
         let lane = &mut self.lanes[index];
         let mut outstanding = (0..lane.outstanding()).map(|at| lane.head.wrapping_add(at));
         let is_loss = outstanding.any(|at| self.requests.get(lane, at).is_best_effort == 0)
             || lane.backlog.iter().any(|operation| !operation.is_best_effort);
         self.transport.abandon(lane.id);
-        (lane.head, lane.gpu_gets, lane.is_open) = (lane.tail, 0, false);
+        lane.head = lane.tail;
+        lane.gpu_gets = 0;
+        lane.is_open = false;
         lane.backlog.clear();
         lane.unread_writes = [None; 2];
         lane.failure = Some(error.clone());
@@ -277,9 +291,10 @@ impl<T: Transport> Dispatcher<T> {
     }
 }
 
-/// A flush error explains nothing, so it is blamed only if its lane has no other in the batch.
+/// Moves flush errors to the end of a batch. They explain nothing, so one is blamed only if its
+/// lane has no other error.
 #[cold]
 fn put_causes_first(completions: &mut [Completion]) {
     completions
-        .sort_by_key(|done| done.failure.as_ref().is_some_and(|failure| failure.0.is_flush()));
+        .sort_by_key(|done| done.failure.as_ref().is_some_and(|failure| failure.status.is_flush()));
 }

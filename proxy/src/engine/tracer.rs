@@ -1,4 +1,5 @@
-//! A timeline of an engine's requests, read off its lanes between steps so that the data path keeps none.
+//! Writes a timeline of an engine's requests. It reads them off the lanes between steps, so the
+//! data path does nothing for it.
 
 use super::dispatcher::Dispatcher;
 use super::requests::Request;
@@ -9,24 +10,27 @@ use rustix::time::{ClockId, clock_gettime};
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
 
-/// Each rank's first track. Its contexts follow.
+/// The track of a rank on which transfers end. Context `c` has track `c + 1`.
 const ARRIVALS: u64 = 0;
 /// Events are written once there are this many bytes, or after this long.
 const BATCH_BYTES: usize = 1 << 20;
 const BATCH_NS: u64 = 100_000_000;
 
+/// Compares an engine's lanes after each step with what it saw before, and records the differences
+/// as events.
 pub struct Tracer {
-    /// Gone once it is full, or a write has failed.
+    /// `None` once the file is full, or a write has failed.
     file: Option<TraceFile>,
     timeline: Timeline,
     written_at: u64,
-    /// By lane, its next sequence number and its outstanding requests, with the times of their posts.
+    /// For each lane, the next sequence number to record, and the outstanding requests with the
+    /// times at which they were posted.
     lanes: Vec<(u32, VecDeque<(Request, u64)>)>,
-    /// By channel, since when it has had requests outstanding.
+    /// For each channel, since when it has had requests outstanding.
     busy_since: Vec<Option<u64>>,
 }
 
-/// The same on all of a node's processes.
+/// Reads a clock that all processes of a node share.
 fn now_ns() -> u64 {
     let time = clock_gettime(ClockId::Monotonic);
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
@@ -46,15 +50,16 @@ impl Tracer {
         Self { file: Some(file), timeline, written_at: now_ns(), lanes, busy_since }
     }
 
-    /// Comes after every step, while the request table still has what that posted.
+    /// Call it after every step, while the request table still has the requests that the step
+    /// posted.
     #[cold]
     pub fn record_step<T: Transport>(&mut self, dispatcher: &Dispatcher<T>, moved: bool) {
         let now = now_ns();
         if moved && self.file.is_some() {
             self.record(dispatcher, now);
         }
-        if self.timeline.bytes() >= if now - self.written_at >= BATCH_NS { 1 } else { BATCH_BYTES }
-        {
+        let bytes = self.timeline.bytes();
+        if bytes >= BATCH_BYTES || (bytes > 0 && now - self.written_at >= BATCH_NS) {
             self.write();
         }
     }
@@ -76,12 +81,9 @@ impl Tracer {
                     self.busy_since[channel].get_or_insert(now);
                     *next = next.wrapping_add(1);
                 }
-                for (request, posted) in
-                    outstanding.drain(..outstanding.len() - lane.outstanding() as usize)
-                {
-                    // The lane for flush reads loops back.
-                    let peer =
-                        Some(lane.id.peer as usize).filter(|&peer| peer < world).unwrap_or(rank);
+                let peer = if lane.id.is_flush(world) { rank } else { lane.id.peer as usize };
+                let completed = outstanding.len() - lane.outstanding() as usize;
+                for (request, posted) in outstanding.drain(..completed) {
                     let kind = request.kind();
                     let bytes = request.bytes;
                     let is_read = matches!(kind, RequestKind::Get | RequestKind::FlushRead);
@@ -90,17 +92,17 @@ impl Tracer {
                         track: ARRIVALS,
                         time_ns: now,
                     };
-                    let way = if is_read { "from" } else { "to" };
+                    let direction = if is_read { "from" } else { "to" };
                     let lost = if lane.failure.is_some() { ", lost" } else { "" };
                     self.timeline.arrow(
                         on_track(posted),
                         end,
-                        format_args!("{kind} of {bytes} bytes {way} rank {peer}{lost}"),
+                        format_args!("{kind} of {bytes} bytes {direction} rank {peer}{lost}"),
                     );
                 }
                 is_busy |= !outstanding.is_empty();
             }
-            if let Some(since) = self.busy_since[channel].take_if(|_| !is_busy) {
+            if !is_busy && let Some(since) = self.busy_since[channel].take() {
                 self.timeline.span(on_track(since), now - since + 1, "waiting for completions");
             }
         }

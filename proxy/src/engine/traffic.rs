@@ -1,16 +1,16 @@
-//! Counts of requests, read off the lanes.
+//! Counts of each peer's requests, for diagnostics. They are read off the lanes on demand.
 
 use super::dispatcher::Dispatcher;
 use crate::transport::Transport;
 
-/// What has gone to one peer.
+/// The requests that have gone to one peer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Traffic {
-    /// Each lane's share wraps at 2^32.
+    /// The requests posted so far. Each lane's share wraps at 2^32.
     pub posted: u64,
     pub bytes: u64,
     pub outstanding: u64,
-    /// Operations that wait for room.
+    /// The operations that are waiting for room.
     pub backlog: u64,
 }
 
@@ -24,7 +24,7 @@ impl Traffic {
 }
 
 impl<T: Transport> Dispatcher<T> {
-    /// By peer.
+    /// Returns the traffic to each peer, summed over the channels.
     pub fn traffic(&self) -> Vec<Traffic> {
         let mut peers = vec![Traffic::default(); self.world()];
         for lane in &self.lanes {

@@ -1,4 +1,5 @@
-//! One channel's batch of descriptors: what is taken, what waits and what is discarded.
+//! A channel's turn: it takes a batch of descriptors from the ring, and decides for each whether it
+//! is issued, waits in a backlog or is discarded.
 
 use super::dispatcher::Dispatcher;
 use super::issue::{Issuer, TURN_BUDGET};
@@ -11,26 +12,28 @@ use gin_device::abi::{Descriptor, opcode};
 use gin_device::ring::Consumer;
 use std::sync::Arc;
 
-/// Each lane in a turn costs a doorbell and a completion. So a turn of small operations is renewed
-/// until it has this many for each lane, or has gone once round the ring.
+/// Each lane in a turn costs a doorbell and a completion. So a turn of small operations gets
+/// further budgets until it has taken this many operations for each lane, or has gone once round
+/// the ring.
 const BATCH_PER_LANE: u64 = 16;
-/// Operations that wait for one slow peer before the ring itself has to.
+/// How many operations can wait for one slow peer before the whole ring has to wait.
 const BACKLOG: usize = 256;
-/// The same for receipts.
+/// How many receipts can wait for one slow peer before the whole ring has to wait.
 const RECEIPTS: usize = 1024;
 
-/// A batch of one channel's operations, which leave behind one doorbell a lane.
+/// One batch of a channel's operations. `finish` submits them with one doorbell for each lane.
 pub struct Turn<'a, T: Transport> {
     issuer: Issuer<'a, T>,
     validator: &'a Validator,
-    /// The channel's lanes, by peer.
+    /// The channel's lanes, indexed by peer, and then its flush lane.
     lanes: &'a mut [Lane],
     budget: i64,
+    /// Whether the turn has done anything.
     moved: bool,
 }
 
 impl<T: Transport> Dispatcher<T> {
-    /// Starts a channel's turn by issuing what its lanes have waiting.
+    /// Starts a channel's turn, and issues what is waiting in its lanes' backlogs.
     #[inline]
     pub fn begin_turn(&mut self, channel: usize) -> Turn<'_, T> {
         let mut turn = self.turn(channel);
@@ -79,6 +82,8 @@ impl<T: Transport> Turn<'_, T> {
         }
     }
 
+    /// Alternates between the fast path, which takes runs of simple descriptors, and `admit`, which
+    /// takes the one that ended a run.
     #[inline(always)]
     fn spend_budget(&mut self, ring: &mut Consumer) {
         while self.budget > 0 && ring.peek().is_some() {
@@ -88,18 +93,16 @@ impl<T: Transport> Turn<'_, T> {
                     self.issuer.drain_simple(ring, self.validator, self.lanes, self.budget);
                 self.moved |= ring.head() != head;
             }
-            match ring.peek() {
-                Some(words)
-                    if self.budget > 0 && self.admit(ring.head(), &Descriptor::decode(words)) =>
-                {
-                    ring.advance()
-                }
-                _ => break,
+            let Some(words) = ring.peek() else { break };
+            if self.budget <= 0 || !self.admit(ring.head(), &Descriptor::decode(words)) {
+                break;
             }
+            ring.advance();
         }
     }
 
-    /// Takes any descriptor, unless its peer has too much waiting.
+    /// Takes any descriptor: issues it, queues it or refuses it. Returns false, having done
+    /// nothing, if its peer has too much waiting.
     pub fn admit(&mut self, ticket: u64, descriptor: &Descriptor) -> bool {
         let (descriptor, mut receipt) = Receipt::detach(ticket, descriptor);
         // The last lane is the flush lane, which no descriptor may name.
@@ -133,6 +136,7 @@ impl<T: Transport> Turn<'_, T> {
         true
     }
 
+    /// Reports an invalid descriptor, and halts the channel.
     #[cold]
     fn refuse(&mut self, refusal: Refusal) {
         let channel = &mut *self.issuer.channel;
@@ -143,7 +147,8 @@ impl<T: Transport> Turn<'_, T> {
         channel.halted = true;
     }
 
-    /// Issues an operation, or as much as fits and leaves the rest in the backlog, which has room.
+    /// Issues as much of an operation as fits, and leaves the rest in the lane's backlog, which
+    /// must have room.
     fn start(&mut self, peer: usize, mut operation: Operation) {
         let lane = &mut self.lanes[peer];
         if let Some(failure) = &lane.failure {
@@ -163,8 +168,8 @@ impl<T: Transport> Turn<'_, T> {
         }
     }
 
-    /// A NIC's acknowledgement does not prove that its write is visible, so a quiet reads behind the
-    /// writes of each lane. Returns whether all had room.
+    /// Starts a flush read on each lane that has written, because a NIC's acknowledgement does not
+    /// prove that its write is visible. Returns false, having done nothing, if a backlog is full.
     fn admit_quiet(&mut self, quiet: Operation) -> bool {
         if !self.issuer.limits.flush_reads {
             return true;
@@ -180,7 +185,7 @@ impl<T: Transport> Turn<'_, T> {
         true
     }
 
-    /// Reads a byte of this rank's own GPU memory, on the lane that loops back.
+    /// Reads a byte of this rank's own GPU memory, on the flush lane.
     pub(super) fn flush_locally(&mut self, ticket: u64) {
         if let Some(lane) = self.lanes.last_mut() {
             let from = self.issuer.channel.flush_target;
@@ -205,6 +210,7 @@ impl<T: Transport> Turn<'_, T> {
         self.moved
     }
 
+    /// Issues waiting operations, taking the peers in round-robin order.
     fn issue_backlogs(&mut self) {
         for _ in 0..self.issuer.channel.backlogged.len() {
             let Some(peer) = self.issuer.channel.backlogged.pop_front() else { break };

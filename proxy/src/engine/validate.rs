@@ -1,31 +1,34 @@
-//! Checks a descriptor, which may hold any bits, against what is registered.
+//! Checks descriptors against the registered windows and signals. A kernel can write any bits into
+//! a ring, so nothing in a descriptor is trusted.
 
 use crate::memory::Memory;
 use crate::transport::{Place, SIGNAL_SLOT};
 use gin_device::abi::{Descriptor, SignalLayout, WindowId, flag, opcode};
 use std::sync::Arc;
 
-/// What remains to be done of a checked descriptor.
+/// A checked descriptor. As it is issued, its offsets advance and `len` shrinks to what remains.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Operation {
     pub ticket: u64,
     pub opcode: u8,
+    /// Whether its signal covers only its own data.
     pub weak: bool,
     /// Whether the value of a `PUT_VALUE` is a packet.
     pub is_packet: bool,
     pub is_best_effort: bool,
     pub local_on_gpu: bool,
     pub remote_on_gpu: bool,
-    /// For a `PUT_VALUE`, the offset is the value.
+    /// For a `PUT_VALUE`, the offset holds the value.
     pub local: Place,
-    /// For an `ADD`, the word.
+    /// For an `ADD`, the word to add to.
     pub remote: Place,
     pub len: u64,
     pub signal: u32,
-    /// Zero if there is no signal.
+    /// What to add to the signal. It is zero if there is no signal.
     pub amount: u64,
 }
 
+/// Why a descriptor is invalid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
     #[error("opcode {0} is unknown")]
@@ -46,20 +49,22 @@ pub enum Refusal {
     Value(u64),
 }
 
+/// What the fast check needs to know of the window in one slot.
 #[derive(Clone, Copy)]
 struct Entry {
     id: WindowId,
     on_gpu: bool,
-    /// The shortest copy's length.
+    /// The length of the shortest rank's copy.
     least: u64,
 }
 
-/// No descriptor has room for this id.
+/// The entry of an empty slot. No descriptor can hold this id.
 const VACANT: Entry = Entry { id: WindowId(u32::MAX), on_gpu: false, least: 0 };
 
+/// The table of windows and signals that descriptors are checked against.
 pub struct Validator {
     windows: Box<[Entry; WindowId::SLOTS]>,
-    /// By slot, each rank's length.
+    /// For each slot, the length of each rank's copy.
     lens: Vec<Option<Arc<[u64]>>>,
     layout: SignalLayout,
     rank: u32,
@@ -83,9 +88,12 @@ impl Validator {
     }
 
     pub fn remove(&mut self, id: WindowId) {
-        (self.windows[id.slot()], self.lens[id.slot()]) = (VACANT, None);
+        self.windows[id.slot()] = VACANT;
+        self.lens[id.slot()] = None;
     }
 
+    /// Checks a range in `rank`'s copy of a window. Returns its start, and whether it is in GPU
+    /// memory.
     #[inline(always)]
     fn locate(
         &self,
@@ -114,7 +122,7 @@ impl Validator {
         lens.get(rank as usize).copied().unwrap_or(0)
     }
 
-    /// The length of a registered window's shortest copy.
+    /// Returns the length of a registered window's shortest copy.
     #[inline(always)]
     pub fn least_len(&self, id: WindowId) -> u64 {
         self.windows[id.slot()].least

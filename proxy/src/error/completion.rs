@@ -4,7 +4,7 @@ use super::route::Route;
 use super::status::Status;
 use std::fmt;
 
-/// What a request was for.
+/// The kind of operation that a request was part of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum RequestKind {
@@ -37,15 +37,15 @@ impl fmt::Display for RequestKind {
     }
 }
 
-/// A request that failed, as recorded when it was posted.
+/// A request that failed. Its details are those that were recorded when it was posted.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CompletionError {
     /// The rank that posted it.
     pub rank: usize,
-    /// The rank that it was for.
+    /// The rank at the other end.
     pub peer: usize,
-    /// What it was for.
+    /// The kind of request.
     pub kind: RequestKind,
     /// Its size.
     pub bytes: u64,
@@ -68,7 +68,7 @@ impl CompletionError {
         })
     }
 
-    /// The likely causes and what to check, for people.
+    /// The likely causes and what to check, in words for the user.
     pub fn hint(&self) -> &'static str {
         self.status.hint(self.route.link_layer)
     }

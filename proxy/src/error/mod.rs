@@ -11,6 +11,6 @@ pub use completion::{CompletionError, RequestKind};
 pub use route::{LinkLayer, Route};
 pub use setup::SetupError;
 pub(crate) use status::{DEVICE_FAILED, FLUSHED, RESPONSE_TIMED_OUT};
-pub use status::{RETRIES_EXCEEDED, Status};
+pub use status::{ErrorStatus, RETRIES_EXCEEDED, Status};
 pub use store::{CommunicatorId, ErrorReader, ErrorRecord, Outcome, store_error};
 pub use transfer::TransferError;

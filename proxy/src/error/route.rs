@@ -1,4 +1,4 @@
-//! Where a request left this rank.
+//! The device and the addresses that a request used.
 
 use std::fmt;
 use std::net::Ipv6Addr;
@@ -22,7 +22,7 @@ impl fmt::Display for LinkLayer {
     }
 }
 
-/// The way that a request took out of this rank.
+/// The device, port and GIDs by which a request left this rank.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Route {

@@ -1,4 +1,4 @@
-//! What can go wrong in the proxy.
+//! The error of connecting ranks and registering memory.
 
 use crate::os::open_files::remedy_for;
 use std::fmt::Display;
@@ -9,7 +9,7 @@ use std::fmt::Display;
 pub struct SetupError(pub String);
 
 impl SetupError {
-    /// For `map_err`: puts what was being done before the cause.
+    /// Returns a function for `map_err`, which puts what was being done in front of the cause.
     pub fn during<E: Display>(what: impl Display) -> impl FnOnce(E) -> Self {
         move |cause| {
             let message = format!("{what}: {cause}");

@@ -17,15 +17,40 @@ pub enum Status {
     PeerFailed(String),
 }
 
+/// How a request or a stream failed: a status, and the NIC's own code for it.
+#[derive(Clone, Debug)]
+pub struct ErrorStatus {
+    pub status: Status,
+    /// Zero unless a NIC gave one.
+    pub vendor_error: u32,
+}
+
+impl ErrorStatus {
+    /// A failure that was found on this rank, and not by a NIC.
+    #[cold]
+    pub fn local(why: impl Into<String>) -> Self {
+        Status::Local(why.into()).into()
+    }
+}
+
+impl From<Status> for ErrorStatus {
+    fn from(status: Status) -> Self {
+        Self { status, vendor_error: 0 }
+    }
+}
+
+/// `IBV_WC_WR_FLUSH_ERR`.
 pub(crate) const FLUSHED: u32 = 5;
 /// The `ibv_wc_status` of a request that the peer never acknowledged.
 pub const RETRIES_EXCEEDED: u32 = 12;
+/// `IBV_WC_FATAL_ERR`.
 pub(crate) const DEVICE_FAILED: u32 = 19;
+/// `IBV_WC_RESP_TIMEOUT_ERR`.
 pub(crate) const RESPONSE_TIMED_OUT: u32 = 20;
 
 const UNUSED_FEATURE: &str = "gin-rt uses nothing that gives this status, so suspect the NIC's driver or firmware; see dmesg";
 
-/// By `ibv_wc_status`: the constant's name, its meaning and its likely causes.
+/// For each `ibv_wc_status`: the constant's name, its meaning and its likely causes.
 const VERBS_STATUSES: [(&str, &str, &str); 24] = [
     (
         "IBV_WC_SUCCESS",
@@ -128,7 +153,7 @@ impl Status {
         }
     }
 
-    /// Whether it says only that the connection had already failed.
+    /// Whether this is a flush error, which says only that the connection had already failed.
     pub(crate) fn is_flush(&self) -> bool {
         matches!(self, Self::Verbs(FLUSHED))
     }

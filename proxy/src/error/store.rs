@@ -1,4 +1,5 @@
-//! The process's failed requests. They outlive their communicators, and reading removes none.
+//! The process-wide log of failed requests. Its records outlive their communicators, and reading
+//! removes none.
 
 use super::completion::CompletionError;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -6,14 +7,15 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
 const CAPACITY: usize = 256;
-/// The first failures explain the rest, so this many are never dropped.
+/// How many of the first failures are never dropped. They usually explain the rest.
 const FIRST_CAUSES: usize = 16;
-/// A flush error this soon after another error on its route follows from that one.
+/// A flush error this soon after another error on its route is taken to be a consequence of that
+/// one.
 const FOLLOWS_WITHIN: Duration = Duration::from_secs(5);
 
 static STORE: Mutex<Store> = Mutex::new(Store::new());
 
-/// Tells this process's communicators apart. Each default value is new.
+/// Identifies a communicator within this process. Each call of `default` gives a new id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CommunicatorId(u64);
 
@@ -33,8 +35,9 @@ impl Default for CommunicatorId {
 /// What became of the work behind a failed request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
+    /// It was lost.
     Failed,
-    /// It took another route, and no kernel noticed.
+    /// It failed over to another route, and no kernel noticed.
     Survived,
 }
 
@@ -117,9 +120,11 @@ fn store() -> MutexGuard<'static, Store> {
     STORE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// The bounded log behind [`store_error`] and [`ErrorReader`].
 struct Store {
     /// Oldest first.
     records: Vec<ErrorRecord>,
+    /// How many records have ever been added.
     added: u64,
 }
 
@@ -146,7 +151,8 @@ impl Store {
     }
 }
 
-/// Whether `record` is only a flush error that `cause` brought about on another connection.
+/// Whether `record` is only a flush error that `cause` brought about, on another connection of the
+/// same route.
 fn follows(record: &ErrorRecord, cause: &ErrorRecord) -> bool {
     record.error.status.is_flush()
         && (record.communicator, record.survived) == (cause.communicator, cause.survived)

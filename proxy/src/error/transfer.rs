@@ -3,13 +3,16 @@
 use super::completion::CompletionError;
 use crate::failure::Failure;
 
-/// Work was not carried out.
+/// Why an operation was not carried out.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum TransferError {
+    /// One of its requests failed.
     #[error(transparent)]
     Completion(#[from] CompletionError),
+    /// Its peer is known to have failed.
     #[error("{0}")]
     Peer(Failure),
+    /// Its descriptor was invalid.
     #[error("the proxy refused an operation on context {context}: {reason}")]
     Rejected { context: usize, reason: String },
     #[error("internal error in the proxy: {0}")]
@@ -17,7 +20,7 @@ pub enum TransferError {
 }
 
 impl TransferError {
-    /// The rank that can no longer be reached.
+    /// The rank that can no longer be reached, if that is the cause.
     pub fn peer(&self) -> Option<usize> {
         match self {
             Self::Completion(error) => Some(error.peer),

@@ -1,9 +1,10 @@
-//! A lane's outstanding requests, and which of them took effect before its connection was lost.
+//! Records a lane's outstanding requests, and works out which of them took effect before its
+//! connection was lost.
 
 use crate::transport::{Completion, Place, RequestId, SIGNAL_SLOT, Work};
 use std::collections::{BTreeMap, VecDeque};
 
-/// Why the fate of a request cannot be known.
+/// The reason why it cannot be known whether a request took effect. The lane then fails.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum UnknownOutcome {
     #[error("low-latency packets may or may not have arrived")]
@@ -19,14 +20,15 @@ pub enum UnknownOutcome {
 /// Values of the peer's signal words, by offset.
 pub type SignalWords = BTreeMap<u64, u64>;
 
+/// One outstanding request.
 struct Entry {
     id: RequestId,
-    /// Gone once it is known to have taken effect.
+    /// `None` once the request is known to have taken effect.
     work: Option<Work>,
 }
 
 impl Entry {
-    /// The word and amount, if it changes the signal table.
+    /// Returns the word's offset and the amount, if the request changes the signal table.
     #[inline(always)]
     fn signal(&self) -> Option<(u64, u64)> {
         match self.work {
@@ -38,13 +40,15 @@ impl Entry {
     }
 }
 
+/// A lane's outstanding requests in order, and the totals that it has added to the peer's signals.
 pub struct Journal {
     entries: VecDeque<Entry>,
     /// The sequence number of the first entry.
     head: u32,
-    /// How many of the entries have been posted. The peer cannot have seen the rest.
+    /// How many of the first entries have been posted. The peer cannot have seen the others.
     posted: usize,
-    /// What the words hold without the entries. A lane that cannot move does not keep count.
+    /// What the peer's signal words hold without the entries. `None` for a lane that cannot fail
+    /// over.
     totals: Option<SignalWords>,
 }
 
@@ -63,7 +67,8 @@ impl Journal {
         self.posted > 0
     }
 
-    /// Adds a request that is posted at once, as all before it were. Returns its sequence number.
+    /// Adds a request that the caller posts at once, as it did all earlier ones. Returns its
+    /// sequence number.
     #[inline(always)]
     pub fn post(&mut self, id: RequestId, work: Work) -> u32 {
         self.hold(id, work);
@@ -71,12 +76,13 @@ impl Journal {
         self.head.wrapping_add(self.posted as u32 - 1)
     }
 
+    /// Adds a request that is not posted yet.
     #[inline(always)]
     pub fn hold(&mut self, id: RequestId, work: Work) {
         self.entries.push_back(Entry { id, work: Some(work) });
     }
 
-    /// Notes an addition that has taken effect. Only a word's first use allocates.
+    /// Adds to the total of a signal word. It allocates only on a word's first use.
     #[inline]
     pub fn count(&mut self, offset: u64, amount: u64) {
         if let Some(totals) = &mut self.totals {
@@ -85,13 +91,14 @@ impl Journal {
         }
     }
 
-    /// The request with that number if it is outstanding, or else the oldest.
+    /// Returns the request with that sequence number if it is outstanding, or else the oldest.
     pub fn request_to_blame(&self, sequence: Option<u32>) -> Option<(RequestId, Option<Work>)> {
         let named = sequence.and_then(|at| self.entries.get(at.wrapping_sub(self.head) as usize));
         named.or(self.entries.front()).map(|entry| (entry.id, entry.work))
     }
 
-    /// Completes all up to `sequence`. Returns whether that was a posted request.
+    /// Completes all requests up to and including `sequence`. Returns whether that was a posted
+    /// request.
     #[inline]
     pub fn retire(&mut self, sequence: u32, completions: &mut Vec<Completion>) -> bool {
         let last = sequence.wrapping_sub(self.head) as usize;
@@ -121,7 +128,8 @@ impl Journal {
             }
         }
         self.entries.drain(..count);
-        (self.head, self.posted) = (self.head.wrapping_add(count as u32), self.posted - count);
+        self.head = self.head.wrapping_add(count as u32);
+        self.posted -= count;
     }
 
     #[inline]
@@ -137,16 +145,18 @@ impl Journal {
         posted.filter_map(|(index, entry)| Some((index, entry.signal()?)))
     }
 
-    /// A word that `resolve` needs and that is not among the `known`.
+    /// Returns the offset of a word that `resolve` needs and that is not in `known`.
     pub fn unknown_word(&self, known: &SignalWords) -> Option<u64> {
         self.signals().map(|(_, (offset, _))| offset).find(|offset| !known.contains_key(offset))
     }
 
-    /// Strikes out what took effect, given the peer's words after it closed the connection.
+    /// Marks the requests that took effect. `words` are the peer's signal words, read after it
+    /// closed the old connection.
     pub fn resolve(&mut self, words: SignalWords) -> Result<(), UnknownOutcome> {
         let applied = self.applied_by(words)?;
-        // An addition waits for all that was posted before it, so none has been made after a signal
-        // that is missing. A write need not wait: under adaptive routing it is placed as it arrives.
+        // The responder executes an addition only after all earlier requests, so no addition has
+        // happened after a signal that is missing. A write may have: under adaptive routing it is
+        // placed as it arrives.
         let mut is_after_missing_signal = false;
         for entry in self.entries.range(applied..self.posted) {
             is_after_missing_signal |= entry.signal().is_some();
@@ -160,7 +170,7 @@ impl Journal {
                 _ => {}
             }
         }
-        // A read's answer may have been lost, unless a later signal had waited for it.
+        // A read's response may have been lost, unless a later signal was fenced behind it.
         let mut reads_are_done = false;
         for index in (0..applied).rev() {
             self.count_entry(index);
@@ -173,27 +183,29 @@ impl Journal {
         Ok(())
     }
 
-    /// The number of entries up to the last signal that was applied: the one count that explains
-    /// every word.
+    /// Returns the number of entries up to and including the last signal that took effect. That is
+    /// the one prefix of the journal whose signals add up to every word.
     fn applied_by(&self, mut unexplained: SignalWords) -> Result<usize, UnknownOutcome> {
         for (offset, value) in &mut unexplained {
             let total = self.totals.as_ref().and_then(|totals| totals.get(offset));
             *value = value.wrapping_sub(total.copied().unwrap_or(0));
         }
-        let mut wrong = unexplained.values().filter(|&&rest| rest != 0).count();
-        let mut fit = (wrong == 0).then_some(0);
+        let mut mismatched_words = unexplained.values().filter(|&&rest| rest != 0).count();
+        let mut matching_prefix = (mismatched_words == 0).then_some(0);
         for (index, (offset, amount)) in self.signals() {
             let rest = unexplained.get_mut(&offset).ok_or(UnknownOutcome::Mismatch)?;
-            wrong = wrong + usize::from(*rest == 0) - usize::from(*rest == amount);
+            mismatched_words =
+                mismatched_words + usize::from(*rest == 0) - usize::from(*rest == amount);
             *rest = rest.wrapping_sub(amount);
-            if wrong == 0 && fit.replace(index + 1).is_some() {
+            if mismatched_words == 0 && matching_prefix.replace(index + 1).is_some() {
                 return Err(UnknownOutcome::Cancelling);
             }
         }
-        fit.ok_or(UnknownOutcome::Mismatch)
+        matching_prefix.ok_or(UnknownOutcome::Mismatch)
     }
 
-    /// All that has yet to take effect, in order and with sequence numbers. It now counts as posted.
+    /// Returns the requests that have yet to take effect, in order and with their sequence numbers.
+    /// They count as posted from now on.
     pub fn replay(&mut self) -> impl Iterator<Item = (u32, Work)> {
         self.posted = self.entries.len();
         let numbered = self.entries.iter().zip(0..);

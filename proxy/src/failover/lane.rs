@@ -1,29 +1,37 @@
-//! The sender's side of one lane: it runs, loses its connection, reads back and replays.
+//! The sender's state machine for one lane: it runs, loses its connection, reads the peer's signal
+//! words back, and replays its journal.
 
 use super::journal::{Journal, SignalWords};
 use super::message::Notice;
-use crate::error::{DEVICE_FAILED, FLUSHED, RESPONSE_TIMED_OUT, RETRIES_EXCEEDED, Route, Status};
+use crate::error::{
+    DEVICE_FAILED, ErrorStatus, FLUSHED, RESPONSE_TIMED_OUT, RETRIES_EXCEEDED, Route, Status,
+};
 use crate::transport::{Completion, Place, RequestId, SIGNAL_SLOT, Work};
 
 /// A lane that has lost this many connections in a row, with nothing completed, has failed.
 const MAX_LOSSES: u8 = 5;
 
-/// What a lane needs of its connection and its broker. None of it is on the hot path.
+/// What a lane needs of its connection and of its rank's failover protocol. None of it is on the
+/// hot path.
 pub trait LaneIo {
     type Connection;
 
-    /// Starts a request, and asks for its completion.
+    /// Posts a request, and asks for its completion.
     fn post(&mut self, sequence: u32, work: Work) -> Result<(), Status>;
-    /// Starts a read of one of the peer's words, likewise. Its sequence number means nothing.
+    /// Posts a read of one of the peer's words, and asks for its completion. The sequence number of
+    /// that completion has no meaning.
     fn read_word(&mut self, from: Place) -> Result<(), Status>;
-    /// What that read, which has completed, found.
+    /// Returns the value that the completed `read_word` found.
     fn word(&self) -> u64;
-    /// The connection sends nothing more, and touches no more memory here.
+    /// Stops the connection, so that it sends nothing more and touches no more local memory.
     fn stop(&mut self);
-    /// Has the broker answer with `Connected` or `NoPath`. With `avoid_path`, this path is the last choice.
+    /// Asks the protocol for a new connection. It answers with `Notice::Connected` or
+    /// `Notice::NoPath`. With `avoid_path`, the current path is the last choice.
     fn ask_to_move(&mut self, avoid_path: bool);
+    /// Replaces the lane's connection.
     fn adopt(&mut self, connection: Self::Connection);
-    /// The lane runs again, after `cause` or because it was called home.
+    /// Reports that the lane runs again: after the loss `cause`, or else after an attempt to return
+    /// to its home path.
     fn moved(&mut self, cause: Option<&LossCause>);
     fn route(&self) -> Route;
 }
@@ -34,39 +42,44 @@ pub struct LossCause {
     pub status: Status,
     pub vendor_error: u32,
     pub route: Route,
-    /// The request that failed, unless the news came another way.
+    /// The request that failed. `None` if the loss was reported in another way, such as by an
+    /// event.
     pub work: Option<Work>,
     sequence: Option<u32>,
 }
 
+/// Where a lane is in the course of a failover.
 enum State {
     Running,
-    /// Completes what it has posted before it goes home, so that nothing is in doubt.
+    /// Waits for its posted requests before it returns to its home path, so that no outcome is
+    /// unknown.
     Draining,
-    /// Waits for the broker.
+    /// Waits for the protocol to find a new connection.
     Moving,
-    /// Has a new connection, these words, and a read of that one outstanding.
+    /// Has a new connection, and reads the peer's signal words. It holds the words that are known,
+    /// and the offset of the one that is being read.
     ReadingBack(SignalWords, u64),
     /// Found no path while it had nothing to send. The next request tries again.
     Dormant,
     Failed,
 }
 
+/// The failover state of one lane. It runs on the thread of the lane's transport.
 pub struct Lane {
     state: State,
     journal: Journal,
     epoch: u32,
     can_move: bool,
-    /// Connections lost since a request last completed.
+    /// How many connections have been lost since a request last completed.
     losses: u8,
-    /// The first of those, which is the one to report.
+    /// The first of those losses, which is the one to report.
     cause: Option<Box<LossCause>>,
-    /// Whether the move under way follows a loss.
+    /// Whether the current move follows a loss, and is not a return to the home path.
     follows_loss: bool,
 }
 
 impl Lane {
-    /// No other lane may add to this one's signal words, which start at zero.
+    /// No other lane may add to this lane's signal words, and they must start at zero.
     pub fn new(depth: u32, can_move: bool) -> Self {
         Self {
             state: State::Running,
@@ -79,7 +92,7 @@ impl Lane {
         }
     }
 
-    /// The epoch of the connection that it last adopted.
+    /// The epoch of the current connection. It is 0 until the lane first moves.
     #[inline]
     pub fn epoch(&self) -> u32 {
         self.epoch
@@ -95,19 +108,20 @@ impl Lane {
         matches!(self.state, State::Failed)
     }
 
-    /// Where it failed, if it has.
+    /// The route on which the lane failed, if it has.
     pub fn failed_route(&self) -> Option<&Route> {
         let cause = self.cause.as_ref().filter(|_| self.has_failed());
         cause.map(|cause| &cause.route)
     }
 
-    /// Takes a request if the lane is running, and returns the sequence number with which the caller
-    /// must post it. Otherwise it is for `hold`.
+    /// If the lane is running, records a request and returns the sequence number that the caller
+    /// must post it with. Otherwise the caller passes the request to `hold`.
     #[inline(always)]
     pub fn admit(&mut self, id: RequestId, work: Work) -> Option<u32> {
         matches!(self.state, State::Running).then(|| self.journal.post(id, work))
     }
 
+    /// Keeps a request for the next connection, or fails it if the lane has failed.
     #[cold]
     pub fn hold(&mut self, io: &mut impl LaneIo, id: RequestId, work: Work, out: &mut Completions) {
         self.journal.hold(id, work);
@@ -118,7 +132,8 @@ impl Lane {
         }
     }
 
-    /// Notes a request that goes another way while this lane is idle, since it may add to a word.
+    /// Notes a request that the staging agent carries while this lane is idle, since it may add to
+    /// one of the lane's signal words.
     #[inline]
     pub fn note_staged(&mut self, work: Work) {
         if let Work::Add { to: Place { slot: SIGNAL_SLOT, offset }, amount, .. } = work {
@@ -126,7 +141,7 @@ impl Lane {
         }
     }
 
-    /// Takes a successful completion. Returns whether `advance` must follow.
+    /// Handles a successful completion. Returns whether the caller must then call `advance`.
     #[inline]
     #[must_use]
     pub fn succeeded(&mut self, epoch: u32, sequence: u32, out: &mut Completions) -> bool {
@@ -137,7 +152,8 @@ impl Lane {
             State::ReadingBack(..) => true,
             State::Running | State::Draining => {
                 if self.journal.retire(sequence, out) && self.losses > 0 {
-                    (self.losses, self.cause) = (0, None);
+                    self.losses = 0;
+                    self.cause = None;
                 }
                 matches!(self.state, State::Draining)
             }
@@ -148,6 +164,7 @@ impl Lane {
         }
     }
 
+    /// Continues a drain or a read-back after a successful completion.
     #[cold]
     pub fn advance(&mut self, io: &mut impl LaneIo, out: &mut Completions) {
         match &mut self.state {
@@ -161,13 +178,14 @@ impl Lane {
         }
     }
 
-    /// Takes a failed completion.
+    /// Handles a failed completion. The lane moves if the path was at fault, and fails otherwise.
     #[cold]
     pub fn failed(
         &mut self,
         io: &mut impl LaneIo,
-        (epoch, sequence): (u32, u32),
-        (status, vendor_error): (Status, u32),
+        epoch: u32,
+        sequence: u32,
+        ErrorStatus { status, vendor_error }: ErrorStatus,
         out: &mut Completions,
     ) {
         if epoch != self.epoch {
@@ -180,7 +198,7 @@ impl Lane {
         if is_path_failure { self.lose(io, cause, out) } else { self.fail(io, cause, out) }
     }
 
-    /// A request could not be posted, and would not be on another connection.
+    /// Fails the lane because a request is invalid, which another connection would not change.
     #[cold]
     pub fn refuse(
         &mut self,
@@ -192,7 +210,7 @@ impl Lane {
         self.fail(io, self.cause_of(io, status, Some(sequence)), out);
     }
 
-    /// The connection took no more requests, as that of a device which has failed does not.
+    /// Handles a connection that refused a request, as that of a failed device does.
     #[cold]
     pub fn post_failed(
         &mut self,
@@ -204,6 +222,7 @@ impl Lane {
         self.lose(io, self.cause_of(io, status, Some(sequence)), out);
     }
 
+    /// Handles a notice from the protocol.
     #[cold]
     pub fn notice<W: LaneIo>(
         &mut self,
@@ -239,7 +258,7 @@ impl Lane {
         }
     }
 
-    /// The lane's user has given it up, and wants no more completions.
+    /// Stops the lane for good. Its user wants no more completions.
     pub fn abandon(&mut self, io: &mut impl LaneIo) {
         io.stop();
         self.state = State::Failed;
@@ -251,9 +270,11 @@ impl Lane {
         LossCause { status, vendor_error: 0, route: io.route(), work, sequence }
     }
 
+    /// Handles the loss of the connection: asks for another, or fails if the lane cannot move.
     fn lose(&mut self, io: &mut impl LaneIo, cause: LossCause, out: &mut Completions) {
         if matches!(self.state, State::Moving | State::Dormant | State::Failed) {
-            // A flush only follows from something else, which may be heard of later.
+            // A flush error is only a consequence. If its real cause arrives later, report that
+            // instead.
             let flushed = self.cause.as_mut().filter(|old| old.status == Status::Verbs(FLUSHED));
             if let Some(old) = flushed.filter(|_| cause.status != Status::Verbs(FLUSHED)) {
                 **old = cause;
@@ -261,11 +282,13 @@ impl Lane {
             return;
         }
         let avoid_path = timed_out(&cause.status);
-        // An idle lane completes nothing however well it does.
+        // An idle lane completes nothing even on a good path, so its losses do not add up.
         if self.journal.is_empty() || self.losses == 0 {
-            (self.losses, self.cause) = (0, Some(Box::new(cause)));
+            self.losses = 0;
+            self.cause = Some(Box::new(cause));
         }
-        (self.losses, self.follows_loss) = (self.losses + 1, true);
+        self.losses += 1;
+        self.follows_loss = true;
         if self.can_move && self.losses < MAX_LOSSES {
             self.ask_to_move(io, avoid_path);
         } else if let Some(first) = self.cause.take() {
@@ -279,7 +302,8 @@ impl Lane {
         io.ask_to_move(avoid_path);
     }
 
-    /// Reads the next word that is needed, or else replays.
+    /// Reads the next signal word that the journal needs. Once it has all of them, replays the
+    /// requests that did not take effect.
     fn read_back(&mut self, io: &mut impl LaneIo, words: SignalWords, out: &mut Completions) {
         if let Some(offset) = self.journal.unknown_word(&words) {
             self.state = State::ReadingBack(words, offset);
@@ -302,11 +326,17 @@ impl Lane {
         self.follows_loss = false;
         self.journal.retire_applied(out);
         if self.journal.is_empty() {
-            (self.losses, self.cause) = (0, None);
+            self.losses = 0;
+            self.cause = None;
         }
-        let post = |(sequence, work)| io.post(sequence, work).map_err(|why| (sequence, why));
-        let posted = self.journal.replay().try_for_each(post);
-        if let Err((sequence, status)) = posted {
+        let mut refused = None;
+        for (sequence, work) in self.journal.replay() {
+            if let Err(status) = io.post(sequence, work) {
+                refused = Some((sequence, status));
+                break;
+            }
+        }
+        if let Some((sequence, status)) = refused {
             self.post_failed(io, sequence, status, out);
         }
     }
@@ -314,12 +344,14 @@ impl Lane {
     fn fail(&mut self, io: &mut impl LaneIo, cause: LossCause, out: &mut Completions) {
         if !self.has_failed() {
             io.stop();
-            (self.state, self.cause) = (State::Failed, Some(Box::new(cause)));
+            self.state = State::Failed;
+            self.cause = Some(Box::new(cause));
             self.report_failure(out);
         }
     }
 
-    /// A lane that failed while idle has no request to blame until the next one comes.
+    /// Reports the lane's failure as that of one request. A lane that failed while idle has none to
+    /// blame until the next one is pushed.
     fn report_failure(&mut self, out: &mut Completions) {
         if let Some(cause) = &self.cause
             && let Some((id, _)) = self.journal.request_to_blame(cause.sequence)
@@ -330,7 +362,7 @@ impl Lane {
     }
 }
 
-/// Where a lane puts the completions for its user.
+/// The list to which a lane appends the completions for its user.
 type Completions = Vec<Completion>;
 
 fn timed_out(status: &Status) -> bool {

@@ -1,26 +1,27 @@
-//! What brokers tell each other and their lanes.
+//! The messages between the ranks' failover protocols, and the notices from a protocol to its
+//! lanes.
 
 use crate::error::Status;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
-/// Names a lane among all of one rank's.
+/// Identifies a lane among all of one rank's lanes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct LaneKey(pub u32);
 
-/// One of this rank's NICs and one of a peer's.
+/// A pair of NICs, by their indices: one of this rank's and one of a peer's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Path {
     pub local: u8,
     pub remote: u8,
 }
 
-/// Which of one rank's NICs are down.
+/// The set of one rank's NICs that are down.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct DownPorts {
     /// Counts the changes, so that a late datagram cannot bring back an outage.
     revision: u32,
-    /// NICs past the 64th are never known to be down.
+    /// One bit for each NIC. NICs past the 64th are never known to be down.
     bits: u64,
 }
 
@@ -34,10 +35,15 @@ impl DownPorts {
         self.revision = self.revision.saturating_add(1);
     }
 
-    /// Takes in `news` unless it is old, and returns the NICs that have gone down if any have.
-    pub(super) fn update(&mut self, news: Self) -> Option<Self> {
-        let old = (news.revision > self.revision).then(|| std::mem::replace(self, news))?;
-        Some(Self { bits: news.bits & !old.bits, ..news }).filter(|fresh| fresh.bits != 0)
+    /// Replaces the set with `received`, unless that is older. Returns the NICs that have newly
+    /// gone down, if there are any.
+    pub(super) fn update(&mut self, received: Self) -> Option<Self> {
+        if received.revision <= self.revision {
+            return None;
+        }
+        let newly_down = received.bits & !self.bits;
+        *self = received;
+        (newly_down != 0).then_some(Self { bits: newly_down, ..received })
     }
 }
 
@@ -45,54 +51,57 @@ fn bit(nic: u8) -> u64 {
     1_u64.checked_shl(nic.into()).unwrap_or(0)
 }
 
-/// A datagram, which may be lost, late or repeated. Its answer goes back by the same path.
+/// A datagram between two ranks, which may be lost, late or repeated. Its answer goes back by the
+/// same path.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Message<Endpoint> {
-    /// The sender's, so that nobody has to time out on them.
+    /// The sender's ports that are down, so that no peer has to wait for a timeout on them.
     pub down: DownPorts,
     pub body: Body<Endpoint>,
 }
 
-/// An epoch numbers the connections that carry one lane's requests. The first is 0.
+/// What a message asks or answers. An epoch numbers the successive connections that carry one
+/// lane's requests, from 0.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Body<Endpoint> {
+    /// Asks for an `Echo`, to test a path. `sent` is by the prober's clock.
     Probe {
         sent: Duration,
     },
     Echo {
         sent: Duration,
     },
-    /// Close what carries `lane`'s requests, and connect to `endpoint` instead. `twin` is the
-    /// receiver's lane in the other direction.
+    /// Asks the receiver to close the connection that carries `lane`'s requests, and to connect to
+    /// `endpoint` instead. `twin` is the receiver's lane in the other direction.
     Move {
         lane: LaneKey,
         twin: LaneKey,
         epoch: u32,
         endpoint: Endpoint,
     },
-    /// No request of an earlier epoch can take effect any more.
+    /// Accepts a `Move`. No request of an earlier epoch can take effect any more.
     Moved {
         lane: LaneKey,
         epoch: u32,
         endpoint: Endpoint,
     },
-    /// The receiver has given up on this pair of lanes.
+    /// Refuses a `Move`, because the receiver has given up on this pair of lanes.
     Refused {
         lane: LaneKey,
     },
 }
 
-/// From a broker to one of its lanes, in order and without loss.
+/// What a protocol tells one of its own rank's lanes. Notices arrive in order and are never lost.
 #[derive(Debug)]
 pub enum Notice<Connection> {
-    /// That connection is lost, and another may work.
+    /// The connection of that epoch is lost, and another may work.
     Broken { epoch: u32, status: Status },
-    /// That connection is lost, and another would fare no better.
+    /// The connection of that epoch is lost, and another would do no better.
     Fatal { epoch: u32, status: Status },
-    /// That connection is a detour which is no longer needed.
+    /// The connection of that epoch is a detour, and the home path works again.
     HomeIsBack { epoch: u32 },
-    /// One answer to a request to move. The peer has closed all earlier connections.
+    /// The lane has a new connection, and the peer has closed all earlier ones.
     Connected { epoch: u32, connection: Connection },
-    /// The other answer.
+    /// No new connection could be made.
     NoPath,
 }

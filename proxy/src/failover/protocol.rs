@@ -1,5 +1,7 @@
-//! One rank's side of every move: it finds paths for its own lanes, and closes and replaces the
-//! connections of its peers' lanes. It never waits for a transport to be stepped.
+//! One rank's side of the failover protocol.
+//!
+//! It finds new paths for its own rank's lanes. For the peers' lanes, it closes and replaces this
+//! rank's end of their connections. It never waits for a transport to be stepped.
 
 use super::message::{Body, DownPorts, LaneKey, Message, Notice, Path};
 use super::paths::{Nics, ProbeHistory, candidates};
@@ -7,32 +9,40 @@ use crate::error::Status;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+/// How often a probe or a `Move` is repeated.
 const RESEND_INTERVAL: Duration = Duration::from_millis(20);
 /// How long a lane waits for its first choice, once another path has answered.
 const FIRST_CHOICE_WAIT: Duration = Duration::from_millis(40);
-/// A path that has echoed and then does not answer a move for this long is given up. That doubles
-/// with each try, or a busy peer's answers would always be to the offer before.
+/// A path that has echoed, but does not answer a `Move` within this time, is given up. The limit
+/// doubles with each try, or else a busy peer would always be answering the previous offer.
 const MOVE_LIMIT: Duration = Duration::from_secs(1);
-/// A search whose peer is known to be there lasts up to this many times the patience.
+/// A search whose peer is known to be alive lasts up to this many times the search timeout.
 const MAX_SEARCH_TIMEOUTS: u32 = 4;
+/// How often a lane on a detour probes its home path.
 const HOME_PROBE_INTERVAL: Duration = Duration::from_millis(125);
-/// How long a lane's own path must work before it goes back. That doubles each time that the lane
-/// times out there within `FLAP_WINDOW`, as on a path that carries probes and no data.
+/// The least and the greatest time for which a lane's home path must work before the lane returns.
+/// The time doubles whenever the path flaps, as one does that carries probes but no data.
 const HOLD_DOWN: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(256));
+/// A home path flaps if the lane times out there this soon after it has returned.
 const FLAP_WINDOW: Duration = Duration::from_secs(60);
 
-/// What a broker needs of its rank's NICs and lanes.
+/// What the protocol needs of its rank's NICs and lanes.
 pub trait Network {
     /// One end of a connection.
     type Connection: Clone;
+    /// The address of one end of a connection.
     type Endpoint: Clone;
 
+    /// Sends a datagram, which may be lost.
     fn send(&mut self, peer: usize, path: Path, message: Message<Self::Endpoint>);
-    /// An end that can have `depth` requests outstanding.
+    /// Creates one end of a connection on `nic`, which can have `depth` requests outstanding.
     fn open(&mut self, nic: u8, depth: u32) -> Option<(Self::Connection, Self::Endpoint)>;
+    /// Connects it to the other end, and returns whether that worked.
     fn connect(&mut self, connection: &Self::Connection, to: Self::Endpoint) -> bool;
-    /// Returns whether it is certain that nothing which arrives there takes effect from now on.
+    /// Closes one end. Returns whether it is certain that nothing which arrives there takes effect
+    /// from now on.
     fn close(&mut self, connection: &Self::Connection) -> bool;
+    /// Delivers a notice to one of this rank's lanes.
     fn notify(&mut self, lane: LaneKey, notice: Notice<Self::Connection>);
     /// Whether the peer is known to have left or died, so that no path is worth looking for.
     fn is_gone(&self, _peer: usize) -> bool {
@@ -40,68 +50,79 @@ pub trait Network {
     }
 }
 
-/// A lane as it was set up. Its first connection also carries its twin's requests, and each later
-/// one carries only one lane's.
+/// Describes a connected lane to the protocol.
+///
+/// A lane's first connection also carries the requests of its twin. Each later connection carries
+/// the requests of one lane only.
 pub struct LaneRegistration<Connection> {
     pub lane: LaneKey,
     pub peer: usize,
     /// The peer's lane to this rank.
     pub twin: LaneKey,
-    /// The NICs on which the peer's broker listens, or zero if the lane cannot move.
+    /// The number of NICs on which the peer receives datagrams, or zero if the lane cannot move.
     pub peer_nics: u8,
     pub home: Path,
     pub depth: u32,
     pub connection: Connection,
 }
 
+/// The limits of one lane's search for a new connection.
 #[derive(Clone, Copy)]
 struct Search {
     deadline: Duration,
-    /// How far echoes can put off `deadline`.
+    /// The time up to which echoes can extend `deadline`.
     latest_deadline: Duration,
     move_limit: Duration,
+    /// The path to try last.
     avoided: Option<Path>,
 }
 
+/// What the protocol is doing for one lane.
 enum Stage<N: Network> {
+    /// Nothing.
     Settled,
-    /// On a detour, and probing its own path.
+    /// The lane is on a detour, and its home path is being probed.
     Away,
-    /// Told that its own path works, and completing what it has posted.
+    /// The lane has been told that its home path works, and is completing what it has posted.
     Returning,
-    Probing {
-        search: Search,
-        since: Duration,
-        first_echo: Option<Duration>,
-    },
-    Asking {
-        search: Search,
-        since: Duration,
-        asked: Duration,
-        offer: OfferedConnection<N>,
-    },
+    /// The candidate paths are being probed.
+    Probing { search: Search, since: Duration, first_echo: Option<Duration> },
+    /// A `Move` has been sent to the peer, most recently at `asked`.
+    Asking { search: Search, since: Duration, asked: Duration, offer: OfferedConnection<N> },
 }
 
+/// This rank's end of a new connection, which the peer has yet to accept.
 struct OfferedConnection<N: Network> {
     path: Path,
     connection: N::Connection,
     endpoint: N::Endpoint,
 }
 
+/// The protocol's state for one lane.
 struct LaneRecord<N: Network> {
-    /// With the lane's latest connection.
+    /// Its `connection` is kept up to date.
     registration: LaneRegistration<N::Connection>,
     path: Path,
     epoch: u32,
+    /// When the lane last moved.
     moved: Duration,
     /// The latest epoch that was offered to the peer.
     offered: u32,
     hold_down: Duration,
     stage: Stage<N>,
-    /// What carries the twin's requests, its epoch, and the answer to repeat.
-    inbound: (N::Connection, u32, Option<N::Endpoint>),
+    /// This rank's end of the connection that carries the twin's requests.
+    inbound: Inbound<N>,
 }
 
+/// The receiving end of a connection that carries a peer's requests.
+struct Inbound<N: Network> {
+    connection: N::Connection,
+    epoch: u32,
+    /// The endpoint that was sent in `Moved`, kept in case the peer asks again.
+    endpoint: Option<N::Endpoint>,
+}
+
+/// The failover state of all of one rank's lanes. Its caller supplies the time.
 pub struct FailoverProtocol<N: Network> {
     pub network: N,
     lanes: BTreeMap<LaneKey, LaneRecord<N>>,
@@ -109,7 +130,7 @@ pub struct FailoverProtocol<N: Network> {
     unsettled: BTreeSet<LaneKey>,
     paths: ProbeHistory,
     nics: Nics,
-    /// By peer, the NICs that it last said were down.
+    /// For each peer, the NICs that it last reported as down.
     down: BTreeMap<usize, DownPorts>,
     search_timeout: Duration,
 }
@@ -136,13 +157,17 @@ impl<N: Network> FailoverProtocol<N> {
             offered: 0,
             hold_down: HOLD_DOWN.0,
             stage: Stage::Settled,
-            inbound: (registration.connection.clone(), 0, None),
+            inbound: Inbound {
+                connection: registration.connection.clone(),
+                epoch: 0,
+                endpoint: None,
+            },
             registration,
         };
         self.lanes.insert(record.registration.lane, record);
     }
 
-    /// Lets go of a lane's connections. Its twin is refused from now on.
+    /// Drops a lane's connections. A `Move` from its twin is refused from now on.
     pub fn forget(&mut self, lane: LaneKey) {
         self.lanes.remove(&lane);
     }
@@ -152,7 +177,7 @@ impl<N: Network> FailoverProtocol<N> {
         !self.unsettled.is_empty()
     }
 
-    /// The lane has stopped its connection, and wants another.
+    /// Starts to search for a new connection, for a lane that has stopped its old one.
     pub fn move_lane(&mut self, lane: LaneKey, avoid_path: bool, now: Duration) {
         let Some(record) = self.lanes.get_mut(&lane) else {
             return self.network.notify(lane, Notice::NoPath);
@@ -182,13 +207,15 @@ impl<N: Network> FailoverProtocol<N> {
         self.nics.down.set(nic, false);
     }
 
-    /// A lane that cannot move is left to its retries, which may outlast the outage.
+    /// Makes the lanes on that NIC move. A lane that cannot move is left to its NIC's retries,
+    /// which may outlast the outage.
     pub fn port_is_down(&mut self, nic: u8, status: &Status) {
         self.nics.down.set(nic, true);
         self.break_lanes(status, |record| record.path.local == nic);
     }
 
-    /// Tells the lanes whose connections are `lost`. With `is_fatal`, they do not try another.
+    /// Notifies the lanes for whose connections `lost` is true. With `is_fatal`, they do not try
+    /// another.
     pub fn lose(&mut self, lost: impl Fn(&N::Connection) -> bool, status: &Status, is_fatal: bool) {
         for (&lane, record) in
             self.lanes.iter().filter(|lane| lost(&lane.1.registration.connection))
@@ -213,9 +240,11 @@ impl<N: Network> FailoverProtocol<N> {
         }
     }
 
+    /// Handles a datagram that came from `peer` by `path`.
     pub fn receive(
         &mut self,
-        (peer, path): (usize, Path),
+        peer: usize,
+        path: Path,
         Message { down, body }: Message<N::Endpoint>,
         now: Duration,
     ) {
@@ -227,11 +256,11 @@ impl<N: Network> FailoverProtocol<N> {
         let answer = match body {
             Body::Probe { sent } => Some(Body::Echo { sent }),
             Body::Move { lane, twin, epoch, endpoint } => {
-                self.replace_inbound((peer, path), [lane, twin], epoch, endpoint)
+                self.replace_inbound(peer, path, lane, twin, epoch, endpoint)
             }
             Body::Echo { sent } => return self.paths.echoed((peer, path), sent),
             Body::Moved { lane, epoch, endpoint } => {
-                return self.finish_move(peer, lane, (epoch, endpoint), now);
+                return self.finish_move(peer, lane, epoch, endpoint, now);
             }
             Body::Refused { lane } => {
                 let record =
@@ -248,11 +277,14 @@ impl<N: Network> FailoverProtocol<N> {
         }
     }
 
-    /// The receiver's part. With no answer, the sender asks again or tries another path.
+    /// Handles a `Move`: replaces the connection that carries the requests of the peer's lane
+    /// `theirs`. Returns the answer. If there is none, the sender asks again or tries another path.
     fn replace_inbound(
         &mut self,
-        (peer, path): (usize, Path),
-        [theirs, ours]: [LaneKey; 2],
+        peer: usize,
+        path: Path,
+        theirs: LaneKey,
+        ours: LaneKey,
         epoch: u32,
         remote: N::Endpoint,
     ) -> Option<Body<N::Endpoint>> {
@@ -262,25 +294,31 @@ impl<N: Network> FailoverProtocol<N> {
         let Some(record) = self.lanes.get_mut(&ours).filter(is_twin) else {
             return Some(Body::Refused { lane: theirs });
         };
-        if epoch > record.inbound.1 {
-            if record.inbound.1 == 0 {
+        if epoch > record.inbound.epoch {
+            if record.inbound.epoch == 0 {
                 let status = Status::Local("the peer has lost the connection".into());
                 self.network.notify(ours, Notice::Broken { epoch: 0, status });
             }
-            self.network.close(&record.inbound.0).then_some(())?;
+            if !self.network.close(&record.inbound.connection) {
+                return None;
+            }
             let (connection, endpoint) = self.network.open(path.local, 1)?;
-            self.network.connect(&connection, remote).then_some(())?;
-            record.inbound = (connection, epoch, Some(endpoint));
+            if !self.network.connect(&connection, remote) {
+                return None;
+            }
+            record.inbound = Inbound { connection, epoch, endpoint: Some(endpoint) };
         }
-        let endpoint = record.inbound.2.clone().filter(|_| epoch == record.inbound.1)?;
+        let endpoint = record.inbound.endpoint.clone().filter(|_| epoch == record.inbound.epoch)?;
         Some(Body::Moved { lane: theirs, epoch, endpoint })
     }
 
+    /// Handles a `Moved`: connects the offered end, and hands it to the lane.
     fn finish_move(
         &mut self,
         peer: usize,
         lane: LaneKey,
-        (epoch, remote): (u32, N::Endpoint),
+        epoch: u32,
+        remote: N::Endpoint,
         now: Duration,
     ) {
         let Some(record) = self.lanes.get_mut(&lane) else { return };
@@ -289,7 +327,9 @@ impl<N: Network> FailoverProtocol<N> {
             && self.network.connect(&offer.connection, remote)
         {
             let connection = offer.connection.clone();
-            (record.path, record.epoch, record.moved) = (offer.path, epoch, now);
+            record.path = offer.path;
+            record.epoch = epoch;
+            record.moved = now;
             record.registration.connection = connection.clone();
             let is_home = record.path == record.registration.home;
             record.stage = if is_home { Stage::Settled } else { Stage::Away };
@@ -297,14 +337,14 @@ impl<N: Network> FailoverProtocol<N> {
         }
     }
 
-    /// Sends what is due. While `is_busy`, it wants calling every few milliseconds.
+    /// Sends the probes and offers that are due. While `is_busy`, call it every few milliseconds.
     pub fn tick(&mut self, now: Duration) {
         let mut unsettled = std::mem::take(&mut self.unsettled);
         unsettled.retain(|&lane| self.tick_lane(lane, now));
         self.unsettled = unsettled;
     }
 
-    /// Returns whether the lane is still unsettled.
+    /// Advances one lane's search or return. Returns whether the lane is still unsettled.
     fn tick_lane(&mut self, lane: LaneKey, now: Duration) -> bool {
         let Self { network, paths, nics, search_timeout, .. } = self;
         let Some(record) = self.lanes.get_mut(&lane) else { return false };
@@ -312,7 +352,8 @@ impl<N: Network> FailoverProtocol<N> {
         let down = self.down.get(&peer).copied().unwrap_or_default();
         let theirs = Nics { count: peer_nics, down };
         if nics.is_down(home.local) || theirs.is_down(home.remote) {
-            record.hold_down = HOLD_DOWN.0; // That explains the timeout, if there was one.
+            // A port that is down explains any timeout, so the path does not count as flapping.
+            record.hold_down = HOLD_DOWN.0;
         }
         let is_gone = network.is_gone(peer);
         let message = |body| Message { down: nics.down, body };
@@ -337,7 +378,7 @@ impl<N: Network> FailoverProtocol<N> {
                 network.notify(lane, Notice::NoPath);
             }
             &mut Stage::Probing { ref mut search, since, ref mut first_echo } => {
-                let choices = candidates(home, [*nics, theirs], search.avoided);
+                let choices = candidates(home, *nics, theirs, search.avoided);
                 for &path in choices.iter() {
                     probe(path, RESEND_INTERVAL);
                 }

@@ -1,4 +1,5 @@
-//! One transport's copies, stores and additions that involve GPU memory, on their way through the inbox.
+//! One transport's queue of copies, stores and additions that involve GPU memory, which it feeds to
+//! the inbox.
 
 use super::ring::Inbox;
 use gin_device::abi::{INBOX_ADDRESSES, InboxEntry, SHORT_COPY, entry_kind};
@@ -8,31 +9,35 @@ use std::time::{Duration, Instant};
 
 /// The most entries that one queue has in the inbox, which it shares with the others.
 const MAX_POSTED: usize = 256;
-/// A block of the service kernel copies this much with one round of loads.
+/// The bytes that a block of the service kernel copies with one round of loads.
 const PIECE: u64 = 28 << 10;
 /// A long copy is cut into about this many entries, so that all blocks share it.
 const PIECES_PER_COPY: u64 = 16;
 const MAX_PIECE: u64 = 8 * PIECE;
-/// A waiting thread may have to copy these byte by byte, and checks its deadline only between entries.
+/// The entry size for a copy whose two sides are aligned differently. A waiting thread may have to
+/// copy such an entry byte by byte, and it checks its deadline only between entries.
 const SKEWED_PIECE: u64 = PIECE / 4;
-/// How long short entries are left to waiting kernels, which need no launch.
+/// How long short entries are left to waiting kernels, before the service kernel is launched for
+/// them.
 const WAITERS_GRACE: Duration = Duration::from_micros(20);
 
-/// What is left to post of one operation.
+/// The part of one copy, store or addition that has not been posted to the inbox yet.
 struct Operation {
     kind: u32,
     to: u64,
+    /// The source address of a copy, or else the value.
     operand: u64,
     len: u64,
-    /// The bytes of each of a copy's entries.
+    /// The most bytes in each of a copy's entries.
     piece: u64,
-    /// Whether it waits until all earlier steps are done.
+    /// Whether it waits until all earlier operations are done.
     is_ordered: bool,
 }
 
 impl Operation {
-    /// A waiting thread copies in the widest units that an entry's addresses and length are all aligned
-    /// to. So the ragged ends of a long copy get entries of their own, if that aligns the rest.
+    /// Returns the length of the next entry. A waiting thread copies in the widest unit to which an
+    /// entry's addresses and length are all aligned. So the unaligned ends of a long copy get
+    /// entries of their own, if that leaves the rest aligned.
     fn next_entry_len(&self) -> u64 {
         let skew = self.to % 16;
         if self.len <= SHORT_COPY.into() || skew != self.operand % 16 {
@@ -48,25 +53,30 @@ impl Operation {
 /// An entry that is in the inbox.
 struct Posted {
     ticket: u64,
-    /// Whether it is the last entry of its step.
+    /// Whether it is the last entry of its operation.
     ends_operation: bool,
     is_addition: bool,
 }
 
-/// Each operation returns its mark, and is visible to kernels and the host once `reached` has passed
-/// that. Operations run in any order, unless they say otherwise. All addresses are kernels' addresses.
-/// No call blocks but the drop. A failure is final, and comes back from `advance`.
+/// A queue of operations for the GPU to carry out, much like a stream with an event after each.
+///
+/// Each operation returns its *mark*, which is its sequence number from 1. Once `reached` is at
+/// least that mark, the operation and all earlier ones are visible to kernels and the host.
+/// Operations run in any order, unless they are fenced. All addresses are those that kernels use.
+///
+/// Only dropping the queue blocks. A failure is permanent, and comes back from `advance`.
 pub struct CopyQueue {
     inbox: Option<Arc<Inbox>>,
-    /// Steps that wait for room or for earlier steps.
+    /// The operations that wait for room in the inbox, or for earlier operations.
     held: VecDeque<Operation>,
     posted: VecDeque<Posted>,
-    /// How many steps have been queued, and how many of the first are done.
+    /// The mark of the latest operation.
     queued: u64,
+    /// The mark up to which all operations are done.
     reached: u64,
-    /// Whether the next step is ordered.
+    /// Whether the next operation must wait for the earlier ones.
     is_fenced: bool,
-    /// When the queue was first seen to have work, since it last had none.
+    /// When `advance` first found the queue busy, since it was last idle.
     busy_since: Option<Instant>,
     failure: Option<String>,
 }
@@ -109,7 +119,7 @@ impl CopyQueue {
         self.enqueue(entry_kind::ADD, word, amount, 8)
     }
 
-    /// Leaves out the part of that operation which the GPU has not been given. Its mark is still reached.
+    /// Drops the part of an operation that has not been posted yet. Its mark is still reached.
     #[cold]
     pub fn cancel(&mut self, mark: u64) {
         let index = (self.held.len() as u64).checked_sub(1 + self.queued - mark);
@@ -118,12 +128,12 @@ impl CopyQueue {
         }
     }
 
-    /// Later operations start only once the earlier ones are done.
+    /// Makes later operations start only once the earlier ones are done.
     pub fn fence(&mut self) {
         self.is_fenced = true;
     }
 
-    /// As of the last `advance`.
+    /// The mark up to which all operations were done at the last `advance`.
     #[inline(always)]
     pub fn reached(&self) -> u64 {
         self.reached
@@ -138,7 +148,8 @@ impl CopyQueue {
         self.failure.is_some()
     }
 
-    /// Finds out how far the GPU is, and gives it what was waiting for that.
+    /// Finds out how far the GPU has come, and posts what was waiting for that. Returns the mark
+    /// reached.
     pub fn advance(&mut self) -> Result<u64, String> {
         if let Some(inbox) = &self.inbox {
             while let Some(first) = self.posted.front().filter(|first| inbox.is_done(first.ticket))
@@ -178,6 +189,7 @@ impl CopyQueue {
         self.queued
     }
 
+    /// Posts held operations, until one has to wait for earlier ones or the inbox is full.
     fn post_held(&mut self) {
         if self.held.is_empty() || self.failure.is_some() {
             return;
@@ -190,7 +202,8 @@ impl CopyQueue {
             && let Some(operation) = self.held.front_mut()
         {
             let is_addition = operation.kind == entry_kind::ADD;
-            // An addition that is posted has waited for all before it, so another may join it.
+            // A posted addition has already waited for everything before it, so another addition
+            // need not wait.
             let may_join = |last: &Posted| is_addition && last.is_addition;
             if operation.is_ordered && !self.posted.back().is_none_or(may_join) {
                 return;
@@ -202,7 +215,7 @@ impl CopyQueue {
                 to: operation.to,
                 operand: operation.operand,
             };
-            // SAFETY: the ranges were promised when the step was queued, and `drop` waits for the entry.
+            // SAFETY: the ranges were promised when the operation was queued, and `drop` waits for the entry.
             let Some(ticket) = (unsafe { inbox.post(entry) }) else { return };
             if entry.len > SHORT_COPY {
                 inbox.request_service_kernel();

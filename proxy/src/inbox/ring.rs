@@ -1,8 +1,7 @@
-//! The host's side of a GPU's inbox, through which proxies have that GPU move data for them.
+//! The inbox's ring, and the helper thread that launches its service kernel.
 //!
-//! Posting an entry is a store to pinned memory, so a proxy never calls the driver. The device code in
-//! `gin_device::inbox` carries entries out. All proxies of a process share a GPU's inbox, so that a
-//! waiting kernel serves the other communicators too.
+//! All proxies of a process share one inbox for each GPU, so that a waiting kernel serves the other
+//! communicators too.
 
 use crate::error::SetupError;
 use crate::memory::Allocation;
@@ -13,7 +12,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-/// Waking a thread takes longer than a launch, so the helper stays awake this long after one.
+/// How long the helper stays awake after a launch. Waking a thread takes longer than a launch does.
 const HELPER_SLEEPS_AFTER: Duration = Duration::from_millis(2);
 
 /// A GPU's inbox, and the helper thread that launches its service kernel.
@@ -26,18 +25,19 @@ pub struct Inbox {
     helper: Option<JoinHandle<()>>,
 }
 
-/// What the proxies and the helper thread tell each other.
+/// The flags that the proxies and the helper thread share.
 #[derive(Default)]
 struct HelperState {
-    /// Set by a proxy, and cleared once the service kernel has run.
+    /// Set by a proxy that needs the service kernel, and cleared once that has run.
     wanted: AtomicBool,
     stopping: AtomicBool,
     failure: OnceLock<String>,
 }
 
 impl Inbox {
-    /// `ring` is zeroed pinned memory for an `InboxRing`, and `cursor` zeroed GPU memory for an
-    /// `InboxCursor`. The helper thread calls `run_service_kernel`, which returns when that has ended.
+    /// Starts the helper thread. `ring` is zeroed pinned memory for an `InboxRing`, and `cursor` is
+    /// zeroed GPU memory for an `InboxCursor`. The helper calls `run_service_kernel`, which must
+    /// return only when the kernel has ended.
     pub fn start(
         ring: Allocation,
         cursor: Allocation,
@@ -55,7 +55,7 @@ impl Inbox {
         Ok(Arc::new(Self { ring, cursor, tail: AtomicU64::new(0), state, helper: Some(helper) }))
     }
 
-    /// For kernels.
+    /// The addresses at which kernels find the inbox.
     pub fn view(&self) -> InboxView {
         view_of([self.ring.kernel_address(), self.cursor.kernel_address()])
     }
@@ -65,18 +65,19 @@ impl Inbox {
         unsafe { &*(self.ring.address() as *const InboxRing) }
     }
 
-    /// The ticket after the last of this slot's that the GPU has carried out.
+    /// Returns one more than the last ticket that the GPU has carried out in `ticket`'s slot.
     fn done(&self, ticket: u64) -> u64 {
         // Partner: the release fence in `Server::finish`.
         self.ring().done[(ticket % INBOX_SLOTS) as usize].load_acquire(Scope::System)
     }
 
-    /// Whether what `ticket`'s entry wrote is visible to kernels and the host.
+    /// Whether the entry has been carried out, and what it wrote is visible to kernels and the
+    /// host.
     pub(crate) fn is_done(&self, ticket: u64) -> bool {
         self.done(ticket) > ticket
     }
 
-    /// Returns the entry's ticket, or nothing if the ring is full.
+    /// Stores an entry in the ring. Returns its ticket, or `None` if the ring is full.
     ///
     /// # Safety
     /// The entry's ranges stay reachable by this GPU's kernels until it is done or `discard` is called.
@@ -100,12 +101,13 @@ impl Inbox {
         }
     }
 
-    /// Why the service kernel cannot run. That is final, as are the errors of a CUDA context.
+    /// Returns why the service kernel cannot run, if it cannot. That is permanent, as the errors of
+    /// a CUDA context are.
     pub(crate) fn failure(&self) -> Option<&str> {
         self.state.failure.get().map(String::as_str)
     }
 
-    /// After a failure, keeps waiting kernels from carrying out what is left.
+    /// Erases all entries after a failure, so that waiting kernels do not carry them out.
     pub(crate) fn discard(&self) {
         for slot in &self.ring().entries {
             slot.store([0; 2]);
@@ -118,7 +120,7 @@ impl Drop for Inbox {
         self.state.stopping.store(true, Ordering::Relaxed);
         if let Some(helper) = self.helper.take() {
             helper.thread().unpark();
-            // A panic of the helper's has been printed, and there is nobody else to tell.
+            // If the helper panicked, that has been printed, and there is nobody else to tell.
             let _ = helper.join();
         }
     }
@@ -128,7 +130,8 @@ fn view_of([ring, cursor]: [u64; 2]) -> InboxView {
     InboxView { ring: ring as _, cursor: cursor as _ }
 }
 
-/// Only this thread calls the driver for the inbox. It may block there for as long as it likes.
+/// The helper thread's loop. It alone calls the driver for the inbox, and may block there for any
+/// time.
 fn run_helper(state: &HelperState, mut run_service_kernel: impl FnMut() -> Result<(), String>) {
     let mut last_run: Option<Instant> = None;
     while !state.stopping.load(Ordering::Relaxed) {

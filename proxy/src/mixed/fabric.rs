@@ -1,4 +1,5 @@
-//! Connecting to each peer by its carrier, and registering windows with all carriers in use.
+//! The set-up side of the mixed transport: connects to each peer by its carrier, and registers
+//! windows with every carrier in use.
 
 use super::options::{Carrier, Options, PeerGpu};
 use super::region::{CopyAccess, Region, SpareBuffers};
@@ -18,7 +19,8 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 
-/// What one transport tells one peer's. The parts that the pair does not use are empty.
+/// The set-up message that one transport sends to the matching transport of one peer. The parts
+/// that the pair does not use are empty.
 #[derive(Serialize, Deserialize)]
 struct Address {
     tcp: Option<tcp::Address>,
@@ -27,16 +29,18 @@ struct Address {
     verbs_stream: Vec<u8>,
 }
 
+/// What the other ranks need in order to access this rank's copy of a window.
 #[derive(Serialize, Deserialize)]
 struct Key {
+    /// Tells this window from earlier ones in its slot, for staged frames.
     epoch: u32,
     memory: Memory,
     shm: Vec<u8>,
-    /// If the memory was offered to a NIC, its key or why it has none.
+    /// The verbs key, or why registration failed. `None` if the memory was not offered to a NIC.
     verbs: Option<Result<Vec<u8>, String>>,
 }
 
-/// Keeps an allocation on offer.
+/// Keeps an allocation on offer with every carrier.
 pub struct Held {
     allocation: Arc<Allocation>,
     usage: Usage,
@@ -44,13 +48,14 @@ pub struct Held {
     verbs: Option<Arc<RegisteredMemory>>,
 }
 
+/// One rank's fabric for the mixed transport.
 pub struct Mixed {
     options: Options,
     shm: Shm,
     verbs: Option<Verbs>,
     next_epoch: AtomicU32,
     spare_buffers: Arc<SpareBuffers>,
-    /// The agents for which no buffers have been made.
+    /// How many agents have been created for which no staging buffers have been allocated yet.
     agents_without_buffers: AtomicUsize,
 }
 
@@ -68,7 +73,7 @@ impl Mixed {
         }
     }
 
-    /// Needed exactly when some carrier is `Verbs`.
+    /// Adds the rank's NICs. They must be added exactly if some peer's carrier is `Verbs`.
     #[cfg(feature = "verbs")]
     pub fn with_verbs(self, verbs: Verbs) -> Self {
         Self { verbs: Some(verbs), ..self }
@@ -86,16 +91,21 @@ impl Mixed {
         self.options.uses(Carrier::Tcp) || self.has_neighbours()
     }
 
-    /// Listens beyond loopback only for a peer that needs it.
+    /// Opens a listener if any peer needs sockets. It listens beyond loopback only if a peer needs
+    /// that.
     fn listen(&self) -> Result<Option<Listener>, SetupError> {
         let options = &self.options;
         let wanted: Vec<_> = self.peers().map(|peer| options.sockets_to(peer)).collect();
-        let far = self.peers().any(|peer| wanted[peer] > 0 && !options.is_neighbour(peer));
-        let ip = if far { options.address } else { Ipv4Addr::LOCALHOST.into() };
-        wanted.iter().any(|&sockets| sockets > 0).then(|| Listener::bind(ip, wanted)).transpose()
+        let has_remote_peer =
+            self.peers().any(|peer| wanted[peer] > 0 && !options.is_neighbour(peer));
+        let ip = if has_remote_peer { options.address } else { Ipv4Addr::LOCALHOST.into() };
+        if wanted.iter().all(|&sockets| sockets == 0) {
+            return Ok(None);
+        }
+        Ok(Some(Listener::bind(ip, wanted)?))
     }
 
-    /// Makes buffers for each agent that has none yet.
+    /// Allocates staging buffers for each agent that has none yet.
     fn allocate_buffers(&self, gpu: &dyn Gpu) -> Result<Arc<SpareBuffers>, SetupError> {
         while self.agents_without_buffers.load(Ordering::Relaxed) > 0 {
             self.spare_buffers
@@ -105,33 +115,36 @@ impl Mixed {
         Ok(self.spare_buffers.clone())
     }
 
-    /// The copies that this process can map, its own among them.
+    /// Maps the copies of the ranks that shm reaches, this rank's included. A neighbour's copy that
+    /// cannot be mapped will be staged, and `reasons` gets the cause.
     fn map_copies(
         &self,
         held: &Held,
         keys: &[Key],
         reasons: &mut StagingReasons,
     ) -> Result<shm::Region, SetupError> {
-        let map = |(rank, key): (usize, &Key)| {
+        let mut copies = vec![None; keys.len()];
+        for (rank, key) in keys.iter().enumerate() {
             if rank == self.options.rank {
-                return Ok(Some(held.allocation.clone()));
-            } else if self.options.carriers[rank] != Carrier::Shm {
-                return Ok(None);
-            }
-            match self.shm.map(&key.shm, self.options.is_thread(rank)) {
-                Err(why) if !self.options.is_neighbour(rank) => {
-                    Err(SetupError(format!("mapping rank {rank}'s memory: {why}")))
+                copies[rank] = Some(held.allocation.clone());
+            } else if self.options.carriers[rank] == Carrier::Shm {
+                match self.shm.map(&key.shm, self.options.is_thread(rank)) {
+                    Ok(copy) => copies[rank] = Some(copy),
+                    Err(why) if self.options.is_neighbour(rank) => {
+                        reasons.add(rank, "cannot be mapped", &why.0)
+                    }
+                    Err(why) => {
+                        return Err(SetupError(format!("mapping rank {rank}'s memory: {why}")));
+                    }
                 }
-                mapped => {
-                    Ok(mapped.map_err(|why| reasons.add(rank, "cannot be mapped", &why.0)).ok())
-                }
             }
-        };
-        Ok(shm::Region::new(keys.iter().enumerate().map(map).collect::<Result<_, _>>()?))
+        }
+        Ok(shm::Region::new(copies))
     }
 }
 
-/// Why a region is staged. Ranks mostly fail alike, so each cause is given once.
+/// The reasons why a region is staged, each with a rank and what failed. Ranks mostly fail alike,
+/// so each cause is kept once.
 #[derive(Default)]
 struct StagingReasons(Vec<(usize, &'static str, String)>);
 
@@ -162,7 +175,8 @@ unsafe impl Fabric for Mixed {
         self.verbs.as_ref().map(|verbs| verbs.failovers()).unwrap_or_default()
     }
 
-    /// An agent updates a host word in a fraction of the time that a GPU word takes it.
+    /// With any TCP peer, signals live in host memory: an agent updates a word there in a fraction
+    /// of the time that one in GPU memory takes.
     fn signal_memory(&self) -> Memory {
         match &self.verbs {
             Some(verbs) if !self.options.uses(Carrier::Tcp) => verbs.signal_memory(),
@@ -183,12 +197,21 @@ unsafe impl Fabric for Mixed {
             ));
         }
         let by_verbs: Vec<_> = options.carriers.iter().map(|&by| by == Carrier::Verbs).collect();
-        let verbs = self.verbs.as_ref().map(|verbs| verbs.open_to(contexts, &by_verbs));
-        let (verbs, verbs_addresses) = verbs.transpose()?.unzip();
-        // A NIC reaches all host memory, so without a GPU the streams carry only window signals.
-        let streams = (self.verbs.as_ref().zip(contexts.first()))
-            .map(|(verbs, &context)| verbs.open_streams(context, &by_verbs, gpu.is_some()));
-        let (streams, stream_addresses) = streams.transpose()?.unzip();
+        let mut verbs_transport = None;
+        let mut verbs_streams = None;
+        let mut verbs_addresses = Vec::new();
+        let mut stream_addresses = Vec::new();
+        if let Some(verbs) = &self.verbs {
+            let (transport, addresses) = verbs.open_to(contexts, &by_verbs)?;
+            verbs_transport = Some(transport);
+            verbs_addresses = addresses;
+            if let Some(&context) = contexts.first() {
+                // A NIC reaches all host memory, so without a GPU the streams carry only window signals.
+                let (streams, addresses) = verbs.open_streams(context, &by_verbs, gpu.is_some())?;
+                verbs_streams = Some(streams);
+                stream_addresses = addresses;
+            }
+        }
 
         let listener = self.listen()?;
         let mut staging_flags = StagingFlags::default();
@@ -196,34 +219,33 @@ unsafe impl Fabric for Mixed {
         if options.uses(Carrier::Tcp) {
             staging_flags.always_listen();
         }
-        let address = |peer: usize| {
-            let part = |all: &Option<Vec<Vec<u8>>>| {
-                all.as_ref().map_or(Vec::new(), |all| all[peer].clone())
-            };
-            encode(&Address {
+        let mut addresses = Vec::new();
+        for peer in self.peers() {
+            addresses.push(encode(&Address {
                 tcp: listener.as_ref().and_then(|listener| listener.address_for(peer)),
                 staging_flag: if options.is_neighbour(peer) {
                     staging_flag.clone()
                 } else {
                     Vec::new()
                 },
-                verbs: part(&verbs_addresses),
-                verbs_stream: part(&stream_addresses),
-            })
-        };
-        let addresses = self.peers().map(address).collect::<Result<_, _>>()?;
+                verbs: verbs_addresses.get(peer).cloned().unwrap_or_default(),
+                verbs_stream: stream_addresses.get(peer).cloned().unwrap_or_default(),
+            })?);
+        }
 
         let mut agent = None;
-        if streams.is_some() || self.stages_over_tcp() {
+        if verbs_streams.is_some() || self.stages_over_tcp() {
             let tcp = TcpStreams::new(options.rank, Vec::new())?;
-            let mixed_streams = MixedStreams { tcp, verbs: streams, listens_to_tcp: false };
+            let mixed_streams = MixedStreams { tcp, verbs: verbs_streams, listens_to_tcp: false };
             let place = (options.rank, options.world());
             agent = Some(Agent::new(mixed_streams, place, contexts.len(), options.inbox.clone())?);
             self.agents_without_buffers.fetch_add(1, Ordering::Relaxed);
         }
         let router = Router::new(options, contexts.len());
         let shm = self.shm.open(contexts)?.0;
-        Ok((MixedTransport::new(router, shm, verbs, agent, staging_flags, listener), addresses))
+        let transport =
+            MixedTransport::new(router, shm, verbs_transport, agent, staging_flags, listener);
+        Ok((transport, addresses))
     }
 
     fn connect(
@@ -252,7 +274,8 @@ unsafe impl Fabric for Mixed {
             let patience = Patience { timeout: options.timeout, health: &options.health };
             let sockets = listener.connect(options.rank, &addresses, patience)?;
             mixed_streams.tcp = TcpStreams::new(options.rank, sockets)?;
-            // A neighbour that has connected is past its own `watch`.
+            // Each neighbour maps this rank's flag before it connects, so all of them have done so
+            // by now.
             transport.staging_flags.withdraw_offer();
         }
         Ok(())
@@ -264,26 +287,27 @@ unsafe impl Fabric for Mixed {
         let epoch = self.next_epoch.fetch_add(1, Ordering::Relaxed);
         let mut key = Key { epoch, memory, shm: Vec::new(), verbs: None };
         let mut held = Held { allocation: allocation.clone(), usage, _shm: None, verbs: None };
-        match self
-            .verbs
-            .as_ref()
-            .filter(|_| usage != Usage::Direct)
-            .map(|verbs| verbs.offer(allocation, usage))
+        if let Some(verbs) = &self.verbs
+            && usage != Usage::Direct
         {
-            Some(Ok(offer)) => {
-                (key.verbs, held.verbs) = (Some(Ok(offer.key)), Some(offer.held));
-                registrations.push(offer.registration);
+            match verbs.offer(allocation, usage) {
+                Ok(offer) => {
+                    key.verbs = Some(Ok(offer.key));
+                    held.verbs = Some(offer.held);
+                    registrations.push(offer.registration);
+                }
+                // Without GPUDirect, a window in GPU memory is staged.
+                Err(why) if memory == Memory::Device && usage == Usage::Data => {
+                    key.verbs = Some(Err(why.0));
+                    registrations.push("staged through host memory".into());
+                }
+                Err(why) => return Err(why),
             }
-            Some(Err(why)) if (memory, usage) == (Memory::Device, Usage::Data) => {
-                key.verbs = Some(Err(why.0));
-                registrations.push("staged through host memory".into());
-            }
-            Some(Err(why)) => return Err(why),
-            None => {}
         }
         if self.options.uses(Carrier::Shm) {
             let offer = self.shm.offer(allocation, usage)?;
-            (key.shm, held._shm) = (offer.key, Some(offer.held));
+            key.shm = offer.key;
+            held._shm = Some(offer.held);
             registrations.push(offer.registration);
         }
         drop(allocation.take_file());
@@ -328,11 +352,14 @@ unsafe impl Fabric for Mixed {
                 || self.options.peer_gpus[rank] != PeerGpu::WithoutAtomics,
             on_gpu: keys[rank].memory == Memory::Device,
         };
-        // A neighbour whose import failed does not say so, and must be served all the same.
+        // A neighbour that failed to map this rank's copy does not say so, and must be served all
+        // the same.
         let on_gpu = held.allocation.memory() == Memory::Device && held.usage != Usage::Direct;
         let needs_buffers = staged_over_verbs || (on_gpu && self.stages_over_tcp());
-        let spare_buffers =
-            self.shm.gpu.as_deref().filter(|_| needs_buffers).map(|gpu| self.allocate_buffers(gpu));
+        let spare_buffers = match &self.shm.gpu {
+            Some(gpu) if needs_buffers => Some(self.allocate_buffers(&**gpu)?),
+            _ => None,
+        };
         Ok(Arc::new(Region {
             copies: self.peers().map(access).collect(),
             registered: held.verbs.is_some(),
@@ -344,7 +371,7 @@ unsafe impl Fabric for Mixed {
             },
             why_staged: reasons.into_text(),
             staged_over_verbs,
-            spare_buffers: spare_buffers.transpose()?,
+            spare_buffers,
         }))
     }
 

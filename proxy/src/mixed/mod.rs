@@ -1,5 +1,9 @@
-//! The fabric that a job uses: shm, verbs or tcp for each peer, and staging for the windows that
-//! its carrier cannot reach by itself.
+//! The fabric and transport that a job uses. They combine the others.
+//!
+//! Each peer has a [`Carrier`]: shm, verbs or tcp. A request goes one-sided over its peer's carrier
+//! if that can reach both of its windows. Otherwise, and always over tcp, it goes through the
+//! staging agent. `router` makes that choice, and `transport` keeps a lane in order when the choice
+//! changes.
 
 mod fabric;
 #[cfg(not(feature = "verbs"))]

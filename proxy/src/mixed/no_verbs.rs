@@ -1,13 +1,14 @@
-//! Takes the place of the verbs transport when that is not compiled in. It has no values, so none of
-//! this runs, and an `Option` of it costs nothing.
+//! Stands in for the verbs transport when the `verbs` feature is off, so that the mixed transport
+//! needs no `cfg`.
 
+use crate::error::ErrorStatus;
 use crate::error::{Route, SetupError};
 use crate::memory::{Allocation, Memory};
-use crate::staging::StreamError;
 use crate::transport::{Completion, Failovers, LaneId, Limits, Offer, RequestId, Usage, Work};
 use std::io::{IoSlice, IoSliceMut};
 use std::sync::Arc;
 
+/// A type with no values. None of its methods can run, and an `Option` of it costs nothing.
 pub enum Never {}
 
 pub use Never as Region;
@@ -54,7 +55,7 @@ never! {
     fn route_to(usize) -> Route;
     fn reaches(usize) -> bool;
     fn readable(&mut Vec<usize>) -> ();
-    fn read(usize, &mut [IoSliceMut]) -> Result<usize, StreamError>;
+    fn read(usize, &mut [IoSliceMut]) -> Result<usize, ErrorStatus>;
     fn write(usize, &[IoSlice]) -> usize;
     fn close(usize) -> ();
     fn is_flushed() -> bool;

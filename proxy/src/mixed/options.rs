@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// What the proxy reaches a peer by.
+/// The means by which the proxy reaches a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Carrier {
     Shm,
@@ -14,31 +14,33 @@ pub enum Carrier {
     Tcp,
 }
 
-/// How the GPU of a peer on this node stands to this rank's. Ranks with no GPU count as sharing one.
+/// How the GPU of a peer on this node relates to this rank's. Ranks with no GPU count as sharing
+/// one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PeerGpu {
     Same,
-    /// Another, whose memory takes this GPU's atomics.
+    /// Another GPU, whose memory this GPU can update atomically.
     WithAtomics,
-    /// Another, which must add to its memory by itself.
+    /// Another GPU, which must make the additions to its memory by itself.
     WithoutAtomics,
 }
 
+/// One rank's settings for the mixed fabric.
 #[derive(Clone)]
 pub struct Options {
     pub rank: usize,
-    /// By peer, this rank included. Both ranks of a pair must choose the same.
+    /// The carrier for each peer, this rank included. Both ranks of a pair must choose the same.
     pub carriers: Vec<Carrier>,
-    /// By peer: whether it is a thread of this process.
+    /// For each peer, whether it is a thread of this process.
     pub same_process: Vec<bool>,
-    /// By peer.
+    /// Indexed by peer.
     pub peer_gpus: Vec<PeerGpu>,
-    /// That of this rank's GPU.
+    /// The inbox of this rank's GPU.
     pub inbox: Option<Arc<Inbox>>,
     pub queue_depth: u32,
-    /// Where `Tcp` peers reach this rank.
+    /// The address at which `Tcp` peers reach this rank.
     pub address: IpAddr,
-    /// For each `Tcp` peer and transport, from 1 to 16.
+    /// How many sockets each transport has to each `Tcp` peer, from 1 to 16.
     pub sockets: usize,
     pub timeout: Duration,
     pub health: Arc<Health>,
@@ -57,7 +59,8 @@ impl Options {
         peer == self.rank || self.same_process.get(peer) == Some(&true)
     }
 
-    /// Whether a peer is on this node and yet may be unable to map a window.
+    /// Whether a peer is a *neighbour*: it is on this node, but in another process or on another
+    /// GPU, so it may be unable to map a window. Neighbours keep a loopback socket for staging.
     pub(super) fn is_neighbour(&self, peer: usize) -> bool {
         let maps_everything = self.is_thread(peer) && self.peer_gpus[peer] == PeerGpu::Same;
         self.carriers[peer] == Carrier::Shm && !maps_everything

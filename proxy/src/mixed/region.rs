@@ -1,32 +1,34 @@
-//! Every rank's copy of one window, and which of them need staging.
+//! A window as the mixed transport reaches it: through shm, verbs or staging, depending on the
+//! rank.
 
 use super::verbs;
 use crate::shm;
 use crate::staging::{Buffers, Window};
 use std::sync::{Arc, Mutex, PoisonError};
 
-/// One rank's copy, as seen from this rank.
+/// How this rank can access one rank's copy of a window.
 #[derive(Clone, Copy)]
 pub(super) struct CopyAccess {
-    /// Whether that rank's carrier reaches it with no agent.
+    /// Whether that rank's carrier reaches the copy without the staging agent.
     pub one_sided: bool,
-    /// Whether that carrier also adds to it atomically.
+    /// Whether the carrier can also add to it atomically.
     pub takes_atomics: bool,
     pub on_gpu: bool,
 }
 
+/// Every rank's copy of one window, with each sub-transport's part of it.
 pub struct Region {
-    /// By rank.
+    /// Indexed by rank.
     pub(super) copies: Box<[CopyAccess]>,
     /// Whether this rank's NICs reach its own copy.
     pub(super) registered: bool,
     pub(super) shm: shm::Region,
     pub(super) verbs: Option<Arc<verbs::Region>>,
     pub(super) window: Window,
-    /// There if a carrier that is usually one-sided needs the agent.
+    /// Set if a carrier that is usually one-sided needs the agent for this region.
     pub(super) why_staged: Option<String>,
     pub(super) staged_over_verbs: bool,
-    /// There if an agent may have to copy this region's data to or from a GPU.
+    /// Set if an agent may have to copy this region's data to or from a GPU.
     pub(super) spare_buffers: Option<Arc<SpareBuffers>>,
 }
 
@@ -37,7 +39,8 @@ impl Region {
     }
 }
 
-/// Staging buffers on their way from the thread that pinned them to the proxy threads.
+/// Staging buffers that no agent has taken yet. The thread that registers a window pins them, since
+/// a proxy thread must not call the driver.
 #[derive(Default)]
 pub(super) struct SpareBuffers(Mutex<Vec<Buffers>>);
 

@@ -1,4 +1,5 @@
-//! Which way each request goes, and what a lane must remember in order to change ways.
+//! Chooses the sub-transport for each request, and keeps what a lane must remember in order to
+//! switch.
 
 use super::options::{Carrier, Options};
 use super::region::{CopyAccess, Region};
@@ -7,6 +8,7 @@ use gin_device::abi::WindowId;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+/// One of the three parts of the mixed transport.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum SubTransport {
     Shm,
@@ -15,6 +17,7 @@ pub enum SubTransport {
 }
 
 impl SubTransport {
+    /// The sub-transport for windows that `carrier` reaches without trouble.
     fn usual(carrier: Carrier) -> Self {
         match carrier {
             Carrier::Shm => Self::Shm,
@@ -24,25 +27,30 @@ impl SubTransport {
     }
 }
 
+/// The routing state of one lane.
 pub struct Lane {
     pub carrier: Carrier,
-    /// Where all of its outstanding requests are, but for those that are held.
+    /// The sub-transport that has all of the lane's outstanding requests, except those that are
+    /// held.
     pub via: SubTransport,
-    /// Requests that wait for the lane to leave its way, and those behind them.
+    /// A request that waits for the lane to switch sub-transports, and those behind it.
     pub held: VecDeque<(RequestId, Work)>,
-    /// The last place in host memory, and in GPU memory, that the NIC reached for this lane since a
-    /// fence. For a flush lane: that one of the channel's gets wrote.
+    /// The last place in host memory (index 0) and in GPU memory (index 1) that the NIC accessed
+    /// for this lane since its last fence. A flush lane has the last place that one of its
+    /// channel's gets wrote.
     pub touched: [Option<Place>; 2],
-    /// Whether a fence, which is a flush read of the transport's own, is outstanding.
+    /// Whether a *fence* is outstanding: a flush read that the transport issued itself, in order to
+    /// leave verbs.
     pub fencing: bool,
 }
 
+/// The lanes' routing state, and the regions that it depends on.
 pub struct Router {
     rank: usize,
     pub world: usize,
     channels: usize,
     regions: Vec<Option<Arc<Region>>>,
-    /// The regions that shm or verbs does not reach everywhere.
+    /// How many regions need the agent on a carrier that is usually one-sided.
     staged_regions: usize,
     pub lanes: Vec<Lane>,
 }
@@ -86,18 +94,22 @@ impl Router {
         self.staged_regions -= is_staged(&old);
         if old.is_some() {
             // The old region cannot be read any more, but a fence must still wait for its requests.
+            // So the fence reads the signal table instead.
             let signals = self.regions[SIGNAL_SLOT as usize].as_ref();
             let signals = signals.map(|_| Place { slot: SIGNAL_SLOT, offset: 0 });
-            let touched = self.lanes.iter_mut().flat_map(|lane| &mut lane.touched);
-            for at in touched.filter(|at| at.is_some_and(|at| at.slot == slot)) {
-                *at = signals;
+            for lane in &mut self.lanes {
+                for touched in &mut lane.touched {
+                    if touched.is_some_and(|place| place.slot == slot) {
+                        *touched = signals;
+                    }
+                }
             }
         }
         old
     }
 
-    /// With nothing staged or held, puts all lanes back on their usual ways if no region needs another.
-    /// Returns whether every request then goes by shm.
+    /// Puts all lanes back on their usual sub-transports, if no region needs the agent. No request
+    /// may be staged or held. Returns whether every request then goes by shm.
     pub fn reset_lanes_if_unstaged(&mut self) -> bool {
         if self.staged_regions > 0 {
             return false;
@@ -113,13 +125,15 @@ impl Router {
         self.regions.get(place.slot as usize)?.as_deref()
     }
 
-    /// A place in no region counts as reached, so that the usual way reports it.
+    /// Returns how `rank`'s copy of a place can be accessed. A place in no region counts as
+    /// one-sided, so that the usual sub-transport reports the error.
     #[inline(always)]
     fn access(&self, rank: usize, place: Place) -> CopyAccess {
         let copy = self.region(place).and_then(|region| region.copies.get(rank));
         copy.copied().unwrap_or(CopyAccess { one_sided: true, takes_atomics: true, on_gpu: false })
     }
 
+    /// Returns the sub-transport that must carry `work`.
     #[inline(always)]
     pub fn choose(&self, id: LaneId, work: Work) -> SubTransport {
         let lane = &self.lanes[id.index(self.world)];
@@ -136,7 +150,9 @@ impl Router {
         }
         let (remote, local) = match work {
             Work::FlushRead { .. } => return lane.via,
-            // Contexts may share a signal word, and then shm and the peer's agent must not both add.
+            // A signal follows its staged data, which saves the lane a switch. The exception is a
+            // word that contexts share over shm, since this rank and the peer's agent must not both
+            // add to it.
             Work::Add { to: Place { slot: SIGNAL_SLOT, .. }, .. }
                 if lane.via == SubTransport::Staged
                     && self.staged_regions > 0
@@ -157,8 +173,9 @@ impl Router {
         if one_sided { SubTransport::usual(lane.carrier) } else { SubTransport::Staged }
     }
 
-    /// Notes a request that goes by verbs, and returns what to post for it. A flush read gets a place
-    /// that the NIC reaches, or is dropped if the NIC has touched nothing that it could flush.
+    /// Notes what a request that goes by verbs touches, and returns the work to post for it. A
+    /// flush read is redirected to a place that the NIC can reach, or dropped if the NIC has
+    /// touched nothing that it could flush.
     #[inline(always)]
     pub fn for_verbs(&mut self, id: LaneId, work: Work) -> Option<Work> {
         let peer = id.peer as usize;

@@ -1,7 +1,8 @@
-//! Tells a proxy when its sockets are worth a system call.
+//! Flags in shared memory that tell a proxy when its loopback sockets are worth a system call.
 //!
-//! Ranks on one node stage only what one of them could not map, and the other does not know of that.
-//! So each raises a word in shared memory while it has staged requests for its neighbours.
+//! A rank stages requests to a neighbour only for a window that it could not map, and the neighbour
+//! does not know of that. So each transport raises a flag while it has staged requests for its
+//! neighbours, and they poll their sockets only then.
 
 use crate::error::SetupError;
 use crate::memory::Allocation;
@@ -10,43 +11,46 @@ use crate::transport::{Fabric, Usage};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+/// One transport's own flag, and its mappings of its neighbours' flags.
 #[derive(Default)]
 pub struct StagingFlags {
     own: Option<Arc<Allocation>>,
-    /// Lets the neighbours map it.
+    /// Lets the neighbours map `own`.
     offer: Option<Held>,
     raised: bool,
     watched: Vec<Arc<Allocation>>,
-    /// Whether some peer may send at any time, with no beacon to say so.
+    /// Whether some peer may send at any time, with no flag to say so.
     always: bool,
 }
 
-/// Nothing is published through a beacon, so its accesses are relaxed.
-fn word(staging_flag: &Allocation) -> &AtomicU64 {
+/// Returns a flag's word. A flag publishes no other data, so all accesses are relaxed.
+fn word(flag: &Allocation) -> &AtomicU64 {
     // SAFETY: the start of a mapped page, which is only ever accessed atomically.
-    unsafe { AtomicU64::from_ptr(staging_flag.address() as _) }
+    unsafe { AtomicU64::from_ptr(flag.address() as _) }
 }
 
-/// A beacon needs no GPU, and the rest does not matter to an offer.
+/// The fabric that shares the flags. They need no GPU, and the other fields do not matter to an
+/// offer.
 const SHM: Shm = Shm { rank: 0, world: 0, queue_depth: 0, gpu: None, inbox: None };
 
 impl StagingFlags {
-    /// Makes this transport's own, and returns the key for the neighbours' `watch`.
+    /// Creates this transport's flag, and returns the key for the neighbours' `watch`.
     pub fn offer(&mut self) -> Result<Vec<u8>, SetupError> {
-        let offer =
-            SHM.offer(self.own.insert(Arc::new(Allocation::host(8, None)?)), Usage::Direct)?;
+        let own = self.own.insert(Arc::new(Allocation::host(8, None)?));
+        let offer = SHM.offer(own, Usage::Direct)?;
         self.offer = Some(offer.held);
         Ok(offer.key)
     }
 
-    /// All neighbours have called `watch`.
+    /// Closes the flag's file. Call it once all neighbours have called `watch`.
     pub fn withdraw_offer(&mut self) {
         self.offer = None;
     }
 
+    /// Maps a neighbour's flag. If that fails, the sockets are polled all the time.
     pub fn watch(&mut self, key: &[u8]) {
         match SHM.map(key, false) {
-            Ok(staging_flag) => self.watched.push(staging_flag),
+            Ok(flag) => self.watched.push(flag),
             Err(_) => self.always_listen(),
         }
     }
@@ -57,10 +61,10 @@ impl StagingFlags {
 
     #[inline]
     pub fn set_own(&mut self, raised: bool) {
-        if std::mem::replace(&mut self.raised, raised) != raised {
-            for own in self.own.iter() {
-                word(own).store(raised.into(), Ordering::Relaxed);
-            }
+        if std::mem::replace(&mut self.raised, raised) != raised
+            && let Some(own) = &self.own
+        {
+            word(own).store(raised.into(), Ordering::Relaxed);
         }
     }
 
@@ -68,9 +72,6 @@ impl StagingFlags {
     pub fn any_raised(&self) -> bool {
         self.always
             || self.raised
-            || self
-                .watched
-                .iter()
-                .any(|staging_flag| word(staging_flag).load(Ordering::Relaxed) != 0)
+            || self.watched.iter().any(|flag| word(flag).load(Ordering::Relaxed) != 0)
     }
 }

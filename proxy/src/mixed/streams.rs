@@ -1,15 +1,17 @@
-//! One agent's streams: over verbs to the peers that have such a stream, and else over tcp.
+//! Combines the verbs and TCP streams into the one set that a staging agent uses.
 
 use super::verbs::VerbsStreams;
+use crate::error::ErrorStatus;
 use crate::error::Route;
-use crate::staging::{StreamError, Streams};
+use crate::staging::Streams;
 use crate::tcp::TcpStreams;
 use std::io::{IoSlice, IoSliceMut};
 
+/// One agent's streams: over verbs to each peer that has such a stream, and over TCP to the others.
 pub struct MixedStreams {
     pub tcp: TcpStreams,
     pub verbs: Option<VerbsStreams>,
-    /// Whether anything can arrive by tcp just now.
+    /// Whether anything can arrive over TCP at the moment. If not, `readable` makes no system call.
     pub listens_to_tcp: bool,
 }
 
@@ -40,7 +42,7 @@ impl Streams for MixedStreams {
         }
     }
 
-    fn read(&mut self, peer: usize, to: &mut [IoSliceMut]) -> Result<usize, StreamError> {
+    fn read(&mut self, peer: usize, to: &mut [IoSliceMut]) -> Result<usize, ErrorStatus> {
         match self.verbs_to(peer) {
             Some(verbs) => verbs.read(peer, to),
             None => self.tcp.read(peer, to),

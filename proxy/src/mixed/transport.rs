@@ -1,5 +1,8 @@
-//! The data path: hands each request to shm, verbs or the agent. A lane uses one of them at a time,
-//! and changes only once what it sent the old way is complete and visible.
+//! The data path of the mixed transport, which hands each request to shm, verbs or the staging
+//! agent.
+//!
+//! A lane uses one of these sub-transports at a time. To keep its requests in order, it switches
+//! only once everything that it sent on the old one is complete and visible.
 
 use super::options::Carrier;
 use super::region::Region;
@@ -14,33 +17,38 @@ use crate::tcp::Listener;
 use crate::transport::{Completion, LaneId, Limits, POLL_BATCH, RequestId, Transport, Work};
 use std::sync::Arc;
 
-/// The agent takes any length, but a lane that completes nothing for long counts as stalled.
+/// The longest request over TCP. The agent takes any length, but a lane that completes nothing for
+/// a long time counts as stalled.
 const MAX_TCP_MESSAGE: u32 = 16 << 20;
-/// The low half of a fence's id, which is no slot of a request table. The high half is its lane.
+/// The low half of a fence's request id, where the engine has a lane index and so never this value.
+/// The high half is the fence's lane.
 const FENCE: u32 = u32::MAX;
-/// Most jobs send no window signal. So until the first has come, the agent looks at its verbs streams
+/// Most jobs send no window signal. So until the first has come, the agent polls its verbs streams
 /// only once in this many steps.
 const IDLE_VERBS_POLL_INTERVAL: u32 = 16;
 
+/// One proxy thread's shm and verbs transports and its staging agent.
 pub struct MixedTransport {
-    /// Whether every request goes by shm.
+    /// Whether every request goes by shm, so that the router can be skipped.
     only_shm: bool,
     shm: ShmTransport,
     pub(super) verbs: Option<VerbsTransport>,
     pub(super) agent: Option<Agent<MixedStreams>>,
     pub(super) staging_flags: StagingFlags,
-    /// There until it is connected.
+    /// Accepts the TCP connections. It is `None` once the transport is connected.
     pub(super) listener: Option<Listener>,
     router: Router,
-    /// Once a region was staged over verbs, or a window signal has come that way. A peer may go on
-    /// that way after the region is removed here.
+    /// Whether the verbs streams are polled in every step. It is set once a region is staged over
+    /// verbs, or a window signal has come that way. It stays set, since a peer may go on using a
+    /// region that has been removed here.
     serves_verbs: bool,
     /// Counts the calls of `serve`.
     serve_calls: u32,
-    /// The lanes that hold requests.
+    /// The lanes that hold requests back until they can switch.
     holding: Vec<LaneId>,
+    /// How many fences are outstanding.
     fences: usize,
-    /// Of requests that went no way at all.
+    /// The completions of requests that went to no sub-transport.
     completions: Vec<Completion>,
 }
 
@@ -69,6 +77,7 @@ impl MixedTransport {
         }
     }
 
+    /// Sends a request on, or holds it if its lane must switch first.
     #[inline(never)]
     fn route_request(&mut self, lane: LaneId, id: RequestId, &work: &Work) {
         let via = self.router.choose(lane, work);
@@ -91,7 +100,7 @@ impl MixedTransport {
                 None => self.completions.push(Completion::success(id)),
             },
             (SubTransport::Staged, verbs, Some(agent)) => {
-                for verbs in verbs.iter_mut() {
+                if let Some(verbs) = verbs {
                     verbs.note_staged(lane, work);
                 }
                 if self.router.lane(lane).carrier == Carrier::Shm {
@@ -106,7 +115,8 @@ impl MixedTransport {
         }
     }
 
-    /// Sends what the lane holds, as far as it can change ways. Returns whether that was all.
+    /// Sends the lane's held requests, as far as it can switch for them. Returns whether it sent
+    /// all.
     #[inline(never)]
     fn release(&mut self, lane: LaneId) -> bool {
         while let Some(&(id, work)) = self.router.lane(lane).held.front() {
@@ -122,8 +132,11 @@ impl MixedTransport {
         true
     }
 
-    /// A NIC's acknowledgement does not prove that data is visible, so a lane leaves verbs only after
-    /// reading back from each kind of memory that it touched. The held request leaves room for that.
+    /// Returns whether the lane may leave its current sub-transport now.
+    ///
+    /// A NIC's acknowledgement does not prove that data is visible. So a lane leaves verbs only
+    /// after a fence for each kind of memory that it touched, and this starts the next such fence.
+    /// The engine counts the held request against the queue depth, which leaves room for it.
     fn can_leave(&mut self, lane: LaneId) -> bool {
         let index = lane.index(self.router.world);
         let state = self.router.lane(lane);
@@ -133,8 +146,10 @@ impl MixedTransport {
                 if !state.fencing
                     && let Some(from) = state.touched.iter_mut().find_map(Option::take)
                 {
-                    (state.fencing, self.fences) = (true, self.fences + 1);
-                    verbs.submit(); // The last request before it gets a completion of its own.
+                    state.fencing = true;
+                    self.fences += 1;
+                    // This gives the last request before the fence a completion of its own.
+                    verbs.submit();
                     let id = RequestId((index as u64) << 32 | u64::from(FENCE));
                     verbs.push(lane, id, Work::FlushRead { from });
                 }
@@ -144,9 +159,10 @@ impl MixedTransport {
         }
     }
 
-    /// Takes the fences out of `completions[first..]`. One that failed fails the request that waits.
+    /// Removes the fences' completions from `completions[first..]`. A fence that failed is reported
+    /// as a failure of the request that waits for it.
     fn collect_fences(&mut self, completions: &mut Vec<Completion>, first: usize) {
-        let is_spent = |done: &mut Completion| {
+        let should_remove = |done: &mut Completion| {
             let lane = self.router.lanes.get_mut((done.id.0 >> 32) as usize);
             let Some(lane) = lane.filter(|lane| done.id.0 as u32 == FENCE && lane.fencing) else {
                 return false;
@@ -159,7 +175,7 @@ impl MixedTransport {
             }
             false
         };
-        completions.extract_if(first.., is_spent).for_each(drop);
+        completions.extract_if(first.., should_remove).for_each(drop);
     }
 
     #[inline(never)]
@@ -226,7 +242,8 @@ impl Transport for MixedTransport {
     fn push(&mut self, lane: LaneId, id: RequestId, work: Work) {
         match self.only_shm {
             true => self.shm.push(lane, id, work),
-            // A copy of its own, or the other arm too would have to keep `work` in memory.
+            // This passes a copy. With a reference to `work` itself, the shm arm too would have to
+            // keep it in memory.
             false => self.route_request(lane, id, &{ work }),
         }
     }
@@ -237,7 +254,9 @@ impl Transport for MixedTransport {
         if let Some(verbs) = &mut self.verbs {
             verbs.submit();
         }
-        self.agent.iter_mut().for_each(Agent::submit);
+        if let Some(agent) = &mut self.agent {
+            agent.submit();
+        }
     }
 
     #[inline]
@@ -254,8 +273,8 @@ impl Transport for MixedTransport {
     #[inline]
     fn serve(&mut self) -> bool {
         self.shm.serve();
-        let heard = self.verbs.as_mut().is_some_and(|verbs| verbs.serve());
-        let Some(agent) = &mut self.agent else { return heard };
+        let had_notices = self.verbs.as_mut().is_some_and(|verbs| verbs.serve());
+        let Some(agent) = &mut self.agent else { return had_notices };
         let is_busy = agent.is_busy();
         if !is_busy {
             self.staging_flags.set_own(false);
@@ -268,7 +287,7 @@ impl Transport for MixedTransport {
         let moved =
             (listens_to_tcp || is_busy || self.serves_verbs || is_poll_due) && agent.serve();
         self.serves_verbs |= is_poll_due && moved;
-        moved | heard
+        moved | had_notices
     }
 
     #[inline]
@@ -284,8 +303,8 @@ impl Transport for MixedTransport {
         if let Some(verbs) = &mut self.verbs {
             verbs.abandon(lane);
         }
-        if let Some(agent) =
-            self.agent.as_mut().filter(|_| (lane.peer as usize) < self.router.world)
+        if let Some(agent) = &mut self.agent
+            && !lane.is_flush(self.router.world)
         {
             agent.abandon(lane);
         }

@@ -1,8 +1,9 @@
-//! What the child of a `fork` must leave alone.
+//! Keeps the child of a `fork` from harming its parent.
 //!
-//! The child has copies of its parent's values and descriptors, and shares its mapped memory, but has
-//! none of its threads. So it must not wait for those threads or tear anything down. It must also
-//! not keep the sockets open whose closing tells the other ranks that the parent has died.
+//! The child has copies of its parent's values and file descriptors, and shares its mapped memory,
+//! but has none of its threads. So it must not wait for those threads or tear anything down. It
+//! must also close its copies of the sockets, because other ranks learn of the parent's death when
+//! those close.
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
@@ -45,7 +46,8 @@ extern "C" fn in_child() {
     }
 }
 
-/// The process in which a value was made. The default is the calling process.
+/// Identifies the process in which a value was made, among a chain of forks. The default is the
+/// calling process.
 #[derive(Clone, Copy, Debug)]
 pub struct Creator(u32);
 
@@ -61,7 +63,8 @@ impl Default for Creator {
 }
 
 impl Creator {
-    /// Whether the caller is a forked child, which has only inherited the value. It makes no system call.
+    /// Whether the caller is a forked child of that process, and so has only inherited the value.
+    /// It makes no system call.
     #[inline]
     pub fn is_ancestor(self) -> bool {
         self.0 != FORKS.load(Ordering::Relaxed)

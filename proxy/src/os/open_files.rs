@@ -8,15 +8,17 @@ use std::io;
 /// Raises the soft limit to the hard one, as NCCL does.
 pub fn raise_descriptor_limit() {
     let limit = getrlimit(Resource::Nofile);
-    // If this is refused, the error at the old limit names that.
+    // If this is refused, the process keeps its old limit, and an error at that limit explains
+    // itself.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 }
 
+/// Whether the error is `EMFILE`.
 pub fn is_out_of_descriptors(error: &io::Error) -> bool {
     Errno::from_io_error(error) == Some(Errno::MFILE)
 }
 
-/// What to add to an error's message, if that ends by saying that the limit was reached.
+/// Returns the advice to append to an error's message, if the message ends with that of `EMFILE`.
 pub(crate) fn remedy_for(message: &str) -> Option<String> {
     if !message.ends_with(&io::Error::from(Errno::MFILE).to_string()) {
         return None;

@@ -1,4 +1,7 @@
-//! The transport for ranks on one node: the proxy maps every rank's windows and copies.
+//! The set-up side of the shm transport: mapping the other ranks' memory.
+//!
+//! A rank in the same process shares the allocation itself. A rank in another process maps host
+//! memory through its memfd, and GPU memory through CUDA IPC.
 
 use super::file::SharedFile;
 use super::region::Region;
@@ -14,33 +17,38 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
-/// Tells this process from every other, also from those of the same id in other namespaces.
+/// Returns a number that tells this process from every other, even from one with the same id in
+/// another PID namespace.
 pub fn process_identity() -> u64 {
     static IDENTITY: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(0));
     *IDENTITY ^ u64::from(std::process::id()) // A forked child inherits the first part.
 }
 
-/// What ranks that are threads of this process have on offer to each other.
+/// The allocations that this process's ranks are offering to each other, by serial number.
 fn on_offer() -> MutexGuard<'static, BTreeMap<u64, Arc<Allocation>>> {
     static OFFERS: Mutex<BTreeMap<u64, Arc<Allocation>>> = Mutex::new(BTreeMap::new());
     OFFERS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// What another rank needs in order to map one allocation.
 #[derive(Serialize, Deserialize)]
 struct Key {
     process: u64,
+    /// The allocation's number in `on_offer`, for ranks in the same process.
     serial: u64,
-    /// Only another process needs it, so its absence is not yet an error.
+    /// For ranks in other processes. There may be none of those, so a missing handle is not yet an
+    /// error.
     handle: Result<Handle, String>,
 }
 
+/// How another process gets at an allocation.
 #[derive(Serialize, Deserialize)]
 enum Handle {
     File(SharedFile),
     Gpu(Vec<u8>),
 }
 
-/// Keeps an allocation on offer.
+/// Keeps an allocation on offer until it is dropped.
 pub struct Held {
     serial: u64,
     _file: Option<OwnedFd>,
@@ -53,12 +61,13 @@ impl Drop for Held {
     }
 }
 
+/// One rank's fabric for the shm transport.
 pub struct Shm {
     pub rank: usize,
     pub world: usize,
     pub queue_depth: u32,
     pub gpu: Option<Arc<dyn Gpu>>,
-    /// That GPU's, which makes the copies that involve GPU memory.
+    /// The GPU's inbox, which makes the copies that involve GPU memory.
     pub inbox: Option<Arc<Inbox>>,
 }
 
@@ -79,12 +88,13 @@ impl Shm {
         }
     }
 
-    /// Maps what an offer's `key` stands for, as a thread of the same process or as another process.
+    /// Maps the memory behind an offer's `key`. With `as_thread`, memory of this process is shared
+    /// directly.
     pub(crate) fn map(&self, key: &[u8], as_thread: bool) -> Result<Arc<Allocation>, SetupError> {
-        self.reach(postcard::from_bytes(key).map_err(SetupError::during("its key"))?, as_thread)
+        self.map_key(postcard::from_bytes(key).map_err(SetupError::during("its key"))?, as_thread)
     }
 
-    fn reach(&self, key: Key, as_thread: bool) -> Result<Arc<Allocation>, SetupError> {
+    fn map_key(&self, key: Key, as_thread: bool) -> Result<Arc<Allocation>, SetupError> {
         if as_thread && key.process == process_identity() {
             let offered = on_offer().get(&key.serial).cloned();
             let offered = offered.ok_or(SetupError("it has given up".into()))?;
@@ -118,7 +128,8 @@ unsafe impl Fabric for Shm {
         None
     }
 
-    /// The CPU updates a host word in a fraction of the time that a GPU word takes it.
+    /// The CPU updates a word in host memory in a fraction of the time that one in GPU memory
+    /// takes.
     fn signal_memory(&self) -> Memory {
         Memory::Host
     }
@@ -150,12 +161,14 @@ unsafe impl Fabric for Shm {
     }
 
     fn attach(&self, _: &Held, keys: &[Vec<u8>]) -> Result<Region, SetupError> {
-        let reach = |(rank, key)| {
-            let mapped = self.reach(key, true).map(Some);
-            mapped.map_err(SetupError::during(format!("mapping rank {rank}'s memory")))
-        };
-        let ranks = decode_each(keys, self.world)?.into_iter().enumerate().map(reach);
-        Ok(Region::new(ranks.collect::<Result<_, _>>()?))
+        let mut ranks = Vec::new();
+        for (rank, key) in decode_each(keys, self.world)?.into_iter().enumerate() {
+            let mapped = self
+                .map_key(key, true)
+                .map_err(SetupError::during(format_args!("mapping rank {rank}'s memory")))?;
+            ranks.push(Some(mapped));
+        }
+        Ok(Region::new(ranks))
     }
 
     fn mapped(&self, region: &Region, rank: usize) -> Option<Arc<Allocation>> {

@@ -1,11 +1,12 @@
-//! A file with no name, which another process opens through `/proc`.
+//! Shares a memfd with another process, which opens it through `/proc`.
 
 use crate::error::SetupError;
 use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 use std::os::fd::{AsRawFd, OwnedFd};
 
-/// It holds for as long as the descriptor is open.
+/// A reference to one of a process's open files. It is valid for as long as that file descriptor is
+/// open.
 #[derive(Serialize, Deserialize)]
 pub struct SharedFile {
     pid: u32,
@@ -19,6 +20,7 @@ impl SharedFile {
         Ok(Self { pid: std::process::id(), descriptor: file.as_raw_fd(), inode })
     }
 
+    /// Opens the file, after checking by its inode that it is the one that was meant.
     pub fn open(&self) -> Result<OwnedFd, SetupError> {
         let path = format!("/proc/{}/fd/{}", self.pid, self.descriptor);
         let hint = format!("opening {path} (shm needs the same user and PID namespace)");

@@ -1,4 +1,5 @@
-//! The transport for ranks on one node: the proxy maps every rank's windows and copies.
+//! The transport for ranks on one node. Each proxy maps every rank's windows, and copies between
+//! them.
 
 mod fabric;
 mod file;

@@ -14,6 +14,7 @@ impl Region {
         Self { ranks: ranks.into() }
     }
 
+    /// Returns `rank`'s copy, if it is mapped.
     #[inline(always)]
     pub(crate) fn of(&self, rank: usize) -> Option<&Arc<Allocation>> {
         self.ranks.get(rank)?.as_ref()

@@ -1,5 +1,7 @@
-//! The CPU copies between host windows at once. Copies that involve a GPU go to its inbox, and
-//! what follows them on their lane waits until they are done.
+//! The data path of the shm transport.
+//!
+//! The CPU copies between host windows at once, inside `push`. A copy that involves GPU memory goes
+//! to the GPU's inbox, and later requests on its lane complete only after it.
 
 use super::region::Region;
 use crate::error::{Route, Status};
@@ -11,15 +13,17 @@ use gin_device::abi::WindowId;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-/// Short enough that one context's bulk data does not hold up another's signal.
+/// The longest copy by the CPU. It is short, so that one context's bulk data does not hold up
+/// another's signal.
 const MAX_HOST_MESSAGE: u32 = 16 << 10;
 const MAX_GPU_MESSAGE: u32 = 64 << 20;
 
+/// The progress of one lane.
 #[derive(Clone, Copy, Default)]
 struct LaneState {
     /// The latest request that is done and not yet reported.
     done: Option<RequestId>,
-    /// The mark after which the lane's GPU copies are done.
+    /// The copy queue's mark at which the lane's GPU copies are done.
     busy_until: u64,
     stopped: bool,
 }
@@ -33,14 +37,14 @@ struct Extent {
     on_gpu: bool,
 }
 
-/// A request that is done once a mark is reached.
+/// A request that completes once the copy queue reaches `mark`.
 struct Deferred {
     mark: u64,
-    /// That of its own operation in the copy queue, if it has one.
+    /// The mark of the request's own operation in the copy queue, if it has one.
     own_mark: Option<u64>,
     lane: usize,
     id: RequestId,
-    /// What to add then.
+    /// The addition to make at that point.
     signal: Option<HostAdd>,
 }
 
@@ -52,16 +56,17 @@ struct HostAdd {
     amount: u64,
 }
 
+/// One proxy thread's shm transport.
 pub struct ShmTransport {
     rank: usize,
     world: usize,
     queue_depth: u32,
-    /// Dropped before the regions, which waits for its copies.
+    /// Dropping it waits for its copies, so it comes before the regions.
     copies: CopyQueue,
     regions: Vec<Option<Region>>,
-    /// The regions again, by slot and rank, in the form that is quickest to look up.
+    /// The regions' addresses by slot and rank, in the form that is quickest to look up.
     extents: Vec<Box<[Extent]>>,
-    /// Removed regions that queued copies may still use, and the mark that ends that.
+    /// Removed regions that queued copies may still use, each with the mark at which that ends.
     retired: Vec<(u64, Region)>,
     lanes: Vec<LaneState>,
     /// Lanes whose `done` is set.
@@ -99,7 +104,7 @@ impl ShmTransport {
         lane.done.is_none() && lane.busy_until <= self.copies.reached() && !lane.stopped
     }
 
-    /// A range in `rank`'s copy of a region.
+    /// Finds a range in `rank`'s copy of a region.
     #[inline(always)]
     fn resolve(&self, rank: usize, place: Place, len: u32) -> Result<Extent, String> {
         match self.extents.get(place.slot as usize).and_then(|ranks| ranks.get(rank)) {
@@ -113,7 +118,8 @@ impl ShmTransport {
         }
     }
 
-    /// Does or queues the work. Returns a signal that has to wait for the lane's GPU copies.
+    /// Carries out the work, or queues it for the GPU. Returns a signal that has to wait for the
+    /// lane's GPU copies.
     #[inline(always)]
     fn start(&mut self, lane: usize, peer: usize, work: Work) -> Result<Option<HostAdd>, String> {
         let (to, from) = match work {
@@ -185,6 +191,7 @@ impl ShmTransport {
         }
     }
 
+    /// Completes the deferred requests whose GPU copies are done, and applies their signals.
     fn release_deferred(&mut self) {
         let reached = match self.copies.advance() {
             Ok(reached) => reached,
@@ -204,7 +211,8 @@ impl ShmTransport {
         self.retired.retain(|&(mark, _)| mark > reached);
     }
 
-    /// They stay queued, which keeps their regions for the copies that may still be running.
+    /// Fails all deferred requests. They stay queued, which keeps their regions alive for the
+    /// copies that may still be running.
     #[cold]
     fn fail_deferred(&mut self, why: &str) {
         for position in 0..self.deferred.len() {
@@ -255,7 +263,7 @@ impl Transport for ShmTransport {
         }
         match self.start(index, lane.peer as usize, work) {
             Ok(signal) if self.lanes[index].busy_until > self.copies.reached() => {
-                // Marks only grow along the queue, so that it is released from the front.
+                // Marks never decrease along `deferred`, so that it can be released from the front.
                 let busy_until = self.lanes[index].busy_until;
                 let last = self.deferred.back().map_or(0, |last| last.mark);
                 let own_mark = (busy_until > last).then_some(busy_until);
@@ -271,7 +279,8 @@ impl Transport for ShmTransport {
     #[inline]
     fn submit(&mut self) {}
 
-    /// It follows the GPU's copies, also those of abandoned lanes, for which nobody polls.
+    /// Follows the GPU's copies. That is done here, and not in `poll`, because nobody polls for an
+    /// abandoned lane.
     #[inline]
     fn serve(&mut self) -> bool {
         if !self.deferred.is_empty() {

@@ -1,11 +1,12 @@
-//! Steps the links of one proxy thread.
+//! The staging agent of one proxy thread, which steps its links to all peers.
 
 use super::buffers::{Buffers, ReceiveBuffer, SendPool};
 use super::link::Link;
 use super::receive::{Deferred, Receiver};
 use super::send_queue::GpuStaging;
-use super::streams::{StreamError, Streams};
+use super::streams::Streams;
 use super::window::{Window, Windows};
+use crate::error::ErrorStatus;
 use crate::error::SetupError;
 use crate::inbox::{CopyQueue, Inbox};
 use crate::transport::{Completion, LaneId, RequestId, Work};
@@ -14,30 +15,32 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// Reads, and writes, for one peer in one step.
+/// The most reads, and the most writes, of one peer's stream in one step.
 const CALLS_PER_STEP: usize = 4;
 /// How long a dropped agent tries to send its last acknowledgements.
 const LINGER: Duration = Duration::from_millis(250);
 
-/// Carries requests to the peers' agents and serves theirs. Its methods are those of a `Transport`,
-/// except that a success means that the data is visible at its target.
+/// Carries requests to the peers' agents, and serves theirs. Its methods are those of a
+/// `Transport`, except that a success means that the data is visible at its target.
 pub struct Agent<S: Streams> {
     rank: usize,
-    /// Dropped first, which waits for the copies that use the rest.
+    /// Dropping it waits for the GPU's copies, so it comes before the memory that they use.
     gpu: GpuStaging,
     receive_buffer: ReceiveBuffer,
     allows_delayed_acks: bool,
     streams: S,
     windows: Windows,
-    /// By peer.
+    /// Indexed by peer.
     links: Vec<Link>,
+    /// The frames of all links whose effects wait for GPU copies, in the order of their marks.
     deferred: VecDeque<Deferred>,
-    /// The peers that may have output, in the order of their next claim on the buffers.
+    /// The peers that may have output, in the order in which they next get buffers.
     sending: VecDeque<usize>,
     /// The lanes that may have outstanding requests.
     waiting: Vec<LaneId>,
     /// Whether anything has happened that `poll` could report.
     may_have_completions: bool,
+    /// The buffer for `Streams::readable`.
     readable: Vec<usize>,
     steps: usize,
 }
@@ -80,7 +83,8 @@ impl<S: Streams> Agent<S> {
         &mut self.streams
     }
 
-    /// Has the agent take its buffers, if it has none yet. It needs them before it meets GPU memory.
+    /// Gives the agent pinned buffers, unless it has them already. It needs them before it handles
+    /// GPU memory.
     pub fn take_buffers(&mut self, buffers: impl FnOnce() -> Option<Buffers>) {
         if !self.gpu.has_buffers
             && let Some(Buffers { receive_buffer, pool }) = buffers()
@@ -123,7 +127,7 @@ impl<S: Streams> Agent<S> {
         if !self.links[peer].closed && !self.streams.reaches(peer) {
             self.close(
                 peer,
-                &StreamError::local("its memory is out of reach, and cannot be staged"),
+                &ErrorStatus::local("its memory is out of reach, and cannot be staged"),
             );
         }
         let lane = &mut self.links[peer].lanes[id.channel as usize];
@@ -144,10 +148,13 @@ impl<S: Streams> Agent<S> {
         }
     }
 
+    /// Follows the GPU's copies, and reads and writes the streams. Returns whether the agent is
+    /// active.
     pub fn serve(&mut self) -> bool {
         let mut moved = !self.gpu.copies.is_idle() && self.follow_copies();
         self.streams.readable(&mut self.readable);
-        // The first to be read may fill the intake, so peers take turns at being first.
+        // The first peer to be read may fill the receive buffer, so peers take turns at being
+        // first.
         self.steps = self.steps.wrapping_add(1);
         let first = self.steps.checked_rem(self.readable.len()).unwrap_or(0);
         self.readable.rotate_left(first);
@@ -155,7 +162,7 @@ impl<S: Streams> Agent<S> {
             moved |= self.receive(peer);
         }
         moved |= self.transmit();
-        // Copies take microseconds, which is no time to go to sleep.
+        // Copies take only microseconds, so the proxy must not go to sleep while any are running.
         moved || (!self.gpu.in_use.is_empty() && !self.gpu.copies.has_failed())
     }
 
@@ -186,11 +193,11 @@ impl<S: Streams> Agent<S> {
     /// Closes the stream from `peer`, so that none of its later frames is applied.
     pub fn stop_serving(&mut self, peer: usize) {
         if !self.links[peer].closed {
-            self.close(peer, &StreamError::local("the peer was given up as frozen or cut off"));
+            self.close(peer, &ErrorStatus::local("the peer was given up as frozen or cut off"));
         }
     }
 
-    /// Something has happened on a link.
+    /// Notes that something has happened on a link, so that it may have output and completions.
     fn schedule_link(&mut self, peer: usize) {
         self.may_have_completions = true;
         if !std::mem::replace(&mut self.links[peer].listed, true) {
@@ -198,6 +205,8 @@ impl<S: Streams> Agent<S> {
         }
     }
 
+    /// Applies the effects of the frames whose GPU copies are done. Returns whether any copy has
+    /// finished.
     fn follow_copies(&mut self) -> bool {
         let before = self.gpu.copies.reached();
         let reached = match self.gpu.copies.advance() {
@@ -215,6 +224,7 @@ impl<S: Streams> Agent<S> {
         reached > before
     }
 
+    /// Reads and applies what `peer` has sent. Returns whether there was anything.
     fn receive(&mut self, peer: usize) -> bool {
         if self.links[peer].closed {
             return false;
@@ -243,6 +253,8 @@ impl<S: Streams> Agent<S> {
         true
     }
 
+    /// Builds frames for every scheduled link, and writes them. Returns whether any stream took
+    /// bytes.
     fn transmit(&mut self) -> bool {
         for &peer in &self.sending {
             self.links[peer].fill(&mut self.gpu);
@@ -266,13 +278,14 @@ impl<S: Streams> Agent<S> {
     }
 
     #[cold]
-    fn close(&mut self, peer: usize, why: &StreamError) {
+    fn close(&mut self, peer: usize, why: &ErrorStatus) {
         self.links[peer].close(why, &mut self.gpu);
         self.streams.close(peer);
         self.may_have_completions = true;
     }
 
-    /// With the copy queue gone, frames in mid-stream can never be finished.
+    /// Closes every link after the copy queue has failed, since frames in mid-stream can then never
+    /// be finished. Returns whether there was anything left to close.
     #[cold]
     fn fail_all_links(&mut self, why: &str) -> bool {
         if self.links.iter().all(|link| link.closed) && self.deferred.is_empty() {
@@ -280,7 +293,7 @@ impl<S: Streams> Agent<S> {
         }
         let why = format!("staging GPU data: {why}");
         tracing::error!(rank = self.rank, "{why}");
-        let why = StreamError::local(why);
+        let why = ErrorStatus::local(why);
         self.deferred.clear();
         for peer in 0..self.links.len() {
             for lane in self.links[peer].lanes.iter_mut() {
@@ -292,7 +305,8 @@ impl<S: Streams> Agent<S> {
     }
 }
 
-/// A rank may leave as soon as it has seen its last signal, and the sender must still hear of that.
+/// Sends the last acknowledgements. A rank may leave as soon as it has seen its last signal, and
+/// the sender must still learn that the signal arrived.
 impl<S: Streams> Drop for Agent<S> {
     fn drop(&mut self) {
         while let Some(&lane) = self.waiting.last() {

@@ -1,4 +1,5 @@
-//! The host memory through which one agent's GPU data passes. Its size does not depend on the peers.
+//! The pinned host memory through which one agent's GPU data passes. Its size does not depend on
+//! the number of peers.
 
 use super::frame::CHUNK;
 use super::window::Span;
@@ -6,14 +7,16 @@ use crate::error::SetupError;
 use crate::memory::{Allocation, Gpu};
 
 const SEND_BLOCKS: usize = 16;
-/// A payload starts up to 15 bytes into its room, so that it has the alignment of its source.
+/// The size of a send block. It exceeds a chunk, since a payload starts up to 15 bytes in so as to
+/// have the alignment of its source.
 const SEND_BLOCK: u32 = CHUNK + 128;
 const RECEIVE_BLOCKS: usize = 4;
 const RECEIVE_BLOCK: usize = 2 * CHUNK as usize;
-/// Less room than this is not worth a read.
+/// A receive block with less room than this is not worth a read.
 const LEAST_ROOM: usize = 64 << 10;
 
-/// One agent's pinned memory. Pinning calls the driver, so a proxy thread is handed these ready-made.
+/// One agent's pinned memory. Pinning calls the driver, so another thread allocates it for the
+/// proxy thread.
 pub struct Buffers {
     pub(super) receive_buffer: ReceiveBuffer,
     pub(super) pool: SendPool,
@@ -36,12 +39,15 @@ impl Buffers {
     }
 }
 
-/// Where streams are read into. Only bytes that have arrived take room, and only until the GPU has
-/// copied them, so a peer that stops in mid-frame holds nothing.
+/// The memory that all of an agent's streams are read into, as a ring of blocks.
+///
+/// Only bytes that have arrived take room, and only until the GPU has copied them. So a peer that
+/// stops in mid-frame holds none of it.
 pub struct ReceiveBuffer {
     memory: Allocation,
-    /// The mark after which each block is free.
+    /// For each block, the copy queue's mark at which it is free.
     busy_until: [u64; RECEIVE_BLOCKS],
+    /// The block that is being filled.
     block: usize,
     used: usize,
 }
@@ -53,12 +59,14 @@ impl ReceiveBuffer {
         Ok(Self { memory, busy_until: [0; RECEIVE_BLOCKS], block: 0, used: 0 })
     }
 
-    /// What to add, with wrapping, to an address in it for the GPU's own copies.
+    /// The amount to add, with wrapping, to an address in the buffer to get the address that
+    /// kernels use.
     pub fn kernel_offset(&self) -> u64 {
         self.memory.kernel_address().wrapping_sub(self.memory.address())
     }
 
-    /// Aligned bytes that no copy is reading.
+    /// Returns aligned space that no copy is reading, or `None` if there is too little. `reached`
+    /// is the copy queue's mark.
     pub fn room(&mut self, reached: u64) -> Option<&mut [u8]> {
         if self.busy_until[self.block] <= reached {
             self.used = 0;
@@ -67,7 +75,8 @@ impl ReceiveBuffer {
             if self.busy_until[next] > reached {
                 return None;
             }
-            (self.block, self.used) = (next, 0);
+            self.block = next;
+            self.used = 0;
         }
         let start = self.memory.address() as usize + self.block * RECEIVE_BLOCK + self.used;
         // SAFETY: the rest of a block of private memory, past all that copies are reading.
@@ -81,23 +90,24 @@ impl ReceiveBuffer {
     }
 }
 
+/// A block of the send pool, into which one link's payloads are packed.
 #[derive(Default)]
 struct SendBlock {
     address: u64,
     kernel_address: u64,
     used: u32,
-    /// Payloads in it that are not sent yet.
+    /// How many payloads in it have not been sent yet.
     payloads: u32,
 }
 
-/// Room for one payload in a block of the pool.
+/// The space for one payload in a block of the pool.
 pub struct SendSlot {
     pub block: usize,
     pub address: u64,
     pub kernel_address: u64,
 }
 
-/// One link's part of the pool.
+/// The blocks of the send pool that one link holds.
 #[derive(Default)]
 pub struct PoolShare {
     blocks: usize,
@@ -105,7 +115,7 @@ pub struct PoolShare {
     filling: Option<usize>,
 }
 
-/// Where GPU data waits to be sent. A block serves one link at a time.
+/// The blocks in which GPU data waits to be sent. A block serves one link at a time.
 #[derive(Default)]
 pub struct SendPool {
     blocks: Vec<SendBlock>,
@@ -114,13 +124,15 @@ pub struct SendPool {
 }
 
 impl SendPool {
-    /// Room for a copy of at most `CHUNK` bytes, which is aligned as they are.
+    /// Allocates space for a copy of `payload`, with the same alignment. It is at most `CHUNK`
+    /// bytes long.
     pub fn take(&mut self, share: &mut PoolShare, payload: &Span) -> Option<SendSlot> {
         let skew = payload.kernel_address() % 16;
         let len = skew as u32 + payload.len();
         let index = match share.filling {
             Some(index) if self.blocks[index].used + len <= SEND_BLOCK => index,
-            // Half is kept for links that have none, so that slow peers do not hold up the rest.
+            // Half of the pool is kept for links that hold no block, so that slow peers do not hold
+            // up the rest.
             _ if share.blocks > 0 && self.free.len() <= SEND_BLOCKS / 2 => return None,
             _ => {
                 let index = self.free.pop()?;
@@ -139,7 +151,8 @@ impl SendPool {
         Some(room)
     }
 
-    /// If a copy into the block may still be running, the caller fences the copy queue.
+    /// Frees one payload of block `index`. If a copy into the block may still be running, the
+    /// caller must fence the copy queue.
     pub fn give_back(&mut self, share: &mut PoolShare, index: usize) {
         let block = &mut self.blocks[index];
         block.payloads -= 1;

@@ -1,14 +1,15 @@
 //! Lets an acknowledgement wait for a reply that it can travel with, as TCP's delayed ACKs do.
 //!
-//! In a ping-pong, a write for the acknowledgement alone takes the proxy longer than the kernel takes to
-//! reply. But a flush waits for it. So it is held back only if the sender has not been flushing, which
-//! its signal says, and signals on this link have lately been followed by a request.
+//! In a ping-pong, a write for the acknowledgement alone takes the proxy longer than the kernel
+//! takes to reply. But a flush has to wait for the acknowledgement. So it is held back only if both
+//! of these hold: the sender says in its signal that it has not been flushing, and signals on this
+//! link have lately been followed by a request.
 
 use std::time::{Duration, Instant};
 
 /// A request this soon after a signal counts as its reply, and no acknowledgement waits longer.
 const REPLY_WINDOW: Duration = Duration::from_micros(20);
-/// The replies in a row after which the next is expected.
+/// After this many replies in a row, the next is expected.
 const STREAK: u8 = 4;
 
 /// One link's recent history of signals and replies.
@@ -22,7 +23,7 @@ pub struct DelayedAck {
 }
 
 impl DelayedAck {
-    /// One of the peer's updates has become visible.
+    /// Notes that one of the peer's updates has become visible.
     pub fn note_update(&mut self, may_wait: bool) {
         self.may_wait = may_wait;
         if may_wait {
@@ -30,7 +31,7 @@ impl DelayedAck {
         }
     }
 
-    /// This rank is sending the peer a request.
+    /// Notes that this rank is sending the peer a request.
     pub fn note_request(&mut self) {
         match self.signalled.take() {
             Some(at) if at.elapsed() < REPLY_WINDOW => {

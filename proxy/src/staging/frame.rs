@@ -1,24 +1,25 @@
-//! What agents send each other: a header of 32 little-endian bytes, and for some kinds a payload.
+//! The wire format between agents. A frame is a header of 32 little-endian bytes, and for some
+//! kinds a payload.
 
 use bytemuck::{Pod, Zeroable};
 
 /// The most data in one frame. Longer requests are cut up, so that lanes take turns and GPU copies
 /// overlap the network.
 pub const CHUNK: u32 = 256 << 10;
-/// The updates, and also the reads, that a lane may have sent and not had answered.
+/// How many updates a lane may have unacknowledged, and how many reads it may have unanswered.
 pub const CREDIT: u64 = 1024;
-/// The sender is in no hurry for this signal's acknowledgement.
+/// The `reason` of an `ADD` whose acknowledgement the target may delay.
 pub const ACK_MAY_WAIT: u8 = 1;
 pub const HEADER: usize = size_of::<Header>();
 
 const _: () = assert!(HEADER == 32 && cfg!(target_endian = "little"));
 
-/// The first four are updates, which `ACK` counts.
+/// The kinds of frame. The first four are *updates*, which `ACK` counts.
 pub mod kind {
-    /// `len` bytes follow. `operand` is what is left of the whole request, so that a bad one is
-    /// refused at its first frame.
+    /// Writes the `len` bytes that follow. `operand` is the remaining length of the whole request,
+    /// so that a request which is out of range is refused at its first frame.
     pub const WRITE: u8 = 1;
-    /// As `WRITE`, in whole words.
+    /// Like `WRITE`, in whole 8-byte words.
     pub const PACKETS: u8 = 2;
     /// Writes the first `len` bytes of `operand`.
     pub const VALUE: u8 = 3;
@@ -35,21 +36,24 @@ pub mod kind {
     pub const REFUSAL: u8 = 8;
 }
 
+/// The header of a frame.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Header {
     pub kind: u8,
-    /// A `Refusal`, or in an `ADD` possibly `ACK_MAY_WAIT`.
+    /// In a `REFUSAL`, a [`Refusal`]. In an `ADD`, zero or `ACK_MAY_WAIT`.
     pub reason: u8,
     pub channel: u16,
     pub slot: u32,
+    /// The target's epoch for the window in `slot`.
     pub epoch: u32,
     pub len: u32,
     pub offset: u64,
     pub operand: u64,
 }
 
-/// A number of a lane's frames.
+/// A position in a lane's sequence of frames. Updates and reads are counted apart, since they are
+/// answered apart.
 #[derive(Clone, Copy, Default)]
 pub struct FrameCount {
     pub updates: u64,
@@ -63,6 +67,7 @@ impl FrameCount {
     }
 }
 
+/// Why a target refused a frame.
 #[derive(Clone, Copy)]
 pub enum Refusal {
     NoWindow,

@@ -2,12 +2,12 @@
 
 use super::frame::{ACK_MAY_WAIT, CHUNK, CREDIT, FrameCount, Header, kind};
 use super::send_queue::{GpuStaging, SendQueue};
-use super::streams::StreamError;
 use super::window::{Span, Windows};
+use crate::error::ErrorStatus;
 use crate::transport::{Completion, LaneId, Place, RequestId, Work};
 use std::collections::VecDeque;
 
-/// What is left to send of a request.
+/// The part of a request that has not been put into frames yet.
 struct Unsent {
     header: Header,
     /// A write's source or a read's target.
@@ -15,25 +15,29 @@ struct Unsent {
     after_reads: bool,
 }
 
+/// The sender's state for one channel's requests to one peer.
 #[derive(Default)]
 pub struct Lane {
-    /// Each outstanding request, and the frames that must be done for it to be.
+    /// Each outstanding request, with the frames that must be done for it to be complete.
     requests: VecDeque<(RequestId, FrameCount)>,
     unsent: VecDeque<Unsent>,
-    /// Where each unanswered read goes.
+    /// The destination of each unanswered read.
     awaited: VecDeque<Span>,
+    /// The frames that the requests so far need.
     pushed: FrameCount,
+    /// The frames that are in the send queue, or past it.
     sent: FrameCount,
-    /// Updates that are visible at the peer, and reads that are visible here.
+    /// The updates that are visible at the peer, and the reads that are visible here.
     done: FrameCount,
-    /// Reads whose data has all arrived, though it may be on its way to the GPU.
+    /// The reads whose data has all arrived, though it may still be on its way to the GPU.
     arrived: u64,
-    /// The mark after which the data that has arrived is visible.
+    /// The copy queue's mark at which the data that has arrived is visible.
     pub busy_until: u64,
-    /// The frames that can still succeed, and why no later one will.
-    failure: Option<Box<(FrameCount, StreamError)>>,
+    /// Set once the lane is bound to fail: the frames that can still succeed, and why no later one
+    /// will.
+    failure: Option<Box<(FrameCount, ErrorStatus)>>,
     stopped: bool,
-    /// Whether the agent lists it as having something to report.
+    /// Whether the lane is in the agent's `waiting`.
     pub listed: bool,
 }
 
@@ -75,14 +79,14 @@ impl Lane {
             }
             Err(why) => {
                 self.failure
-                    .get_or_insert_with(|| Box::new((self.pushed, StreamError::local(why))));
+                    .get_or_insert_with(|| Box::new((self.pushed, ErrorStatus::local(why))));
                 self.pushed.updates += 1;
             }
         }
         self.requests.push_back((id, self.pushed));
     }
 
-    /// Puts the next frame into the outbox, if there is one and it need not wait.
+    /// Puts the next frame into the send queue. Returns false if there is none, or it has to wait.
     pub fn emit(&mut self, send_queue: &mut SendQueue, gpu: &mut GpuStaging) -> bool {
         let Some(Unsent { header, local, after_reads }) = self.unsent.front_mut() else {
             return false;
@@ -97,7 +101,8 @@ impl Lane {
         }
         if let Some(local) = local {
             let chunk = local.first(CHUNK);
-            (header.len, header.operand) = (chunk.len(), local.len().into());
+            header.len = chunk.len();
+            header.operand = local.len().into();
             if is_read {
                 send_queue.put(header);
                 self.awaited.push_back(chunk);
@@ -109,14 +114,18 @@ impl Lane {
         } else {
             send_queue.put(header);
         }
-        *(if is_read { &mut sent.reads } else { &mut sent.updates }) += 1;
+        if is_read {
+            sent.reads += 1;
+        } else {
+            sent.updates += 1;
+        }
         if local.as_ref().is_none_or(|local| local.len() == 0) {
             self.unsent.pop_front();
         }
         true
     }
 
-    /// Returns whether that many updates can have been acknowledged.
+    /// Handles an `ACK` of the first `updates`. Returns false if that number is impossible.
     pub fn acknowledge(&mut self, updates: u64) -> bool {
         let possible = (self.done.updates..=self.sent.updates).contains(&updates);
         if possible {
@@ -125,7 +134,7 @@ impl Lane {
         possible
     }
 
-    /// Where the answer to the oldest unanswered read goes, if that read was for `len` bytes.
+    /// Returns the destination of the oldest unanswered read, if that read was for `len` bytes.
     pub fn take_awaited(&mut self, len: u32) -> Option<Span> {
         self.awaited.pop_front().filter(|span| span.len() == len)
     }
@@ -140,23 +149,23 @@ impl Lane {
 
     /// Fails the first request that needs more than `good` frames, once those before it are done.
     #[cold]
-    pub fn fail_after(&mut self, good: FrameCount, why: StreamError) {
+    pub fn fail_after(&mut self, good: FrameCount, why: ErrorStatus) {
         self.unsent.clear();
         if self.failure.as_ref().is_none_or(|earlier| !good.covers(earlier.0)) {
             self.failure = Some(Box::new((good, why)));
         }
     }
 
-    /// No more answers will come.
+    /// Fails whatever has not been answered, because the stream has ended.
     #[cold]
-    pub fn cut_off(&mut self, why: StreamError) {
+    pub fn cut_off(&mut self, why: ErrorStatus) {
         self.awaited.clear();
         self.fail_after(FrameCount { updates: self.done.updates, reads: self.arrived }, why);
     }
 
-    /// Data that is on its way to the GPU will not get there.
+    /// Like `cut_off`, and also fails the reads whose data was on its way to the GPU.
     #[cold]
-    pub fn lose_copies(&mut self, why: StreamError) {
+    pub fn lose_copies(&mut self, why: ErrorStatus) {
         self.arrived = self.done.reads;
         self.cut_off(why);
     }
@@ -168,15 +177,19 @@ impl Lane {
         self.awaited.clear();
     }
 
+    /// Appends a completion for the last request that is done, and one for the first that has
+    /// failed.
     pub fn report(&mut self, completions: &mut Vec<Completion>) {
         let mut last = None;
         while let Some(&(id, _)) = self.requests.front().filter(|next| self.done.covers(next.1)) {
             self.requests.pop_front();
             last = Some(id);
         }
-        completions.extend(last.map(Completion::success));
-        if let (Some(&(id, needed)), Some((good, why))) =
-            (self.requests.front(), self.failure.as_deref())
+        if let Some(id) = last {
+            completions.push(Completion::success(id));
+        }
+        if let Some(&(id, needed)) = self.requests.front()
+            && let Some((good, why)) = self.failure.as_deref()
             && !good.covers(needed)
         {
             completions.push(Completion::failure(id, why.status.clone(), why.vendor_error));
@@ -185,7 +198,8 @@ impl Lane {
     }
 }
 
-/// A request's first frame. A flush read has none: a completion already means that data is visible.
+/// Builds a request's first frame. A flush read needs none, since a completion here already means
+/// that the data is visible.
 fn frame(lane: LaneId, work: Work, windows: &Windows) -> Result<Option<Unsent>, &'static str> {
     let span = |place: Place, len| {
         windows.span(place, len).map(Some).ok_or("the local range is outside its window")

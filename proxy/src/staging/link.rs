@@ -1,54 +1,58 @@
-//! All that an agent keeps for one peer, and the order in which that is sent.
+//! An agent's state for one peer, and the order in which its output is sent.
 
 use super::delayed_ack::DelayedAck;
 use super::frame::{FrameCount, HEADER, Header, Refusal, kind};
 use super::lane::Lane;
 use super::send_queue::{GpuStaging, SendQueue};
-use super::streams::StreamError;
 use super::window::Span;
+use crate::error::ErrorStatus;
 use std::collections::VecDeque;
 
 /// The target's side of one of the peer's lanes.
 #[derive(Default)]
 pub struct TargetLane {
-    /// The frames that have been taken in whole.
+    /// The frames that have been received whole.
     pub accepted: FrameCount,
-    /// The updates that are visible, and those that the peer has been told of.
+    /// The updates that are visible.
     pub visible: u64,
+    /// The updates that the peer has been told are visible.
     acknowledged: u64,
-    /// The mark after which the accepted updates are visible.
+    /// The copy queue's mark at which the accepted updates are visible.
     pub busy_until: u64,
     pub refused: Option<Refusal>,
     told_refusal: bool,
 }
 
-/// The rest of a frame whose header has arrived.
+/// The remaining payload of a frame whose header has arrived.
 pub struct Payload {
     pub kind: u8,
     pub channel: u16,
     pub left: u32,
-    /// Where the rest goes, unless it is to be dropped.
+    /// Its destination. `None` if it is to be dropped.
     pub to: Option<Span>,
 }
 
+/// Both directions of an agent's traffic with one peer.
 #[derive(Default)]
 pub struct Link {
-    /// Both by channel.
+    /// This rank's lanes to the peer, by channel.
     pub lanes: Vec<Lane>,
+    /// The peer's lanes to this rank, by channel.
     pub target_lanes: Vec<TargetLane>,
     /// The peer's reads that are not answered yet, with their channels.
     pub replies: VecDeque<(u16, Span)>,
     pub send_queue: SendQueue,
     pub payload: Option<Payload>,
-    /// The start of a header or a packet whose end has not arrived.
+    /// The start of a header or a packet whose end has not arrived, and how many bytes of it there
+    /// are.
     pub partial: ([u8; HEADER], usize),
     /// Whether some lane may be owed an acknowledgement or a refusal.
     pub owes_answers: bool,
     pub delayed_ack: DelayedAck,
     pub closed: bool,
-    /// Whether the agent lists it as having something to send.
+    /// Whether the link is in the agent's `sending`.
     pub listed: bool,
-    /// The channel that sends next. One past the last stands for the replies.
+    /// The channel that sends next. One past the last channel stands for the replies.
     turn: usize,
 }
 
@@ -69,7 +73,8 @@ impl Link {
                 || self.lanes.iter().any(Lane::has_unsent))
     }
 
-    /// Fills the outbox: answers first, then a frame from each lane and a reply, in turns.
+    /// Fills the send queue: acknowledgements and refusals first, and then frames from the lanes
+    /// and the replies, in round-robin order.
     pub fn fill(&mut self, gpu: &mut GpuStaging) {
         if self.closed {
             return;
@@ -98,41 +103,39 @@ impl Link {
         }
     }
 
+    /// Queues the acknowledgements and refusals that the peer is owed.
     fn answer(&mut self) {
         self.owes_answers = false;
-        for (channel, target_lanes) in self.target_lanes.iter_mut().enumerate() {
+        for (channel, lane) in self.target_lanes.iter_mut().enumerate() {
             let header = Header { channel: channel as u16, ..Header::default() };
-            if target_lanes.visible > target_lanes.acknowledged {
-                target_lanes.acknowledged = target_lanes.visible;
-                self.send_queue.put(&Header {
-                    kind: kind::ACK,
-                    operand: target_lanes.visible,
-                    ..header
-                });
+            if lane.visible > lane.acknowledged {
+                lane.acknowledged = lane.visible;
+                self.send_queue.put(&Header { kind: kind::ACK, operand: lane.visible, ..header });
             }
-            if let Some(refusal) = target_lanes.refused
-                && !std::mem::replace(&mut target_lanes.told_refusal, true)
+            if let Some(refusal) = lane.refused
+                && !lane.told_refusal
             {
-                let reason = refusal as u8;
-                let FrameCount { updates: operand, reads: offset } = target_lanes.accepted;
+                lane.told_refusal = true;
                 self.send_queue.put(&Header {
                     kind: kind::REFUSAL,
-                    reason,
-                    operand,
-                    offset,
+                    reason: refusal as u8,
+                    operand: lane.accepted.updates,
+                    offset: lane.accepted.reads,
                     ..header
                 });
             }
         }
     }
 
+    /// Queues the data for the peer's oldest read. Returns false if there is none, or it has to
+    /// wait.
     fn reply(&mut self, gpu: &mut GpuStaging) -> bool {
         let Some((channel, data)) = self.replies.front().cloned() else { return false };
         let header = Header { kind: kind::DATA, channel, len: data.len(), ..Header::default() };
         self.send_queue.put_with(&header, data, gpu) && self.replies.pop_front().is_some()
     }
 
-    /// From now on the lane leaves this rank's memory alone.
+    /// Stops one of this rank's lanes, so that it touches this rank's memory no more.
     #[cold]
     pub fn stop(&mut self, channel: u16) {
         self.lanes[usize::from(channel)].stop();
@@ -145,8 +148,9 @@ impl Link {
     }
 
     #[cold]
-    pub fn close(&mut self, why: &StreamError, gpu: &mut GpuStaging) {
-        (self.closed, self.payload) = (true, None);
+    pub fn close(&mut self, why: &ErrorStatus, gpu: &mut GpuStaging) {
+        self.closed = true;
+        self.payload = None;
         self.replies.clear();
         self.send_queue.clear(gpu);
         for lane in &mut self.lanes {

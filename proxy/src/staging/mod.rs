@@ -1,10 +1,20 @@
-//! Two-sided transfers, for memory that no NIC or mapping reaches: the target's proxy checks each
+//! Two-sided transfers, for memory that no NIC or mapping reaches. The target's proxy checks each
 //! request, copies its data, applies its signal and acknowledges it.
 //!
-//! A pair of proxy threads shares one byte stream each way, so frames are applied in the order sent.
-//! Reading a stream never waits for anything but the local GPU's copies: requests for data are
-//! queued, within the sender's credit. So whatever waits for room to send will get it, and peers
-//! cannot deadlock each other.
+//! Each proxy thread has an [`Agent`], and a pair of agents shares one byte stream in each
+//! direction ([`Streams`]). So frames are applied in the order in which they were sent.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `frame` | The wire format |
+//! | `lane`, `send_queue` | The sender: from requests to frames, and into the stream |
+//! | `receive` | The target: checks and applies frames |
+//! | `link` | The state for one peer, in both directions |
+//! | `buffers` | The pinned memory that GPU data passes through |
+//!
+//! Peers cannot deadlock each other. Reading a stream never waits for anything but the local GPU's
+//! copies, because requests for data are queued, within the sender's credit. So whatever waits for
+//! room to send will get it.
 
 mod agent;
 mod buffers;
@@ -19,5 +29,5 @@ mod window;
 
 pub use agent::Agent;
 pub use buffers::Buffers;
-pub use streams::{StreamError, Streams};
+pub use streams::Streams;
 pub use window::Window;

@@ -1,34 +1,34 @@
-//! Checks and applies what arrives from one peer. Nothing in a frame is trusted.
+//! Checks and applies the frames that arrive from one peer. Nothing in a frame is trusted.
 
 use super::buffers::ReceiveBuffer;
 use super::frame::{ACK_MAY_WAIT, CHUNK, CREDIT, FrameCount, HEADER, Header, Refusal, kind};
 use super::link::{Link, Payload};
 use super::send_queue::GpuStaging;
-use super::streams::{StreamError, Streams};
+use super::streams::Streams;
 use super::window::{Span, Windows};
+use crate::error::ErrorStatus;
 use crate::transport::host_stores;
 use std::collections::VecDeque;
 use std::io::IoSliceMut;
 
 /// Host payloads with this much to come are read straight into their window.
 const DIRECT_PAYLOAD: u32 = 4096;
-/// How far a read goes past the payload at hand. What it finds of a host payload is copied twice.
+/// How far a read goes past the current payload. Any host payload that it finds there is copied
+/// twice.
 const READ_AHEAD: usize = 32 << 10;
 const READ_AHEAD_OF_DIRECT: usize = 512;
 
 /// What is left to do for a frame once the GPU copies before it are done.
 pub enum FrameEffect {
+    /// Count an update as visible.
     Update,
-    /// An update that adds to a word of host memory.
-    Add {
-        slot: u32,
-        word: Span,
-        amount: u64,
-        ack_may_wait: bool,
-    },
+    /// Add to a word of host memory, and count that as a visible update.
+    Add { slot: u32, word: Span, amount: u64, ack_may_wait: bool },
+    /// Count one of this rank's reads as visible.
     Read,
 }
 
+/// A frame's effect that waits for the copy queue to reach `mark`.
 pub struct Deferred {
     pub mark: u64,
     pub peer: usize,
@@ -53,6 +53,7 @@ impl FrameEffect {
     }
 }
 
+/// The parts of an agent that it takes to read from one peer.
 pub struct Receiver<'a> {
     pub rank: usize,
     pub peer: usize,
@@ -61,17 +62,18 @@ pub struct Receiver<'a> {
     pub gpu: &'a mut GpuStaging,
     /// In the order of their marks.
     pub deferred: &'a mut VecDeque<Deferred>,
-    /// The last copy out of the bytes at hand.
+    /// The mark of the last GPU copy out of the bytes that are being parsed.
     pub last_copy: Option<u64>,
 }
 
 impl Receiver<'_> {
-    /// Makes one read and applies it. Returns whether there was anything.
+    /// Makes one read of the stream, and applies what it brings. Returns whether there was
+    /// anything.
     pub fn read(
         &mut self,
         streams: &mut impl Streams,
         receive_buffer: &mut ReceiveBuffer,
-    ) -> Result<bool, StreamError> {
+    ) -> Result<bool, ErrorStatus> {
         let kernel_offset = receive_buffer.kernel_offset();
         let Some(room) = receive_buffer.room(self.gpu.copies.reached()) else { return Ok(false) };
         // The GPU copies fastest, and never splits a packet, if both sides have the same alignment.
@@ -109,11 +111,12 @@ impl Receiver<'_> {
             receive_buffer.keep(skew + filled, mark);
         }
         outcome.map(|()| true).map_err(|what| {
-            StreamError::local(format!("rank {} broke the staging protocol: {what}", self.peer))
+            ErrorStatus::local(format!("rank {} broke the staging protocol: {what}", self.peer))
         })
     }
 
-    /// `kernel_offset` turns an address in `bytes` into the GPU's.
+    /// Applies the headers and payloads in `bytes`, and keeps an incomplete end for the next read.
+    /// `kernel_offset` turns an address in `bytes` into the one that kernels use.
     fn parse(&mut self, bytes: &mut [u8], kernel_offset: u64) -> Result<(), &'static str> {
         let mut at = 0;
         loop {
@@ -133,15 +136,19 @@ impl Receiver<'_> {
         Ok(())
     }
 
-    /// Takes what there is of the payload from `at` on, and returns how much that was.
+    /// Copies what `bytes[at..]` has of the current payload to its destination, and returns how
+    /// much that was.
     fn take_payload(&mut self, bytes: &mut [u8], mut at: usize, kernel_offset: u64) -> usize {
         let Some(payload) = &self.link.payload else { return 0 };
         let packets = payload.kind == kind::PACKETS && payload.to.is_some();
-        let len = (bytes.len() - at).min(payload.left as usize) & if packets { !7 } else { !0 };
+        let available = (bytes.len() - at).min(payload.left as usize);
+        // A packet is never split, so an incomplete one waits for the next read.
+        let len = if packets { available & !7 } else { available };
         match &payload.to {
             Some(to) if len > 0 && to.on_gpu() => {
-                // A payload that goes on from an earlier read is aligned already. Any other follows its
-                // own header, which has been read and may be overwritten.
+                // Align the source like the target. A payload that continues from an earlier read
+                // is aligned already. Any other follows its own header, which has been parsed and
+                // may be overwritten.
                 let shift =
                     (bytes[at..].as_ptr() as u64).wrapping_sub(to.kernel_address()) as usize % 16;
                 if shift != 0 {
@@ -149,7 +156,7 @@ impl Receiver<'_> {
                     at -= shift;
                 }
                 let from = (bytes[at..].as_ptr() as u64).wrapping_add(kernel_offset);
-                // SAFETY: the intake keeps the source until the mark, and `in_use` the target.
+                // SAFETY: the receive buffer keeps the source until the mark, and `in_use` the target.
                 let mark = unsafe { self.gpu.copies.copy(to.kernel_address(), from, len as u64) };
                 self.gpu.in_use.push_back((mark, to.clone()));
                 self.last_copy = Some(mark);
@@ -171,6 +178,8 @@ impl Receiver<'_> {
         len
     }
 
+    /// Counts `len` bytes of the current payload as received, and finishes its frame after the
+    /// last.
     fn advance_payload(&mut self, len: u32) {
         let Some(payload) = &mut self.link.payload else { return };
         payload.left -= len;
@@ -188,7 +197,7 @@ impl Receiver<'_> {
         }
     }
 
-    /// Counts a frame as taken in, and runs its sequel once the lane's GPU copies are done.
+    /// Counts a frame as received, and applies its effect once the lane's GPU copies are done.
     fn finish(&mut self, channel: usize, effect: FrameEffect) {
         let busy_until = if matches!(effect, FrameEffect::Read) {
             self.link.lanes[channel].read_arrived();
@@ -204,6 +213,7 @@ impl Receiver<'_> {
         self.deferred.push_back(Deferred { mark: *busy_until, peer: self.peer, channel, effect });
     }
 
+    /// Handles a header. An error says how the peer broke the protocol.
     fn take_header(&mut self, header: &Header) -> Result<(), &'static str> {
         let &Header { kind, channel, len, offset, operand, .. } = header;
         let lane = self.link.lanes.get_mut(usize::from(channel)).ok_or("an unknown channel")?;
@@ -224,7 +234,7 @@ impl Receiver<'_> {
                     format!("rank {} refused it: {}", self.peer, Refusal::explain(header.reason));
                 lane.fail_after(
                     FrameCount { updates: operand, reads: offset },
-                    StreamError::local(why),
+                    ErrorStatus::local(why),
                 );
             }
             _ => return Err("an unknown kind of frame"),
@@ -232,21 +242,20 @@ impl Receiver<'_> {
         Ok(())
     }
 
+    /// Handles the header of an update or a read.
     fn take_request(&mut self, header: &Header) -> Result<(), &'static str> {
         let &Header { kind, len, operand, .. } = header;
         let channel = usize::from(header.channel);
         let checked = self.check(header);
         let most_replies = CREDIT as usize * self.link.target_lanes.len();
-        let target_lanes = &mut self.link.target_lanes[channel];
-        if target_lanes.accepted.updates - target_lanes.visible > CREDIT
-            || self.link.replies.len() > most_replies
-        {
+        let lane = &mut self.link.target_lanes[channel];
+        if lane.accepted.updates - lane.visible > CREDIT || self.link.replies.len() > most_replies {
             return Err("more requests than it has credit for");
         }
-        // After a refusal nothing more is applied, or a signal would vouch for missing data.
-        target_lanes.refused = target_lanes.refused.or(checked.as_ref().err().copied());
-        self.link.owes_answers |= target_lanes.refused.is_some();
-        let span = checked.ok().filter(|_| target_lanes.refused.is_none());
+        // After a refusal nothing more is applied, or a signal would announce data that is missing.
+        lane.refused = lane.refused.or(checked.as_ref().err().copied());
+        self.link.owes_answers |= lane.refused.is_some();
+        let span = checked.ok().filter(|_| lane.refused.is_none());
         if matches!(kind, kind::WRITE | kind::PACKETS) {
             self.link.payload =
                 Some(Payload { kind, channel: header.channel, left: len, to: span });
@@ -255,18 +264,18 @@ impl Receiver<'_> {
         let Some(span) = span else { return Ok(()) };
         match kind {
             kind::READ => {
-                target_lanes.accepted.reads += 1;
+                lane.accepted.reads += 1;
                 self.link.replies.push_back((header.channel, span));
             }
             _ if span.on_gpu() => {
                 // SAFETY: `check` found the range, and `in_use` keeps it.
-                target_lanes.busy_until = unsafe {
+                lane.busy_until = unsafe {
                     match kind {
                         kind::ADD => self.gpu.copies.add(span.kernel_address(), operand),
                         _ => self.gpu.copies.write(span.kernel_address(), operand, len as usize),
                     }
                 };
-                self.gpu.in_use.push_back((target_lanes.busy_until, span));
+                self.gpu.in_use.push_back((lane.busy_until, span));
                 self.finish(channel, FrameEffect::Update);
             }
             kind::ADD => {
@@ -290,6 +299,7 @@ impl Receiver<'_> {
         Ok(())
     }
 
+    /// Returns the range that a request names, if it is valid.
     fn check(&self, header: &Header) -> Result<Span, Refusal> {
         let window = self.windows.get(header.slot).ok_or(Refusal::NoWindow)?;
         if window.epochs.get(self.rank) != Some(&header.epoch) {

@@ -1,4 +1,4 @@
-//! The frames that are on their way into one stream, many to a write.
+//! The frames that wait to go into one stream. Many of them leave in one vectored write.
 
 use super::buffers::{PoolShare, SendPool};
 use super::frame::{Header, kind};
@@ -10,42 +10,44 @@ use std::io::IoSlice;
 
 /// Host payloads up to this size are cheaper to copy than to name in a vectored write.
 const INLINE_PAYLOAD: u32 = 1024;
-/// An outbox is full at any of these. They bound how long one lane's frame waits behind another's.
+/// A send queue is full at any of these three limits. They bound how long one lane's frame waits
+/// behind another's.
 const MAX_BYTES: usize = 1 << 20;
 const MAX_INLINE: usize = 64 << 10;
 const MAX_PIECES: usize = 64;
 
-/// What sending GPU data takes, for all of an agent's links.
+/// What all of an agent's links share in order to stage GPU data.
 pub struct GpuStaging {
-    /// Dropped first, which waits for its copies.
+    /// Dropping it waits for its copies, so it comes first.
     pub copies: CopyQueue,
     pub pool: SendPool,
-    /// Whether the pool has blocks, and the agent's intake is pinned.
+    /// Whether the pool has blocks, and the agent's receive buffer is pinned.
     pub has_buffers: bool,
-    /// Memory that copies are using, and the mark that ends that.
+    /// The memory that copies are using, each with the mark at which that ends.
     pub in_use: VecDeque<(u64, Span)>,
 }
 
+/// Where the bytes of a piece are.
 enum Source {
     /// The next bytes of `SendQueue::inline`.
     Inline,
-    /// Host memory, and the channel whose request this is. A reply has none.
+    /// In a host window. The channel is that of the request, and a reply has none.
     Window(Span, Option<u16>),
-    Block {
-        index: usize,
-        address: u64,
-    },
-    /// What an abandoned lane had still to send.
+    /// In a block of the send pool.
+    Block { index: usize, address: u64 },
+    /// In a copy of what an abandoned lane had yet to send.
     Saved(Vec<u8>),
 }
 
+/// A contiguous run of bytes to send.
 struct Piece {
     source: Source,
     len: usize,
-    /// The copy that must be done before this is sent.
+    /// The mark of the GPU copy that must be done before this is sent.
     mark: u64,
 }
 
+/// The bytes that one link has yet to write to its stream.
 #[derive(Default)]
 pub struct SendQueue {
     pieces: VecDeque<Piece>,
@@ -66,16 +68,18 @@ impl SendQueue {
         self.bytes < MAX_BYTES && self.inline.len() < MAX_INLINE && self.pieces.len() < MAX_PIECES
     }
 
-    /// Acknowledgements may join a full outbox, but not without end.
+    /// Acknowledgements may join a full queue, but only up to a limit.
     pub fn has_room_for_answers(&self) -> bool {
         self.inline.len() < 2 * MAX_INLINE
     }
 
+    /// Queues a frame that has no payload.
     pub fn put(&mut self, header: &Header) {
         self.put_inline(bytemuck::bytes_of(header), 0);
     }
 
-    /// Returns false, having done nothing, if GPU data finds no buffer.
+    /// Queues a frame with a payload. Returns false, having done nothing, if GPU data finds no
+    /// buffer.
     pub fn put_with(&mut self, header: &Header, payload: Span, gpu: &mut GpuStaging) -> bool {
         let len = payload.len();
         if payload.on_gpu() {
@@ -144,6 +148,7 @@ impl SendQueue {
         written > 0
     }
 
+    /// Removes the first `bytes` bytes, and frees the blocks that they were in.
     fn consume(&mut self, mut bytes: usize, pool: &mut SendPool) {
         self.bytes -= bytes;
         let mut inline = 0;
@@ -151,7 +156,10 @@ impl SendQueue {
             let taken = bytes.min(piece.len - self.sent);
             bytes -= taken;
             match piece.source {
-                Source::Inline => (inline, piece.len) = (inline + taken, piece.len - taken),
+                Source::Inline => {
+                    inline += taken;
+                    piece.len -= taken;
+                }
                 _ => self.sent += taken,
             }
             if self.sent < piece.len {
@@ -171,8 +179,8 @@ impl SendQueue {
         gpu.copies.fence();
     }
 
-    /// Stops using the windows that a channel's requests read. Their frames are still sent, since
-    /// other lanes share the stream.
+    /// Copies what a channel's requests have yet to send out of their windows. Their frames must
+    /// still be sent, since other lanes share the stream.
     #[cold]
     pub fn detach(&mut self, channel: u16) {
         for piece in &mut self.pieces {

@@ -1,34 +1,23 @@
-//! What the staging agent needs of a network.
+//! The trait that a network implements in order to carry staged transfers.
 
-use crate::error::Status;
+use crate::error::ErrorStatus;
+
 use std::io::{IoSlice, IoSliceMut};
-
-/// Why a stream has ended.
-#[derive(Clone, Debug)]
-pub struct StreamError {
-    pub status: Status,
-    pub vendor_error: u32,
-}
-
-impl StreamError {
-    #[cold]
-    pub fn local(why: impl Into<String>) -> Self {
-        Self { status: Status::Local(why.into()), vendor_error: 0 }
-    }
-}
 
 /// A reliable byte stream to and from each of some peers. No call blocks.
 pub trait Streams {
+    /// Whether there is a stream with `peer`.
     fn reaches(&self, peer: usize) -> bool;
     /// Appends the peers for which `read` may have bytes or an error.
     fn readable(&mut self, peers: &mut Vec<usize>);
-    /// Returns zero if nothing has arrived. An error comes after all that did.
-    fn read(&mut self, peer: usize, to: &mut [IoSliceMut]) -> Result<usize, StreamError>;
-    /// Returns zero if there is no room. An error is left for `read` to report, since the peer's last
-    /// acknowledgements may still be unread.
+    /// Returns the number of bytes read, which is zero if nothing has arrived. An error comes only
+    /// after all bytes that did arrive.
+    fn read(&mut self, peer: usize, to: &mut [IoSliceMut]) -> Result<usize, ErrorStatus>;
+    /// Returns the number of bytes written, which is zero if there is no room. An error is left for
+    /// `read` to report, since the peer's last acknowledgements may still be unread.
     fn write(&mut self, peer: usize, from: &[IoSlice]) -> usize;
-    /// The stream is not used again.
+    /// Closes the stream with `peer`, which is not used again.
     fn close(&mut self, peer: usize);
-    /// Whether what was written will arrive even if this is dropped now.
+    /// Whether all that was written will arrive, even if the streams are dropped now.
     fn is_flushed(&self) -> bool;
 }

@@ -1,4 +1,4 @@
-//! The regions that staged requests name.
+//! This rank's windows, as staged requests name them.
 
 use crate::memory::{Allocation, Memory};
 use crate::transport::Place;
@@ -8,11 +8,12 @@ use std::sync::Arc;
 #[derive(Clone)]
 pub struct Window {
     pub memory: Arc<Allocation>,
-    /// The number that each rank gave its copy when it offered it. A frame carries its target's, so a
-    /// late one cannot land in the slot's next region, whatever else was installed or failed between.
+    /// The number that each rank gave its copy when it offered it. A frame carries its target's
+    /// number, so a late frame cannot land in the next region in that slot.
     pub epochs: Arc<[u32]>,
 }
 
+/// This rank's windows, indexed by slot.
 pub struct Windows(pub Vec<Option<Window>>);
 
 impl Windows {
@@ -27,7 +28,7 @@ impl Windows {
     }
 }
 
-/// A range of this rank's memory, which it keeps alive.
+/// A range of this rank's memory. It keeps that memory alive.
 #[derive(Clone)]
 pub struct Span {
     memory: Arc<Allocation>,
@@ -46,7 +47,7 @@ impl Span {
         self.address
     }
 
-    /// Where the GPU's own copies find it.
+    /// The address that the GPU's own copies use.
     pub fn kernel_address(&self) -> u64 {
         self.memory.kernel_address() + (self.address - self.memory.address())
     }
@@ -59,14 +60,15 @@ impl Span {
         self.memory.memory() == Memory::Device
     }
 
-    /// At most the first `len` bytes.
+    /// Returns at most the first `len` bytes.
     pub fn first(&self, len: u32) -> Self {
         Self { len: len.min(self.len), ..self.clone() }
     }
 
-    /// Leaves out at most the first `len` bytes.
+    /// Drops at most the first `len` bytes.
     pub fn skip(&mut self, len: u32) {
         let len = len.min(self.len);
-        (self.address, self.len) = (self.address + u64::from(len), self.len - len);
+        self.address += u64::from(len);
+        self.len -= len;
     }
 }

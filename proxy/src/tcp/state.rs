@@ -1,5 +1,5 @@
-//! What the kernel knows of a TCP connection. A host acknowledges data even while the process that
-//! should read it is stopped, so this tells a lost host from a paused process.
+//! Reads the operating system's state of a TCP connection. A host acknowledges data even while the
+//! process that should read it is stopped, so this tells a lost host from a paused process.
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
@@ -20,7 +20,7 @@ pub struct ConnectionState {
 }
 
 impl ConnectionState {
-    /// Nothing if it is not a TCP socket.
+    /// Returns `None` if it is not a TCP socket.
     pub fn of(socket: impl AsFd) -> Option<Self> {
         let descriptor = socket.as_fd().as_raw_fd();
         // SAFETY: the struct has only integers.
@@ -54,7 +54,7 @@ pub(super) fn can_close(socket: &std::net::TcpStream) -> bool {
     let is_loopback = || socket.peer_addr().is_ok_and(|peer| peer.ip().is_loopback());
     state.has_ended
         || state.unacknowledged == 0
-        || is_loopback() && queued(socket, libc::SIOCOUTQNSD as _) == 0
+        || (is_loopback() && queued(socket, libc::SIOCOUTQNSD as _) == 0)
 }
 
 /// The length of a socket's queue by one of the two `SIOCOUTQ` requests, or zero if that fails.

@@ -1,8 +1,9 @@
-//! Every peer's sockets, behind one epoll instance.
+//! The staging agent's streams over TCP: every peer's sockets, behind one epoll instance.
 
 use super::stripes::Stripes;
+use crate::error::ErrorStatus;
 use crate::error::SetupError;
-use crate::staging::{StreamError, Streams};
+use crate::staging::Streams;
 use rustix::buffer::spare_capacity;
 use rustix::event::{Timespec, epoll};
 use std::collections::VecDeque;
@@ -10,12 +11,15 @@ use std::io::{IoSlice, IoSliceMut, Read};
 use std::net::TcpStream;
 use std::os::fd::OwnedFd;
 
+/// The most events that one `epoll_wait` returns.
 const EVENTS: usize = 256;
+/// The capacity of a rank's stream to itself.
 const LOOP_BYTES: usize = 512 << 10;
 
+/// One agent's TCP streams to all its peers.
 pub struct TcpStreams {
     rank: usize,
-    /// There if any socket is.
+    /// `None` if there is no socket. An event's data is `peer << 8 | socket`.
     epoll: Option<OwnedFd>,
     events: Vec<epoll::Event>,
     peers: Vec<Option<Stripes>>,
@@ -27,7 +31,7 @@ pub struct TcpStreams {
 unsafe impl Send for TcpStreams {}
 
 impl TcpStreams {
-    /// `sockets` has each peer's, connected and non-blocking.
+    /// `sockets` has each peer's sockets, connected and non-blocking.
     pub fn new(rank: usize, sockets: Vec<Vec<TcpStream>>) -> Result<Self, SetupError> {
         let watch_all = || {
             let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
@@ -57,7 +61,9 @@ impl Streams for TcpStreams {
     }
 
     fn readable(&mut self, peers: &mut Vec<usize>) {
-        peers.extend((!self.looped.is_empty()).then_some(self.rank));
+        if !self.looped.is_empty() {
+            peers.push(self.rank);
+        }
         let Some(epoll) = &self.epoll else { return };
         // It fails only when interrupted, and the next step asks again.
         let _ = epoll::wait(epoll, spare_capacity(&mut self.events), Some(&Timespec::default()));
@@ -70,7 +76,7 @@ impl Streams for TcpStreams {
         }
     }
 
-    fn read(&mut self, peer: usize, to: &mut [IoSliceMut]) -> Result<usize, StreamError> {
+    fn read(&mut self, peer: usize, to: &mut [IoSliceMut]) -> Result<usize, ErrorStatus> {
         if peer == self.rank {
             return Ok(self.looped.read_vectored(to).unwrap_or(0));
         }

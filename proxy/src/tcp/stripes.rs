@@ -4,7 +4,7 @@
 //! full, a run of small messages stays on one, and order needs no sequence numbers.
 
 use super::state::can_close;
-use crate::staging::StreamError;
+use crate::error::ErrorStatus;
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 use std::io::{IoSlice, IoSliceMut};
@@ -21,7 +21,7 @@ struct Cursor {
 }
 
 impl Cursor {
-    /// How many bytes may pass through the current one of `sockets`.
+    /// Returns how many more bytes may pass through the current socket, of `sockets` in all.
     fn left(&self, sockets: usize) -> usize {
         if sockets == 1 { usize::MAX } else { STRIPE - self.used }
     }
@@ -34,9 +34,10 @@ impl Cursor {
     }
 }
 
+/// The sockets to one peer, and the position of each direction of the stream in them.
 pub struct Stripes {
     sockets: Vec<TcpStream>,
-    /// A bit for each socket that is worth a read.
+    /// A bit for each socket that epoll has reported as readable.
     ready: u32,
     reading: Cursor,
     writing: Cursor,
@@ -49,15 +50,15 @@ impl Stripes {
         Self { sockets, ready: 0, reading, writing, write_error: None }
     }
 
-    /// Notes that a socket has bytes or has ended. Returns whether the stream goes on there.
+    /// Notes that a socket has bytes or has ended. Returns whether it is the one to read next.
     pub fn note_ready(&mut self, socket: usize) -> bool {
         self.ready |= 1 << socket;
         socket == self.reading.socket
     }
 
-    pub fn read(&mut self, to: &mut [IoSliceMut]) -> Result<usize, StreamError> {
+    pub fn read(&mut self, to: &mut [IoSliceMut]) -> Result<usize, ErrorStatus> {
         let socket = self.reading.socket;
-        if self.ready & 1 << socket == 0 {
+        if self.ready & (1 << socket) == 0 {
             return Ok(0);
         }
         let mut left = self.reading.left(self.sockets.len());
@@ -66,7 +67,8 @@ impl Stripes {
         for (slice, whole) in slices.iter_mut().zip(to) {
             let len = whole.len().min(left);
             *slice = IoSliceMut::new(&mut whole[..len]);
-            (left, wanted) = (left - len, wanted + len);
+            left -= len;
+            wanted += len;
         }
         let count = match rustix::io::readv(&self.sockets[socket], &mut slices) {
             Ok(0) => return Err(self.ended(self.write_error)),
@@ -88,7 +90,8 @@ impl Stripes {
         for (slice, whole) in slices.iter_mut().zip(from) {
             let len = whole.len().min(left);
             *slice = IoSlice::new(&whole[..len]);
-            (left, count) = (left - len, count + usize::from(left > 0));
+            count += usize::from(left > 0);
+            left -= len;
         }
         let socket = &self.sockets[self.writing.socket];
         let mut none = SendAncillaryBuffer::default();
@@ -106,7 +109,8 @@ impl Stripes {
         self.sockets.iter().all(can_close)
     }
 
-    /// If the peer is still there, it sees the stream end and closes its side, which `read` reports.
+    /// Shuts the sockets down for writing after an error, and returns zero bytes written. If the
+    /// peer is still there, it sees the stream end and closes its side, which `read` reports.
     #[cold]
     fn stop_writing(&mut self, error: Errno) -> usize {
         if self.write_error.is_none() {
@@ -120,8 +124,8 @@ impl Stripes {
     }
 
     #[cold]
-    fn ended(&self, error: Option<Errno>) -> StreamError {
-        StreamError::local(match error {
+    fn ended(&self, error: Option<Errno>) -> ErrorStatus {
+        ErrorStatus::local(match error {
             None | Some(Errno::PIPE | Errno::CONNRESET) => {
                 "the peer has closed the connection: it has exited, failed or dropped its communicator".into()
             }

@@ -1,25 +1,25 @@
-//! What the engine needs of a network.
+//! The data path of a transport: what the engine pushes, and what it polls.
 
-use crate::error::{RequestKind, Route, Status};
+use crate::error::{ErrorStatus, RequestKind, Route, Status};
 
-/// The table slot that holds each rank's signal words. No window has it.
+/// The slot of the region that holds each rank's signal words. No window has this slot.
 pub const SIGNAL_SLOT: u32 = 0;
 
-/// Completions that one poll takes from a queue. Their lists start with this room for each channel,
-/// so that a burst allocates nothing.
+/// The most completions that one poll takes from a queue. Lists of completions reserve this many
+/// for each channel, so that a burst allocates nothing.
 pub const POLL_BATCH: usize = 64;
 
-/// A byte in one of the registered regions.
+/// The position of a byte in one of the registered regions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Place {
     pub slot: u32,
     pub offset: u64,
 }
 
-/// An in-order connection from one of a transport's channels to one peer.
+/// Identifies a lane: an in-order connection from one of a transport's channels to one peer.
 ///
-/// A channel serves one context. With `Limits::flush_reads`, each also has a lane whose `peer` is
-/// the world size: it loops back to this rank and carries only flush reads.
+/// With [`Limits::flush_reads`], each channel also has a *flush lane*, whose `peer` is the world
+/// size. It loops back to this rank, and carries only flush reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LaneId {
     pub channel: u32,
@@ -27,55 +27,60 @@ pub struct LaneId {
 }
 
 impl LaneId {
-    /// Numbers the lanes densely, the flush lanes included.
+    /// Numbers the lanes densely, channel by channel, with each channel's flush lane last.
     #[inline(always)]
     pub fn index(self, world: usize) -> usize {
         self.channel as usize * (world + 1) + self.peer as usize
     }
+
+    /// The inverse of [`Self::index`].
+    #[inline(always)]
+    pub fn from_index(index: usize, world: usize) -> Self {
+        Self { channel: (index / (world + 1)) as u32, peer: (index % (world + 1)) as u32 }
+    }
+
+    /// The flush lane of `channel`.
+    #[inline(always)]
+    pub fn flush(channel: usize, world: usize) -> Self {
+        Self { channel: channel as u32, peer: world as u32 }
+    }
+
+    #[inline(always)]
+    pub fn is_flush(self, world: usize) -> bool {
+        self.peer as usize == world
+    }
 }
 
-/// One request, whose ranges the engine has checked.
+/// One request on a lane. The engine has checked its ranges.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Work {
-    Write {
-        from: Place,
-        to: Place,
-        len: u32,
-    },
-    /// A write of aligned 8-byte words, each of which a reader sees whole or not at all.
-    Packets {
-        from: Place,
-        to: Place,
-        len: u32,
-    },
-    /// Writes the first `len` bytes of `value`, with one store if they are an aligned integer.
+    /// Copies `len` bytes from this rank to the peer.
+    Write { from: Place, to: Place, len: u32 },
+    /// Like `Write`, in aligned 8-byte words, each of which a reader sees whole or not at all.
+    Packets { from: Place, to: Place, len: u32 },
+    /// Writes the first `len` bytes of `value` to the peer, with one store if they are an aligned
+    /// integer.
     Value {
         value: u64,
         to: Place,
         len: u32,
-        /// Its receiver polls it, so it must not arrive twice.
+        /// Whether its receiver polls the value, in which case it must not arrive twice.
         is_packet: bool,
     },
-    Read {
-        from: Place,
-        to: Place,
-        len: u32,
-    },
-    /// Adds to an aligned word in any region, after the lane's earlier writes. With `after_reads`, also
-    /// after its reads. No other transport adds to a word of the signal table, and over verbs no other lane
-    /// does. Any sender may add to a word of a window.
-    Add {
-        to: Place,
-        amount: u64,
-        after_reads: bool,
-    },
-    /// Reads one byte and drops it.
-    FlushRead {
-        from: Place,
-    },
+    /// Copies `len` bytes from the peer to this rank.
+    Read { from: Place, to: Place, len: u32 },
+    /// Adds to an aligned 64-bit word of the peer's, after the lane's earlier writes. With
+    /// `after_reads`, it also comes after the lane's earlier reads.
+    ///
+    /// A word of the signal table has one writer: no other transport adds to it, and over verbs no
+    /// other lane does. A word of a window may be shared by any number of senders.
+    Add { to: Place, amount: u64, after_reads: bool },
+    /// Reads one byte of the peer's and drops it, after the lane's earlier writes.
+    FlushRead { from: Place },
 }
 
 impl Work {
+    /// The request's kind and size, for error reports and traces.
     #[inline(always)]
     pub fn kind_and_bytes(&self) -> (RequestKind, u32) {
         match *self {
@@ -88,16 +93,17 @@ impl Work {
     }
 }
 
-/// The engine's has a lane's index in the low half, and the request's number there in the high half.
+/// The caller's name for a request, which comes back in its completion. The engine puts the lane's
+/// index in the low half, and the request's sequence number in the high half.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RequestId(pub u64);
 
-/// The outcome of a request. A success stands for the lane's earlier requests too.
+/// The outcome of a request. A success also stands for the lane's earlier requests.
 #[derive(Clone, Debug)]
 pub struct Completion {
     pub id: RequestId,
-    /// The status and the vendor's code.
-    pub failure: Option<Box<(Status, u32)>>,
+    /// `None` for a success. It is boxed to keep completions small.
+    pub failure: Option<Box<ErrorStatus>>,
 }
 
 impl Completion {
@@ -108,54 +114,61 @@ impl Completion {
 
     #[cold]
     pub fn failure(id: RequestId, status: Status, vendor_error: u32) -> Self {
-        Self { id, failure: Some(Box::new((status, vendor_error))) }
+        Self { id, failure: Some(Box::new(ErrorStatus { status, vendor_error })) }
     }
 }
 
+/// What a transport can take, which the engine keeps within.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// Requests that a lane can have outstanding.
+    /// How many requests a lane can have outstanding.
     pub queue_depth: u32,
     /// The largest request between host memory and host memory.
     pub max_host_message: u32,
     /// The largest request that involves GPU memory.
     pub max_gpu_message: u32,
-    /// Whether writes to host and GPU memory can overtake each other, so that reads must order them.
+    /// Whether writes to host and GPU memory can overtake each other, so that the engine must order
+    /// them with flush reads.
     pub flush_reads: bool,
 }
 
-/// The data path of one proxy thread. No call blocks, and every failure comes back from `poll`.
+/// The data path of one proxy thread.
+///
+/// In each step, the engine calls `push` for every new request and then `submit`, and then `serve`
+/// and `poll`. No call may block. Every failure comes back from `poll`, as a failed completion.
 pub trait Transport {
     /// Every rank's copy of one window, as this transport reaches them.
     type Region: Clone + Send + 'static;
 
     fn limits(&self) -> Limits;
-    /// Returns what the slot held.
+    /// Installs or removes the region in `slot`, and returns the one that was there.
     fn set_region(&mut self, slot: u32, region: Option<Self::Region>) -> Option<Self::Region>;
-    /// The descriptor that the next request is part of, which only the simulator needs to know.
+    /// Names the descriptor that the next request belongs to. Only the simulator needs it.
     #[inline(always)]
     fn note_ticket(&mut self, _ticket: u64) {}
     /// Queues a request. The engine keeps each lane within `Limits::queue_depth`.
     fn push(&mut self, lane: LaneId, id: RequestId, work: Work);
     /// Starts what was pushed, and asks for a completion for each lane's last request.
     fn submit(&mut self);
-    /// It is called only while requests are outstanding.
+    /// Appends the completions that have arrived. It is called only while requests are outstanding.
     fn poll(&mut self, completions: &mut Vec<Completion>);
-    /// Does the target's part of peers' requests. It is called in every step, before any `poll`, and
-    /// returns whether it did anything.
+    /// Does the target's part of the peers' requests, if they need any. It is called in every step,
+    /// before `poll`, and returns whether it did anything.
     #[inline(always)]
     fn serve(&mut self) -> bool {
         false
     }
-    /// Whether targets may put off their acknowledgements for a moment, since no kernel has lately waited
-    /// for a completion. At first they may not.
+    /// Says whether targets may delay their acknowledgements for a moment, because no kernel has
+    /// lately waited for a completion. At first they may not.
     #[inline(always)]
     fn allow_delayed_acks(&mut self, _allowed: bool) {}
-    /// Stops a failed lane's outstanding requests. It gets no more.
+    /// Stops a failed lane's outstanding requests. The engine pushes no more on that lane.
     fn abandon(&mut self, lane: LaneId);
-    /// Takes no more requests from `peer`, whose lanes have all been abandoned.
+    /// Ignores further requests from `peer`. All lanes to that peer have been abandoned.
     fn stop_serving(&mut self, _peer: usize) {}
-    /// The local device that a request on this lane goes to.
+    /// The index of the local device that a request on this lane goes to. The engine records it
+    /// with the request.
     fn device(&self, lane: LaneId) -> u8;
+    /// Describes that device and the lane's ends, for the report of a failed request.
     fn route(&self, device: u8, lane: LaneId) -> Route;
 }

@@ -1,4 +1,4 @@
-//! The set-up side of a transport.
+//! The set-up side of a transport: connecting ranks, and registering memory.
 
 use super::data_path::Transport;
 use crate::error::{Route, SetupError};
@@ -8,60 +8,72 @@ use std::sync::Arc;
 /// What a region is registered for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Usage {
+    /// A window's data.
     Data,
-    /// Takes atomic updates, which must never overtake the data before them.
+    /// Words that take atomic updates, which must never overtake the data before them.
     Signals,
-    /// Only the kernels of this node's ranks use it, through `Fabric::mapped`.
+    /// Memory that only the kernels of this node's ranks use, through [`Fabric::mapped`].
     Direct,
 }
 
-/// This rank's half of a registration.
+/// The result of registering this rank's copy of a region.
 pub struct Offer<Held> {
-    /// For every rank's `attach`.
+    /// What every rank passes to its `attach`.
     pub key: Vec<u8>,
-    /// How the memory was registered, for people.
+    /// How the memory was registered, in words for the user.
     pub registration: String,
-    /// Must live until every rank has attached.
+    /// Keeps the registration alive. It must live until every rank has attached.
     pub held: Held,
 }
 
-/// The set-up side of a transport. Each method's output goes to every rank's next one.
+/// The set-up side of a transport. Each rank has one.
+///
+/// The host exchanges opaque messages between the ranks for it, in two collective sequences:
+///
+/// - For each proxy thread: `open`, an exchange of addresses, and `connect`.
+/// - For each window: `offer`, an exchange of keys, and `attach`.
 ///
 /// # Safety
-/// Kernels trust what `mapped` returns: it is the whole of the memory that the rank offered.
+/// Kernels trust what `mapped` returns: it must be the whole of the memory that the rank offered.
 pub unsafe trait Fabric: Send + Sync + 'static {
     type Transport: Transport + Send + 'static;
+    /// What keeps this rank's memory registered between `offer` and `attach`.
     type Held;
 
-    /// The NIC that a context uses, if any.
+    /// The name of the NIC that a context uses, if any.
     fn nic(&self, context: usize) -> Option<String>;
-    /// How often lanes have moved between NICs, and where those are that have not come back.
+    /// How often lanes have moved between NICs, and which of them are on a detour now.
     fn failovers(&self) -> Failovers {
         Failovers::default()
     }
-    /// Where signals are best kept.
+    /// The kind of memory in which signals are best kept.
     fn signal_memory(&self) -> Memory;
-    /// Whether a proxy thread's own stores update signals, so that its contexts can share a word.
-    /// Each further pair of words in host memory costs a waiting kernel a PCIe round trip.
+    /// Whether signals are updated by a proxy thread's own stores, so that the thread's contexts
+    /// can share one word. Fewer words are better: each further pair of words in host memory costs
+    /// a waiting kernel a PCIe round trip.
     fn signals_by_cpu(&self) -> bool;
-    /// A transport with a channel for each of `contexts`, and an address for each peer.
+    /// Creates a transport with a channel for each of `contexts`. Also returns an address to send
+    /// to each rank.
     fn open(&self, contexts: &[usize]) -> Result<(Self::Transport, Vec<Vec<u8>>), SetupError>;
+    /// Connects a transport. `addresses` has what each rank's `open` made for this rank.
     fn connect(
         &self,
         transport: &mut Self::Transport,
         addresses: &[Vec<u8>],
     ) -> Result<(), SetupError>;
+    /// Registers this rank's copy of a region.
     fn offer(
         &self,
         allocation: &Arc<Allocation>,
         usage: Usage,
     ) -> Result<Offer<Self::Held>, SetupError>;
+    /// Builds the region from every rank's key, for [`Transport::set_region`].
     fn attach(
         &self,
         held: &Self::Held,
         keys: &[Vec<u8>],
     ) -> Result<<Self::Transport as Transport>::Region, SetupError>;
-    /// `rank`'s copy of a region, if it is mapped into this process.
+    /// Returns `rank`'s copy of a region, if that is mapped into this process.
     fn mapped(
         &self,
         _region: &<Self::Transport as Transport>::Region,
@@ -69,46 +81,50 @@ pub unsafe trait Fabric: Send + Sync + 'static {
     ) -> Option<Arc<Allocation>> {
         None
     }
-    /// Why a region's data is staged on a path that usually reaches memory by itself, if it is.
+    /// Returns why a region's data is staged on a path that is usually one-sided, if it is.
     fn why_staged(&self, _region: &<Self::Transport as Transport>::Region) -> Option<String> {
         None
     }
 }
 
-/// The moves of one rank's lanes.
+/// A report of the failovers of one rank's lanes.
 #[derive(Clone, Debug, Default)]
 pub struct Failovers {
     /// How often a lane was given a new connection because its old one had failed.
     pub count: u64,
     /// How often a lane went back to its own NICs.
     pub returns: u64,
-    /// The lanes that are away now. All others use their context's NIC.
+    /// The lanes that are on a detour now. All others use their context's NIC.
     pub detours: Vec<Detour>,
 }
 
-/// A lane that is not on its own pair of NICs.
+/// A lane that is not on the pair of NICs that it was set up on.
 #[derive(Clone, Debug)]
 pub struct Detour {
-    /// The host's collective calls and staging have lanes of their own beside a context's.
+    /// The context whose NIC the lane started on. The host's collective calls and staging have
+    /// further lanes beside a context's own.
     pub context: usize,
     pub peer: usize,
     pub route: Route,
 }
 
-/// Serialises what one rank tells another while they connect.
+/// Serialises a set-up message.
 pub(crate) fn encode(message: &impl serde::Serialize) -> Result<Vec<u8>, SetupError> {
     postcard::to_stdvec(message).map_err(SetupError::during("encoding a set-up message"))
 }
 
-/// Reads one message from each of `world` ranks.
+/// Deserialises one set-up message from each of `world` ranks.
 pub(crate) fn decode_each<T: serde::de::DeserializeOwned>(
     messages: &[Vec<u8>],
     world: usize,
 ) -> Result<Vec<T>, SetupError> {
-    let decode = |rank: usize| {
-        postcard::from_bytes(messages.get(rank).map_or(&[][..], Vec::as_slice)).map_err(
-            SetupError::during(format_args!("rank {rank} sent a malformed set-up message")),
-        )
-    };
-    (0..world).map(decode).collect()
+    let mut decoded = Vec::with_capacity(world);
+    for rank in 0..world {
+        let bytes = messages.get(rank).map_or(&[][..], Vec::as_slice);
+        let message = postcard::from_bytes(bytes).map_err(SetupError::during(format_args!(
+            "rank {rank} sent a malformed set-up message"
+        )))?;
+        decoded.push(message);
+    }
+    Ok(decoded)
 }

@@ -1,4 +1,5 @@
-//! Stores to host memory that a kernel may be reading at the same time.
+//! The CPU's stores to host memory that a kernel may be reading at the same time. The shm transport
+//! and the staging agent apply requests with these.
 
 use super::data_path::SIGNAL_SLOT;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
@@ -65,7 +66,8 @@ mod tests {
     use super::*;
     use std::time::{Duration, Instant};
 
-    /// They add for long enough to be interrupted in mid-addition, even if they share one core.
+    /// The senders add for long enough to be interrupted in mid-addition, even if they share one
+    /// core.
     #[test]
     fn senders_that_share_a_word_of_a_window_lose_no_addition() {
         let word = AtomicU64::new(0);

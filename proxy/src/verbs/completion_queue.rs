@@ -1,4 +1,4 @@
-//! Completion queues.
+//! A verbs completion queue.
 
 use super::handle::Handle;
 use super::nic::Nic;
@@ -8,15 +8,19 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+/// Owns an `ibv_cq`.
 pub struct CompletionQueue {
     pub handle: Handle<sys::ibv_cq>,
+    /// The provider's function, looked up once.
     poll_cq: sys::PollCq,
     nic: Arc<Nic>,
+    /// Keeps a queue that fails every poll from flooding the log.
     has_logged_error: AtomicBool,
 }
 
 impl CompletionQueue {
-    /// The caller keeps `channel` for longer than the queue.
+    /// Creates a queue that reports its events to `channel`, if there is one. The caller keeps the
+    /// channel alive for longer than the queue.
     pub fn new(
         nic: &Arc<Nic>,
         entries: u32,
@@ -36,16 +40,17 @@ impl CompletionQueue {
         Ok(Self { handle, poll_cq, nic: nic.clone(), has_logged_error: AtomicBool::new(false) })
     }
 
-    /// Only the id, the status and the vendor's code of a failed completion are defined.
+    /// Fills the start of `buffer` with completions, and returns that part.
     #[inline]
-    pub fn poll<'a>(&self, room: &'a mut [sys::ibv_wc]) -> &'a [sys::ibv_wc] {
+    pub fn poll<'a>(&self, buffer: &'a mut [sys::ibv_wc]) -> &'a [sys::ibv_wc] {
         let queue = self.handle.get();
-        // SAFETY: a live completion queue, and room for the batch.
-        let count = unsafe { (self.poll_cq)(queue, room.len() as i32, room.as_mut_ptr()) };
+        // SAFETY: a live completion queue, and a buffer of the length that is passed.
+        let count = unsafe { (self.poll_cq)(queue, buffer.len() as i32, buffer.as_mut_ptr()) };
         if count < 0 && !self.has_logged_error.swap(true, Ordering::Relaxed) {
-            // There is no request to blame. An event or the engine's stall check fails the lanes.
+            // There is no request to blame. An asynchronous event or the engine's stall check will
+            // fail the lanes.
             tracing::error!("ibv_poll_cq on {} returned {count}", self.nic);
         }
-        &room[..(count.max(0) as usize).min(room.len())]
+        &buffer[..(count.max(0) as usize).min(buffer.len())]
     }
 }

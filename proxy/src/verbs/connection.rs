@@ -1,4 +1,5 @@
-//! One end of a reliable connection, with all that its requests need.
+//! One end of a reliable connection: a queue pair, and the resources that its requests complete
+//! into.
 
 use super::completion_queue::CompletionQueue;
 use super::nic::Nic;
@@ -9,20 +10,24 @@ use crate::memory::Allocation;
 use crate::transport::Usage;
 use std::sync::Arc;
 
-/// Where in the sink a word that is read back lands. Results that nobody wants land before it.
+/// The offset in the scratch buffer where failover's read of a signal word lands. Results that
+/// nobody reads land before it.
 pub const READ_BACK: u64 = 8;
 
-/// What the connections of one channel share. One that a lane has moved to has its own, so that
-/// nothing of a broken connection can reach it.
+/// A completion queue and a scratch buffer on one NIC.
+///
+/// The connections of a channel share one set. A connection that a lane has failed over to gets its
+/// own, so that nothing from a broken connection can reach it.
 pub struct CompletionResources {
     pub completions: CompletionQueue,
-    /// Takes the results of atomics and of the transport's own reads.
+    /// Receives the results of atomics and of the transport's own reads.
     pub scratch: RegisteredMemory,
     pub nic: Arc<Nic>,
 }
 
 impl CompletionResources {
-    /// A queue pair that fails completes every request, asked or not, so all must fit.
+    /// `requests` counts every request that can be outstanding, signaled or not, because a queue
+    /// pair that fails completes them all.
     pub fn new(nic: &Arc<Nic>, requests: u32) -> Result<Arc<Self>, SetupError> {
         let scratch = Arc::new(Allocation::private(READ_BACK + 8, None)?);
         Ok(Arc::new(Self {
@@ -38,8 +43,9 @@ impl CompletionResources {
     }
 }
 
+/// One end of a reliable connection.
 pub struct Connection {
-    /// Dropped before what it uses.
+    /// Dropped before the resources that it uses.
     pub pair: QueuePair,
     pub resources: Arc<CompletionResources>,
 }
@@ -50,6 +56,7 @@ impl Connection {
         Ok(Arc::new(Self { pair, resources: resources.clone() }))
     }
 
+    /// The device, port and GIDs, for error reports.
     pub fn route(&self) -> Route {
         let port = &self.resources.nic.port;
         let gids = [self.pair.local.gid, self.pair.remote().gid];

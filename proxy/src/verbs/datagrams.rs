@@ -1,5 +1,7 @@
-//! Unreliable datagrams on one NIC. With no connection to break, they are what brokers talk by.
+//! Unreliable datagrams (UD) on one NIC. The ranks' failover threads talk by them, because there is
+//! no connection that could break.
 
+use super::address_handles::AddressHandle;
 use super::completion_queue::CompletionQueue;
 use super::handle::{Handle, check};
 use super::nic::Nic;
@@ -13,32 +15,31 @@ use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::sync::Arc;
 
-/// The first slots receive, and the rest send.
+/// The buffer is divided into slots. The first `RECEIVES` slots receive, and the other `SENDS`
+/// send.
 const RECEIVES: u32 = 128;
 const SENDS: u32 = 64;
-/// A received datagram comes after room for its global route header.
+/// The space for the global route header, which precedes each received datagram.
 const HEADER: usize = 40;
 const SLOT: usize = 192;
+/// The longest payload.
 pub const MAX_BYTES: usize = SLOT - HEADER;
 
+/// A UD queue pair with its buffers, used like a non-blocking UDP socket.
 pub struct DatagramSocket {
-    /// Each is dropped before what it uses.
+    /// This and the next five fields are in drop order: each comes before what it uses.
     pair: QueuePair,
     completions: CompletionQueue,
     channel: Handle<sys::ibv_comp_channel>,
     registered: RegisteredMemory,
     memory: Arc<Allocation>,
     nic: Arc<Nic>,
-    /// The free slots to send from, and the address that each of the others needs until it is sent.
+    /// The send slots that are free.
     free: Vec<u32>,
+    /// For each send slot in use, the address handle that must live until the send completes.
     in_use: Vec<Option<Arc<AddressHandle>>>,
+    /// The payloads that `receive` has yet to return.
     arrived: Vec<Vec<u8>>,
-}
-
-/// The way from one NIC to another.
-pub struct AddressHandle {
-    pub handle: Handle<sys::ibv_ah>,
-    pub _nic: Arc<Nic>,
 }
 
 impl DatagramSocket {
@@ -55,12 +56,17 @@ impl DatagramSocket {
         let channel = channel.map_err(SetupError::during("ibv_create_comp_channel"))?;
         let completions = CompletionQueue::new(nic, slots, Some(&channel))?;
         let pair = QueuePair::for_datagrams(nic, &completions, SENDS, RECEIVES)?;
-        let free = Vec::new();
-        let in_use = Vec::new();
-        let arrived = Vec::new();
-        let nic = nic.clone();
-        let mut this =
-            Self { pair, completions, channel, registered, memory, nic, free, in_use, arrived };
+        let mut this = Self {
+            pair,
+            completions,
+            channel,
+            registered,
+            memory,
+            nic: nic.clone(),
+            free: Vec::new(),
+            in_use: Vec::new(),
+            arrived: Vec::new(),
+        };
         rustix::io::ioctl_fionbio(this.descriptor(), true)
             .map_err(SetupError::during("preparing a completion channel"))?;
         this.restart()?;
@@ -71,13 +77,14 @@ impl DatagramSocket {
         self.pair.local
     }
 
-    /// Readable when `receive` may have something.
+    /// The file descriptor that becomes readable when `receive` may have something.
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         // SAFETY: a live channel keeps it open.
         unsafe { BorrowedFd::borrow_raw((*self.channel.get()).fd) }
     }
 
-    /// Empties the queue pair and makes it ready, under the number that the peers know.
+    /// Resets the queue pair and posts all receives. It keeps the number by which the peers know
+    /// it.
     fn restart(&mut self) -> Result<(), SetupError> {
         self.pair.restart_datagrams(&self.nic)?;
         while !self.completions.poll(&mut [sys::ibv_wc::default(); 32]).is_empty() {}
@@ -99,16 +106,19 @@ impl DatagramSocket {
     fn post_receive(&self, slot: u32) -> Result<(), SetupError> {
         let mut sge = self.sge(slot, SLOT);
         let pair = self.pair.handle.get();
-        let wr_id = slot.into();
-        let next = ptr::null_mut();
-        let mut request = sys::ibv_recv_wr { wr_id, next, sg_list: &mut sge, num_sge: 1 };
+        let mut request = sys::ibv_recv_wr {
+            wr_id: slot.into(),
+            next: ptr::null_mut(),
+            sg_list: &mut sge,
+            num_sge: 1,
+        };
         // SAFETY: a live queue pair, and a slot that outlives it.
         let code =
             unsafe { (self.nic.provider().post_recv)(pair, &mut request, &mut ptr::null_mut()) };
         check(code, "ibv_post_recv")
     }
 
-    /// Has the next completion make the descriptor readable.
+    /// Consumes the channel's events, and asks for one at the next completion.
     fn arm(&self) {
         let mut queue = self.completions.handle.get();
         let mut context = ptr::null_mut();
@@ -123,16 +133,21 @@ impl DatagramSocket {
         }
     }
 
-    /// Drops the datagram if it cannot go just now, as the network might.
+    /// Sends a datagram, or drops it if it cannot be sent now, as the network might.
     pub fn send(&mut self, address: &Arc<AddressHandle>, to: &Endpoint, bytes: &[u8]) {
         if self.free.is_empty() {
             self.collect();
         }
-        let Some(slot) = self.free.pop_if(|_| bytes.len() <= MAX_BYTES) else { return };
+        if bytes.len() > MAX_BYTES {
+            return;
+        }
+        let Some(slot) = self.free.pop() else { return };
         self.memory.write_host(offset(slot), bytes);
         let mut sge = self.sge(slot, bytes.len());
         let mut request = sys::ibv_send_wr::default();
-        (request.wr_id, request.sg_list, request.num_sge) = (slot.into(), &mut sge, 1);
+        request.wr_id = slot.into();
+        request.sg_list = &mut sge;
+        request.num_sge = 1;
         request.opcode = sys::IBV_WR_SEND;
         request.send_flags = sys::IBV_SEND_SIGNALED;
         request.wr.ud = sys::DatagramTarget {
@@ -147,30 +162,34 @@ impl DatagramSocket {
         }
     }
 
+    /// Returns the payloads that have arrived since the last call.
     pub fn receive(&mut self) -> Vec<Vec<u8>> {
         self.arm();
         self.collect();
         std::mem::take(&mut self.arrived)
     }
 
-    /// Takes at most one queue's worth. Whatever comes later follows `arm`, and so wakes the reader.
+    /// Handles at most one queue's worth of completions. Any later one comes after `arm`, and so
+    /// wakes the reader.
     fn collect(&mut self) {
-        let mut room = [sys::ibv_wc::default(); (RECEIVES + SENDS) as usize];
-        let batch = self.completions.poll(&mut room);
+        let mut buffer = [sys::ibv_wc::default(); (RECEIVES + SENDS) as usize];
+        let batch = self.completions.poll(&mut buffer);
         // One datagram that cannot be sent stops the whole queue pair.
-        let mut is_sound = batch.iter().all(|done| done.status == sys::IBV_WC_SUCCESS);
+        let mut is_healthy = batch.iter().all(|done| done.status == sys::IBV_WC_SUCCESS);
         for done in batch.iter().filter(|done| done.status == sys::IBV_WC_SUCCESS) {
             let slot = done.wr_id as u32;
             if slot < RECEIVES {
                 let mut bytes = vec![0; (done.byte_len as usize).clamp(HEADER, SLOT) - HEADER];
                 self.memory.read_host(offset(slot) + HEADER as u64, &mut bytes);
                 self.arrived.push(bytes);
-                is_sound = is_sound && self.post_receive(slot).is_ok();
-            } else if let Some(address) = self.in_use.get_mut((slot - RECEIVES) as usize) {
-                self.free.extend(address.take().map(|_| slot));
+                is_healthy = is_healthy && self.post_receive(slot).is_ok();
+            } else if let Some(address) = self.in_use.get_mut((slot - RECEIVES) as usize)
+                && address.take().is_some()
+            {
+                self.free.push(slot);
             }
         }
-        if !is_sound && let Err(error) = self.restart() {
+        if !is_healthy && let Err(error) = self.restart() {
             tracing::info!("{} takes no more part in failover: {error}", self.nic);
         }
     }

@@ -1,4 +1,4 @@
-//! A device's asynchronous events, read without blocking.
+//! Reads a device's asynchronous events without blocking.
 
 use super::nic::Nic;
 use super::sys;
@@ -7,7 +7,8 @@ use std::io::{self, ErrorKind};
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 
-/// Queues are named by their addresses, which are only ever compared.
+/// An asynchronous event that affects lanes. A queue is identified by its address, which is only
+/// ever compared.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Event {
     PortUp(u8),
@@ -20,6 +21,7 @@ pub enum Event {
     PairMisused(usize),
 }
 
+/// The file descriptor that becomes readable when the device has an event.
 pub fn descriptor(nic: &Nic) -> BorrowedFd<'_> {
     // SAFETY: an open device keeps it open.
     unsafe { BorrowedFd::borrow_raw((*nic.context.get()).async_fd) }
@@ -30,7 +32,7 @@ pub fn set_nonblocking(nic: &Nic) -> Result<(), SetupError> {
         .map_err(SetupError::during(format_args!("preparing to read the events of {nic}")))
 }
 
-/// The next event of `nic`'s device that matters, and a status that names it.
+/// Returns the next relevant event of `nic`'s device, with a status that names it.
 pub fn next(nic: &Nic) -> Option<(Event, Status)> {
     let device = &nic.port.device;
     loop {

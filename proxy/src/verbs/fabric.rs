@@ -1,4 +1,4 @@
-//! The transport over InfiniBand and RoCE: a reliable connection for each context and peer.
+//! The set-up side of the verbs transport: opens the NICs, creates transports and registers memory.
 
 use super::failover_thread::FailoverThread;
 use super::nic::{self, Nic};
@@ -12,17 +12,20 @@ use crate::transport::{Fabric, Failovers, Offer, Usage, encode};
 use std::net::Ipv6Addr;
 use std::sync::Arc;
 
-/// A ConnectX takes no more, though under older kernels it reports four times as many.
+/// The deepest send queue. A ConnectX takes no more, though under older kernels it reports four
+/// times as many.
 const MAX_DEPTH: u32 = 8192;
 
+/// One rank's open NICs and its failover thread.
 pub struct Verbs {
-    /// Context `c` uses NIC `c` modulo the number that are not on standby.
+    /// Context `c` uses NIC `c` modulo the number of NICs that are not on standby.
     nics: Vec<Arc<Nic>>,
     failover_thread: Arc<FailoverThread>,
     gpu: Option<Arc<dyn Gpu>>,
 }
 
 impl Verbs {
+    /// Loads libibverbs, and opens the ports that `options` selects.
     pub fn new(options: Options, gpu: Option<Arc<dyn Gpu>>) -> Result<Self, SetupError> {
         let nics: Vec<_> = nic::open_selected(&options)?.into_iter().map(Arc::new).collect();
         Ok(Self { failover_thread: Arc::new(FailoverThread::spawn(&nics, &options)?), nics, gpu })
@@ -32,20 +35,21 @@ impl Verbs {
         &self.nics[context % self.nics.iter().filter(|nic| !nic.is_standby).count()]
     }
 
-    /// As `open`, with connections to the chosen `peers` only.
+    /// Like [`Fabric::open`], but with lanes only to the ranks for which `peers` is true.
     pub(crate) fn open_to(
         &self,
         contexts: &[usize],
         peers: &[bool],
     ) -> Result<(VerbsTransport, Vec<Vec<u8>>), SetupError> {
+        // The last lane is the flush lane.
         let wanted = [peers, &[true]].concat();
         let lanes = wanted.iter().filter(|&&wanted| wanted).count() as u32;
-        let deepest = |nic: &Arc<Nic>| {
+        let mut depth = self.failover_thread.options.queue_depth.min(MAX_DEPTH);
+        for nic in &self.nics {
             let limits = &nic.device_limits;
-            (limits.max_qp_wr as u32).min(MAX_DEPTH).min(limits.max_cqe as u32 / lanes)
-        };
-        let depth =
-            self.nics.iter().map(deepest).fold(self.failover_thread.options.queue_depth, u32::min);
+            // All of a channel's lanes share one completion queue.
+            depth = depth.min(limits.max_qp_wr as u32).min(limits.max_cqe as u32 / lanes);
+        }
         let channels =
             Vec::from_iter(contexts.iter().map(|&context| (context, self.nic_of(context))));
         let transport =
@@ -55,7 +59,8 @@ impl Verbs {
         Ok((transport, addresses))
     }
 
-    /// Streams on `context`'s NIC for the chosen `peers`, and an address for each peer.
+    /// Creates staging streams on `context`'s NIC to the chosen `peers`, and an address for each
+    /// peer.
     pub(crate) fn open_streams(
         &self,
         context: usize,
@@ -77,22 +82,26 @@ impl Verbs {
         streams.connect(addresses)
     }
 
-    /// As `attach`, where some ranks' copies, this one's too, may not be registered.
+    /// Like [`Fabric::attach`], but any rank's copy, this rank's included, may be unregistered.
     pub(crate) fn attach_some(
         &self,
         held: Option<&Arc<RegisteredMemory>>,
         keys: &[Option<&[u8]>],
     ) -> Result<Arc<Region>, SetupError> {
-        let decode = |(rank, key): (usize, &Option<&[u8]>)| {
-            key.map_or(Ok(Key::default()), postcard::from_bytes)
-                .map_err(SetupError::during(format_args!("rank {rank} sent a malformed key")))
-        };
-        let ranks = keys.iter().enumerate().map(decode).collect::<Result<_, _>>()?;
+        let mut ranks = Vec::new();
+        for (rank, key) in keys.iter().enumerate() {
+            ranks.push(match key {
+                Some(bytes) => postcard::from_bytes(bytes).map_err(SetupError::during(
+                    format_args!("rank {rank} sent a malformed key"),
+                ))?,
+                None => Key::default(),
+            });
+        }
         Ok(Arc::new(Region { local: held.cloned(), ranks }))
     }
 }
 
-// SAFETY: it maps nothing.
+// SAFETY: `mapped` keeps its default, which maps nothing.
 unsafe impl Fabric for Verbs {
     type Transport = VerbsTransport;
     type Held = Arc<RegisteredMemory>;
@@ -109,7 +118,8 @@ unsafe impl Fabric for Verbs {
         self.failover_thread.counters().report()
     }
 
-    /// Beside the data, so that no flush read is needed, if the GPU keeps the NIC's order.
+    /// Signals live in GPU memory if the GPU keeps the order of RDMA writes. They are then beside
+    /// the data, and need no flush read.
     fn signal_memory(&self) -> Memory {
         match &self.gpu {
             Some(gpu) if gpu.orders_rdma_writes() => Memory::Device,
@@ -136,7 +146,7 @@ unsafe impl Fabric for Verbs {
     ) -> Result<Offer<Self::Held>, SetupError> {
         let registered = RegisteredMemory::new(&self.nics, allocation, usage, self.gpu.as_deref())?;
         let key = encode(&registered.key())?;
-        let registration = registered.routes();
+        let registration = registered.methods();
         Ok(Offer { key, registration, held: Arc::new(registered) })
     }
 
@@ -145,26 +155,30 @@ unsafe impl Fabric for Verbs {
     }
 }
 
+/// A port that is in use and the GID that was chosen on it, for `gin doctor`.
 pub struct OpenPort {
     pub device: String,
     pub number: u8,
     pub gid_index: u8,
     pub gid: Ipv6Addr,
-    /// Nothing on InfiniBand.
+    /// `None` on InfiniBand.
     pub roce_version: Option<u8>,
 }
 
 impl Verbs {
     pub fn open_ports(&self) -> Vec<OpenPort> {
-        let ports =
-            self.nics.iter().map(|nic| OpenPort {
+        let mut ports = Vec::new();
+        for nic in &self.nics {
+            let is_roce = nic.port.link_layer == LinkLayer::Roce;
+            let version = if nic.gid.roce_v2 { 2 } else { 1 };
+            ports.push(OpenPort {
                 device: nic.port.device.clone(),
                 number: nic.port.number,
                 gid_index: nic.gid.index,
                 gid: nic.gid.address,
-                roce_version: (nic.port.link_layer == LinkLayer::Roce)
-                    .then_some(if nic.gid.roce_v2 { 2 } else { 1 }),
+                roce_version: is_roce.then_some(version),
             });
-        ports.collect()
+        }
+        ports
     }
 }

@@ -1,4 +1,5 @@
-//! A rank's NICs and lanes, as its broker reaches them.
+//! Gives the failover protocol its [`Network`]: datagrams between ranks, new queue pairs, and
+//! channels to this rank's transports.
 
 use super::address_handles::AddressHandleCache;
 use super::connection::{CompletionResources, Connection};
@@ -15,51 +16,58 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
+/// A notice from the failover thread, and the lane that it is for.
 pub type LaneNotice = (LaneKey, Notice<Arc<Connection>>);
 
-/// How to reach one rank's broker.
+/// Where one rank's failover thread receives datagrams.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ControlAddress {
-    /// Keeps out the datagrams of other jobs, such as one that had the same queue pair number.
+    /// A random number that every datagram to this rank carries. It keeps out those of other jobs,
+    /// such as an earlier one that had the same queue pair number.
     token: u64,
-    /// By NIC. There are none if the rank takes no part in failover.
+    /// The UD queue pair on each NIC. It is empty if the rank takes no part in failover.
     pub endpoints: Vec<Endpoint>,
 }
 
+/// The payload of a datagram between failover threads.
 #[derive(Serialize, Deserialize)]
 struct Datagram {
-    /// The receiver's.
+    /// The receiver's token.
     token: u64,
+    /// The sender's rank.
     rank: usize,
+    /// The sender's NIC.
     nic: u8,
     message: Message<Endpoint>,
 }
 
+/// A rank's NICs and lanes, as its failover thread reaches them.
 pub struct VerbsNetwork {
     options: Options,
     pub nics: Vec<Arc<Nic>>,
-    /// By NIC, whether its device has failed for good.
+    /// For each NIC, whether its device has failed for good.
     pub lost: Vec<bool>,
-    /// By NIC, or none.
+    /// A socket on each NIC, or none at all if failover is off.
     pub datagrams: Vec<DatagramSocket>,
     pub addresses: AddressHandleCache,
     pub own: ControlAddress,
     pub peer_addresses: BTreeMap<usize, ControlAddress>,
-    /// The transport of each lane.
+    /// For each lane, the channel to the transport that owns it.
     pub notice_senders: BTreeMap<LaneKey, Sender<LaneNotice>>,
 }
 
 impl VerbsNetwork {
     pub fn new(nics: &[Arc<Nic>], options: &Options) -> Self {
-        let wanted = nics.iter().filter(|_| options.failover.is_some());
-        let datagrams: Vec<_> =
-            wanted.map(DatagramSocket::new).collect::<Result<_, _>>().unwrap_or_else(|error| {
-                (options.warn)(format_args!(
-                    "rank {} does without failover: {error}",
-                    options.rank
-                ));
-                Vec::new()
-            });
+        let mut datagrams = Vec::new();
+        if options.failover.is_some() {
+            match nics.iter().map(DatagramSocket::new).collect() {
+                Ok(sockets) => datagrams = sockets,
+                Err(error) => {
+                    let rank = options.rank;
+                    (options.warn)(format_args!("rank {rank} does without failover: {error}"));
+                }
+            }
+        }
         let endpoints = datagrams.iter().map(DatagramSocket::endpoint).collect();
         Self {
             options: options.clone(),
@@ -73,17 +81,20 @@ impl VerbsNetwork {
         }
     }
 
-    /// What has come from this job's ranks, with the rank and path of each.
-    pub fn receive(&mut self) -> Vec<((usize, Path), Message<Endpoint>)> {
+    /// Returns the messages that have come from this job's ranks, each with its rank and path.
+    pub fn receive(&mut self) -> Vec<(usize, Path, Message<Endpoint>)> {
         let mut messages = Vec::new();
         for (datagrams, local) in self.datagrams.iter_mut().zip(0..) {
-            let open = |bytes: Vec<u8>| {
-                let Datagram { token, rank, nic, message } = postcard::from_bytes(&bytes).ok()?;
-                let is_ours = token == self.own.token && self.peer_addresses.contains_key(&rank);
-                is_ours.then_some(((rank, Path { local, remote: nic }), message))
-            };
-            if !self.lost[usize::from(local)] {
-                messages.extend(datagrams.receive().into_iter().filter_map(open));
+            if self.lost[usize::from(local)] {
+                continue;
+            }
+            for bytes in datagrams.receive() {
+                if let Ok(Datagram { token, rank, nic, message }) = postcard::from_bytes(&bytes)
+                    && token == self.own.token
+                    && self.peer_addresses.contains_key(&rank)
+                {
+                    messages.push((rank, Path { local, remote: nic }, message));
+                }
             }
         }
         messages
@@ -94,21 +105,22 @@ impl VerbsNetwork {
         let local = usize::from(path.local);
         let datagrams = self.datagrams.get_mut(local)?;
         let to = control_address.endpoints.get(usize::from(path.remote))?;
-        let ends = [&datagrams.endpoint(), to];
-        let address = self.addresses.get((peer, path), &self.nics[local], ends, &self.options)?;
+        let from = datagrams.endpoint();
+        let address =
+            self.addresses.get((peer, path), &self.nics[local], &from, to, &self.options)?;
         let datagram = Datagram {
             token: control_address.token,
             rank: self.options.rank,
             nic: path.local,
             message,
         };
-        let mut room = [0; datagrams::MAX_BYTES];
-        datagrams.send(address, to, postcard::to_slice(&datagram, &mut room).ok()?);
+        let mut buffer = [0; datagrams::MAX_BYTES];
+        datagrams.send(address, to, postcard::to_slice(&datagram, &mut buffer).ok()?);
         Some(())
     }
 }
 
-/// The broker tries again, so a failure here is only of interest to someone who is debugging.
+/// Logs an error at debug level only, since the protocol tries again.
 fn log_failure<T>(outcome: Result<T, SetupError>) -> Option<T> {
     outcome.inspect_err(|error| tracing::debug!("while moving a lane: {error}")).ok()
 }
@@ -139,14 +151,15 @@ impl Network for VerbsNetwork {
             || self.lost[usize::from(connection.pair.local.nic)]
     }
 
-    /// One lane's failure says nothing of the paths that another could take.
+    /// A peer that is only `Unreachable` does not count: one lane's failure says nothing about the
+    /// paths that another lane could take.
     fn is_gone(&self, peer: usize) -> bool {
         self.options.health.gone(peer).is_some_and(|gone| gone.kind != FailureKind::Unreachable)
     }
 
     fn notify(&mut self, lane: LaneKey, notice: Notice<Arc<Connection>>) {
-        if let Some(inbox) = self.notice_senders.get(&lane) {
-            let _ = inbox.send((lane, notice)); // A transport that is gone needs no news.
+        if let Some(sender) = self.notice_senders.get(&lane) {
+            let _ = sender.send((lane, notice)); // It fails only if the transport is gone.
         }
     }
 }

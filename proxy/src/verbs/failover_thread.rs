@@ -1,5 +1,7 @@
-//! The thread that runs a rank's broker and reads its devices' events. It sleeps until something
-//! fails. Being a thread, it answers peers whether or not this rank's transports are being stepped.
+//! The thread that runs a rank's failover protocol and reads its devices' asynchronous events.
+//!
+//! It sleeps until something fails. Because it is a thread of its own, it answers peers even while
+//! none of this rank's transports is being stepped.
 
 use super::connection::Connection;
 use super::events::{self, Event};
@@ -17,38 +19,43 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-/// While a lane is moving or away.
+/// How often the protocol is ticked while a lane is failing over or on a detour.
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
 
-/// Runs on the warden's thread, and is given the time.
-type Task = Box<dyn FnOnce(&mut FailoverProtocol<VerbsNetwork>, Duration) + Send>;
+type Protocol = FailoverProtocol<VerbsNetwork>;
 
+/// A call for the thread to make. Its second argument is the current time.
+type Task = Box<dyn FnOnce(&mut Protocol, Duration) + Send>;
+
+/// A handle to the failover thread, which all of a rank's verbs transports share. Dropping it stops
+/// the thread.
 pub struct FailoverThread {
     pub options: Options,
     pub control_address: ControlAddress,
     next_key: AtomicU32,
     counters: Mutex<FailoverCounters>,
     tasks: Option<Sender<Task>>,
+    /// An eventfd that wakes the thread when it has a task.
     wakeup: Arc<OwnedFd>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl FailoverThread {
     pub fn spawn(nics: &[Arc<Nic>], options: &Options) -> Result<Self, SetupError> {
-        for nic in nics.iter() {
+        for nic in nics {
             events::set_nonblocking(nic)?;
         }
         let wakeup = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         let wakeup = Arc::new(wakeup.map_err(SetupError::during("eventfd"))?);
-        let failover_network = VerbsNetwork::new(nics, options);
-        let control_address = failover_network.own.clone();
+        let network = VerbsNetwork::new(nics, options);
+        let control_address = network.own.clone();
         let search_timeout = options.failover.unwrap_or_default();
-        let protocol = FailoverProtocol::new(failover_network, nics.len() as u8, search_timeout);
-        let (tasks, tasks_in) = mpsc::channel();
-        let heard = wakeup.clone();
+        let protocol = FailoverProtocol::new(network, nics.len() as u8, search_timeout);
+        let (tasks, task_queue) = mpsc::channel();
+        let thread_wakeup = wakeup.clone();
         let thread = thread::Builder::new()
             .name(format!("gin-nics-{}", options.rank))
-            .spawn(move || run(protocol, &tasks_in, &heard))
+            .spawn(move || run(protocol, &task_queue, &thread_wakeup))
             .map_err(SetupError::during("starting the thread that watches the NICs"))?;
         Ok(Self {
             options: options.clone(),
@@ -61,7 +68,7 @@ impl FailoverThread {
         })
     }
 
-    /// Keys for a transport's lanes.
+    /// Allocates keys for a transport's lanes.
     pub fn reserve(&self, lanes: usize) -> Range<u32> {
         let first = self.next_key.fetch_add(lanes as u32, Ordering::Relaxed);
         first..first + lanes as u32
@@ -71,26 +78,29 @@ impl FailoverThread {
         self.counters.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Hands connected lanes to the protocol. Notices for them go to `notices`.
     pub fn register(
         &self,
         lanes: Vec<LaneRegistration<Arc<Connection>>>,
         peer_addresses: Vec<(usize, ControlAddress)>,
-        tasks_in: Sender<LaneNotice>,
+        notices: Sender<LaneNotice>,
     ) {
         self.run_on_thread(move |protocol, _| {
             protocol.network.peer_addresses.extend(peer_addresses);
             for lane in lanes {
-                protocol.network.notice_senders.insert(lane.lane, tasks_in.clone());
+                protocol.network.notice_senders.insert(lane.lane, notices.clone());
                 protocol.register(lane);
             }
         });
     }
 
+    /// Asks the protocol for a new connection. With `avoid_path`, the current path is tried last.
     pub fn move_lane(&self, lane: LaneKey, avoid_path: bool) {
         self.run_on_thread(move |protocol, now| protocol.move_lane(lane, avoid_path, now));
     }
 
-    /// The receiver's channel closes once the thread holds none of the lanes' connections.
+    /// Removes lanes from the protocol. The returned channel closes once the thread has dropped
+    /// their connections.
     pub fn forget(&self, keys: Range<u32>) -> Receiver<()> {
         for key in keys.clone() {
             self.counters().forget(LaneKey(key));
@@ -106,17 +116,15 @@ impl FailoverThread {
         wait
     }
 
-    fn run_on_thread(
-        &self,
-        task: impl FnOnce(&mut FailoverProtocol<VerbsNetwork>, Duration) + Send + 'static,
-    ) {
+    fn run_on_thread(&self, task: impl FnOnce(&mut Protocol, Duration) + Send + 'static) {
         if self.tasks.as_ref().is_some_and(|tasks| tasks.send(Box::new(task)).is_ok()) {
             self.wake();
         }
     }
 
     fn wake(&self) {
-        let _ = rustix::io::write(&*self.wakeup, &1_u64.to_ne_bytes()); // If full, it rings already.
+        // The write fails only if the counter is full, and then the thread wakes anyway.
+        let _ = rustix::io::write(&*self.wakeup, &1_u64.to_ne_bytes());
     }
 }
 
@@ -124,18 +132,21 @@ impl Drop for FailoverThread {
     fn drop(&mut self) {
         self.tasks = None;
         self.wake();
-        self.thread.take().map(JoinHandle::join);
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
     }
 }
 
-fn run(mut protocol: FailoverProtocol<VerbsNetwork>, tasks_in: &Receiver<Task>, wakeup: &OwnedFd) {
+fn run(mut protocol: Protocol, task_queue: &Receiver<Task>, wakeup: &OwnedFd) {
     let started = Instant::now();
     loop {
         sleep(&protocol, wakeup);
-        // Taken first and handled last, so that they are judged by all that happened before them.
+        // Messages are received first and handled last, so that every task and event that came
+        // before them has been applied.
         let messages = protocol.network.receive();
         loop {
-            match tasks_in.try_recv() {
+            match task_queue.try_recv() {
                 Ok(task) => task(&mut protocol, started.elapsed()),
                 Err(TryRecvError::Empty) => break,
                 Err(TryRecvError::Disconnected) => return,
@@ -148,33 +159,31 @@ fn run(mut protocol: FailoverProtocol<VerbsNetwork>, tasks_in: &Receiver<Task>, 
                 handle_event(&mut protocol, nic, event, &status);
             }
         }
-        for (from, message) in messages {
-            protocol.receive(from, message, started.elapsed());
+        for (peer, path, message) in messages {
+            protocol.receive(peer, path, message, started.elapsed());
         }
         protocol.tick(started.elapsed());
     }
 }
 
-fn sleep(protocol: &FailoverProtocol<VerbsNetwork>, wakeup: &OwnedFd) {
+/// Waits for a task, a datagram, a device's event or the next tick.
+fn sleep(protocol: &Protocol, wakeup: &OwnedFd) {
     let VerbsNetwork { nics, lost, datagrams, .. } = &protocol.network;
     let mut watched = vec![PollFd::new(wakeup, PollFlags::IN)];
     for index in (0..nics.len()).filter(|&index| !lost[index]) {
-        let arrivals = datagrams.get(index).map(|datagrams| datagrams.descriptor());
-        let both = arrivals.into_iter().chain([events::descriptor(&nics[index])]);
-        watched.extend(both.map(|descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN)));
+        if let Some(socket) = datagrams.get(index) {
+            watched.push(PollFd::from_borrowed_fd(socket.descriptor(), PollFlags::IN));
+        }
+        watched.push(PollFd::from_borrowed_fd(events::descriptor(&nics[index]), PollFlags::IN));
     }
-    // Waking for nothing does no harm, and the bell need not have rung.
+    // Both errors can be ignored: a spurious wake-up does no harm, and the eventfd may be empty.
     let _ = poll(&mut watched, protocol.is_busy().then_some(&TICK));
     let _ = rustix::io::read(wakeup, &mut [0; 8]);
 }
 
-/// `event` is from the device of `source`, which may have other ports in use.
-fn handle_event(
-    protocol: &mut FailoverProtocol<VerbsNetwork>,
-    source: &Nic,
-    event: Event,
-    status: &Status,
-) {
+/// Tells the protocol of an event. It is from the device of `source`, and may concern another port
+/// of that device.
+fn handle_event(protocol: &mut Protocol, source: &Nic, event: Event, status: &Status) {
     tracing::info!("{status}");
     let nics = protocol.network.nics.clone();
     let ports = nics.iter().filter(|nic| Arc::ptr_eq(&nic.context, &source.context));
@@ -190,7 +199,7 @@ fn handle_event(
                 protocol.port_is_down(nic.index, status);
             }
         }
-        // An address handle names its GID by an index.
+        // An address handle names its GID by an index, which may have changed.
         Event::GidsChanged => protocol.network.addresses = Default::default(),
         Event::DeviceLost => {
             for nic in ports {

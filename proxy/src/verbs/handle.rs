@@ -1,4 +1,4 @@
-//! Ownership of verbs objects.
+//! Ownership of verbs objects, and the errors of verbs calls.
 
 use crate::error::SetupError;
 use std::ffi::c_int;
@@ -6,8 +6,8 @@ use std::fmt::Display;
 use std::io;
 use std::ptr::NonNull;
 
-/// A verbs object and the verb that destroys it. Whoever holds one also keeps its parents alive,
-/// in fields that are dropped after it.
+/// Owns a verbs object, and destroys it when dropped. Whoever holds one must keep the object's
+/// parents alive, in fields that are dropped after it.
 pub struct Handle<T> {
     object: NonNull<T>,
     destroy: unsafe extern "C" fn(*mut T) -> c_int,
@@ -19,8 +19,10 @@ unsafe impl<T> Send for Handle<T> {}
 unsafe impl<T> Sync for Handle<T> {}
 
 impl<T> Handle<T> {
+    /// Takes ownership of `object`, or returns `errno` if it is null.
+    ///
     /// # Safety
-    /// `object` was just returned by a verb, and `destroy` is that verb's counterpart.
+    /// A verb has just returned `object`, and `destroy` is the verb that undoes that one.
     pub unsafe fn new(
         object: *mut T,
         destroy: unsafe extern "C" fn(*mut T) -> c_int,
@@ -38,7 +40,7 @@ impl<T> Handle<T> {
 
 impl<T> Drop for Handle<T> {
     fn drop(&mut self) {
-        // SAFETY: promised to `new`, and the children are gone.
+        // SAFETY: `new` was given the right verb, and the object's children have been destroyed.
         let code = unsafe { (self.destroy)(self.get()) };
         if code != 0 {
             tracing::warn!("destroying an {} returned {code}", std::any::type_name::<T>());
@@ -46,7 +48,7 @@ impl<T> Drop for Handle<T> {
     }
 }
 
-/// For verbs that return an errno, or -1 and set it.
+/// Converts the result of a verb that either returns an errno, or returns -1 and sets it.
 pub fn check(code: c_int, what: impl Display) -> Result<(), SetupError> {
     match code {
         0 => Ok(()),

@@ -1,4 +1,5 @@
-//! What a lane does to verbs while it fails or moves.
+//! Gives a lane's failover state its [`LaneIo`]: the verbs calls that it makes while it fails or
+//! moves.
 
 use super::connection::{Connection, READ_BACK};
 use super::failover_thread::FailoverThread;
@@ -9,25 +10,28 @@ use crate::failover::{Detour, LaneIo, LaneKey, LossCause, Path};
 use crate::transport::{Place, Work};
 use std::sync::Arc;
 
-/// A lane's connection, and who is at its ends.
+/// A lane's current connection, and who is at its ends.
 pub struct LaneConnection {
     pub connection: Arc<Connection>,
     pub key: LaneKey,
     pub context: usize,
-    /// For a flush lane, this rank.
+    /// For a flush lane, this is the local rank.
     pub peer: usize,
+    /// The pair of NICs that the lane was set up on.
     pub home: Path,
 }
 
 impl LaneConnection {
+    /// The pair of NICs that the lane uses now.
     pub fn path(&self) -> Path {
         Path { local: self.connection.pair.local.nic, remote: self.connection.pair.remote().nic }
     }
 }
 
+/// The parts of a transport that one lane borrows on its slow path.
 pub struct VerbsLaneIo<'a> {
     pub link: &'a mut LaneConnection,
-    /// The lane's place in its transport.
+    /// The lane's index in its transport.
     pub index: usize,
     pub regions: &'a [Option<Arc<Region>>],
     pub failover_thread: &'a FailoverThread,
@@ -35,9 +39,9 @@ pub struct VerbsLaneIo<'a> {
 
 impl VerbsLaneIo<'_> {
     fn work_request(&self, sequence: u32, work: Work) -> Result<WorkRequest, Status> {
-        let to = (&*self.link.connection, self.link.peer);
+        let LaneConnection { connection, peer, .. } = &*self.link;
         let wr_id = WrId::new(self.index, sequence);
-        WorkRequest::new(self.regions, to, wr_id, work).ok_or_else(unregistered)
+        WorkRequest::new(self.regions, connection, *peer, wr_id, work).ok_or_else(unregistered)
     }
 }
 
@@ -50,18 +54,19 @@ impl LaneIo for VerbsLaneIo<'_> {
 
     fn read_word(&mut self, from: Place) -> Result<(), Status> {
         let mut read = self.work_request(0, Work::FlushRead { from })?;
-        (read.sge.addr, read.sge.length) = (read.sge.addr + READ_BACK, 8);
+        read.sge.addr += READ_BACK;
+        read.sge.length = 8;
         read.post_alone(&self.link.connection)
     }
 
     fn word(&self) -> u64 {
         let word = self.link.connection.resources.scratch.address() + READ_BACK;
-        // SAFETY: an aligned word of the sink, which the NIC has finished writing.
+        // SAFETY: an aligned word of the scratch buffer, which the NIC has finished writing.
         unsafe { (word as *const u64).read_volatile() }
     }
 
     fn stop(&mut self) {
-        // It fails only on a device that has stopped by itself.
+        // This fails only on a device that has stopped by itself.
         if let Err(error) = self.link.connection.pair.stop() {
             tracing::info!("{error}");
         }

@@ -1,7 +1,8 @@
-//! Flush reads through the NICs that a channel's lanes have moved to.
+//! Flushes gets through the NICs that a channel's lanes have failed over to.
 //!
-//! A read pushes out only the writes of the NIC that serves it. So while lanes get data through other
-//! NICs than that of their flush lane, its read waits for one that loops back through each of those.
+//! A flush read pushes out only the PCIe writes of the NIC that serves it. While some lanes receive
+//! data through another NIC than the flush lane's, the flush lane's read is therefore held back
+//! until a loopback read through each of those NICs is done.
 
 use super::connection::{CompletionResources, Connection};
 use super::nic::Nic;
@@ -9,32 +10,36 @@ use super::options::Options;
 use super::region::Region;
 use super::sys;
 use super::work_request::{WorkRequest, WrId, unregistered};
-use crate::error::Status;
+use crate::error::{SetupError, Status};
 use crate::transport::{RequestId, Work};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// After a failed read. Either the lanes leave that NIC too, or the engine finds the flush stalled.
+/// The pause after a failed read. Retries end when the lanes leave that NIC too, or when the engine
+/// finds that the flush has stalled.
 const RETRY: Duration = Duration::from_millis(100);
 
+/// A connection from one NIC to itself, and the state of its read.
 struct Loopback {
     nic: Arc<Nic>,
-    /// Made when it is first needed.
+    /// Created when it is first needed.
     connection: Option<Arc<Connection>>,
     read: Read,
 }
 
+/// How far a loopback's read has come.
 enum Read {
     Done,
+    /// To be posted at this time or later.
     Due(Instant),
     Posted,
 }
 
-/// One channel's.
+/// One channel's loopback connections, and the flush read that waits for them.
 #[derive(Default)]
 pub struct LoopbackReads {
     loopbacks: Vec<Loopback>,
-    /// The flush lane's request, of which there is one at a time.
+    /// The flush lane's request. That lane has only one at a time.
     held: Option<(RequestId, Work)>,
 }
 
@@ -49,19 +54,22 @@ impl LoopbackReads {
         self.held.is_some()
     }
 
-    /// From now on, reads go through exactly these NICs.
+    /// Makes later reads go through exactly these NICs. Existing connections are kept.
     pub fn set_nics<'a>(&mut self, nics: impl Iterator<Item = &'a Arc<Nic>>) {
         let mut old = std::mem::take(&mut self.loopbacks);
         for nic in nics {
-            let is_its = |loopback: &Loopback| loopback.nic.index == nic.index;
-            if !self.loopbacks.iter().any(is_its) {
-                let kept = old.iter().position(is_its).map(|position| old.swap_remove(position));
-                let new = || Loopback { nic: nic.clone(), connection: None, read: Read::Done };
-                self.loopbacks.push(kept.unwrap_or_else(new));
+            let is_on_nic = |loopback: &Loopback| loopback.nic.index == nic.index;
+            if self.loopbacks.iter().any(is_on_nic) {
+                continue;
             }
+            self.loopbacks.push(match old.iter().position(is_on_nic) {
+                Some(position) => old.swap_remove(position),
+                None => Loopback { nic: nic.clone(), connection: None, read: Read::Done },
+            });
         }
     }
 
+    /// Holds the flush lane's request back, and starts a read through each NIC.
     pub fn hold(&mut self, id: RequestId, work: Work) {
         let now = Instant::now();
         for loopback in self.loopbacks.iter_mut() {
@@ -80,7 +88,8 @@ impl LoopbackReads {
         for loopback in &mut self.loopbacks {
             if let Err(why) = loopback.advance(regions, options, work) {
                 tracing::info!("a flush read through {} has failed: {why}", loopback.nic);
-                (loopback.connection, loopback.read) = (None, Read::Due(Instant::now() + RETRY));
+                loopback.connection = None;
+                loopback.read = Read::Due(Instant::now() + RETRY);
             }
         }
         let are_done = self.loopbacks.iter().all(|loopback| matches!(loopback.read, Read::Done));
@@ -89,6 +98,14 @@ impl LoopbackReads {
 }
 
 impl Loopback {
+    fn connect(&self, options: &Options) -> Result<Arc<Connection>, SetupError> {
+        let resources = CompletionResources::new(&self.nic, 1)?;
+        let connection = Connection::new(&resources, 1)?;
+        connection.pair.connect(&self.nic, connection.pair.local, options, 1)?;
+        Ok(connection)
+    }
+
+    /// Takes the read one step further: connects, posts or polls.
     fn advance(
         &mut self,
         regions: &[Option<Arc<Region>>],
@@ -98,16 +115,11 @@ impl Loopback {
         match (&self.read, &self.connection) {
             (Read::Due(from), _) if Instant::now() < *from => {}
             (Read::Due(_), None) => {
-                let connect = |resources| {
-                    let connection = Connection::new(&resources, 1)?;
-                    connection.pair.connect(&self.nic, connection.pair.local, options, 1)?;
-                    Ok(connection)
-                };
-                let connected = CompletionResources::new(&self.nic, 1).and_then(connect);
-                self.connection = Some(connected.map_err(|why| Status::Local(why.0))?);
+                let connection = self.connect(options).map_err(|why| Status::Local(why.0))?;
+                self.connection = Some(connection);
             }
             (Read::Due(_), Some(connection)) => {
-                let read = WorkRequest::new(regions, (connection, options.rank), WrId(0), work);
+                let read = WorkRequest::new(regions, connection, options.rank, WrId(0), work);
                 read.ok_or_else(unregistered)?.post_alone(connection)?;
                 self.read = Read::Posted;
             }

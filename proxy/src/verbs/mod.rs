@@ -1,7 +1,18 @@
-//! The transport over InfiniBand and RoCE: a reliable connection for each context and peer.
+//! The transport over InfiniBand and RoCE. Each lane is a reliable-connection (RC) queue pair.
+//!
+//! | To see | Read |
+//! |---|---|
+//! | How a put becomes an `ibv_send_wr` | `work_request` |
+//! | How work requests are chained, posted and polled | `transport` |
+//! | Set-up | `fabric`, then `nic`, `select`, `region` and `connect` |
+//! | Owners of verbs objects | `queue_pair`, `completion_queue`, `connection`, `handle` |
+//! | [`crate::failover`] over verbs | `failover_thread`, `failover_network`, `lane_io` |
+//! | The byte streams of [`crate::staging`] over verbs | `streams` |
+//! | libibverbs itself | `library`, `sys` |
 
 mod address_handles;
 mod completion_queue;
+mod connect;
 mod connection;
 mod datagrams;
 mod events;

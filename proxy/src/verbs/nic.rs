@@ -1,4 +1,4 @@
-//! Finding and opening RDMA ports.
+//! Lists the host's RDMA ports, and opens those that this rank uses.
 
 use super::handle::{Handle, check};
 use super::library::Library;
@@ -12,14 +12,14 @@ use std::io;
 use std::net::Ipv6Addr;
 use std::sync::Arc;
 
-/// One port of a device, with its protection domain.
+/// An open port of an RDMA device, with its protection domain and the chosen GID and partition.
 pub struct Nic {
     pub library: &'static Library,
     pub domain: Handle<sys::ibv_pd>,
     pub context: Arc<Handle<sys::ibv_context>>,
-    /// Its place among this rank's NICs.
+    /// Its position among this rank's NICs.
     pub index: u8,
-    /// Whether no context uses it until another NIC fails.
+    /// Whether it is only there to fail over to. No context starts on it.
     pub is_standby: bool,
     pub port: Port,
     pub gid: Gid,
@@ -35,14 +35,16 @@ impl Nic {
         unsafe { &(*self.context.get()).ops }
     }
 
-    /// Where its GID is now. An address that is removed and restored can get another index.
+    /// The current index of its GID. An address that is removed and restored can get another index.
     pub fn gid_index(&self) -> u8 {
         let is_ours = |&index: &u8| {
             gid_at(self.library, &self.context, &self.port, index)
                 == Some(Gid { index, ..self.gid })
         };
-        let mut indices = [self.gid.index].into_iter().chain(gid_indices(&self.port_limits));
-        indices.find(is_ours).unwrap_or(self.gid.index)
+        if is_ours(&self.gid.index) {
+            return self.gid.index;
+        }
+        gid_indices(&self.port_limits).find(is_ours).unwrap_or(self.gid.index)
     }
 }
 
@@ -52,7 +54,7 @@ impl fmt::Display for Nic {
     }
 }
 
-/// A port that has not been chosen yet.
+/// A port of an open device, which may or may not be selected.
 struct Candidate {
     library: &'static Library,
     context: Arc<Handle<sys::ibv_context>>,
@@ -61,8 +63,8 @@ struct Candidate {
     port_limits: sys::ibv_port_attr,
 }
 
-/// The ports that this rank's contexts use, at most one for each, and then a standby if that is
-/// only one.
+/// Opens the ports for this rank's contexts, at most one for each context. If that is a single port
+/// and failover is on, a standby follows it.
 pub fn open_selected(options: &Options) -> Result<Vec<Nic>, SetupError> {
     let candidates = all_ports(Library::get()?)?;
     let ports: Vec<_> = candidates.iter().map(|candidate| candidate.port.clone()).collect();
@@ -72,18 +74,28 @@ pub fn open_selected(options: &Options) -> Result<Vec<Nic>, SetupError> {
         let candidate = candidates.iter().find(|candidate| candidate.port == *port)?;
         Some(candidate.open(options, index as u8))
     };
-    let chosen = share.iter().take(options.contexts.min(u8::MAX.into())).enumerate();
-    let mut nics: Vec<_> =
-        chosen.filter_map(|(index, port)| open(port, index)).collect::<Result<_, _>>()?;
+    let mut nics = Vec::new();
+    for port in share.iter().take(options.contexts.min(u8::MAX.into())) {
+        if let Some(nic) = open(port, nics.len()) {
+            nics.push(nic?);
+        }
+    }
     if nics.len() == 1 && options.failover.is_some() {
-        let mut opened = select::standbys(&share, &usable).into_iter().filter_map(|port| {
-            open(port, 1)?.inspect_err(|why| tracing::info!("not a standby: {why}")).ok()
-        });
-        nics.extend(opened.next().map(|nic| Nic { is_standby: true, ..nic }));
+        for port in select::standbys(&share, &usable) {
+            match open(port, 1) {
+                Some(Ok(nic)) => {
+                    nics.push(Nic { is_standby: true, ..nic });
+                    break;
+                }
+                Some(Err(why)) => tracing::info!("not a standby: {why}"),
+                None => {}
+            }
+        }
     }
     Ok(nics)
 }
 
+/// Opens every usable device, and returns their ports in the natural order of the devices' names.
 fn all_ports(library: &'static Library) -> Result<Vec<Candidate>, SetupError> {
     let mut count = 0;
     // SAFETY: `count` is writable.
@@ -95,21 +107,21 @@ fn all_ports(library: &'static Library) -> Result<Vec<Candidate>, SetupError> {
         )));
     }
     let mut candidates = Vec::new();
-    let mut trouble = String::new();
+    let mut skipped = String::new();
     for index in 0..count as usize {
         // SAFETY: the list holds `count` devices, and is not freed yet.
         match unsafe { ports_of(library, *list.add(index)) } {
             Ok(ports) => candidates.extend(ports),
             Err(error) => {
                 tracing::info!("skipping an RDMA device: {error}");
-                trouble += &format!("; {error}");
+                skipped += &format!("; {error}");
             }
         }
     }
     // SAFETY: opened devices stay valid without the list.
     unsafe { (library.ibv_free_device_list)(list) };
     if candidates.is_empty() {
-        return Err(SetupError(format!("this host has no RDMA device that can be used{trouble}")));
+        return Err(SetupError(format!("this host has no RDMA device that can be used{skipped}")));
     }
     candidates.sort_by(|a, b| {
         (a.port.device.len(), &a.port.device).cmp(&(b.port.device.len(), &b.port.device))
@@ -117,6 +129,8 @@ fn all_ports(library: &'static Library) -> Result<Vec<Candidate>, SetupError> {
     Ok(candidates)
 }
 
+/// Opens a device, and queries its ports.
+///
 /// # Safety
 /// `device` is from a device list that has not been freed.
 unsafe fn ports_of(
@@ -157,6 +171,7 @@ unsafe fn ports_of(
 }
 
 impl Candidate {
+    /// Chooses the port's GID and partition, and allocates its protection domain.
     fn open(&self, options: &Options, index: u8) -> Result<Nic, SetupError> {
         let name = format!("{}:{}", self.port.device, self.port.number);
         let table = self.gid_table();
@@ -203,7 +218,7 @@ impl Candidate {
         })
     }
 
-    /// An entry that cannot be read counts as empty.
+    /// The port's partition keys. An entry that cannot be read counts as empty.
     fn partition_table(&self) -> Vec<u16> {
         let query = |index: u16| {
             let mut key = 0;
@@ -221,13 +236,14 @@ impl Candidate {
         (0..self.port_limits.pkey_tbl_len).map(query).collect()
     }
 
-    /// The entries in use, among the 256 that a queue pair can name.
+    /// The entries of the port's GID table that are in use.
     fn gid_table(&self) -> Vec<Gid> {
         let query = |index| gid_at(self.library, &self.context, &self.port, index);
         gid_indices(&self.port_limits).filter_map(query).collect()
     }
 }
 
+/// The indices of the port's GID table, up to the 256 that a queue pair can name.
 fn gid_indices(port: &sys::ibv_port_attr) -> impl Iterator<Item = u8> + use<> {
     (0..=u8::MAX).take(port.gid_tbl_len.max(0) as usize)
 }

@@ -1,4 +1,4 @@
-//! Creating and connecting queue pairs.
+//! Creates queue pairs, and takes them through their states.
 
 use super::completion_queue::CompletionQueue;
 use super::handle::{Handle, check};
@@ -13,15 +13,15 @@ use std::net::Ipv6Addr;
 use std::sync::OnceLock;
 use std::{io, ptr};
 
-/// Values are sent inline, so that the NIC need not fetch them.
+/// The longest inline payload. Values are sent inline, so that the NIC need not fetch them.
 pub const INLINE_BYTES: u32 = 8;
-/// The queue key of all datagrams. One with its top bit set would need privileges.
+/// The Q_Key of all datagrams. A key with its top bit set would need privileges.
 pub const DATAGRAM_KEY: u32 = 0x6769_6e01;
 
-/// What the other end of a connection needs to know.
+/// The address and limits of a queue pair, which the other end needs in order to connect.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Endpoint {
-    /// Which of its rank's NICs this is, and so which of a region's keys fits.
+    /// The NIC's index within its rank, which selects the rkey of a region.
     pub nic: u8,
     pub gid: Ipv6Addr,
     pub max_message: u32,
@@ -29,14 +29,15 @@ pub struct Endpoint {
     lid: u16,
     needs_grh: bool,
     mtu: u32,
+    /// The queue pair number.
     pub number: u32,
-    first_packet: u32,
-    /// The reads and atomics that it can serve at once.
+    first_psn: u32,
+    /// How many reads and atomics it can serve at once.
     responder_depth: u8,
 }
 
 impl Endpoint {
-    /// The way from this end, which is on `nic`, to `remote`.
+    /// The address vector from this endpoint, which is on `nic`, to `remote`.
     pub fn address_of(&self, remote: &Self, nic: &Nic, options: &Options) -> sys::ibv_ah_attr {
         let other_subnet = self.gid.octets()[..8] != remote.gid.octets()[..8];
         let global = self.link_layer == LinkLayer::Roce
@@ -60,11 +61,12 @@ impl Endpoint {
     }
 }
 
-/// Whoever makes one keeps its NIC and its completion queue for longer.
+/// Owns an `ibv_qp`. Its creator keeps the NIC and the completion queue alive for longer.
 pub struct QueuePair {
     pub handle: Handle<sys::ibv_qp>,
     pub local: Endpoint,
     remote: OnceLock<Endpoint>,
+    /// The provider's function, looked up once.
     post_send: sys::PostSend,
     library: &'static Library,
 }
@@ -74,7 +76,8 @@ impl QueuePair {
         nic: &Nic,
         completions: &CompletionQueue,
         qp_type: u32,
-        [depth, receives]: [u32; 2],
+        depth: u32,
+        receives: u32,
     ) -> Result<Self, SetupError> {
         let mut init = sys::ibv_qp_init_attr {
             send_cq: completions.handle.get(),
@@ -110,24 +113,24 @@ impl QueuePair {
             mtu: nic.port_limits.active_mtu,
             number,
             // Random, so that late packets of an earlier connection with this number do not fit.
-            first_packet: RandomState::new().hash_one(number) as u32 & 0xff_ffff,
+            first_psn: RandomState::new().hash_one(number) as u32 & 0xff_ffff,
             responder_depth: nic.device_limits.max_qp_rd_atom.clamp(1, 128) as u8,
         };
         let post_send = nic.library.post_send.unwrap_or(nic.provider().post_send);
         Ok(Self { handle, local, remote: OnceLock::new(), post_send, library: nic.library })
     }
 
-    /// It needs `restart_datagrams` before it is used.
+    /// Creates a UD queue pair. It needs `restart_datagrams` before it is used.
     pub fn for_datagrams(
         nic: &Nic,
         completions: &CompletionQueue,
         sends: u32,
         receives: u32,
     ) -> Result<Self, SetupError> {
-        Self::new(nic, completions, sys::IBV_QPT_UD, [sends, receives])
+        Self::new(nic, completions, sys::IBV_QPT_UD, sends, receives)
     }
 
-    /// From any state, drops all requests and makes it ready for more.
+    /// Takes a UD queue pair from any state to ready-to-send, and drops all its requests.
     pub fn restart_datagrams(&self, nic: &Nic) -> Result<(), SetupError> {
         let attributes = sys::ibv_qp_attr {
             port_num: nic.port.number,
@@ -142,18 +145,19 @@ impl QueuePair {
             (sys::IBV_QPS_RTS, sys::IBV_QP_SQ_PSN),
         ];
         for (state, mask) in steps {
-            let code = self.enter(state, attributes, mask);
+            let code = self.modify(state, attributes, mask);
             check(code, format_args!("ibv_modify_qp to state {state} for datagrams on {nic}"))?;
         }
         Ok(())
     }
 
+    /// Creates an RC queue pair in the INIT state.
     pub fn reliable(
         nic: &Nic,
         completions: &CompletionQueue,
         depth: u32,
     ) -> Result<Self, SetupError> {
-        let pair = Self::new(nic, completions, sys::IBV_QPT_RC, [depth, 1])?;
+        let pair = Self::new(nic, completions, sys::IBV_QPT_RC, depth, 1)?;
         let access = sys::IBV_ACCESS_REMOTE_WRITE
             | sys::IBV_ACCESS_REMOTE_READ
             | sys::IBV_ACCESS_REMOTE_ATOMIC;
@@ -165,19 +169,20 @@ impl QueuePair {
         };
         let mask = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS;
         check(
-            pair.enter(sys::IBV_QPS_INIT, attributes, mask),
+            pair.modify(sys::IBV_QPS_INIT, attributes, mask),
             format_args!("ibv_modify_qp to INIT on {nic}"),
         )?;
         Ok(pair)
     }
 
-    /// This end itself, until it is connected.
+    /// The other end, or this end until the queue pair is connected.
     #[inline]
     pub fn remote(&self) -> &Endpoint {
         self.remote.get().unwrap_or(&self.local)
     }
 
-    /// On RoCE, each of the `tries` waits a second for the peer's MAC address.
+    /// Takes an RC queue pair to ready-to-send. On RoCE, each of the `tries` waits up to a second
+    /// for the peer's MAC address.
     pub fn connect(
         &self,
         nic: &Nic,
@@ -198,7 +203,7 @@ impl QueuePair {
         let receiving = sys::ibv_qp_attr {
             path_mtu: local.mtu.min(remote.mtu),
             dest_qp_num: remote.number,
-            rq_psn: remote.first_packet,
+            rq_psn: remote.first_psn,
             max_dest_rd_atomic: local.responder_depth,
             min_rnr_timer: 12,
             ah_attr: local.address_of(&remote, nic, options),
@@ -212,12 +217,17 @@ impl QueuePair {
             | sys::IBV_QP_MIN_RNR_TIMER;
         let route = format!("on {nic} from GID {} to {}", local.gid, remote.gid);
         let timed_out = rustix::io::Errno::TIMEDOUT.raw_os_error();
-        let mut codes = (0..tries).map(|_| self.enter(sys::IBV_QPS_RTR, receiving, mask));
-        let code = codes.find(|code| code.abs() != timed_out).unwrap_or(timed_out);
+        let mut code = timed_out;
+        for _ in 0..tries {
+            code = self.modify(sys::IBV_QPS_RTR, receiving, mask);
+            if code.abs() != timed_out {
+                break;
+            }
+        }
         check(code, format_args!("ibv_modify_qp to RTR {route}"))?;
 
         let sending = sys::ibv_qp_attr {
-            sq_psn: local.first_packet,
+            sq_psn: local.first_psn,
             timeout: options.ack_timeout,
             retry_cnt: options.retries,
             // More than the peer can serve would be refused as an invalid request.
@@ -233,21 +243,23 @@ impl QueuePair {
             | sys::IBV_QP_RNR_RETRY
             | sys::IBV_QP_MAX_QP_RD_ATOMIC;
         check(
-            self.enter(sys::IBV_QPS_RTS, sending, mask),
+            self.modify(sys::IBV_QPS_RTS, sending, mask),
             format_args!("ibv_modify_qp to RTS {route}"),
         )
     }
 
-    /// Flushes what is outstanding and serves the peer no more, so that the NIC leaves memory alone.
+    /// Moves the queue pair to the error state. That flushes its requests and refuses the peer's,
+    /// so the NIC touches no more memory for it.
     pub fn stop(&self) -> Result<(), SetupError> {
-        check(self.enter(sys::IBV_QPS_ERR, Default::default(), 0), "stopping a queue pair")
+        check(self.modify(sys::IBV_QPS_ERR, Default::default(), 0), "stopping a queue pair")
     }
 
-    /// An error has the request that was refused, or null. The provider copies the requests and their
-    /// inline data before it returns.
+    /// Calls `ibv_post_send`. An error has the request that was refused, or null. The provider
+    /// copies the requests and their inline data before it returns.
     ///
     /// # Safety
-    /// `first` starts a valid chain, whose memory lives until it completes or is stopped.
+    /// `first` starts a valid chain. The memory that it names lives until it completes or the queue
+    /// pair is stopped.
     #[inline]
     pub unsafe fn post(
         &self,
@@ -260,7 +272,7 @@ impl QueuePair {
         if code == 0 { Ok(()) } else { Err((refused, io::Error::from_raw_os_error(code.abs()))) }
     }
 
-    fn enter(&self, qp_state: u32, attributes: sys::ibv_qp_attr, mask: i32) -> i32 {
+    fn modify(&self, qp_state: u32, attributes: sys::ibv_qp_attr, mask: i32) -> i32 {
         let mut attributes = sys::ibv_qp_attr { qp_state, ..attributes };
         // SAFETY: a live queue pair, and initialised attributes.
         unsafe {

@@ -1,4 +1,4 @@
-//! Registering memory with the NICs.
+//! Registers memory with the NICs, and keeps the keys of every rank's copy of a window.
 
 use super::handle::Handle;
 use super::nic::Nic;
@@ -12,39 +12,45 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-/// One memory region of one NIC.
+/// An `ibv_mr` and its keys.
 struct MemoryRegion {
     _handle: Handle<sys::ibv_mr>,
     local_key: u32,
     remote_key: u32,
 }
 
-/// One allocation on one NIC. Relaxed writes may pass each other on PCIe, and a strict one passes none
-/// of them. So data goes through the relaxed region, if there is one, and signals and flush reads never do.
+/// One allocation, registered with one NIC.
+///
+/// On PCIe, writes with relaxed ordering may pass each other, and a strict write passes none of
+/// them. So data goes through the relaxed region if there is one, and signals and flush reads
+/// always go through the strict one.
 struct Registration {
     strict: MemoryRegion,
     relaxed: Option<MemoryRegion>,
     _nic: Arc<Nic>,
-    route: &'static str,
+    /// How the memory was registered, in words for the user.
+    method: &'static str,
 }
 
-/// One allocation on each of some NICs.
+/// One allocation, registered with each of a list of NICs.
 pub struct RegisteredMemory {
-    /// Empty if the allocation is. A standby, which comes last, is missing if it refused.
+    /// It is empty if the allocation has no bytes. A standby NIC comes last, and is missing if it
+    /// refused the memory.
     nics: Vec<Registration>,
     allocation: Arc<Allocation>,
 }
 
-/// How others reach one rank's allocation.
+/// What peers need in order to access one rank's allocation.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Key {
     pub address: u64,
-    /// Both for each of that rank's NICs.
+    /// The rkey for puts and gets, on each of that rank's NICs.
     pub data_keys: Vec<u32>,
+    /// The rkey for signals and flush reads, on each of that rank's NICs.
     pub strict_keys: Vec<u32>,
 }
 
-/// Every rank's copy of one window.
+/// A window as the verbs transport reaches it: the local registration, and every rank's keys.
 pub struct Region {
     pub(super) local: Option<Arc<RegisteredMemory>>,
     pub(super) ranks: Vec<Key>,
@@ -62,7 +68,8 @@ impl RegisteredMemory {
             _ => register_host(nic, allocation, usage),
         };
         let mut registrations = Vec::new();
-        for (nic, position) in nics.iter().zip(0..).filter(|_| allocation.bytes() > 0) {
+        let nics = if allocation.bytes() > 0 { nics } else { &[] };
+        for (position, nic) in nics.iter().enumerate() {
             match register(nic) {
                 Err(why) if nic.is_standby && position > 0 => {
                     tracing::warn!("a window cannot fail over to the standby NIC: {why}");
@@ -81,10 +88,11 @@ impl RegisteredMemory {
         }
     }
 
-    pub fn routes(&self) -> String {
-        let mut routes: Vec<_> = self.nics.iter().map(|nic| nic.route).collect();
-        routes.dedup();
-        routes.join(", ")
+    /// Describes how the memory was registered, such as `DMA-BUF`.
+    pub fn methods(&self) -> String {
+        let mut methods: Vec<_> = self.nics.iter().map(|nic| nic.method).collect();
+        methods.dedup();
+        methods.join(", ")
     }
 
     #[inline]
@@ -99,12 +107,15 @@ impl RegisteredMemory {
 }
 
 impl Registration {
+    /// Registers the strict region and, for data, the relaxed one.
+    ///
     /// # Safety
-    /// `register` returns what a registering verb on `nic` does, given the access flags.
+    /// `register` calls a registering verb on `nic` with the access flags that it is given, and
+    /// returns the result.
     unsafe fn new(
         nic: &Arc<Nic>,
         usage: Usage,
-        route: &'static str,
+        method: &'static str,
         register: impl Fn(u32) -> *mut sys::ibv_mr,
     ) -> io::Result<Self> {
         let register_region = |further: u32| {
@@ -123,27 +134,30 @@ impl Registration {
             }
         };
         let strict = register_region(sys::IBV_ACCESS_REMOTE_ATOMIC)?;
-        // It counts against the locked-memory limit a second time, and only adds speed.
-        let relaxed =
-            (usage != Usage::Signals).then(|| register_region(sys::IBV_ACCESS_RELAXED_ORDERING));
-        let relaxed = relaxed.transpose().unwrap_or_else(|why| {
-            tracing::info!("a window on {nic} does without relaxed ordering: {why}");
-            None
-        });
-        Ok(Self { strict, relaxed, _nic: nic.clone(), route })
+        let mut relaxed = None;
+        if usage != Usage::Signals {
+            // This counts against the locked-memory limit a second time. It only adds speed, so it may fail.
+            match register_region(sys::IBV_ACCESS_RELAXED_ORDERING) {
+                Ok(region) => relaxed = Some(region),
+                Err(why) => {
+                    tracing::info!("a window on {nic} does without relaxed ordering: {why}")
+                }
+            }
+        }
+        Ok(Self { strict, relaxed, _nic: nic.clone(), method })
     }
 
     fn by_address(
         nic: &Arc<Nic>,
         memory: &Allocation,
         usage: Usage,
-        route: &'static str,
+        method: &'static str,
     ) -> io::Result<Self> {
         let address = memory.address();
         let len = memory.bytes() as usize;
         // SAFETY: `RegisteredMemory` keeps the memory for longer than this registration.
         unsafe {
-            Self::new(nic, usage, route, |access| {
+            Self::new(nic, usage, method, |access| {
                 (nic.library.ibv_reg_mr_iova2)(nic.domain.get(), address as _, len, address, access)
             })
         }
@@ -161,17 +175,20 @@ fn register_host(
     usage: Usage,
 ) -> Result<Registration, SetupError> {
     Registration::by_address(nic, memory, usage, "pinned host memory").map_err(|why| {
-        let hint = match getrlimit(Resource::Memlock).current {
-            Some(limit) if why.kind() == io::ErrorKind::OutOfMemory || why.kind() == io::ErrorKind::PermissionDenied => {
-                format!("; locked memory is limited to {limit} bytes, so raise that with `ulimit -l unlimited`")
-            }
-            _ => String::new(),
-        };
-        SetupError(format!("registering {} bytes of host memory with {nic}: {why}{hint}", memory.bytes()))
-    })
+        let is_over_limit = matches!(why.kind(), io::ErrorKind::OutOfMemory | io::ErrorKind::PermissionDenied);
+let hint = match getrlimit(Resource::Memlock).current {
+    Some(limit) if is_over_limit => format!(
+        "; locked memory is limited to {limit} bytes, so raise that with `ulimit -l unlimited`"
+    ),
+    _ => String::new(),
+};
+let bytes = memory.bytes();
+SetupError(format!("registering {bytes} bytes of host memory with {nic}: {why}{hint}"))
+})
 }
 
-/// By DMA-BUF, which the kernel supports by itself, or else through the nvidia-peermem module.
+/// Registers GPU memory by DMA-BUF, which needs no extra kernel module, or else through
+/// `nvidia-peermem`.
 fn register_gpu(
     nic: &Arc<Nic>,
     memory: &Allocation,

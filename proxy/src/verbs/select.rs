@@ -1,10 +1,12 @@
-//! Which ports, GIDs and partitions to use.
+//! Chooses the ports, GIDs and partitions to use. These are pure functions of the settings and the
+//! host's tables.
 
 use super::options::{Locality, Partition};
 use crate::error::{LinkLayer, SetupError};
 use crate::name_list::NameList;
 use std::net::Ipv6Addr;
 
+/// A port of an RDMA device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Port {
     pub device: String,
@@ -13,9 +15,10 @@ pub struct Port {
     pub link_layer: LinkLayer,
 }
 
-/// The active ports that `list` names: comma-separated `NAME[:PORT]` prefixes, exact names after a
-/// leading `=`, and exclusions after a leading `^`. One rank's ports all have one link layer.
-/// `variable` is where the list came from.
+/// Returns the active ports that `list` selects, all of one link layer.
+///
+/// `list` has comma-separated `NAME[:PORT]` prefixes. A leading `=` makes them exact names, and a
+/// leading `^` makes them exclusions. `variable` is the setting that it came from, for errors.
 pub fn ports<'a>(
     list: Option<&str>,
     variable: &str,
@@ -81,8 +84,8 @@ pub fn ports<'a>(
     Ok(chosen)
 }
 
-/// This rank's ports among the `usable`, in the order in which its contexts take them. Ranks that
-/// have the same ones start at different places.
+/// Returns this rank's share of the `usable` ports, in the order in which its contexts take them.
+/// Ranks that have the same ports start at different ones.
 pub fn share<'a>(
     usable: Vec<&'a Port>,
     locality: Option<&dyn Locality>,
@@ -97,11 +100,11 @@ pub fn share<'a>(
     share
 }
 
-/// The ports that could stand in for the first of a rank's `share`, best first: those of another
-/// device, since a device can fail whole, and among them the near ones.
+/// Returns the ports that could stand in for the first of a rank's `share`, best first. Ports of
+/// another device come first, since a device can fail as a whole, and among those the near ones.
 pub fn standbys<'a>(share: &[&'a Port], usable: &[&'a Port]) -> Vec<&'a Port> {
     let Some(&first) = share.first() else { return Vec::new() };
-    // Each starts after its own, so that a node's ranks do not all fall back on one port.
+    // Each rank starts after its own port, so that a node's ranks do not all fall back on one.
     let (before, after) =
         usable.split_at(usable.iter().position(|&port| port == first).unwrap_or(0));
     let far = after.iter().chain(before).filter(|port| !share.contains(port));
@@ -110,10 +113,11 @@ pub fn standbys<'a>(share: &[&'a Port], usable: &[&'a Port]) -> Vec<&'a Port> {
     ports
 }
 
-/// Set in the key of a full member of a partition. Two limited members cannot talk to each other.
+/// The bit that is set in the key of a partition's full member. Two limited members cannot talk to
+/// each other.
 const FULL_MEMBER: u16 = 0x8000;
 
-/// The index of `wanted` in a port's table of keys, or else what the port has instead.
+/// Returns the index of `wanted` in a port's table of keys. The error lists what the port has.
 pub fn partition(wanted: Partition, table: &[u16]) -> Result<u16, String> {
     let in_use = || (0..=u16::MAX).zip(table).filter(|(_, key)| *key & !FULL_MEMBER != 0);
     let (found, missing) = match wanted {
@@ -134,6 +138,7 @@ pub fn partition(wanted: Partition, table: &[u16]) -> Result<u16, String> {
     })
 }
 
+/// An entry of a port's GID table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Gid {
     pub index: u8,
@@ -141,8 +146,8 @@ pub struct Gid {
     pub roce_v2: bool,
 }
 
-/// The GID most likely to reach other hosts: RoCE v2 before v1, routable before link-local, IPv4
-/// before IPv6, and then the first.
+/// Returns the GID most likely to reach other hosts: RoCE v2 before v1, routable before link-local,
+/// IPv4 before IPv6, and then the lowest index.
 pub fn gid(table: &[Gid]) -> Option<Gid> {
     let rank = |gid: &Gid| {
         let ipv4 = gid.address.to_ipv4_mapped();

@@ -1,41 +1,47 @@
-//! The staging agent's streams over verbs, through rings in registered host memory.
+//! The staging agent's byte streams over verbs, through rings in registered host memory.
 //!
-//! A sender writes bytes into its peer's ring and then, on the same queue pair, adds their number to a
-//! count. The receiver adds what it has taken to another, which is the sender's credit. A count is an
-//! atomic, since under adaptive routing a later write can overtake the bytes.
+//! A sender writes bytes into its peer's ring and then, on the same queue pair, adds their number
+//! to the peer's `SENT` counter. The receiver adds what it has consumed to the sender's `TAKEN`
+//! counter, which returns credit. The counters are updated by atomics, because under adaptive
+//! routing a later write could overtake the bytes.
 //!
-//! The requests go through lanes like any others, and so fail over. Repeating a write does no harm,
-//! since the outgoing ring always holds what the peer's should.
+//! These requests go through ordinary lanes, and so they fail over. Repeating a write does no harm,
+//! since the outgoing ring always holds what the peer's ring should.
 
 use super::failover_thread::FailoverThread;
 use super::nic::Nic;
 use super::region::{Key, Region, RegisteredMemory};
 use super::transport::VerbsTransport;
+use crate::error::ErrorStatus;
 use crate::error::{Route, SetupError};
 use crate::memory::Allocation;
-use crate::staging::{StreamError, Streams};
+use crate::staging::Streams;
 use crate::transport::{
     Completion, LaneId, POLL_BATCH, Place, RequestId, SIGNAL_SLOT, Transport, Usage, Work, encode,
 };
 use serde::{Deserialize, Serialize};
 use std::io::{self, IoSlice, IoSliceMut};
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-/// The rings of one direction share this, within the bounds for each.
+/// The bytes that all rings of one direction share.
 const ALL_RINGS: u64 = 1 << 20;
+/// The smallest and largest size of one ring.
 const RING_BOUNDS: (u64, u64) = (16 << 10, 256 << 10);
-/// Chains that a queue pair can have outstanding. Each is at most data and a count.
+/// How many chains a queue pair can have outstanding. A chain is at most a write and an addition.
 const CHAINS: u32 = 16;
-/// The slot of the one region, which holds the counts and rings. Only in this one does a failover
-/// find out which additions took effect.
+/// The slot of the one region, which holds the counters and the rings. It is the signal slot
+/// because only there does failover find out which additions took effect.
 const RINGS: u32 = SIGNAL_SLOT;
-/// A peer's two counts, at these offsets. All peers' lie together, to be polled in few cache lines.
+/// The offset, among a peer's counters, of the bytes that the peer has written to this rank.
 const SENT: u64 = 0;
+/// The offset of the bytes that the peer has consumed of what this rank wrote.
 const TAKEN: u64 = 8;
+/// The size of one peer's counters. All peers' lie together, so that a poll reads few cache lines.
 const COUNTS: u64 = 16;
 
-/// Where a peer writes, as offsets.
+/// The offsets, in the receiver's memory, of the counters and the ring that one peer writes to.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct ReceiveRing {
     counts: u64,
@@ -43,27 +49,32 @@ struct ReceiveRing {
     ring_bytes: u64,
 }
 
+/// Both directions of the stream with one peer.
 struct Stream {
     lane: LaneId,
-    /// The address that this end's offsets count from.
+    /// The address from which this end's offsets count.
     base: u64,
     local: ReceiveRing,
     remote: ReceiveRing,
-    /// Where bytes wait for the NIC, each at the offset that it will have in the peer's ring.
+    /// The offset of the ring where bytes wait for the NIC, each at the position that it will have
+    /// in the peer's ring.
     outgoing: u64,
+    /// The bytes written so far.
     sent: u64,
+    /// The bytes read so far.
     taken: u64,
-    /// The `taken` that the peer has been told.
+    /// The part of `taken` that has been returned to the peer as credit.
     credited: u64,
-    /// Counts of chains.
+    /// The chains posted so far.
     posted: u32,
     completed: u32,
-    broken: Option<StreamError>,
+    broken: Option<ErrorStatus>,
     closed: bool,
 }
 
+/// One staging agent's streams to all of its verbs peers.
 pub struct VerbsStreams {
-    /// By peer.
+    /// Indexed by peer.
     streams: Vec<Option<Stream>>,
     lanes: VerbsTransport,
     memory: Arc<RegisteredMemory>,
@@ -71,8 +82,8 @@ pub struct VerbsStreams {
 }
 
 impl VerbsStreams {
-    /// `channel` is the context whose NIC the streams share, and that NIC. Streams that carry no
-    /// data get the smallest rings.
+    /// `channel` is the context whose NIC the streams share, and that NIC. Unless `carries_data`,
+    /// the streams carry only window signals, and get the smallest rings.
     pub(super) fn new(
         failover_thread: &Arc<FailoverThread>,
         nics: &[Arc<Nic>],
@@ -93,7 +104,8 @@ impl VerbsStreams {
             &[peers, &[false]].concat(),
             2 * CHAINS,
         )?;
-        let mut streams = Vec::from_iter(peers.iter().map(|_| None));
+        let mut streams = Vec::new();
+        streams.resize_with(peers.len(), || None);
         for (position, peer) in (0..).zip((0..peers.len()).filter(|&peer| peers[peer])) {
             let ring = rings + 2 * position * ring_bytes;
             let local = ReceiveRing { counts: position * COUNTS, ring, ring_bytes };
@@ -157,8 +169,8 @@ impl VerbsStreams {
         for Completion { id, failure } in self.completions.drain(..) {
             let Some(Some(stream)) = self.streams.get_mut((id.0 >> 32) as usize) else { continue };
             stream.completed = id.0 as u32;
-            if let Some((status, vendor_error)) = failure.map(|failure| *failure) {
-                stream.broken.get_or_insert(StreamError { status, vendor_error });
+            if let Some(failure) = failure {
+                stream.broken.get_or_insert(*failure);
             }
         }
     }
@@ -169,20 +181,22 @@ fn lane_to(peer: usize) -> LaneId {
 }
 
 impl Stream {
-    /// How far one of the peer's counts is past `from`. A value that cannot be, as one that the NIC
-    /// is half-way through writing, is no news.
+    /// Returns how far one of the peer's counters is past `from`. An impossible value, such as one
+    /// that the NIC has half written, counts as no advance.
     fn advance_of(&self, count: u64, from: u64, most: u64) -> u64 {
         // SAFETY: an aligned word of the registered memory, which outlives the stream.
         let word = unsafe { AtomicU64::from_ptr((self.base + self.local.counts + count) as _) };
         // Partner: the NIC's atomic, which follows the bytes that it counts.
-        let advance_of = word.load(Ordering::Acquire).wrapping_sub(from);
-        if advance_of <= most { advance_of } else { 0 }
+        let advance = word.load(Ordering::Acquire).wrapping_sub(from);
+        if advance <= most { advance } else { 0 }
     }
 
+    /// The bytes that have arrived and have not been read.
     fn arrived(&self) -> u64 {
         self.advance_of(SENT, self.taken, self.local.ring_bytes)
     }
 
+    /// The bytes that the peer's ring has space for.
     fn room(&self) -> u64 {
         let ring = self.local.ring_bytes;
         self.advance_of(TAKEN, self.sent.wrapping_sub(ring), ring)
@@ -195,27 +209,24 @@ impl Stream {
     fn return_credit(&mut self, lanes: &mut VerbsTransport) {
         if self.taken - self.credited >= self.local.ring_bytes / 4 && self.can_post() {
             let amount = self.taken - std::mem::replace(&mut self.credited, self.taken);
-            self.post(lanes, (0, 0), (TAKEN, amount));
+            self.post(lanes, 0..0, TAKEN, amount);
         }
     }
 
-    /// Writes `len` bytes at `at` in the ring, if there are any, and then adds to one of the counts.
-    fn post(
-        &mut self,
-        lanes: &mut VerbsTransport,
-        (at, len): (u64, u64),
-        (count, amount): (u64, u64),
-    ) {
-        // An id has the peer, and how many chains are complete once that request is.
+    /// Writes the range `bytes` of the ring to the peer, unless it is empty, and then adds `amount`
+    /// to one of the peer's counters.
+    fn post(&mut self, lanes: &mut VerbsTransport, bytes: Range<u64>, counter: u64, amount: u64) {
+        // An id holds the peer, and the number of chains that are complete once that request is.
         let id = |chains: u32| RequestId(u64::from(self.lane.peer) << 32 | u64::from(chains));
         let place = |start: u64, at| Place { slot: RINGS, offset: start.wrapping_add(at) };
-        if len > 0 {
-            let from = place(self.outgoing, at);
-            let to = place(self.remote.ring, at);
-            lanes.push(self.lane, id(self.posted), Work::Write { from, to, len: len as u32 });
+        if !bytes.is_empty() {
+            let from = place(self.outgoing, bytes.start);
+            let to = place(self.remote.ring, bytes.start);
+            let len = (bytes.end - bytes.start) as u32;
+            lanes.push(self.lane, id(self.posted), Work::Write { from, to, len });
         }
         self.posted = self.posted.wrapping_add(1);
-        let to = place(self.remote.counts, count);
+        let to = place(self.remote.counts, counter);
         lanes.push(self.lane, id(self.posted), Work::Add { to, amount, after_reads: false });
         lanes.submit();
     }
@@ -237,7 +248,7 @@ impl Streams for VerbsStreams {
         }
     }
 
-    fn read(&mut self, peer: usize, to: &mut [IoSliceMut]) -> Result<usize, StreamError> {
+    fn read(&mut self, peer: usize, to: &mut [IoSliceMut]) -> Result<usize, ErrorStatus> {
         let Some(stream) = &mut self.streams[peer] else { return Ok(0) };
         let at = stream.taken % stream.local.ring_bytes;
         let arrived = stream.arrived();
@@ -261,7 +272,8 @@ impl Streams for VerbsStreams {
         };
         let ring = stream.local.ring_bytes;
         let at = stream.sent % stream.local.ring_bytes;
-        // In parts, so that the peer empties one while the next is on its way.
+        // At most a quarter of the ring, so that the peer empties one part while the next is on its
+        // way.
         let len = stream.room().min(ring - at).min(ring / 4) as usize;
         // SAFETY: bytes of the outgoing ring whose last contents the peer has taken.
         let mut room = unsafe {
@@ -270,7 +282,7 @@ impl Streams for VerbsStreams {
         let count = io::Write::write_vectored(&mut room, from).unwrap_or(0);
         if count > 0 {
             stream.sent += count as u64;
-            stream.post(&mut self.lanes, (at, count as u64), (SENT, count as u64));
+            stream.post(&mut self.lanes, at..at + count as u64, SENT, count as u64);
         }
         count
     }

@@ -1,4 +1,12 @@
-//! From the engine's work to a NIC's work requests.
+//! Turns the engine's [`Work`] into verbs work requests, and posts them.
+//!
+//! | `Work` | Opcode |
+//! |---|---|
+//! | `Write`, `Packets` | `IBV_WR_RDMA_WRITE` |
+//! | `Value` | `IBV_WR_RDMA_WRITE`, inline |
+//! | `Read` | `IBV_WR_RDMA_READ` |
+//! | `FlushRead` | `IBV_WR_RDMA_READ` of one byte, fenced |
+//! | `Add` | `IBV_WR_ATOMIC_FETCH_AND_ADD` |
 
 use super::connection::Connection;
 use super::queue_pair::INLINE_BYTES;
@@ -9,7 +17,7 @@ use crate::transport::{Place, Work};
 use std::ptr;
 use std::sync::Arc;
 
-/// Names a request by its lane's index and its sequence number there.
+/// The `wr_id` of a work request: its lane's index, and its sequence number on that lane.
 #[derive(Clone, Copy)]
 pub struct WrId(pub u64);
 
@@ -30,31 +38,36 @@ impl WrId {
     }
 }
 
+/// The status of a request whose memory has no key for this connection.
 #[cold]
 pub fn unregistered() -> Status {
     Status::Local("its memory is not registered".into())
 }
 
-/// A request before it is posted.
+/// An `ibv_send_wr` together with the scatter/gather entry and the inline data that it points to.
 #[derive(Clone, Copy, Default)]
 pub struct WorkRequest {
     pub wr: sys::ibv_send_wr,
     pub sge: sys::ibv_sge,
-    /// What an inline request sends.
+    /// The payload of an inline request.
     value: u64,
 }
 
 impl WorkRequest {
-    /// Builds a request to `peer`, or nothing if one of its regions is missing.
+    /// Builds the request that carries out `work` with `peer`. Returns `None` if the memory at
+    /// either end is not registered.
     #[inline(always)]
     pub fn new(
         regions: &[Option<Arc<Region>>],
-        (connection, peer): (&Connection, usize),
+        connection: &Connection,
+        peer: usize,
         wr_id: WrId,
         work: Work,
     ) -> Option<Self> {
         let Connection { pair, resources } = connection;
         let region = |place: Place| regions.get(place.slot as usize)?.as_deref();
+        // The remote address and rkey of a place. Signals and flush reads must not pass earlier
+        // writes on PCIe, so they use the key without relaxed ordering.
         let remote = |place: Place| {
             let key = region(place)?.ranks.get(peer)?;
             let is_strict = matches!(work, Work::Add { .. } | Work::FlushRead { .. });
@@ -67,6 +80,7 @@ impl WorkRequest {
             let lkey = memory.local_key(pair.local.nic.into())?;
             Some(sys::ibv_sge { addr: memory.address() + place.offset, length, lkey })
         };
+        // The local buffer for results that nobody reads.
         let scratch = |length| {
             let lkey = resources.scratch.local_key(0)?;
             Some(sys::ibv_sge { addr: resources.scratch.address(), length, lkey })
@@ -89,7 +103,8 @@ impl WorkRequest {
                 let sge = scratch(len.min(INLINE_BYTES))?;
                 (sys::IBV_WR_RDMA_WRITE, sys::IBV_SEND_INLINE, sge, remote(to)?)
             }
-            // A responder may run an atomic before an earlier read, unless the requester holds it back.
+            // A responder may execute an atomic before an earlier read, unless the requester fences
+            // it.
             Work::Add { to, after_reads, .. } => {
                 let fence = if after_reads { sys::IBV_SEND_FENCE } else { 0 };
                 (sys::IBV_WR_ATOMIC_FETCH_AND_ADD, fence, scratch(8)?, remote(to)?)
@@ -97,7 +112,10 @@ impl WorkRequest {
         };
         built.sge = sge;
         let wr = &mut built.wr;
-        (wr.wr_id, wr.opcode, wr.send_flags, wr.num_sge) = (wr_id.0, opcode, flags, 1);
+        wr.wr_id = wr_id.0;
+        wr.opcode = opcode;
+        wr.send_flags = flags;
+        wr.num_sge = 1;
         if let Work::Add { amount, .. } = work {
             wr.wr.atomic = sys::AtomicTarget { remote_addr, compare_add: amount, swap: 0, rkey };
         } else {
@@ -106,10 +124,12 @@ impl WorkRequest {
         Some(built)
     }
 
-    /// Points a request at its own piece and value, and appends it to `previous` if that is not null.
+    /// Points a request at its own `sge` and `value`, and appends it to `previous` unless that is
+    /// null.
     ///
     /// # Safety
-    /// Both are valid, and are reached only through raw pointers until they have been posted.
+    /// Both pointers are valid, and the requests are reached only through raw pointers until they
+    /// have been posted.
     #[inline(always)]
     pub unsafe fn link(this: *mut Self, previous: *mut Self) {
         // SAFETY: the caller's contract.
@@ -124,8 +144,7 @@ impl WorkRequest {
         }
     }
 
-    /// Posts a chain, and asks for the completion of its last request. An error names the request
-    /// that was refused.
+    /// Posts a chain, with its last request signaled. An error names the request that was refused.
     ///
     /// # Safety
     /// `link` has made a chain from `first` to `last`.
@@ -140,12 +159,14 @@ impl WorkRequest {
             let last = &raw mut (*last).wr;
             (*last).send_flags |= sys::IBV_SEND_SIGNALED;
             connection.pair.post(&raw mut (*first).wr).map_err(|(refused, why)| {
-                let wr_id = WrId((*if refused.is_null() { last } else { refused }).wr_id);
+                let refused = if refused.is_null() { last } else { refused };
+                let wr_id = WrId((*refused).wr_id);
                 (wr_id, Status::Local(format!("ibv_post_send: {why}")))
             })
         }
     }
 
+    /// Posts this request by itself, signaled.
     pub fn post_alone(mut self, connection: &Connection) -> Result<(), Status> {
         let this = &raw mut self;
         // SAFETY: a chain of one, which stays in place.

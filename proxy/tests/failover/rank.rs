@@ -156,7 +156,7 @@ impl<'a> Rank<'a> {
         }
         let arrived = std::mem::take(&mut self.plug.network.borrow_mut().datagrams[self.rank]);
         for (path, message) in arrived {
-            self.protocol.receive((1 - self.rank, path), message, now);
+            self.protocol.receive(1 - self.rank, path, message, now);
         }
         self.protocol.tick(now);
     }
@@ -186,7 +186,7 @@ impl<'a> Rank<'a> {
         let completions = std::mem::take(&mut network.borrow_mut().ends[polled].completions);
         for (sequence, failure) in completions {
             match failure {
-                Some(status) => lane.failed(plug, (epoch, sequence), (status, 0), &mut out),
+                Some(status) => lane.failed(plug, epoch, sequence, status.into(), &mut out),
                 None if lane.succeeded(epoch, sequence, &mut out) => lane.advance(plug, &mut out),
                 None => {}
             }
@@ -200,7 +200,7 @@ impl<'a> Rank<'a> {
         let index = id.0 as usize;
         assert!(self.failure.is_some() || (self.completed..self.pushed).contains(&index));
         if let Some(failure) = failure {
-            self.failure.get_or_insert(failure.0);
+            self.failure.get_or_insert(failure.status);
             return;
         }
         let targets = &self.plug.network.borrow().targets;

@@ -3,7 +3,8 @@
 use crate::fake_gpu::FakeGpu;
 use crate::guarded::{GUARD, Guarded};
 use gin_fuzz::{Case, Target};
-use gin_proxy::staging::{Agent, Buffers, StreamError, Streams, Window};
+use gin_proxy::ErrorStatus;
+use gin_proxy::staging::{Agent, Buffers, Streams, Window};
 use gin_proxy::{LaneId, Memory, Place, RequestId, Work};
 use std::io::{Cursor, IoSlice, IoSliceMut, Read};
 use std::sync::atomic::Ordering::Relaxed;
@@ -56,7 +57,7 @@ impl Streams for Script {
         peers.push(PEER);
     }
 
-    fn read(&mut self, _: usize, to: &mut [IoSliceMut]) -> Result<usize, StreamError> {
+    fn read(&mut self, _: usize, to: &mut [IoSliceMut]) -> Result<usize, ErrorStatus> {
         let mut input = (&mut self.input).take(self.sip as u64);
         Ok(to.iter_mut().map(|slice| input.read(slice).unwrap()).sum())
     }

@@ -122,7 +122,7 @@ fn send_to_rank_0(bytes: &[u8]) -> String {
         transport.serve();
         transport.poll(&mut completions);
     }
-    completions.remove(0).failure.unwrap().0.to_string()
+    completions.remove(0).failure.unwrap().status.to_string()
 }
 
 #[test]

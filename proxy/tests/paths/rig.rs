@@ -127,7 +127,7 @@ impl Rank {
             match completion.failure {
                 None => lane.done = request + 1,
                 Some(failure) => {
-                    lane.failure = Some((request, failure.0));
+                    lane.failure = Some((request, failure.status));
                     transport.abandon(LaneId { channel, peer });
                 }
             }
