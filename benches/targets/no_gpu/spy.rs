@@ -87,7 +87,8 @@ unsafe extern "C" fn post_send(
     let chain = unsafe { std::iter::successors(first.as_ref(), |request| request.next.as_ref()) };
     let writes = chain.filter(|it| it.opcode == IBV_WR_RDMA_WRITE).count() as u64;
     let mut counts = COUNTS.lock().unwrap();
-    (counts.doorbells, counts.writes) = (counts.doorbells + 1, counts.writes + writes);
+    counts.doorbells += 1;
+    counts.writes += writes;
     if writes > 0 {
         counts.allocated.get_or_insert([ALLOCATED.get(); 2])[1] = ALLOCATED.get();
     }

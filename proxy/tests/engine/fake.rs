@@ -3,6 +3,7 @@
 use gin_proxy::{Completion, LaneId, Limits, LinkLayer, RequestId, Route, Status, Transport, Work};
 use std::net::Ipv6Addr;
 
+/// One call of `Transport::push`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Pushed {
     pub lane: LaneId,
@@ -20,10 +21,12 @@ impl Pushed {
     }
 }
 
-pub struct Fake {
+/// The transport under the engine in these tests.
+pub struct FakeTransport {
     limits: Limits,
-    /// Each channel has a device of its own, with this link layer.
+    /// The link layer of each channel's device. Each channel has a device of its own.
     links: Vec<LinkLayer>,
+    /// The requests that have been pushed but not submitted.
     queued: Vec<Pushed>,
     /// Only submitted requests appear here, so that a missing doorbell fails a test.
     pub sent: Vec<Pushed>,
@@ -32,7 +35,7 @@ pub struct Fake {
     pub script: Vec<Completion>,
 }
 
-impl Fake {
+impl FakeTransport {
     pub fn new(limits: Limits, links: Vec<LinkLayer>) -> Self {
         Self { limits, links, queued: vec![], sent: vec![], abandoned: vec![], script: vec![] }
     }
@@ -43,7 +46,7 @@ impl Fake {
     }
 }
 
-impl Transport for Fake {
+impl Transport for FakeTransport {
     type Region = ();
 
     fn limits(&self) -> Limits {

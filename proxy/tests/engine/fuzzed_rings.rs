@@ -1,5 +1,5 @@
-//! Mutated descriptors in a real ring. Unlike `bad_descriptors`, this takes in the engine's hot loop,
-//! receipts, full queues and requests that fail.
+//! Mutated descriptors in a real ring. Unlike `bad_descriptors`, this also covers the engine's hot
+//! loop, receipts, full queues and requests that fail.
 
 use crate::bad_descriptors::is_in_bounds;
 use crate::rig::*;

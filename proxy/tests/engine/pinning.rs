@@ -1,16 +1,16 @@
 //! A proxy thread runs on the cores that it is given.
 
-use crate::fake::Fake;
+use crate::fake::FakeTransport;
 use crate::rig::{Rig, WORLD};
 use gin_proxy::{Allocation, ControlBlock, ControlBlockLayout, Engine, Idle, Proxy};
 use std::sync::Arc;
 
-fn proxy() -> Proxy<Fake> {
+fn proxy() -> Proxy<FakeTransport> {
     let Rig { dispatcher, health, .. } = Rig::new();
-    let shape =
+    let layout =
         ControlBlockLayout { world: WORLD as usize, contexts: 8, counters: 1, ring_shift: 4 };
     let control_block =
-        ControlBlock::new(Arc::new(Allocation::host(shape.bytes(), None).unwrap()), shape);
+        ControlBlock::new(Arc::new(Allocation::host(layout.bytes(), None).unwrap()), layout);
     let engine = Engine::new(dispatcher, Arc::new(control_block), 0);
     Proxy::spawn("pinned".into(), engine, Idle { spin: false, share_cores: true }, health).unwrap()
 }

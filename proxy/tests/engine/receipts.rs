@@ -13,7 +13,7 @@ fn counted(descriptor: Descriptor, counter: u64) -> Descriptor {
 }
 
 /// What a flush of `peer` posts.
-fn mark(peer: u32) -> Descriptor {
+fn flush_peer(peer: u32) -> Descriptor {
     Descriptor { flags: flag::PUBLISHED, operand: 0, ..signal(peer) }
 }
 
@@ -29,7 +29,7 @@ fn due(rig: &mut Rig) -> Vec<(u64, Option<usize>, Option<Loss>)> {
 #[test]
 fn a_flush_of_one_peer_waits_for_that_peer_alone() {
     let mut rig = Rig::new();
-    let sent = rig.post(0, [put(1, 8), put(2, 8), mark(1), mark(2), put(2, 8)]);
+    let sent = rig.post(0, [put(1, 8), put(2, 8), flush_peer(1), flush_peer(2), put(2, 8)]);
     assert_eq!((sent.len(), due(&mut rig)), (3, vec![]));
     rig.complete([sent[1].succeeds()]);
     assert_eq!((due(&mut rig), rig.first_incomplete(0)), (vec![(3, None, None)], 0));
@@ -64,7 +64,7 @@ fn lost_and_refused_work_is_never_a_success() {
     let mut rig = Rig::new();
     let sent = rig.post(0, [counted(put(1, 8), 1)]);
     rig.complete([sent[0].fails(RETRY_EXC_ERR, 0)]);
-    rig.post(0, [mark(1)]);
+    rig.post(0, [flush_peer(1)]);
     assert_eq!(
         due(&mut rig),
         [(0, Some(1), Some(Loss::Unreachable(1))), (1, None, Some(Loss::Unreachable(1)))]
@@ -73,7 +73,7 @@ fn lost_and_refused_work_is_never_a_success() {
     assert!(
         rig.post(
             0,
-            [counted(put(2, 8), LAYOUT.signals.into()), counted(put(2, 8), 1), mark(WORLD)]
+            [counted(put(2, 8), LAYOUT.signals.into()), counted(put(2, 8), 1), flush_peer(WORLD)]
         )
         .is_empty()
     );
@@ -84,7 +84,7 @@ fn lost_and_refused_work_is_never_a_success() {
 fn receipts_for_a_stuck_peer_are_bounded() {
     let mut rig = Rig::new();
     let sent = rig.post(0, [put(1, 8)]);
-    let taken = (0..100_000).take_while(|_| rig.offer(0, mark(1))).count();
+    let taken = (0..100_000).take_while(|_| rig.offer(0, flush_peer(1))).count();
     rig.complete([sent[0].succeeds()]);
-    assert!(taken < 100_000 && due(&mut rig).len() == taken && rig.offer(0, mark(1)));
+    assert!(taken < 100_000 && due(&mut rig).len() == taken && rig.offer(0, flush_peer(1)));
 }

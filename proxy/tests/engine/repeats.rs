@@ -1,7 +1,7 @@
-//! The engine checks a run of like descriptors only once. It must do just what it does when each
-//! descriptor is checked in full, in a turn of its own.
+//! The engine checks a run of similar descriptors only once. The result must be the same as when
+//! each descriptor is checked in full, in a turn of its own.
 
-use crate::fake::{Fake, Pushed};
+use crate::fake::{FakeTransport, Pushed};
 use crate::rig::*;
 use crate::ring::Ring;
 use gin_device::abi::{Descriptor, MAX_WINDOW_BYTES, WindowId, flag};
@@ -13,21 +13,22 @@ const UNEVEN: WindowId = WindowId::new(3, 1);
 const UNEVEN_BYTES: [u64; WORLD as usize] = [4096, 256, 1024, 512];
 const VAST: WindowId = WindowId::new(4, 1);
 const VAST_BYTES: u64 = 2 << 20;
-/// Past the first two of a run, which are checked in full.
+/// A position in a run that is past the first two descriptors, which are checked in full.
 const MIDDLE: usize = 10;
 
-/// An engine on a ring, and the reference, which are given the same and compared whenever they rest.
-struct Twins {
+/// An engine on a real ring, and a reference that checks every descriptor in full. Both get the
+/// same input, and are compared whenever they are idle.
+struct EngineAndReference {
     ring: Ring,
-    engine: Engine<Fake>,
+    engine: Engine<FakeTransport>,
     reference: Rig,
     /// The ring's next ticket.
     tail: u64,
-    /// What the ring, and the reference, have had no room for.
+    /// The descriptors that the ring, and the reference, have had no room for.
     waiting: [VecDeque<Descriptor>; 2],
 }
 
-impl Twins {
+impl EngineAndReference {
     fn new() -> Self {
         Self::with(LIMITS, 10)
     }
@@ -61,7 +62,8 @@ impl Twins {
         self.settle()
     }
 
-    /// Returns what was submitted, lane after lane.
+    /// Steps both until they are idle, and compares them. Returns what was submitted, sorted by
+    /// peer.
     #[track_caller]
     fn settle(&mut self) -> Vec<Pushed> {
         let [for_ring, for_reference] = &mut self.waiting;
@@ -83,12 +85,12 @@ impl Twins {
                 break;
             }
         }
-        let mut both =
+        let mut submitted =
             [std::mem::take(&mut self.engine.dispatcher().transport().sent), self.reference.sent()];
-        for sent in both.iter_mut() {
+        for sent in submitted.iter_mut() {
             sent.sort_by_key(|pushed| pushed.lane.peer);
         }
-        let [sent, expected] = both;
+        let [sent, expected] = submitted;
         assert_eq!(sent, expected);
 
         let [consumed, completed] = self.ring.progress();
@@ -132,15 +134,16 @@ fn kinds() -> [Descriptor; 3] {
     [put(0, 8), get(0, 8), put_value(0, 8)]
 }
 
-/// Changes the middle one of a run. All before it must go out, and all the rest unless it is refused.
+/// Changes the middle descriptor of a run. All before it must be issued, and so must the rest
+/// unless it is refused.
 #[track_caller]
 fn assert_middle(base: Descriptor, change: impl Fn(&mut Descriptor), refusal: Option<&str>) {
-    let mut twins = Twins::new();
+    let mut both = EngineAndReference::new();
     let mut descriptors = run(base, 2 * MIDDLE);
     change(&mut descriptors[MIDDLE]);
-    let sent = twins.post(&descriptors);
-    assert_eq!(twins.finish(sent), if refusal.is_some() { MIDDLE } else { 2 * MIDDLE });
-    match (twins.discarded(), refusal) {
+    let sent = both.post(&descriptors);
+    assert_eq!(both.finish(sent), if refusal.is_some() { MIDDLE } else { 2 * MIDDLE });
+    match (both.discarded(), refusal) {
         (Some(cause), Some(why)) => assert!(cause.contains(why), "{cause}"),
         (cause, why) => assert_eq!(cause.as_deref(), why),
     }
@@ -150,7 +153,7 @@ fn assert_middle(base: Descriptor, change: impl Fn(&mut Descriptor), refusal: Op
 fn each_repeat_keeps_its_own_peer_offsets_and_value() {
     for base in kinds() {
         let descriptors = run(base, 40);
-        let sent = Twins::new().post(&descriptors);
+        let sent = EngineAndReference::new().post(&descriptors);
         let expected = (0..WORLD).flat_map(|peer| {
             descriptors.iter().filter(move |each| each.peer == peer).map(|each| {
                 let local = at(HOST, each.operand);
@@ -209,9 +212,9 @@ fn any_bit_that_differs_among_repeats_has_its_effect() {
             let mut words = descriptors[MIDDLE].encode();
             words[bit / 64] ^= 1 << (bit % 64);
             descriptors[MIDDLE] = Descriptor::decode(words);
-            let mut twins = Twins::with(Limits { flush_reads: true, ..LIMITS }, 5);
-            let sent = twins.post(&descriptors);
-            assert!(twins.finish(sent) >= 2 * MIDDLE);
+            let mut both = EngineAndReference::with(Limits { flush_reads: true, ..LIMITS }, 5);
+            let sent = both.post(&descriptors);
+            assert!(both.finish(sent) >= 2 * MIDDLE);
         }
     }
 }
@@ -231,17 +234,17 @@ fn a_repeat_is_held_to_its_own_ranks_copy_of_an_uneven_window() {
     // These are longer than rank 1's whole copy.
     let mut descriptors = [Descriptor { remote_window: UNEVEN, ..put(0, 300) }; 2 * MIDDLE];
     descriptors[MIDDLE].peer = 1;
-    assert_eq!(Twins::new().post(&descriptors).len(), MIDDLE);
+    assert_eq!(EngineAndReference::new().post(&descriptors).len(), MIDDLE);
 }
 
 #[test]
 fn repeats_cross_laps_and_the_last_laps_are_not_taken_again() {
     // Every count of slots is left before the ring's end, and the lap's two bits go round.
     for count in 1..=40 {
-        let mut twins = Twins::with(LIMITS, 4);
+        let mut both = EngineAndReference::with(LIMITS, 4);
         for _ in 0..20 {
-            let sent = twins.post(&run(put(0, 8), count));
-            assert_eq!(twins.finish(sent), count);
+            let sent = both.post(&run(put(0, 8), count));
+            assert_eq!(both.finish(sent), count);
         }
     }
 }
@@ -249,7 +252,7 @@ fn repeats_cross_laps_and_the_last_laps_are_not_taken_again() {
 #[test]
 fn a_repeat_waits_for_both_its_halves() {
     for half in 0..2 {
-        let Twins { ring, mut engine, .. } = Twins::with(LIMITS, 4);
+        let EngineAndReference { ring, mut engine, .. } = EngineAndReference::with(LIMITS, 4);
         let words = put(1, 8).encode();
         let torn = 16 + MIDDLE as u64;
         for ticket in 0..16 {
@@ -272,36 +275,36 @@ fn repeats_wait_behind_a_full_queue_and_keep_their_order() {
     // More than the queues and the backlogs hold together.
     const PUTS: usize = 1500;
     for (queue_depth, amount) in [(1, 0), (8, 0), (8, 1), (9, 1), (64, 1)] {
-        let mut twins = Twins::with(Limits { queue_depth, ..LIMITS }, 10);
-        let sent = twins.post(&run(Descriptor { amount, ..put(0, 8) }, PUTS));
+        let mut both = EngineAndReference::with(Limits { queue_depth, ..LIMITS }, 10);
+        let sent = both.post(&run(Descriptor { amount, ..put(0, 8) }, PUTS));
         assert_eq!(sent.len() as u32, WORLD * queue_depth);
-        assert_eq!(twins.finish(sent), PUTS * (1 + amount as usize));
+        assert_eq!(both.finish(sent), PUTS * (1 + amount as usize));
     }
 }
 
 #[test]
 fn repeats_do_not_overtake_a_long_put_that_waits_for_its_next_turn() {
-    let mut twins = Twins::with(Limits { max_host_message: 1 << 16, ..LIMITS }, 10);
+    let mut both = EngineAndReference::with(Limits { max_host_message: 1 << 16, ..LIMITS }, 10);
     // It takes several turns' budgets, and never fills its queue.
     let long = Descriptor { local_window: VAST, remote_window: VAST, ..put(1, VAST_BYTES) };
-    let sent = twins.post(&[run(put(0, 8), 20), vec![long], run(put(0, 8), 20)].concat());
-    assert_eq!(twins.finish(sent), 40 + (VAST_BYTES >> 16) as usize);
+    let sent = both.post(&[run(put(0, 8), 20), vec![long], run(put(0, 8), 20)].concat());
+    assert_eq!(both.finish(sent), 40 + (VAST_BYTES >> 16) as usize);
 }
 
 #[test]
 fn repeats_for_a_failed_lane_are_discarded_and_the_others_go_out() {
-    let mut twins = Twins::new();
-    let mut sent = twins.post(&run(put(0, 8), 40));
+    let mut both = EngineAndReference::new();
+    let mut sent = both.post(&run(put(0, 8), 40));
     let lost = Vec::from_iter(sent.extract_if(.., |pushed| pushed.lane.peer == 2));
     // These come in the very next turn, while the lane is still listed.
-    for waiting in twins.waiting.iter_mut() {
+    for waiting in both.waiting.iter_mut() {
         waiting.extend(run(put(0, 8), 40));
     }
-    sent.extend(twins.complete([lost[3].fails(RETRY_EXC_ERR, 0)]));
-    sent.extend(twins.post(&run(put(0, 8), 40)));
+    sent.extend(both.complete([lost[3].fails(RETRY_EXC_ERR, 0)]));
+    sent.extend(both.post(&run(put(0, 8), 40)));
     assert!(sent.iter().all(|pushed| pushed.lane.peer != 2));
-    assert_eq!(twins.finish(sent), 90);
-    assert_eq!(twins.reference.discard_cause(0).peer, 2);
+    assert_eq!(both.finish(sent), 90);
+    assert_eq!(both.reference.discard_cause(0).peer, 2);
 }
 
 #[test]
@@ -310,7 +313,8 @@ fn random_runs_and_completions_agree_with_the_reference() {
         let mut random = fastrand::Rng::with_seed(seed);
         let queue_depth = random.choice([2, 5, 16, 64]).unwrap();
         let limits = Limits { queue_depth, flush_reads: random.bool(), ..LIMITS };
-        let mut twins = Twins::with(Limits { max_host_message: 100, ..limits }, random.u32(3..9));
+        let mut both =
+            EngineAndReference::with(Limits { max_host_message: 100, ..limits }, random.u32(3..9));
         let mut outstanding: Vec<Pushed> = Vec::new();
         for _ in 0..30 {
             let [local_window, remote_window] =
@@ -321,12 +325,12 @@ fn random_runs_and_completions_agree_with_the_reference() {
             let base = Descriptor { local_window, remote_window, flags, amount, ..base };
             let mut descriptors = run(base, random.usize(..100));
             random.shuffle(&mut descriptors);
-            let mut sent = twins.post(&descriptors);
+            let mut sent = both.post(&descriptors);
 
             let done = Vec::from_iter(outstanding.drain(..random.usize(..=outstanding.len())));
-            sent.extend(twins.complete(done.iter().map(Pushed::succeeds)));
+            sent.extend(both.complete(done.iter().map(Pushed::succeeds)));
             outstanding.extend(sent);
         }
-        assert_eq!(twins.discarded(), None, "seed {seed}");
+        assert_eq!(both.discarded(), None, "seed {seed}");
     }
 }

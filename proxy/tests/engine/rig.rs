@@ -1,6 +1,6 @@
 //! A dispatcher over the fake transport, and the descriptors that the scenarios feed it.
 
-use crate::fake::{Fake, Pushed};
+use crate::fake::{FakeTransport, Pushed};
 use gin_device::abi::{Descriptor, SignalLayout, WindowId, opcode};
 use gin_proxy::{
     Completion, CompletionError, Dispatcher, Health, LaneId, Limits, LinkLayer, Memory, Place,
@@ -14,7 +14,7 @@ pub const WORLD: u32 = 4;
 pub const RANK: usize = 3;
 pub const LAYOUT: SignalLayout = SignalLayout { signals: 4, senders: WORLD, words: 2 };
 pub const SIGNAL: u32 = 2;
-/// By channel. They differ from the channels' numbers, so that a mix-up shows.
+/// The context of each channel. They differ from the channels' numbers, so that a mix-up shows.
 pub const CONTEXTS: [usize; 2] = [4, 7];
 pub const STALL_LIMIT: Duration = Duration::from_secs(2);
 
@@ -34,11 +34,12 @@ pub const LIMITS: Limits = Limits {
     flush_reads: false,
 };
 
+/// The parameters of a [`Rig`].
 pub struct Setup {
     pub limits: Limits,
-    /// One channel, and one device, for each.
+    /// The link layer of each channel's device. Its length is the number of channels.
     pub links: Vec<LinkLayer>,
-    /// By rank.
+    /// Where each rank keeps its signals.
     pub signal_memory: [Memory; WORLD as usize],
     pub max_message: u32,
 }
@@ -64,7 +65,7 @@ impl Setup {
             max_message: self.max_message,
             stall_limit: STALL_LIMIT,
         };
-        let fake = Fake::new(self.limits, self.links);
+        let fake = FakeTransport::new(self.limits, self.links);
         let health = Arc::new(Health::default());
         let mut dispatcher =
             Dispatcher::new(fake, settings, health.clone(), (), &self.signal_memory);
@@ -74,8 +75,9 @@ impl Setup {
     }
 }
 
+/// A dispatcher with one host window and one GPU window, and a clock that the test advances.
 pub struct Rig {
-    pub dispatcher: Dispatcher<Fake>,
+    pub dispatcher: Dispatcher<FakeTransport>,
     pub health: Arc<Health>,
     /// Each channel's next ticket.
     tickets: Vec<u64>,
@@ -95,7 +97,7 @@ impl Rig {
         Setup { links: vec![LinkLayer::Roce; 2], ..Setup::default() }.build()
     }
 
-    pub fn fake(&mut self) -> &mut Fake {
+    pub fn fake(&mut self) -> &mut FakeTransport {
         self.dispatcher.transport()
     }
 
@@ -113,7 +115,7 @@ impl Rig {
         taken
     }
 
-    /// Returns what was submitted.
+    /// Gives each descriptor a turn, and returns the requests that were submitted.
     #[track_caller]
     pub fn post(
         &mut self,

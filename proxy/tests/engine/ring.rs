@@ -5,6 +5,7 @@ use gin_device::abi::LAP_MASK;
 use gin_proxy::{Allocation, ControlBlock, ControlBlockLayout};
 use std::sync::Arc;
 
+/// A control block, and a kernel's way of filling one of its rings.
 pub struct Ring {
     pub control_block: Arc<ControlBlock>,
     pub slots: u64,
@@ -15,10 +16,10 @@ impl Ring {
     pub fn new(ring_shift: u32) -> Self {
         let world = WORLD as usize;
         let counters = LAYOUT.signals as usize;
-        let shape = ControlBlockLayout { world, contexts: CONTEXTS[0] + 1, counters, ring_shift };
-        let memory = Arc::new(Allocation::host(shape.bytes(), None).unwrap());
+        let layout = ControlBlockLayout { world, contexts: CONTEXTS[0] + 1, counters, ring_shift };
+        let memory = Arc::new(Allocation::host(layout.bytes(), None).unwrap());
         Self {
-            control_block: Arc::new(ControlBlock::new(memory.clone(), shape)),
+            control_block: Arc::new(ControlBlock::new(memory.clone(), layout)),
             slots: 1 << ring_shift,
             memory,
         }
@@ -29,7 +30,8 @@ impl Ring {
         self.control_block.progress(CONTEXTS[0])
     }
 
-    /// The lap is always right, since a slot with any other is merely not filled yet.
+    /// Fills the slot of `ticket`. It overwrites the lap bits of `words`, since a slot with another
+    /// lap only counts as not filled yet.
     pub fn post(&self, ticket: u64, words: [u64; 4]) {
         for half in 0..2 {
             self.post_half(ticket, words, half);

@@ -10,29 +10,31 @@ use gin_proxy::failover::Path;
 use gin_proxy::{RETRIES_EXCEEDED, Status, Work};
 use network::{Fault, Network, Port};
 use program::{Target, write_stamp};
-use rank::{PATIENCE, Rank, TICK};
+use rank::{Rank, SEARCH_TIMEOUT, TICK};
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 const FAULTS: [Fault; 4] = [Fault::Down, Fault::Silent, Fault::Mute, Fault::Late];
 
+/// One seeded run of two ranks on a fake network.
 struct Run<'a> {
     network: &'a RefCell<Network>,
     ranks: [Rank<'a>; 2],
     nics: [u8; 2],
     random: Rng,
     /// The tick before which each rank's lane is not stepped.
-    away_until: [u64; 2],
-    /// The same for its broker, and for how long that is away again after each step.
-    broker_away: [(u64, Duration); 2],
+    paused_until: [u64; 2],
+    /// For each rank, the tick before which its protocol is not stepped, and how long it pauses
+    /// after each step.
+    protocol_paused: [(u64, Duration); 2],
 }
 
 fn ticks(time: Duration) -> u64 {
     time.div_duration_f64(TICK) as u64
 }
 
-/// Names the seed of a run that panics.
+/// Prints the seed of a run that panics.
 struct Seed(u64);
 
 impl Drop for Seed {
@@ -43,7 +45,7 @@ impl Drop for Seed {
     }
 }
 
-fn for_each_run(runs: u64, doubtful: bool, mut body: impl FnMut(&mut Run)) {
+fn for_each_run(runs: u64, ambiguous: bool, mut body: impl FnMut(&mut Run)) {
     for seed in (0..runs).map(Seed) {
         let mut random = Rng::with_seed(seed.0);
         let nics = [[2, 2], [2, 2], [1, 2], [3, 2]][random.usize(..4)];
@@ -54,10 +56,10 @@ fn for_each_run(runs: u64, doubtful: bool, mut body: impl FnMut(&mut Run)) {
         }
         let network = &RefCell::new(network);
         let rank =
-            |rank| Rank::new(network, rank, nics, program::random(&mut random, 300, doubtful));
+            |rank| Rank::new(network, rank, nics, program::random(&mut random, 300, ambiguous));
         let ranks = [0, 1].map(rank);
-        let broker_away = Default::default();
-        body(&mut Run { network, ranks, nics, random, away_until: [0; 2], broker_away });
+        let protocol_paused = Default::default();
+        body(&mut Run { network, ranks, nics, random, paused_until: [0; 2], protocol_paused });
     }
 }
 
@@ -65,51 +67,51 @@ impl Run<'_> {
     fn tick(&mut self) {
         self.network.borrow_mut().tick();
         let now = self.network.borrow().now;
-        for (rank, away_until) in self.ranks.iter_mut().zip(&mut self.away_until) {
-            if now >= *away_until {
+        for (rank, paused_until) in self.ranks.iter_mut().zip(&mut self.paused_until) {
+            if now >= *paused_until {
                 rank.step_lane([0, 0, 0, 0, 0, 1, 2, 5][self.random.usize(..8)]);
-                *away_until =
+                *paused_until =
                     now + if self.random.u8(..100) == 0 { self.random.u64(..50) } else { 0 };
             }
         }
-        for (rank, (away_until, pause)) in self.ranks.iter_mut().zip(&mut self.broker_away) {
-            if now >= *away_until {
-                rank.step_broker();
-                *away_until = now + ticks(*pause);
+        for (rank, (paused_until, pause)) in self.ranks.iter_mut().zip(&mut self.protocol_paused) {
+            if now >= *paused_until {
+                rank.step_protocol();
+                *paused_until = now + ticks(*pause);
             }
         }
     }
 
-    fn pass(&mut self, most: u64) {
+    fn run_random_ticks(&mut self, most: u64) {
         for _ in 0..self.random.u64(..most) {
             self.tick();
         }
     }
 
-    /// Returns the ticks that it took.
-    fn until(&mut self, is_so: impl Fn(&Rank) -> bool) -> u32 {
+    /// Ticks until `condition` holds for both ranks, and returns how many ticks that took.
+    fn run_until(&mut self, condition: impl Fn(&Rank) -> bool) -> u32 {
         let ticks = (0..100_000).find(|_| {
             self.tick();
-            self.ranks.iter().all(&is_so)
+            self.ranks.iter().all(&condition)
         });
         ticks.expect("it hangs")
     }
 
-    fn harm(&mut self, port: Port, fault: Fault) {
+    fn inject_fault(&mut self, port: Port, fault: Fault) {
         self.network.borrow_mut().faults.push((port, fault));
         if fault == Fault::Down {
             self.ranks[port.0].protocol.port_is_down(port.1, &Status::Local("down".into()));
         }
     }
 
-    /// Harms the port that a lane is using, of a rank that has another.
-    fn harm_one(&mut self) {
+    /// Breaks the port that a lane is using, on a rank that has another.
+    fn inject_random_fault(&mut self) {
         let rank = if self.nics[0] == 1 { 1 } else { self.random.usize(..2) };
         let fault = FAULTS[self.random.usize(..FAULTS.len())];
-        self.harm((rank, self.ranks[rank].plug.path().local), fault);
+        self.inject_fault((rank, self.ranks[rank].io.path().local), fault);
     }
 
-    fn mend(&mut self) {
+    fn clear_faults(&mut self) {
         for ((rank, nic), _) in std::mem::take(&mut self.network.borrow_mut().faults) {
             self.ranks[rank].protocol.port_is_up(nic);
         }
@@ -118,29 +120,30 @@ impl Run<'_> {
     /// Faults come and go, also in the middle of a move, and the last one stays.
     fn stream_through_faults(&mut self) {
         for _ in 0..3 {
-            self.mend();
-            self.pass(100);
-            self.harm_one();
-            self.pass(150);
+            self.clear_faults();
+            self.run_random_ticks(100);
+            self.inject_random_fault();
+            self.run_random_ticks(150);
         }
-        self.until(|rank| rank.is_done());
-        self.pass(300); // For the packets that are late.
+        self.run_until(|rank| rank.is_done());
+        self.run_random_ticks(300); // For the packets that are late.
     }
 
-    /// A lane that failed has shown its receiver a beginning of what it should have, and no more.
-    fn check_sights(&self) {
+    /// Compares what each receiver saw with the reference. If the sender's lane failed, it must be
+    /// a prefix.
+    fn check_observations(&self) {
         for (sender, receiver) in self.ranks.iter().zip(self.network.borrow().targets.iter().rev())
         {
             let reference = Target::after(&sender.program);
             if sender.failure.is_none() {
                 assert_eq!(
-                    (&receiver.sights, receiver.cells),
-                    (&reference.sights, reference.cells)
+                    (&receiver.observations, receiver.cells),
+                    (&reference.observations, reference.cells)
                 );
             }
-            assert!(reference.sights.starts_with(&receiver.sights));
+            assert!(reference.observations.starts_with(&receiver.observations));
             let vouched_for = Target::after(&sender.program[..sender.completed]);
-            assert!(receiver.sights.starts_with(&vouched_for.sights));
+            assert!(receiver.observations.starts_with(&vouched_for.observations));
         }
     }
 }
@@ -152,8 +155,8 @@ fn receivers_see_each_request_once_and_in_order_through_any_one_fault() {
     for_each_run(2000, false, |run| {
         run.stream_through_faults();
         assert_eq!(run.ranks.each_ref().map(|rank| &rank.failure), [&None; 2]);
-        run.check_sights();
-        failovers += run.ranks.iter().map(|rank| rank.plug.failovers).sum::<u64>();
+        run.check_observations();
+        failovers += run.ranks.iter().map(|rank| rank.io.failovers).sum::<u64>();
         too_late += run.network.borrow().too_late;
     });
     assert!(failovers > 4000 && too_late > 1000, "{failovers} and {too_late} prove too little");
@@ -186,15 +189,15 @@ fn check_contract(sender: &Rank, receiver: &Target) {
 
 #[test]
 fn the_contract_holds_through_faults_when_writes_land_out_of_order() {
-    for doubtful in [false, true] {
+    for ambiguous in [false, true] {
         let mut failovers = 0;
-        for_each_run(500, doubtful, |run| {
+        for_each_run(500, ambiguous, |run| {
             run.network.borrow_mut().reorders_writes = true;
             run.stream_through_faults();
             for (rank, sender) in run.ranks.iter().enumerate() {
-                assert!(doubtful || sender.failure.is_none(), "{:?}", sender.failure);
+                assert!(ambiguous || sender.failure.is_none(), "{:?}", sender.failure);
                 check_contract(sender, &run.network.borrow().targets[1 - rank]);
-                failovers += sender.plug.failovers;
+                failovers += sender.io.failovers;
             }
         });
         assert!(failovers > 50, "{failovers} failovers prove too little");
@@ -202,19 +205,19 @@ fn the_contract_holds_through_faults_when_writes_land_out_of_order() {
 }
 
 #[test]
-fn what_is_in_doubt_fails_its_lane_with_the_reason_and_is_never_repeated() {
+fn an_unknown_outcome_fails_its_lane_with_the_reason_and_is_never_repeated() {
     let reasons = ["low-latency packets", "a window address", "add up to zero"];
     let mut given = [0; 3];
     let mut survived = 0;
     for_each_run(1000, true, |run| {
         run.stream_through_faults();
-        run.check_sights();
+        run.check_observations();
         for rank in &run.ranks {
             match rank.failure.as_ref().map(Status::to_string) {
                 Some(why) => {
                     given[reasons.iter().position(|it| why.contains(it)).expect(&why)] += 1
                 }
-                None => survived += rank.plug.failovers,
+                None => survived += rank.io.failovers,
             }
         }
     });
@@ -222,30 +225,30 @@ fn what_is_in_doubt_fails_its_lane_with_the_reason_and_is_never_repeated() {
 }
 
 #[test]
-fn lanes_go_back_to_a_mended_port_with_nothing_in_doubt() {
+fn lanes_go_back_to_a_repaired_port_with_no_unknown_outcome() {
     for_each_run(300, true, |run| {
         let programs = run.ranks.each_mut().map(|rank| std::mem::take(&mut rank.program));
-        run.harm((1, run.ranks[1].home.local), Fault::Down);
-        run.until(|rank| rank.plug.path() != rank.home);
+        run.inject_fault((1, run.ranks[1].home.local), Fault::Down);
+        run.run_until(|rank| rank.io.path() != rank.home);
         for (rank, program) in run.ranks.iter_mut().zip(programs) {
             rank.program = program;
         }
-        run.mend();
-        run.until(|rank| rank.is_done() && rank.plug.path() == rank.home);
+        run.clear_faults();
+        run.run_until(|rank| rank.is_done() && rank.io.path() == rank.home);
         assert_eq!(run.ranks.each_ref().map(|rank| &rank.failure), [&None; 2]);
-        run.check_sights();
+        run.check_observations();
     });
 }
 
 #[test]
 fn a_peer_that_is_slow_to_answer_is_waited_for() {
     for_each_run(30, false, |run| {
-        run.pass(50);
-        run.broker_away[1].1 = Duration::from_millis(run.random.u64(1100..1600));
-        run.harm((1, run.ranks[1].home.local), Fault::Down);
-        run.until(|rank| rank.is_done());
+        run.run_random_ticks(50);
+        run.protocol_paused[1].1 = Duration::from_millis(run.random.u64(1100..1600));
+        run.inject_fault((1, run.ranks[1].home.local), Fault::Down);
+        run.run_until(|rank| rank.is_done());
         assert_eq!(run.ranks.each_ref().map(|rank| &rank.failure), [&None; 2]);
-        run.check_sights();
+        run.check_observations();
     });
 }
 
@@ -253,40 +256,40 @@ fn a_peer_that_is_slow_to_answer_is_waited_for() {
 fn a_lane_on_its_way_home_outlasts_a_peer_that_stalls() {
     for_each_run(30, false, |run| {
         let programs = run.ranks.each_mut().map(|rank| std::mem::take(&mut rank.program));
-        run.harm((1, run.ranks[1].home.local), Fault::Down);
-        run.until(|rank| rank.plug.path() != rank.home);
-        run.pass(100);
-        run.mend();
-        let moves = |run: &Run| run.ranks.each_ref().map(|rank| rank.plug.moves_asked);
+        run.inject_fault((1, run.ranks[1].home.local), Fault::Down);
+        run.run_until(|rank| rank.io.path() != rank.home);
+        run.run_random_ticks(100);
+        run.clear_faults();
+        let moves = |run: &Run| run.ranks.each_ref().map(|rank| rank.io.moves_asked);
         let before = moves(run);
         while moves(run) == before {
             run.tick();
         }
         let stalls = usize::from(moves(run)[0] != before[0]);
-        run.broker_away[stalls].0 = run.network.borrow().now + ticks(2 * PATIENCE);
+        run.protocol_paused[stalls].0 = run.network.borrow().now + ticks(2 * SEARCH_TIMEOUT);
         for (rank, program) in run.ranks.iter_mut().zip(programs) {
             rank.program = program;
         }
-        run.until(|rank| rank.is_done());
+        run.run_until(|rank| rank.is_done());
         assert_eq!(run.ranks.each_ref().map(|rank| &rank.failure), [&None; 2]);
-        run.check_sights();
+        run.check_observations();
     });
 }
 
 #[test]
 fn with_no_path_left_the_first_error_comes_back_in_bounded_time() {
     for_each_run(100, false, |run| {
-        run.pass(50);
+        run.run_random_ticks(50);
         for nic in 0..run.nics[1] {
-            run.harm((1, nic), Fault::Silent);
+            run.inject_fault((1, nic), Fault::Silent);
         }
-        assert!(TICK * run.until(|rank| rank.is_done()) < 2 * PATIENCE);
+        assert!(TICK * run.run_until(|rank| rank.is_done()) < 2 * SEARCH_TIMEOUT);
         for rank in &run.ranks {
             assert_eq!(rank.failure, Some(Status::Verbs(RETRIES_EXCEEDED)));
             let route = |path: Path| Some(format!("{path:?}"));
             assert_eq!(rank.lane.failed_route().map(|at| at.device.clone()), route(rank.home));
         }
-        run.check_sights();
+        run.check_observations();
     });
 }
 
@@ -295,17 +298,17 @@ fn an_idle_lane_outlives_an_outage_of_every_path() {
     for_each_run(50, false, |run| {
         let programs = run.ranks.each_mut().map(|rank| std::mem::take(&mut rank.program));
         for nic in 0..run.nics[1] {
-            run.harm((1, nic), Fault::Down);
+            run.inject_fault((1, nic), Fault::Down);
         }
-        for _ in 0..ticks(2 * PATIENCE) {
+        for _ in 0..ticks(2 * SEARCH_TIMEOUT) {
             run.tick();
         }
-        run.mend();
+        run.clear_faults();
         for (rank, program) in run.ranks.iter_mut().zip(programs) {
             rank.program = program;
         }
-        run.until(|rank| rank.is_done());
+        run.run_until(|rank| rank.is_done());
         assert_eq!(run.ranks.each_ref().map(|rank| &rank.failure), [&None; 2]);
-        run.check_sights();
+        run.check_observations();
     });
 }

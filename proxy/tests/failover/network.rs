@@ -8,7 +8,7 @@ use gin_proxy::{Place, RETRIES_EXCEEDED, Status, Work};
 use std::collections::{BTreeSet, VecDeque};
 
 const FLUSHED: u32 = 5;
-/// In ticks, as all times here are.
+/// The retransmission timeout. Like all times here, it is in ticks.
 const RESEND_AFTER: u64 = 8;
 const RESENDS: u32 = 6;
 
@@ -17,25 +17,28 @@ pub type Port = (usize, u8);
 /// An index into `Network::ends`.
 pub type EndId = usize;
 
+/// What a request asks for: a piece of work, or the value of a signal word.
 #[derive(Clone, Copy)]
-pub enum Ask {
+pub enum Operation {
     Work(Work),
     Word(Place),
 }
 
+/// A work request on a connection.
 #[derive(Clone, Copy)]
 pub struct Request {
     pub sequence: u32,
-    pub ask: Ask,
+    pub operation: Operation,
     pub wants_completion: bool,
 }
 
+/// One end of a reliable connection.
 #[derive(Default)]
 pub struct End {
     pub port: Port,
     pub remote: Option<EndId>,
     closed: bool,
-    /// Not acknowledged yet. The first has the number `acknowledged`.
+    /// The requests that are not acknowledged yet. The first has the number `acknowledged`.
     requests: VecDeque<Request>,
     acknowledged: u32,
     progressed: u64,
@@ -48,8 +51,9 @@ pub struct End {
     pub word: u64,
 }
 
+/// Something in flight on the network.
 enum Packet {
-    Request { to: EndId, number: u32, ask: Ask },
+    Request { to: EndId, number: u32, operation: Operation },
     Answer { to: EndId, number: u32, value: u64 },
     Datagram { from: Port, to: Port, message: Message<EndId> },
 }
@@ -57,8 +61,9 @@ enum Packet {
 /// What is wrong with one port.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
-    /// Its rank is told.
+    /// The port is down, and its rank is told.
     Down,
+    /// All its packets are lost, and nobody is told.
     Silent,
     /// Its own packets are lost, so that it carries out requests and never acknowledges them.
     Mute,
@@ -66,14 +71,15 @@ pub enum Fault {
     Late,
 }
 
+/// All connections, packets in flight and receivers, and the clock.
 pub struct Network {
     pub now: u64,
     pub random: Rng,
     pub faults: Vec<(Port, Fault)>,
     pub ends: Vec<End>,
-    /// With the time at which each arrives.
+    /// The packets in flight, each with the time at which it arrives.
     packets: Vec<(u64, Packet)>,
-    /// By rank.
+    /// Each rank's memory.
     pub targets: [Target; 2],
     pub datagrams: [Vec<(Path, Message<EndId>)>; 2],
     pub notices: [VecDeque<(LaneKey, Notice<EndId>)>; 2],
@@ -115,33 +121,38 @@ impl Network {
     pub fn post(&mut self, id: EndId, request: Request) {
         let end = &mut self.ends[id];
         if end.requests.is_empty() {
-            (end.progressed, end.resends) = (self.now, 0);
+            end.progressed = self.now;
+            end.resends = 0;
         }
         end.requests.push_back(request);
         let position = end.requests.len() - 1;
         if end.closed { self.close(id) } else { self.transmit(id, position) }
     }
 
-    /// Some are lost, and some come twice or very late, with no fault at all.
+    /// Sends a datagram. Even with no fault, some are lost, and some arrive twice or very late.
     pub fn send_datagram(&mut self, from: Port, to: Port, message: Message<EndId>) {
         for _ in 0..[0, 1, 1, 1, 1, 1, 1, 2][self.random.usize(..8)] {
             let delay = if self.random.u8(..16) == 0 { self.random.u64(..400) } else { 0 };
-            self.launch([from, to], delay, Packet::Datagram { from, to, message: message.clone() });
+            self.send_packet(
+                [from, to],
+                delay,
+                Packet::Datagram { from, to, message: message.clone() },
+            );
         }
     }
 
     fn transmit(&mut self, id: EndId, position: usize) {
         let end = &self.ends[id];
         let to = end.remote.unwrap();
-        let ask = end.requests[position].ask;
+        let operation = end.requests[position].operation;
         let number = end.acknowledged + position as u32;
         let ports = [end.port, self.ends[to].port];
         let is_held_up = self.reorders_writes && self.random.u8(..8) == 0;
         let delay = if is_held_up { self.random.u64(..2 * RESEND_AFTER) } else { 0 };
-        self.launch(ports, delay, Packet::Request { to, number, ask });
+        self.send_packet(ports, delay, Packet::Request { to, number, operation });
     }
 
-    fn launch(&mut self, [from, to]: [Port; 2], mut delay: u64, packet: Packet) {
+    fn send_packet(&mut self, [from, to]: [Port; 2], mut delay: u64, packet: Packet) {
         for &(port, fault) in &self.faults {
             match fault {
                 Fault::Down | Fault::Silent if port == from || port == to => return,
@@ -165,7 +176,8 @@ impl Network {
             if end.requests.is_empty() || now < end.progressed + RESEND_AFTER {
                 continue;
             }
-            (end.progressed, end.resends) = (now, end.resends + 1);
+            end.progressed = now;
+            end.resends += 1;
             if end.resends <= RESENDS {
                 for position in 0..end.requests.len() {
                     self.transmit(id, position);
@@ -182,7 +194,7 @@ impl Network {
             Packet::Datagram { from, to, message } => {
                 self.datagrams[to.0].push((Path { local: to.1, remote: from.1 }, message));
             }
-            Packet::Request { to, number, ask } => {
+            Packet::Request { to, number, operation } => {
                 let end = &mut self.ends[to];
                 self.too_late += u64::from(end.closed && number == end.expected);
                 if end.closed {
@@ -190,7 +202,7 @@ impl Network {
                 }
                 let target = &mut self.targets[end.port.0];
                 if number > end.expected {
-                    if let Ask::Work(work) = ask
+                    if let Operation::Work(work) = operation
                         && self.reorders_writes
                         && write_stamp(work).is_some()
                         && end.placed_early.insert(number)
@@ -201,16 +213,21 @@ impl Network {
                 }
                 if number == end.expected {
                     end.expected += 1;
-                    if let Ask::Work(work) = ask
+                    if let Operation::Work(work) = operation
                         && !end.placed_early.remove(&number)
                     {
                         target.carry_out(work);
                     }
                 }
-                let value = if let Ask::Word(place) = ask { target.word(place) } else { 0 };
+                let value =
+                    if let Operation::Word(place) = operation { target.word(place) } else { 0 };
                 let from = end.port;
                 let to = end.remote.unwrap();
-                self.launch([from, self.ends[to].port], 0, Packet::Answer { to, number, value });
+                self.send_packet(
+                    [from, self.ends[to].port],
+                    0,
+                    Packet::Answer { to, number, value },
+                );
             }
             Packet::Answer { to, number, value } => {
                 let end = &mut self.ends[to];
@@ -218,13 +235,15 @@ impl Network {
                 let Some(request) = is_next.then(|| end.requests.pop_front()).flatten() else {
                     return;
                 };
-                (end.acknowledged, end.progressed, end.resends) = (number + 1, self.now, 0);
-                match request.ask {
-                    Ask::Word(_) => end.word = value,
-                    Ask::Work(Work::Read { to, .. }) => {
+                end.acknowledged = number + 1;
+                end.progressed = self.now;
+                end.resends = 0;
+                match request.operation {
+                    Operation::Word(_) => end.word = value,
+                    Operation::Work(Work::Read { to, .. }) => {
                         self.targets[end.port.0].got.insert(to.offset);
                     }
-                    Ask::Work(_) => {}
+                    Operation::Work(_) => {}
                 }
                 if request.wants_completion {
                     end.completions.push_back((request.sequence, None));

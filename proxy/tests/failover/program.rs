@@ -10,8 +10,8 @@ const WORDS: usize = 3;
 
 /// What a receiver can see happen.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Sight {
-    /// With the cells, which it then clears.
+pub enum Observation {
+    /// A signal, with the cells as the receiver found them. It then clears them.
     Signal {
         at: Place,
         amount: u64,
@@ -20,11 +20,12 @@ pub enum Sight {
     Packet(u64),
 }
 
+/// A receiver's memory, and the record of what has happened to it.
 #[derive(Default)]
 pub struct Target {
     pub cells: [u64; CELLS],
     words: [u64; WORDS],
-    pub sights: Vec<Sight>,
+    pub observations: Vec<Observation>,
     /// The stamps of the writes that have arrived, and of this rank's own gets that have.
     pub written: BTreeSet<u64>,
     pub got: BTreeSet<u64>,
@@ -33,23 +34,25 @@ pub struct Target {
 }
 
 impl Target {
-    /// A write's data is its source's offset.
+    /// Applies a request. The data of a write is the offset of its source.
     pub fn carry_out(&mut self, work: Work) {
         self.log.push(work);
         match work {
-            Work::Value { value, is_packet: true, .. } => self.sights.push(Sight::Packet(value)),
+            Work::Value { value, is_packet: true, .. } => {
+                self.observations.push(Observation::Packet(value))
+            }
             Work::Write { from: Place { offset: value, .. }, to, .. }
             | Work::Value { value, to, .. } => {
                 self.cells[to.offset as usize] = value;
                 self.written.insert(value);
             }
-            Work::Packets { from, .. } => self.sights.push(Sight::Packet(from.offset)),
+            Work::Packets { from, .. } => self.observations.push(Observation::Packet(from.offset)),
             Work::Add { to, amount: amount @ 1.., .. } => {
                 if to.slot == SIGNAL_SLOT {
                     self.words[to.offset as usize / 8] = self.word(to).wrapping_add(amount);
                 }
                 let cells = std::mem::take(&mut self.cells);
-                self.sights.push(Sight::Signal { at: to, amount, cells });
+                self.observations.push(Observation::Signal { at: to, amount, cells });
             }
             Work::Add { .. } | Work::Read { .. } | Work::FlushRead { .. } => {}
         }
@@ -69,7 +72,7 @@ impl Target {
     }
 }
 
-/// The place in its program, from one, of a request that writes data.
+/// Returns the *stamp* of a request that writes data: its position in its program, from one.
 pub fn write_stamp(work: Work) -> Option<u64> {
     match work {
         Work::Write { from, .. } | Work::Packets { from, .. } => Some(from.offset),
@@ -78,15 +81,15 @@ pub fn write_stamp(work: Work) -> Option<u64> {
     }
 }
 
-/// With `doubtful`, it has what cannot always be resolved: packets, window signals and amounts that
-/// cancel.
-pub fn random(random: &mut Rng, len: u64, doubtful: bool) -> Vec<Work> {
+/// Returns a random program. With `ambiguous`, it includes requests whose outcome cannot always be
+/// determined: packets, window signals and amounts that cancel.
+pub fn random(random: &mut Rng, len: u64, ambiguous: bool) -> Vec<Work> {
     let work = |stamp| {
         let here = Place { slot: WINDOW, offset: stamp };
         let cell = Place { slot: WINDOW, offset: random.u64(..CELLS as u64) };
         let word = Place { slot: SIGNAL_SLOT, offset: 8 * random.u64(..WORDS as u64) };
         let add = |to, amount| Work::Add { to, amount, after_reads: false };
-        match random.u8(..if doubtful { 16 } else { 12 }) {
+        match random.u8(..if ambiguous { 16 } else { 12 }) {
             0..4 => Work::Write { from: here, to: cell, len: 8 },
             4 => Work::Value { value: stamp, to: cell, len: 8, is_packet: false },
             5 | 6 => Work::Read { from: cell, to: here, len: 8 },

@@ -1,6 +1,7 @@
-//! A rank's broker and its one lane, plugged into the fake network, and a user of that lane.
+//! One rank on the fake network: its failover protocol, its one lane, and a sender that uses the
+//! lane.
 
-use crate::network::{Ask, EndId, Network, Request};
+use crate::network::{EndId, Network, Operation, Request};
 use gin_proxy::failover::{
     self, FailoverProtocol, Lane, LaneIo, LaneKey, LaneRegistration, LossCause, Message, Notice,
     Path,
@@ -10,15 +11,16 @@ use std::cell::RefCell;
 use std::time::Duration;
 
 pub const TICK: Duration = Duration::from_millis(4);
-pub const PATIENCE: Duration = Duration::from_secs(5);
+pub const SEARCH_TIMEOUT: Duration = Duration::from_secs(5);
 const DEPTH: usize = 16;
 
-pub struct Nics<'a> {
+/// The fake network, as one rank's protocol reaches it.
+pub struct FakeNics<'a> {
     network: &'a RefCell<Network>,
     rank: usize,
 }
 
-impl failover::Network for Nics<'_> {
+impl failover::Network for FakeNics<'_> {
     type Connection = EndId;
     type Endpoint = EndId;
 
@@ -47,7 +49,8 @@ impl failover::Network for Nics<'_> {
     }
 }
 
-pub struct Plug<'a> {
+/// The fake network, as one rank's lane reaches it.
+pub struct FakeLaneIo<'a> {
     network: &'a RefCell<Network>,
     end: EndId,
     wants_to_move: Option<bool>,
@@ -55,9 +58,9 @@ pub struct Plug<'a> {
     pub failovers: u64,
 }
 
-impl Plug<'_> {
-    fn start(&self, sequence: u32, ask: Ask, wants_completion: bool) {
-        self.network.borrow_mut().post(self.end, Request { sequence, ask, wants_completion });
+impl FakeLaneIo<'_> {
+    fn start(&self, sequence: u32, operation: Operation, wants_completion: bool) {
+        self.network.borrow_mut().post(self.end, Request { sequence, operation, wants_completion });
     }
 
     pub fn path(&self) -> Path {
@@ -66,16 +69,16 @@ impl Plug<'_> {
     }
 }
 
-impl LaneIo for Plug<'_> {
+impl LaneIo for FakeLaneIo<'_> {
     type Connection = EndId;
 
     fn post(&mut self, sequence: u32, work: Work) -> Result<(), Status> {
-        self.start(sequence, Ask::Work(work), true);
+        self.start(sequence, Operation::Work(work), true);
         Ok(())
     }
 
     fn read_word(&mut self, from: Place) -> Result<(), Status> {
-        self.start(0, Ask::Word(from), true);
+        self.start(0, Operation::Word(from), true);
         Ok(())
     }
 
@@ -105,11 +108,12 @@ impl LaneIo for Plug<'_> {
     }
 }
 
+/// A rank that pushes its program through its lane, and checks each completion.
 pub struct Rank<'a> {
     rank: usize,
-    pub protocol: FailoverProtocol<Nics<'a>>,
+    pub protocol: FailoverProtocol<FakeNics<'a>>,
     pub lane: Lane,
-    pub plug: Plug<'a>,
+    pub io: FakeLaneIo<'a>,
     pub home: Path,
     pub program: Vec<Work>,
     pushed: usize,
@@ -125,10 +129,12 @@ impl<'a> Rank<'a> {
         nics: [u8; 2],
         program: Vec<Work>,
     ) -> Self {
-        let plug = Plug { network, end: rank, wants_to_move: None, moves_asked: 0, failovers: 0 };
-        let mut protocol = FailoverProtocol::new(Nics { network, rank }, nics[rank], PATIENCE);
+        let io =
+            FakeLaneIo { network, end: rank, wants_to_move: None, moves_asked: 0, failovers: 0 };
+        let mut protocol =
+            FailoverProtocol::new(FakeNics { network, rank }, nics[rank], SEARCH_TIMEOUT);
         let peer = 1 - rank;
-        let home = plug.path();
+        let home = io.path();
         let depth = DEPTH as u32;
         let [lane, twin] = [rank, peer].map(|rank| LaneKey(rank as u32));
         let peer_nics = nics[peer];
@@ -142,19 +148,19 @@ impl<'a> Rank<'a> {
             connection: rank,
         });
         let lane = Lane::new(depth, true);
-        Self { rank, protocol, lane, plug, home, program, pushed: 0, completed: 0, failure: None }
+        Self { rank, protocol, lane, io, home, program, pushed: 0, completed: 0, failure: None }
     }
 
     pub fn is_done(&self) -> bool {
         self.failure.is_some() || self.completed == self.program.len()
     }
 
-    pub fn step_broker(&mut self) {
-        let now = TICK * self.plug.network.borrow().now as u32;
-        if let Some(avoid_path) = self.plug.wants_to_move.take() {
+    pub fn step_protocol(&mut self) {
+        let now = TICK * self.io.network.borrow().now as u32;
+        if let Some(avoid_path) = self.io.wants_to_move.take() {
             self.protocol.move_lane(LaneKey(self.rank as u32), avoid_path, now);
         }
-        let arrived = std::mem::take(&mut self.plug.network.borrow_mut().datagrams[self.rank]);
+        let arrived = std::mem::take(&mut self.io.network.borrow_mut().datagrams[self.rank]);
         for (path, message) in arrived {
             self.protocol.receive(1 - self.rank, path, message, now);
         }
@@ -164,30 +170,30 @@ impl<'a> Rank<'a> {
     /// Pushes a chain of up to `most` requests, and takes notices and completions.
     pub fn step_lane(&mut self, most: usize) {
         let lane = &mut self.lane;
-        let plug = &mut self.plug;
+        let io = &mut self.io;
         let mut out = Vec::new();
-        let network = plug.network;
+        let network = io.network;
         let end = (self.pushed + most).min(self.completed + DEPTH).min(self.program.len());
         for index in std::mem::replace(&mut self.pushed, end)..end {
             let id = RequestId(index as u64);
             let work = self.program[index];
             match lane.admit(id, work) {
-                Some(sequence) => plug.start(sequence, Ask::Work(work), index + 1 == end),
-                None => lane.hold(plug, id, work, &mut out),
+                Some(sequence) => io.start(sequence, Operation::Work(work), index + 1 == end),
+                None => lane.hold(io, id, work, &mut out),
             }
         }
         // A connection that the lane has left may still have completions.
-        let polled = plug.end;
+        let polled = io.end;
         let epoch = lane.epoch();
         let notices = std::mem::take(&mut network.borrow_mut().notices[self.rank]);
         for (_, notice) in notices {
-            lane.notice(plug, notice, &mut out);
+            lane.notice(io, notice, &mut out);
         }
         let completions = std::mem::take(&mut network.borrow_mut().ends[polled].completions);
         for (sequence, failure) in completions {
             match failure {
-                Some(status) => lane.failed(plug, epoch, sequence, status.into(), &mut out),
-                None if lane.succeeded(epoch, sequence, &mut out) => lane.advance(plug, &mut out),
+                Some(status) => lane.failed(io, epoch, sequence, status.into(), &mut out),
+                None if lane.succeeded(epoch, sequence, &mut out) => lane.advance(io, &mut out),
                 None => {}
             }
         }
@@ -203,7 +209,7 @@ impl<'a> Rank<'a> {
             self.failure.get_or_insert(failure.status);
             return;
         }
-        let targets = &self.plug.network.borrow().targets;
+        let targets = &self.io.network.borrow().targets;
         for work in &self.program[self.completed..=index] {
             let has_happened = match work {
                 Work::Write { from, .. } => targets[1 - self.rank].written.contains(&from.offset),

@@ -1,4 +1,5 @@
-//! A staging agent whose peer sends mutated frames, cut up anyhow, and may not read the answers.
+//! A staging agent whose peer sends mutated frames, split at arbitrary points, and may not read the
+//! answers.
 
 use crate::fake_gpu::FakeGpu;
 use crate::guarded::{GUARD, Guarded};
@@ -32,23 +33,24 @@ const REFUSAL: u8 = 8;
 
 /// The peer's end of the stream.
 #[derive(Default)]
-struct Script {
+struct ScriptedPeer {
     input: Cursor<Vec<u8>>,
     /// The most that one read or write moves.
-    sip: usize,
-    deaf: bool,
-    /// It has room from the start, so that it does not count against the agent.
+    max_transfer: usize,
+    is_not_reading: bool,
+    /// What the agent has written. It is allocated up front, so that it does not count as the
+    /// agent's memory.
     output: Vec<u8>,
     closed: bool,
 }
 
-impl Script {
-    fn is_spent(&self) -> bool {
+impl ScriptedPeer {
+    fn is_exhausted(&self) -> bool {
         self.closed || self.input.position() == self.input.get_ref().len() as u64
     }
 }
 
-impl Streams for Script {
+impl Streams for ScriptedPeer {
     fn reaches(&self, peer: usize) -> bool {
         peer == PEER
     }
@@ -58,12 +60,12 @@ impl Streams for Script {
     }
 
     fn read(&mut self, _: usize, to: &mut [IoSliceMut]) -> Result<usize, ErrorStatus> {
-        let mut input = (&mut self.input).take(self.sip as u64);
+        let mut input = (&mut self.input).take(self.max_transfer as u64);
         Ok(to.iter_mut().map(|slice| input.read(slice).unwrap()).sum())
     }
 
     fn write(&mut self, _: usize, from: &[IoSlice]) -> usize {
-        let mut left = if self.deaf { 0 } else { self.sip.max(500) };
+        let mut left = if self.is_not_reading { 0 } else { self.max_transfer.max(500) };
         let take = |slice: &IoSlice| {
             let len = slice.len().min(left);
             let kept = len.min(self.output.capacity() - self.output.len());
@@ -116,7 +118,7 @@ fn request(case: &mut Case) -> (Vec<u8>, u32) {
 }
 
 /// Gives the agent a request of its own, and returns an answer to it.
-fn answer(case: &mut Case, agent: &mut Agent<Script>, updates: &mut [u64]) -> (Vec<u8>, u32) {
+fn answer(case: &mut Case, agent: &mut Agent<ScriptedPeer>, updates: &mut [u64]) -> (Vec<u8>, u32) {
     let channel = case.random.usize(..CHANNELS);
     let (at, len) = range(case, &LENS[1..], false);
     let lane = LaneId { channel: channel as u32, peer: PEER as u32 };
@@ -134,7 +136,7 @@ fn answer(case: &mut Case, agent: &mut Agent<Script>, updates: &mut [u64]) -> (V
     }
 }
 
-fn stream(case: &mut Case, agent: &mut Agent<Script>) -> Vec<u8> {
+fn stream(case: &mut Case, agent: &mut Agent<ScriptedPeer>) -> Vec<u8> {
     let mut bytes = Vec::new();
     let mut updates = [0; CHANNELS];
     for _ in 0..case.random.usize(1..24) {
@@ -168,8 +170,9 @@ fn fuzz_staging_frames() {
     target.run(|case| {
         let windows = WINDOWS.map(|(len, skew, memory)| Guarded::new(len, skew, memory));
         let gpu = FakeGpu::default();
-        let script = Script { output: Vec::with_capacity(100 << 10), ..Script::default() };
-        let mut agent = Agent::new(script, (0, 2), CHANNELS, Some(gpu.1.clone())).unwrap();
+        let script =
+            ScriptedPeer { output: Vec::with_capacity(100 << 10), ..ScriptedPeer::default() };
+        let mut agent = Agent::new(script, (0, 2), CHANNELS, Some(gpu.inbox.clone())).unwrap();
         agent.take_buffers(|| Buffers::new(&gpu).ok());
         for (slot, Guarded { window, .. }) in (0..).zip(&windows) {
             let window = Window { memory: window.clone(), epochs: [EPOCH; 2].into() };
@@ -179,9 +182,10 @@ fn fuzz_staging_frames() {
         // A stray read shows only as a run of guard bytes that the peer did not send itself.
         let has_guard = |bytes: &[u8]| bytes.windows(4).any(|run| run == [GUARD; 4]);
         let script = agent.streams_mut();
-        script.sip = case.pick(&[7, 33, 1000, 5000, usize::MAX]).max(input.len() / 2000);
-        (script.input, script.deaf) = (Cursor::new(input), case.one_in(4));
-        gpu.0.paused.store(case.one_in(4), Relaxed);
+        script.max_transfer = case.pick(&[7, 33, 1000, 5000, usize::MAX]).max(input.len() / 2000);
+        script.input = Cursor::new(input);
+        script.is_not_reading = case.one_in(4);
+        gpu.controls.paused.store(case.one_in(4), Relaxed);
         let abandon_at = case.one_in(8).then(|| case.random.usize(..10));
 
         case.measure(|| {
@@ -198,16 +202,16 @@ fn fuzz_staging_frames() {
                 agent.poll(&mut completions);
                 // Once no more can pile up, the peer and the GPU catch up.
                 if agent.streams().input.position() == before {
-                    let was_deaf = std::mem::take(&mut agent.streams_mut().deaf);
-                    let was_paused = gpu.0.paused.swap(false, Relaxed);
-                    if !(moved || was_deaf || was_paused) && agent.streams().is_spent() {
+                    let was_not_reading = std::mem::take(&mut agent.streams_mut().is_not_reading);
+                    let was_paused = gpu.controls.paused.swap(false, Relaxed);
+                    if !(moved || was_not_reading || was_paused) && agent.streams().is_exhausted() {
                         break;
                     }
                 }
             }
         });
-        let Script { input, output, .. } = std::mem::take(agent.streams_mut());
-        agent.streams_mut().sip = usize::MAX;
+        let ScriptedPeer { input, output, .. } = std::mem::take(agent.streams_mut());
+        agent.streams_mut().max_transfer = usize::MAX;
         drop(agent);
         assert!(windows.iter().all(Guarded::is_intact), "a write went outside its window");
         assert!(!has_guard(&output) || has_guard(input.get_ref()), "a read went outside");

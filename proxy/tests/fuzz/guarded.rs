@@ -1,4 +1,4 @@
-//! A window between bytes that nothing may change or give away.
+//! A window between guard bytes, which must be neither changed nor sent.
 
 use crate::fake_gpu::application_memory;
 use gin_proxy::{Allocation, Memory};
@@ -7,6 +7,7 @@ use std::sync::Arc;
 const GUARD_BYTES: u64 = 4096;
 pub const GUARD: u8 = 0xa5;
 
+/// A window with a page of guard bytes on each side.
 pub struct Guarded {
     pub window: Arc<Allocation>,
     /// The window and its guards, as the CPU reaches them.

@@ -16,12 +16,13 @@ const BATCH: usize = 5;
 /// A transport that is being dropped waits for its entries, while the test can call no `step`.
 const UNATTENDED_AFTER: Duration = Duration::from_millis(100);
 
+/// The switches by which a test changes a fake GPU's behaviour, and the GPU's state.
 #[derive(Default)]
-pub struct Switches {
+pub struct Controls {
     pub refuses_imports: AtomicBool,
-    /// It has no peer access to any other GPU.
+    /// If set, the GPU has no peer access to any other.
     pub maps_nothing: AtomicBool,
-    /// It serves nothing meanwhile.
+    /// While set, the GPU serves no entry of its inbox.
     pub paused: AtomicBool,
     pub broken: AtomicBool,
     pub pinned_bytes: AtomicUsize,
@@ -29,7 +30,7 @@ pub struct Switches {
     last_step: Mutex<Option<Instant>>,
 }
 
-impl Switches {
+impl Controls {
     fn serve_one(&self, inbox: InboxView) {
         if self.paused.load(Relaxed) || self.broken.load(Relaxed) {
             return;
@@ -62,25 +63,29 @@ impl Switches {
     }
 }
 
+/// A fake GPU. Clones share its state.
 #[derive(Clone)]
-pub struct FakeGpu(pub Arc<Switches>, pub Arc<Inbox>);
+pub struct FakeGpu {
+    pub controls: Arc<Controls>,
+    pub inbox: Arc<Inbox>,
+}
 
 impl Default for FakeGpu {
     fn default() -> Self {
-        let switches = Arc::new(Switches::default());
+        let controls = Arc::new(Controls::default());
         let [ring, cursor] = [size_of::<InboxRing>(), size_of::<InboxCursor>()]
             .map(|bytes| Allocation::private(bytes as u64, None).unwrap());
-        let served = switches.clone();
+        let served = controls.clone();
         let inbox = Inbox::start(ring, cursor, move |inbox| served.run_service_kernel(inbox));
-        Self(switches, inbox.unwrap())
+        Self { controls, inbox: inbox.unwrap() }
     }
 }
 
 impl FakeGpu {
     /// Carries out at most one entry.
     pub fn step(&self) {
-        *self.0.last_step.lock().unwrap() = Some(Instant::now());
-        self.0.serve_one(self.1.view());
+        *self.controls.last_step.lock().unwrap() = Some(Instant::now());
+        self.controls.serve_one(self.inbox.view());
     }
 }
 
@@ -95,7 +100,7 @@ pub fn application_memory(len: u64, skew: u64, memory: Memory) -> Allocation {
 
 impl Gpu for FakeGpu {
     fn pin(&self, host: Allocation) -> Result<Allocation, SetupError> {
-        self.0.pinned_bytes.fetch_add(host.bytes() as usize, Relaxed);
+        self.controls.pinned_bytes.fetch_add(host.bytes() as usize, Relaxed);
         Ok(host)
     }
 
@@ -104,7 +109,7 @@ impl Gpu for FakeGpu {
     }
 
     fn import(&self, handle: &[u8]) -> Result<Allocation, SetupError> {
-        if self.0.refuses_imports.load(Relaxed) {
+        if self.controls.refuses_imports.load(Relaxed) {
             return Err(SetupError("no peer access".into()));
         }
         let [real, len]: [u64; 2] = bytemuck::pod_read_unaligned(handle);
@@ -121,6 +126,6 @@ impl Gpu for FakeGpu {
     }
 
     fn maps(&self, _: &Allocation) -> bool {
-        !self.0.maps_nothing.load(Relaxed)
+        !self.controls.maps_nothing.load(Relaxed)
     }
 }

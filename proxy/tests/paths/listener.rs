@@ -9,6 +9,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::time::Duration;
 
+/// A rank whose transport is open but not connected.
 struct Opened {
     fabric: Mixed,
     transport: MixedTransport,
@@ -28,7 +29,7 @@ fn addresses_for(rank: usize, pair: &[Opened; 2]) -> [Vec<u8>; 2] {
 }
 
 /// Where rank 0 listens, and its secret.
-fn door(pair: &[Opened; 2]) -> (SocketAddr, [u8; 16]) {
+fn listener_of(pair: &[Opened; 2]) -> (SocketAddr, [u8; 16]) {
     postcard::from_bytes::<Option<_>>(&pair[0].addresses[1]).unwrap().unwrap()
 }
 
@@ -39,7 +40,7 @@ fn hello(secret: [u8; 16], rank: u32, socket: u32) -> Vec<u8> {
 #[test]
 fn strangers_neither_get_in_nor_disturb() {
     let mut pair = open_pair(|options| options);
-    let (at, secret) = door(&pair);
+    let (at, secret) = listener_of(&pair);
     let mut near_miss = secret;
     near_miss[15] ^= 1;
     let said = [
@@ -73,7 +74,7 @@ fn a_peer_that_never_comes_is_named_with_its_address_and_the_setting() {
         let mut pair =
             open_pair(|options| Options { timeout: Duration::from_millis(50), ..options });
         let addresses = addresses_for(rank, &pair);
-        let at = door(&pair).0;
+        let at = listener_of(&pair).0;
         let Opened { fabric, transport, .. } = &mut pair[rank];
         let message = fabric.connect(transport, &addresses).unwrap_err().0;
         let parts = [&format!("rank {}", 1 - rank), &at.to_string(), "GIN_SOCKET_IFNAME"];
@@ -101,7 +102,7 @@ fn frame(kind: u8, channel: u16, len: u32, offset: u64, operand: u64) -> Vec<u8>
 /// Plays rank 1, sends `bytes` and stops sending. Returns why rank 0's own request then fails.
 fn send_to_rank_0(bytes: &[u8]) -> String {
     let mut pair = open_pair(|options| Options { sockets: 1, ..options });
-    let (at, secret) = door(&pair);
+    let (at, secret) = listener_of(&pair);
     let addresses = addresses_for(0, &pair);
     let Opened { fabric, transport, .. } = &mut pair[0];
     let mut member = TcpStream::connect(at).unwrap();

@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 const KINDS: [Kind; 3] = [Kind::Host, Kind::Gpu, Kind::Owned];
 const COUNTERS: u64 = 4096;
 
+/// A small seeded random number generator.
 pub struct Random(pub u64);
 
 impl Random {
@@ -39,14 +40,17 @@ enum Effect {
     Nothing,
 }
 
+/// The expected effects of one lane's requests, in order.
 #[derive(Default)]
 struct LaneModel {
     effects: Vec<Effect>,
-    /// The effects that were checked when they completed, and when a later counter showed.
+    /// How many effects have been checked because their requests completed.
     completed: usize,
+    /// How many have been checked because a later counter showed.
     vouched_for: usize,
 }
 
+/// What every rank's windows must hold once all requests so far are done.
 pub struct Model {
     random: Random,
     longest: u64,

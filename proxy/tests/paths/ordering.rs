@@ -1,7 +1,7 @@
 //! What may not overtake what, and what may not hold up what.
 
 use crate::model::Random;
-use crate::rig::{CHANNELS, Kind, Rank, Rig, at, fabric, options};
+use crate::rig::{CHANNELS, Kind, Rig, at, fabric, options};
 use gin_proxy::mixed::{Carrier, PeerGpu};
 use gin_proxy::{LaneId, Place, SIGNAL_SLOT, Transport, Work};
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,7 +15,9 @@ fn add(to: Place) -> Work {
 
 fn step_a_while(rig: &mut Rig) {
     for _ in 0..200 {
-        rig.ranks.iter_mut().for_each(Rank::step);
+        for rank in &mut rig.ranks {
+            rank.step();
+        }
     }
 }
 
@@ -24,14 +26,14 @@ fn a_signal_waits_for_gpu_copies_and_other_lanes_do_not() {
     for (carrier, copying_rank) in [(Carrier::Tcp, 1), (Carrier::Shm, 0)] {
         let mut rig = Rig::uniform(2, carrier);
         rig.add_window(1, Kind::Gpu, 100);
-        rig.ranks[copying_rank].gpu.0.paused.store(true, Relaxed);
+        rig.ranks[copying_rank].gpu.controls.paused.store(true, Relaxed);
         rig.ranks[0].post(0, 1, Work::Value { value: 7, to: at(1, 0), len: 8, is_packet: false });
         rig.ranks[0].post(0, 1, add(SIGNAL));
         rig.ranks[0].post(1, 1, add(at(SIGNAL_SLOT, 8)));
         rig.run_until(|ranks| ranks[0].lane(1, 1).done == 1);
         step_a_while(&mut rig);
         assert_eq!((rig.ranks[1].word(SIGNAL), rig.ranks[0].lane(0, 1).done), (0, 0));
-        rig.ranks[copying_rank].gpu.0.paused.store(false, Relaxed);
+        rig.ranks[copying_rank].gpu.controls.paused.store(false, Relaxed);
         rig.run_until(|ranks| ranks[1].word(SIGNAL) == 1);
         assert_eq!(rig.ranks[1].word(at(1, 0)), 7);
     }
@@ -59,11 +61,11 @@ fn a_gpu_word_is_added_to_by_its_own_gpu_if_the_link_has_no_atomics() {
         fabric(options, gpu)
     });
     rig.add_window(1, Kind::Gpu, 8);
-    rig.ranks[1].gpu.0.paused.store(true, Relaxed);
+    rig.ranks[1].gpu.controls.paused.store(true, Relaxed);
     rig.ranks[0].post(0, 1, add(at(1, 0)));
     step_a_while(&mut rig);
     assert_eq!(rig.ranks[1].word(at(1, 0)), 0);
-    rig.ranks[1].gpu.0.paused.store(false, Relaxed);
+    rig.ranks[1].gpu.controls.paused.store(false, Relaxed);
     rig.finish();
     assert_eq!(rig.ranks[1].word(at(1, 0)), 1);
 }
@@ -87,7 +89,7 @@ fn a_lane_changes_route_only_when_the_old_one_is_done() {
     let mut rig = Rig::uniform(2, Carrier::Shm);
     rig.add_window(1, Kind::Gpu, 8);
     rig.add_window(2, Kind::Owned, 8);
-    rig.ranks[0].gpu.0.paused.store(true, Relaxed);
+    rig.ranks[0].gpu.controls.paused.store(true, Relaxed);
     for slot in [1, 2] {
         rig.ranks[0].post(
             0,
@@ -100,7 +102,7 @@ fn a_lane_changes_route_only_when_the_old_one_is_done() {
     assert_eq!(rig.ranks[1].word(at(2, 0)), 0);
 
     // The signal goes by shm, and so needs nothing of rank 1 but that it has served the value.
-    rig.ranks[0].gpu.0.paused.store(false, Relaxed);
+    rig.ranks[0].gpu.controls.paused.store(false, Relaxed);
     for _ in 0..200 {
         rig.ranks[0].step();
     }
@@ -157,7 +159,7 @@ fn more_ranks_than_buffers_read_and_write_each_others_gpus_at_once() {
     for rank in &rig.ranks {
         assert!(rank.lanes.values().all(|lane| lane.done == 1));
         assert!([written, read].iter().all(|&place| rank.read(place, data.len()) == data));
-        assert!(rank.gpu.0.pinned_bytes.load(Relaxed) < 8 << 20);
+        assert!(rank.gpu.controls.pinned_bytes.load(Relaxed) < 8 << 20);
     }
 }
 
@@ -206,14 +208,14 @@ fn an_abandoned_shm_lanes_gets_do_not_land_when_another_lane_next_copies() {
     rig.add_window(1, Kind::Gpu, MIB.into());
     rig.add_window(2, Kind::Gpu, 8);
     // Far more entries than the inbox takes from one queue at a time.
-    rig.ranks[0].gpu.0.paused.store(true, Relaxed);
+    rig.ranks[0].gpu.controls.paused.store(true, Relaxed);
     for _ in 0..GETS {
         rig.ranks[0].post(0, 1, Work::Read { from: at(1, 0), to: at(1, 0), len: MIB });
     }
     rig.ranks[0].step();
     rig.ranks[0].transport().abandon(LaneId { channel: 0, peer: 1 });
     rig.ranks[0].lanes.clear();
-    rig.ranks[0].gpu.0.paused.store(false, Relaxed);
+    rig.ranks[0].gpu.controls.paused.store(false, Relaxed);
     for _ in 0..10 {
         step_a_while(&mut rig);
     }

@@ -13,7 +13,9 @@ fn matches_the_model(make: impl Fn() -> Rig) {
         let mut rig = make();
         let mut model = Model::new(&mut rig, seed, LONGEST);
         let pinned = |rig: &Rig| {
-            Vec::from_iter(rig.ranks.iter().map(|rank| rank.gpu.0.pinned_bytes.load(Relaxed)))
+            Vec::from_iter(
+                rig.ranks.iter().map(|rank| rank.gpu.controls.pinned_bytes.load(Relaxed)),
+            )
         };
         let before = pinned(&rig);
         for _ in 0..3 {
@@ -45,7 +47,7 @@ fn between_threads() {
 fn between_processes_of_which_one_cannot_import_gpu_memory() {
     matches_the_model(|| {
         let rig = Rig::uniform(2, Carrier::Shm);
-        rig.ranks[1].gpu.0.refuses_imports.store(true, Relaxed);
+        rig.ranks[1].gpu.controls.refuses_imports.store(true, Relaxed);
         rig
     });
 }
@@ -60,7 +62,7 @@ fn between_threads_whose_gpus_lack_atomics_or_peer_access() {
                 threads.peer_gpus[1 - rank] = PeerGpu::WithoutAtomics;
                 fabric(threads, gpu)
             });
-            rig.ranks[1].gpu.0.maps_nothing.store(maps_nothing, Relaxed);
+            rig.ranks[1].gpu.controls.maps_nothing.store(maps_nothing, Relaxed);
             rig
         });
     }

@@ -91,7 +91,7 @@ fn a_gpu_that_stops_working_fails_the_request_with_its_cause() {
     for carrier in [Carrier::Tcp, Carrier::Shm] {
         let mut rig = Rig::uniform(2, carrier);
         rig.add_window(1, Kind::Gpu, 8);
-        rig.ranks[0].gpu.0.broken.store(true, Relaxed);
+        rig.ranks[0].gpu.controls.broken.store(true, Relaxed);
         rig.ranks[0].post(0, 1, Work::Write { from: at(1, 0), to: at(1, 0), len: 8 });
         rig.finish();
         assert!(rig.ranks[0].failure(0, 1).1.contains("fallen off the bus"));

@@ -1,4 +1,4 @@
-//! Connected ranks, and the least that an engine would do with their transports.
+//! Connected ranks, each with a minimal stand-in for the engine on top of its transport.
 
 use super::fake_gpu::{FakeGpu, application_memory};
 use gin_proxy::mixed::{Carrier, Mixed, MixedTransport, Options, PeerGpu, Region};
@@ -43,13 +43,14 @@ pub fn options(rank: usize, carriers: Vec<Carrier>) -> Options {
 
 /// A fabric for a rank with that GPU.
 pub fn fabric(options: Options, gpu: Arc<FakeGpu>) -> Mixed {
-    Mixed::new(Options { inbox: Some(gpu.1.clone()), ..options }, Some(gpu))
+    Mixed::new(Options { inbox: Some(gpu.inbox.clone()), ..options }, Some(gpu))
 }
 
 pub fn at(slot: u32, offset: u64) -> Place {
     Place { slot, offset }
 }
 
+/// The progress of one lane's requests.
 #[derive(Default)]
 pub struct LaneLog {
     waiting: VecDeque<Work>,
@@ -60,6 +61,7 @@ pub struct LaneLog {
     pub failure: Option<(u32, Status)>,
 }
 
+/// One rank's fabric, transport, fake GPU and windows.
 pub struct Rank {
     /// Gone once the rank has left.
     pub transport: Option<MixedTransport>,
@@ -156,9 +158,10 @@ impl Rank {
     }
 }
 
+/// All ranks of a job, which one thread steps in turn.
 pub struct Rig {
     pub ranks: Vec<Rank>,
-    /// What fake imports point into.
+    /// Keeps alive the memory that fake imports point into.
     kept: Vec<Arc<Allocation>>,
 }
 

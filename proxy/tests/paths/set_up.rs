@@ -10,7 +10,7 @@ use std::time::Duration;
 #[test]
 fn memory_that_cannot_be_mapped_is_staged_and_says_why() {
     let mut rig = Rig::uniform(2, Carrier::Shm);
-    rig.ranks[1].gpu.0.refuses_imports.store(true, Relaxed);
+    rig.ranks[1].gpu.controls.refuses_imports.store(true, Relaxed);
     for (kind, reasons) in [
         (Kind::Host, [None, None]),
         (Kind::Gpu, [None, Some("no peer access")]),
@@ -42,7 +42,7 @@ fn threads_share_the_applications_memory_and_make_no_socket_or_buffer() {
     assert_eq!(fabric.why_staged(&region), None);
     let tcp_part = |address: &Vec<u8>| postcard::from_bytes::<Option<()>>(address).unwrap();
     assert!(fabric.open(&[0]).unwrap().1.iter().all(|address| tcp_part(address).is_none()));
-    assert_eq!(rig.ranks[0].gpu.0.pinned_bytes.load(Relaxed), 0);
+    assert_eq!(rig.ranks[0].gpu.controls.pinned_bytes.load(Relaxed), 0);
 }
 
 #[test]
@@ -54,7 +54,7 @@ fn tcp_maps_nothing_needs_no_flush_reads_and_keeps_signals_on_the_host() {
     assert_eq!((rank.fabric.signal_memory(), rank.fabric.signals_by_cpu()), (Memory::Host, true));
     assert_eq!((rank.fabric.why_staged(&region), rank.fabric.nic(0)), (None, None));
     assert!(!rank.transport().limits().flush_reads);
-    assert_eq!(rank.gpu.0.pinned_bytes.load(Relaxed), 0);
+    assert_eq!(rank.gpu.controls.pinned_bytes.load(Relaxed), 0);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
+/// A way in which a NIC loses its link.
 #[derive(Clone, Copy, Debug)]
 pub enum Cut {
     /// The NIC sees its port go down.
@@ -13,7 +14,7 @@ pub enum Cut {
     Readdressed,
 }
 
-/// Mends the cable when it is dropped.
+/// A cut cable, which is repaired when this is dropped.
 pub struct Outage(usize);
 
 impl Outage {

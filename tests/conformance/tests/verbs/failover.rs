@@ -2,7 +2,7 @@
 
 use crate::cable::{Cut, Outage};
 use crate::spy::{Method, log};
-use crate::{ORDERED, UNORDERED, exchange_a_value, follow, verbs, wait_until};
+use crate::{ORDERED, UNORDERED, exchange_a_value, run_script, verbs, wait_until};
 use gin_conformance::stand_in::StandIn;
 use gin_proxy::verbs::sys::{
     IBV_EVENT_CQ_ERR, IBV_EVENT_DEVICE_FATAL, IBV_EVENT_QP_ACCESS_ERR, IBV_EVENT_QP_FATAL,
@@ -24,8 +24,9 @@ fn config(broken: &[Method]) -> Config {
     verbs(broken).contexts(1)
 }
 
-/// A request times out in under a second, as it may also do on a busy machine with no fault.
-fn impatient() -> Config {
+/// Settings under which a request times out in under a second. On a busy machine it may do so even
+/// with no fault.
+fn short_ack_timeout() -> Config {
     config(&[]).ib_timeout(15)
 }
 
@@ -68,8 +69,9 @@ fn stream_through(gpu: StandIn, config: &Config, memory: Memory, cuts: &[Cut], s
         Ok(())
     };
     let moves = || ranks.iter().map(|(_, comm)| comm.failovers());
-    let cut_and_mend = |has_ended: &dyn Fn() -> bool| {
-        let wait = |what, is_so: &dyn Fn() -> bool| wait_until(what, || is_so() || has_ended());
+    let cut_and_repair = |has_ended: &dyn Fn() -> bool| {
+        let wait =
+            |what, condition: &dyn Fn() -> bool| wait_until(what, || condition() || has_ended());
         let progress = || {
             let goal = launches.load(Relaxed) + 4;
             wait("the stream goes on", &|| launches.load(Relaxed) >= goal);
@@ -96,7 +98,7 @@ fn stream_through(gpu: StandIn, config: &Config, memory: Memory, cuts: &[Cut], s
     };
     std::thread::scope(|scope| {
         let streaming = scope.spawn(|| on_both(&ranks, stream));
-        let cutting = std::panic::AssertUnwindSafe(|| cut_and_mend(&|| streaming.is_finished()));
+        let cutting = std::panic::AssertUnwindSafe(|| cut_and_repair(&|| streaming.is_finished()));
         let outcome = std::panic::catch_unwind(cutting);
         stop.store(true, Relaxed);
         outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
@@ -137,7 +139,7 @@ fn lanes_return_to_a_port_whose_address_has_moved_in_its_table() {
 fn a_silent_loss_is_survived_and_its_timeout_is_recorded() {
     let mut reader = ErrorReader::new();
     reader.read();
-    stream_through(UNORDERED, &impatient(), Memory::Host, &[Cut::Silent], 4);
+    stream_through(UNORDERED, &short_ack_timeout(), Memory::Host, &[Cut::Silent], 4);
     let records = reader.read();
     assert!(records.iter().all(|record| record.survived), "{records:?}");
     assert!(records.iter().any(|record| record.error.status == Status::Verbs(12)), "{records:?}");
@@ -146,7 +148,7 @@ fn a_silent_loss_is_survived_and_its_timeout_is_recorded() {
 #[test]
 #[ignore = "needs Soft-RoCE: tests/run verbs"]
 fn a_lane_moves_while_its_peer_makes_no_call() {
-    let ranks = connect::<u8>(UNORDERED, &impatient(), (Memory::Host, 4096));
+    let ranks = connect::<u8>(UNORDERED, &short_ack_timeout(), (Memory::Host, 4096));
     let _outage = Outage::new(1, Cut::Silent);
     // Rank 0's clear-to-send can only arrive if rank 1 answers from outside any collective call.
     std::thread::scope(|scope| {
@@ -164,16 +166,16 @@ fn a_lane_moves_while_its_peer_makes_no_call() {
 #[test]
 #[ignore = "needs Soft-RoCE: tests/run verbs"]
 fn a_get_into_gpu_memory_is_flushed_through_the_nic_that_its_lane_has_moved_to() {
-    let ranks = connect::<u8>(ORDERED, &impatient(), (Memory::Device, 4096));
+    let ranks = connect::<u8>(ORDERED, &short_ack_timeout(), (Memory::Device, 4096));
     let (window, comm) = &ranks[0];
     let get = [[GET, 1, 0, 64, 100, 0, 0], FLUSH_ALL];
     // As where rails do not meet: rxe0 still serves the flush lane, and reaches no port of the peer's.
     log().muted = Some(0);
     let _outage = Outage::new(0, Cut::Silent);
-    follow(comm, &get, window).unwrap();
+    run_script(comm, &get, window).unwrap();
     for _ in 0..2 {
         log().chains.clear();
-        follow(comm, &get, window).unwrap();
+        run_script(comm, &get, window).unwrap();
         let mut reads = log().chains.concat();
         reads.retain(|post| post.opcode == gin_proxy::verbs::sys::IBV_WR_RDMA_READ);
         let mut flushes = reads.iter().filter(|read| read.remote == reads[0].local);
@@ -193,7 +195,7 @@ fn with_every_cable_pulled_the_error_names_the_event_the_device_and_both_gids() 
     let _second = Outage::new(0, Cut::Pulled);
     let mut outcome = Ok(());
     wait_until("a put fails", || {
-        outcome = follow(&ranks[0].1, &PUT_AND_FLUSH, &ranks[0].0);
+        outcome = run_script(&ranks[0].1, &PUT_AND_FLUSH, &ranks[0].0);
         outcome.is_err()
     });
     let error = outcome.unwrap_err();
@@ -207,9 +209,9 @@ fn with_every_cable_pulled_the_error_names_the_event_the_device_and_both_gids() 
 #[test]
 #[ignore = "needs Soft-RoCE: tests/run verbs"]
 fn a_window_signal_in_flight_is_counted_once() {
-    let ranks = connect::<u8>(UNORDERED, &impatient(), (Memory::Host, 4096));
+    let ranks = connect::<u8>(UNORDERED, &short_ack_timeout(), (Memory::Host, 4096));
     let _outage = Outage::new(1, Cut::Silent);
-    follow(&ranks[0].1, &[[SIGNAL_WORD, 1, 0, 0, 0, 3, 1], FLUSH_ALL], &ranks[0].0).unwrap();
+    run_script(&ranks[0].1, &[[SIGNAL_WORD, 1, 0, 0, 0, 3, 1], FLUSH_ALL], &ranks[0].0).unwrap();
     assert_eq!(ranks[1].0.to_vec().unwrap()[24..32], 1u64.to_le_bytes());
     assert!(ranks[0].1.failovers().count > 0);
 }
@@ -222,7 +224,7 @@ fn a_bad_remote_key_is_recorded_and_moves_nothing() {
     let mut reader = ErrorReader::new();
     reader.read();
     log().corrupts_keys = true;
-    let error = follow(comm, &PUT_AND_FLUSH, window).unwrap_err();
+    let error = run_script(comm, &PUT_AND_FLUSH, window).unwrap_err();
     let [record] = &reader.read()[..] else { panic!("not one record for {error}") };
     let failed = &record.error;
     assert_eq!(
@@ -237,7 +239,7 @@ fn a_bad_remote_key_is_recorded_and_moves_nothing() {
 /// Two ranks, of which the first is being told of `event` for the lane that it has just used.
 fn after_event(config: &Config, event: u32) -> Vec<(Window<u8>, Communicator)> {
     let ranks = connect::<u8>(UNORDERED, config, (Memory::Host, 4096));
-    follow(&ranks[0].1, &PUT_AND_FLUSH, &ranks[0].0).unwrap();
+    run_script(&ranks[0].1, &PUT_AND_FLUSH, &ranks[0].0).unwrap();
     log().replace_port_errors_with(event);
     let _outage = Outage::new(0, Cut::Pulled);
     wait_until("the event is out", || log().replaced_events > 0);
@@ -264,7 +266,7 @@ fn an_event_that_cannot_be_survived_is_named_in_the_error() {
         let ranks = after_event(&config(&[]).ib_failover(failover), event);
         let mut outcome = Ok(());
         wait_until("a put fails", || {
-            outcome = follow(&ranks[0].1, &PUT_AND_FLUSH, &ranks[0].0);
+            outcome = run_script(&ranks[0].1, &PUT_AND_FLUSH, &ranks[0].0);
             outcome.is_err()
         });
         assert_eq!(outcome.unwrap_err().completion().unwrap().status, Status::Local(name.into()));

@@ -31,16 +31,17 @@ use std::time::{Duration, Instant};
 const ORDERED: StandIn = StandIn { orders_rdma_writes: true };
 const UNORDERED: StandIn = StandIn { orders_rdma_writes: false };
 
-/// Also starts the log afresh.
+/// Returns the settings for a test over verbs, and resets the spy's log. The `broken` methods of
+/// registration will fail.
 fn verbs(broken: &[Method]) -> Config {
     *log() = Log { broken: broken.to_vec(), ..Log::default() };
     Config::default().transport(Transport::Verbs)
 }
 
 /// Only a test that has failed waits to the end.
-fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
+fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let end = Instant::now() + Duration::from_secs(60);
-    while !is_so() {
+    while !condition() {
         assert!(Instant::now() < end, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
@@ -77,7 +78,7 @@ fn is_a_sample(case: &str) -> bool {
     words.iter().any(|word| case.contains(word))
 }
 
-fn follow(comm: &Communicator, steps: &[Step], window: &Window<u8>) -> Result<()> {
+fn run_script(comm: &Communicator, steps: &[Step], window: &Window<u8>) -> Result<()> {
     comm.run::<script>(
         Grid::new(1, 1),
         (by::THREAD, &comm.buffer_from(steps)?, window, window, &comm.buffer(0)?),
@@ -168,7 +169,7 @@ fn assert_gives_both_reasons(message: &str) {
 /// Each rank puts 9 into the other's window with a signal, and waits for the other's.
 fn exchange_a_value(comm: &Communicator, window: &Window<u8>) -> Result<()> {
     let peer = 1 - comm.rank() as u64;
-    follow(
+    run_script(
         comm,
         &[[PUT_VALUE_SIGNAL, peer, 0, 9, 8, 0, 1], [WAIT_NEXT, peer, 0, 0, 0, 0, 0]],
         window,
@@ -287,7 +288,7 @@ fn posts_with(
         both_idle.wait();
         if rank == 0 {
             log().chains.clear();
-            let outcome = follow(&comm, steps, &window);
+            let outcome = run_script(&comm, steps, &window);
             posts = log()
                 .chains
                 .concat()
@@ -394,7 +395,7 @@ fn a_real_error_completion_names_its_own_device() {
     ];
     let mut reader = gin_rt::ErrorReader::new();
     let mut record = None;
-    let error = follow(&comm, &steps, &window).unwrap_err();
+    let error = run_script(&comm, &steps, &window).unwrap_err();
     assert_eq!(error.kernel_fault().unwrap().fault.kind(), FaultKind::PeerFailed, "{error}");
     // The kernel hears that rank 1 has left before the NIC gives up.
     wait_until("the get has failed", || {
