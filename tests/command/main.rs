@@ -4,6 +4,8 @@ mod bench;
 mod manners;
 mod new;
 mod output;
+#[cfg(feature = "verbs")]
+mod without_libibverbs;
 
 use serde_json::Value;
 use std::process::{Command, Output, Stdio};

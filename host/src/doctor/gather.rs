@@ -31,6 +31,7 @@ pub fn gather(config: &Config, job: Option<&Job>) -> Machine {
             .any(|module| Path::new("/sys/module").join(module).exists()),
         ports: ports(Path::new("/sys/class/infiniband")),
         has_device_files: Path::new("/dev/infiniband").exists(),
+        libibverbs_error: rdma::library_error(),
         rdma: rdma::open(config, local_rank.unwrap_or(0)),
         locked_memory_limit: getrlimit(Resource::Memlock).current,
         interface: interface.map_err(|error| error.to_string()),
@@ -89,13 +90,17 @@ mod rdma {
     use crate::network::verbs_options::verbs_options;
     use gin_base::error::Result;
     use gin_base::topology::GpuLocality;
-    use gin_proxy::verbs::Verbs;
+    use gin_proxy::verbs::{Library, Verbs};
     use gin_proxy::{Allocation, Fabric, Memory, Usage};
     use std::sync::Arc;
 
     fn register(verbs: &Verbs, allocation: Result<Allocation>) -> Result<String, String> {
         let offer = allocation.and_then(|memory| Ok(verbs.offer(&Arc::new(memory), Usage::Data)?));
         offer.map(|offer| offer.registration).map_err(|error| error.to_string())
+    }
+
+    pub fn library_error() -> Option<String> {
+        Library::get().err().map(|error| error.0)
     }
 
     pub fn open(config: &Config, local_rank: usize) -> Tried<Rdma> {
@@ -136,6 +141,10 @@ mod rdma {
 #[cfg(not(feature = "verbs"))]
 mod rdma {
     use super::*;
+
+    pub fn library_error() -> Option<String> {
+        None
+    }
 
     pub fn open(_: &Config, _: usize) -> Tried<Rdma> {
         None

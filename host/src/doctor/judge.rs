@@ -69,6 +69,16 @@ fn rdma(machine: &Machine) -> Vec<Finding> {
     let topic = Topic("rdma");
     let Machine { needs, ports, .. } = machine;
     let mut findings: Vec<_> = ports.iter().map(port).collect();
+    if let Some(why) = &machine.libibverbs_error {
+        // As with any RDMA port that is there and cannot be opened, that is a problem.
+        let level = if needs.verbs || !ports.is_empty() { Level::Problem } else { Level::Note };
+        findings.push(topic.at(
+        level,
+        format!("{why}, so nodes talk over TCP; RDMA ports: {}", ports.len()),
+        "to use InfiniBand or RoCE, install rdma-core (on Debian, libibverbs1 and ibverbs-providers); GIN_IB_DISABLE=1 settles for TCP",
+    ));
+        return findings;
+    }
     match &machine.rdma {
         Some(Ok(rdma)) => {
             findings.extend(rdma.gids.iter().map(gid));

@@ -17,6 +17,8 @@ pub struct Machine {
     pub ports: Vec<Port>,
     /// Whether `/dev/infiniband` is there, which containers often lack.
     pub has_device_files: bool,
+    /// Why libibverbs cannot be loaded, if this build has verbs and it cannot.
+    pub libibverbs_error: Option<String>,
     pub rdma: Tried<Rdma>,
     /// In bytes. Nothing is no limit.
     pub locked_memory_limit: Option<u64>,

@@ -27,6 +27,7 @@ fn healthy() -> Machine {
             rate: "400 Gb/sec (4X NDR)".into(),
         }],
         has_device_files: true,
+        libibverbs_error: None,
         rdma: Some(Ok(Rdma { gids: vec![gid], registration: Ok(()) })),
         locked_memory_limit: None,
         interface: Ok(Interface { description: "eth0 (192.0.2.1)".into(), leaves_host: true }),
@@ -89,6 +90,22 @@ fn hardware_that_cannot_be_opened_is_a_problem_and_absent_hardware_is_not() {
     assert_finds("rdma", Note, "unset", |m| {
         (m.rdma, m.needs.rdma_disabled_by) = (failed(), Some("NCCL_IB_DISABLE"));
     });
+}
+
+#[test]
+fn a_missing_libibverbs_is_a_problem_if_there_are_ports_or_verbs_was_asked_for() {
+    for (has_ports, needs_verbs, level) in
+        [(true, false, Problem), (false, true, Problem), (false, false, Note)]
+    {
+        assert_finds("rdma", level, "libibverbs1", |machine| {
+            machine.libibverbs_error = Some("it cannot be loaded".into());
+            machine.rdma = Some(Err("it cannot be loaded".into()));
+            machine.needs.verbs = needs_verbs;
+            if !has_ports {
+                machine.ports.clear();
+            }
+        });
+    }
 }
 
 #[test]
