@@ -165,7 +165,7 @@ impl ControlBlock {
 
     /// Sets bits of the alarm word, which waiting kernels poll.
     pub(crate) fn raise(&self, alarm: u64) {
-        // Partner: the acquire in a kernel's `Patience::pause`.
+        // Partner: the acquire in a kernel's `SpinWait::pause`.
         self.word(self.layout.alarm()).fetch_or(alarm, Ordering::Release);
     }
 }

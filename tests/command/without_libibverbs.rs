@@ -29,7 +29,7 @@ fn auto_joins_nodes_over_tcp() {
 fn asking_for_verbs_fails_with_the_name_of_the_library() {
     let mut command = bench("put-latency --transport verbs --sizes 8 --iters 1");
     let _folder = hide_libibverbs(&mut command);
-    assert_fails(&mut command, 1, "RDMA needs libibverbs");
+    assert_fails(&mut command, 1, "libibverbs, which is part of rdma-core, cannot be loaded");
 }
 
 #[test]

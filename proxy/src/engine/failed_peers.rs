@@ -7,9 +7,9 @@ use crate::transport::{LaneId, Transport};
 use std::sync::Arc;
 
 impl<T: Transport> Dispatcher<T> {
-    /// Closes all connections with the ranks that were given up as frozen or cut off, even idle
-    /// ones. Such a rank may come back and send what it had queued, and none of that may reach the
-    /// windows.
+    /// Closes all connections with the ranks that were declared failed for being frozen or cut off,
+    /// even idle ones. Such a rank may come back and send what it had queued, and none of that may
+    /// reach the windows.
     #[cold]
     pub(super) fn disconnect_silent_ranks(&mut self) {
         self.silent_ranks = self.health.silent_ranks();

@@ -67,7 +67,7 @@ impl Inbox {
 
     /// Returns one more than the last ticket that the GPU has carried out in `ticket`'s slot.
     fn done(&self, ticket: u64) -> u64 {
-        // Partner: the release fence in `Server::finish`.
+        // Partner: the release fence in `InboxServer::finish`.
         self.ring().done[(ticket % INBOX_SLOTS) as usize].load_acquire(Scope::System)
     }
 
@@ -86,7 +86,7 @@ impl Inbox {
             |ticket: u64| (self.done(ticket) + INBOX_SLOTS > ticket).then_some(ticket + 1);
         let ticket =
             self.tail.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take_if_free).ok()?;
-        // This releases the data to be copied. Partner: the acquire fence in `Server::read`.
+        // This releases the data to be copied. Partner: the acquire fence in `InboxServer::read`.
         self.ring().entries[(ticket % INBOX_SLOTS) as usize].store(entry.encode(ticket));
         Some(ticket)
     }

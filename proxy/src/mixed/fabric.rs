@@ -12,7 +12,7 @@ use crate::error::SetupError;
 use crate::memory::{Allocation, Gpu, Memory};
 use crate::shm::{self, Shm};
 use crate::staging::{Agent, Buffers, Window};
-use crate::tcp::{self, Listener, Patience, TcpStreams};
+use crate::tcp::{self, ConnectLimits, Listener, TcpStreams};
 use crate::transport::{Fabric, Failovers, Offer, Usage, decode_each, encode};
 use serde::{Deserialize, Serialize};
 use std::net::Ipv4Addr;
@@ -143,22 +143,26 @@ impl Mixed {
     }
 }
 
-/// The reasons why a region is staged, each with a rank and what failed. Ranks mostly fail alike,
-/// so each cause is kept once.
+/// The reasons why a region is staged. Ranks mostly fail alike, so each cause is given once.
 #[derive(Default)]
-struct StagingReasons(Vec<(usize, &'static str, String)>);
+struct StagingReasons {
+    causes: Vec<String>,
+    /// One for each cause, with the first rank that had it.
+    sentences: Vec<String>,
+}
 
 impl StagingReasons {
-    fn add(&mut self, rank: usize, what: &'static str, why: &str) {
-        if self.0.len() < 4 && self.0.iter().all(|reason| reason.2 != why) {
-            self.0.push((rank, what, why.into()));
+    const MAX_CAUSES: usize = 4;
+
+    fn add(&mut self, rank: usize, what: &str, why: &str) {
+        if self.causes.len() < Self::MAX_CAUSES && self.causes.iter().all(|cause| cause != why) {
+            self.causes.push(why.into());
+            self.sentences.push(format!("rank {rank}'s memory {what}: {why}"));
         }
     }
 
     fn into_text(self) -> Option<String> {
-        let each =
-            self.0.iter().map(|(rank, what, why)| format!("rank {rank}'s memory {what}: {why}"));
-        (!self.0.is_empty()).then(|| each.collect::<Vec<_>>().join("; "))
+        (!self.sentences.is_empty()).then(|| self.sentences.join("; "))
     }
 }
 
@@ -271,8 +275,8 @@ unsafe impl Fabric for Mixed {
                 transport.staging_flags.watch(&peers[peer].staging_flag);
             }
             let addresses: Vec<_> = peers.iter().map(|peer| peer.tcp).collect();
-            let patience = Patience { timeout: options.timeout, health: &options.health };
-            let sockets = listener.connect(options.rank, &addresses, patience)?;
+            let limits = ConnectLimits { timeout: options.timeout, health: &options.health };
+            let sockets = listener.connect(options.rank, &addresses, limits)?;
             mixed_streams.tcp = TcpStreams::new(options.rank, sockets)?;
             // Each neighbour maps this rank's flag before it connects, so all of them have done so
             // by now.

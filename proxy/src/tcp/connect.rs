@@ -33,7 +33,7 @@ pub struct Address {
 
 /// What ends the wait for peers: a timeout, or an abort or failure of the communicator.
 #[derive(Clone, Copy)]
-pub struct Patience<'a> {
+pub struct ConnectLimits<'a> {
     pub timeout: Duration,
     pub health: &'a Health,
 }
@@ -100,7 +100,7 @@ impl Listener {
         self,
         rank: usize,
         peers: &[Option<Address>],
-        limits: Patience,
+        limits: ConnectLimits,
     ) -> Result<Vec<Vec<TcpStream>>, SetupError> {
         self.connect_while(rank, peers, limits, || Ok(()))
     }
@@ -110,7 +110,7 @@ impl Listener {
         &self,
         rank: usize,
         peers: &[Option<Address>],
-        limits: Patience,
+        limits: ConnectLimits,
         mut check: impl FnMut() -> Result<(), SetupError>,
     ) -> Result<Vec<Vec<TcpStream>>, SetupError> {
         let started = Instant::now();

@@ -111,14 +111,12 @@ impl Library {
     fn open(file_name: &str) -> Result<Self, SetupError> {
         // SAFETY: the initialisers of libibverbs have no preconditions.
         let file = unsafe { libloading::Library::new(file_name) }.map_err(|why| {
-            SetupError(format!(
-                "RDMA needs libibverbs, from the rdma-core packages, which cannot be loaded ({why})"
-            ))
+            SetupError(format!("libibverbs, which is part of rdma-core, cannot be loaded: {why}"))
         })?;
         // SAFETY: the file is libibverbs, and it is never unloaded once the table exists.
         let table = unsafe { Self::resolve(&file) }.map_err(|why| {
             SetupError(format!(
-                "RDMA needs the libibverbs of rdma-core {OLDEST_RDMA_CORE} or later, and this host's is older ({why})"
+                "libibverbs is older than that of rdma-core {OLDEST_RDMA_CORE}: {why}"
             ))
         })?;
         std::mem::forget(file);

@@ -142,8 +142,8 @@ impl Run<'_> {
                 );
             }
             assert!(reference.observations.starts_with(&receiver.observations));
-            let vouched_for = Target::after(&sender.program[..sender.completed]);
-            assert!(receiver.observations.starts_with(&vouched_for.observations));
+            let covered = Target::after(&sender.program[..sender.completed]);
+            assert!(receiver.observations.starts_with(&covered.observations));
         }
     }
 }
@@ -168,20 +168,20 @@ fn check_contract(sender: &Rank, receiver: &Target) {
     let is_signal = |work: &Work| matches!(work, Work::Add { amount: 1.., .. });
     let mut signals = sender.program.iter().enumerate().filter(|(_, work)| is_signal(work));
     let mut landed = BTreeSet::new();
-    let mut vouched_for = 0;
+    let mut covered = 0;
     for &work in &receiver.log {
         if let Some(stamp) = write_stamp(work) {
-            assert!(stamp > vouched_for as u64, "{work:?} landed after a later signal");
+            assert!(stamp > covered as u64, "{work:?} landed after a later signal");
             let is_packet =
                 matches!(work, Work::Packets { .. } | Work::Value { is_packet: true, .. });
             assert!(landed.insert(stamp) || !is_packet, "{work:?} landed twice");
         } else if is_signal(&work) {
             let (index, expected) = signals.next().expect("a signal too many");
             assert_eq!(work, *expected);
-            for &earlier in &sender.program[vouched_for..index] {
+            for &earlier in &sender.program[covered..index] {
                 assert!(write_stamp(earlier).is_none_or(|stamp| landed.contains(&stamp)));
             }
-            vouched_for = index;
+            covered = index;
         }
     }
     assert!(sender.failure.is_some() || signals.next().is_none(), "a signal was lost");

@@ -2,7 +2,7 @@
 
 use gin_fuzz::Target;
 use gin_proxy::Health;
-use gin_proxy::tcp::{Listener, Patience};
+use gin_proxy::tcp::{ConnectLimits, Listener};
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::time::Duration;
@@ -32,8 +32,8 @@ fn fuzz_tcp_greeting() {
         let mut caller = call(at, &said);
         let _members = hellos.each_ref().map(|hello| call(at, hello));
 
-        let patience = Patience { timeout: Duration::from_secs(60), health: &Health::default() };
-        let sockets = case.measure(|| listener.connect(0, &[None, Some(address)], patience));
+        let limits = ConnectLimits { timeout: Duration::from_secs(60), health: &Health::default() };
+        let sockets = case.measure(|| listener.connect(0, &[None, Some(address)], limits));
         assert_eq!(sockets.unwrap().iter().map(Vec::len).collect::<Vec<_>>(), [0, SOCKETS]);
         if caller.read(&mut [0]).is_ok_and(|count| count == 1) {
             assert!(hellos.iter().any(|hello| said.starts_with(hello)), "{said:?} was let in");

@@ -47,7 +47,7 @@ struct LaneModel {
     /// How many effects have been checked because their requests completed.
     completed: usize,
     /// How many have been checked because a later counter showed.
-    vouched_for: usize,
+    covered: usize,
 }
 
 /// What every rank's windows must hold once all requests so far are done.
@@ -82,7 +82,7 @@ impl Model {
     pub fn run(&mut self, rig: &mut Rig, requests: usize) {
         self.free_from.clear();
         for lane in self.lanes.values_mut() {
-            lane.vouched_for = lane.effects.len();
+            lane.covered = lane.effects.len();
         }
         for _ in 0..requests {
             self.post(&mut rig.ranks).unwrap_or_default();
@@ -194,15 +194,15 @@ impl Model {
             assert!(completed.iter().all(shows), "a request of {name:?} completed early");
             lane.completed = log.done as usize;
 
-            let unvouched = &lane.effects[lane.vouched_for..];
+            let uncovered = &lane.effects[lane.covered..];
             let is_signal = |effect: &Effect| matches!(effect, Effect::Count(..));
             if let Some(last) =
-                unvouched.iter().rposition(|effect| is_signal(effect) && shows(effect))
+                uncovered.iter().rposition(|effect| is_signal(effect) && shows(effect))
             {
                 let mut puts =
-                    unvouched[..last].iter().filter(|effect| matches!(effect, Effect::Put(..)));
+                    uncovered[..last].iter().filter(|effect| matches!(effect, Effect::Put(..)));
                 assert!(puts.all(shows), "a signal of {name:?} overtook its data");
-                lane.vouched_for += last + 1;
+                lane.covered += last + 1;
             }
         }
     }
