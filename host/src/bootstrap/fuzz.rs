@@ -1,10 +1,11 @@
-//! Each side of the handshake, against another that sends mutated messages.
+//! Fuzz tests of each side of the handshake, against another side that sends mutated messages.
 
 use super::admission::admit;
+use super::deadline::Deadline;
 use super::handshake::{Answer, Challenge, Hello, MAX_FRAME};
 use super::join::join;
-use super::message_socket::{Deadline, MessageSocket, await_input};
-use super::sockets::{Listener, endpoints_to_call};
+use super::message_socket::{MessageSocket, poll_readable};
+use super::sockets::{Listener, endpoints_to_connect_to};
 use crate::monitor::Monitor;
 use gin_base::error::ErrorKind;
 use gin_base::job::Job;
@@ -18,14 +19,14 @@ use std::thread;
 use std::time::Duration;
 
 /// Only a test that has failed waits this long.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Returns what was sent.
-fn send_mutated(case: &mut Case, wire: &MessageSocket, message: &impl Serialize) -> Vec<u8> {
+fn send_mutated(case: &mut Case, socket: &MessageSocket, message: &impl Serialize) -> Vec<u8> {
     let bytes = case.mutate_framed(&postcard::to_stdvec(message).unwrap());
-    let socket = SockRef::from(wire);
+    let socket = SockRef::from(socket);
     socket.send(&bytes).unwrap();
-    // Or a message that is cut short would be waited for.
+    // Otherwise the other side would wait for the rest of a message that was cut short.
     let _ = socket.shutdown(Shutdown::Write);
     bytes
 }
@@ -36,21 +37,21 @@ fn holds(bytes: &[u8], part: &[u8]) -> bool {
 
 #[test]
 fn fuzz_hellos_to_rank_0() {
-    // It takes the warnings of wrong tokens.
+    // This subscriber swallows the warnings about wrong tokens.
     let _quiet = tracing::subscriber::set_default(tracing_subscriber::registry());
     let target = Target { name: "hellos", cost: 20, max_bytes: 16 << 10, least_percent: 30 };
     target.run(|case| {
         let jobs = Job::local_processes(2).unwrap();
         let monitor = Monitor::default();
-        let deadline = Deadline::new(PATIENCE, &monitor);
-        // A member signs whatever it claims, so nonsense gets past the lobby.
+        let deadline = Deadline::new(TEST_TIMEOUT, &monitor);
+        // A member signs whatever it claims, so nonsense gets past the check of the token.
         let mut member = jobs[1].clone();
         let signs_nonsense = case.one_in(4);
         if signs_nonsense {
             (member.rank, member.world) = (case.boundary() as usize, case.boundary() as usize);
             member.world = case.pick(&[2, member.world]);
         }
-        let endpoint = &endpoints_to_call(&member.root).unwrap()[0];
+        let endpoint = &endpoints_to_connect_to(&member.root).unwrap()[0];
         let mut theirs = case.fork();
         let call = || {
             let socket = loop {
@@ -60,18 +61,18 @@ fn fuzz_hellos_to_rank_0() {
                     Err(_) => thread::yield_now(),
                 }
             };
-            let mut wire = MessageSocket::new(socket).unwrap();
-            let challenge: Challenge = wire.receive(MAX_FRAME, &deadline).unwrap();
+            let mut socket = MessageSocket::new(socket).unwrap();
+            let challenge: Challenge = socket.receive(MAX_FRAME, &deadline).unwrap();
             let hello = challenge.answer(&member, 0).unwrap().0;
             let is_intact = if signs_nonsense {
-                wire.send_now(&hello).unwrap();
+                socket.send_now(&hello).unwrap();
                 true
             } else {
-                let sent = send_mutated(&mut theirs, &wire, &hello);
+                let sent = send_mutated(&mut theirs, &socket, &hello);
                 let heard = sent.get(4..).and_then(|body| postcard::from_bytes::<Hello>(body).ok());
                 heard.map(|heard| postcard::to_stdvec(&heard)) == Some(postcard::to_stdvec(&hello))
             };
-            let answer = wire.receive::<Answer>(usize::MAX, &deadline).ok();
+            let answer = socket.receive::<Answer>(usize::MAX, &deadline).ok();
             monitor.abort();
             drop(endpoint.connect(&deadline)); // Wakes rank 0.
             (is_intact, answer)
@@ -82,7 +83,7 @@ fn fuzz_hellos_to_rank_0() {
         });
         let belongs = is_intact && (member.rank, member.world) == (1, 2);
         assert!(belongs || admitted.is_err());
-        if let Some(Answer::Member { verdict, .. }) = &answer {
+        if let Some(Answer::Authenticated { verdict, .. }) = &answer {
             assert!(is_intact, "a forged hello was countersigned");
             assert_eq!(verdict.is_ok(), belongs, "{verdict:?}");
         }
@@ -96,16 +97,16 @@ fn fuzz_challenges_and_answers_from_rank_0() {
     target.run(|case| {
         let jobs = Job::local_processes(2).unwrap();
         let monitor = Monitor::default();
-        let deadline = Deadline::new(PATIENCE, &monitor);
+        let deadline = Deadline::new(TEST_TIMEOUT, &monitor);
         let never = Monitor::default();
         let listener = Listener::open(&jobs[0], &deadline).unwrap();
         let mut theirs = case.fork();
         // Returns whether the rank has been sent rank 0's signature.
         let mut serve = || {
-            let deadline = Deadline::new(PATIENCE, &never);
-            let mut wire = loop {
+            let deadline = Deadline::new(TEST_TIMEOUT, &never);
+            let mut socket = loop {
                 deadline.check().unwrap();
-                await_input([listener.socket.as_fd()].into_iter());
+                poll_readable([listener.socket.as_fd()]);
                 if let Ok((socket, _)) = listener.socket.accept() {
                     break MessageSocket::new(socket).unwrap();
                 }
@@ -113,16 +114,20 @@ fn fuzz_challenges_and_answers_from_rank_0() {
             let challenge = Challenge::new().unwrap();
             let mut has_signed = false;
             if theirs.one_in(3) {
-                send_mutated(&mut theirs, &wire, &challenge);
+                send_mutated(&mut theirs, &socket, &challenge);
             } else {
-                wire.send_now(&challenge).unwrap();
-                let hello: Hello = wire.receive(MAX_FRAME, &deadline).unwrap();
-                let signature = challenge.countersign(&jobs[0], 0, &hello).unwrap();
+                socket.send_now(&challenge).unwrap();
+                let hello: Hello = socket.receive(MAX_FRAME, &deadline).unwrap();
+                let signature = challenge.verify_and_sign(&jobs[0], 0, &hello).unwrap();
                 let verdict = theirs.pick(&[Ok(()), Err((ErrorKind::Mismatch, "é".repeat(20)))]);
-                let sent = send_mutated(&mut theirs, &wire, &Answer::Member { signature, verdict });
+                let sent = send_mutated(
+                    &mut theirs,
+                    &socket,
+                    &Answer::Authenticated { signature, verdict },
+                );
                 has_signed = holds(&sent, &signature);
             }
-            while wire.receive::<Hello>(MAX_FRAME, &deadline).is_ok() {}
+            while socket.receive::<Hello>(MAX_FRAME, &deadline).is_ok() {}
             monitor.abort();
             has_signed
         };

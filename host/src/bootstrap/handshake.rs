@@ -1,17 +1,23 @@
-//! How rank 0 and another rank show each other that they know the token, without sending it.
+//! The handshake in which rank 0 and another rank prove to each other that they know the job's token,
+//! without sending it.
 //!
-//! Rank 0 speaks first, so a rank that reaches some other service says nothing to it. These
-//! messages have the same layout in every release.
+//! 1. Rank 0 sends a [`Challenge`] with a random nonce.
+//! 2. The rank sends a [`Hello`]: who it is, a nonce of its own, and an HMAC of all that so far.
+//! 3. Rank 0 sends an [`Answer`] with its own HMAC of the same [`Transcript`].
+//!
+//! Rank 0 speaks first, so a rank that reaches some other service says nothing to it. These messages
+//! have the same layout in every release, so that ranks of different releases can be told so.
 
-use gin_base::error::{ErrorKind, Result};
+use super::reply::RootError;
+use gin_base::error::Result;
 use gin_base::job::{Digest, Job, digest, random_bytes};
 use serde::{Deserialize, Serialize};
 
-/// The longest message before admission.
+/// The longest `Challenge` or `Hello`.
 pub const MAX_FRAME: usize = 256;
 const MAGIC: [u8; 6] = *b"gin-rt";
 
-/// From rank 0, to whoever connects.
+/// Rank 0's first message to whoever connects.
 #[derive(Serialize, Deserialize)]
 pub struct Challenge {
     magic: [u8; 6],
@@ -24,25 +30,29 @@ pub struct Claim {
     pub version: String,
     pub world: usize,
     pub rank: usize,
+    /// The random number of its `Job`, which tells it from another process that claims the rank.
     pub instance: [u8; 16],
     nonce: [u8; 16],
 }
 
-/// A rank's answer to the challenge.
+/// A rank's answer to the [`Challenge`].
 #[derive(Serialize, Deserialize)]
 pub struct Hello {
     pub claim: Claim,
     signature: Digest,
 }
 
-/// Rank 0's answer to that.
+/// Rank 0's answer to a [`Hello`].
 #[derive(Serialize, Deserialize)]
 pub enum Answer {
+    /// The signature was wrong.
     OtherToken,
-    Member { signature: Digest, verdict: Result<(), (ErrorKind, String)> },
+    /// The signature was right. `verdict` says whether the rank is admitted.
+    Authenticated { signature: Digest, verdict: Result<(), RootError> },
 }
 
-/// All that one handshake has said. Each side signs it under its own name.
+/// A hash of all that one handshake has said. Each side signs it together with its own role, so that
+/// neither side's signature can be sent back as the other's.
 pub struct Transcript(Digest);
 
 impl Challenge {
@@ -50,20 +60,23 @@ impl Challenge {
         Ok(Self { magic: MAGIC, nonce: random_bytes()? })
     }
 
+    /// Whether it comes from gin-rt at all.
     pub fn is_ours(&self) -> bool {
         self.magic == MAGIC
     }
 
-    /// `choice` is the port's place among those of the root. With it signed, whoever holds one of
-    /// the other ports cannot pass a handshake on to rank 0.
-    fn transcript(&self, choice: usize, claim: &Claim) -> Transcript {
-        let numbers = [choice, claim.world, claim.rank].map(|number| (number as u64).to_le_bytes());
+    /// `port_index` is the port's place among those of the root. It is signed too, so that whoever
+    /// holds one of the other ports cannot relay a handshake to rank 0.
+    fn transcript(&self, port_index: usize, claim: &Claim) -> Transcript {
+        let numbers =
+            [port_index, claim.world, claim.rank].map(|number| (number as u64).to_le_bytes());
         let version = claim.version.as_bytes();
         let numbers = numbers.as_flattened();
         Transcript(digest([&self.nonce, &claim.nonce, &claim.instance, version, numbers]))
     }
 
-    pub fn answer(&self, job: &Job, choice: usize) -> Result<(Hello, Transcript)> {
+    /// On a joining rank: its hello, and the transcript against which to check rank 0's answer.
+    pub fn answer(&self, job: &Job, port_index: usize) -> Result<(Hello, Transcript)> {
         let claim = Claim {
             version: env!("CARGO_PKG_VERSION").into(),
             world: job.world,
@@ -71,28 +84,25 @@ impl Challenge {
             instance: job.instance,
             nonce: random_bytes()?,
         };
-        let transcript = self.transcript(choice, &claim);
-        Ok((
-            Hello { claim, signature: job.token.sign(&transcript.as_seen_by(b"rank")) },
-            transcript,
-        ))
+        let transcript = self.transcript(port_index, &claim);
+        Ok((Hello { claim, signature: job.token.sign(&transcript.with_role(b"rank")) }, transcript))
     }
 
-    /// Rank 0's own signature, if `hello` comes from a member.
-    pub fn countersign(&self, job: &Job, choice: usize, hello: &Hello) -> Option<Digest> {
-        let transcript = self.transcript(choice, &hello.claim);
-        let member = job.token.verify(&transcript.as_seen_by(b"rank"), &hello.signature);
-        member.then(|| job.token.sign(&transcript.as_seen_by(b"root")))
+    /// On rank 0: its own signature, if that of `hello` is right.
+    pub fn verify_and_sign(&self, job: &Job, port_index: usize, hello: &Hello) -> Option<Digest> {
+        let transcript = self.transcript(port_index, &hello.claim);
+        let is_right = job.token.verify(&transcript.with_role(b"rank"), &hello.signature);
+        is_right.then(|| job.token.sign(&transcript.with_role(b"root")))
     }
 }
 
 impl Transcript {
-    fn as_seen_by(&self, side: &[u8]) -> Digest {
-        digest([side, &self.0])
+    fn with_role(&self, role: &[u8]) -> Digest {
+        digest([role, &self.0])
     }
 
     pub fn is_signed_by_root(&self, job: &Job, signature: &Digest) -> bool {
-        job.token.verify(&self.as_seen_by(b"root"), signature)
+        job.token.verify(&self.with_role(b"root"), signature)
     }
 }
 
@@ -105,14 +115,14 @@ mod tests {
         let jobs = Job::local_processes(2).unwrap();
         let challenge = Challenge::new().unwrap();
         let (mut hello, transcript) = challenge.answer(&jobs[1], 0).unwrap();
-        let signature = challenge.countersign(&jobs[0], 0, &hello).unwrap();
+        let signature = challenge.verify_and_sign(&jobs[0], 0, &hello).unwrap();
         assert!(transcript.is_signed_by_root(&jobs[1], &signature));
 
         assert!(!transcript.is_signed_by_root(&jobs[1], &hello.signature));
         assert!(!challenge.answer(&jobs[1], 0).unwrap().1.is_signed_by_root(&jobs[1], &signature));
-        assert!(Challenge::new().unwrap().countersign(&jobs[0], 0, &hello).is_none());
-        assert!(challenge.countersign(&jobs[0], 1, &hello).is_none());
+        assert!(Challenge::new().unwrap().verify_and_sign(&jobs[0], 0, &hello).is_none());
+        assert!(challenge.verify_and_sign(&jobs[0], 1, &hello).is_none());
         hello.claim.rank = 2;
-        assert!(challenge.countersign(&jobs[0], 0, &hello).is_none());
+        assert!(challenge.verify_and_sign(&jobs[0], 0, &hello).is_none());
     }
 }

@@ -1,146 +1,175 @@
-//! A rank looks for rank 0, which may not be listening yet.
+//! The other ranks' side of the bootstrap: connecting to rank 0, which may not be listening yet.
+//!
+//! The job's root can stand for several addresses and ports, and some other program may hold one of
+//! them and never answer. So a rank tries all of them side by side, until one admits it.
 
+use super::deadline::Deadline;
 use super::handshake::{Answer, Challenge, MAX_FRAME, Transcript};
-use super::message_socket::{Deadline, MessageSocket, await_input};
-use super::sockets::{Endpoint, LOOKUP_INTERVAL, endpoints_to_call};
-use gin_base::error::{Error, ErrorKind, Result, fail};
+use super::message_socket::{MessageSocket, poll_readable};
+use super::reply::error_from_root;
+use super::sockets::{Endpoint, LOOKUP_INTERVAL, endpoints_to_connect_to};
+use gin_base::error::{Error, Result, fail};
 use gin_base::job::Job;
 use gin_proxy::SetupError;
 use gin_proxy::open_files::is_out_of_descriptors;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-/// Room for rank 0's reasons, if the job cannot start.
+/// The longest [`Answer`], which may hold rank 0's reason why the job cannot start.
 const MAX_ANSWER: usize = 64 << 10;
-/// The longest pause between calls, and the head start of each port over the next.
-const PAUSE: Duration = Duration::from_millis(200);
-
-/// The attempts to reach rank 0 at one address. They all go on at once, since whatever else has an
-/// address may never answer.
-struct Call {
-    endpoint: Endpoint,
-    /// The connection, and the handshake once this rank has said hello.
-    open: Option<(MessageSocket, Option<Transcript>)>,
-    not_before: Instant,
-}
-
-/// Why an attempt ended.
-enum Failure {
-    /// Nobody is there, or it hung up: to make room, or because that meeting is over.
-    Absent(io::Error),
-    /// Something answered that is not this job's rank 0.
-    Foreign(&'static str),
-    Final(Error),
-}
-
-impl From<io::Error> for Failure {
-    fn from(why: io::Error) -> Self {
-        match why.kind() {
-            io::ErrorKind::InvalidData => Self::Foreign(NOT_GIN),
-            _ if is_out_of_descriptors(&why) => {
-                Self::Final(SetupError::during("calling rank 0")(why).into())
-            }
-            _ => Self::Absent(why),
-        }
-    }
-}
+/// The longest pause before connecting again. Each port also starts this much after the one before.
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 const NOT_GIN: &str = "some other program listens there; set GIN_ROOT to a free port";
 const OTHER_TOKEN: &str = "the job that listens there has another token (GIN_TOKEN)";
 
+/// Returns the connection to rank 0, once that has admitted this rank.
 pub fn join(job: &Job, deadline: &Deadline) -> Result<MessageSocket> {
     let start = Instant::now();
-    let mut calls: Vec<Call> = Vec::new();
+    let mut attempts: Vec<Attempt> = Vec::new();
     let mut next_lookup = start;
-    let mut absent = None;
-    let mut foreign = None;
+    // The latest reason of each sort, for the error at the deadline.
+    let mut why_absent = None;
+    let mut why_foreign = None;
     loop {
-        // The name may have no address yet, or still that of an earlier host.
+        // The host's name may have no address yet, or still have that of an earlier host.
         if Instant::now() >= next_lookup {
-            match endpoints_to_call(&job.root) {
-                Ok(endpoints) => update(&mut calls, endpoints),
-                Err(why) if calls.is_empty() => absent = Some(why.to_string()),
+            match endpoints_to_connect_to(&job.root) {
+                Ok(endpoints) => update_attempts(&mut attempts, endpoints),
+                Err(why) if attempts.is_empty() => why_absent = Some(why.to_string()),
                 Err(_) => {}
             }
             next_lookup = Instant::now() + LOOKUP_INTERVAL.max(start.elapsed() / 8);
         }
-        let one_port = calls.iter().all(|call| call.endpoint.choice == 0);
-        for call in &mut calls {
-            let pause = match call.advance(job, deadline) {
-                Ok(Some(wire)) => return Ok(wire),
+
+        let has_one_port = attempts.iter().all(|attempt| attempt.endpoint.port_index == 0);
+        for attempt in &mut attempts {
+            let pause = match attempt.advance(job, deadline) {
+                Ok(Some(socket)) => return Ok(socket),
                 Ok(None) => continue,
-                Err(Failure::Final(error)) => return Err(error),
-                Err(Failure::Foreign(why)) if one_port => {
+                Err(AttemptError::Fatal(error)) => return Err(error),
+                Err(AttemptError::Foreign(why)) if has_one_port => {
                     fail!(Setup, "rank 0 is not at {}: {why}", job.root)
                 }
-                Err(Failure::Foreign(why)) => {
-                    foreign = Some(why.to_owned());
-                    PAUSE * 5
+                Err(AttemptError::Foreign(why)) => {
+                    why_foreign = Some(why);
+                    RETRY_PAUSE * 5
                 }
-                Err(Failure::Absent(why)) => {
-                    absent = Some(why.to_string());
-                    PAUSE.min(start.elapsed() / 8)
+                Err(AttemptError::Absent(why)) => {
+                    why_absent = Some(why.to_string());
+                    RETRY_PAUSE.min(start.elapsed() / 8)
                 }
             };
-            (call.open, call.not_before) = (None, Instant::now() + pause);
+            attempt.state = State::Paused { until: Instant::now() + pause };
         }
-        let open = || calls.iter().filter_map(|call| Some(call.open.as_ref()?.0.as_fd()));
+
+        let open: Vec<_> = attempts.iter().filter_map(Attempt::open_socket).collect();
         if let Err(error) = deadline.check() {
-            let why = foreign.or(absent.filter(|_| open().next().is_none()));
-            let why = why.as_deref().unwrap_or("it does not answer");
+            let why_absent = why_absent.as_deref().filter(|_| open.is_empty());
+            let why = why_foreign.or(why_absent).unwrap_or("it does not answer");
             return Err(error.during(format_args!("rank 0 at {} is not there ({why})", job.root)));
         }
-        await_input(open());
+        poll_readable(open);
     }
 }
 
-/// Calls `endpoints` from now on. A connection that is open to another goes on.
-fn update(calls: &mut Vec<Call>, endpoints: Vec<Endpoint>) {
-    calls.retain(|call| call.open.is_some() || endpoints.contains(&call.endpoint));
+/// Makes `endpoints` the ones to try from now on. A connection that is open to another one goes on.
+fn update_attempts(attempts: &mut Vec<Attempt>, endpoints: Vec<Endpoint>) {
+    attempts
+        .retain(|attempt| attempt.open_socket().is_some() || endpoints.contains(&attempt.endpoint));
     for endpoint in endpoints {
-        if calls.iter().all(|call| call.endpoint != endpoint) {
-            let not_before = Instant::now() + PAUSE * endpoint.choice as u32;
-            calls.push(Call { endpoint, open: None, not_before });
+        if attempts.iter().all(|attempt| attempt.endpoint != endpoint) {
+            let until = Instant::now() + RETRY_PAUSE * endpoint.port_index as u32;
+            attempts.push(Attempt { endpoint, state: State::Paused { until } });
         }
     }
 }
 
-impl Call {
-    /// Returns the connection once rank 0 has admitted this rank.
+/// The repeated attempt to reach rank 0 at one address and port.
+struct Attempt {
+    endpoint: Endpoint,
+    state: State,
+}
+
+/// How far an [`Attempt`] has got in the handshake.
+enum State {
+    Paused { until: Instant },
+    AwaitingChallenge(MessageSocket),
+    AwaitingAnswer(MessageSocket, Transcript),
+}
+
+/// Why one connection of an [`Attempt`] has ended.
+enum AttemptError {
+    /// Nobody listens there. Or rank 0 has hung up, to make room or because its bootstrap is over.
+    Absent(io::Error),
+    /// Something has answered that is not this job's rank 0.
+    Foreign(&'static str),
+    /// There is no point in trying again.
+    Fatal(Error),
+}
+
+impl From<io::Error> for AttemptError {
+    fn from(why: io::Error) -> Self {
+        if why.kind() == io::ErrorKind::InvalidData {
+            Self::Foreign(NOT_GIN)
+        } else if is_out_of_descriptors(&why) {
+            Self::Fatal(SetupError::during("calling rank 0")(why).into())
+        } else {
+            Self::Absent(why)
+        }
+    }
+}
+
+impl Attempt {
+    fn open_socket(&self) -> Option<BorrowedFd<'_>> {
+        match &self.state {
+            State::Paused { .. } => None,
+            State::AwaitingChallenge(socket) | State::AwaitingAnswer(socket, _) => {
+                Some(socket.as_fd())
+            }
+        }
+    }
+
+    /// Takes the next step, if it can. Returns the connection once rank 0 has admitted this rank.
     fn advance(
         &mut self,
         job: &Job,
         deadline: &Deadline,
-    ) -> Result<Option<MessageSocket>, Failure> {
-        match &mut self.open {
-            None if Instant::now() < self.not_before => {}
-            None => self.open = Some((MessageSocket::new(self.endpoint.connect(deadline)?)?, None)),
-            Some((wire, said @ None)) => match wire.try_receive::<Challenge>(MAX_FRAME)? {
-                None => {}
-                Some(challenge) if !challenge.is_ours() => return Err(Failure::Foreign(NOT_GIN)),
-                Some(challenge) => {
-                    let (hello, transcript) =
-                        challenge.answer(job, self.endpoint.choice).map_err(Failure::Final)?;
-                    wire.send_now(&hello)?;
-                    *said = Some(transcript);
+    ) -> Result<Option<MessageSocket>, AttemptError> {
+        let now = Instant::now();
+        self.state = match std::mem::replace(&mut self.state, State::Paused { until: now }) {
+            State::Paused { until } if now < until => State::Paused { until },
+            State::Paused { .. } => {
+                State::AwaitingChallenge(MessageSocket::new(self.endpoint.connect(deadline)?)?)
+            }
+            State::AwaitingChallenge(mut socket) => {
+                match socket.try_receive::<Challenge>(MAX_FRAME)? {
+                    None => State::AwaitingChallenge(socket),
+                    Some(challenge) if !challenge.is_ours() => {
+                        return Err(AttemptError::Foreign(NOT_GIN));
+                    }
+                    Some(challenge) => {
+                        let answered = challenge.answer(job, self.endpoint.port_index);
+                        let (hello, transcript) = answered.map_err(AttemptError::Fatal)?;
+                        socket.send_now(&hello)?;
+                        State::AwaitingAnswer(socket, transcript)
+                    }
                 }
-            },
-            Some((wire, Some(transcript))) => match wire.try_receive(MAX_ANSWER)? {
-                None => {}
-                Some(Answer::Member { signature, verdict })
-                    if transcript.is_signed_by_root(job, &signature) =>
-                {
-                    verdict.map_err(|why| Failure::Final(said_by_root(job, why)))?;
-                    return Ok(self.open.take().map(|(wire, _)| wire));
+            }
+            State::AwaitingAnswer(mut socket, transcript) => {
+                match socket.try_receive(MAX_ANSWER)? {
+                    None => State::AwaitingAnswer(socket, transcript),
+                    Some(Answer::Authenticated { signature, verdict })
+                        if transcript.is_signed_by_root(job, &signature) =>
+                    {
+                        verdict.map_err(|why| AttemptError::Fatal(error_from_root(job, why)))?;
+                        return Ok(Some(socket));
+                    }
+                    Some(_) => return Err(AttemptError::Foreign(OTHER_TOKEN)),
                 }
-                Some(_) => return Err(Failure::Foreign(OTHER_TOKEN)),
-            },
-        }
+            }
+        };
         Ok(None)
     }
-}
-
-pub fn said_by_root(job: &Job, (kind, why): (ErrorKind, String)) -> Error {
-    Error::new(kind, format_args!("rank 0 at {} says: {why}", job.root))
 }

@@ -1,11 +1,14 @@
-//! A list of messages that cannot be made to take much more memory than its bytes.
+//! A list of messages whose decoding takes bounded memory.
 
 use gin_device::abi::MAX_RANKS;
 use serde::de::{Deserializer, Error, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
-/// Encoded as a plain list. An empty message is one byte there and 24 here, so their number is capped.
+/// A list of at most one message for each possible rank. It is encoded as a plain list.
+///
+/// An empty message takes one byte on the wire and 24 in memory. Without the limit, a frame of zeros
+/// would take 24 times its length.
 #[derive(Clone, Serialize)]
 pub struct MessageList(pub Vec<Vec<u8>>);
 

@@ -1,6 +1,6 @@
-//! Length-prefixed messages on a socket that never blocks.
+//! Messages on a non-blocking stream socket. Each is a 32-bit length and that many bytes of postcard.
 
-use crate::monitor::Monitor;
+use super::deadline::Deadline;
 use gin_base::error::{Result, fail};
 use gin_proxy::SetupError;
 use gin_proxy::fork::CloseOnFork;
@@ -12,47 +12,24 @@ use socket2::{Domain, Socket};
 use std::io::{self, ErrorKind, Read};
 use std::net::{IpAddr, Shutdown};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::{Duration, Instant};
 
-/// Waits are brief, so that an abort is noticed.
-const BRIEFLY: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
+/// The longest that one `poll` waits, and so how soon an abort is noticed.
+const POLL_TIMEOUT: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
+/// Beyond this many unsent bytes, `post` drops messages.
+const MAX_UNSENT: usize = 4 << 20;
+const HEADER_BYTES: usize = size_of::<u32>();
 
-const MAX_OUTBOX: usize = 4 << 20;
-
-/// When a wait gives up.
-pub struct Deadline<'a> {
-    pub timeout: Duration,
-    pub end: Instant,
-    pub monitor: &'a Monitor,
-}
-
-impl<'a> Deadline<'a> {
-    pub fn new(timeout: Duration, monitor: &'a Monitor) -> Self {
-        Self { timeout, end: Instant::now() + timeout, monitor }
-    }
-
-    /// Also fails once a peer is known to have failed.
-    pub fn check(&self) -> Result<()> {
-        self.check_own().and(self.monitor.async_error())
-    }
-
-    pub fn check_own(&self) -> Result<()> {
-        self.monitor.check_alive()?;
-        if Instant::now() >= self.end {
-            fail!(Timeout, "gave up after {:?} (GIN_TIMEOUT)", self.timeout);
-        }
-        Ok(())
-    }
-}
-
-/// A connection that carries messages. It ends with this process, even if that has forked.
+/// A TCP or Unix connection that carries messages.
+///
+/// A forked child closes its copy, so the other side sees the connection end when this process does.
 pub struct MessageSocket {
     stream: CloseOnFork<Socket>,
-    /// The part of the next frame that has arrived.
+    /// The part of the next message that has arrived, with its header.
     partial: Vec<u8>,
-    /// What has been posted and has not found room yet.
-    outbox: Vec<u8>,
+    /// Bytes from `post` that the socket has had no room for yet.
+    unsent: Vec<u8>,
     has_broken: bool,
+    /// Whether `finish` has shut down the sending side.
     is_finished: bool,
 }
 
@@ -65,23 +42,26 @@ impl MessageSocket {
         Ok(Self {
             stream: CloseOnFork::new(stream),
             partial: Vec::new(),
-            outbox: Vec::new(),
+            unsent: Vec::new(),
             has_broken: false,
             is_finished: false,
         })
     }
 
-    /// The next message, if all of it has arrived. Memory grows only with what really arrives.
+    /// The next message, if all of it has arrived. It is an error if that is longer than `limit`.
+    /// The buffer grows with the bytes that arrive, and not with the length that the header claims.
     pub fn try_receive<T: DeserializeOwned>(&mut self, limit: usize) -> io::Result<Option<T>> {
         loop {
             let len = self.partial.first_chunk().map(|&header| u32::from_le_bytes(header) as usize);
             if len.is_some_and(|len| len > limit) {
                 return Err(not_our_protocol());
             }
-            let missing = 4 + len.unwrap_or(0) - self.partial.len();
+            let missing = HEADER_BYTES + len.unwrap_or(0) - self.partial.len();
             if missing == 0 {
                 let frame = std::mem::take(&mut self.partial);
-                return postcard::from_bytes(&frame[4..]).map(Some).map_err(|_| not_our_protocol());
+                return postcard::from_bytes(&frame[HEADER_BYTES..])
+                    .map(Some)
+                    .map_err(|_| not_our_protocol());
             }
             match (&*self.stream).take(missing as u64).read_to_end(&mut self.partial) {
                 Ok(read) if read < missing => {
@@ -90,23 +70,25 @@ impl MessageSocket {
                 Ok(_) => {}
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
                 Err(error) => {
-                    self.note(&error);
+                    self.record_error(&error);
                     return Err(error);
                 }
             }
         }
     }
 
+    /// Waits for the next message.
     pub fn receive<T: DeserializeOwned>(&mut self, limit: usize, deadline: &Deadline) -> Result<T> {
         loop {
             match self.try_receive(limit) {
                 Ok(Some(message)) => return Ok(message),
-                Ok(None) => self.await_ready(PollFlags::IN, deadline)?,
+                Ok(None) => self.wait_until_ready(PollFlags::IN, deadline)?,
                 Err(why) => fail!(Setup, "{why}"),
             }
         }
     }
 
+    /// Sends a message, and waits until the socket has taken all of it.
     pub fn send(&mut self, message: &impl Serialize, deadline: &Deadline) -> Result<()> {
         let frame = frame(message).map_err(SetupError::during("encoding a message"))?;
         let mut rest = &frame[..];
@@ -116,7 +98,7 @@ impl MessageSocket {
                 Err(error)
                     if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
                 {
-                    self.await_ready(PollFlags::OUT, deadline)?;
+                    self.wait_until_ready(PollFlags::OUT, deadline)?;
                 }
                 Err(why) => fail!(Setup, "{why}"),
             }
@@ -124,33 +106,36 @@ impl MessageSocket {
         Ok(())
     }
 
-    /// Sends a short message on a new connection, whose buffer has room whatever the other side does.
+    /// Sends without waiting, or fails. It is for a short message on a new connection, whose buffer
+    /// has room whatever the other side does.
     pub fn send_now(&mut self, message: &impl Serialize) -> io::Result<()> {
         let frame = frame(message)?;
         if self.write(&frame)? == frame.len() { Ok(()) } else { Err(ErrorKind::WriteZero.into()) }
     }
 
-    /// Sends without waiting. If the other side takes nothing for long, the message is dropped.
+    /// Queues a message, and sends what it can without waiting. If the other side has read nothing
+    /// for so long that the queue is full, the message is dropped.
     pub fn post(&mut self, message: &impl Serialize) {
-        if self.outbox.len() < MAX_OUTBOX {
-            self.outbox.extend(frame(message).unwrap_or_default());
+        if self.unsent.len() < MAX_UNSENT {
+            self.unsent.extend(frame(message).unwrap_or_default());
         }
         self.flush();
     }
 
-    /// A failure shows when the wire is next read, after whatever the other side had still sent.
+    /// Sends more of what was posted. An error shows at the next `try_receive`, after the messages
+    /// that the other side had still sent.
     pub fn flush(&mut self) {
-        if !self.outbox.is_empty() {
-            match self.write(&self.outbox) {
-                Ok(written) => drop(self.outbox.drain(..written)),
-                Err(error) => self.note(&error),
+        if !self.unsent.is_empty() {
+            match self.write(&self.unsent) {
+                Ok(written) => drop(self.unsent.drain(..written)),
+                Err(error) => self.record_error(&error),
             }
         }
     }
 
-    /// The kernel reports a socket's error once, to whichever call comes first.
-    fn note(&mut self, error: &io::Error) {
-        // A pipe breaks only after the other side has closed it in order.
+    /// The kernel reports a socket's error once, to whichever call comes first, so each call records it.
+    fn record_error(&mut self, error: &io::Error) {
+        // `BrokenPipe` comes only after the other side has closed the connection in an orderly way.
         let is_harmless = matches!(
             error.kind(),
             ErrorKind::WouldBlock | ErrorKind::Interrupted | ErrorKind::BrokenPipe
@@ -158,28 +143,29 @@ impl MessageSocket {
         self.has_broken |= !is_harmless;
     }
 
-    /// Whether the connection was reset or timed out, so that the other side's last words may be lost.
+    /// Whether the connection was reset or timed out, so that the other side's last messages may be lost.
     pub fn has_broken(&self) -> bool {
         self.has_broken
     }
 
-    /// Nothing for a Unix socket.
+    /// The kernel's view of the TCP connection, or `None` for a Unix socket.
     pub fn state(&self) -> Option<ConnectionState> {
         ConnectionState::of(self)
     }
 
-    /// Sends more of what was posted, and after the last of it the end of the stream.
+    /// Sends more of what was posted, and shuts down the sending side once all of it has gone.
     pub fn finish(&mut self) {
         self.flush();
-        if self.outbox.is_empty() && !self.is_finished {
+        if self.unsent.is_empty() && !self.is_finished {
             self.is_finished = self.stream.shutdown(Shutdown::Write).is_ok();
         }
     }
 
     /// Whether the other host has acknowledged every message.
     pub fn is_delivered(&self) -> bool {
+        // The FIN counts as one byte.
         let end_of_stream = usize::from(self.is_finished);
-        self.outbox.is_empty() && self.state().is_some_and(|it| it.unacknowledged <= end_of_stream)
+        self.unsent.is_empty() && self.state().is_some_and(|it| it.unacknowledged <= end_of_stream)
     }
 
     /// This end's address, if the other end is on another host.
@@ -189,17 +175,18 @@ impl MessageSocket {
         (own != other && !own.is_loopback() && !other.is_loopback()).then_some(own)
     }
 
+    /// Whether the other side has closed the connection. There may still be messages to read.
     pub fn has_hung_up(&self) -> bool {
         let mut watched = [PollFd::new(&self.stream, PollFlags::RDHUP)];
         poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
     }
 
-    /// The application may not be ignoring `SIGPIPE`.
+    /// A write that raises no `SIGPIPE`, which the application may not be ignoring.
     fn write(&self, bytes: &[u8]) -> io::Result<usize> {
         Ok(rustix::net::send(&self.stream, bytes, rustix::net::SendFlags::NOSIGNAL)?)
     }
 
-    fn await_ready(&self, events: PollFlags, deadline: &Deadline) -> Result<()> {
+    fn wait_until_ready(&self, events: PollFlags, deadline: &Deadline) -> Result<()> {
         deadline.check()?;
         poll_briefly(&mut [PollFd::new(&self.stream, events)]);
         Ok(())
@@ -213,22 +200,24 @@ impl AsFd for MessageSocket {
 }
 
 /// Waits briefly for any of `sockets` to have something to read or accept.
-pub fn await_input<'a>(sockets: impl Iterator<Item = BorrowedFd<'a>>) {
+pub fn poll_readable<'a>(sockets: impl IntoIterator<Item = BorrowedFd<'a>>) {
     let mut watched: Vec<_> =
-        sockets.map(|socket| PollFd::from_borrowed_fd(socket, PollFlags::IN)).collect();
+        sockets.into_iter().map(|socket| PollFd::from_borrowed_fd(socket, PollFlags::IN)).collect();
     poll_briefly(&mut watched);
 }
 
 /// Waits briefly for any of `fds`. Whatever is wrong with one, the caller's next attempt will say.
 pub fn poll_briefly(fds: &mut [PollFd]) {
-    let _ = poll(fds, Some(&BRIEFLY));
+    let _ = poll(fds, Some(&POLL_TIMEOUT));
 }
 
+/// The bytes of `message`, after a header with their number.
 fn frame(message: &impl Serialize) -> io::Result<Vec<u8>> {
-    let mut frame = postcard::to_extend(message, vec![0; 4]).map_err(io::Error::other)?;
-    let len = u32::try_from(frame.len() - 4)
+    let mut frame =
+        postcard::to_extend(message, vec![0; HEADER_BYTES]).map_err(io::Error::other)?;
+    let len = u32::try_from(frame.len() - HEADER_BYTES)
         .map_err(|_| io::Error::other("a message is longer than 4 GiB"))?;
-    frame[..4].copy_from_slice(&len.to_le_bytes());
+    frame[..HEADER_BYTES].copy_from_slice(&len.to_le_bytes());
     Ok(frame)
 }
 

@@ -1,7 +1,12 @@
-//! How ranks first find each other, through rank 0, and how they share the outcome of a step.
+//! The bootstrap network: sockets from every rank to rank 0, which carry the set-up's exchanges until
+//! the transport is connected. [`Rendezvous`] is its interface.
+//!
+//! Rank 0 listens (`root_listener`) and admits the ranks (`admission`). Every other rank connects to
+//! it (`join`). Both sides prove that they know the job's token (`handshake`).
 
 mod admission;
 pub mod credentials;
+mod deadline;
 #[cfg(test)]
 mod fuzz;
 mod handshake;
@@ -9,9 +14,11 @@ mod join;
 mod message_list;
 mod message_socket;
 mod rendezvous;
+mod reply;
 mod root_listener;
 mod sockets;
 
+pub(crate) use deadline::Deadline;
 pub(crate) use message_list::MessageList;
-pub(crate) use message_socket::{Deadline, MessageSocket as Wire};
+pub(crate) use message_socket::MessageSocket as Wire;
 pub(crate) use rendezvous::Rendezvous;

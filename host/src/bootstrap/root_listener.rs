@@ -2,8 +2,9 @@
 //!
 //! Nothing here waits for a client, and what a client can make rank 0 hold or log is bounded.
 
+use super::deadline::Deadline;
 use super::handshake::{Answer, Challenge, Claim, Hello, MAX_FRAME};
-use super::message_socket::{Deadline, MessageSocket, poll_briefly};
+use super::message_socket::{MessageSocket, poll_briefly};
 use super::sockets::{Listener, check_user};
 use gin_base::error::Result;
 use gin_base::job::{Digest, Job};
@@ -24,8 +25,8 @@ pub struct RootListener<'a> {
 }
 
 /// A client that has proved that it knows the token, and waits for rank 0's [`Answer`].
-pub struct Member {
-    pub wire: MessageSocket,
+pub struct Authenticated {
+    pub socket: MessageSocket,
     pub claim: Claim,
     /// Rank 0's own proof, which goes in that answer.
     pub signature: Digest,
@@ -46,19 +47,23 @@ impl<'a> RootListener<'a> {
 
     /// Waits briefly, and returns the clients that have proved themselves since the last call.
     /// `expected` is the number of ranks that are still missing.
-    pub fn next_members(&mut self, expected: usize) -> Result<Vec<Member>> {
+    pub fn poll(&mut self, expected: usize) -> Result<Vec<Authenticated>> {
         let socket = &self.listener.socket;
         poll_briefly(&mut self.clients.poll_fds(socket));
-        let mut members = Vec::new();
+        let mut authenticated = Vec::new();
         for (client, hello) in self.clients.advance(socket, expected, ChallengedClient::new)? {
-            match client.challenge.countersign(self.job, self.listener.choice, &hello) {
+            match client.challenge.verify_and_sign(self.job, self.listener.port_index, &hello) {
                 Some(signature) => {
-                    members.push(Member { wire: client.wire, claim: hello.claim, signature });
+                    authenticated.push(Authenticated {
+                        socket: client.socket,
+                        claim: hello.claim,
+                        signature,
+                    });
                 }
                 None => self.reject_wrong_token(client),
             }
         }
-        Ok(members)
+        Ok(authenticated)
     }
 
     /// What may explain why a rank has not come, for the end of an error message.
@@ -81,25 +86,25 @@ impl<'a> RootListener<'a> {
             ));
         }
         self.wrong_tokens += 1;
-        let _ = client.wire.send_now(&Answer::OtherToken); // It may have gone already.
+        let _ = client.socket.send_now(&Answer::OtherToken); // It may have gone already.
     }
 }
 
 /// A client that has been sent its [`Challenge`], and whose [`Hello`] has not arrived yet.
 struct ChallengedClient {
-    wire: MessageSocket,
+    socket: MessageSocket,
     /// Its address, or `None` on a Unix socket.
     source: Option<IpAddr>,
     challenge: Challenge,
 }
 
 impl ChallengedClient {
-    fn new(socket: Socket, source: Option<IpAddr>) -> io::Result<Self> {
-        check_user(&socket)?;
+    fn new(stream: Socket, source: Option<IpAddr>) -> io::Result<Self> {
+        check_user(&stream)?;
         let challenge = Challenge::new().map_err(io::Error::other)?;
-        let mut wire = MessageSocket::new(socket)?;
-        wire.send_now(&challenge)?;
-        Ok(Self { wire, source, challenge })
+        let mut socket = MessageSocket::new(stream)?;
+        socket.send_now(&challenge)?;
+        Ok(Self { socket, source, challenge })
     }
 }
 
@@ -107,12 +112,12 @@ impl Handshake for ChallengedClient {
     type Output = Hello;
 
     fn advance(&mut self) -> io::Result<Option<Hello>> {
-        self.wire.try_receive(MAX_FRAME)
+        self.socket.try_receive(MAX_FRAME)
     }
 }
 
 impl AsFd for ChallengedClient {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.wire.as_fd()
+        self.socket.as_fd()
     }
 }

@@ -1,7 +1,7 @@
-//! From a job's root to sockets.
+//! Turning a job's root into sockets: the one on which rank 0 listens, and those that connect to it.
 
-use super::message_socket::Deadline;
-use crate::bootstrap::credentials::peer_credentials;
+use super::credentials::peer_credentials;
+use super::deadline::Deadline;
 use gin_base::error::{Result, fail};
 use gin_base::interface::check_loopback;
 use gin_base::job::{Job, Root};
@@ -11,10 +11,10 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
-/// How long rank 0 waits for a process that is on its way out to give up the address.
-const HANDOVER: Duration = Duration::from_secs(1);
+/// How long rank 0 tries again if its address is in use. An earlier job may be about to exit.
+const BIND_RETRY_TIME: Duration = Duration::from_secs(1);
 /// How long one attempt to connect may take.
-const CONNECT: Duration = Duration::from_secs(2);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// How often a host name is looked up again. A scheduler may publish it only once the host is running.
 pub const LOOKUP_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -23,12 +23,14 @@ pub const LOOKUP_INTERVAL: Duration = Duration::from_millis(500);
 pub struct Endpoint {
     address: SockAddr,
     /// The port's place among those of the root.
-    pub choice: usize,
+    pub port_index: usize,
 }
 
+/// Rank 0's listening socket, which does not block.
 pub struct Listener {
     pub socket: Socket,
-    pub choice: usize,
+    /// The place of its port among those of the root.
+    pub port_index: usize,
 }
 
 fn resolve(host: &str) -> Result<Vec<SocketAddr>> {
@@ -44,23 +46,24 @@ fn resolve(host: &str) -> Result<Vec<SocketAddr>> {
     }
 }
 
-/// `hosts` turns the root's host into addresses, and is told whether any of this host's will do.
+/// Each address of the root with each of its ports, ordered by port. `addresses_of` gets the root's
+/// `host` and `everywhere`.
 fn endpoints(
     root: &Root,
-    hosts: impl FnOnce(&str, bool) -> Result<Vec<SocketAddr>>,
+    addresses_of: impl FnOnce(&str, bool) -> Result<Vec<SocketAddr>>,
 ) -> Result<Vec<Endpoint>> {
     match root {
         Root::Local(name) => {
             let address = SockAddr::unix(format!("\0{name}")).map_err(SetupError::during(root))?;
-            Ok(vec![Endpoint { address, choice: 0 }])
+            Ok(vec![Endpoint { address, port_index: 0 }])
         }
         Root::Tcp { host, ports, everywhere } => {
-            let hosts = hosts(host, *everywhere)?;
+            let addresses = addresses_of(host, *everywhere)?;
             let mut endpoints = Vec::new();
-            for (choice, port) in ports.clone().enumerate() {
-                for mut address in hosts.iter().copied() {
+            for (port_index, port) in ports.clone().enumerate() {
+                for mut address in addresses.iter().copied() {
                     address.set_port(port);
-                    endpoints.push(Endpoint { address: address.into(), choice });
+                    endpoints.push(Endpoint { address: address.into(), port_index });
                 }
             }
             Ok(endpoints)
@@ -69,11 +72,12 @@ fn endpoints(
 }
 
 /// Where a rank looks for rank 0.
-pub fn endpoints_to_call(root: &Root) -> Result<Vec<Endpoint>> {
+pub fn endpoints_to_connect_to(root: &Root) -> Result<Vec<Endpoint>> {
     endpoints(root, |host, _| resolve(host))
 }
 
-fn resolve_by(deadline: &Deadline, host: &str) -> Result<Vec<SocketAddr>> {
+/// Looks `host` up until it has an address.
+fn resolve_with_retries(host: &str, deadline: &Deadline) -> Result<Vec<SocketAddr>> {
     loop {
         match resolve(host) {
             Ok(addresses) => return Ok(addresses),
@@ -96,7 +100,7 @@ fn addresses_to_listen_on(
     deadline: &Deadline,
 ) -> Result<Vec<SocketAddr>> {
     if !everywhere {
-        let addresses = resolve_by(deadline, host)?;
+        let addresses = resolve_with_retries(host, deadline)?;
         // Many hosts resolve their own name to loopback, which is not where other hosts will look.
         let means_loopback =
             host.parse::<IpAddr>().is_ok() || host.eq_ignore_ascii_case("localhost");
@@ -104,7 +108,7 @@ fn addresses_to_listen_on(
             return Ok(addresses);
         }
     }
-    // The first serves both protocols, if the host has IPv6.
+    // The first takes both IPv6 and IPv4. The second is for hosts without IPv6.
     Ok(vec![(Ipv6Addr::UNSPECIFIED, 0).into(), (Ipv4Addr::UNSPECIFIED, 0).into()])
 }
 
@@ -122,7 +126,10 @@ impl Endpoint {
     pub fn connect(&self, deadline: &Deadline) -> io::Result<Socket> {
         let left = deadline.end.saturating_duration_since(Instant::now());
         let socket = Socket::new(self.address.domain(), Type::STREAM, None)?;
-        socket.connect_timeout(&self.address, left.clamp(Duration::from_millis(1), CONNECT))?;
+        socket.connect_timeout(
+            &self.address,
+            left.clamp(Duration::from_millis(1), CONNECT_TIMEOUT),
+        )?;
         // With nobody listening on a local port, a socket can be given that port and reach itself.
         if socket.local_addr()? == self.address {
             return Err(ErrorKind::ConnectionRefused.into());
@@ -133,13 +140,14 @@ impl Endpoint {
 }
 
 fn start_listening(socket: Socket) -> io::Result<Socket> {
-    // The kernel cuts this down to its limit.
+    // All ranks may connect at once. The kernel cuts this backlog down to its limit.
     socket.listen(i32::MAX)?;
     socket.set_nonblocking(true)?;
     Ok(socket)
 }
 
-/// A local socket knows its other side's user, which protects even a job whose token can be guessed.
+/// Fails if `socket` is a Unix socket whose other end belongs to another user. That protects even a
+/// job whose token can be guessed.
 pub fn check_user(socket: &Socket) -> io::Result<()> {
     if socket.domain()? == Domain::UNIX
         && peer_credentials(socket)?.uid != rustix::process::geteuid().as_raw()
@@ -150,18 +158,19 @@ pub fn check_user(socket: &Socket) -> io::Result<()> {
 }
 
 impl Listener {
+    /// Takes the socket that the job has bound already, or else binds the first free port of its root.
     pub fn open(job: &Job, deadline: &Deadline) -> Result<Self> {
         if let Some(listener) = &job.listener {
             let socket = SockRef::from(&**listener).try_clone().and_then(start_listening);
             return Ok(Self {
                 socket: socket.map_err(SetupError::during("listening"))?,
-                choice: 0,
+                port_index: 0,
             });
         }
         let endpoints = endpoints(&job.root, |host, everywhere| {
             addresses_to_listen_on(host, everywhere, deadline)
         })?;
-        let end = deadline.end.min(Instant::now() + HANDOVER);
+        let end = deadline.end.min(Instant::now() + BIND_RETRY_TIME);
         loop {
             match Self::on_first_free(&endpoints) {
                 Ok(listener) => return Ok(listener),
@@ -178,20 +187,21 @@ impl Listener {
     }
 
     fn on_first_free(endpoints: &[Endpoint]) -> io::Result<Self> {
-        let mut trouble = ErrorKind::AddrNotAvailable.into();
-        for same_port in endpoints.chunk_by(|a, b| a.choice == b.choice) {
+        let mut last_error = ErrorKind::AddrNotAvailable.into();
+        for same_port in endpoints.chunk_by(|a, b| a.port_index == b.port_index) {
             for endpoint in same_port {
                 match endpoint.listen() {
-                    Ok(socket) => return Ok(Self { socket, choice: endpoint.choice }),
-                    Err(why) => trouble = why,
+                    Ok(socket) => return Ok(Self { socket, port_index: endpoint.port_index }),
+                    Err(why) => last_error = why,
                 }
-                // The others might reach whoever has it, even if another address has it free.
-                if trouble.kind() == ErrorKind::AddrInUse {
+                // Go on to the next port. Even if this one is free on another address, the other
+                // ranks might reach whoever holds it.
+                if last_error.kind() == ErrorKind::AddrInUse {
                     break;
                 }
             }
         }
-        Err(trouble)
+        Err(last_error)
     }
 
     /// Whether other hosts can reach it.

@@ -1,8 +1,8 @@
-//! Mutated set-up messages in an exchange, both at rank 0 and from it.
+//! Fuzz tests of an exchange, with mutated set-up messages both to rank 0 and from it.
 
 use super::*;
 use crate::network::paths::{Nodes, PeerCapabilities, RankLocation, choose};
-use gin_base::config::Transport;
+use gin_base::config::{SharedSettings, Transport};
 use gin_base::error::{Error, ErrorKind};
 use gin_fuzz::{Case, Target, framed};
 use gin_proxy::Memory;
@@ -14,9 +14,9 @@ use std::net::{Ipv4Addr, Shutdown};
 /// A rank of a job of two, and the other's end of their connection.
 fn connected(job: &Job) -> (Rendezvous, Socket) {
     let (ours, theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
-    let wires = vec![MessageSocket::new(ours).unwrap()];
+    let sockets = vec![MessageSocket::new(ours).unwrap()];
     let timeout = Duration::from_secs(30);
-    (Rendezvous { job: job.clone(), wires, timeout, monitor: Monitor::default() }, theirs)
+    (Rendezvous { job: job.clone(), sockets, timeout, monitor: Monitor::default() }, theirs)
 }
 
 fn say_only(mut socket: &Socket, bytes: &[u8]) {
@@ -61,7 +61,7 @@ fn exchange<T: Clone + Serialize + DeserializeOwned>(
 #[test]
 fn fuzz_set_up_messages() {
     let jobs = Job::local_processes(2).unwrap();
-    let settings = ["cpu", "auto", "4", "64", "1", "2", "none"].map(String::from);
+    let settings = SharedSettings::of(&Config::default());
     let introduction = (RankLocation::of_process(), settings, [7u8; 16], Duration::from_secs(10));
     let abilities = PeerCapabilities { direct: Ok(()), verbs: Err("no NIC".into()) };
     let address = Listener::bind(Ipv4Addr::LOCALHOST.into(), vec![1]).unwrap().address_for(0);
