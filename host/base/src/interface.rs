@@ -2,6 +2,7 @@
 
 use crate::config::Config;
 use crate::error::{Result, fail};
+use crate::logging;
 use gin_proxy::{NameList, SetupError};
 use serde::{Deserialize, Serialize};
 use std::net::IpAddr;
@@ -65,7 +66,7 @@ impl Interface {
     }
 
     /// The index of its version of IP in [`IpVersions`].
-    fn family(&self) -> usize {
+    fn ip_version(&self) -> usize {
         usize::from(self.address.is_ipv6())
     }
 
@@ -90,24 +91,27 @@ pub struct IpVersions {
 }
 
 impl IpVersions {
-    /// `proven` is as in [`Reachability`].
-    pub fn of_this_host(config: &Config, proven: &[IpAddr]) -> Self {
-        Self::of(&of_this_host().unwrap_or_default(), config.socket_ifname.as_deref(), proven)
+    /// `connected` is as in [`Reachability`].
+    pub fn of_this_host(config: &Config, connected: &[IpAddr]) -> Self {
+        Self::of(&of_this_host().unwrap_or_default(), config.socket_ifname.as_deref(), connected)
     }
 
-    fn of(all: &[Interface], list: Option<&str>, proven: &[IpAddr]) -> Self {
+    fn of(all: &[Interface], list: Option<&str>, connected: &[IpAddr]) -> Self {
         let names = NameList::parse(list.unwrap_or(""));
-        let mut families = Self::default();
+        let mut versions = Self::default();
         for interface in all {
             let Some(place) = interface.place_in(&names) else { continue };
             let is_named = place.is_some() && !interface.address.is_loopback();
-            if interface.kind() <= Kind::Ordinary || is_named || proven.contains(&interface.address)
+            if interface.kind() <= Kind::Ordinary
+                || is_named
+                || connected.contains(&interface.address)
             {
-                families.any[interface.family()] = true;
-                families.on_infiniband[interface.family()] |= interface.kind() == Kind::InfiniBand;
+                versions.any[interface.ip_version()] = true;
+                versions.on_infiniband[interface.ip_version()] |=
+                    interface.kind() == Kind::InfiniBand;
             }
         }
-        families
+        versions
     }
 
     /// What all hosts have. One that knows of no address of its own has no say.
@@ -125,14 +129,14 @@ impl IpVersions {
 #[derive(Default)]
 pub struct Reachability {
     /// What all the hosts have.
-    pub families: IpVersions,
+    pub versions: IpVersions,
     /// The addresses on which this host has connections with others.
-    pub proven: Vec<IpAddr>,
+    pub connected: Vec<IpAddr>,
 }
 
 /// The address on which this host listens for other hosts.
-pub fn address(config: &Config, routes: &Reachability) -> Result<IpAddr> {
-    Ok(chosen_by(config, routes)?.address)
+pub fn address(config: &Config, reachability: &Reachability) -> Result<IpAddr> {
+    Ok(chosen_by(config, reachability)?.address)
 }
 
 /// The interface outside a job, for people, and whether it is of a kind that other hosts can reach.
@@ -183,11 +187,11 @@ fn of_this_host() -> Result<Vec<Interface>> {
     Ok(interfaces.collect())
 }
 
-fn chosen_by(config: &Config, routes: &Reachability) -> Result<Interface> {
+fn chosen_by(config: &Config, reachability: &Reachability) -> Result<Interface> {
     let interfaces = of_this_host()?;
     let variable = config.source_of("GIN_SOCKET_IFNAME");
-    let chosen = choose(&interfaces, config.socket_ifname.as_deref(), variable, routes)?;
-    tracing::info!("using the interface {}; {variable} chooses another", chosen.describe());
+    let chosen = choose(&interfaces, config.socket_ifname.as_deref(), variable, reachability)?;
+    tracing::info!(target: logging::TARGET, "using the interface {}; {variable} chooses another", chosen.describe());
     Ok(chosen.clone())
 }
 
@@ -196,22 +200,22 @@ fn choose<'a>(
     all: &'a [Interface],
     list: Option<&str>,
     variable: &str,
-    routes: &Reachability,
+    reachability: &Reachability,
 ) -> Result<&'a Interface> {
     let names = NameList::parse(list.unwrap_or(""));
     if let Some(entry) = names.misplaced_mark() {
         fail!(InvalidInput, "{variable} has `{entry}`, but `^` and `=` go before the whole list");
     }
     let preference = |interface: &'a Interface| {
-        let family = interface.family();
+        let family = interface.ip_version();
         let is_on_shared_infiniband =
-            interface.kind() == Kind::InfiniBand && routes.families.on_infiniband[family];
+            interface.kind() == Kind::InfiniBand && reachability.versions.on_infiniband[family];
         // The least is the best.
         let order = (
-            !routes.families.any[family],
+            !reachability.versions.any[family],
             interface.place_in(&names)?,
             !is_on_shared_infiniband,
-            !routes.proven.contains(&interface.address),
+            !reachability.connected.contains(&interface.address),
             interface.kind(),
             family,
         );
@@ -285,7 +289,7 @@ mod tests {
         let ib0 = "ib0 198.51.100.1";
         let eth1 = "eth1 192.0.2.2";
         let ipv6 = "eth0 2001:db8::1";
-        for (host, proven, other_host, expected) in [
+        for (host, connected, other_host, expected) in [
             (&[LO, "lo 203.0.113.1", DOCKER][..], 1, &[ETH0][..], 1),
             (&[ETH0, eth1], 1, &[ETH0], 1),
             (&[ETH0, ipv6], 1, &[ETH0, ipv6], 1),
@@ -294,14 +298,14 @@ mod tests {
             (&[ETH0, ib0], 0, &[ETH0], 0),
         ] {
             let all = interfaces(host);
-            let proven = vec![all[proven].address];
+            let connected = vec![all[connected].address];
             let hosts = [
-                IpVersions::of(&all, None, &proven),
+                IpVersions::of(&all, None, &connected),
                 IpVersions::of(&interfaces(other_host), None, &[]),
             ];
-            let routes =
-                Reachability { families: IpVersions::common_to(hosts.into_iter()), proven };
-            let chosen = choose(&all, None, "", &routes).unwrap();
+            let reachability =
+                Reachability { versions: IpVersions::common_to(hosts.into_iter()), connected };
+            let chosen = choose(&all, None, "", &reachability).unwrap();
             assert_eq!(chosen.address, all[expected].address, "{host:?} and {other_host:?}");
         }
     }

@@ -11,6 +11,10 @@ use tracing::subscriber::NoSubscriber;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+/// The `tracing` target of the host's events. The host is several crates, and users filter them all
+/// with `gin_host`. So each event in another crate than gin-host names this target.
+pub const TARGET: &str = "gin_host";
+
 static MUTED: AtomicBool = AtomicBool::new(false);
 
 /// Silences the subscriber of [`init_logging`] for good. A signal handler may call it.
@@ -38,10 +42,10 @@ pub fn init_logging(default: Option<&str>) -> Result<()> {
 pub fn warn(message: impl Display) {
     let message = printable(&message.to_string());
     if !tracing::dispatcher::get_default(|current| current.is::<NoSubscriber>()) {
-        return tracing::warn!(target: "gin_host", "{message}");
+        return tracing::warn!(target: TARGET, "{message}");
     }
     let filter = Variables::of_process().text(LOG).and_then(parse_filter);
-    if filter.is_none_or(|filter| filter.would_enable("gin_host", &Level::WARN)) {
+    if filter.is_none_or(|filter| filter.would_enable(TARGET, &Level::WARN)) {
         // One write keeps the lines of several ranks apart. If it fails there is nobody to tell.
         let _ = std::io::stderr().write_all(format!("gin-rt: warning: {message}\n").as_bytes());
     }

@@ -66,12 +66,12 @@ impl Job {
 
         let one_host = ranks.iter().all(|its| its.2 == ranks[0].2);
         let open_root = || {
-            let families = IpVersions::common_to(ranks.iter().map(|its| its.3));
-            let routes = Reachability { families, proven: Vec::new() };
+            let versions = IpVersions::common_to(ranks.iter().map(|its| its.3));
+            let reachability = Reachability { versions, connected: Vec::new() };
             let address = if one_host {
                 Ipv4Addr::LOCALHOST.into()
             } else {
-                interface::address(config, &routes)?
+                interface::address(config, &reachability)?
             };
             Ok((listen_on_free_port(address)?, Token::random()?))
         };

@@ -3,6 +3,7 @@
 use super::locality::GpuLocality;
 use crate::config::{Config, ProxyCpus};
 use crate::error::{Result, fail};
+use crate::logging;
 use gin_proxy::{Proxy, Transport};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
@@ -59,9 +60,13 @@ impl Pinning {
     ) -> Result<()> {
         let Some(cpus) = self.cpus.get(thread) else { return Ok(()) };
         match proxy.pin(cpus) {
-            Ok(()) => tracing::info!("proxy thread {thread} runs on cores {cpus:?}"),
+            Ok(()) => {
+                tracing::info!(target: logging::TARGET, "proxy thread {thread} runs on cores {cpus:?}")
+            }
             Err(error) if self.required => fail!(InvalidInput, "GIN_PROXY_CPUS: {error}"),
-            Err(error) => tracing::info!("proxy thread {thread} is not pinned: {error}"),
+            Err(error) => {
+                tracing::info!(target: logging::TARGET, "proxy thread {thread} is not pinned: {error}")
+            }
         }
         Ok(())
     }
