@@ -1,4 +1,4 @@
-//! Which network interface other hosts reach this one on.
+//! Choosing the network interface on which other hosts reach this one.
 
 use crate::config::Config;
 use crate::error::{Result, fail};
@@ -7,7 +7,7 @@ use gin_proxy::{NameList, SetupError};
 use serde::{Deserialize, Serialize};
 use std::net::IpAddr;
 
-/// The names that container and virtual-machine managers give to links that end inside the host.
+/// How the names start that container and virtual-machine managers give to links inside the host.
 const HOST_ONLY: [&str; 12] = [
     "docker", "br-", "veth", "virbr", "vnet", "cni", "flannel", "cali", "lxc", "lxd", "podman",
     "kube-",
@@ -21,13 +21,14 @@ struct Interface {
     up: bool,
 }
 
-/// From the most likely to reach other hosts quickly to the least.
+/// The sorts of interface, from the most likely to reach other hosts quickly to the least.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Kind {
     InfiniBand,
     Ordinary,
     /// An IPv4 link-local address, which is usually a link to the management controller.
     Unconfigured,
+    /// A bridge or a link to a container.
     HostOnly,
     /// A routable address on `lo`. It may be the host's own, or a load balancer's that many hosts share.
     OnLoopback,
@@ -35,7 +36,7 @@ enum Kind {
 }
 
 impl Interface {
-    /// Its name without an alias's suffix.
+    /// Its name without the suffix of an alias: `eth0` for `eth0:1`.
     fn device(&self) -> &str {
         self.name.split(':').next().unwrap_or_default()
     }
@@ -56,7 +57,8 @@ impl Interface {
         }
     }
 
-    fn obstacle(&self) -> Option<&'static str> {
+    /// Why it can never be chosen, if it cannot.
+    fn why_unusable(&self) -> Option<&'static str> {
         match self.address {
             _ if !self.up => Some("down"),
             // Its scope is a number that means nothing on another host.
@@ -65,35 +67,38 @@ impl Interface {
         }
     }
 
-    /// The index of its version of IP in [`IpVersions`].
+    /// 0 for IPv4 and 1 for IPv6, as in the arrays of [`IpVersions`].
     fn ip_version(&self) -> usize {
         usize::from(self.address.is_ipv6())
     }
 
-    /// If it is usable and `names` allows it: the entry that names it, if one does.
+    /// `None` if it is unusable or `names` rules it out. Otherwise the index of the entry that names
+    /// it, if one does.
     fn place_in(&self, names: &NameList) -> Option<Option<usize>> {
         let named = names.entries.iter().position(|entry| names.matches(entry, &self.name));
         let is_allowed = names.entries.is_empty() || named.is_some() != names.excludes;
-        (is_allowed && self.obstacle().is_none()).then_some(named)
+        (is_allowed && self.why_unusable().is_none()).then_some(named)
     }
 
     fn describe(&self) -> String {
-        let obstacle = self.obstacle().map(|why| format!(", {why}")).unwrap_or_default();
-        format!("{} ({}{obstacle})", self.name, self.address)
+        let why_unusable = self.why_unusable().map(|why| format!(", {why}")).unwrap_or_default();
+        format!("{} ({}{why_unusable})", self.name, self.address)
     }
 }
 
-/// The versions of IP in which hosts have addresses that others may reach. Index 1 is IPv6.
+/// Whether a host has IPv4 and IPv6 addresses that other hosts may reach. Index 0 is IPv4, and 1 IPv6.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct IpVersions {
+    /// On any interface that is allowed.
     any: [bool; 2],
+    /// On an IPoIB interface.
     on_infiniband: [bool; 2],
 }
 
 impl IpVersions {
-    /// `connected` is as in [`Reachability`].
+    /// Those of this host. `connected` is as in [`Reachability`].
     pub fn of_this_host(config: &Config, connected: &[IpAddr]) -> Self {
-        Self::of(&of_this_host().unwrap_or_default(), config.socket_ifname.as_deref(), connected)
+        Self::of(&list_interfaces().unwrap_or_default(), config.socket_ifname.as_deref(), connected)
     }
 
     fn of(all: &[Interface], list: Option<&str>, connected: &[IpAddr]) -> Self {
@@ -114,7 +119,7 @@ impl IpVersions {
         versions
     }
 
-    /// What all hosts have. One that knows of no address of its own has no say.
+    /// The versions that all `hosts` have. A host that knows of no address of its own is left out.
     pub fn common_to(hosts: impl Iterator<Item = Self>) -> Self {
         let both = |a: [bool; 2], b: [bool; 2]| [a[0] && b[0], a[1] && b[1]];
         let common = hosts.filter(|host| *host != Self::default()).reduce(|a, b| Self {
@@ -128,7 +133,7 @@ impl IpVersions {
 /// What is known of how the hosts of a job can reach this one. The default is nothing.
 #[derive(Default)]
 pub struct Reachability {
-    /// What all the hosts have.
+    /// The versions of IP that all the hosts have.
     pub versions: IpVersions,
     /// The addresses on which this host has connections with others.
     pub connected: Vec<IpAddr>,
@@ -136,18 +141,20 @@ pub struct Reachability {
 
 /// The address on which this host listens for other hosts.
 pub fn address(config: &Config, reachability: &Reachability) -> Result<IpAddr> {
-    Ok(chosen_by(config, reachability)?.address)
+    Ok(choose_on_this_host(config, reachability)?.address)
 }
 
-/// The interface outside a job, for people, and whether it is of a kind that other hosts can reach.
+/// For `gin doctor`: describes the interface that would be chosen with nothing known of other hosts,
+/// and says whether it is of a kind that they can reach.
 pub fn describe_choice(config: &Config) -> Result<(String, bool)> {
-    let chosen = chosen_by(config, &Reachability::default())?;
+    let chosen = choose_on_this_host(config, &Reachability::default())?;
     Ok((chosen.describe(), chosen.kind() <= Kind::Ordinary))
 }
 
-/// A connection to a loopback interface that is down is neither made nor refused.
+/// Fails if the loopback interface is down. A connection to it would then be neither made nor refused,
+/// and would only time out.
 pub fn check_loopback() -> Result<()> {
-    if !of_this_host()?.iter().any(|interface| interface.address.is_loopback() && interface.up) {
+    if !list_interfaces()?.iter().any(|interface| interface.address.is_loopback() && interface.up) {
         fail!(
             Setup,
             "the loopback interface is down, and ranks on one host connect over it; bring it up \
@@ -157,13 +164,15 @@ pub fn check_loopback() -> Result<()> {
     Ok(())
 }
 
-/// The names and addresses of two allowed interfaces that are unlikely to fail together, or none.
+/// The names and addresses of two allowed interfaces that are unlikely to fail together. It is empty if
+/// there are no two. The failure detector uses them to tell a dead host from a dead link.
 pub fn independent_pair(config: &Config) -> Vec<(String, IpAddr)> {
-    let pair = choose_pair(&of_this_host().unwrap_or_default(), config.socket_ifname.as_deref());
+    let pair = choose_pair(&list_interfaces().unwrap_or_default(), config.socket_ifname.as_deref());
     pair.iter().flatten().map(|each| (each.device().into(), each.address)).collect()
 }
 
-/// The best interface, and another: of another kind if possible, since ports of a kind may share a NIC.
+/// The best interface and a second one. The second is of another kind if possible, since two ports of
+/// one kind may be on the same NIC.
 fn choose_pair(all: &[Interface], list: Option<&str>) -> Option<[Interface; 2]> {
     let best = choose(all, list, "", &Reachability::default()).ok()?;
     let best_of = |is_wanted: &dyn Fn(&Interface) -> bool| {
@@ -176,7 +185,7 @@ fn choose_pair(all: &[Interface], list: Option<&str>) -> Option<[Interface; 2]> 
     Some([best.clone(), second])
 }
 
-fn of_this_host() -> Result<Vec<Interface>> {
+fn list_interfaces() -> Result<Vec<Interface>> {
     let found =
         if_addrs::get_if_addrs().map_err(SetupError::during("listing network interfaces"))?;
     let interfaces = found.into_iter().map(|found| Interface {
@@ -187,8 +196,8 @@ fn of_this_host() -> Result<Vec<Interface>> {
     Ok(interfaces.collect())
 }
 
-fn chosen_by(config: &Config, reachability: &Reachability) -> Result<Interface> {
-    let interfaces = of_this_host()?;
+fn choose_on_this_host(config: &Config, reachability: &Reachability) -> Result<Interface> {
+    let interfaces = list_interfaces()?;
     let variable = config.source_of("GIN_SOCKET_IFNAME");
     let chosen = choose(&interfaces, config.socket_ifname.as_deref(), variable, reachability)?;
     tracing::info!(target: logging::TARGET, "using the interface {}; {variable} chooses another", chosen.describe());
@@ -196,6 +205,7 @@ fn chosen_by(config: &Config, reachability: &Reachability) -> Result<Interface> 
 }
 
 /// The best interface that `list`, the value of `variable`, allows. Earlier entries win.
+/// `docs/configuration.md` lists the order of preference.
 fn choose<'a>(
     all: &'a [Interface],
     list: Option<&str>,
@@ -207,17 +217,17 @@ fn choose<'a>(
         fail!(InvalidInput, "{variable} has `{entry}`, but `^` and `=` go before the whole list");
     }
     let preference = |interface: &'a Interface| {
-        let family = interface.ip_version();
+        let version = interface.ip_version();
         let is_on_shared_infiniband =
-            interface.kind() == Kind::InfiniBand && reachability.versions.on_infiniband[family];
-        // The least is the best.
+            interface.kind() == Kind::InfiniBand && reachability.versions.on_infiniband[version];
+        // Tuples compare from left to right, and the least is the best.
         let order = (
-            !reachability.versions.any[family],
+            !reachability.versions.any[version],
             interface.place_in(&names)?,
             !is_on_shared_infiniband,
             !reachability.connected.contains(&interface.address),
             interface.kind(),
-            family,
+            version,
         );
         Some((order, interface))
     };

@@ -1,4 +1,4 @@
-//! Compiled kernels.
+//! The PTX of kernel crates, and entries of PTX that another compiler has built.
 
 use crate::error::{Result, fail};
 use gin_device::{Gin, Kernel, Param};
@@ -8,15 +8,17 @@ use std::marker::PhantomData;
 #[derive(Clone, Copy)]
 pub struct Kernels {
     pub(crate) name: &'static str,
-    /// For sm_70 and up.
+    /// The PTX for sm_70 and up.
     pub(crate) portable: &'static str,
-    /// For sm_90 and up, with a driver for CUDA 12.7.
+    /// The PTX for sm_90 and up, with a driver for CUDA 12.7.
     pub(crate) sm90: &'static str,
-    /// Whether another compiler made it, so that its entries' names need not be unique.
+    /// Whether it comes from `from_ptx`. Such PTX may use the same names for its entries as other PTX.
     pub(crate) foreign: bool,
 }
 
 impl Kernels {
+    /// What `include_kernels!` calls.
+    ///
     /// # Safety
     /// `gin-build` compiled both texts from the crate that the host's launch handles come from.
     #[doc(hidden)]
@@ -28,8 +30,8 @@ impl Kernels {
         Self { name, portable, sm90, foreign: false }
     }
 
-    /// PTX that was built elsewhere, such as by rust-cuda. `name` tells it from the process's other such texts. Its entries
-    /// are launched through [`ForeignKernel`].
+    /// PTX that was built elsewhere, such as by rust-cuda. Its entries are launched through
+    /// [`ForeignKernel`]. `name` must differ from that of any other such PTX in the process.
     ///
     /// Modules stay loaded until the process ends, so text that is read at run time can be leaked.
     pub const fn from_ptx(name: &'static str, ptx: &'static str) -> Self {
@@ -54,7 +56,7 @@ impl Kernels {
         Self { sm90: self.portable, ..self }
     }
 
-    /// The check of `K`'s parameters that its first launch on a GPU makes, on both texts.
+    /// Checks `K`'s parameter types against both texts, as its first launch on a GPU would.
     #[doc(hidden)]
     pub fn check_parameters<K: Kernel>(&self) -> Result<()> {
         for text in self.texts() {
@@ -87,6 +89,7 @@ pub trait Params: Copy + 'static {
     const SIZES: &'static [usize];
 }
 
+/// Implements [`Params`] for the tuple of these types, and for each shorter one.
 macro_rules! tuples {
     ($($first:ident $($rest:ident)*)?) => {
         impl<$($first: Param, $($rest: Param),*)?> Params for ($($first, $($rest,)*)?) {
@@ -106,23 +109,23 @@ impl<P: Params> ForeignKernel<P> {
     /// The entry takes a `Gin` and then exactly `P`, and is sound for any such arguments. It was built
     /// with this release of `gin-device`, and runs its body through `gin_device::enter`.
     pub unsafe fn new(kernels: &Kernels, entry: &'static str) -> Result<Self> {
-        let entries = crate::ptx::entries(kernels.portable);
         let name = kernels.name;
+        if !kernels.foreign {
+            fail!(InvalidInput, "`{name}` does not come from `Kernels::from_ptx`");
+        }
+        let entries = crate::ptx::entries(kernels.portable);
+        let Some((_, sizes)) = entries.iter().find(|(found, _)| found == entry) else {
+            let names: Vec<_> = entries.iter().map(|(found, _)| found).collect();
+            fail!(InvalidInput, "`{name}` has no entry `{entry}`, only {names:?}");
+        };
         let expected = [&[size_of::<Gin>()], P::SIZES].concat();
-        match entries.iter().find(|found| found.0 == entry) {
-            _ if !kernels.foreign => {
-                fail!(InvalidInput, "`{name}` does not come from `Kernels::from_ptx`")
-            }
-            None => {
-                let names: Vec<_> = entries.iter().map(|found| &*found.0).collect();
-                fail!(InvalidInput, "`{name}` has no entry `{entry}`, only {names:?}")
-            }
-            Some((_, sizes)) if *sizes != expected => fail!(
+        if *sizes != expected {
+            fail!(
                 InvalidInput,
                 "the parameters of `{entry}` have {sizes:?} bytes, but a `Gin` and the given ones have {expected:?}"
-            ),
-            Some(_) => Ok(Self { module: name, entry, params: PhantomData }),
+            );
         }
+        Ok(Self { module: name, entry, params: PhantomData })
     }
 }
 

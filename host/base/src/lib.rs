@@ -1,8 +1,7 @@
-//! What all of gin-rt's host crates stand on: errors, settings, the job, and the trait of a backend.
+//! What all of gin-rt's host crates share: errors, settings, the job, and the trait of a backend.
 //! Depend on `gin-rt`, which re-exports the supported part.
 
-#![allow(missing_docs, reason = "most of what is public here is so only for gin-rt's other crates")]
-
+#[allow(missing_docs, reason = "it is public only for gin-rt's other crates")]
 pub mod backend;
 pub mod config;
 mod env;

@@ -17,12 +17,14 @@ pub const TARGET: &str = "gin_host";
 
 static MUTED: AtomicBool = AtomicBool::new(false);
 
-/// Silences the subscriber of [`init_logging`] for good. A signal handler may call it.
+/// Silences the subscriber of [`init_logging`] for the rest of the process. It is safe to call from a
+/// signal handler.
 pub fn mute_logging() {
     MUTED.store(true, Relaxed);
 }
 
-/// Installs a subscriber for `GIN_LOG`, or else for `default`, unless the application has its own.
+/// Installs a subscriber that writes to standard error, with the filter in `GIN_LOG` or else `default`.
+/// It does nothing if there is neither, or if the application has installed a subscriber.
 pub fn init_logging(default: Option<&str>) -> Result<()> {
     let accepts =
         "off, error, warn, info, debug or trace, or a list such as `warn,gin_proxy=debug`";
@@ -51,7 +53,8 @@ pub fn warn(message: impl Display) {
     }
 }
 
-/// `Targets` alone would read a mistyped level as the name of a target, and log nothing.
+/// Reads a filter such as `warn,gin_proxy=debug`. It is stricter than `Targets`, which would take a
+/// mistyped level for the name of a target, and log nothing.
 fn parse_filter(text: &str) -> Option<Targets> {
     let text = text.to_lowercase().replace(' ', "").replace("warning", "warn");
     let understood = |part: &str| {

@@ -1,4 +1,4 @@
-//! Reading the entries out of a PTX text, from any compiler.
+//! Reading kernels' names and parameters out of PTX, so that a launch can be checked against them.
 
 use crate::error::{Result, fail};
 use gin_device::entry::ParamType;
@@ -6,25 +6,33 @@ use std::collections::HashMap;
 
 /// Each entry's name, with the size of each of its parameters.
 pub fn entries(text: &str) -> Vec<(String, Vec<usize>)> {
-    let code: Vec<_> = text.lines().map(|line| line.split("//").next().unwrap_or("")).collect();
-    let entry = |after: &str| {
-        let header = after.strip_prefix(char::is_whitespace)?.split(['{', ';']).next()?;
-        let (name, list) = header.split_once('(').unwrap_or((header, ""));
-        let parameters = list.split(')').next()?.split(',').filter(|each| !each.trim().is_empty());
-        Some((name.split_whitespace().next()?.to_owned(), parameters.map(size).collect()))
-    };
-    code.join(" ").split(".entry").skip(1).filter_map(entry).collect()
+    let without_comments: Vec<_> =
+        text.lines().map(|line| line.split("//").next().unwrap_or("")).collect();
+    without_comments.join(" ").split(".entry").skip(1).filter_map(parse_entry).collect()
 }
 
-/// Of a declaration such as `.param .align 8 .b8 name[40]`, or zero if it has no known type.
-fn size(parameter: &str) -> usize {
+/// Reads what follows `.entry`, such as ` name(.param .u64 a, .param .f32 b) { ...`.
+fn parse_entry(text: &str) -> Option<(String, Vec<usize>)> {
+    let header = text.strip_prefix(char::is_whitespace)?.split(['{', ';']).next()?;
+    let (name, rest) = header.split_once('(').unwrap_or((header, ""));
+    let name = name.split_whitespace().next()?;
+    let list = rest.split(')').next()?;
+    let parameters = list.split(',').filter(|parameter| !parameter.trim().is_empty());
+    Some((name.to_owned(), parameters.map(parameter_bytes).collect()))
+}
+
+/// The size of a declaration such as `.param .align 8 .b8 name[40]`, or zero if its type is unknown.
+fn parameter_bytes(parameter: &str) -> usize {
     let bits = |word: &str| word.strip_prefix(['b', 'u', 's', 'f'])?.parse::<usize>().ok();
-    let element = parameter.split([' ', '\t', '.']).find_map(bits).unwrap_or(0) / 8;
-    let count = parameter.split(['[', ']']).nth(1).map_or(Ok(1), |count| count.trim().parse());
-    element.saturating_mul(count.unwrap_or(0))
+    let element_bytes = parameter.split([' ', '\t', '.']).find_map(bits).unwrap_or(0) / 8;
+    let elements = match parameter.split(['[', ']']).nth(1) {
+        Some(count) => count.trim().parse().unwrap_or(0),
+        None => 1,
+    };
+    element_bytes.saturating_mul(elements)
 }
 
-/// The fingerprints of each entry's parameters, which `#[kernel]` leaves beside it in a line such as
+/// By entry: a hash of each parameter's type and layout. `#[kernel]` puts them in the PTX, in a line such as
 /// `.visible .global .align 8 .b8 ENTRY_fingerprints[16] = {1, 0, 0, 0, 0, 0, 0, 0, 222, 233};`.
 pub fn fingerprints(text: &str) -> HashMap<&str, Vec<u64>> {
     let declarations = text.lines().filter(|line| line.starts_with(".visible .global"));

@@ -1,4 +1,4 @@
-//! What a wait that timed out leaves behind.
+//! The report that comes with the error when a kernel's wait times out.
 
 use crate::rank_names::name_ranks;
 use serde::{Deserialize, Serialize};
@@ -8,13 +8,13 @@ use std::fmt;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct HangReport {
-    /// For a wait on a signal or a barrier.
+    /// The signal, if the wait was on a signal or a barrier.
     pub signal: Option<SignalState>,
-    /// By context. The last is the host's.
+    /// The ring of each context. The last is the one that the host's stream operations use.
     pub rings: Vec<RingState>,
 }
 
-/// A signal that was waited for in vain. Counts are since its last reset.
+/// The state of a signal on which a wait timed out. Counts are since its last reset.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct SignalState {
@@ -26,8 +26,8 @@ pub struct SignalState {
     pub seen: u64,
     /// What each rank had added.
     pub added: Vec<u64>,
-    /// The ranks that had added something that no wait had taken. If waits take from the sum, those
-    /// that had added the most.
+    /// The ranks that had added something that no wait had consumed. If waits consume from the sum of
+    /// all senders, these are the ranks that had added the most.
     pub signalled: Vec<usize>,
     /// The other ranks.
     pub silent: Vec<usize>,
@@ -39,7 +39,7 @@ pub struct SignalState {
 pub struct RingState {
     /// Operations that kernels have claimed a slot for, and that the proxy has not read.
     pub queued: u64,
-    /// Operations that the proxy has read, from the oldest that is not complete on.
+    /// Operations that the proxy has read, counted from the oldest one that is not complete.
     pub in_flight: u64,
     /// The ring's slots.
     pub capacity: u64,
@@ -83,19 +83,18 @@ impl fmt::Display for HangReport {
                 name_ranks(silent)
             )?;
         }
-        let busy =
-            self.rings.iter().enumerate().filter(|(_, ring)| ring.queued + ring.in_flight != 0);
-        let state = |(context, ring): (usize, &RingState)| {
-            format!(
-                "context {context} has {} operations queued and {} in flight",
-                ring.queued, ring.in_flight
-            )
-        };
-        match busy.map(state).collect::<Vec<_>>() {
-            busy if busy.is_empty() => {
-                f.write_str("all of this rank's own operations are complete")
+        let mut busy = Vec::new();
+        for (context, RingState { queued, in_flight, .. }) in self.rings.iter().enumerate() {
+            if queued + in_flight != 0 {
+                busy.push(format!(
+                    "context {context} has {queued} operations queued and {in_flight} in flight"
+                ));
             }
-            busy => f.write_str(&busy.join(", ")),
+        }
+        if busy.is_empty() {
+            f.write_str("all of this rank's own operations are complete")
+        } else {
+            f.write_str(&busy.join(", "))
         }
     }
 }

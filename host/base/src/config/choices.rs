@@ -1,10 +1,10 @@
-//! The settings that are one of a few names.
+//! The settings whose value is one of a few names.
 
 use crate::error::{Error, Result, fail};
 use std::fmt;
 use std::str::FromStr;
 
-/// An enum that is spelled in lower case in settings, flags and reports.
+/// Defines an enum whose variants are written in lower case in settings, flags and reports.
 macro_rules! named {
     ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident = $text:literal,)+ }) => {
         $(#[$doc])*
@@ -13,6 +13,7 @@ macro_rules! named {
         pub enum $name { $($(#[$variant_doc])* $variant,)+ }
 
         impl $name {
+            /// All the names, for messages.
             pub(super) fn choices() -> String {
                 [$($text),+].join(" or ")
             }

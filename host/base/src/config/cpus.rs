@@ -1,4 +1,4 @@
-//! Sets of cores, as settings and sysfs spell them.
+//! Lists of CPU cores, in the form that settings and sysfs use.
 
 use rustix::thread::CpuSet;
 
@@ -16,6 +16,7 @@ pub enum ProxyCpus {
 }
 
 impl ProxyCpus {
+    /// Describes the text that the setting takes.
     pub(super) fn accepts() -> String {
         format!("near, none or a list of cores below {}, such as 2,4-7", CpuSet::MAX_CPU)
     }

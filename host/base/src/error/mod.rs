@@ -49,6 +49,7 @@ impl KernelFault {
 #[derive(Clone)]
 pub struct Error(Box<Details>);
 
+/// The contents of an [`Error`], which are boxed to keep each `Result` small.
 #[derive(Clone)]
 struct Details {
     kind: ErrorKind,
@@ -57,84 +58,12 @@ struct Details {
     completion: Option<CompletionError>,
     culprit: Option<usize>,
     /// The ranks for which a wait on the host timed out.
-    absent: Vec<usize>,
-    /// Whether it broke off a collective call, after which this rank can make no other.
+    awaited: Vec<usize>,
+    /// See [`Error::is_out_of_step`].
     is_out_of_step: bool,
 }
 
 impl Error {
-    #[doc(hidden)]
-    pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self(Box::new(Details {
-            kind,
-            message: message.to_string(),
-            kernel_fault: None,
-            completion: None,
-            culprit: None,
-            absent: Vec::new(),
-            is_out_of_step: false,
-        }))
-    }
-
-    /// `text` is a panic's or a report's, and `cause` what led to the fault.
-    #[doc(hidden)]
-    pub fn of_kernel(fault: KernelFault, text: &str, cause: Option<Error>) -> Self {
-        let KernelFault { rank, kernel, block, thread, .. } = fault;
-        let mut message =
-            format!("kernel `{kernel}` failed on rank {rank}, block {block}, thread {thread}");
-        if let Some((file, line)) = &fault.location {
-            message += &format!(", at {file}:{line}");
-        }
-        if fault.fault.kind() != FaultKind::Reported || text.is_empty() {
-            message += &format!(": {}", fault.fault);
-        }
-        if !text.is_empty() {
-            message += &format!(": {text}");
-        }
-        if let Some(cause) = &cause {
-            message += &format!("; {cause}");
-        }
-        let blamed = fault.fault.peer().filter(|_| fault.fault.kind() == FaultKind::PeerFailed);
-        let culprit = blamed.or(cause.as_ref().and_then(Error::culprit));
-        let completion = cause.and_then(|cause| cause.0.completion);
-        Self(Box::new(Details {
-            kind: ErrorKind::Kernel,
-            message,
-            kernel_fault: Some(fault),
-            completion,
-            culprit,
-            absent: Vec::new(),
-            is_out_of_step: false,
-        }))
-    }
-
-    #[doc(hidden)]
-    pub fn with_report(mut self, report: Option<HangReport>) -> Self {
-        if let (Some(fault), Some(report)) = (&mut self.0.kernel_fault, report) {
-            self.0.message += &format!("; {report}");
-            fault.report = Some(report);
-        }
-        self
-    }
-
-    /// Puts what was being done before the message.
-    #[doc(hidden)]
-    pub fn during(mut self, what: impl fmt::Display) -> Self {
-        self.0.message = format!("{what}: {}", self.0.message);
-        self
-    }
-
-    /// Moves the blame to `cause`, if the rank that it names had only given up after that.
-    #[doc(hidden)]
-    pub fn traced_to(mut self, cause: &Cause) -> Self {
-        if let Some(blamed) =
-            self.0.culprit.replace(cause.culprit).filter(|&it| it != cause.culprit)
-        {
-            self.0.message += &format!("; rank {blamed} had given up after this: {}", cause.text);
-        }
-        self
-    }
-
     /// What kind of error this is.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
@@ -151,36 +80,111 @@ impl Error {
         self.0.culprit
     }
 
-    /// If it is a timeout, the ranks that it had been waiting for, as far as that is known.
-    #[doc(hidden)]
-    pub fn awaited(&self) -> Vec<usize> {
-        let in_kernel = self.kernel_fault().and_then(|fault| {
-            let signal = fault.report.as_ref()?.signal.as_ref();
-            fault.fault.peer().map(|peer| vec![peer]).or(signal.map(|signal| signal.silent.clone()))
-        });
-        in_kernel.unwrap_or_else(|| self.0.absent.clone())
+    /// The failed request, if one is the cause.
+    pub fn completion(&self) -> Option<&CompletionError> {
+        self.0.completion.as_ref()
+    }
+}
+
+/// How the other crates of gin-rt make errors, add to them and look into them.
+#[doc(hidden)]
+impl Error {
+    pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self(Box::new(Details {
+            kind,
+            message: message.to_string(),
+            kernel_fault: None,
+            completion: None,
+            culprit: None,
+            awaited: Vec::new(),
+            is_out_of_step: false,
+        }))
     }
 
-    #[doc(hidden)]
+    /// The error for a kernel's fault. `text` is the message of its panic or its own report, and may
+    /// be empty. `cause` is what led to the fault, such as a failed transfer.
+    pub fn of_kernel(fault: KernelFault, text: &str, cause: Option<Error>) -> Self {
+        let KernelFault { rank, kernel, block, thread, .. } = fault;
+        let mut message =
+            format!("kernel `{kernel}` failed on rank {rank}, block {block}, thread {thread}");
+        if let Some((file, line)) = &fault.location {
+            message += &format!(", at {file}:{line}");
+        }
+        if fault.fault.kind() != FaultKind::Reported || text.is_empty() {
+            message += &format!(": {}", fault.fault);
+        }
+        if !text.is_empty() {
+            message += &format!(": {text}");
+        }
+        if let Some(cause) = &cause {
+            message += &format!("; {cause}");
+        }
+        let failed_peer =
+            fault.fault.peer().filter(|_| fault.fault.kind() == FaultKind::PeerFailed);
+
+        let mut error = Self::new(ErrorKind::Kernel, message);
+        error.0.culprit = failed_peer.or(cause.as_ref().and_then(Error::culprit));
+        error.0.completion = cause.and_then(|cause| cause.0.completion);
+        error.0.kernel_fault = Some(fault);
+        error
+    }
+
+    /// Adds the report of a timeout to a kernel's fault.
+    pub fn with_report(mut self, report: Option<HangReport>) -> Self {
+        if let (Some(fault), Some(report)) = (&mut self.0.kernel_fault, report) {
+            self.0.message += &format!("; {report}");
+            fault.report = Some(report);
+        }
+        self
+    }
+
+    /// Puts what was being done before the message.
+    pub fn during(mut self, what: impl fmt::Display) -> Self {
+        self.0.message = format!("{what}: {}", self.0.message);
+        self
+    }
+
+    /// Makes `rank` the culprit.
     pub fn blaming(mut self, rank: usize) -> Self {
         self.0.culprit = Some(rank);
         self
     }
 
-    #[doc(hidden)]
+    /// Makes the culprit that of `cause`, the first failure in the job. If this error blamed another
+    /// rank, the message now says that that rank had only given up after `cause`.
+    pub fn traced_to(mut self, cause: &Cause) -> Self {
+        if let Some(blamed) = self.0.culprit
+            && blamed != cause.culprit
+        {
+            self.0.message += &format!("; rank {blamed} had given up after this: {}", cause.text);
+        }
+        self.blaming(cause.culprit)
+    }
+
+    /// Records the ranks for which a wait on the host has timed out.
     pub fn awaiting(mut self, ranks: Vec<usize>) -> Self {
-        self.0.absent = ranks;
+        self.0.awaited = ranks;
         self
     }
 
-    #[doc(hidden)]
-    pub fn is_out_of_step(&self) -> bool {
-        self.0.is_out_of_step
+    /// If this is a timeout: the ranks that it was waiting for, as far as they are known.
+    pub fn awaited(&self) -> Vec<usize> {
+        // Only a kernel's timeout has a report.
+        if let Some(KernelFault { fault, report: Some(report), .. }) = self.kernel_fault() {
+            if let Some(peer) = fault.peer() {
+                return vec![peer];
+            }
+            if let Some(signal) = &report.signal {
+                return signal.silent.clone();
+            }
+        }
+        self.0.awaited.clone()
     }
 
-    /// The failed request, if one is the cause.
-    pub fn completion(&self) -> Option<&CompletionError> {
-        self.0.completion.as_ref()
+    /// Whether it broke off an exchange among the hosts. The other ranks may have finished that, so
+    /// this rank can make no further collective call.
+    pub fn is_out_of_step(&self) -> bool {
+        self.0.is_out_of_step
     }
 }
 
@@ -198,8 +202,8 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {}
 
-/// Messages quote host names, variables and peers, none of which may drive the user's terminal. So
-/// this spells out each control character but line breaks and tabs, in the way that JSON does.
+/// Escapes control characters as JSON does, except for line breaks and tabs. Messages quote text from
+/// host names, variables and peers, which must not be able to send commands to the user's terminal.
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for character in text.chars() {
@@ -212,7 +216,8 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
-/// Returns an error of a kind, with a formatted message.
+/// Returns from the function with an error of that [`ErrorKind`] and a formatted message, as in
+/// `fail!(InvalidInput, "{name} is empty")`.
 #[macro_export]
 macro_rules! fail {
     ($kind:ident, $($message:tt)+) => {
@@ -221,6 +226,7 @@ macro_rules! fail {
 }
 pub use fail;
 
+/// The error of a call that has ended because the communicator was aborted.
 pub fn aborted() -> Error {
     Error::new(ErrorKind::Aborted, "the communicator was aborted")
 }
@@ -252,16 +258,17 @@ impl From<&TransferError> for Error {
 #[doc(hidden)]
 impl From<AllgatherError> for Error {
     fn from(error: AllgatherError) -> Self {
-        let mut broken = match error {
+        let mut converted = match error {
             AllgatherError::Transfer(cause) => Self::from(&*cause),
             AllgatherError::Aborted => aborted(),
+            // All ranks get this at the same point, so they are still in step.
             AllgatherError::TooLong { .. } => return Self::new(ErrorKind::InvalidInput, error),
             AllgatherError::NoClearToSend { ref ranks, .. }
             | AllgatherError::Unfinished { ref ranks, .. } => {
                 Self::new(ErrorKind::Timeout, &error).awaiting(ranks.clone())
             }
         };
-        broken.0.is_out_of_step = true;
-        broken
+        converted.0.is_out_of_step = true;
+        converted
     }
 }

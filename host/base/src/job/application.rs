@@ -3,15 +3,19 @@
 use crate::config::Config;
 use crate::error::{Error, Result, fail};
 use crate::interface::{self, IpVersions, Reachability};
-use crate::job::{Digest, Job, Token, check_rank, digest, listen_on_free_port, local_rank_in_env};
+use crate::job::{
+    Digest, Job, Root, Token, check_rank, digest, listen_on_free_port, local_rank_in_env,
+};
 use crate::logging::init_logging;
 use crate::outcome::{self, agree};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use std::fmt::Display;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 
+/// The length of each rank's part of the application's allgather.
 const MESSAGE_BYTES: usize = 512;
 /// What is left of a message for the text of an error.
 const ERROR_BYTES: usize = MESSAGE_BYTES - 8;
@@ -46,56 +50,85 @@ impl Job {
         check_rank(("the rank", 0), ("the world size", world_size))?;
         let mut application = Application { world: world_size, allgather };
 
-        let ready = check_rank(("the rank", rank), ("the world size", world_size))
-            .and_then(|()| init_logging(None))
-            .and_then(|()| config.check())
-            .and_then(|()| local_rank_in_env());
-        let version = env!("CARGO_PKG_VERSION").to_owned();
-        let (local_rank, ranks) = application.share(ready, |_| {
-            (version, rank, loopback_identity(), IpVersions::of_this_host(config, &[]))
+        let checks = || {
+            check_rank(("the rank", rank), ("the world size", world_size))?;
+            init_logging(None)?;
+            config.check()?;
+            local_rank_in_env()
+        };
+        let (local_rank, ranks) = application.share(checks(), |_| RankInfo {
+            version: env!("CARGO_PKG_VERSION").into(),
+            rank,
+            loopback: loopback_identity(),
+            ip_versions: IpVersions::of_this_host(config, &[]),
         })?;
-        agree("the version of gin-rt", ranks.iter().map(|(version, ..)| version))?;
-        if let Some((place, (_, rank, ..))) =
-            ranks.iter().enumerate().find(|(at, its)| its.1 != *at)
-        {
-            fail!(
-                Mismatch,
-                "the application's allgather has rank {rank} in the place of rank {place}"
-            );
+        agree("the version of gin-rt", ranks.iter().map(|info| &info.version))?;
+        for (place, info) in ranks.iter().enumerate() {
+            if info.rank != place {
+                fail!(
+                    Mismatch,
+                    "the application's allgather has rank {} in the place of rank {place}",
+                    info.rank
+                );
+            }
         }
 
-        let one_host = ranks.iter().all(|its| its.2 == ranks[0].2);
-        let open_root = || {
-            let versions = IpVersions::common_to(ranks.iter().map(|its| its.3));
-            let reachability = Reachability { versions, connected: Vec::new() };
-            let address = if one_host {
-                Ipv4Addr::LOCALHOST.into()
-            } else {
-                interface::address(config, &reachability)?
-            };
-            Ok((listen_on_free_port(address)?, Token::random()?))
-        };
+        // Only rank 0 has anything to say in the second round: its root and the token.
+        let opened = if rank == 0 { OpenRoot::new(config, &ranks).map(Some) } else { Ok(None) };
         let (opened, invitations) =
-            application.share((rank == 0).then(open_root).transpose(), |opened| {
-                opened
-                    .as_ref()
-                    .map(|((root, _), token)| (root.to_string(), token.text().to_owned()))
-            })?;
+            application.share(opened, |opened| opened.as_ref().map(OpenRoot::invitation))?;
         let Some((root, token)) = &invitations[0] else {
             fail!(Mismatch, "the application's allgather does not begin with rank 0")
         };
-        let listener = opened.map(|((_, listener), _)| listener);
+        let listener = opened.map(|opened| opened.listener);
         Ok(Self { local_rank, listener, ..Self::new(rank, world_size, root, token)? })
     }
 }
 
-/// Equal for processes that reach each other over loopback.
+/// What each rank tells the others in the first round.
+#[derive(Serialize, Deserialize)]
+struct RankInfo {
+    version: String,
+    rank: usize,
+    /// See [`loopback_identity`].
+    loopback: Digest,
+    ip_versions: IpVersions,
+}
+
+/// Rank 0's listening socket, and the new job's token.
+struct OpenRoot {
+    root: Root,
+    listener: Arc<TcpListener>,
+    token: Token,
+}
+
+impl OpenRoot {
+    /// Listens on an address that all `ranks` can reach.
+    fn new(config: &Config, ranks: &[RankInfo]) -> Result<Self> {
+        let address = if ranks.iter().all(|info| info.loopback == ranks[0].loopback) {
+            Ipv4Addr::LOCALHOST.into()
+        } else {
+            let versions = IpVersions::common_to(ranks.iter().map(|info| info.ip_versions));
+            interface::address(config, &Reachability { versions, connected: Vec::new() })?
+        };
+        let (root, listener) = listen_on_free_port(address)?;
+        Ok(Self { root, listener, token: Token::random()? })
+    }
+
+    /// The root and the token, as text.
+    fn invitation(&self) -> (String, String) {
+        (self.root.to_string(), self.token.text().to_owned())
+    }
+}
+
+/// A hash that is equal for processes that reach each other over loopback.
 fn loopback_identity() -> Digest {
     let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let namespace = std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
     digest([rustix::system::uname().nodename().to_bytes(), &boot, &namespace.to_le_bytes()])
 }
 
+/// The application's allgather among `world` ranks.
 struct Application<F> {
     world: usize,
     allgather: F,
@@ -132,6 +165,7 @@ impl<E: Display, F: FnMut(&[u8], &mut [u8]) -> Result<(), E>> Application<F> {
     }
 }
 
+/// `error` with its text cut to what fits in a message.
 fn shortened(error: &Error) -> Error {
     let mut text = error.to_string();
     while text.len() > ERROR_BYTES {

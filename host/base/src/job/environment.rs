@@ -1,4 +1,4 @@
-//! A job from the `GIN_*` variables and those of the launcher.
+//! Reading a job from the `GIN_*` variables and those of the launcher. Ours override the launcher's.
 
 use super::launchers::{Launcher, first_count};
 use super::process::Process;
@@ -6,19 +6,21 @@ use super::{Job, Root, Token, check_rank, digest};
 use crate::env::{LOCAL_RANK, RANK, ROOT, TOKEN, Variables, WORLD_SIZE};
 use crate::error::{Result, fail};
 
-/// The root and the token do not count: a script exports them for the ranks that it will start.
+/// Whether the variables say that this process is a rank. The root and the token do not count, since a
+/// script exports those for the ranks that it will start.
 pub fn has_job(variables: &Variables) -> bool {
     variables.text(RANK).or(variables.text(WORLD_SIZE)).is_some()
         || Launcher::find(variables).is_some()
 }
 
+/// The job that the variables describe.
 pub fn job(variables: &Variables) -> Result<Job> {
     let unset: Vec<_> = [RANK, WORLD_SIZE, ROOT]
         .into_iter()
         .filter(|name| variables.text(name).is_none())
         .collect();
     let job = match Launcher::find(variables) {
-        // Whatever launcher there is may have started only some of the ranks.
+        // If ours are complete, ignore the launcher. It may have started only some of the ranks.
         _ if unset.is_empty() => described_by_hand(variables)?,
         Some(launcher) => launched(launcher, variables)?,
         None => fail!(
@@ -31,6 +33,7 @@ pub fn job(variables: &Variables) -> Result<Job> {
     Ok(Job { local_rank: local_rank(variables)?, ..job })
 }
 
+/// This process's place on its node, if `GIN_LOCAL_RANK` or its launcher gives one.
 pub fn local_rank_in_env() -> Result<Option<usize>> {
     local_rank(&Variables::of_process())
 }
@@ -40,16 +43,21 @@ fn local_rank(variables: &Variables) -> Result<Option<usize>> {
         return Ok(Some(local_rank));
     }
     let Some(launcher) = Launcher::find(variables) else { return Ok(None) };
-    // A script that starts several ranks from one of its launcher's passes on one place to all.
+    // The launcher may have started a script that in turn starts several ranks. They all inherit the
+    // script's local rank, which is then wrong. The world sizes differ in that case.
     let size = first_count(variables, launcher.world_size.iter().copied())?.map(|(_, size)| size);
     let same_job = variables.count(WORLD_SIZE)?.is_none_or(|ours| Some(ours) == size);
-    launcher.local_rank.filter(|_| same_job).map_or(Ok(None), |name| variables.count(name))
+    match launcher.local_rank {
+        Some(name) if same_job => variables.count(name),
+        _ => Ok(None),
+    }
 }
 
 fn given_token(variables: &Variables) -> Result<Token> {
     Token::given(variables.text(TOKEN).unwrap_or_default())
 }
 
+/// The job that our own variables describe in full.
 fn described_by_hand(variables: &Variables) -> Result<Job> {
     let rank = variables.count(RANK)?.unwrap_or_default();
     let world = variables.count(WORLD_SIZE)?.unwrap_or_default();
@@ -58,11 +66,13 @@ fn described_by_hand(variables: &Variables) -> Result<Job> {
     Job::assemble(rank, world, root, given_token(variables)?)
 }
 
+/// The job that `launcher` has started. If no root is given, all ranks derive the same one from the
+/// launcher's name for the job.
 fn launched(launcher: &Launcher, variables: &Variables) -> Result<Job> {
-    let sizes = [WORLD_SIZE].iter().chain(launcher.world_size).copied();
-    let (Some(rank), Some(world)) =
-        (first_count(variables, [RANK, launcher.rank])?, first_count(variables, sizes)?)
-    else {
+    let size_variables = [WORLD_SIZE].iter().chain(launcher.world_size).copied();
+    let named_rank = first_count(variables, [RANK, launcher.rank])?;
+    let named_world = first_count(variables, size_variables)?;
+    let (Some(named_rank), Some(named_world)) = (named_rank, named_world) else {
         fail!(
             InvalidInput,
             "{} does not say how many ranks there are ({} is not set); {}",
@@ -71,9 +81,10 @@ fn launched(launcher: &Launcher, variables: &Variables) -> Result<Job> {
             launcher.advice("GIN_WORLD_SIZE=N")
         )
     };
-    check_rank(rank, world)?;
-    let rank = rank.1;
-    let world = world.1;
+    check_rank(named_rank, named_world)?;
+    let (_, rank) = named_rank;
+    let (_, world) = named_world;
+
     let one_node = launcher.has_one_node(variables, world)?;
     let mut identity = launcher.identity(variables, one_node);
     let mut token = given_token(variables)?;
@@ -100,10 +111,12 @@ fn launched(launcher: &Launcher, variables: &Variables) -> Result<Job> {
     Job::assemble(rank, world, root, token)
 }
 
-/// Where a launcher does not name its job, its own process on this node stands for it.
+/// A name for a job on one node whose launcher gives it none: that of the launcher's own process.
 fn name_of_process(launcher: &Launcher) -> Result<String> {
-    let name = Process::this().name_setter_of(launcher.rank);
-    name.map_or_else(|| no_root(launcher, "is not visible from this rank's container"), Ok)
+    match Process::this().name_setter_of(launcher.rank) {
+        Some(name) => Ok(name),
+        None => no_root(launcher, "is not visible from this rank's container"),
+    }
 }
 
 fn no_root<T>(launcher: &Launcher, why: &str) -> Result<T> {

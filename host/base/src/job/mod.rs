@@ -1,4 +1,7 @@
-//! Who the ranks are and where they meet.
+//! The job: this process's rank, the number of ranks, and how to find rank 0.
+//!
+//! A [`Job`] comes from a launcher's environment variables (`environment`), from the application's
+//! allgather (`application`), or is made up for ranks on this host.
 
 mod application;
 mod environment;
@@ -31,14 +34,16 @@ pub struct Job {
     /// This rank's place on its node, if its launcher or `GIN_LOCAL_RANK` says.
     #[doc(hidden)]
     pub local_rank: Option<usize>,
+    /// Where rank 0 listens.
     #[doc(hidden)]
     pub root: Root,
     #[doc(hidden)]
     pub token: Token,
-    /// Tells a rank that comes again from another that claims its number.
+    /// A random number. With it rank 0 tells a rank that connects again from another process that
+    /// claims the same rank.
     #[doc(hidden)]
     pub instance: [u8; 16],
-    /// Rank 0's socket, if it was bound before the address was known.
+    /// Rank 0's socket, if that was bound in advance in order to get a free port.
     #[doc(hidden)]
     pub listener: Option<Arc<TcpListener>>,
 }
@@ -65,7 +70,7 @@ impl Job {
         environment::has_job(&Variables::of_process())
     }
 
-    /// All the ranks of a new job on this host, which meet on a free loopback port. Rank 0 must run
+    /// All the ranks of a new job on this host, which bootstrap over a free loopback port. Rank 0 must run
     /// in this process. The others may be threads, or processes that are given their [`env`](Self::env).
     pub fn local(world_size: usize) -> Result<Vec<Self>> {
         let (root, listener) = listen_on_free_port(Ipv4Addr::LOCALHOST.into())?;
@@ -88,6 +93,7 @@ impl Job {
             .collect())
     }
 
+    /// As [`new`](Self::new), from parts that have been checked.
     #[doc(hidden)]
     pub fn assemble(rank: usize, world: usize, root: Root, token: Token) -> Result<Self> {
         let instance = random_bytes()?;
@@ -124,7 +130,8 @@ impl fmt::Debug for Job {
     }
 }
 
-/// Each number comes with what the user knows it as.
+/// Fails unless the world size is allowed and the rank is below it. Each number comes with its name
+/// for the error, such as the variable that gave it.
 pub fn check_rank(
     (rank_name, rank): (&str, usize),
     (world_name, world): (&str, usize),
@@ -141,13 +148,16 @@ pub fn check_rank(
     Ok(())
 }
 
+/// Binds rank 0's socket to a free port of `address`. Returns the root that leads there, and the socket.
 pub fn listen_on_free_port(address: IpAddr) -> Result<(Root, Arc<TcpListener>)> {
     if address.is_loopback() {
         crate::interface::check_loopback()?;
     }
-    let listening = TcpListener::bind((address, 0))
-        .and_then(|listener| Ok((listener.local_addr()?, listener)))
-        .map_err(SetupError::during(format_args!("listening on {address}")));
-    let (address, listener) = listening?;
-    Ok((address.to_string().parse()?, Arc::new(listener)))
+    let bind = || {
+        let listener = TcpListener::bind((address, 0))?;
+        std::io::Result::Ok((listener.local_addr()?, listener))
+    };
+    let (bound_to, listener) =
+        bind().map_err(SetupError::during(format_args!("listening on {address}")))?;
+    Ok((bound_to.to_string().parse()?, Arc::new(listener)))
 }

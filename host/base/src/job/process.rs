@@ -4,7 +4,13 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 use std::fs;
 
-/// A process, by its id.
+// Fields of `/proc/PID/stat`.
+const PARENT: usize = 4;
+const GROUP: usize = 5;
+const SESSION: usize = 6;
+const START_TIME: usize = 22;
+
+/// A process on this host, by its id. Each method returns `None` if `/proc` does not show the process.
 #[derive(Clone, Copy)]
 pub struct Process(pub u32);
 
@@ -14,7 +20,8 @@ impl Process {
         Some(String::from_utf8_lossy(&bytes).into_owned())
     }
 
-    /// Fields are numbered as in proc(5). The second, the name, may hold anything.
+    /// A field of `stat`, numbered as in proc(5). Field 2 is the name, which may hold spaces and
+    /// parentheses, so counting starts after the last `)`.
     fn stat(self, field: usize) -> Option<u64> {
         let stat = self.read("stat")?;
         stat.rsplit_once(')')?.1.split_whitespace().nth(field - 3)?.parse().ok()
@@ -25,22 +32,23 @@ impl Process {
     }
 
     pub fn parent(self) -> Option<Self> {
-        self.stat(4).filter(|&id| id != 0).map(|id| Self(id as u32))
+        self.stat(PARENT).filter(|&id| id != 0).map(|id| Self(id as u32))
     }
 
     pub fn group(self) -> Option<u64> {
-        self.stat(5)
+        self.stat(GROUP)
     }
 
     pub fn session(self) -> Option<u64> {
-        self.stat(6)
+        self.stat(SESSION)
     }
 
     pub fn command_line(self) -> Option<String> {
         self.read("cmdline")
     }
 
-    /// Names the nearest ancestor that was started without `variable`, which is the one that set it.
+    /// A unique name for the ancestor that set `variable`, which is the nearest one that was started
+    /// without it.
     pub fn name_setter_of(self, variable: &str) -> Option<String> {
         let prefix = format!("{variable}=");
         let inherited = |process: &Self| {
@@ -50,11 +58,11 @@ impl Process {
         let mut ancestors = std::iter::successors(self.parent(), |process| process.parent());
         let setter = ancestors.find(|process| !inherited(process))?;
         // Ids are reused, also by other PID namespaces, so the start time goes with it.
-        Some(format!("{} {}", setter.0, setter.stat(22)?))
+        Some(format!("{} {}", setter.0, setter.stat(START_TIME)?))
     }
 }
 
-/// Names one process on this host for good. Ids are reused, so the start time goes with it.
+/// The id and start time of a process on this host. Unlike an id alone, the pair is never reused.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct ProcessId {
     id: u32,
@@ -62,14 +70,16 @@ pub struct ProcessId {
 }
 
 impl ProcessId {
+    /// The calling process.
     pub fn this() -> Self {
-        Self { id: std::process::id(), started: Process::this().stat(22) }
+        Self { id: std::process::id(), started: Process::this().stat(START_TIME) }
     }
 
     fn exists(self) -> bool {
-        self.started.is_some() && Process(self.id).stat(22) == self.started
+        self.started.is_some() && Process(self.id).stat(START_TIME) == self.started
     }
 
+    /// Sends it `SIGKILL`, unless its id now belongs to another process.
     pub fn kill(self) {
         let pid = i32::try_from(self.id).ok().and_then(Pid::from_raw);
         if let Some(pid) = pid.filter(|_| self.exists()) {

@@ -1,4 +1,4 @@
-//! Where rank 0 listens.
+//! A job's *root*: the address at which rank 0 listens for the other ranks.
 
 use super::token::{Digest, hex};
 use crate::error::{Error, Result, fail};
@@ -8,31 +8,37 @@ use std::str::FromStr;
 
 const MAX_PORTS: usize = 16;
 const MAX_NAME_BYTES: usize = 100;
-/// Below torchrun's usual ports, Kubernetes' node ports and those that Linux hands out.
+/// The ports that are picked when a launcher names only rank 0's host. They lie below torchrun's usual
+/// ports, Kubernetes' node ports and Linux's ephemeral ports.
 const DERIVED_PORTS: Range<u16> = 20_000..29_000;
-/// So that a job still starts if something else has the first.
+/// How many of those ports a job may try, so that it still starts if something else has the first.
 const DERIVED_CHOICES: u16 = 4;
 
+/// Where rank 0 listens. As text it is `@NAME`, `HOST:PORT` or `HOST:FIRST-LAST`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Root {
-    /// A name among the abstract Unix sockets. It takes no port, no other host can reach it, and it
-    /// goes with its process.
+    /// An abstract Unix socket. It needs no port, no other host can reach it, and it disappears with
+    /// its process.
     Local(String),
+    /// A TCP port.
     Tcp {
+        /// A name or an address.
         host: String,
         /// Rank 0 takes the first that is free.
         ports: RangeInclusive<u16>,
-        /// Whether rank 0 listens on all its addresses, whatever it takes `host` to mean.
+        /// Whether rank 0 listens on all its addresses, whatever `host` resolves to there.
         everywhere: bool,
     },
 }
 
 impl Root {
+    /// The root of a job on one host. `identity` is a hash of what tells the job from others.
     pub fn on_this_host(identity: &Digest) -> Self {
         Self::Local(format!("gin-rt-{}", hex(&identity[..16])))
     }
 
-    /// `host` is a launcher's name for rank 0's host, which other hosts may resolve differently.
+    /// The root of a job on several hosts, with ports that follow from its `identity`. `host` is a
+    /// launcher's name for rank 0's host, which other hosts may resolve differently.
     pub fn on_host(host: &str, identity: &Digest) -> Self {
         let groups = (DERIVED_PORTS.end - DERIVED_PORTS.start) / DERIVED_CHOICES;
         let group = u16::from_le_bytes([identity[0], identity[1]]) % groups;
@@ -49,14 +55,15 @@ impl Root {
         let (first, last) = ports.split_once('-').unwrap_or((ports, ports));
         let ports = first.parse().ok()?..=last.parse().ok()?;
         let host = unbracketed(host);
-        let sound = !host.is_empty()
+        let is_valid = !host.is_empty()
             && !host.contains(['/', ' '])
             && *ports.start() != 0
             && (1..=MAX_PORTS).contains(&ExactSizeIterator::len(&ports));
-        sound.then(|| Self::Tcp { host: host.into(), ports, everywhere: false })
+        is_valid.then(|| Self::Tcp { host: host.into(), ports, everywhere: false })
     }
 }
 
+/// Takes the brackets off an IPv6 address.
 fn unbracketed(host: &str) -> &str {
     host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host)
 }
@@ -90,10 +97,10 @@ impl fmt::Display for Root {
             Self::Tcp { host, ports, .. } => (host, ports.start(), ports.end()),
         };
         if host.contains(':') {
-            write!(f, "[{host}]:{first}")
+            write!(f, "[{host}]:{first}")?;
         } else {
-            write!(f, "{host}:{first}")
-        }?;
+            write!(f, "{host}:{first}")?;
+        }
         if first == last { Ok(()) } else { write!(f, "-{last}") }
     }
 }

@@ -1,4 +1,5 @@
-//! Slurm's steps and its lists of hosts.
+//! What Slurm needs beyond a table of variables: telling an srun task from a batch script, and reading
+//! its compressed lists of hosts.
 
 use super::process::Process;
 use crate::env::Variables;
@@ -16,23 +17,26 @@ pub fn is_task(variables: &Variables) -> bool {
         return false;
     }
     let Some(task) = number("SLURM_TASK_PID").map(Process) else { return true };
-    !(is_batch_script(task) || number("SLURM_PTY_PORT").is_some() && is_our_shell(task))
+    let is_interactive = number("SLURM_PTY_PORT").is_some() && is_our_shell(task);
+    !is_batch_script(task) && !is_interactive
 }
 
-/// A script that was submitted from a step inherits that step's variables.
+/// Whether `task` is a batch script. Its variables do not show that if it was submitted from an srun
+/// step, because it inherits that step's.
 fn is_batch_script(task: Process) -> bool {
     let daemon = task.parent().and_then(Process::command_line).unwrap_or_default();
     daemon.starts_with("slurmstepd") && daemon.contains(".batch")
 }
 
-/// The shell of `srun --pty` leads a session, and gives each command a group of its own.
+/// Whether `task` is an interactive shell in which this process was typed as a command. The shell of
+/// `srun --pty` leads a session, and gives each command a process group of its own.
 fn is_our_shell(task: Process) -> bool {
     let this = Process::this();
     let task = Some(task.0.into());
     this.session() == task && this.group() != task
 }
 
-/// The host of rank 0.
+/// The host of rank 0, which is the step's first node.
 pub fn root_host(variables: &Variables) -> Result<Option<String>> {
     if variables.count("SLURM_PROCID")? == Some(0)
         && variables.count("SLURM_NODEID")?.is_some_and(|node| node != 0)
@@ -50,7 +54,7 @@ pub fn root_host(variables: &Variables) -> Result<Option<String>> {
     )
 }
 
-/// `rack[2-3]n[07,09],login` begins with `rack2n07`.
+/// The first host of a compressed list. That of `rack[2-3]n[07,09],login` is `rack2n07`.
 fn first_host(list: &str) -> Option<String> {
     let mut host = String::new();
     let mut rest = list;

@@ -1,4 +1,4 @@
-//! The secret that a job's members share.
+//! The token: the secret that a job's ranks share, and with which they sign the bootstrap handshake.
 
 use crate::error::{Result, fail};
 use gin_proxy::SetupError;
@@ -8,9 +8,10 @@ use sha2::{Digest as _, Sha256};
 
 const MAX_BYTES: usize = 1024;
 
+/// A SHA-256 hash or HMAC.
 pub type Digest = [u8; 32];
 
-/// Where one part ends and the next begins counts too.
+/// Hashes `parts` with their lengths, so that moving bytes from one part to the next changes the hash.
 pub fn digest(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Digest {
     let mut hash = Sha256::new();
     for part in parts {
@@ -20,6 +21,7 @@ pub fn digest(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Digest {
     hash.finalize().into()
 }
 
+/// 128 bits from the kernel's random number generator.
 pub fn random_bytes() -> Result<[u8; 16]> {
     let mut bytes = [0; 16];
     getrandom(&mut bytes, GetRandomFlags::empty())
@@ -27,10 +29,12 @@ pub fn random_bytes() -> Result<[u8; 16]> {
     Ok(bytes)
 }
 
+/// `bytes` in lower-case hexadecimal.
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+/// A job's secret.
 #[derive(Clone)]
 pub struct Token {
     text: String,
@@ -38,6 +42,7 @@ pub struct Token {
 }
 
 impl Token {
+    /// The token that a user has chosen. It may be empty.
     pub fn given(text: &str) -> Result<Self> {
         if text.len() > MAX_BYTES {
             fail!(
@@ -49,36 +54,40 @@ impl Token {
         Ok(Self { text: text.into(), guessable: text.is_empty() })
     }
 
+    /// A new token that nobody can guess.
     pub fn random() -> Result<Self> {
         Self::given(&hex(&random_bytes()?))
     }
 
-    /// A token for only the job that `identity` names, which may itself be `secret`.
-    pub fn narrowed_to(&self, identity: &Digest, secret: bool) -> Self {
+    /// Derives a token for only the job that `identity` names. `is_secret` says whether that identity
+    /// is itself impossible to guess.
+    pub fn narrowed_to(&self, identity: &Digest, is_secret: bool) -> Self {
         let text = hex(&digest([self.text.as_bytes(), identity]));
-        Self { text, guessable: self.guessable && !secret }
+        Self { text, guessable: self.guessable && !is_secret }
     }
 
+    /// The token itself, to hand to another rank.
     pub fn text(&self) -> &str {
         &self.text
     }
 
+    /// Whether it was made from nothing secret.
     pub fn is_guessable(&self) -> bool {
         self.guessable
     }
 
-    /// What only someone who knows the token can say about `message`.
+    /// The HMAC-SHA-256 of `message`, with the token as its key.
     pub fn sign(&self, message: &Digest) -> Digest {
         self.mac(message).finalize().into_bytes().into()
     }
 
-    /// Takes as long for a near miss as for a wild guess.
+    /// Checks a result of [`sign`](Self::sign), in constant time.
     pub fn verify(&self, message: &Digest, signature: &Digest) -> bool {
         self.mac(message).verify_slice(signature).is_ok()
     }
 
     fn mac(&self, message: &Digest) -> Hmac<Sha256> {
-        // A key of exactly one block cannot be refused.
+        // With a key of exactly one block, making the HMAC cannot fail.
         let mut key = [0; 64];
         key[..32].copy_from_slice(&digest([&self.text]));
         <Hmac<Sha256> as Mac>::new(&key.into()).chain_update(message)

@@ -2,8 +2,8 @@
 
 use crate::error::{Result, fail};
 
-/// Of `count` GPUs: the `configured` one, else that of the thread's `current` context, else the one
-/// at `local_rank` modulo their number.
+/// Picks one of `count` GPUs: the `configured` one, else that of the thread's `current` context, else the
+/// one at `local_rank` modulo their number.
 pub fn choose_gpu(
     configured: Option<usize>,
     current: Option<usize>,

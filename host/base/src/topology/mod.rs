@@ -1,4 +1,4 @@
-//! Which GPU a rank takes, and which NICs and cores are near it.
+//! The host's hardware: which GPU a rank takes, and which NICs and cores are near it.
 
 mod gpu;
 mod locality;

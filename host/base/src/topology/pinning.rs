@@ -7,15 +7,17 @@ use crate::logging;
 use gin_proxy::{Proxy, Transport};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
+/// The cores chosen for each of a rank's proxy threads.
 pub struct Pinning {
-    /// For each proxy thread. Empty if they are not pinned.
+    /// By proxy thread: the cores that it may run on. It is empty if the threads are not pinned.
     pub(super) cpus: Vec<Vec<usize>>,
     /// The user named the cores, so not getting them is an error.
     required: bool,
 }
 
 impl Pinning {
-    /// For the rank at `local_rank` among the `local_ranks` of its real host, not of a pretend node.
+    /// Chooses the cores for the rank at `local_rank` among the `local_ranks` of its real node. Pretend
+    /// nodes do not count here.
     pub fn plan(
         config: &Config,
         gpu: Option<&GpuLocality>,
@@ -26,6 +28,7 @@ impl Pinning {
         Self::within(&mask, config, gpu, local_rank, local_ranks)
     }
 
+    /// As `plan`, for a process whose affinity is `mask`.
     pub(super) fn within(
         mask: &CpuSet,
         config: &Config,
@@ -34,11 +37,11 @@ impl Pinning {
         local_ranks: usize,
     ) -> Self {
         let threads = config.proxy_threads.min(config.contexts);
-        let on_host = threads * local_ranks.max(local_rank + 1);
+        let threads_on_host = threads * local_ranks.max(local_rank + 1);
         let cpus = match &config.proxy_cpus {
             ProxyCpus::Unpinned => Vec::new(),
-            // One each, because the scheduler does not balance threads over isolated cores.
-            ProxyCpus::List(cpus) if cpus.len() >= on_host => {
+            // One core for each thread, because the scheduler does not balance threads over isolated cores.
+            ProxyCpus::List(cpus) if cpus.len() >= threads_on_host => {
                 cpus[local_rank * threads..][..threads].iter().map(|&cpu| vec![cpu]).collect()
             }
             ProxyCpus::List(cpus) => vec![cpus.clone(); threads],
@@ -46,7 +49,7 @@ impl Pinning {
                 let mut near = gpu.map(GpuLocality::cpus).unwrap_or_default();
                 near.retain(|&cpu| mask.is_set(cpu));
                 // Every rank of the host may choose these same cores, and other jobs' ranks too.
-                if near.len() >= on_host.max(2) { vec![near; threads] } else { Vec::new() }
+                if near.len() >= threads_on_host.max(2) { vec![near; threads] } else { Vec::new() }
             }
         };
         Self { cpus, required: matches!(config.proxy_cpus, ProxyCpus::List(_)) }

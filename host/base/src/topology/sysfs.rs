@@ -4,10 +4,12 @@ use crate::config::parse_cpu_list;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+/// Its PCI vendor id.
 const NVIDIA: &str = "0x10de";
-/// VGA and 3D controllers. NVSwitches have the same vendor and another class.
+/// The PCI class of VGA and 3D controllers. NVSwitches have the same vendor and another class.
 const DISPLAY_CLASS: &str = "0x03";
 
+/// A GPU or a NIC on the PCIe tree.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PciDevice {
     /// The host bridge, each bridge below it, and the device.
@@ -16,19 +18,21 @@ pub struct PciDevice {
     directory: PathBuf,
 }
 
-/// Greater is nearer.
+/// How near two devices are, for sorting. Greater is nearer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Nearness {
-    /// 1 for a host bridge, and more for each switch below it.
+    /// How many bridges are above both: 1 for a host bridge, and more for each switch below it.
     shared_bridges: usize,
-    /// This also decides within a host bridge, since a virtual machine may have only one.
+    /// It breaks ties also below one host bridge, since a virtual machine may have only one of those.
     same_numa_node: bool,
 }
 
 /// What the traffic between two devices passes through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Distance {
+    /// Only PCIe switches.
     Switch,
+    /// One processor's root complex.
     Processor,
     /// The link between NUMA nodes.
     Sockets,
@@ -44,12 +48,12 @@ impl PciDevice {
         Self::behind(&sysfs.join("bus/pci/devices").join(address.to_lowercase()))
     }
 
-    /// A device that is made in software, such as Soft-RoCE's, has none.
+    /// The PCI device behind an RDMA device. One that is made in software, as by Soft-RoCE, has none.
     pub fn of_nic(sysfs: &Path, name: &str) -> Option<Self> {
         Self::behind(&sysfs.join("class/infiniband").join(name).join("device"))
     }
 
-    /// Every GPU of the host in one order, also those that this process may not use.
+    /// Every GPU of the host in the order of their addresses, also those that this process may not use.
     pub fn gpus(sysfs: &Path) -> Vec<Self> {
         let is_gpu = |link: &PathBuf| {
             read(link, "vendor").is_some_and(|vendor| vendor == NVIDIA)
@@ -61,6 +65,7 @@ impl PciDevice {
         links.iter().filter_map(|link| Self::behind(link)).collect()
     }
 
+    /// The device that a symbolic link in sysfs leads to.
     fn behind(link: &Path) -> Option<Self> {
         let directory = link.canonicalize().ok()?;
         let is_host_bridge = |name: &str| name.starts_with("pci") && name.contains(':');
@@ -87,7 +92,7 @@ impl PciDevice {
         }
     }
 
-    /// Empty if they are not known.
+    /// The cores of the device's NUMA node. The list is empty if they are not known.
     pub fn local_cpus(&self) -> Vec<usize> {
         let list = self.numa_node.and_then(|_| read(&self.directory, "local_cpulist"));
         list.and_then(|list| parse_cpu_list(&list)).unwrap_or_default()
