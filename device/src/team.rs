@@ -53,6 +53,15 @@ impl Team {
         Self::of(TeamView { ranks, size, rank })
     }
 
+    /// The team of the world ranks `start`, `start + stride` and so on, which needs no list in memory.
+    ///
+    /// # Safety
+    /// Those are `size` different ranks of the job, and this one is member `rank`.
+    #[doc(hidden)]
+    pub unsafe fn from_stride(start: u32, stride: u32, size: u32, rank: u32) -> Self {
+        Self { list: core::ptr::null(), start, stride, size, rank }
+    }
+
     #[inline(always)]
     fn of(TeamView { ranks, size, rank }: TeamView) -> Self {
         Self { list: ranks, start: 0, stride: 1, size, rank }

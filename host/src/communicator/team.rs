@@ -14,6 +14,8 @@ pub struct Team {
     ranks: Arc<[usize]>,
     rank: usize,
     on_device: Arc<Buffer<u32>>,
+    /// The distance between the members' world ranks, if they rise evenly.
+    stride: Option<usize>,
     communicator: u64,
 }
 
@@ -44,7 +46,9 @@ impl Team {
     ) -> Result<Self> {
         let narrow: Vec<_> = ranks.iter().map(|&rank| rank as u32).collect();
         let on_device = Buffer::from_values(device, &narrow)?.into();
-        Ok(Self { ranks: ranks.into(), rank, on_device, communicator })
+        let stride = ranks.get(1).map_or(Some(1), |second| second.checked_sub(ranks[0]));
+        let stride = stride.filter(|stride| ranks.windows(2).all(|it| it[0] + stride == it[1]));
+        Ok(Self { ranks: ranks.into(), rank, on_device, stride, communicator })
     }
 
     pub(crate) fn check_owner(&self, communicator: u64) -> Result<()> {
@@ -101,9 +105,15 @@ impl Team {
 impl Arg<gin_device::Team> for &Team {
     fn bind(self, binder: &mut Binder) -> Result<gin_device::Team> {
         self.check_owner(binder.communicator)?;
-        let ranks: gin_device::Buffer<u32> = (&*self.on_device).bind(binder)?;
         let size = self.size() as u32;
         let rank = self.rank as u32;
+        // Reading the list would put a load before each of a kernel's first operations with a member.
+        if let Some(stride) = self.stride {
+            let start = self.ranks[0] as u32;
+            // SAFETY: these are the ranks of the list, which was checked when the team was made.
+            return Ok(unsafe { gin_device::Team::from_stride(start, stride as u32, size, rank) });
+        }
+        let ranks: gin_device::Buffer<u32> = (&*self.on_device).bind(binder)?;
         // SAFETY: the list was checked when it was made, nothing else has it, and the launch keeps it.
         Ok(unsafe { gin_device::Team::from_raw_parts(ranks.as_ptr(), size, rank) })
     }
