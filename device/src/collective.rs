@@ -1,10 +1,13 @@
-//! Support for the kernels of the shipped collectives: above all, how a stalled kernel tells its
-//! host which call it is in.
+//! What a collective's kernel needs to take part in the check for calls that disagree.
 //!
-//! Members that make different calls never take each other's data, because a hash of the call is in
-//! their flags and headers. So they wait for each other. A wait that lasts longer than
-//! [`CallLabel::stall_ns`] writes its call to the plan's *stall record* in host memory. The hosts
-//! compare those records and end the waits. A call that does not stall pays nothing for this.
+//! The host describes each call in a line of text, and gives the kernel a hash of it in a
+//! [`CallLabel`]. The kernel puts that hash into the flags and headers that it sends anyway, so members
+//! that make different calls never take each other's data. They wait for each other instead.
+//!
+//! The kernel makes those waits through [`CollectiveCall::wait`]. One that lasts longer than
+//! [`CallLabel::stall_ns`] is a *stall*, and is written to the plan's stall [`record`] in host memory.
+//! The hosts compare their records and end the waits with an error. A call that does not stall writes
+//! nothing.
 
 use crate::arch::Scope;
 use crate::call::Call;
@@ -18,20 +21,32 @@ use core::time::Duration;
 
 pub use crate::arch::opaque;
 
-/// The length of a call's description, in 8-byte words.
-pub const TEXT_WORDS: usize = 12;
+/// How many of its latest calls a plan with a history remembers on the device.
+pub const HISTORY_WORDS: usize = 8;
 
-/// The words of a stall record. The host may read them half written, so they have a checksum.
+/// The 64-bit words of a stall record.
 pub mod record {
+    use super::{HISTORY_WORDS, Needs};
+
     /// The launch that stalled, as [`launch_id`](super::launch_id) gives it.
     pub const LAUNCH: usize = 0;
-    /// The `LAUNCH` word XOR the label's signature.
+    /// The `LAUNCH` word XOR the label's signature. It also shows the host a half-written record.
     pub const CHECKSUM: usize = 1;
-    /// The label's text.
-    pub const TEXT: usize = 2;
-    /// Two words for each world rank, one for each [`Needs`](super::Needs). While a thread waits
-    /// for that rank, the word is a copy of `LAUNCH`.
-    pub const AWAITED: usize = TEXT + super::TEXT_WORDS;
+    /// Where the host has the plan's count of calls copied to. Kernels leave these words alone.
+    pub const SNAPSHOT: usize = 2;
+    const AWAITED: usize = SNAPSHOT + HISTORY_WORDS;
+    const WORDS_PER_RANK: usize = 3;
+
+    /// The word that is a copy of `LAUNCH` while a thread is stalled for that need of that world rank.
+    #[inline(always)]
+    pub const fn awaited(rank: usize, needs: Needs) -> usize {
+        AWAITED + WORDS_PER_RANK * rank + needs as usize
+    }
+
+    /// The length of a record.
+    pub const fn len(world_size: usize) -> usize {
+        AWAITED + WORDS_PER_RANK * world_size
+    }
 }
 
 /// An id for one launch of a plan's call `number`. It is never zero.
@@ -40,31 +55,41 @@ pub fn launch_id(number: u32, part: u16) -> u64 {
     u64::from(number) << 32 | u64::from(part) << 1 | 1
 }
 
-/// The host's description of a call, which is the same on members that make the same call.
+/// The flag in the packets of a plan's call `number`, whose label has that `signature`. It is never zero.
+#[inline(always)]
+pub fn call_flag(signature: u64, number: u32) -> u32 {
+    (signature as u32).wrapping_add(number).max(1)
+}
+
+/// What the host tells a kernel about the call that it is part of.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct CallLabel {
-    /// The call in words, as UTF-8 that is padded with zeros.
-    pub text: [u64; TEXT_WORDS],
-    /// A hash of the text.
+    /// A hash of the call's description, which is the same on members that make the same call.
     pub signature: u64,
     /// How long a wait lasts before it counts as a stall.
     pub stall_ns: u32,
     /// Tells the launches of one call apart. It is zero in the first.
     pub part: u16,
+    /// Zero.
     pub padding: u16,
 }
 
-/// Which of the plan's calls a peer must have begun before a wait for it can end.
+/// What a peer has to do before a wait for it can end.
 #[derive(Clone, Copy)]
 pub enum Needs {
+    /// Begin the same call of the plan.
     ThisCall = 0,
+    /// Begin the call before it.
     PreviousCall = 1,
+    /// Send the data of this call, which it is known to have begun.
+    Data = 2,
 }
 
 /// The call that a collective's kernel is making.
 #[derive(Clone, Copy)]
 pub struct CollectiveCall {
+    /// From the host.
     pub label: CallLabel,
     /// How many calls the plan made before this one. The device counts them, so that replays count.
     pub number: u32,
@@ -73,20 +98,27 @@ pub struct CollectiveCall {
 }
 
 impl CollectiveCall {
-    /// A hash of the call and its number.
+    /// A hash of the call and its number, for a header.
     #[inline(always)]
     pub fn signature(&self) -> u64 {
         self.label.signature.wrapping_add(self.number.into())
     }
 
-    /// The signature, as a packet's flag.
+    /// A hash of the call and its number, for a packet's flag.
     #[inline(always)]
     pub fn flag(&self) -> u32 {
-        (self.signature() as u32).max(1)
+        call_flag(self.label.signature, self.number)
     }
 
-    /// Runs `wait`, the calling thread's wait for `peer`. If `shows_stall` is set and the wait
-    /// stalls, the host is told until it ends. A few threads for each peer are enough for that.
+    /// The index and the value of the word that this call leaves in its plan's history as it begins.
+    #[inline(always)]
+    pub fn history_entry(&self) -> (usize, u64) {
+        let calls_begun = u64::from(self.number.wrapping_add(1));
+        (self.number as usize % HISTORY_WORDS, calls_begun << 32 | u64::from(self.flag()))
+    }
+
+    /// Runs `wait`, which is the calling thread's wait for `peer`. If `shows_stall` is set and the wait
+    /// stalls, the host sees that until the wait ends. One thread for each peer should set it.
     #[inline(always)]
     pub fn wait<T>(
         &self,
@@ -95,12 +127,12 @@ impl CollectiveCall {
         shows_stall: bool,
         wait: impl Fn(Gin) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
-        let awaited = record::AWAITED + 2 * peer + needs as usize;
+        let awaited = record::awaited(peer, needs);
         let mut is_brief = shows_stall;
-        // A loop, so that a kernel has one copy of the wait's code.
+        // The loop runs at most twice. It gives the kernel a single copy of the wait's code.
         loop {
-            let brief = Duration::from_nanos(self.label.stall_ns.into());
-            let outcome = wait(if is_brief { gin.with_timeout(brief) } else { gin });
+            let brief = Gin { wait_ns: self.label.stall_ns.into(), ..gin };
+            let outcome = wait(if is_brief { brief } else { gin });
             if is_brief && outcome.as_ref().is_err_and(|it| it.kind() == FaultKind::Timeout) {
                 is_brief = false;
                 self.show_stall(awaited)?;
@@ -125,6 +157,7 @@ impl CollectiveCall {
     ) -> Result<T, Fault> {
         match wait(gin.with_timeout(Duration::from_millis(1))) {
             Err(fault) if fault.kind() == FaultKind::Timeout => {
+                rarely_reached();
                 self.wait(gin, awaited, shows_stall, wait)
             }
             outcome => outcome,
@@ -135,19 +168,17 @@ impl CollectiveCall {
     #[inline(always)]
     fn show_stall(&self, awaited: usize) -> Result<(), Fault> {
         let launch = launch_id(self.number, self.label.part);
-        // One check of the length serves all these stores.
-        let head = self.record.slice(..record::AWAITED)?;
-        // A computed index would move the label from the kernel's parameters to the stack.
-        macro_rules! store_text {
-            ($($word:literal)+) => { $(store(head, record::TEXT + $word, self.label.text[$word])?;)+ };
-        }
-        const { assert!(TEXT_WORDS == 12) };
-        store_text!(0 1 2 3 4 5 6 7 8 9 10 11);
-        store(head, record::CHECKSUM, launch ^ self.label.signature)?;
-        store(head, record::LAUNCH, launch)?;
+        store(self.record, record::CHECKSUM, launch ^ self.label.signature)?;
+        store(self.record, record::LAUNCH, launch)?;
         store(self.record, awaited, launch)
     }
 }
+
+/// Has the compiler lay the caller's branch out of the usual path, whose instructions a short kernel
+/// fetches one cache miss at a time. The call itself is optimised away.
+#[cold]
+#[inline(never)]
+fn rarely_reached() {}
 
 #[inline(always)]
 fn store(record: Buffer<u64>, word: usize, value: u64) -> Result<(), Fault> {
@@ -175,5 +206,18 @@ impl Gin {
             #[inline(always)]
             || self.poll_until(site, None, poll, |_| None),
         )
+    }
+
+    /// The calling thread waits until `is_done`, or else for `timeout_ns`, which is then no error.
+    #[doc(hidden)]
+    #[inline(always)]
+    #[track_caller]
+    pub fn wait_at_most(self, timeout_ns: u64, is_done: impl Fn() -> bool) -> Result<(), Fault> {
+        let poll = || if is_done() { Ok(()) } else { Err([0, 1, 0]) };
+        let gin = Self { wait_ns: timeout_ns, ..self };
+        match gin.poll_until(Call::GridSync.here(), None, poll, |_| None) {
+            Err(fault) if fault.kind() == FaultKind::Timeout => Ok(()),
+            outcome => outcome,
+        }
     }
 }

@@ -25,10 +25,10 @@ mod setup;
 pub mod status;
 
 pub use communicator::Communicator;
-#[doc(hidden)]
-pub use communicator::PlanCalls;
 pub use communicator::signals::Signals;
 pub use communicator::team::Team;
+#[doc(hidden)]
+pub use communicator::{PlanCalls, team::CallCounter, team::DescribedCall};
 #[doc(hidden)]
 pub use failure::calls::TypeName;
 #[doc(hidden)]

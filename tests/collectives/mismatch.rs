@@ -11,9 +11,9 @@ use gin_rt::collectives::{
     Standard, StandardOptions, Transpose,
 };
 use gin_rt::device::Bf16;
-use gin_rt::{Communicator, ErrorKind, Result, Team, Window};
+use gin_rt::{Buffer, Communicator, Config, ErrorKind, Result, Team, Window};
 use std::ops::Range;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 fn standard(comm: &Communicator, team: &Team) -> Result<Standard> {
     Standard::new(comm, team, &StandardOptions::default().sms(2).scratch_bytes(16 << 10))
@@ -180,6 +180,159 @@ fn plans_that_have_shared_a_stream_may_move_to_others_in_any_order() {
         for (_, sum, value) in &calls {
             assert_eq!(sum.to_vec()?, [4 * value]);
         }
+        comm.host_barrier()
+    });
+}
+
+#[test]
+fn a_cycle_through_a_halo_that_waits_only_for_data_is_a_mismatch() {
+    // Rank 0's one neighbour has started the exchange, but holds its data back until rank 2 has too.
+    let program = |comm: &Communicator| {
+        let domain = Domain::split([3], [3], comm.rank())?.halo(1);
+        let options = HaloOptions::default().field::<u32>();
+        let halo = Halo::structured(comm, &comm.world()?, &domain, &options)?;
+        let ends = standard(comm, &comm.world()?.column(2)?)?;
+        let field = comm.window::<u32>(3)?;
+        let values = comm.buffer::<i32>(1)?;
+        let stream = comm.stream();
+        if comm.rank() != 2 {
+            halo.exchange(stream, &[&field])?;
+        }
+        ends.all_reduce(stream, &values, &values, 1, ReduceOp::Sum)?;
+        if comm.rank() == 2 {
+            halo.exchange(stream, &[&field])?;
+        }
+        let sides =
+            ["different orders", "rank 0 called a halo exchange", "rank 2 called `all_reduce`"];
+        let outcome = stream.synchronize();
+        // Rank 2's exchange still runs once its allreduce has failed, which may be in time for rank 1.
+        if comm.rank() != 1 || outcome.is_err() {
+            assert_mismatch(outcome, &sides);
+        }
+        comm.host_barrier()
+    };
+    simulate(3, Paths::Direct, 0..2, program);
+}
+
+/// Two plans for all ranks, each with a buffer. Rank 0 has the plans in one order, and rank 1 in the other.
+fn plans_in_opposite_orders(comm: &Communicator) -> Result<Vec<(Standard, Buffer<i32>)>> {
+    let mut plans = Vec::new();
+    for value in [1, 10] {
+        plans.push((standard(comm, &comm.world()?)?, comm.buffer_from(&[value])?));
+    }
+    plans.rotate_left(comm.rank());
+    Ok(plans)
+}
+
+const OPPOSITE_ORDERS: [&str; 3] = ["different orders", "call 1 of plan 1", "call 1 of plan 2"];
+
+#[test]
+fn different_orders_are_a_mismatch_while_the_host_waits_outside_synchronize() {
+    let program = |comm: &Communicator| {
+        let plans = plans_in_opposite_orders(comm)?;
+        let (plan, sum) = &plans[0];
+        plan.all_reduce(comm.stream(), sum, sum, 1, ReduceOp::Sum)?;
+        let started = Instant::now();
+        sum.to_vec()?; // Like `cudaStreamSynchronize`, it waits with the second call still unmade.
+        assert_mismatch(comm.stream().synchronize(), &OPPOSITE_ORDERS);
+        assert!(started.elapsed() < comm.timeout() / 2);
+        comm.host_barrier()
+    };
+    run(2, Paths::Direct, program);
+    simulate(2, Paths::Proxy, 0..2, program);
+}
+
+#[test]
+fn with_several_streams_different_orders_are_a_mismatch_in_place_of_the_timeout() {
+    let config = Config::default().timeout(Duration::from_secs(4));
+    let outcome = gin_rt::run_local(2, &config, |comm| {
+        let plans = plans_in_opposite_orders(comm)?;
+        let _other_stream = comm.new_stream()?;
+        let (plan, sum) = &plans[0];
+        plan.all_reduce(comm.stream(), sum, sum, 1, ReduceOp::Sum)?;
+        sum.to_vec()?;
+        assert_mismatch(comm.stream().synchronize(), &OPPOSITE_ORDERS);
+        comm.host_barrier()
+    });
+    outcome.unwrap();
+}
+
+#[test]
+fn captured_plans_in_different_orders_are_a_mismatch() {
+    for plans_per_graph in [1, 2] {
+        let program = |comm: &Communicator| {
+            let plans = plans_in_opposite_orders(comm)?;
+            let stream = comm.stream();
+            let _other_stream = comm.new_stream()?;
+            let mut graphs = Vec::new();
+            for plans in plans.chunks(plans_per_graph) {
+                graphs.push(stream.capture(|| {
+                    for (plan, sum) in plans {
+                        plan.all_reduce(stream, sum, sum, 1, ReduceOp::Sum)?;
+                    }
+                    Ok(())
+                })?);
+            }
+            comm.host_barrier()?;
+            let started = Instant::now();
+            for graph in &graphs {
+                stream.replay(graph)?;
+            }
+            plans[0].1.to_vec()?;
+            assert_mismatch(stream.synchronize(), &OPPOSITE_ORDERS);
+            assert!(started.elapsed() < comm.timeout() / 2);
+            comm.host_barrier()
+        };
+        run(2, Paths::Direct, program);
+        simulate(2, Paths::Proxy, 0..2, program);
+    }
+}
+
+#[test]
+fn graphs_on_different_streams_may_be_replayed_in_any_order_however_late() {
+    run(2, Paths::Direct, |comm| {
+        let plans = plans_in_opposite_orders(comm)?;
+        let streams = [comm.new_stream()?, comm.new_stream()?];
+        let mut graphs = Vec::new();
+        for (plan, sum) in &plans {
+            let stream = comm.stream();
+            graphs.push(stream.capture(|| plan.all_reduce(stream, sum, sum, 1, ReduceOp::Sum))?);
+        }
+        comm.host_barrier()?;
+        for (stream, graph) in streams.iter().zip(&graphs) {
+            stream.replay(graph)?;
+            // Long enough for both ranks to announce their stalls.
+            std::thread::sleep(Duration::from_millis(150));
+        }
+        for stream in &streams {
+            stream.synchronize()?;
+        }
+        assert_eq!(plans[comm.rank()].1.to_vec()?, [2]);
+        assert_eq!(plans[1 - comm.rank()].1.to_vec()?, [20]);
+        comm.host_barrier()
+    });
+}
+
+#[test]
+fn a_captured_transpose_that_needs_no_peer_is_compared_too() {
+    run(2, Paths::Direct, |comm| {
+        let options = PencilOptions::new([2, 2, 2], [1, 2]);
+        let pencils = Pencils::<u32>::new(comm, &comm.world()?, &options)?;
+        let from = comm.window(4)?;
+        let to = comm.window(4)?;
+        let stream = comm.stream();
+        // With one row, X to Y stays within each rank.
+        let transposes = [[Transpose::XToY, Transpose::YToZ][comm.rank()], Transpose::YToZ];
+        let graph = stream.capture(|| {
+            for transpose in transposes {
+                pencils.transpose(stream, transpose, &to, &from)?;
+            }
+            Ok(())
+        })?;
+        comm.host_barrier()?;
+        stream.replay(&graph)?;
+        let sides = ["rank 0 called `transpose` X->Y", "rank 1 called `transpose` Y->Z"];
+        assert_mismatch(stream.synchronize(), &sides);
         comm.host_barrier()
     });
 }

@@ -1,7 +1,7 @@
 //! A communicator's teams.
 
 use super::Communicator;
-use crate::communicator::PlanCalls;
+use crate::communicator::plan_calls::{CallCounter, PlanCalls};
 use crate::communicator::team::Team;
 use gin_base::error::Result;
 
@@ -39,8 +39,8 @@ impl Communicator {
 
     /// What a new plan on `team` queues its calls through. All ranks call this in the same order.
     #[doc(hidden)]
-    pub fn plan_calls(&self, team: &Team) -> Result<PlanCalls> {
-        PlanCalls::new(&self.runtime, team)
+    pub fn plan_calls(&self, team: &Team, counter: CallCounter) -> Result<PlanCalls> {
+        PlanCalls::new(&self.runtime, self.placement().backend, team, counter)
     }
 
     /// Fails if `team` was made by another communicator.

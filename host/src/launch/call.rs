@@ -6,11 +6,11 @@ use super::{Launch, Seat, Work};
 use crate::memory::Storage;
 use crate::runtime::Runtime;
 use crate::runtime::slots::CapturedKernel;
-use gin_base::backend::{Entry, Queue, Request, Shape};
+use gin_base::backend::{Entry, Queue, Request, Running, Shape};
 use gin_base::error::{Error, Result, fail};
 use gin_base::kernels::ForeignKernel;
 use gin_device::{Fault, Gin, Kernel};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 /// Runs one thread of a kernel on the CPU.
 type Body<P> = fn(Gin, P) -> Result<(), Fault>;
@@ -29,6 +29,8 @@ pub(crate) enum Submitted {
         slot: usize,
         name: &'static str,
         arguments: Vec<Arc<Storage>>,
+        /// What tracks the graph's replays, if the graph is the application's own.
+        application_replays: Option<Weak<dyn Running>>,
     },
 }
 
@@ -120,13 +122,15 @@ impl<P: Copy + 'static> Call<P> {
             let name = entry.name;
             let arguments = seat.arguments.clone();
             // SAFETY: the addresses are those of the kernel's parameters, whose memory the seat keeps.
-            if let Some(replays) = unsafe { queue.capture(request, Box::new(seat)) }? {
+            let replays = unsafe { queue.capture(request, Box::new(seat)) }?;
+            let application_replays = replays.as_ref().map(Arc::downgrade);
+            if let Some(replays) = replays {
                 for storage in &arguments {
                     storage.used_by(&replays);
                 }
                 runtime.launches().captured.insert(slot, CapturedKernel { name, replays });
             }
-            return Ok(Submitted::Captured { slot, name, arguments });
+            return Ok(Submitted::Captured { slot, name, arguments, application_replays });
         }
         let mut launch = Launch::pending(runtime, Work::Kernel(seat));
         // SAFETY: as above, and the launch keeps the seat until the kernel has ended.

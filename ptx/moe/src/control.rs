@@ -3,9 +3,9 @@
 use crate::holes::Rows;
 use crate::layout::Segments;
 use crate::plan::{Area, NEAR, NONE, Peer, Plan, Shape, code};
-use crate::state::{CALLS, HAS_MASKED, PHASE, ROUND, UNFINISHED, phase};
+use crate::state::{CALLS, HAS_MASKED, MASKS_TO_COMPARE, PHASE, ROUND, UNFINISHED, phase};
 use bytemuck::{Pod, Zeroable};
-use gin_device::collective::{CallLabel, CollectiveCall, Needs};
+use gin_device::collective::{CallLabel, CollectiveCall, Needs, opaque};
 use gin_device::prelude::*;
 
 /// What one member tells another. Each is a signal, some with a put before it.
@@ -22,7 +22,10 @@ pub mod message {
     pub const OFFERED: u8 = 4;
     /// From carriers: the outputs or their sums are there, and which choices they cover.
     pub const RETURNED: u8 = 5;
-    pub const ALL: usize = 6;
+    /// To all, in the first call after the host has masked a rank. The signal's amount is a hash of the
+    /// masked ranks, so of two members that differ, one waits here and the other then waits for it.
+    pub const MASKS: u8 = 6;
+    pub const ALL: usize = 7;
 }
 
 /// One step of a program. `TELL` and `HEAR` are added to a message.
@@ -57,7 +60,7 @@ macro_rules! entry {
             shape: Shape,
             peers: Buffer<Peer>,
             wire: Window<u8>,
-            state: Buffer<u32>,
+            state: Window<u32>,
             program: Program,
             stall_record: Buffer<u64>,
             signals: Signal,
@@ -89,7 +92,7 @@ entry!(moe_control_near, network: false);
 
 /// This rank's buffers that the steps use.
 struct Memory {
-    state: Buffer<u32>,
+    state: Window<u32>,
     stall_record: Buffer<u64>,
     tally: Buffer<u32>,
     segments: Segments,
@@ -110,13 +113,16 @@ fn run<const HAS_NETWORK: bool>(
     let Program { mut steps, after, next, label } = program;
     let words = state.load_vector::<4>(0)?;
     let mut has_masked = state.load(HAS_MASKED)? != 0;
+    let masks = state.load(MASKS_TO_COMPARE)?;
+    // A member that has masked this rank reads its phase.
+    let own_phase = state.atomic(PHASE, Scope::System)?;
     let before = if words[UNFINISHED] == 0 { words[PHASE] } else { phase::BROKEN };
     let round = words[ROUND];
     let calls = words[CALLS].wrapping_add(u32::from(label.part == 0));
     let call = CollectiveCall { label, number: calls.wrapping_sub(1), record: stall_record };
     block.sync()?;
     if block.member() == 0 {
-        state.store(PHASE, phase::BROKEN)?; // Until all steps have succeeded.
+        own_phase.store(phase::BROKEN, Ordering::Relaxed); // Until all steps have succeeded.
     }
     if after >> before & 1 == 0 {
         let text = "the MoE plan is out of step: a call has failed, or graphs were replayed out of order; make a new plan";
@@ -128,13 +134,22 @@ fn run<const HAS_NETWORK: bool>(
         plan.restore_outputs(segments, rows, round)?;
         block.sync()?;
     }
-    while steps != 0 {
+    let mut amount = 1;
+    if masks != 0 && label.part == 0 {
+        amount = masks;
+        if block.member() == 0 {
+            state.store(MASKS_TO_COMPARE, 0)?;
+        }
+        steps = steps << 8 | u64::from(step::TELL + step::HEAR + message::MASKS);
+    }
+    while steps != 0 && steps != step::CLOSE.into() {
+        // Otherwise the compiler works out every step's addresses before the loop, in every launch.
+        let round = opaque(round.into()) as u32;
         let step = steps as u8;
         let message = steps as u8 & 0xf;
         match step {
             step::TAKE_TALLY => plan.take_tally(tally, round as usize)?,
             step::PACK => plan.pack(segments, round as usize)?,
-            step::CLOSE => plan.close(segments)?,
             // In decode, a combine has said as much.
             _ if step > 0xf
                 && message == message::READY
@@ -147,6 +162,7 @@ fn run<const HAS_NETWORK: bool>(
                         member,
                         step,
                         signals.at(message.into()),
+                        amount,
                         round as usize,
                     )?;
                 }
@@ -160,13 +176,23 @@ fn run<const HAS_NETWORK: bool>(
         }
         block.sync()?;
         steps >>= 8;
+        amount = 1;
     }
-    if has_masked && next == phase::RECEIVED {
-        plan.fill_holes(segments, rows, round)?;
+    // `CLOSE` is always the last step.
+    if steps != 0 {
+        if has_masked {
+            plan.evict_masked(state)?;
+            block.sync()?;
+        }
+        plan.close(segments)?;
         block.sync()?;
+        if has_masked {
+            plan.fill_holes(segments, rows, round)?;
+            block.sync()?;
+        }
     }
     if block.member() == 0 {
-        state.store(PHASE, next)?;
+        own_phase.store(next, Ordering::Relaxed);
         state.store(ROUND, round.wrapping_add(u32::from(next == phase::SENDING)))?;
         state.store(CALLS, calls)?;
         state.store(HAS_MASKED, has_masked.into())?;
@@ -183,6 +209,7 @@ impl Plan {
         member: usize,
         step: u8,
         signal: Signal,
+        amount: u32,
         round: usize,
     ) -> Result<bool, Fatal> {
         let gin = self.gin;
@@ -196,23 +223,23 @@ impl Plan {
         let is_near = peer.carrier == NEAR;
         let is_carrier = peer.link != NONE;
         let is_carried = peer.its_inbox != NONE;
-        let has_failed = if peer.is_absent != 0 {
-            false
-        } else if step == step::MASK_FAILED {
+        if peer.is_absent != 0 {
+            return Ok(false);
+        }
+        if step & step::TELL != 0 && self.concerns(message, is_near, is_carrier, is_carried) {
+            let [from, to] = self.payload(message, member, peer, round)?;
+            self.tell(peer.rank, to, from, signal, amount)?;
+        }
+        let has_failed = if step == step::MASK_FAILED {
             gin.has_failed(rank)
-        } else if step & step::TELL != 0 {
-            if self.concerns(message, is_near, is_carrier, is_carried) {
-                let [from, to] = self.payload(message, member, peer, round)?;
-                self.tell(peer.rank, to, from, signal)?;
-            }
-            false
-        } else if self.concerns(message, is_near, is_carried, is_carrier) {
+        } else if step & step::HEAR != 0 && self.concerns(message, is_near, is_carried, is_carrier)
+        {
             let waited = call.wait_after_trying(
                 gin,
                 (rank, Needs::ThisCall),
                 true,
                 #[inline(always)]
-                |gin| gin.wait_next_from(gin.thread(), rank, signal),
+                |gin| gin.wait_more_from(gin.thread(), rank, signal, amount.into()),
             );
             match waited {
                 Err(_) if self.shape.masks_failures != 0 && gin.has_failed(rank) => true,
@@ -222,7 +249,15 @@ impl Plan {
             false
         };
         if has_failed {
+            // Loading the entry again is cheaper than the registers that would hold it during a wait.
+            let member = opaque(member as u64) as usize;
+            let peer = self.peers.load(member)?;
             self.peers.store(member, Peer { is_absent: 1, ..peer })?;
+            // In prefill, its tokens may have reached a carrier although its counts have not arrived
+            // here. They have no room then, so the carrier must not pass them on.
+            let cursors = self.area::<u64>(self.shape.cursors)?;
+            let word = self.shape.first_refusal + member;
+            cursors.atomic(word, Scope::System)?.store(1, Ordering::Relaxed);
         }
         Ok(has_failed)
     }
@@ -234,11 +269,12 @@ impl Plan {
         to: Window<u8>,
         from: Window<u8>,
         signal: Signal,
+        amount: u32,
     ) -> Result<(), Fatal> {
         let gin = self.towards(rank)?;
         let thread = self.gin.thread();
         if from.is_empty() {
-            gin.signal(thread, rank as usize, signal)?;
+            gin.signal(thread, rank as usize, signal.by(amount.into()))?;
         } else {
             gin.put_signal(thread, rank as usize, to, from, signal)?;
         }
@@ -250,7 +286,7 @@ impl Plan {
     fn concerns(&self, message: u8, is_near: bool, to_carrier: bool, from_carrier: bool) -> bool {
         let is_prefill = self.shape.is_prefill != 0;
         match message {
-            message::COUNTS => true,
+            message::COUNTS | message::MASKS => true,
             message::READY => is_near || from_carrier && !is_prefill,
             message::SENT => is_near || to_carrier,
             message::RELAYED => is_near,

@@ -118,8 +118,13 @@ impl<const FP8: bool, const WIDE: bool> Dispatch<FP8, WIDE> {
             };
             (ids, origin) = (*plan.area(shape.ids_in)?, [sender, token as u32]);
         }
-        let (route, is_far) =
-            plan.route(ids.chunk(token, shape.topk)?, choice, self.is_relayed, self.state)?;
+        let (route, is_far) = plan.route(
+            ids.chunk(token, shape.topk)?,
+            choice,
+            origin[0] as usize,
+            self.is_relayed,
+            self.state,
+        )?;
         if route.kind == kind::ROW {
             plan.view(route.rank, self.origins)?.store(route.row as usize, origin)?;
         }

@@ -17,6 +17,7 @@ pub mod combine;
 pub mod control;
 pub mod dispatch;
 mod encode;
+mod eviction;
 mod holes;
 mod layout;
 pub mod plan;

@@ -54,7 +54,12 @@ pub struct Shape {
     pub inboxes: usize,
     pub is_prefill: usize,
     pub masks_failures: usize,
+    /// How long to wait for a masked member's kernel to stop writing rows. A dead member's never says so.
+    pub eviction_ns: u64,
     pub first_claim: usize,
+    /// From this word of `cursors` on, each member has one that is non-zero once a kernel has masked it.
+    /// Carriers read it.
+    pub first_refusal: usize,
     /// For each local expert, the end of its room and, in the low half, its next free row. From
     /// word `first_claim` on, for each row, which member wrote it and in which round.
     pub cursors: Area,
@@ -89,7 +94,8 @@ pub struct Peer {
     /// The same the other way round, if this rank carries for it.
     pub its_link: u32,
     pub its_inbox: u32,
-    pub unused: u32,
+    /// Non-zero once it is masked and known to write no more rows here.
+    pub is_evicted: u32,
 }
 
 impl Shape {

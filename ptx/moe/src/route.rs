@@ -2,8 +2,9 @@
 
 use crate::holes;
 use crate::plan::{CURSOR_STRIDE, NEAR, NONE, Plan, Shape, code, divide};
-use crate::state::ROUND;
+use crate::state::{IS_EVICTED, ROUND};
 use bytemuck::{Pod, Zeroable};
+use gin_device::collective::opaque;
 use gin_device::prelude::*;
 
 pub(crate) mod kind {
@@ -56,13 +57,14 @@ fn repeated(ids: Buffer<i32>, choice: usize, id: i32) -> Result<Option<usize>, F
 }
 
 impl Plan {
-    /// The route of a token's `choice`, for which it claims a row if the expert is near. `ids` are that token's.
+    /// The route of a token's `choice`, for which it claims a row if the expert is near. `ids` are that token's, and `owner` is the member that has it.
     /// It also says whether the choice is a carrier's business.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(crate) fn route(
         &self,
         ids: Buffer<i32>,
         choice: usize,
+        owner: usize,
         is_relayed: bool,
         state: Buffer<u32>,
     ) -> Result<(Route, bool), Fatal> {
@@ -99,6 +101,16 @@ impl Plan {
             return Ok((Route { member: carrier, ..Route::of(kind) }, true));
         }
         let cursors = self.view(peer.rank, self.area::<u64>(shape.cursors)?)?;
+        // Partner: `Plan::evict_masked`.
+        let mut is_refused = state.atomic(IS_EVICTED, Scope::System)?.load(Ordering::Relaxed) != 0;
+        if is_relayed && shape.masks_failures != 0 {
+            let refusal = cursors
+                .atomic(opaque(shape.first_refusal as u64) as usize + owner, Scope::System)?;
+            is_refused |= refusal.load(Ordering::Relaxed) != 0;
+        }
+        if is_refused {
+            return Ok((Route::of(kind::LOST), false));
+        }
         let claim = holes::claim(state.load(ROUND)?, shape.member as u32);
         let cursor =
             cursors.atomic(expert * CURSOR_STRIDE, Scope::System)?.fetch_add(1, Ordering::Relaxed);

@@ -7,10 +7,14 @@ use gin_device::prelude::*;
 pub(crate) const PHASE: usize = 0;
 pub(crate) const ROUND: usize = 1;
 pub(crate) const UNFINISHED: usize = 2;
-pub(crate) const CALLS: usize = 3;
+pub const CALLS: usize = 3;
 /// Non-zero once a member has been masked.
 pub const HAS_MASKED: usize = 4;
-pub const WORDS: usize = 5;
+/// A hash of the ranks that the host has masked, until the members have compared theirs. Otherwise zero.
+pub const MASKS_TO_COMPARE: usize = 5;
+/// Non-zero once a near member has masked this rank. That member writes it.
+pub(crate) const IS_EVICTED: usize = 6;
+pub const WORDS: usize = 7;
 
 pub mod phase {
     pub const IDLE: u32 = 0;

@@ -240,6 +240,8 @@ impl Launch {
                 gin.report(OUT_OF_TURN, text, []);
             }
             self.state.store(UNDER_WAY, 1)?;
+            let (index, entry) = self.call()?.history_entry();
+            self.header()?.store(header::HISTORY + index, entry)?;
         }
         Ok(())
     }
@@ -399,7 +401,14 @@ impl Launch {
         for sender in senders.every(block.member(), block.size()) {
             let sender = self.peers()?.load(sender)?;
             self.stopwatch.note_contact()?;
-            gin.wait_more_from(gin.thread(), sender.rank, self.arrived, sender.messages.into())?;
+            let Peer { rank, messages, .. } = sender;
+            self.call()?.wait(
+                gin,
+                (rank, Needs::Data),
+                true,
+                #[inline(always)]
+                |gin| gin.wait_more_from(gin.thread(), rank, self.arrived, messages.into()),
+            )?;
         }
         gin.help_waiting_threads(); // A barrier follows.
         Ok(())

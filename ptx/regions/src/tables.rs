@@ -17,9 +17,11 @@ pub mod header {
     pub const TICKETS: usize = 0;
     /// The number of the plan's calls that have ended.
     pub const CALLS: usize = 1;
+    /// From here on, the history of the calls that have begun, which the host reads if a call stalls.
+    pub const HISTORY: usize = 8;
     /// From here on, the packets with which ranks say that they have started an exchange: by pattern,
     /// world rank and round. They keep off the counter's line of the cache.
-    pub const READY: usize = 16;
+    pub const READY: usize = HISTORY + gin_device::collective::HISTORY_WORDS;
     /// A rank is at most two rounds ahead of one that reads its packets, so with this many places
     /// for them none is overwritten too soon.
     pub const READY_DEPTH: usize = 4;

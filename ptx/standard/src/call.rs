@@ -1,7 +1,7 @@
 //! What the host tells a kernel about one call. All lengths and offsets are in bytes.
 
 use crate::reduce::Reduction;
-use crate::spans::Span;
+use crate::spans::{Span, Split};
 use bytemuck::{Pod, Zeroable};
 use gin_device::collective::CallLabel;
 
@@ -62,10 +62,31 @@ pub struct Call {
     pub share: usize,
     /// The most that a block sends to a member in a round.
     pub slot: usize,
+    /// With packets, how a member's share of words is cut up among a block's warps to be sent.
+    pub send_split: Split,
+    /// With packets, how it is cut up to be received.
+    pub receive_split: Split,
     /// The same on members that make the same call.
     pub label: CallLabel,
     /// Non-zero if all members reach each other without a proxy.
     pub is_direct: u32,
     /// Non-zero to work between the caller's windows, if all members can see them.
     pub tries_windows: u32,
+}
+
+impl Call {
+    /// Sets the splits of a call by packets, for a team of `size` and blocks of `threads`. The host
+    /// does this, since its divisions would delay each block's first packet.
+    pub fn split_packets(&mut self, size: usize, threads: usize) {
+        /// With a packet for each thread, a warp has all its loads in flight at once.
+        const GRAIN: usize = 32;
+        let words = self.share / size_of::<u32>();
+        // Finding a member's mailboxes takes longer than moving a grain, so a warp keeps to one
+        // member if it can.
+        let warps_per_member = threads / 32 / size.max(1);
+        self.receive_split = Split::new(words, GRAIN, warps_per_member);
+        // For the proxy, one long put is better than many short ones.
+        self.send_split =
+            Split::new(words, GRAIN, if self.is_direct != 0 { warps_per_member } else { 1 });
+    }
 }

@@ -2,7 +2,7 @@
 
 use crate::mailboxes::Mailboxes;
 use crate::tickets::{self, Ticket};
-use gin_device::collective::{CallLabel, CollectiveCall, Needs};
+use gin_device::collective::{CallLabel, CollectiveCall, Needs, opaque};
 use gin_device::prelude::*;
 
 /// A mailbox starts with a header, and its slot follows a line later.
@@ -163,6 +163,8 @@ impl Channel {
                 #[inline(always)]
                 |gin| gin.wait_more_from(gin.thread(), peer, self.signal, count),
             )?;
+            // Finding the inbox only now is cheaper than the registers that would hold it during the wait.
+            let member = opaque(member as u64) as usize;
             let header =
                 self.mailboxes.inbox(self.round, member)?.cast::<u64>()?.load_vector::<2>(0)?;
             if header[SIGNATURE] == self.call.signature() {

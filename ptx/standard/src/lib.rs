@@ -26,7 +26,8 @@ pub use channel::HEADER_BYTES;
 pub use mailboxes::MAILBOXES_PER_MEMBER;
 pub use packets::{by_direct_packets, by_packets};
 pub use reduce::{Reduction, VECTOR_BYTES, number, operator};
-pub use spans::LINE_BYTES;
+pub use spans::{LINE_BYTES, Split};
+pub use tickets::TICKET_BYTES;
 pub use varying::{Varying, all_to_all_v};
 
 /// The codes of the errors that these kernels report.

@@ -1,5 +1,6 @@
 //! A lane's part of a scratch window.
 
+use crate::error;
 use bytemuck::Pod;
 use gin_device::prelude::*;
 
@@ -33,4 +34,18 @@ impl<T: Pod> Mailboxes<T> {
     pub fn outbox(self, round: u32, receiver: usize) -> Result<Window<T>, Fatal> {
         Ok(self.window.chunk((2 + round as usize % 2) * self.members + receiver, self.len)?)
     }
+}
+
+/// The block's last warp checks that this rank maps the `scratch` of the first 32 members.
+///
+/// That also brings the members' addresses into the L1 cache while the first warp waits for the
+/// block's ticket, so that the first stores to them wait for one trip to the L2 cache less.
+#[inline(always)]
+pub fn check_mapped<T: Pod>(gin: Gin, team: Team, scratch: Window<T>) -> Result<(), Fatal> {
+    let member = gin.block().size() - 1 - gin.block().member();
+    if member < team.size().min(32) && member != team.rank() {
+        let view = gin.peer_view(team.world_rank(member)?, scratch.slice(..0)?)?;
+        view.ok_or_else(|| Fault::custom(error::HIDDEN_WINDOW))?;
+    }
+    Ok(())
 }

@@ -1,7 +1,7 @@
 //! The low-latency algorithm: one round of packets, with no fence and no signal.
 
 use crate::call::{Call, Hop, Pieces};
-use crate::mailboxes::Mailboxes;
+use crate::mailboxes::{Mailboxes, check_mapped};
 use crate::reduce::{Reduction, VECTOR_BYTES, Vector};
 use crate::spans::{Span, deal};
 use crate::tickets::{self, Ticket};
@@ -10,8 +10,6 @@ use gin_device::prelude::*;
 
 const WORD_BYTES: usize = size_of::<u32>();
 const VECTOR_WORDS: usize = VECTOR_BYTES / WORD_BYTES;
-/// With a packet for each lane, a warp has all its loads in flight at once.
-const GRAIN: usize = 32;
 
 macro_rules! entry {
     ($(#[$doc:meta])* $name:ident, is_direct: $is_direct:literal, max_threads: $max_threads:tt) => {
@@ -28,6 +26,9 @@ macro_rules! entry {
             from: Buffer<u8>,
         ) -> Result<(), Fatal> {
             let gin = if $is_direct { gin.direct_only() } else { gin };
+            if $is_direct {
+                check_mapped(gin, team, scratch)?;
+            }
             exchange(gin, team, scratch, [tickets, stall_record], &call, to, from)
         }
     };
@@ -62,17 +63,12 @@ fn exchange(
     let lane = Lane { gin, team, scratch, call, to, from, ticket, stall_record };
     let words = call.share / WORD_BYTES;
 
-    // Finding a member's mailboxes takes longer than moving a grain, so a warp keeps to one member if it can.
-    let parts = (block.size() as u32 / 32).checked_div(team.size() as u32).unwrap_or(1) as usize;
-
-    // For the proxy, one long put is better than many short ones.
-    for (member, part) in deal(gin, team, words, GRAIN, if call.is_direct != 0 { parts } else { 1 })
-    {
+    for (member, part) in deal(gin, team, call.send_split) {
         if member == team.rank() { lane.keep_own(part)? } else { lane.send(member, part)? }
     }
     block.sync()?; // In place, what arrives replaces what was sent.
 
-    for (member, part) in deal(gin, team, words, GRAIN, parts) {
+    for (member, part) in deal(gin, team, call.receive_split) {
         if member != team.rank() {
             lane.receive(member, part)?;
         }

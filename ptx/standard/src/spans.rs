@@ -1,6 +1,6 @@
 //! Dividing bytes among a block's warps.
 
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable};
 use core::ops::Range;
 use gin_device::prelude::*;
 
@@ -44,22 +44,32 @@ impl Span {
     }
 }
 
-/// The caller's warp's work, when the block has `len` units for each member and cuts each member's into
-/// at most `most_parts`, at multiples of `grain`. Members are taken from the next one on, so that ranks
-/// start apart.
+/// How each member's bytes or words are cut into parts, of which a warp takes one at a time.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Split {
+    parts: usize,
+    part_len: usize,
+}
+
+impl Split {
+    /// Cuts `len` units into at most `most_parts`, at multiples of `grain`.
+    #[inline(always)]
+    pub(crate) fn new(len: usize, grain: usize, most_parts: usize) -> Self {
+        let grains = len.div_ceil(grain) as u32;
+        let parts = grains.min(most_parts as u32).max(1);
+        Self { parts: parts as usize, part_len: grains.div_ceil(parts) as usize * grain }
+    }
+}
+
+/// The members and parts that the calling warp works on. Each rank starts with the member after
+/// itself, so that the ranks do not all write to the same one at once.
 #[inline(always)]
-pub fn deal(
-    gin: Gin,
-    team: Team,
-    len: usize,
-    grain: usize,
-    most_parts: usize,
-) -> impl Iterator<Item = (usize, Span)> {
+pub fn deal(gin: Gin, team: Team, split: Split) -> impl Iterator<Item = (usize, Span)> {
     let warps = gin.block().size().div_ceil(32) as u32;
     let size = team.size() as u32;
-    let grains = len.div_ceil(grain) as u32;
-    let parts = grains.min(most_parts as u32).max(1);
-    let len = grains.div_ceil(parts) as usize * grain;
+    let parts = (split.parts as u32).max(1);
+    let len = split.part_len;
     let mut next = gin.warp().index_in_block() as u32;
     core::iter::from_fn(move || {
         let turn = next / parts;
@@ -80,7 +90,8 @@ pub fn copy_each(
     len: usize,
     ends: impl Fn(usize) -> Result<[Buffer<u8>; 2], Fatal>,
 ) -> Result<(), Fatal> {
-    for (member, part) in deal(gin, team, len, COPY_GRAIN, gin.block().size().div_ceil(32)) {
+    let split = Split::new(len, COPY_GRAIN, gin.block().size().div_ceil(32));
+    for (member, part) in deal(gin, team, split) {
         let [to, from] = ends(member)?;
         let to = part.of(to);
         let from = part.of(from);

@@ -20,6 +20,9 @@ const FIRST_ROUNDS: [u64; 2] = [1 << 13, 1 << 14];
 const UNFINISHED: u64 = 1 << 16;
 const CALL: u64 = 1 << 32;
 
+/// A launch needs this much shared memory for the ticket, after all that the kernel uses itself.
+pub const TICKET_BYTES: usize = size_of::<u64>();
+
 /// A block's part in a call: the counter as the block found it.
 #[derive(Clone, Copy)]
 pub struct Ticket(u64);
@@ -31,15 +34,19 @@ pub fn take(gin: Gin, counter: Buffer<u64>, uses_slots: bool) -> Result<Option<T
     let block = gin.block();
     let blocks = block.count() as u64;
     let counter = counter.atomic(0, Scope::Device)?;
-    let mut before = 0;
-    if block.member() == 0 {
-        before = counter.fetch_add(LANE + UNFINISHED, Ordering::Relaxed);
+    // A word that nothing else uses needs one barrier, where `broadcast` needs three.
+    let shared = block.shared::<u64>();
+    let shared_word = shared.len().wrapping_sub(1);
+    let is_leader = block.member() == 0;
+    if is_leader {
+        shared.store(shared_word, counter.fetch_add(LANE + UNFINISHED, Ordering::Relaxed))?;
     }
-    before = block.broadcast(before, 0)?;
+    block.sync()?;
+    let before = shared.load(shared_word)?;
     let lane = before % TURN;
     // A block that failed stays unfinished, and so do this call's if they find one.
     let is_broken = before % CALL / UNFINISHED > lane || lane >= blocks;
-    if block.member() == 0 && lane == blocks - 1 {
+    if is_leader && lane == blocks - 1 {
         let returned = blocks * if is_broken { LANE + UNFINISHED } else { LANE };
         let turn = if uses_slots { flip(before, TURN) } else { 0 };
         counter.add_without_waiting((CALL - returned).wrapping_add(turn));

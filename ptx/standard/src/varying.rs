@@ -29,7 +29,7 @@ pub struct Varying {
 impl Varying {
     /// What a block needs in a team of `size`.
     pub fn shared_bytes(size: usize) -> usize {
-        4 * size * size_of::<u64>()
+        4 * size * size_of::<u64>() + crate::tickets::TICKET_BYTES
     }
 
     /// The share that `lane` has of a piece of `len` bytes.

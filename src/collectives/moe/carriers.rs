@@ -79,10 +79,10 @@ impl Carriers {
         }
     }
 
-    pub fn mask(&mut self, members: &[usize]) {
-        for &member in members.iter() {
-            self.masked[member] = true;
-        }
+    /// Leaves `member` out, and finds other carriers for those that used it. The result depends on the
+    /// order in which members are masked.
+    pub fn mask(&mut self, member: usize) {
+        self.masked[member] = true;
         self.connect();
     }
 
@@ -107,7 +107,7 @@ impl Carriers {
             inbox: NONE,
             its_link: NONE,
             its_inbox: NONE,
-            unused: 0,
+            is_evicted: 0,
         };
         let mut peers: Vec<_> = ranks.iter().enumerate().map(blank).collect();
         for (region, members) in self.regions.iter().enumerate() {
@@ -155,7 +155,7 @@ mod tests {
         let used =
             |carriers: &Carriers, me| [0, 4, 8].map(|to| carriers.peers(me, &ranks)[to].carrier);
         assert_eq!([used(&carriers, 1), used(&carriers, 10)], [[NEAR, 5, 9], [2, 6, NEAR]]);
-        carriers.mask(&[5]);
+        carriers.mask(5);
         assert_eq!([used(&carriers, 1), used(&carriers, 9)], [[NEAR, 4, 9], [1, 6, NEAR]]);
     }
 }

@@ -2,8 +2,8 @@
 
 use super::{Moe, TokenFormat};
 use crate::{Args, Buffer, Bytes, Grid, Result, Stream};
-use gin_device::collective::CallLabel;
 use gin_device::{Bf16, Kernel};
+use gin_host::DescribedCall;
 use gin_moe_kernels::combine::moe_combine;
 use gin_moe_kernels::control::message::{COUNTS, OFFERED, READY, RELAYED, RETURNED, SENT};
 use gin_moe_kernels::control::step::{CLOSE, HEAR, MASK_FAILED, PACK, TAKE_TALLY, TELL};
@@ -107,7 +107,7 @@ impl<T: TokenFormat> Launches<'_, T> {
             let args = (
                 *shape,
                 wire,
-                &own.state,
+                &self.moe.state,
                 experts,
                 &own.counts,
                 &own.offsets,
@@ -149,7 +149,7 @@ impl<T: TokenFormat> Launches<'_, T> {
 
     /// Queues a kernel that waits for no member, and so needs no label.
     fn launch<K: Kernel>(&self, grid: Grid, args: impl Args<K::Params>) -> Result<()> {
-        self.moe.calls.launch::<K>(self.stream, None, grid, args)
+        self.moe.calls.launch_without_waits::<K>(self.stream, grid, args)
     }
 
     fn control(&mut self, after: &[u32], steps: &[u8], next: u32) {
@@ -171,12 +171,13 @@ impl<T: TokenFormat> Launches<'_, T> {
         // Threads with no member to wait for help to move what arrives through the proxy.
         let useful = if self.moe.uses_network() { usize::MAX } else { busy };
         let grid = Grid::new(1, useful.min(moe_control::MAX_THREADS).min(*threads));
-        let program = Program { steps, after: self.after, next: self.next, label: self.label() };
+        let call = &self.described();
+        let program = Program { steps, after: self.after, next: self.next, label: call.label() };
         let args = (
             *shape,
             &own.peers,
             wire,
-            &own.state,
+            &self.moe.state,
             program,
             calls.record(),
             signals,
@@ -188,24 +189,21 @@ impl<T: TokenFormat> Launches<'_, T> {
             &self.moe.origins,
             &self.moe.outputs,
         );
-        let label = Some(&program.label);
         match self.moe.uses_network() {
-            true => calls.launch::<moe_control>(self.stream, label, grid, args),
-            false => calls.launch::<moe_control_near>(self.stream, label, grid, args),
+            true => calls.launch::<moe_control>(self.stream, call, grid, args),
+            false => calls.launch::<moe_control_near>(self.stream, call, grid, args),
         }
     }
 
     /// The label of the steps that are waiting. The phase that they start from tells a call's
     /// launches apart. Members may differ in whether they split a call, so the text does not say.
-    fn label(&self) -> CallLabel {
-        let [dispatch, combine] = self.moe.labels;
+    fn described(&self) -> DescribedCall {
+        let [dispatch, combine] = self.moe.described;
         match self.after.trailing_zeros() {
             phase::IDLE => dispatch,
             phase::RECEIVED => combine,
-            first @ (phase::REDUCING | phase::OFFERED) => {
-                CallLabel { part: first as u16, ..combine }
-            }
-            first => CallLabel { part: first as u16, ..dispatch },
+            first @ (phase::REDUCING | phase::OFFERED) => combine.part(first as u16),
+            first => dispatch.part(first as u16),
         }
     }
 
@@ -224,7 +222,7 @@ impl<T: TokenFormat> Launches<'_, T> {
             *shape,
             &own.peers,
             wire,
-            &own.state,
+            &self.moe.state,
             self.next,
             count,
             tokens,
@@ -249,7 +247,7 @@ impl<T: TokenFormat> Launches<'_, T> {
             *shape,
             &own.peers,
             wire,
-            &own.state,
+            &self.moe.state,
             phase,
             &own.senders,
             &own.carried_routes,
@@ -272,7 +270,7 @@ impl<T: TokenFormat> Launches<'_, T> {
             *shape,
             &own.peers,
             wire,
-            &own.state,
+            &self.moe.state,
             self.next,
             count,
             weights,
@@ -288,6 +286,7 @@ impl<T: TokenFormat> Launches<'_, T> {
 
 #[cfg(test)]
 mod tests {
+    use super::{COUNTS, TELL, phase};
     use crate::collectives::{Moe, MoeOptions};
     use gin_device::Bf16;
 
@@ -306,5 +305,40 @@ mod tests {
             Ok::<_, crate::Error>(stream.synchronize().err().map(|error| error.culprit()))
         });
         assert_eq!(culprits.unwrap(), [Some(Some(1)), Some(None)]);
+    }
+
+    /// Rank 2's token reaches its carrier, rank 0. But rank 1, which has the expert, finds rank 2 failed
+    /// before it has that rank's counts.
+    #[test]
+    fn a_carrier_passes_on_no_token_that_its_expert_has_not_counted() {
+        let turn = std::sync::Barrier::new(3);
+        let config = crate::Config::default().pretend_node_size(2);
+        let counts = crate::run_local(3, &config, |comm| {
+            let options = MoeOptions::prefill().tokens(1).hidden(8).topk(1).experts(3);
+            let moe = Moe::<Bf16>::new(comm, &comm.world()?, &options.mask_failures(true))?;
+            let stream = comm.stream();
+            let tokens = comm.buffer(8)?;
+            let ids = comm.buffer_from(&[1])?;
+            if comm.rank() == 1 {
+                let mut launches = moe.launches(stream);
+                launches.control(&[phase::IDLE], &[TELL + COUNTS], phase::IDLE);
+                launches.finish()?;
+                while comm.failed_ranks().is_empty() {
+                    std::thread::yield_now();
+                }
+            }
+            let count = usize::from(comm.rank() != 1);
+            let sent = moe.dispatch_send(stream, &tokens, &ids, count)?;
+            if comm.rank() != 2 {
+                moe.dispatch_receive(stream, &sent)?;
+            }
+            let outcome = stream.synchronize();
+            if comm.rank() == 2 {
+                comm.monitor().abort();
+            }
+            turn.wait();
+            outcome.and_then(|()| moe.counts().to_vec())
+        });
+        assert_eq!(counts.unwrap()[1], [1]);
     }
 }

@@ -4,7 +4,10 @@ use super::options::{MAX_COUNT, MoeOptions};
 use crate::Result;
 use crate::collectives::plan::invalid;
 use gin_moe_kernels::plan::{Area, CURSOR_STRIDE, SCALE_GROUP, Shape};
+use std::time::Duration;
 
+/// The longest that a dispatch waits for a masked member's kernel to stop writing rows.
+const EVICTION_WAIT: Duration = Duration::from_millis(500);
 /// Rows are padded to this many elements, so that each starts on 16 bytes.
 const PITCH: usize = 16;
 
@@ -16,6 +19,7 @@ impl MoeOptions {
         team: [usize; 2],
         [links, inboxes]: [usize; 2],
         is_fp8: bool,
+        timeout: Duration,
     ) -> Result<Layout> {
         let Self { tokens, hidden, topk, experts, alignment, is_prefill, .. } = *self;
         let [members, member] = team;
@@ -64,8 +68,10 @@ impl MoeOptions {
             inboxes,
             is_prefill: prefill,
             masks_failures: self.mask_failures.into(),
+            eviction_ns: EVICTION_WAIT.min(timeout / 4).as_nanos() as u64,
             first_claim: CURSOR_STRIDE * local,
-            cursors: area(8 * (CURSOR_STRIDE * local + rows)),
+            first_refusal: CURSOR_STRIDE * local + rows,
+            cursors: area(8 * (CURSOR_STRIDE * local + rows + members)),
             counts_out: area(prefill * 8 * experts),
             counts_in: area(prefill * 8 * members * local),
             ids_out: area(on_network * 4 * choices),

@@ -13,14 +13,14 @@ use super::MOE_KERNELS;
 use super::plan::{self, invalid};
 use crate::{Buffer, Communicator, Result, Signals, Team, Transport, Window};
 use carriers::Carriers;
-use gin_device::collective::CallLabel;
 use gin_device::{Bf16, F8E4M3, Pod};
-use gin_host::PlanCalls;
+use gin_host::{CallCounter, DescribedCall, PlanCalls};
 use gin_moe_kernels::control::message;
 use gin_moe_kernels::plan::{CURSOR_STRIDE, Peer, Shape};
 use gin_moe_kernels::route::Route;
 use gin_moe_kernels::state;
 use layout::Layout;
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 mod sealed {
@@ -59,13 +59,16 @@ pub struct Moe<T> {
     latest: calls::Latest,
     calls: PlanCalls,
     /// Those of a dispatch and of a combine.
-    labels: [CallLabel; 2],
+    described: [DescribedCall; 2],
+    /// The world ranks that `mask` has left out, in that order.
+    masked: Vec<usize>,
     signals: Signals,
     received: Window<T>,
     scales: Window<f32>,
     origins: Window<[u32; 2]>,
     outputs: Window<Bf16>,
     wire: Window<u8>,
+    state: Window<u32>,
     own: Own,
 }
 
@@ -73,7 +76,6 @@ pub struct Moe<T> {
 struct Own {
     peers: Buffer<Peer>,
     senders: Buffer<u32>,
-    state: Buffer<u32>,
     tally: Buffer<u32>,
     counts: Buffer<u32>,
     offsets: Buffer<u32>,
@@ -99,7 +101,6 @@ impl Own {
         Ok(Self {
             peers: comm.buffer(shape.members)?,
             senders: comm.buffer(shape.inboxes)?,
-            state: comm.buffer(state::WORDS)?,
             tally: comm.buffer(shape.is_prefill * shape.experts)?,
             counts: comm.buffer(experts)?,
             offsets: comm.buffer_from(&Vec::from_iter(offsets.map(|offset| offset as u32)))?,
@@ -127,14 +128,22 @@ impl<T: TokenFormat> Moe<T> {
         };
         let direct: Vec<_> = (0..team.size()).filter(is_direct).collect();
         let carriers = Carriers::new(&plan::gather(comm, team, &direct)?, options.is_prefill);
-        let layout = options.lay_out([team.size(), team.rank()], carriers.extent(), T::IS_FP8);
+        let layout = options.lay_out(
+            [team.size(), team.rank()],
+            carriers.extent(),
+            T::IS_FP8,
+            comm.timeout(),
+        );
         let Layout { shape, rows, wire } = plan::confirm(comm, layout)?;
 
         comm.load_kernels(&MOE_KERNELS)?;
         let signals = comm.reserve_signals(message::ALL)?;
         let wire = comm.window(wire)?;
-        let calls = plan::confirm(comm, comm.plan_calls(team))?;
-        let mut moe = Self {
+        let state = comm.window(state::WORDS)?;
+        // The count of calls is the high half of a 64-bit word.
+        let counter = CallCounter::word(&state, 4 * (state::CALLS - 1));
+        let calls = plan::confirm(comm, comm.plan_calls(team, counter))?;
+        let moe = Self {
             received: comm.window(rows * shape.pitch)?,
             scales: comm.window(rows * shape.scales)?,
             origins: comm.window(rows)?,
@@ -143,7 +152,10 @@ impl<T: TokenFormat> Moe<T> {
             threads: plan::threads(comm, launches::THREADS),
             team: team.clone(),
             latest: Default::default(),
-            labels: ["dispatch", "combine"].map(|name| calls.label(format_args!("MoE `{name}`"))),
+            masked: Vec::new(),
+            state,
+            described: ["dispatch", "combine"]
+                .map(|name| calls.describe(format_args!("MoE `{name}`"))),
             calls,
             shape,
             rows,
@@ -152,7 +164,8 @@ impl<T: TokenFormat> Moe<T> {
             signals,
             wire,
         };
-        moe.mask(&[]).map(|()| moe)
+        moe.write_tables()?;
+        Ok(moe)
     }
 
     /// Leaves the members with those world `ranks` out from now on, such as those of
@@ -160,23 +173,43 @@ impl<T: TokenFormat> Moe<T> {
     ///
     /// Every other member calls this with the same ranks between the same two steps, once its stream
     /// has been synchronised. It needs no word from any rank. Ranks outside the team are ignored.
+    /// If the members' lists differ, their next call fails with [`Mismatch`](crate::ErrorKind::Mismatch).
     pub fn mask(&mut self, ranks: &[usize]) -> Result<()> {
         let members = self.team.world_ranks();
         let me = self.team.rank();
         if ranks.contains(&members[me]) {
             return Err(invalid(format_args!("rank {} cannot mask itself", members[me])));
         }
-        let masked = ranks.iter().filter_map(|&rank| self.team.rank_of(rank));
-        self.carriers.mask(&Vec::from_iter(masked));
-        let mut peers = self.carriers.peers(me, members);
-        let senders = self.carriers.senders(me);
-        for (peer, known) in peers.iter_mut().zip(self.own.peers.to_vec()?) {
-            peer.is_absent |= known.is_absent;
+        let masked_before = self.masked.len();
+        for &rank in BTreeSet::from_iter(ranks) {
+            if let Some(member) = self.team.rank_of(rank)
+                && !self.masked.contains(&rank)
+            {
+                self.masked.push(rank);
+                self.carriers.mask(member);
+            }
         }
-        let has_masked = peers.iter().any(|peer| peer.is_absent != 0);
-        self.own.state.write(state::HAS_MASKED, &[has_masked.into()])?;
+        if self.masked.len() == masked_before {
+            return Ok(());
+        }
+        self.calls.set_masked(&self.masked);
+        // The hash becomes a signal's amount, which is not zero and has at most 32 bits.
+        let hash = self.calls.describe(format_args!("{:?}", self.masked)).label().signature;
+        self.state.write(state::MASKS_TO_COMPARE, &[(hash as u32 >> 1).max(1)])?;
+        self.state.write(state::HAS_MASKED, &[1])?;
+        self.write_tables()
+    }
+
+    /// Gives the kernels the carriers and the masked members. Those that kernels have masked stay so.
+    fn write_tables(&self) -> Result<()> {
+        let me = self.team.rank();
+        let mut peers = self.carriers.peers(me, self.team.world_ranks());
+        for (peer, on_device) in peers.iter_mut().zip(self.own.peers.to_vec()?) {
+            peer.is_absent |= on_device.is_absent;
+            peer.is_evicted = on_device.is_evicted;
+        }
         self.own.peers.write(0, &peers)?;
-        self.own.senders.write(0, &senders)
+        self.own.senders.write(0, &self.carriers.senders(me))
     }
 
     /// The experts that this rank has.

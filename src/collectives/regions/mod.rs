@@ -16,8 +16,7 @@ use super::{REGION_KERNELS, plan};
 use crate::{
     AnyWindow, Buffer, Communicator, Grid, Result, Signals, Stream, Team, Transport, Window,
 };
-use gin_device::collective::CallLabel;
-use gin_host::PlanCalls;
+use gin_host::{CallCounter, PlanCalls};
 use gin_region_kernels::tables::{FIELDS, Job, Message, Span, Stage, Step, header, state};
 use gin_region_kernels::{SHARED_BYTES_PER_WARP, exchange};
 use routes::Rules;
@@ -138,10 +137,11 @@ impl Exchanges {
         });
         let programs = plan::confirm(comm, programs.collect())?;
         comm.load_kernels(&REGION_KERNELS)?;
-        let calls = plan::confirm(comm, comm.plan_calls(team))?;
         let signal = comm.reserve_signals(1)?;
         // The kernel sees the whole window as words.
         let staging = comm.window(staging_bytes.next_multiple_of(8))?;
+        let counter = CallCounter::history(&staging, 8 * header::HISTORY);
+        let calls = plan::confirm(comm, comm.plan_calls(team, counter))?;
         Ok(Self { signal, staging, header_bytes, calls, programs })
     }
 
@@ -156,9 +156,10 @@ impl Exchanges {
     ) -> Result<()> {
         let Self { signal, staging, calls, .. } = self;
         let program = &self.programs[pattern];
-        let label = calls.label(description);
+        let call = calls.describe(description);
         for &Launch { grid, mut step, first_array, part } in &program.launches[phase as usize] {
-            step.label = CallLabel { part, ..label };
+            let call = call.part(part);
+            step.label = call.label();
             let [a, b, c, d, e, f, g]: [&dyn AnyWindow; FIELDS] =
                 std::array::from_fn(|at| arrays.get(first_array + at).copied().unwrap_or(staging));
             let Program { jobs, messages, peers_and_stages, indices, state, .. } = program;
@@ -180,7 +181,7 @@ impl Exchanges {
                 f,
                 g,
             );
-            calls.launch::<exchange>(stream, Some(&step.label), grid, args)?;
+            calls.launch::<exchange>(stream, &call, grid, args)?;
         }
         Ok(())
     }

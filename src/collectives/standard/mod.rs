@@ -19,9 +19,9 @@ use crate::{
 use description::Description;
 use geometry::Geometry;
 use gin_device::{Kernel, Packet, Pod};
-use gin_host::{PlanCalls, TypeName};
+use gin_host::{CallCounter, PlanCalls, TypeName};
 use gin_standard_kernels::{
-    Varying, all_to_all_v, by_direct_packets, by_packets, in_bulk, in_direct_bulk,
+    TICKET_BYTES, Varying, all_to_all_v, by_direct_packets, by_packets, in_bulk, in_direct_bulk,
 };
 use schedule::{Collective, Request, Schedule};
 
@@ -105,8 +105,9 @@ impl Standard {
             .world_ranks()
             .iter()
             .all(|&rank| packets.is_mapped(rank) && scratch.is_mapped(rank));
-        let own_memory = || Ok((comm.plan_calls(team)?, comm.buffer(1)?, comm.buffer(1)?));
-        let (calls, tickets, filler) = plan::confirm(comm, own_memory())?;
+        let own_memory = || Ok((comm.buffer(1)?, comm.buffer(1)?));
+        let (tickets, filler) = plan::confirm(comm, own_memory())?;
+        let calls = plan::confirm(comm, comm.plan_calls(team, CallCounter::word(&tickets, 0)))?;
         let team = team.clone();
         let threads = plan::threads(comm, usize::MAX);
         Ok(Self {
@@ -152,15 +153,16 @@ impl Standard {
     ) -> Result<()> {
         let Self { team, geometry, signals, scratch, tickets, calls, .. } = self;
         checks::varying(team.size(), (to, to_counts), (from, from_counts))?;
+        let described = calls.describe(format_args!(
+            "`all_to_all_v` of {} ({} bytes each)",
+            TypeName::<T>::default(),
+            size_of::<T>()
+        ));
         let call = Varying {
             element_bytes: size_of::<T>(),
             slot: geometry.slot,
             least_share: geometry.least_bulk_share(),
-            label: calls.label(format_args!(
-                "`all_to_all_v` of {} ({} bytes each)",
-                TypeName::<T>::default(),
-                size_of::<T>()
-            )),
+            label: described.label(),
         };
         let grid = self
             .grid::<all_to_all_v>(geometry.blocks)
@@ -170,7 +172,7 @@ impl Standard {
         let from = Bytes(from);
         let args =
             (team, signals, scratch, tickets, record, call, to, to_counts, from, from_counts);
-        calls.launch::<all_to_all_v>(stream, Some(&call.label), grid, args)
+        calls.launch::<all_to_all_v>(stream, &described, grid, args)
     }
 
     /// Stores the `count` elements of member `m`'s `from` as piece `m` of every member's `to`. In
@@ -248,20 +250,27 @@ impl Standard {
         let request = Request { collective, len, is_in_place, has_windows: windows.is_some() };
         let Schedule { uses_packets, blocks, mut call } = request.schedule(&self.geometry);
         let windows = windows.filter(|_| call.tries_windows != 0);
-        call.label = calls.label(format_args!("{}", Description { collective, count, windows }));
+        let label = &calls.describe(format_args!("{}", Description { collective, count, windows }));
+        call.label = label.label();
 
-        let label = Some(&call.label);
         let record = calls.record();
         if uses_packets {
-            let shared_bytes = team.size() * call.share;
-            let grid = self.grid::<by_packets>(blocks).shared_bytes(shared_bytes);
+            let is_direct = self.maps_mailboxes && count != 0;
+            let threads = self.threads.min(if is_direct {
+                by_direct_packets::MAX_THREADS
+            } else {
+                by_packets::MAX_THREADS
+            });
+            call.split_packets(team.size(), threads);
+            let grid = Grid::new(blocks, threads)
+                .independent_blocks()
+                .shared_bytes(team.size() * call.share + TICKET_BYTES);
             if count == 0 {
                 let args = (team, packets, tickets, record, call, Bytes(filler), Bytes(filler));
                 return calls.launch::<by_packets>(stream, label, grid, args);
             }
             let args = (team, packets, tickets, record, call, Bytes(to), Bytes(from));
-            if self.maps_mailboxes {
-                let grid = self.grid::<by_direct_packets>(blocks).shared_bytes(shared_bytes);
+            if is_direct {
                 return calls.launch::<by_direct_packets>(stream, label, grid, args);
             }
             return calls.launch::<by_packets>(stream, label, grid, args);
@@ -273,7 +282,7 @@ impl Standard {
         let to = Bytes(to);
         let from = Bytes(from);
         let args = (team, signals, scratch, tickets, record, call, to, from, a, b);
-        let grid = self.grid::<in_bulk>(blocks);
+        let grid = self.grid::<in_bulk>(blocks).shared_bytes(TICKET_BYTES);
         match self.maps_mailboxes {
             true => calls.launch::<in_direct_bulk>(stream, label, grid, args),
             false => calls.launch::<in_bulk>(stream, label, grid, args),

@@ -1,7 +1,6 @@
 //! Choosing a call's algorithm, and describing it to the kernel. Lengths are in bytes.
 
 use super::geometry::Geometry;
-use gin_device::collective::CallLabel;
 use gin_standard_kernels::{Call, Hop, LINE_BYTES, Pieces, Reduction, VECTOR_BYTES};
 
 /// Up to this many times the low-latency limit, a second round costs more than the copies it saves.
@@ -83,9 +82,9 @@ impl Request {
             hops: 1 + usize::from(second.is_some()),
             share,
             slot,
-            label: CallLabel::default(),
             is_direct: geometry.is_direct.into(),
             tries_windows: tries_windows.into(),
+            ..Call::default()
         };
         Schedule { uses_packets, blocks: piece.div_ceil(share), call }
     }

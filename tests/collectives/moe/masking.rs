@@ -3,14 +3,16 @@
 use super::layer::{Layer, Shape};
 use super::reference::Batch;
 use super::{SMALL, both_modes};
+use crate::rounds::assert_mismatch;
 use crate::support::{Paths, run, simulation};
-use gin_device::Bf16;
+use gin_device::prelude::{Bf16, Fault, Gin, kernel};
 use gin_rt::sim::Moment;
-use gin_rt::{Communicator, Config, Job, Result, Transport};
+use gin_rt::{Communicator, Config, Grid, Job, Result, Transport};
 use rustix::process::Signal;
 use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Barrier;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 const SHAPE: Shape = Shape { experts: 12, topk: 4, ..SMALL };
 const VICTIM: usize = 1;
@@ -164,6 +166,142 @@ fn rows_from_a_rank_that_ran_ahead_and_was_then_masked_are_not_counted() {
         }
         layer.moe.mask(&[VICTIM])?;
         (3..6).map(|seed| step_without_victim(&layer, shape, seed)).sum()
+    });
+}
+
+/// Fills the victim's first tokens with a value that no other token has, and routes them to the
+/// experts of ranks 0 and 2.
+fn aim_at_the_survivors(layer: &Layer<Bf16>) -> Result<()> {
+    layer.tokens.write(0, &vec![Bf16::MAX; layer.tokens.len()])?;
+    layer.ids.write(0, &[0, 2].repeat(layer.ids.len() / 2))
+}
+
+/// A step's batches in which the victim has no tokens, and every other token goes to experts 0 and 2.
+fn batches_without_victim(shape: Shape) -> Vec<Batch> {
+    let batch = Batch {
+        tokens: vec![vec![1.0; shape.hidden]; 2],
+        ids: vec![[0, 2].repeat(shape.topk / 2); 2],
+        weights: vec![vec![1.0; shape.topk]; 2],
+    };
+    vec![batch.clone(), Batch::default(), batch]
+}
+
+#[test]
+fn a_rank_that_is_masked_while_it_runs_overwrites_no_row() {
+    let turn = Barrier::new(3);
+    run(3, Paths::Direct, |comm| {
+        let shape = Shape { experts: 3, ..SHAPE };
+        let mut layer = Layer::new(comm, &comm.world()?, shape, shape.options())?;
+        layer.step(&shape.batches(3, 0), 0)?;
+        if comm.rank() == VICTIM {
+            aim_at_the_survivors(&layer)?;
+            turn.wait();
+            let _sent = layer.moe.dispatch_send(comm.stream(), &layer.tokens, &layer.ids, 2)?;
+            let outcome = comm.stream().synchronize();
+            turn.wait();
+            return outcome;
+        }
+        layer.moe.mask(&[VICTIM])?;
+        let batches = batches_without_victim(shape);
+        let dispatched = layer.dispatch(&batches, false)?;
+        comm.stream().synchronize()?;
+        turn.wait();
+        turn.wait();
+        layer.check_arrivals(&batches)?;
+        layer.combine(&dispatched, false, false)?;
+        comm.stream().synchronize()?;
+        layer.check_sums(&batches, |_| false)
+    });
+}
+
+/// Opens the gate that holds the victim's stream.
+static SURVIVORS_HAVE_DISPATCHED: AtomicBool = AtomicBool::new(false);
+
+/// Stands for a long kernel of the application's. It has no PTX.
+#[kernel]
+fn gate(_gin: Gin) -> Result<(), Fault> {
+    while !SURVIVORS_HAVE_DISPATCHED.load(Ordering::Acquire) {
+        std::thread::yield_now();
+    }
+    Ok(())
+}
+
+#[test]
+fn a_dispatch_that_was_queued_before_an_abort_overwrites_no_row() {
+    let turn = Barrier::new(3);
+    let outcome = gin_rt::run_local(3, &Config::default().transport(Transport::Direct), |comm| {
+        let shape = Shape { experts: 3, ..SHAPE };
+        let layer = Layer::new(comm, &comm.world()?, shape, shape.options().mask_failures(true))?;
+        layer.step(&shape.batches(3, 0), 0)?;
+        comm.host_barrier()?;
+        let stream = comm.stream();
+        if comm.rank() == VICTIM {
+            aim_at_the_survivors(&layer)?;
+            stream.launch::<gate>(Grid::new(1, 1), ())?;
+            let _sent = layer.moe.dispatch_send(stream, &layer.tokens, &layer.ids, 2)?;
+            comm.monitor().abort();
+            turn.wait();
+            SURVIVORS_HAVE_DISPATCHED.store(true, Ordering::Release);
+            _ = stream.synchronize();
+            turn.wait();
+            return Ok(());
+        }
+        let batches = batches_without_victim(shape);
+        let _ = layer.dispatch(&batches, false)?;
+        stream.synchronize()?;
+        turn.wait();
+        turn.wait();
+        layer.check_arrivals(&batches)
+    });
+    outcome.unwrap();
+}
+
+#[test]
+fn members_that_mask_different_ranks_get_a_mismatch() {
+    let cases: [(&[usize], &str); 2] =
+        [(&[], "rank 1 called MoE `dispatch`"), (&[3, 2], "with ranks 2-3 masked")];
+    for (shape, is_captured) in both_modes(SHAPE).into_iter().zip([true, false]) {
+        for (second_list, second_side) in cases {
+            run(4, Paths::Nodes(2), |comm| {
+                let mut layer = Layer::<Bf16>::new(comm, &comm.world()?, shape, shape.options())?;
+                let stream = comm.stream();
+                let dispatch = |layer: &Layer<Bf16>| {
+                    layer.moe.dispatch(stream, &layer.tokens, &layer.ids, 1).map(drop)
+                };
+                // A graph from before the masking knows nothing of it.
+                let graph = is_captured.then(|| stream.capture(|| dispatch(&layer))).transpose()?;
+                comm.host_barrier()?;
+                if comm.rank() < 2 {
+                    layer.moe.mask([&[2], second_list][comm.rank()])?;
+                    match &graph {
+                        Some(graph) => stream.replay(graph)?,
+                        None => dispatch(&layer)?,
+                    }
+                    let sides = ["rank 0 called MoE `dispatch` with rank 2 masked", second_side];
+                    assert_mismatch(stream.synchronize(), &sides);
+                }
+                comm.host_barrier()
+            });
+        }
+    }
+}
+
+#[test]
+fn lists_that_differ_only_in_a_rank_that_has_failed_are_a_mismatch_too() {
+    // Neither member would otherwise wait for long, since rank 1's kernel masks rank 2 by itself.
+    let turn = Barrier::new(3);
+    run(3, Paths::Direct, |comm| {
+        let options = SHAPE.options().mask_failures(true);
+        let mut layer = Layer::<Bf16>::new(comm, &comm.world()?, SHAPE, options)?;
+        turn.wait();
+        if comm.rank() == 2 {
+            comm.monitor().abort();
+            return Ok(());
+        }
+        layer.moe.mask([&[2][..], &[]][comm.rank()])?;
+        let _ = layer.dispatch(&SHAPE.batches(3, 0), false)?;
+        assert_mismatch(comm.stream().synchronize(), &["`dispatch` with rank 2 masked"]);
+        Ok(())
     });
 }
 

@@ -1,148 +1,352 @@
-//! What the host knows of one plan's calls: those that it has queued, and the one that is stalled.
+//! What the host knows of one plan's calls on this rank: which it has queued, which is stalled, and
+//! which are held up by another plan's stall.
 
-use super::label::{self, Text};
-use super::mismatch::{Call, PlanId};
-use crate::memory::Storage;
-use gin_device::collective::{CallLabel, TEXT_WORDS, record};
-use std::collections::VecDeque;
-use std::sync::Arc;
+use super::counters::{CounterReader, CounterSnapshot, DeviceCounter};
+use super::description::Description;
+use super::mismatch::{Call, PlanId, Stall};
+use gin_base::backend::Running;
+use gin_device::collective::{Needs, call_flag, launch_id, record};
+use gin_proxy::Allocation;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
-/// More launches than a stream keeps outstanding.
+/// How many of a plan's launches the log remembers. It is more than a stream keeps outstanding.
 const RECENT_LAUNCHES: usize = 1024;
 
-/// Where a launch was queued.
+/// The ages at which a stall is taken to hold up calls that the host has not queued yet.
+#[derive(Clone, Copy)]
+pub struct StallLimits {
+    /// From this age on, a rank with a single stream is not expected to open another for those calls.
+    pub single_stream: Duration,
+    /// From this age on, the wait is about to time out, and a cycle of such calls is the better error.
+    pub near_deadline: Duration,
+}
+
+/// Where a launch or a replay was queued.
 #[derive(Clone, Copy)]
 pub struct Position {
     pub stream: u64,
-    /// How many launches the communicator's plans queued before it.
+    /// How many launches and replays the communicator's plans queued before it.
     pub order: u64,
 }
 
-/// What the host is doing about a stream.
-#[derive(Clone, Copy)]
-pub struct Host {
-    /// A thread is inside the stream's `synchronize`.
-    pub waits: bool,
-    pub has_one_stream: bool,
+/// A graph that the application captured with its own CUDA calls, and the stream that it captured.
+/// The host sees neither its replays nor their stream.
+#[derive(Clone)]
+pub struct ApplicationGraph {
+    /// It stands for the graph, and lives as long.
+    pub replays: Weak<dyn Running>,
+    pub stream: u64,
 }
 
-/// One queued launch of a plan's call.
+impl ApplicationGraph {
+    fn is_same(&self, other: &Self) -> bool {
+        self.replays.strong_count() != 0
+            && self.replays.ptr_eq(&other.replays)
+            && self.stream == other.stream
+    }
+}
+
+/// One kernel launch of a call, outside any graph.
 struct Launch {
+    /// The call's number. It means nothing once the plan has been captured.
     number: u32,
     part: u16,
     position: Position,
-    text: Text,
+    description: Description,
+    masked: Arc<[usize]>,
 }
 
 /// The contents of a stall record.
 pub struct StalledLaunch {
-    pub call: Call,
-    pub awaited: Vec<(usize, u32)>,
-    /// Unknown if the plan has been captured.
+    /// As `launch_id` gives it.
+    pub id: u64,
+    /// It does not yet say which calls it holds up.
+    pub stall: Stall,
+    /// Where the launch was queued. For a captured plan, this is the plan's latest launch or replay,
+    /// which may be a later one. It is unknown if the application replays the plan by itself.
     pub position: Option<Position>,
+    /// Whether `position` is that of the stalled launch itself.
+    is_position_exact: bool,
+    graph: Option<ApplicationGraph>,
 }
 
-/// One plan's entry in the log.
+/// What the host is doing while a launch is stalled.
+#[derive(Clone, Copy)]
+pub struct HostState {
+    /// Whether a thread is in `synchronize` of the stalled launch's stream.
+    pub awaits_stream: bool,
+    /// Whether the communicator has no other stream that could take a call.
+    pub has_one_stream: bool,
+    /// Whether the stall is older than [`StallLimits::single_stream`].
+    pub is_stall_old: bool,
+    /// Whether the plans' snapshots were taken during this stall.
+    pub has_snapshots: bool,
+}
+
+/// A plan's first call that has not begun, as seen from another plan's stall.
+pub struct NextCall {
+    pub number: u32,
+    /// Whether it cannot begin until the stall has ended.
+    pub is_blocked: bool,
+}
+
+/// The answer to "what was this rank's call with that number?".
+pub enum OwnCall {
+    Known(Call),
+    NotYetMade,
+    /// The log will never know.
+    Unknown,
+}
+
+/// One plan's entry in the call log.
 pub struct PlanLog {
     pub id: PlanId,
+    pub limits: StallLimits,
     rank: usize,
-    /// The stall record, which the plan and its launches hold too.
-    record: Arc<Storage>,
-    /// The number of the next call.
+    world_size: usize,
+    /// The stall record, which lives as long as the plan, or a launch or a graph of it.
+    record: Weak<Allocation>,
+    counter: DeviceCounter,
+    /// The latest copy of `counter`.
+    snapshot: Option<CounterSnapshot>,
+    /// The number of the next call, unless the plan has been captured.
     next_number: u32,
     /// Oldest first.
     recent: VecDeque<Launch>,
-    /// The host does not see a graph's replays, and so cannot number such a plan's calls.
+    masked: Arc<[usize]>,
+    /// Once a plan is in a graph, only the device can number its calls.
     is_captured: bool,
+    /// The calls that have been captured, by signature.
+    captured: BTreeMap<u64, Description>,
+    /// The latest `Stream::replay` of a graph with this plan.
+    last_replay: Option<Position>,
+    /// The latest of the application's graphs with this plan.
+    graph: Option<ApplicationGraph>,
 }
 
 impl PlanLog {
-    pub fn new(id: PlanId, rank: usize, record: Arc<Storage>) -> Self {
-        Self { id, rank, record, next_number: 0, recent: VecDeque::new(), is_captured: false }
+    pub fn new(
+        id: PlanId,
+        rank: usize,
+        world_size: usize,
+        record: &Arc<Allocation>,
+        counter: DeviceCounter,
+        limits: StallLimits,
+    ) -> Self {
+        Self {
+            id,
+            limits,
+            rank,
+            world_size,
+            record: Arc::downgrade(record),
+            counter,
+            snapshot: None,
+            next_number: 0,
+            recent: VecDeque::new(),
+            masked: Arc::default(),
+            is_captured: false,
+            captured: BTreeMap::new(),
+            last_replay: None,
+            graph: None,
+        }
     }
 
-    /// Whether the plan, a launch or a graph still has the record.
+    /// Whether the plan, or a launch or a graph of it, still exists.
     pub fn is_in_use(&self) -> bool {
-        Arc::strong_count(&self.record) > 1
+        self.record.strong_count() != 0
     }
 
-    pub fn note_capture(&mut self) {
-        self.is_captured = true;
-        self.recent = VecDeque::new();
+    pub fn is_captured(&self) -> bool {
+        self.is_captured
     }
 
-    pub fn note_launch(&mut self, label: &CallLabel, position: Position) {
-        if self.is_captured {
-            return;
-        }
-        if label.part == 0 {
-            self.next_number = self.next_number.wrapping_add(1);
-        }
+    pub fn has_history(&self) -> bool {
+        self.counter.is_history
+    }
+
+    pub fn set_masked(&mut self, ranks: &[usize]) {
+        self.masked = ranks.into();
+    }
+
+    pub fn note_launch(&mut self, description: Description, part: u16, position: Position) {
+        let masked = match self.recent.back() {
+            // All launches of a call have the mask with which it began.
+            Some(last) if part != 0 => last.masked.clone(),
+            _ => self.masked.clone(),
+        };
+        self.next_number = self.next_number.wrapping_add(u32::from(part == 0));
         if self.recent.len() == RECENT_LAUNCHES {
             self.recent.pop_front();
         }
         let number = self.next_number.wrapping_sub(1);
-        self.recent.push_back(Launch { number, part: label.part, position, text: label.text });
+        self.recent.push_back(Launch { number, part, position, description, masked });
     }
 
-    /// This rank's call `number`, if it was queued lately.
-    pub fn queued_call(&self, number: u32) -> Option<Call> {
-        let launch = self.recent.iter().rfind(|launch| launch.number == number)?;
-        Some(self.call(number, &launch.text))
+    /// Takes back the last launch that was noted, which was not queued after all.
+    pub fn forget_launch(&mut self) -> Option<Description> {
+        let launch = self.recent.pop_back()?;
+        self.next_number = self.next_number.wrapping_sub(u32::from(launch.part == 0));
+        Some(launch.description)
     }
 
-    fn call(&self, number: u32, text: &Text) -> Call {
-        Call { rank: self.rank, plan: self.id, number, description: label::decode(text) }
-    }
-
-    /// The first call that cannot begin before the launch at `stalled` has ended.
-    ///
-    /// A call that is yet to be made could go to any stream, so it counts only while the host waits
-    /// for the stalled one. The waiting thread is taken for the plan's caller if the plan's last call
-    /// went to that stream, or if there is no other.
-    pub fn first_call_behind(&self, stalled: Position, host: Host) -> Option<u32> {
-        if self.is_captured {
-            return None;
+    /// The last launch that was noted has gone into a graph, which is ours unless `graph` is given.
+    pub fn note_capture(&mut self, graph: Option<ApplicationGraph>) {
+        self.is_captured = true;
+        if let Some(description) = self.forget_launch() {
+            self.captured.insert(description.signature(), description);
         }
-        for Launch { number, part, position, .. } in &self.recent {
-            if *part == 0 && position.stream == stalled.stream && position.order > stalled.order {
-                return Some(*number);
-            }
+        if graph.is_some() {
+            self.graph = graph;
         }
-        let follows = match self.recent.back() {
-            Some(last) => last.position.stream == stalled.stream,
-            None => host.has_one_stream,
+    }
+
+    /// Notes the replay if its graph has this plan, which `has_memory` shows by the stall record.
+    pub fn note_replay(
+        &mut self,
+        position: Position,
+        has_memory: impl Fn(*const Allocation) -> bool,
+    ) {
+        if self.is_captured && has_memory(self.record.as_ptr()) {
+            self.last_replay = Some(position);
+        }
+    }
+
+    /// Where the plan's latest launch or replay was queued.
+    fn last_position(&self) -> Option<Position> {
+        let last_launch = self.recent.back().map(|launch| launch.position);
+        last_launch.into_iter().chain(self.last_replay).max_by_key(|position| position.order)
+    }
+
+    pub fn start_snapshot(&self, reader: &mut CounterReader) {
+        if let Some(record) = self.record.upgrade() {
+            reader.start(&self.counter, record);
+        }
+    }
+
+    /// Call this once the reader is done.
+    pub fn finish_snapshot(&mut self) {
+        let is_history = self.counter.is_history;
+        self.snapshot = self.record.upgrade().map(|it| CounterSnapshot::read(&it, is_history));
+    }
+
+    fn call(&self, number: u32, description: &Description, masked: &[usize]) -> Call {
+        let description = description.to_string();
+        Call { rank: self.rank, plan: self.id, number, description, masked: masked.to_vec() }
+    }
+
+    /// Call `number` of a captured plan, which `is_it` knows by its signature.
+    fn captured_call(&self, number: u32, is_it: impl Fn(u64) -> bool) -> Option<Call> {
+        let launched = self.recent.iter().map(|launch| &launch.description);
+        let description =
+            self.captured.values().chain(launched).find(|it| is_it(it.signature()))?;
+        Some(self.call(number, description, &self.masked))
+    }
+
+    /// This rank's call `number`. For a captured plan, that is as of the latest snapshot.
+    pub fn own_call(&self, number: u32) -> OwnCall {
+        let is_before = |next: u32| (number.wrapping_sub(next) as i32) < 0;
+        if !self.is_captured {
+            return match self.recent.iter().rfind(|launch| launch.number == number) {
+                Some(launch) => {
+                    OwnCall::Known(self.call(number, &launch.description, &launch.masked))
+                }
+                None if is_before(self.next_number) => OwnCall::Unknown,
+                None => OwnCall::NotYetMade,
+            };
+        }
+        // Without a history every member waits for every other, so a call that differs stalls too.
+        if !self.counter.is_history {
+            return OwnCall::Unknown;
+        }
+        let Some(snapshot) = self.snapshot.filter(|snapshot| is_before(snapshot.next_call()))
+        else {
+            return OwnCall::NotYetMade;
         };
-        (host.waits && follows).then_some(self.next_number)
+        let flag = snapshot.flag_of(number);
+        let call = self.captured_call(number, |it| Some(call_flag(it, number)) == flag);
+        call.map_or(OwnCall::Unknown, OwnCall::Known)
+    }
+
+    /// This plan's first call that has not begun, while another plan's launch is `stalled`.
+    pub fn next_call(&self, stalled: &StalledLaunch, host: HostState) -> Option<NextCall> {
+        let is_on_its_stream =
+            |position: Position| stalled.position.is_some_and(|it| it.stream == position.stream);
+        let is_behind_it = |position: Position| {
+            is_on_its_stream(position)
+                && stalled.position.is_some_and(|it| it.order <= position.order)
+        };
+        let mut first_launches = self.recent.iter().filter(|launch| launch.part == 0);
+
+        let number;
+        let is_queued_behind;
+        if stalled.is_position_exact && !self.is_captured {
+            let queued = first_launches.find(|launch| is_behind_it(launch.position));
+            number = queued.map_or(self.next_number, |launch| launch.number);
+            is_queued_behind = queued.is_some();
+        } else {
+            number = self.snapshot.filter(|_| host.has_snapshots)?.next_call();
+            is_queued_behind = match (&self.graph, &stalled.graph) {
+                (Some(own), Some(theirs)) => own.is_same(theirs),
+                (Some(_), None) => false,
+                (None, _) if self.is_captured => self.last_position().is_some_and(is_behind_it),
+                (None, _) => {
+                    first_launches.any(|it| it.number == number && is_on_its_stream(it.position))
+                }
+            };
+        }
+
+        // A call that the host has not made yet could go to any stream, so it needs more evidence.
+        let are_streams_known = stalled.position.is_some() && self.graph.is_none();
+        let shares_stream = self.last_position().map_or(host.has_one_stream, is_on_its_stream);
+        let is_caller_waiting = host.awaits_stream && shares_stream;
+        let has_no_other_way = host.has_one_stream && host.is_stall_old;
+        let is_blocked =
+            is_queued_behind || are_streams_known && (is_caller_waiting || has_no_other_way);
+        Some(NextCall { number, is_blocked })
     }
 
     /// The launch that is stalled now, if one is.
     pub fn stalled_launch(&self) -> Option<StalledLaunch> {
-        let memory = &self.record.allocation;
-        let mut first_word = [0; 8];
-        memory.read_host(8 * record::LAUNCH as u64, &mut first_word);
-        if first_word == [0; 8] {
+        let memory = self.record.upgrade()?;
+        let mut id = 0u64;
+        memory.read_host(8 * record::LAUNCH as u64, bytemuck::bytes_of_mut(&mut id));
+        if id == 0 {
             return None;
         }
-        let mut words = vec![0u64; memory.bytes() as usize / 8];
+        let mut words = vec![0u64; record::len(self.world_size)];
         memory.read_host(0, bytemuck::cast_slice_mut(&mut words));
-        let launch = words[record::LAUNCH];
-        let text: Text = *words[record::TEXT..].first_chunk::<TEXT_WORDS>()?;
-        if words[record::CHECKSUM] != launch ^ label::hash(&text) {
-            return None; // The kernel is still writing it.
-        }
-        let number = (launch >> 32) as u32;
-        let mut awaited = Vec::new();
-        for (index, &word) in words[record::AWAITED..].iter().enumerate() {
-            if word == launch {
-                awaited.push((index / 2, number.wrapping_sub(index as u32 % 2)));
+        let number = (id >> 32) as u32;
+        // While the kernel is still writing the record, no call has this signature.
+        let signature = words[record::CHECKSUM] ^ id;
+        let (call, position) = if self.is_captured {
+            let position = self.last_position().filter(|_| self.graph.is_none());
+            (self.captured_call(number, |it| it == signature)?, position)
+        } else {
+            let launch = self.recent.iter().rfind(|it| launch_id(it.number, it.part) == id)?;
+            (self.call(number, &launch.description, &launch.masked), Some(launch.position))
+        };
+
+        let mut stall = Stall { is_first_launch: id == launch_id(number, 0), ..Stall::ended(call) };
+        for rank in 0..self.world_size {
+            let awaits = |needs| words[record::awaited(rank, needs)] == id;
+            if awaits(Needs::ThisCall) {
+                stall.awaited.push((rank, number));
+            }
+            if awaits(Needs::PreviousCall) {
+                stall.awaited.push((rank, number.wrapping_sub(1)));
+            }
+            if awaits(Needs::Data) {
+                stall.awaited_data.push(rank);
             }
         }
-        if awaited.is_empty() {
-            return None;
-        }
-        let is_it = |it: &&Launch| gin_device::collective::launch_id(it.number, it.part) == launch;
-        let position = self.recent.iter().rfind(is_it).map(|it| it.position);
-        Some(StalledLaunch { call: self.call(number, &text), awaited, position })
+        (!stall.has_ended()).then(|| StalledLaunch {
+            id,
+            stall,
+            position,
+            is_position_exact: !self.is_captured,
+            graph: self.graph.clone(),
+        })
     }
 }

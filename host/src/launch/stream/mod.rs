@@ -74,6 +74,14 @@ struct Replay {
     running: Weak<dyn Running>,
 }
 
+/// Where a stream has put a kernel.
+pub(crate) enum Queued {
+    /// It has been launched, and this tells when it has ended.
+    Running(Option<Weak<dyn Running>>),
+    /// It is in a graph. If that is the application's own, this tracks the graph's replays.
+    Captured { application_replays: Option<Weak<dyn Running>> },
+}
+
 impl Stream {
     pub(crate) fn new(runtime: Arc<Runtime>, queue: Arc<dyn Queue>) -> Self {
         let ticket = runtime.watch.calls().open_stream();
@@ -94,12 +102,12 @@ impl Stream {
         self.launch_or_capture::<K>(grid, args).map(drop)
     }
 
-    /// [`launch`](Self::launch), which also returns the launch unless the kernel went into a graph.
+    /// [`launch`](Self::launch), which also says where the kernel went.
     pub(crate) fn launch_or_capture<K: Kernel>(
         &self,
         grid: Grid,
         args: impl Args<K::Params>,
-    ) -> Result<Option<Weak<dyn Running>>> {
+    ) -> Result<Queued> {
         drop(self.outside_group("a launch")?);
         self.submit(Call::new::<K>(&self.runtime), grid, args)
     }
@@ -186,6 +194,10 @@ impl Stream {
         {
             _ = running.wait(); // Its own stream reports its error.
         }
+        let arguments = &graph.work.arguments;
+        self.runtime.watch.calls().note_replay(self.number(), |memory| {
+            arguments.iter().any(|storage| Arc::as_ptr(&storage.allocation) == memory)
+        });
         let mut launch = Launch::pending(&self.runtime, Work::Replay(graph.work.clone()));
         // SAFETY: the launch keeps the recording until the replay has ended.
         let running = unsafe { self.queue.replay(&graph.work.recording) }?;
@@ -243,13 +255,12 @@ impl Stream {
         }
     }
 
-    /// Returns the launch, unless the kernel went into a graph.
     fn submit<P: Copy + 'static>(
         &self,
         call: Call<P>,
         grid: Grid,
         args: impl Args<P>,
-    ) -> Result<Option<Weak<dyn Running>>> {
+    ) -> Result<Queued> {
         let mut state = self.state();
         // A capture forbids waiting, and adds nothing.
         if let Some(count) = retirable(&state.pending)
@@ -257,20 +268,21 @@ impl Stream {
         {
             self.retire(&mut state, count);
         }
-        let submitted = call.submit(&self.runtime, &*self.queue, grid, args)?;
-        let mut running = None;
-        match (submitted, &mut state.captured) {
-            (Submitted::Running(launch), _) => {
-                running = launch.running();
+        match call.submit(&self.runtime, &*self.queue, grid, args)? {
+            Submitted::Running(launch) => {
+                let running = launch.running();
                 state.pending.push(launch);
+                Ok(Queued::Running(running))
             }
-            (Submitted::Captured { slot, name, arguments }, Some(capture)) => {
-                capture.kernels.push((slot, name));
-                capture.arguments.extend(arguments);
+            Submitted::Captured { slot, name, arguments, application_replays } => {
+                // Otherwise the graph is the application's.
+                if let Some(capture) = &mut state.captured {
+                    capture.kernels.push((slot, name));
+                    capture.arguments.extend(arguments);
+                }
+                Ok(Queued::Captured { application_replays })
             }
-            (Submitted::Captured { .. }, None) => {} // The graph is the application's.
         }
-        Ok(running)
     }
 
     /// Puts away the oldest `count` launches if they have ended, or more if there are too many.
