@@ -1,22 +1,22 @@
 //! What `gin-sim` needs to build a [`Communicator`] out of its own parts. It is not a supported API.
 //!
-//! The simulator supplies a device, a [`Network`] and a way for news of failures to travel. Everything
+//! The simulator supplies a device, a [`Network`] and a way for gossip of failures to travel. Everything
 //! else in a simulated communicator is this crate's real code.
 
 pub use crate::communicator::Shrinker;
-pub use crate::failure::watch::{Courier, Herald, News, Quorum, Watch};
-pub use crate::launch::describe;
+pub use crate::failure::{
+    FailureHandler, Gossip, GossipChannel, Quorum, ShrinkEnvironment, ShrinkPlan, shrink,
+};
 pub use crate::network::paths::Nodes;
 pub use crate::network::{Control, Network, Prepare, Step, drain_verdict};
 pub use crate::runtime::shared::{SharedMemory, Wiring};
-pub use crate::runtime::{Parts, Runtime};
+pub use crate::runtime::{Parts, Runtime, error_of_record};
 
 use crate::communicator::Communicator;
-use crate::monitor::Monitor;
 use crate::runtime::Placement;
 use gin_base::backend::Queue;
-use gin_base::{Backend, Result, Transport};
-use gin_proxy::{Health, Memory};
+use gin_base::{Backend, Transport};
+use gin_proxy::Memory;
 use std::sync::Arc;
 
 /// Assembles a communicator whose default stream is `queue`.
@@ -27,16 +27,6 @@ pub fn communicator(
     shrinker: Box<dyn Shrinker>,
 ) -> Communicator {
     Communicator::new(runtime, queue, placement, shrinker)
-}
-
-/// The monitor that shows `health`.
-pub fn monitor(health: Arc<Health>) -> Monitor {
-    Monitor(health)
-}
-
-/// Fails if the monitor's communicator can no longer be used.
-pub fn check_alive(monitor: &Monitor) -> Result<()> {
-    monitor.check_alive()
 }
 
 /// The placement of a simulated `rank`, which has no NICs. `paths` has its path to each peer.

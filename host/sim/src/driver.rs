@@ -18,7 +18,7 @@ use gin_device::abi::FaultRecord;
 use gin_device::arch::{Position, with_scheduler};
 use gin_device::observe::with_observer;
 use gin_host::Communicator;
-use gin_host::internals::describe;
+use gin_host::internals::error_of_record;
 use gin_proxy::{SetupError, Timeline};
 use std::any::Any;
 use std::ops::ControlFlow;
@@ -109,7 +109,10 @@ impl Driver<'_> {
                 Event::Resume(Task::Thread(block, thread)) => self.resume_thread(block, thread)?,
                 Event::Engine(member, context) => world.step_engine(member, context),
                 Event::Wire(step) => world.state().take_wire_step(*step),
-                Event::News(member, news) => world.state().hear(member, *news),
+                Event::Gossip(member, message) => {
+                    let (origin, gossip) = *message;
+                    world.state().deliver_gossip(member, origin, gossip);
+                }
                 Event::Strike(blow, process) => {
                     world.state().strike(blow, process);
                     if world.state().processes[process].is_dead {
@@ -136,7 +139,7 @@ impl Driver<'_> {
             {
                 // A monitor can abort any rank, and tells the simulator nothing.
                 for process in 0..state.processes.len() {
-                    state.look_around(process);
+                    state.poll_handlers(process);
                     state.wake(process, |_| true);
                 }
             } else {
@@ -195,7 +198,7 @@ impl Driver<'_> {
             Err(panic) => (self.panic, state.has_ended) = (Some((process, panic)), true),
         }
         // It may have aborted, or acknowledged a failure.
-        state.look_around(process);
+        state.poll_handlers(process);
         state.wake(process, |task| task != Task::Host(process));
         Ok(())
     }
@@ -253,10 +256,10 @@ impl Driver<'_> {
             let record = unsafe { &*view.record };
             let kernel = state.launch_of(key).kernel.name;
             state.first_fault =
-                state.first_fault.take().or_else(|| describe(process, kernel, record, None));
-            // The lookout tells of a fault when it sees it for the second time.
+                state.first_fault.take().or_else(|| error_of_record(process, kernel, record, None));
+            // The fault poller returns a fault when it sees it for the second time.
             for _ in 0..2 {
-                state.look_around(process);
+                state.poll_handlers(process);
             }
             state.touch(process);
         }

@@ -1,4 +1,4 @@
-//! Communicators as the simulator keeps them: their members, and the news that passes between those.
+//! Communicators as the simulator keeps them: their members, and the gossip that passes between those.
 
 use crate::memory::allocate;
 use crate::mishap::Blow;
@@ -6,13 +6,13 @@ use crate::race::Clock;
 use crate::state::{Event, State};
 use gin_base::error::Result;
 use gin_device::abi::{SignalLayout, WindowId};
-use gin_host::internals::{Herald, News};
+use gin_host::internals::{FailureHandler, Gossip};
 use gin_proxy::{Allocation, Board, Failure, FailureKind, Health};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-/// News takes longer than any request that is not being retried.
-const NEWS_NS: u64 = 1_000_000;
+/// Gossip takes longer than any request that is not being retried.
+pub const GOSSIP_NS: u64 = 1_000_000;
 
 /// Every rank's copy of some memory.
 pub type Region = Arc<[Arc<Allocation>]>;
@@ -45,8 +45,8 @@ pub struct Group {
     pub offers: BTreeMap<usize, Arc<Allocation>>,
     /// By number.
     pub exchanges: BTreeMap<u64, Exchange>,
-    /// The ranks that are in `shrink`.
-    pub volunteers: BTreeSet<usize>,
+    /// If `shrink` makes it: the old ranks of the members that have come to connect.
+    pub arrived: BTreeSet<usize>,
 }
 
 /// One rank of a communicator.
@@ -55,7 +55,7 @@ pub struct Member {
     pub rank: usize,
     pub process: usize,
     pub health: Arc<Health>,
-    pub herald: Herald,
+    pub failures: Arc<FailureHandler>,
     /// From when it has connected until it is dropped.
     pub board: Option<Arc<Board>>,
     pub has_left: bool,
@@ -69,8 +69,8 @@ pub struct Member {
     pub woken: BTreeSet<u32>,
     /// How many it has begun.
     pub exchanges: u64,
-    /// Its number in the communicator that `shrink` has made.
-    pub successor: Option<usize>,
+    /// While it is in `shrink`, the ranks that it waits for.
+    pub awaited_in_shrink: Vec<usize>,
 }
 
 impl State {
@@ -91,7 +91,7 @@ impl State {
             mailboxes: region(self.plan.wires_collectives(), gin_proxy::mailbox_bytes(world))?,
             offers: BTreeMap::new(),
             exchanges: BTreeMap::new(),
-            volunteers: BTreeSet::new(),
+            arrived: BTreeSet::new(),
             processes,
         };
         for (rank, &process) in group.processes.iter().enumerate() {
@@ -101,7 +101,7 @@ impl State {
                 group: self.groups.len(),
                 rank,
                 process,
-                herald: Herald::new(rank, world, health.clone()),
+                failures: Arc::new(FailureHandler::new(rank, world, health.clone())),
                 health,
                 board: None,
                 has_left: false,
@@ -110,7 +110,7 @@ impl State {
                 tickets: BTreeMap::new(),
                 woken: BTreeSet::new(),
                 exchanges: 0,
-                successor: None,
+                awaited_in_shrink: Vec::new(),
             });
         }
         self.groups.push(group);
@@ -134,41 +134,42 @@ impl State {
         }
     }
 
-    fn flood(&mut self, member: usize, news: &News) {
-        for other in self.fellows(member).filter(|&other| other != member) {
-            self.agenda.after(NEWS_NS, Event::News(other, Box::new(news.clone())));
-        }
+    /// Whether the others can still hear from a member.
+    fn can_speak(&self, member: usize) -> bool {
+        let Member { process, has_left, .. } = self.members[member];
+        !self.has_ended && !has_left && !self.processes[process].is_dead
     }
 
-    /// Has a member's herald speak, unless it never will again.
-    pub fn announce(
-        &mut self,
-        member: usize,
-        speak: impl FnOnce(&mut Herald, &mut dyn FnMut(&News)),
-    ) {
-        let Member { process, has_left, ref mut herald, .. } = self.members[member];
-        if self.has_ended || has_left || self.processes[process].is_dead {
+    /// Sends a member's gossip to the other members of its communicator.
+    pub fn broadcast(&mut self, member: usize, gossip: &Gossip) {
+        if !self.can_speak(member) {
             return;
         }
-        let mut said = Vec::new();
-        speak(herald, &mut |news| said.push(news.clone()));
-        for news in said.iter() {
-            self.flood(member, news);
+        let origin = self.members[member].rank;
+        for to in self.fellows(member).filter(|&other| other != member) {
+            self.agenda.after(GOSSIP_NS, Event::Gossip(to, Box::new((origin, gossip.clone()))));
         }
-        if !said.is_empty() {
-            self.touch(process);
+        self.touch(self.members[member].process);
+    }
+
+    /// Broadcasts what a member's failure handler has to say.
+    pub fn poll_handler(&mut self, member: usize) {
+        if self.can_speak(member) {
+            let handler = self.members[member].failures.clone();
+            handler.poll(&mut |gossip| self.broadcast(member, gossip));
         }
     }
 
-    /// Tells what has gone wrong in a process since the last time.
-    pub fn look_around(&mut self, process: usize) {
+    /// Polls the failure handler of each of a process's communicators.
+    pub fn poll_handlers(&mut self, process: usize) {
         for index in 0..self.processes[process].members.len() {
-            self.announce(self.processes[process].members[index], Herald::look_around);
+            self.poll_handler(self.processes[process].members[index]);
         }
     }
 
-    pub fn hear(&mut self, member: usize, news: News) {
-        self.members[member].herald.hear(news);
+    /// Gives a member the gossip of rank `origin`.
+    pub fn deliver_gossip(&mut self, member: usize, origin: usize, gossip: Gossip) {
+        self.members[member].failures.on_gossip(origin, gossip);
         self.make_progress();
         self.touch(self.members[member].process);
     }
@@ -193,7 +194,7 @@ impl State {
                 FailureKind::Died,
                 format_args!("rank {rank} was killed by the simulator"),
             );
-            self.announce(member, |_, flood| flood(&News::Failure(death)));
+            self.broadcast(member, &Gossip::Failure(death));
         }
         self.processes[victim].is_dead = true;
         self.wake(victim, |_| true); // Their turns are skipped, and their alarms gone.

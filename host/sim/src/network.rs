@@ -60,7 +60,7 @@ impl World {
         }
         let mut state = self.state();
         if state.members[member].health.anyone_gone() {
-            state.look_around(process);
+            state.poll_handlers(process);
         }
         if let Some(board) = &state.members[member].board {
             let config = &state.plan.config;

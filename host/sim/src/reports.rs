@@ -220,9 +220,9 @@ impl State {
                 )
             }
             Some(HostWait::Shrink(member)) => {
-                let mut absent = self.survivors(member);
-                let group = &self.groups[self.members[member].group];
-                absent.retain(|&other| !group.volunteers.contains(&self.members[other].rank));
+                let first = self.fellows(member).start;
+                let awaited = &self.members[member].awaited_in_shrink;
+                let absent = awaited.iter().map(|rank| first + rank).collect();
                 (host.called_from, format!("is waiting in `shrink` for {}", ranks(absent)))
             }
             None => (host.called_from, "is polling in a loop of its own".into()),

@@ -15,7 +15,7 @@ use crate::wire::{Socket, Step};
 use gin_base::error::Error;
 use gin_device::arch::WARP;
 use gin_device::observe::Line;
-use gin_host::internals::News;
+use gin_host::internals::Gossip;
 use slab::Slab;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -35,7 +35,8 @@ pub enum Event {
     /// A member's engine for one context has work.
     Engine(usize, u32),
     Wire(Box<Step>),
-    News(usize, Box<News>),
+    /// Gossip arrives at a member, with the rank of its origin.
+    Gossip(usize, Box<(usize, Gossip)>),
     Strike(Blow, usize),
 }
 

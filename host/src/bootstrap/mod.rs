@@ -18,7 +18,6 @@ mod reply;
 mod root_listener;
 mod sockets;
 
-pub(crate) use deadline::Deadline;
 pub(crate) use message_list::MessageList;
-pub(crate) use message_socket::MessageSocket as Wire;
+pub(crate) use message_socket::MessageSocket;
 pub(crate) use rendezvous::Rendezvous;

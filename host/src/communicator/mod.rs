@@ -10,7 +10,7 @@ mod teams;
 pub use plan_calls::PlanCalls;
 
 use crate::communicator::signals::{Reservations, Signals};
-use crate::failure::watch::Quorum;
+use crate::failure::Quorum;
 use crate::launch::stream::Stream;
 use crate::memory::windows::WindowTable;
 use crate::monitor::Monitor;
@@ -131,7 +131,7 @@ impl Communicator {
     #[track_caller]
     pub fn failed_ranks(&self) -> Vec<usize> {
         self.runtime.note_call();
-        self.runtime.failed_ranks()
+        self.runtime.failures.failed_ranks()
     }
 
     /// Collective among the ranks that have not failed, aborted or left: a new communicator of just
@@ -163,7 +163,7 @@ impl Communicator {
         let _collective = self.begin_collective()?;
         let shrunk =
             self.origin.shrink(&self.runtime, quorum).map_err(|error| error.during("shrink"));
-        shrunk.inspect_err(|error| self.runtime.report_failure(error))
+        shrunk.inspect_err(|error| self.runtime.record_error(error))
     }
 
     #[track_caller]

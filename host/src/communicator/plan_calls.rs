@@ -106,7 +106,7 @@ impl PlanCalls {
         team: &Team,
         counter: CallCounter,
     ) -> Result<Self> {
-        let log = runtime.watch.calls().clone();
+        let log = runtime.failures.calls().clone();
         let serial = log.next_serial();
         counter.check()?;
         let world_size = runtime.world_size();

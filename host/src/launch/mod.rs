@@ -3,7 +3,6 @@
 mod args;
 mod call;
 mod grid;
-mod hang;
 mod outcome;
 mod seat;
 pub mod stream;
@@ -12,8 +11,6 @@ pub(crate) use args::Binder;
 pub use args::{AnyWindow, Arg, Args, Bytes};
 pub(crate) use call::{Call, Submitted};
 pub use grid::{Dims, Grid};
-pub(crate) use hang::signal_state;
-pub use outcome::describe;
 
 use crate::memory::Storage;
 use crate::runtime::Runtime;
@@ -103,7 +100,7 @@ impl Launch {
     }
 
     pub(crate) fn has_faulted(&self) -> bool {
-        self.slots().iter().any(|&(slot, _)| self.runtime.lookout.has_faulted(slot))
+        self.slots().iter().any(|&(slot, _)| self.runtime.fault_poller.has_faulted(slot))
     }
 
     /// Whether the kernel has ended.
@@ -118,7 +115,7 @@ impl Launch {
     /// get half a second to complete, and the error says so if some are still under way.
     pub fn wait(mut self) -> Result<()> {
         self.runtime.monitor.check_not_inherited()?;
-        self.finish().inspect_err(|error| self.runtime.acknowledge(error))
+        self.finish().inspect_err(|error| self.runtime.failures.acknowledge(error))
     }
 
     fn finish(&mut self) -> Result<()> {
@@ -145,7 +142,7 @@ pub(crate) fn finish_all(runtime: &Runtime, launches: &mut [Launch], graphs: boo
     }
     if graphs {
         for (&slot, kernel) in &runtime.launches().captured {
-            if runtime.lookout.has_faulted(slot) && kernel.replays.is_finished() {
+            if runtime.fault_poller.has_faulted(slot) && kernel.replays.is_finished() {
                 slots.push((slot, kernel.name));
             }
         }

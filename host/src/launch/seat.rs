@@ -26,7 +26,7 @@ impl Seat {
         let slot = runtime.launches().take()?;
         let provided = runtime.shared.slots.provide(&*runtime.device, slot);
         provided.inspect_err(|_| runtime.launches().give_back(slot))?;
-        runtime.lookout.watch(slot, kernel);
+        runtime.fault_poller.add(slot, kernel);
         let holds = captured.then(|| arguments.iter().map(Hold::new).collect());
         Ok(Self { runtime: runtime.clone(), slot, kernel, arguments, holds })
     }
@@ -46,7 +46,7 @@ impl Drop for Seat {
                 tracing::error!("a graph was dropped with an error: {error}");
             }
         }
-        runtime.lookout.forget(self.slot);
+        runtime.fault_poller.remove(self.slot);
         runtime.launches().give_back(self.slot);
     }
 }

@@ -1,16 +1,13 @@
 //! A look at a communicator from outside, which works while it is stuck.
 
-use crate::launch::signal_state;
-use crate::runtime::Runtime;
-use gin_base::error::{Error, ErrorKind};
+use crate::runtime::{LastError, Runtime};
 use gin_base::report::RingState;
+use gin_device::Fault;
 use gin_device::abi::{BEAT_SHIFT, WaitRecord};
-use gin_device::{Fault, FaultKind};
 use gin_proxy::Failure;
-use serde::{Deserialize, Serialize};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Inspection {
     /// The same on all ranks of the communicator, and on no others.
     pub job: String,
@@ -23,10 +20,10 @@ pub struct Inspection {
     pub collective: Option<Collective>,
     /// What is known against any rank, this one included.
     pub failures: Vec<Failure>,
-    pub last_error: Option<LaunchError>,
+    pub last_error: Option<LastError>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Wait {
     pub kernel: String,
     pub block: usize,
@@ -41,34 +38,10 @@ pub struct Wait {
 }
 
 /// A collective call on the host that has lasted for a tenth of a second.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Collective {
     pub waits_for: Vec<usize>,
     pub waited: Duration,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct LaunchError {
-    pub at: SystemTime,
-    pub text: String,
-    /// See [`Error::culprit`].
-    pub culprit: Option<usize>,
-    pub timed_out: bool,
-    /// If it is a timeout, the ranks that it had been waiting for.
-    pub waited_for: Vec<usize>,
-}
-
-impl LaunchError {
-    pub(crate) fn of(error: &Error) -> Self {
-        Self {
-            at: SystemTime::now(),
-            text: error.to_string(),
-            culprit: error.culprit(),
-            timed_out: error.kind() == ErrorKind::Timeout
-                || error.kernel_fault().is_some_and(|it| it.fault.kind() == FaultKind::Timeout),
-            waited_for: error.awaited(),
-        }
-    }
 }
 
 impl Runtime {
@@ -91,7 +64,7 @@ impl Runtime {
     }
 
     fn current_waits(&self) -> Vec<Wait> {
-        if self.lookout.is_empty() {
+        if self.fault_poller.is_empty() {
             return Vec::new();
         }
         let before = self.shared.wait_records();
@@ -110,9 +83,9 @@ impl Runtime {
 
     fn describe_wait(&self, record: &WaitRecord) -> Option<Wait> {
         let fault: Fault = record.fault();
-        let silent = || Some(signal_state(self, fault.signal_wait()?).ok()?.silent);
+        let silent = || Some(self.signal_state(fault.signal_wait()?).ok()?.silent);
         Some(Wait {
-            kernel: self.lookout.kernel_of(record.launch)?.into(),
+            kernel: self.fault_poller.kernel_of(record.launch)?.into(),
             block: (record.place >> 32) as usize,
             thread: record.place as u32 as usize,
             line: fault.line(),

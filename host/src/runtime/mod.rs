@@ -1,92 +1,110 @@
-//! What a communicator and its launches share.
+//! The state that a communicator shares with its streams, launches and graphs.
 
-mod blame;
+mod errors;
+mod fault_poller;
+mod hang;
 pub mod inspect;
 mod placement;
 pub mod shared;
 pub mod slots;
 
+pub use errors::LastError;
+pub use fault_poller::error_of_record;
 pub use placement::Placement;
 
-use crate::failure::lookout::Lookout;
-use crate::failure::watch::Watch;
+use crate::failure::FailureHandler;
 use crate::monitor::Monitor;
 use crate::network::Network;
-use crate::runtime::inspect::LaunchError;
-use crate::runtime::shared::SharedMemory;
-use crate::runtime::slots::LaunchSlots;
+use fault_poller::FaultPoller;
 use gin_base::backend::Device;
-use gin_base::error::Error;
+use shared::SharedMemory;
+use slots::LaunchSlots;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
+/// All that one rank of a communicator needs to run kernels. Its streams, launches and graphs hold it
+/// too, so it lives until the last of them has gone.
 pub struct Runtime {
+    /// The transports and their proxy threads.
     pub network: Box<dyn Network>,
-    /// It says goodbye only once the proxies have sent their last acknowledgements.
-    pub watch: Watch,
-    pub lookout: Arc<Lookout>,
+    /// It is dropped after the network.
+    _goodbye: Goodbye,
+    /// Decides which ranks have failed, and who is to blame.
+    pub failures: Arc<FailureHandler>,
+    pub(crate) fault_poller: Arc<FaultPoller>,
     /// The same on all ranks of this communicator, and on no others.
     pub identity: String,
+    /// The memory that kernels share with the proxy and the host.
     pub shared: SharedMemory,
+    /// What runs the kernels.
     pub device: Arc<dyn Device>,
+    /// The communicator's monitor.
     pub monitor: Monitor,
     /// Tells this process's communicators apart.
     pub serial: u64,
+    /// The deadline of each wait.
     pub timeout: Duration,
-    /// The ranks, this one included, whose kernels share the device.
+    /// How many ranks, this one included, run their kernels on the device.
     pub sharers: usize,
-    pub launches: Mutex<LaunchSlots>,
-    pub last_error: Mutex<Option<LaunchError>>,
-    pub failure_hook: OnceLock<Arc<dyn Fn() + Send + Sync>>,
+    launches: Mutex<LaunchSlots>,
+    last_error: Mutex<Option<LastError>>,
+    error_hook: OnceLock<Arc<dyn Fn() + Send + Sync>>,
     /// Dropped last, after the memory.
-    pub _farewell: Farewell,
+    _unmapping: AwaitUnmapping,
 }
 
-pub struct Farewell(Arc<dyn Device>);
+struct Goodbye(Arc<FailureHandler>);
 
-impl Drop for Farewell {
+impl Drop for Goodbye {
+    fn drop(&mut self) {
+        self.0.leave();
+    }
+}
+
+struct AwaitUnmapping(Arc<dyn Device>);
+
+impl Drop for AwaitUnmapping {
     fn drop(&mut self) {
         self.0.await_unmapping();
     }
 }
 
-/// What a runtime is made from.
+/// What set-up makes a [`Runtime`] from. The fields become those of the same names.
 pub struct Parts {
     pub network: Box<dyn Network>,
-    pub watch: Watch,
+    pub failures: Arc<FailureHandler>,
     pub identity: String,
     pub shared: SharedMemory,
     pub device: Arc<dyn Device>,
-    pub monitor: Monitor,
     pub timeout: Duration,
+    pub sharers: usize,
 }
 
 impl Runtime {
-    /// That of a rank which shares nothing with others.
-    pub fn new(
-        Parts { network, watch, identity, shared, device, monitor, timeout }: Parts,
-    ) -> Self {
+    /// Assembles a runtime, and has the failure handler poll its kernels' fault records.
+    pub fn new(parts: Parts) -> Self {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
-        let lookout =
-            Arc::new(Lookout::new(shared.wiring.rank, monitor.0.clone(), shared.slots.clone()));
-        let scanning = lookout.clone();
-        watch.look_out_with(Box::new(move || scanning.scan()));
+        let Parts { network, failures, identity, shared, device, timeout, sharers } = parts;
+        let fault_poller = Arc::new(FaultPoller::new(failures.rank(), shared.slots.clone()));
+        let source = fault_poller.clone();
+        failures.set_fault_source(Box::new(move || source.poll()));
         Self {
             network,
-            watch,
-            lookout,
+            _goodbye: Goodbye(failures.clone()),
+            monitor: Monitor(failures.health().clone()),
+            failures,
+            fault_poller,
             identity,
             shared,
-            _farewell: Farewell(device.clone()),
+            _unmapping: AwaitUnmapping(device.clone()),
             device,
-            monitor,
             serial: SERIAL.fetch_add(1, Ordering::Relaxed),
             timeout,
-            sharers: 1,
+            sharers,
             launches: Mutex::default(),
             last_error: Mutex::default(),
-            failure_hook: OnceLock::new(),
+            error_hook: OnceLock::new(),
         }
     }
 
@@ -96,34 +114,17 @@ impl Runtime {
         self.device.note_call(std::panic::Location::caller());
     }
 
+    /// This rank.
     pub fn rank(&self) -> usize {
         self.shared.wiring.rank
     }
 
+    /// The number of ranks.
     pub fn world_size(&self) -> usize {
         self.shared.wiring.layout.senders as usize
     }
 
-    /// Runs `hook` before a launch's error is returned, and on a thread of its own when a peer's
-    /// failure becomes known. It must not keep the runtime alive.
-    #[allow(dead_code)]
-    pub fn on_failure(&self, hook: impl Fn() + Send + Sync + 'static) {
-        self.watch.on_failure(self.failure_hook.get_or_init(|| Arc::new(hook)).clone());
-    }
-
-    /// Keeps the error for `inspect`, and runs the hook.
-    pub fn report_failure(&self, error: &Error) {
-        *self.last_error.lock().unwrap_or_else(PoisonError::into_inner) =
-            Some(LaunchError::of(error));
-        if let Some(hook) = self.failure_hook.get() {
-            hook();
-        }
-    }
-
-    pub fn last_error(&self) -> Option<LaunchError> {
-        self.last_error.lock().unwrap_or_else(PoisonError::into_inner).clone()
-    }
-
+    /// Which launch slots are taken.
     pub fn launches(&self) -> MutexGuard<'_, LaunchSlots> {
         self.launches.lock().unwrap_or_else(PoisonError::into_inner)
     }

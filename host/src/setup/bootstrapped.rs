@@ -4,7 +4,7 @@
 use super::Setup;
 use crate::backends;
 use crate::bootstrap::Rendezvous;
-use crate::failure::watch::{self, SilenceLimits, Watch};
+use crate::failure::detector::{DetectorSettings, FailureDetector, SilenceLimits};
 use crate::network::paths::{Nodes, PathChoice, RankLocation};
 use gin_base::backend::Device;
 use gin_base::config::{Backend, Config, SharedSettings, Transport, warn_of_unknown_variables};
@@ -22,7 +22,7 @@ use std::sync::Arc;
 pub(super) struct Bootstrapped {
     pub setup: Setup,
     pub rendezvous: Rendezvous,
-    pub watch: Watch,
+    pub detector: FailureDetector,
     /// A random name for the communicator, which is the same on all its ranks.
     pub identity: String,
     /// The address at which the other ranks reach this one.
@@ -96,7 +96,7 @@ impl Bootstrapped {
         let has_other_processes = (0..job.world).any(is_other_process);
         let spare_interfaces =
             if real_nodes.is_single() { Vec::new() } else { interface::independent_pair(config) };
-        let settings = watch::Settings {
+        let settings = DetectorSettings {
             rank: job.rank,
             world: job.world,
             identity: &identity,
@@ -107,7 +107,7 @@ impl Bootstrapped {
             is_remote: (0..job.world).map(is_remote).collect(),
             spare_interfaces,
         };
-        let watch = Watch::start(&mut rendezvous, settings, monitor)?;
+        let detector = FailureDetector::start(&mut rendezvous, settings, monitor.0.clone())?;
 
         let local_rank = job.local_rank.unwrap_or(real_nodes.local_rank(job.rank));
         let opened = match &setup.device {
@@ -117,7 +117,7 @@ impl Bootstrapped {
         let (device, devices) = rendezvous.exchange(opened, |device, _| device.identity())?;
         Ok(Self {
             rendezvous,
-            watch,
+            detector,
             identity,
             address: address?,
             gpu_locality: device.pci_address().and_then(GpuLocality::of),
@@ -141,7 +141,7 @@ impl Bootstrapped {
                 mappers.push((peer, self.processes[peer]));
             }
         }
-        self.watch.fence(mappers.into_iter().collect());
+        self.detector.set_mappers(mappers.into_iter().collect());
     }
 
     pub fn rank(&self) -> usize {

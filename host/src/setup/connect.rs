@@ -74,17 +74,14 @@ impl Bootstrapped {
         };
         let parts = runtime::Parts {
             network,
-            watch: self.watch,
+            failures: self.detector.into_handler(),
             identity: self.identity,
             shared,
             device: self.device.clone(),
-            monitor: monitor.clone(),
+            sharers: self.devices.iter().filter(|&device| *device == self.devices[rank]).count(),
             timeout: config.timeout,
         };
-        let runtime = Runtime {
-            sharers: self.devices.iter().filter(|&device| *device == self.devices[rank]).count(),
-            ..Runtime::new(parts)
-        };
+        let runtime = Runtime::new(parts);
         Ok(Communicator::new(runtime, queue, placement, Box::new(origin))
             .listed(config.dump_dir.as_deref()))
     }

@@ -56,7 +56,7 @@ impl Bootstrapped {
         let connected = connect_each(&plan.fabric, &mut transports, &peers);
         if let Err(error) = &connected {
             // Peers may be waiting for this rank's connections, and so not be in the exchange yet.
-            self.watch.abort_set_up(error);
+            self.detector.handler().report_setup_error(error);
         }
         let keys = peers.iter().map(|peer| peer.mailbox_key.clone()).collect();
         let mailboxes = Registration { own: mailbox, keys };

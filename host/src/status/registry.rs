@@ -62,7 +62,7 @@ impl Listing {
         let subject = Subject { runtime: runtime.clone(), placement: placement.clone() };
         let id = subject.id();
         if dump_dir.is_some() {
-            runtime.on_failure(move || registry().dump(id));
+            runtime.set_error_hook(move || registry().dump(id));
         }
         let mut all = registry();
         all.entries.push(Entry { subject, dump_dir, dumped: false });

@@ -7,7 +7,7 @@ use super::report::{
 use crate::monitor::Monitor;
 use crate::runtime::Placement;
 use crate::runtime::Runtime;
-use crate::runtime::inspect::{Inspection, LaunchError};
+use crate::runtime::{LastError, inspect::Inspection};
 use gin_base::config::Config;
 use gin_base::error::Error;
 use gin_base::job::Job;
@@ -63,7 +63,7 @@ pub fn snapshot_of_set_up(job: &Job, config: &Config, monitor: &Monitor, error: 
         rings: Vec::new(),
         waits: Vec::new(),
         failures: monitor.0.failures().iter().map(failure).collect(),
-        last_fault: Some(fault(&LaunchError::of(error), job.rank)),
+        last_fault: Some(fault(&LastError::of(error), job.rank)),
         failovers: None,
     }])
 }
@@ -167,7 +167,7 @@ fn failure(failure: &gin_proxy::Failure) -> Failure {
     }
 }
 
-fn fault(error: &LaunchError, rank: usize) -> Fault {
+fn fault(error: &LastError, rank: usize) -> Fault {
     Fault {
         time: error.at.into(),
         message: error.text.clone(),

@@ -7,7 +7,7 @@ mod state;
 mod streams;
 mod stripes;
 
-pub use connect::{Address, ConnectLimits as Patience, ConnectLimits, Listener};
+pub use connect::{Address, ConnectLimits, Listener};
 pub use connector::Connector;
 pub use state::ConnectionState;
 pub use streams::TcpStreams;

@@ -84,7 +84,7 @@ pub(crate) enum Queued {
 
 impl Stream {
     pub(crate) fn new(runtime: Arc<Runtime>, queue: Arc<dyn Queue>) -> Self {
-        let ticket = runtime.watch.calls().open_stream();
+        let ticket = runtime.failures.calls().open_stream();
         Self { runtime, queue, ticket, state: Mutex::default() }
     }
 
@@ -195,7 +195,7 @@ impl Stream {
             _ = running.wait(); // Its own stream reports its error.
         }
         let arguments = &graph.work.arguments;
-        self.runtime.watch.calls().note_replay(self.number(), |memory| {
+        self.runtime.failures.calls().note_replay(self.number(), |memory| {
             arguments.iter().any(|storage| Arc::as_ptr(&storage.allocation) == memory)
         });
         let mut launch = Launch::pending(&self.runtime, Work::Replay(graph.work.clone()));
@@ -223,13 +223,13 @@ impl Stream {
         };
         let runtime = &self.runtime;
         let ended =
-            runtime.watch.calls().while_awaiting(self.number(), || self.queue.synchronize());
+            runtime.failures.calls().while_awaiting(self.number(), || self.queue.synchronize());
         let outcome = finish_all(runtime, &mut pending, true)
             .and_then(|()| ended.inspect_err(|error| runtime.report_if_of_device(error)))
-            .and_then(|()| runtime.check_calls());
+            .and_then(|()| runtime.failures.check_for_mismatch());
         let Some(error) = graver(unreported, outcome.err()) else { return Ok(()) };
         self.resume_host_operations();
-        runtime.acknowledge(&error);
+        runtime.failures.acknowledge(&error);
         Err(error)
     }
 

@@ -1,18 +1,28 @@
-//! Whole jobs of watches on one thread, with a clock of their own and cables that can be cut.
+//! Whole jobs of failure detectors on one thread, with a clock of their own and cables that can be cut.
 
 use super::*;
-use crate::failure::watch::reach::neighbours;
+use crate::failure::handler::initial_neighbours;
+use gin_proxy::{Failure, FailureKind};
 use socket2::{Domain, Socket, Type};
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::Shutdown;
-use std::sync::Arc;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const FROZEN: Duration = Duration::from_secs(60);
 
-fn watch(wires: Vec<(usize, Wire)>, world: usize, now: Instant) -> Sockets {
+fn handler(rank: usize, world: usize) -> Arc<FailureHandler> {
+    Arc::new(FailureHandler::new(rank, world, Arc::default()))
+}
+
+pub fn links(
+    handler: &Arc<FailureHandler>,
+    world: usize,
+    sockets: Vec<(usize, MessageSocket)>,
+    now: Instant,
+) -> SocketLinks {
     let limits = SilenceLimits { cut_off: TIMEOUT, frozen: FROZEN };
-    Sockets::new(wires, LateLinks::default(), vec!["host".into(); world], limits, now)
+    let hosts = vec!["host".into(); world];
+    SocketLinks::new(handler, hosts, sockets, Dialer::default(), Fence::default(), limits, now)
 }
 
 /// Carries the bytes between two ranks' sockets.
@@ -27,21 +37,20 @@ impl Cable {
     fn carry(&self) {
         for (mut from, mut to) in [(&self.ends[0], &self.ends[1]), (&self.ends[1], &self.ends[0])] {
             let mut bytes = Vec::new();
-            let is_open = from
-                .read_to_end(&mut bytes)
-                .is_err_and(|why| why.kind() == std::io::ErrorKind::WouldBlock);
+            let read = from.read_to_end(&mut bytes);
             let _ = to.write_all(&bytes);
-            if !is_open {
+            if !read.is_err_and(|why| why.kind() == ErrorKind::WouldBlock) {
                 let _ = to.shutdown(Shutdown::Write);
             }
         }
     }
 }
 
+/// Every rank's detector and handler, and the cables between them.
 struct Job {
-    /// Nothing for a rank whose process has ended.
-    watches: Vec<Option<Sockets>>,
-    inboxes: Vec<Inbox>,
+    /// `None` for a rank whose process has ended.
+    links: Vec<Option<SocketLinks>>,
+    handlers: Vec<Arc<FailureHandler>>,
     cables: Vec<Cable>,
     now: Instant,
 }
@@ -49,28 +58,31 @@ struct Job {
 impl Job {
     fn new(world: usize, nics: usize) -> Self {
         let now = Instant::now();
-        let watch = |_| watch(Vec::new(), world, now);
-        let mut watches = Vec::from_iter((0..world).map(watch));
-        let mut cables = Vec::new();
-        let pairs = (0..world).flat_map(|a| neighbours(a, world).into_iter().map(move |b| [a, b]));
-        for ranks @ [a, b] in pairs.filter(|[a, b]| a < b) {
-            for nic in 0..nics {
-                let ends = [(a, b), (b, a)].map(|(rank, other)| {
-                    let (ours, end) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
-                    let known = &mut watches[rank].neighbours;
-                    let wire = Wire::new(ours).unwrap();
-                    match known.iter_mut().find(|each| each.rank == other) {
-                        Some(neighbour) => neighbour.add(wire),
-                        None => known.push(Neighbour::new(other, wire, now)),
-                    }
-                    end.set_nonblocking(true).unwrap();
-                    end
-                });
-                cables.push(Cable { ranks, nic, ends, is_cut: false });
+        let handlers = Vec::from_iter((0..world).map(|rank| handler(rank, world)));
+        let links = handlers.iter().map(|handler| Some(links(handler, world, Vec::new(), now)));
+        let mut job = Self { links: links.collect(), handlers, cables: Vec::new(), now };
+        for a in 0..world {
+            for b in initial_neighbours(a, world).into_iter().filter(|&b| a < b) {
+                for nic in 0..nics {
+                    let ends = [job.plug(a, b), job.plug(b, a)];
+                    job.cables.push(Cable { ranks: [a, b], nic, ends, is_cut: false });
+                }
             }
         }
-        let inboxes = (0..world).map(|rank| Inbox::new(rank, world, Arc::default())).collect();
-        Self { watches: watches.into_iter().map(Some).collect(), inboxes, cables, now }
+        job
+    }
+
+    /// Gives `rank` a connection to `peer`, and returns the cable's end of it.
+    fn plug(&mut self, rank: usize, peer: usize) -> Socket {
+        let (ours, end) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
+        let socket = MessageSocket::new(ours).unwrap();
+        let mesh = &mut self.links[rank].as_mut().unwrap().mesh;
+        match mesh.neighbour(peer) {
+            Some(neighbour) => neighbour.add(socket),
+            None => mesh.neighbours.push(Neighbour::new(peer, socket, self.now)),
+        }
+        end.set_nonblocking(true).unwrap();
+        end
     }
 
     /// Cuts these cables and mends the rest.
@@ -80,26 +92,32 @@ impl Job {
         }
     }
 
+    fn leave(&mut self, rank: usize) {
+        self.links[rank].take().unwrap().broadcast(&self.handlers[rank].goodbye());
+    }
+
     fn run_for(&mut self, time: Duration) {
         let end = self.now + time;
         while self.now < end {
             self.now += TIMEOUT / 20;
-            for (watch, inbox) in self.watches.iter_mut().zip(&self.inboxes) {
-                for watch in watch.iter_mut() {
-                    watch.take_turn(inbox, self.now);
+            for links in &mut self.links {
+                if let Some(links) = links {
+                    links.progress(self.now);
                 }
-                self.cables.iter().filter(|cable| !cable.is_cut).for_each(Cable::carry);
+                for cable in self.cables.iter().filter(|cable| !cable.is_cut) {
+                    cable.carry();
+                }
             }
         }
     }
 
     fn known_to(&self, rank: usize) -> Vec<(usize, FailureKind)> {
-        let failures = self.inboxes[rank].health.failures();
+        let failures = self.handlers[rank].health().failures();
         failures.iter().map(|failure| (failure.rank, failure.kind)).collect()
     }
 
     fn is_well(&self) -> bool {
-        (0..self.inboxes.len()).all(|rank| self.known_to(rank).is_empty())
+        (0..self.handlers.len()).all(|rank| self.known_to(rank).is_empty())
     }
 }
 
@@ -139,7 +157,7 @@ fn a_lost_nic_is_no_failure_even_when_its_connections_end_and_a_death_is_still_o
         job.cables.retain(|cable| !(cable.is_cut && connections_end));
         job.run_for(2 * TIMEOUT);
         assert!(job.is_well());
-        job.watches[2] = None;
+        job.links[2] = None;
         job.run_for(TIMEOUT / 2);
         assert!([0, 1].iter().all(|&rank| job.known_to(rank) == [(2, FailureKind::Died)]));
     }
@@ -148,9 +166,8 @@ fn a_lost_nic_is_no_failure_even_when_its_connections_end_and_a_death_is_still_o
 #[test]
 fn a_rank_that_says_goodbye_has_not_died_even_if_a_request_to_it_failed() {
     let mut job = Job::new(2, 1);
-    job.inboxes[0].health.record_failure(Failure::of(1, FailureKind::Unreachable, ""));
-    let goodbye = News::Failure(Failure::of(1, FailureKind::Left, ""));
-    job.watches[1].take().unwrap().flood(1, goodbye);
+    job.handlers[0].health().record_failure(Failure::of(1, FailureKind::Unreachable, ""));
+    job.leave(1);
     job.run_for(TIMEOUT / 2);
     assert_eq!(job.known_to(0), [(1, FailureKind::Unreachable)]);
 }
@@ -162,16 +179,16 @@ fn tcp_pair() -> [Socket; 2] {
 }
 
 #[test]
-fn a_silent_rank_whose_host_answers_is_given_up_only_at_the_longer_limit() {
+fn a_silent_rank_whose_host_answers_is_declared_failed_only_at_the_longer_limit() {
     let [ours, _never_read] = tcp_pair();
     let start = Instant::now();
-    let inbox = Inbox::new(0, 2, Arc::default());
-    let mut watch = watch(vec![(1, Wire::new(ours).unwrap())], 2, start);
+    let handler = handler(0, 2);
+    let mut links = links(&handler, 2, vec![(1, MessageSocket::new(ours).unwrap())], start);
     for second in 0..=FROZEN.as_secs() {
-        assert!(inbox.health.gone(1).is_none(), "after {second} s");
-        watch.take_turn(&inbox, start + Duration::from_secs(second));
+        assert!(handler.health().gone(1).is_none(), "after {second} s");
+        links.progress(start + Duration::from_secs(second));
     }
-    assert_eq!(inbox.health.gone(1).unwrap().kind, FailureKind::Silent);
+    assert_eq!(handler.health().gone(1).unwrap().kind, FailureKind::Silent);
 }
 
 #[test]
@@ -179,15 +196,15 @@ fn a_reset_is_a_death_unless_it_follows_an_outage() {
     for (idle_ms, kind) in [(0, FailureKind::Died), (1200, FailureKind::Silent)] {
         let [ours, theirs] = tcp_pair();
         let now = Instant::now();
-        let inbox = Inbox::new(0, 2, Arc::default());
-        let mut watch = watch(vec![(1, Wire::new(ours).unwrap())], 2, now);
-        watch.limits.cut_off = Duration::from_secs(if idle_ms == 0 { 60 } else { 2 });
+        let handler = handler(0, 2);
+        let mut links = links(&handler, 2, vec![(1, MessageSocket::new(ours).unwrap())], now);
+        links.limits.cut_off = Duration::from_secs(if idle_ms == 0 { 60 } else { 2 });
         std::thread::sleep(Duration::from_millis(idle_ms));
         theirs.set_linger(Some(Duration::ZERO)).unwrap();
         drop(theirs);
-        while inbox.health.gone(1).is_none() {
-            watch.take_turn(&inbox, now);
+        while handler.health().gone(1).is_none() {
+            links.progress(now);
         }
-        assert_eq!(inbox.health.gone(1).unwrap().kind, kind);
+        assert_eq!(handler.health().gone(1).unwrap().kind, kind);
     }
 }

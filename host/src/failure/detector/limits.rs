@@ -1,9 +1,9 @@
-//! How long a rank may be silent before the others give it up.
+//! How long a rank may be silent before the others declare it failed.
 
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
-/// The same on all ranks of a job.
+/// The failure detector's two timeouts. All ranks of a job use the same.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct SilenceLimits {
     /// For a rank whose host does not answer either.

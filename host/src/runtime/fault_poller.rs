@@ -1,0 +1,135 @@
+//! Reads kernels' fault records, also while the kernels run and their host is busy elsewhere.
+
+use super::slots::SlotMemory;
+use gin_base::{Error, KernelFault};
+use gin_device::abi::{FaultRecord, Text};
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+/// How far polling has got with the fault in one slot.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum PolledFault {
+    NotSeen,
+    /// One poll has seen it. The kernel may still have been writing the rest of the record.
+    SeenOnce,
+    /// A poll has returned it.
+    Returned,
+}
+
+/// A launch slot that a kernel has taken.
+struct PolledSlot {
+    kernel: &'static str,
+    fault: PolledFault,
+}
+
+/// Finds the faults of a communicator's kernels, so that each is reported to the failure handler once.
+///
+/// The failure detector's thread shares it, so it must hold nothing that stops that thread when dropped.
+pub struct FaultPoller {
+    rank: usize,
+    memory: Arc<SlotMemory>,
+    slots: Mutex<BTreeMap<usize, PolledSlot>>,
+}
+
+impl FaultPoller {
+    pub fn new(rank: usize, memory: Arc<SlotMemory>) -> Self {
+        Self { rank, memory, slots: Mutex::default() }
+    }
+
+    fn slots(&self) -> MutexGuard<'_, BTreeMap<usize, PolledSlot>> {
+        self.slots.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Starts polling `slot`, which `kernel` has taken.
+    pub fn add(&self, slot: usize, kernel: &'static str) {
+        self.slots().insert(slot, PolledSlot { kernel, fault: PolledFault::NotSeen });
+    }
+
+    /// Stops polling `slot`.
+    pub fn remove(&self, slot: usize) {
+        self.slots().remove(&slot);
+    }
+
+    /// Whether no kernel has a slot.
+    pub fn is_empty(&self) -> bool {
+        self.slots().is_empty()
+    }
+
+    /// The name of the kernel whose fault record is at `address`.
+    pub fn kernel_of(&self, address: u64) -> Option<&'static str> {
+        let slot = self.memory.slot_of_record(address)?;
+        Some(self.slots().get(&slot)?.kernel)
+    }
+
+    /// Whether the record of `slot` holds a fault.
+    pub fn has_faulted(&self, slot: usize) -> bool {
+        let mut head = [0; 8];
+        self.memory.read_record(slot, &mut head);
+        head != [0; 8]
+    }
+
+    fn record(&self, slot: usize) -> FaultRecord {
+        let mut record: FaultRecord = bytemuck::Zeroable::zeroed();
+        self.memory.read_record(slot, bytemuck::bytes_of_mut(&mut record));
+        record
+    }
+
+    /// The faults that it sees for the second time. A kernel's own report is no fault here.
+    pub fn poll(&self) -> Vec<Error> {
+        let mut errors = Vec::new();
+        for (&slot, polled) in self.slots().iter_mut() {
+            if polled.fault == PolledFault::Returned || !self.has_faulted(slot) {
+                continue;
+            }
+            let record = self.record(slot);
+            if record.is_report() {
+                continue;
+            }
+            if polled.fault == PolledFault::NotSeen {
+                polled.fault = PolledFault::SeenOnce;
+            } else {
+                polled.fault = PolledFault::Returned;
+                errors.extend(error_of_record(self.rank, polled.kernel, &record, None));
+            }
+        }
+        errors
+    }
+
+    /// Takes and clears the record of an ended kernel, if it has faulted. The fault also comes as an
+    /// error, unless a poll has returned it.
+    pub fn take(&self, slot: usize) -> Option<(FaultRecord, Option<Error>)> {
+        if !self.has_faulted(slot) {
+            return None;
+        }
+        let mut slots = self.slots();
+        let record = self.record(slot);
+        self.memory.clear_record(slot);
+        let polled = slots.get_mut(&slot)?;
+        let unreported = match std::mem::replace(&mut polled.fault, PolledFault::NotSeen) {
+            PolledFault::Returned => None,
+            _ => error_of_record(self.rank, polled.kernel, &record, None),
+        };
+        Some((record, unreported))
+    }
+}
+
+/// The fault in `record` as an error, if there is one. `cause` is what led to it.
+pub fn error_of_record(
+    rank: usize,
+    kernel: &'static str,
+    record: &FaultRecord,
+    cause: Option<Error>,
+) -> Option<Error> {
+    let text = |text: &Text| String::from_utf8_lossy(text.bytes()).into_owned();
+    let place = [record.block as usize, record.thread as usize];
+    let location = (record.line != 0).then(|| (text(&record.file), record.line as u32));
+    let fault = KernelFault::new(rank, kernel, place, record.fault()?, location);
+    let mut message = text(&record.message);
+    if record.is_report() {
+        // A report's message is a format string, and the fault's other words are its arguments.
+        for &value in &record.fault[1..] {
+            message = message.replacen("{}", &(value as i64).to_string(), 1);
+        }
+    }
+    Some(Error::of_kernel(fault, &message, cause))
+}
