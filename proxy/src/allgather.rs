@@ -8,6 +8,7 @@ use crate::engine::{Dispatcher, Settings};
 use crate::error::TransferError;
 use crate::health::Health;
 use crate::memory::{Allocation, Memory};
+use crate::rank_names::name_ranks;
 use crate::transport::Transport;
 use gin_device::abi::{Descriptor, SignalLayout, WindowId, opcode};
 use std::sync::Arc;
@@ -43,14 +44,6 @@ pub enum AllgatherError {
     TooLong { rank: usize, bytes: u64 },
     #[error("the communicator was aborted")]
     Aborted,
-}
-
-fn name_ranks(ranks: &[usize]) -> String {
-    let names: Vec<_> = ranks.iter().take(8).map(|rank| format!("rank {rank}")).collect();
-    match ranks.len() - names.len() {
-        0 => names.join(", "),
-        more => format!("{} and {more} more", names.join(", ")),
-    }
 }
 
 /// The layout of a rank's mailbox: two signals, one piece to send, and one piece from each rank.

@@ -16,6 +16,7 @@ mod memory;
 pub mod mixed;
 mod name_list;
 mod os;
+mod rank_names;
 pub mod shm;
 pub mod staging;
 pub mod tcp;
@@ -40,6 +41,7 @@ pub use inbox::{CopyQueue, Inbox};
 pub use memory::{Allocation, Gpu, Memory};
 pub use name_list::NameList;
 pub use os::{fork, open_files, open_files as descriptors};
+pub use rank_names::name_ranks;
 pub use thread::{Idle, Proxy};
 pub use timeline::{Point, Timeline, TraceFile};
 pub use transport::{
