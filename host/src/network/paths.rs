@@ -1,111 +1,32 @@
-//! Which ranks share a node, and which path each pair takes.
+//! Choosing the path between two ranks: direct, shm, verbs or tcp.
 
 use gin_base::config::Transport;
-use gin_base::error::printable;
+pub use gin_base::topology::{Nodes, RankLocation};
 use serde::{Deserialize, Serialize};
-use std::collections::HashMap;
-use std::hash::Hash;
-use std::os::unix::fs::MetadataExt;
 
-/// Where a rank runs.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct RankLocation {
-    pub host: String,
-    /// With the host's name, the same for ranks that can map each other's memory and share a loopback.
-    system: String,
-    pub process: u64,
-}
-
-impl RankLocation {
-    pub fn of_process() -> Self {
-        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        let namespaces = ["net", "pid"].map(|kind| {
-            std::fs::metadata(format!("/proc/thread-self/ns/{kind}")).map_or(0, |file| file.ino())
-        });
-        Self {
-            host: printable(&rustix::system::uname().nodename().to_string_lossy()),
-            system: format!("{boot} {namespaces:?} {}", rustix::process::geteuid().as_raw()),
-            process: gin_proxy::shm::process_identity(),
-        }
-    }
-}
-
-/// The job's ranks, grouped into nodes that are numbered in the order of their first ranks.
-pub struct Nodes {
-    /// By rank: its node, and its place there.
-    places: Vec<(usize, usize)>,
-}
-
-impl Nodes {
-    /// With a `pretend_size`, each real node is cut into nodes of that many ranks.
-    pub fn new(ranks: &[RankLocation], pretend_size: Option<usize>) -> Self {
-        Self::of_keys(ranks.iter().map(|rank| (&rank.host, &rank.system)), pretend_size)
-    }
-
-    /// Ranks with equal keys share a real node.
-    pub fn of_keys<K: Copy + Eq + Hash>(
-        keys: impl Iterator<Item = K>,
-        pretend_size: Option<usize>,
-    ) -> Self {
-        let mut seen = HashMap::new();
-        let mut numbers = HashMap::new();
-        let size = pretend_size.unwrap_or(usize::MAX);
-        let place = |key: K| {
-            let earlier: usize = *seen.entry(key).and_modify(|count| *count += 1).or_default();
-            let next = numbers.len();
-            (*numbers.entry((key, earlier / size)).or_insert(next), earlier % size)
-        };
-        Self { places: keys.map(place).collect() }
-    }
-
-    pub fn node(&self, rank: usize) -> usize {
-        self.places[rank].0
-    }
-
-    pub fn local_rank(&self, rank: usize) -> usize {
-        self.places[rank].1
-    }
-
-    pub fn is_single(&self) -> bool {
-        self.places.iter().all(|place| place.0 == 0)
-    }
-
-    /// The ranks of `rank`'s node, and those of its rail.
-    pub fn teams(&self, rank: usize) -> [Vec<u32>; 2] {
-        [Self::node, Self::local_rank].map(|key| {
-            let ranks = (0..self.places.len()).filter(|&other| key(self, other) == key(self, rank));
-            ranks.map(|other| other as u32).collect()
-        })
-    }
-}
-
-/// What a rank can do towards one peer, or why not.
+/// The paths that a rank can use towards one peer. Each error says why it cannot.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PeerCapabilities {
     pub direct: Result<(), String>,
     pub verbs: Result<(), String>,
 }
 
+/// The path to one peer, with the reason for it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PathChoice {
     pub path: Transport,
     pub why: String,
 }
 
-/// The path between two ranks, which both work out alike.
+/// Chooses the path between two ranks, each of which comes with its capabilities towards the other.
+/// Both ranks make this call, and get the same path. It fails if `wanted` is a path that they cannot use.
 pub fn choose(
     wanted: Transport,
     same_node: bool,
     ends: [(usize, &PeerCapabilities); 2],
 ) -> Result<PathChoice, String> {
-    let both = |ability: fn(&PeerCapabilities) -> &Result<(), String>| {
-        let of_end = |&(rank, end): &(usize, _)| {
-            ability(end).clone().map_err(|why| format!("on rank {rank}, {why}"))
-        };
-        ends.iter().try_for_each(of_end)
-    };
-    let direct = both(|end| &end.direct);
-    let verbs = both(|end| &end.verbs);
+    let direct = on_both_ends(ends.map(|(rank, capabilities)| (rank, &capabilities.direct)));
+    let verbs = on_both_ends(ends.map(|(rank, capabilities)| (rank, &capabilities.verbs)));
     let (path, why) = match (wanted, same_node) {
         (Transport::Auto, true) => match direct {
             Ok(()) => (Transport::Direct, "it is on this node".into()),
@@ -116,7 +37,7 @@ pub fn choose(
             Err(why) => (Transport::Tcp, format!("it is on another node, and {why}")),
         },
         (Transport::Direct | Transport::Shm, false) => {
-            let [a, b] = ends.map(|end| end.0);
+            let [(a, _), (b, _)] = ends;
             return Err(format!(
                 "the {wanted} path needs all ranks on one node, but ranks {a} and {b} are not; use auto"
             ));
@@ -130,29 +51,20 @@ pub fn choose(
     Ok(PathChoice { path, why })
 }
 
+/// Succeeds if both ranks have a capability, and otherwise says which has not, and why.
+fn on_both_ends(ends: [(usize, &Result<(), String>); 2]) -> Result<(), String> {
+    for (rank, capability) in ends {
+        if let Err(why) = capability {
+            return Err(format!("on rank {rank}, {why}"));
+        }
+    }
+    Ok(())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
     use Transport::*;
-
-    fn nodes(hosts: &str, pretend_size: Option<usize>) -> Nodes {
-        let rank =
-            |host: char| RankLocation { host: host.into(), system: String::new(), process: 0 };
-        Nodes::new(&hosts.chars().map(rank).collect::<Vec<_>>(), pretend_size)
-    }
-
-    #[test]
-    fn nodes_may_be_uneven_and_interleaved() {
-        let nodes = nodes("babcab", None);
-        assert_eq!(nodes.places, [(0, 0), (1, 0), (0, 1), (2, 0), (1, 1), (0, 2)]);
-        assert_eq!(nodes.teams(2), [vec![0, 2, 5], vec![2, 4]]);
-        assert_eq!(nodes.teams(3), [vec![3], vec![0, 1, 3]]);
-    }
-
-    #[test]
-    fn pretend_nodes_never_span_hosts() {
-        assert_eq!(nodes("aaabb", Some(2)).places, [(0, 0), (0, 1), (1, 0), (2, 0), (2, 1)]);
-    }
 
     #[test]
     fn auto_takes_the_best_path_that_both_ends_have() {

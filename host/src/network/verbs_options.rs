@@ -7,8 +7,8 @@ use gin_proxy::verbs::{Locality, Options, Partition, Sources};
 use std::sync::Arc;
 use std::time::Duration;
 
-/// The longest that a lane looks for another path, and so that failover delays an error.
-const FAILOVER_PATIENCE: Duration = Duration::from_secs(5);
+/// The longest that a lane looks for another NIC, and so the longest that failover delays an error.
+const MAX_FAILOVER_TIME: Duration = Duration::from_secs(5);
 
 /// Prefers the NICs that are nearest to a GPU.
 #[derive(Debug)]
@@ -20,7 +20,8 @@ impl Locality for NearGpu {
     }
 }
 
-/// `config` has been checked, so its numbers fit.
+/// The options for a rank whose GPU, if it has one, is at `gpu`. `config` must have been checked, so
+/// that its numbers fit the narrower types here.
 pub(crate) fn verbs_options(
     config: &Config,
     (rank, world): (usize, usize),
@@ -47,7 +48,7 @@ pub(crate) fn verbs_options(
         partition,
         ack_timeout: config.ib_timeout as u8,
         retries: config.ib_retries as u8,
-        failover: config.ib_failover.then(|| FAILOVER_PATIENCE.min(config.timeout / 4)),
+        failover: config.ib_failover.then(|| MAX_FAILOVER_TIME.min(config.timeout / 4)),
         health,
         warn: |message| gin_base::logging::warn(message),
         sources: Sources {

@@ -8,11 +8,11 @@ use crate::job::{
 };
 use crate::logging::init_logging;
 use crate::outcome::{self, agree};
+use crate::topology::RankLocation;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::fmt::Display;
 use std::net::{Ipv4Addr, TcpListener};
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 /// The length of each rank's part of the application's allgather.
@@ -123,9 +123,9 @@ impl OpenRoot {
 
 /// A hash that is equal for processes that reach each other over loopback.
 fn loopback_identity() -> Digest {
-    let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    let namespace = std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
-    digest([rustix::system::uname().nodename().to_bytes(), &boot, &namespace.to_le_bytes()])
+    let location = RankLocation::of_process();
+    let (host, boot_id, namespace) = location.loopback_key();
+    digest([host.as_bytes(), boot_id.as_bytes(), &namespace.to_le_bytes()])
 }
 
 /// The application's allgather among `world` ranks.

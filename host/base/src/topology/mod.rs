@@ -1,7 +1,8 @@
-//! The host's hardware: which GPU a rank takes, and which NICs and cores are near it.
+//! Where ranks run: which of them share a node, which GPU a rank takes, and which NICs and cores are near it.
 
 mod gpu;
 mod locality;
+mod nodes;
 mod pinning;
 mod sysfs;
 #[cfg(test)]
@@ -9,5 +10,6 @@ mod tests;
 
 pub use gpu::choose_gpu;
 pub use locality::{GpuLocality, gpus_on_bus};
+pub use nodes::{Nodes, RankLocation};
 pub use pinning::Pinning;
 pub use sysfs::Distance;

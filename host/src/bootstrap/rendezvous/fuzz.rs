@@ -1,9 +1,10 @@
 //! Fuzz tests of an exchange, with mutated set-up messages both to rank 0 and from it.
 
 use super::*;
-use crate::network::paths::{Nodes, PeerCapabilities, RankLocation, choose};
+use crate::network::paths::{PeerCapabilities, choose};
 use gin_base::config::{SharedSettings, Transport};
 use gin_base::error::{Error, ErrorKind};
+use gin_base::topology::{Nodes, RankLocation};
 use gin_fuzz::{Case, Target, framed};
 use gin_proxy::Memory;
 use gin_proxy::tcp::Listener;
