@@ -56,6 +56,24 @@ fn bad_settings_are_problems_and_the_other_checks_still_run() {
 }
 
 #[test]
+fn the_settings_that_apply_are_shown_with_the_variables_that_gave_them() {
+    let variables = "GIN_RING_DEPTH=4K NCCL_IB_SL=3";
+    let findings = run(&mut command(&DOCTOR[..2], variables)).succeeded().stdout;
+    let line = findings.lines().find(|line| line.contains(" settings ")).unwrap();
+    assert!(line.contains("GIN_RING_DEPTH=4096") && line.contains("NCCL_IB_SL=3"), "{line}");
+
+    let list = run(&mut command(&[GIN, "doctor", "--settings"], variables)).succeeded().stdout;
+    for words in [
+        "GIN_RING_DEPTH: 4096\n",
+        "It takes 2 to 4194304. The default is 8192.\n",
+        "GIN_IB_SL: 3 (from NCCL_IB_SL)\n",
+        "GIN_SEED: not set\n",
+    ] {
+        assert!(list.contains(words), "{words}: {list}");
+    }
+}
+
+#[test]
 fn a_job_gets_one_report_with_the_path_of_each_pair() {
     let words = [&[GIN, "run", "-n", "3", "--"], &DOCTOR[..]].concat();
     let variables = "GIN_PRETEND_NODE_SIZE=2 GIN_IB_DISABLE=1";

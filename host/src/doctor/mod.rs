@@ -34,6 +34,10 @@ pub fn examine(kernels: Kernels, probe: Probe, present: impl FnOnce(&Report)) ->
         findings.push(Topic("settings").problem(error, remedy));
         defaults
     });
+    let assignments = Config::from_env().unwrap_or_default().assignments();
+    if !assignments.is_empty() {
+        findings.push(Topic("settings").ok(assignments.join(", ")));
+    }
     let signals = config.signals.max(PROBE_SIGNALS);
     let config = config.signals(signals).kernels(kernels);
     let job = Job::is_in_env().then(Job::from_env).transpose().unwrap_or_else(|error| {

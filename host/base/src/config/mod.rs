@@ -172,6 +172,18 @@ impl Config {
         self.sources.get(variable).copied().unwrap_or(variable)
     }
 
+    /// Each setting that has been given a value, as `VARIABLE=value`.
+    pub fn assignments(&self) -> Vec<String> {
+        let mut assignments = Vec::new();
+        for setting in SETTINGS {
+            if let Some(source) = self.sources.get(setting.variable) {
+                let value = setting.value(self).unwrap_or_else(|| "auto".into());
+                assignments.push(format!("{source}={value}"));
+            }
+        }
+        assignments
+    }
+
     /// Sets the ticket at which the rings start counting. Nothing observable depends on it.
     #[must_use]
     pub fn first_ticket(mut self, first_ticket: u64) -> Self {

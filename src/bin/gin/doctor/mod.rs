@@ -1,12 +1,13 @@
 //! `gin doctor`: its options and its output.
 
 mod probe;
+mod settings;
 
 use crate::console::{print, print_json};
 use clap::Args;
 use gin_host::doctor::{Finding, Level, Report, examine};
 use gin_host::name_ranks;
-use gin_rt::Result;
+use gin_rt::{Config, Result};
 
 /// The command line of `gin doctor`.
 #[derive(Args)]
@@ -22,10 +23,17 @@ pub struct Options {
     /// Print the report as one JSON object
     #[arg(long)]
     json: bool,
+    /// List every setting with its value, range and default, and check nothing
+    #[arg(long, conflicts_with = "json")]
+    settings: bool,
 }
 
 /// Runs the checks and prints the report. Returns the exit status.
 pub fn run(options: &Options) -> Result<u8> {
+    if options.settings {
+        print(&settings::text(&Config::from_env()?))?;
+        return Ok(0);
+    }
     let mut printed = Ok(());
     let healthy = examine(gin_rt::SHIPPED_KERNELS, probe::probe, |report| {
         printed = if options.json { print_json(report) } else { print(&text(report)) };
