@@ -16,7 +16,7 @@ use crate::memory::windows::WindowTable;
 use crate::monitor::Monitor;
 use crate::network::Step;
 use crate::runtime::{Placement, Runtime};
-use crate::status::Listing;
+use crate::status::StatusEntry;
 use gin_base::backend::Queue;
 use gin_base::error::Result;
 use gin_proxy::fork::LeakOnFork;
@@ -37,7 +37,7 @@ pub trait Shrinker: Send + Sync {
 pub struct Communicator {
     /// Dropped first, which waits for its work. In a forked child it leaks the runtime instead.
     stream: Stream,
-    listing: LeakOnFork<Option<Listing>>,
+    listing: LeakOnFork<Option<StatusEntry>>,
     /// Held for the whole of each collective call. Dropped before `runtime`, which waits for peers to
     /// unmap what has been dropped.
     windows: LeakOnFork<Mutex<WindowTable>>,
@@ -68,7 +68,7 @@ impl Communicator {
 
     /// Shows it in `gin status` and in dumps.
     pub(crate) fn listed(mut self, dump_dir: Option<&Path>) -> Self {
-        *self.listing = Some(Listing::new(&self.runtime, &self.placement, dump_dir));
+        *self.listing = Some(StatusEntry::new(&self.runtime, &self.placement, dump_dir));
         self
     }
 

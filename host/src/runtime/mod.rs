@@ -3,7 +3,6 @@
 mod errors;
 mod fault_poller;
 mod hang;
-pub mod inspect;
 mod placement;
 pub mod shared;
 pub mod slots;

@@ -13,13 +13,15 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-/// For all processes together.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// How long the processes have to answer. They are all asked at once.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The processes that hold one socket, and their descriptors of it. A fork passes it on.
+/// The processes that have one status socket open, each with the path of its descriptor. There are
+/// several after a fork.
 type Holders = BTreeMap<u32, PathBuf>;
 
-/// The reports of the processes with these ids, or else of all that this user may inspect, merged.
+/// Asks the processes with these ids for their reports, and merges them. With no ids, it asks all
+/// that this user may inspect.
 pub fn ask_this_node(pids: &[u32]) -> Result<Report> {
     let sockets = find_sockets(pids);
     if let Some(pid) = pids.iter().find(|pid| !sockets.iter().any(|all| all.contains_key(pid))) {
@@ -28,14 +30,18 @@ pub fn ask_this_node(pids: &[u32]) -> Result<Report> {
             "process {pid} does not exist, is another user's or has no communicator"
         );
     }
-    let end = Instant::now() + PATIENCE;
-    Ok(conclude(std::thread::scope(|scope| {
-        let asking =
-            Vec::from_iter(sockets.iter().map(|holders| scope.spawn(move || ask(holders, end))));
-        Vec::from_iter(asking.into_iter().filter_map(|asking| asking.join().ok()?))
-    })))
+    let deadline = Instant::now() + ANSWER_TIMEOUT;
+    let reports = std::thread::scope(|scope| {
+        let mut threads = Vec::new();
+        for holders in &sockets {
+            threads.push(scope.spawn(move || ask(holders, deadline)));
+        }
+        Vec::from_iter(threads.into_iter().filter_map(|thread| thread.join().ok()?))
+    });
+    Ok(conclude(reports))
 }
 
+/// Searches `/proc` for open status sockets.
 fn find_sockets(pids: &[u32]) -> Vec<Holders> {
     let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
     let mut sockets = BTreeMap::<_, Holders>::new();
@@ -55,26 +61,32 @@ fn find_sockets(pids: &[u32]) -> Vec<Holders> {
     sockets.into_values().collect()
 }
 
-/// Nothing if the ranks have gone, and at most a forked child still holds their socket.
-fn ask(holders: &Holders, end: Instant) -> Option<Report> {
+/// The report behind one socket. It is `None` if the ranks have gone, and at most a forked child
+/// still has their socket open.
+fn ask(holders: &Holders, deadline: Instant) -> Option<Report> {
     let (&first, path) = holders.first_key_value()?;
     let (pid, answer) = match connect(path) {
-        Ok((pid, socket)) => (pid, Report::from_json(Until { socket, end })),
+        Ok((pid, socket)) => (pid, Report::from_json(DeadlineReader { socket, deadline })),
         Err(why) if why.kind() == io::ErrorKind::ConnectionRefused => return None,
         Err(why) => (first, Err(why.to_string())),
     };
-    answer.map_or_else(|why| holders.get(&pid)?.exists().then(|| unanswered(pid, why)), Some)
+    match answer {
+        Ok(report) => Some(report),
+        Err(why) if holders.get(&pid)?.exists() => Some(unanswered(pid, why)),
+        Err(_) => None, // It has closed the socket meanwhile.
+    }
 }
 
-/// Returns the process that listens, too.
+/// Returns the id of the process that listens, and the connection.
 fn connect(path: &Path) -> io::Result<(u32, Socket)> {
     let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
     // This also bounds the wait for room in the queue of a process that does not accept.
-    socket.set_write_timeout(Some(PATIENCE))?;
+    socket.set_write_timeout(Some(ANSWER_TIMEOUT))?;
     socket.connect(&SockAddr::unix(path)?)?;
     Ok((peer_credentials(&socket)?.pid as u32, socket))
 }
 
+/// A report which says only that process `pid` gave none.
 fn unanswered(pid: u32, why: String) -> Report {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
     let stopped = status.lines().any(|line| line.starts_with("State:") && line.contains("stop"));
@@ -84,16 +96,16 @@ fn unanswered(pid: u32, why: String) -> Report {
     report
 }
 
-/// Reads until a deadline.
-struct Until {
+/// Reads from a socket until a deadline.
+struct DeadlineReader {
     socket: Socket,
-    end: Instant,
+    deadline: Instant,
 }
 
-impl Read for Until {
+impl Read for DeadlineReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let late = || io::Error::other(format!("it gave no answer within {PATIENCE:?}"));
-        let left = self.end.checked_duration_since(Instant::now()).ok_or_else(late)?;
+        let late = || io::Error::other(format!("it gave no answer within {ANSWER_TIMEOUT:?}"));
+        let left = self.deadline.checked_duration_since(Instant::now()).ok_or_else(late)?;
         self.socket.set_read_timeout(Some(left.max(Duration::from_millis(1))))?;
         let read = self.socket.read(buffer);
         read.map_err(|why| if why.kind() == io::ErrorKind::WouldBlock { late() } else { why })

@@ -1,4 +1,4 @@
-//! Reports as files.
+//! Writes reports to files, called dumps, and reads them back.
 
 use super::report::{Report, host_name};
 use super::snapshot::snapshot_of_set_up;
@@ -14,16 +14,18 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-/// For each process. The first ones show the cause, and the last is replaced by each later one.
+/// The most dumps that one process leaves. The first ones show the cause, and the last is replaced by
+/// each later one.
 const MAX_DUMPS: usize = 4;
 
-/// A rank that could not connect has no communicator, and so is in no other report.
+/// Dumps the error of a rank that could not connect. It has no communicator, and so is in no other report.
 pub fn dump_set_up(job: &Job, config: &Config, monitor: &Monitor, error: &Error) {
     if let Some(folder) = &config.dump_dir {
         dump(folder, &snapshot_of_set_up(job, config, monitor, error).to_json());
     }
 }
 
+/// Writes `report` to a new file in `folder`, or warns that it could not.
 pub fn dump(folder: &Path, report: &[u8]) {
     match write_dump(folder, report) {
         Ok(path) => tracing::info!("wrote the dump {}", path.display()),
@@ -55,13 +57,13 @@ pub fn read_dumps(paths: &[PathBuf]) -> Result<Report> {
     for path in paths {
         if path == Path::new("-") {
             let report = Report::from_json(io::stdin().lock());
-            reports.push(report.map_err(|why| refuse(Path::new("standard input"), why))?);
+            reports.push(report.map_err(|why| bad_input(Path::new("standard input"), why))?);
             continue;
         }
         for file in if path.is_dir() { dumps_in(path)? } else { vec![path.clone()] } {
             let report =
                 File::open(&file).map_err(|why| why.to_string()).and_then(Report::from_json);
-            reports.push(report.map_err(|why| refuse(&file, why))?);
+            reports.push(report.map_err(|why| bad_input(&file, why))?);
         }
     }
     Ok(conclude(reports))
@@ -69,19 +71,19 @@ pub fn read_dumps(paths: &[PathBuf]) -> Result<Report> {
 
 fn dumps_in(folder: &Path) -> Result<Vec<PathBuf>> {
     let mut dumps = Vec::new();
-    for entry in fs::read_dir(folder).map_err(|why| refuse(folder, why))? {
-        let entry = entry.map_err(|why| refuse(folder, why))?;
+    for entry in fs::read_dir(folder).map_err(|why| bad_input(folder, why))? {
+        let entry = entry.map_err(|why| bad_input(folder, why))?;
         let name = entry.file_name().to_string_lossy().into_owned();
         if name.starts_with("gin-") && name.ends_with(".json") && entry.path().is_file() {
             dumps.push(entry.path());
         }
     }
     if dumps.is_empty() {
-        return Err(refuse(folder, "it has no dumps, which are called gin-*.json"));
+        return Err(bad_input(folder, "it has no dumps, which are called gin-*.json"));
     }
     Ok(dumps)
 }
 
-fn refuse(path: &Path, why: impl std::fmt::Display) -> Error {
+fn bad_input(path: &Path, why: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::InvalidInput, format_args!("{}: {why}", path.display()))
 }

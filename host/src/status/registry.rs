@@ -1,8 +1,8 @@
-//! The process's live communicators. While there are any, it answers `gin status`.
+//! The list of this process's communicators. While it has any, the process answers `gin status`.
 
 use super::dump::dump;
 use super::server::Server;
-use super::snapshot::{Subject, snapshot};
+use super::snapshot::{ListedCommunicator, snapshot};
 use crate::runtime::Placement;
 use crate::runtime::Runtime;
 use gin_base::logging::warn;
@@ -10,7 +10,9 @@ use gin_proxy::fork::Creator;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
-/// It is locked throughout a snapshot, so no other thread is ever the last to hold a runtime.
+/// The communicators, and the server that reports on them.
+///
+/// It stays locked throughout a snapshot, so no other thread is ever the last to hold a runtime.
 #[derive(Default)]
 struct Registry {
     /// The process whose communicators these are.
@@ -19,13 +21,14 @@ struct Registry {
     server: Option<Server>,
 }
 
+/// A communicator, and where its dumps go.
 struct Entry {
-    subject: Subject,
+    communicator: ListedCommunicator,
     dump_dir: Option<PathBuf>,
-    dumped: bool,
+    has_dumped: bool,
 }
 
-fn registry() -> MutexGuard<'static, Registry> {
+fn lock_registry() -> MutexGuard<'static, Registry> {
     static REGISTRY: LazyLock<Mutex<Registry>> = LazyLock::new(Mutex::default);
     let mut registry = REGISTRY.lock().unwrap_or_else(PoisonError::into_inner);
     if registry.creator.is_ancestor() {
@@ -36,59 +39,61 @@ fn registry() -> MutexGuard<'static, Registry> {
 }
 
 impl Registry {
-    fn place_of(&self, id: u64) -> Option<usize> {
-        self.entries.iter().position(|entry| entry.subject.id() == id)
+    fn index_of(&self, id: u64) -> Option<usize> {
+        self.entries.iter().position(|entry| entry.communicator.id() == id)
     }
 
     fn report(&self) -> Vec<u8> {
-        snapshot(&Vec::from_iter(self.entries.iter().map(|entry| &entry.subject))).to_json()
+        snapshot(&Vec::from_iter(self.entries.iter().map(|entry| &entry.communicator))).to_json()
     }
 
+    /// Dumps the whole process, if the communicator with this id has a folder for that.
     fn dump(&mut self, id: u64) {
-        let Some(place) = self.place_of(id) else { return };
-        let Some(folder) = &self.entries[place].dump_dir else { return };
+        let Some(index) = self.index_of(id) else { return };
+        let Some(folder) = &self.entries[index].dump_dir else { return };
         dump(folder, &self.report());
-        self.entries[place].dumped = true;
+        self.entries[index].has_dumped = true;
     }
 }
 
 /// Keeps a communicator in the process's reports until it is dropped.
-pub struct Listing(u64);
+pub struct StatusEntry(u64);
 
-impl Listing {
+impl StatusEntry {
     pub fn new(runtime: &Arc<Runtime>, placement: &Placement, dump_dir: Option<&Path>) -> Self {
         // The application may change its working directory.
         let dump_dir = dump_dir.and_then(|folder| std::path::absolute(folder).ok());
-        let subject = Subject { runtime: runtime.clone(), placement: placement.clone() };
-        let id = subject.id();
+        let communicator =
+            ListedCommunicator { runtime: runtime.clone(), placement: placement.clone() };
+        let id = communicator.id();
         if dump_dir.is_some() {
-            runtime.set_error_hook(move || registry().dump(id));
+            runtime.set_error_hook(move || lock_registry().dump(id));
         }
-        let mut all = registry();
-        all.entries.push(Entry { subject, dump_dir, dumped: false });
-        if all.server.is_none() {
-            let started = Server::start(|| registry().report());
-            let unseen =
-                |why: &_| warn(format_args!("`gin status` will not see this process: {why}"));
-            all.server = started.inspect_err(unseen).ok();
+        let mut registry = lock_registry();
+        registry.entries.push(Entry { communicator, dump_dir, has_dumped: false });
+        if registry.server.is_none() {
+            match Server::start(|| lock_registry().report()) {
+                Ok(server) => registry.server = Some(server),
+                Err(why) => warn(format_args!("`gin status` will not see this process: {why}")),
+            }
         }
         Self(id)
     }
 }
 
-impl Drop for Listing {
+impl Drop for StatusEntry {
     fn drop(&mut self) {
-        let mut all = registry();
-        let Some(place) = all.place_of(self.0) else { return };
-        // A peer's failure is dumped on another thread, which the process's exit could overtake.
-        let Entry { subject, dumped, .. } = &all.entries[place];
-        if !dumped && subject.runtime.monitor.0.first_error().is_some() {
-            all.dump(self.0);
+        let mut registry = lock_registry();
+        let Some(index) = registry.index_of(self.0) else { return };
+        // A peer's failure is has_dumped on another thread, which the process's exit could overtake.
+        let Entry { communicator, has_dumped, .. } = &registry.entries[index];
+        if !has_dumped && communicator.runtime.monitor.0.first_error().is_some() {
+            registry.dump(self.0);
         }
-        let entry = all.entries.remove(place);
-        let server = if all.entries.is_empty() { all.server.take() } else { None };
+        let entry = registry.entries.remove(index);
+        let server = if registry.entries.is_empty() { registry.server.take() } else { None };
         // The server's thread may be waiting for the lock.
-        drop(all);
+        drop(registry);
         drop((server, entry));
     }
 }

@@ -9,10 +9,12 @@ use std::cmp::Reverse;
 use std::io::Read;
 
 const VERSION: u64 = 1;
+/// The longest input that is read.
 const MAX_BYTES: u64 = 256 << 20;
-/// Some editors start a file with it, and `cat` then leaves one before each report.
+/// Some editors start a file with this mark, and `cat` then leaves one before each report.
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
+/// What one or more processes say of their communicators and errors.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Report {
     pub(super) version: u64,
@@ -21,18 +23,19 @@ pub struct Report {
     pub errors_dropped: Vec<DroppedErrors>,
     pub communicators: Vec<CommunicatorState>,
     pub unanswered: Vec<Unanswered>,
-    /// They follow from the rest, and are worked out afresh by whoever reads it.
+    /// One for each job. They follow from the other fields, so a reader works them out afresh.
     #[serde(skip_deserializing)]
     pub verdicts: Vec<Verdict>,
 }
 
+/// The process that something in a report comes from.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Process {
     pub host: String,
     pub pid: u32,
 }
 
-/// An `ErrorRecord`.
+/// A failed request, with the fields of its [`ErrorRecord`](gin_proxy::ErrorRecord).
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ErrorEntry {
     pub time: Time,
@@ -40,7 +43,7 @@ pub struct ErrorEntry {
     pub process: Process,
     pub sequence: u64,
     pub communicator: u64,
-    /// Nothing once the communicator has been dropped.
+    /// `None` once the communicator has been dropped.
     pub job: Option<String>,
     pub rank: usize,
     pub peer: usize,
@@ -61,6 +64,7 @@ pub struct ErrorEntry {
     pub message: String,
 }
 
+/// How many error records did not fit a process's store.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DroppedErrors {
     #[serde(flatten)]
@@ -68,7 +72,7 @@ pub struct DroppedErrors {
     pub count: u64,
 }
 
-/// One rank at one moment.
+/// The state of one rank of a communicator at one moment.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CommunicatorState {
     pub time: Time,
@@ -88,11 +92,12 @@ pub struct CommunicatorState {
     pub waits: Vec<Wait>,
     pub failures: Vec<Failure>,
     pub last_fault: Option<Fault>,
-    /// Nothing if no lane has ever moved.
+    /// `None` if no lane has ever moved.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub failovers: Option<Failovers>,
 }
 
+/// How often a rank's lanes have moved between NICs, and where they are now.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Failovers {
     /// How often a lane was given a new connection because its old one had failed.
@@ -113,14 +118,16 @@ pub struct Detour {
     pub remote_gid: Option<String>,
 }
 
+/// The path to one peer, and the proxies' requests to it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Peer {
     pub rank: usize,
     pub path: String,
-    /// Nothing if a proxy thread did not answer in time.
+    /// `None` if a proxy thread did not answer in time.
     pub requests: Option<Requests>,
 }
 
+/// Counts of the requests to one peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Requests {
     pub posted: u64,
@@ -129,25 +136,27 @@ pub struct Requests {
     pub backlog: u64,
 }
 
+/// How full one context's ring is.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Ring {
     pub context: usize,
     /// Operations that the proxy has not read.
     pub queued: u64,
-    /// Those that it has read, from the oldest that is not complete on.
+    /// Operations that it has read, counted from the oldest that is not complete.
     pub in_flight: u64,
     pub capacity: u64,
 }
 
+/// A wait in a kernel or on the host that has lasted for a while.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Wait {
     pub message: String,
     pub waited_ms: u64,
-    /// Empty if that is not known.
+    /// The ranks that it waits for. It is empty if they are not known.
     pub waiting_for: Vec<usize>,
 }
 
-/// What this rank knows against another.
+/// A failure that the reporting rank knows of. It may be its own.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Failure {
     pub time: Time,
@@ -158,7 +167,7 @@ pub struct Failure {
     pub message: String,
 }
 
-/// A failed launch of this rank's.
+/// The reporting rank's latest failed launch or collective call.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Fault {
     pub time: Time,
@@ -176,6 +185,7 @@ pub struct Unanswered {
     pub reason: String,
 }
 
+/// What the reports of one job add up to.
 #[derive(Clone, Debug, Serialize)]
 pub struct Verdict {
     pub job: String,
@@ -198,7 +208,7 @@ impl Report {
     }
 
     pub(super) fn to_json(&self) -> Vec<u8> {
-        // Nothing in it can be refused, and a reader would say so if this were empty.
+        // Serializing these types cannot fail. If it did, the reader would report an empty input.
         serde_json::to_vec(self).unwrap_or_default()
     }
 
@@ -241,7 +251,7 @@ impl Report {
         }
     }
 
-    /// Several reports of one process repeat its errors, which are kept once.
+    /// Makes one report of several. Reports of one process repeat its errors, which are kept once.
     pub(super) fn merge(reports: impl IntoIterator<Item = Self>) -> Self {
         let mut all = Self::empty();
         for report in reports {

@@ -1,13 +1,12 @@
-//! This process's report, from its error store and its communicators.
+//! Makes this process's report, from its error store and its communicators.
 
 use super::report::{
     CommunicatorState, Detour, DroppedErrors, ErrorEntry, Failovers, Failure, Fault, Peer, Process,
-    Report, Requests, Ring, Wait, host_name,
+    Report, Requests, Ring, host_name,
 };
+use super::waits::current_waits;
 use crate::monitor::Monitor;
-use crate::runtime::Placement;
-use crate::runtime::Runtime;
-use crate::runtime::{LastError, inspect::Inspection};
+use crate::runtime::{LastError, Placement, Runtime};
 use gin_base::config::Config;
 use gin_base::error::Error;
 use gin_base::job::Job;
@@ -16,32 +15,36 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, SystemTime};
 
-/// A proxy thread that works answers within a step.
-const PROXY_PATIENCE: Duration = Duration::from_millis(300);
+/// How long to wait for a proxy thread. One that works answers within a step of its engine.
+const PROXY_TIMEOUT: Duration = Duration::from_millis(300);
 
-pub struct Subject {
+/// What the registry keeps of a communicator.
+pub struct ListedCommunicator {
     pub runtime: Arc<Runtime>,
     pub placement: Placement,
 }
 
-impl Subject {
+impl ListedCommunicator {
     pub fn id(&self) -> u64 {
         self.runtime.monitor.0.communicator.get()
     }
 }
 
-pub fn snapshot(subjects: &[&Subject]) -> Report {
+/// The report of these communicators. It works while they are stuck.
+pub fn snapshot(communicators: &[&ListedCommunicator]) -> Report {
     let process = &this_process();
-    // Side by side, since watching a communicator's waits takes a while.
-    let states = thread::scope(|scope| {
-        let start =
-            |&subject| thread::Builder::new().spawn_scoped(scope, move || state(subject, process));
-        let started = Vec::from_iter(subjects.iter().map(start));
-        let finish =
-            |(thread, subject): (std::io::Result<thread::ScopedJoinHandle<_>>, &&Subject)| {
-                thread.map_or_else(|_| Some(state(subject, process)), |thread| thread.join().ok())
-            };
-        started.into_iter().zip(subjects).filter_map(finish).collect()
+    // Each gets a thread, since finding a communicator's waits takes a while.
+    let mut states = Vec::new();
+    thread::scope(|scope| {
+        let mut threads = Vec::new();
+        for &communicator in communicators {
+            let describe = move || state(communicator, process);
+            match thread::Builder::new().spawn_scoped(scope, describe) {
+                Ok(thread) => threads.push(thread),
+                Err(_) => states.push(describe()),
+            }
+        }
+        states.extend(threads.into_iter().filter_map(|thread| thread.join().ok()));
     });
     report_of(states)
 }
@@ -72,6 +75,7 @@ fn this_process() -> Process {
     Process { host: host_name(), pid: std::process::id() }
 }
 
+/// Adds the process's error records to the states of its communicators.
 fn report_of(communicators: Vec<CommunicatorState>) -> Report {
     let mut report = Report { communicators, ..Report::empty() };
     let mut reader = ErrorReader::new();
@@ -117,11 +121,12 @@ fn error_entry(record: &ErrorRecord, process: &Process, job: Option<String>) -> 
     }
 }
 
-fn state(subject: &Subject, process: &Process) -> CommunicatorState {
-    let Subject { runtime, placement } = subject;
-    let traffic = runtime.network.traffic(PROXY_PATIENCE);
-    let inspection = runtime.inspect();
-    let Inspection { job, rank, world_size, rings, failures, last_error, .. } = &inspection;
+fn state(communicator: &ListedCommunicator, process: &Process) -> CommunicatorState {
+    let ListedCommunicator { runtime, placement } = communicator;
+    let traffic = runtime.network.traffic(PROXY_TIMEOUT);
+    let waits = current_waits(runtime);
+    // It is empty if the device does not answer.
+    let rings = runtime.shared.rings(&*runtime.device).unwrap_or_default();
     let peer = |(rank, path): (usize, &crate::Transport)| Peer {
         rank,
         path: path.to_string(),
@@ -140,19 +145,19 @@ fn state(subject: &Subject, process: &Process) -> CommunicatorState {
     CommunicatorState {
         time: SystemTime::now().into(),
         process: process.clone(),
-        id: subject.id(),
-        job: job.clone(),
-        rank: *rank,
-        world_size: *world_size,
+        id: communicator.id(),
+        job: runtime.identity.clone(),
+        rank: runtime.rank(),
+        world_size: runtime.world_size(),
         backend: placement.backend.to_string(),
         device: placement.device.clone(),
         nics: placement.nics.clone(),
         aborted: runtime.monitor.0.aborted(),
         peers: placement.paths.iter().enumerate().map(peer).collect(),
         rings: rings.collect(),
-        waits: waits(&inspection),
-        failures: failures.iter().map(failure).collect(),
-        last_fault: last_error.as_ref().map(|error| fault(error, *rank)),
+        waits,
+        failures: runtime.monitor.0.failures().iter().map(failure).collect(),
+        last_fault: runtime.last_error().map(|error| fault(&error, runtime.rank())),
         failovers: failovers(runtime.network.failovers()),
     }
 }
@@ -191,26 +196,7 @@ fn failovers(moves: failover::Failovers) -> Option<Failovers> {
     (count > 0).then_some(Failovers { count, returns, detours })
 }
 
-fn waits(Inspection { waits, collective, .. }: &Inspection) -> Vec<Wait> {
-    let wait = |message, waited: Duration, awaited: &[usize]| Wait {
-        message,
-        waited_ms: waited.as_millis() as u64,
-        waiting_for: awaited.to_vec(),
-    };
-    let on_host = collective
-        .iter()
-        .map(|call| wait("a collective call on the host".into(), call.waited, &call.waits_for));
-    let in_kernels = waits.iter().map(|it| {
-        let message = format!(
-            "kernel `{}`, block {}, thread {}, line {}: {}",
-            it.kernel, it.block, it.thread, it.line, it.what
-        );
-        wait(message, it.waited, &it.waits_for)
-    });
-    on_host.chain(in_kernels).collect()
-}
-
-/// Spelled out, so that renaming a variant cannot change the format.
+/// The name of a kind in reports. Each is spelled out, so that renaming a variant cannot change the format.
 fn kind_name(kind: FailureKind) -> &'static str {
     match kind {
         FailureKind::Died => "died",

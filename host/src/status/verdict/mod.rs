@@ -1,4 +1,4 @@
-//! From the ranks' reports to the one thing to look at in each job.
+//! Works out each job's verdict from its ranks' reports: the first cause, or whom the waits lead to.
 
 use super::report::{CommunicatorState, ErrorEntry, Report, Verdict};
 use super::time::Time;
@@ -14,21 +14,22 @@ pub fn conclude(reports: impl IntoIterator<Item = Report>) -> Report {
     report
 }
 
+/// The reports of one communicator.
 struct Job<'a> {
-    /// At least one, in the order of their ranks.
+    /// There is at least one, and they are in the order of their ranks.
     states: &'a [CommunicatorState],
-    /// Those of every job.
+    /// The errors of all jobs, not only of this one.
     errors: &'a [ErrorEntry],
 }
 
-/// Something that went wrong.
+/// Something that went wrong, which may be the first cause.
 struct Event<'a> {
     time: Time,
     culprit: usize,
     message: &'a str,
-    /// A timeout is a symptom, and the cause is whoever was waited for.
+    /// Whether it is a timeout. That is only a symptom, and the cause is whoever was waited for.
     timed_out: bool,
-    /// A rank can carry on after a failed launch.
+    /// Whether the rank can carry on after it, as after a failed launch.
     recoverable: bool,
 }
 
@@ -41,24 +42,23 @@ impl Job<'_> {
         let first = self.events().filter(|event| !event.recoverable || Some(event.time) >= since);
         let first = first.min_by_key(|event| event.time);
         let graph = self.wait_graph(since);
-        match first {
-            Some(event) if !event.timed_out || graph.is_empty() => {
-                let message = format!("the earliest cause, at {}: {}", event.time, event.message);
-                self.conclude("cause", vec![event.culprit], message)
-            }
-            _ if graph.is_empty() => {
-                self.conclude("healthy", Vec::new(), "nothing has failed or waited long".into())
-            }
-            _ => self.awaited(&graph).or_else(|| self.cycle(&graph)).unwrap_or_else(|| {
-                let ranks = Vec::from_iter(graph.into_keys());
-                let message =
-                    format!("the long waits of {} name no other rank", name_ranks(&ranks));
-                self.conclude("waiting", ranks, message)
-            }),
+        if let Some(event) = first.filter(|event| !event.timed_out || graph.is_empty()) {
+            let message = format!("the earliest cause, at {}: {}", event.time, event.message);
+            return self.make_verdict("cause", vec![event.culprit], message);
         }
+        if graph.is_empty() {
+            let message = "nothing has failed or waited long".into();
+            return self.make_verdict("healthy", Vec::new(), message);
+        }
+        if let Some(verdict) = self.awaited(&graph).or_else(|| self.cycle(&graph)) {
+            return verdict;
+        }
+        let ranks = Vec::from_iter(graph.into_keys());
+        let message = format!("the long waits of {} name no other rank", name_ranks(&ranks));
+        self.make_verdict("waiting", ranks, message)
     }
 
-    fn conclude(&self, kind: &'static str, ranks: Vec<usize>, message: String) -> Verdict {
+    fn make_verdict(&self, kind: &'static str, ranks: Vec<usize>, message: String) -> Verdict {
         Verdict { job: self.states[0].job.clone(), kind, ranks, message }
     }
 
@@ -73,6 +73,7 @@ impl Job<'_> {
         starts.min()
     }
 
+    /// The failed requests, failed launches and failures that the ranks report.
     fn events(&self) -> impl Iterator<Item = Event<'_>> {
         let errors = self.errors.iter();
         let errors = errors
@@ -100,10 +101,11 @@ impl Job<'_> {
             timed_out: failure.kind == "timed_out",
             recoverable: matches!(&*failure.kind, "timed_out" | "faulted"),
         });
-        // Of events at one time the first wins, and a rank's own account is the best.
+        // Of several events with the same time, the first is chosen. So a rank's own account comes first.
         errors.chain(faults).chain(failures)
     }
 
+    /// Who waits for whom. A wait that has timed out after `since` counts as still going on.
     fn wait_graph(&self, since: Option<Time>) -> WaitGraph {
         let mut graph = WaitGraph::new();
         for state in self.states {
@@ -120,11 +122,12 @@ impl Job<'_> {
         graph
     }
 
-    /// Of the ranks that wait for no other, those that the most are waiting for.
+    /// Follows the waits to their ends: of the ranks that wait for no other, those that the most ranks
+    /// wait for.
     fn awaited(&self, graph: &WaitGraph) -> Option<Verdict> {
         let mut waiters = BTreeMap::<usize, Vec<usize>>::new();
         for (&rank, awaited) in graph {
-            for &other in awaited.iter() {
+            for &other in awaited {
                 waiters.entry(other).or_default().push(rank);
             }
         }
@@ -136,10 +139,13 @@ impl Job<'_> {
         let mut held_up = BTreeSet::new();
         let mut unvisited = ends.clone();
         while let Some(rank) = unvisited.pop() {
-            let behind = waiters.get(&rank).into_iter().flatten();
-            unvisited.extend(behind.filter(|&&waiter| held_up.insert(waiter)));
+            for &waiter in waiters.get(&rank).into_iter().flatten() {
+                if held_up.insert(waiter) {
+                    unvisited.push(waiter);
+                }
+            }
         }
-        let mut whereabouts = BTreeMap::<_, Vec<_>>::new();
+        let mut ranks_by_state = BTreeMap::<_, Vec<_>>::new();
         for &rank in &ends {
             let reported = self.states.binary_search_by_key(&rank, |state| state.rank).is_ok();
             let what = match (reported, graph.contains_key(&rank)) {
@@ -147,20 +153,21 @@ impl Job<'_> {
                 (true, false) => "no wait (busy, stuck in its own code, or never sent it)",
                 (true, true) => "a wait that names no other rank",
             };
-            whereabouts.entry(what).or_default().push(rank);
+            ranks_by_state.entry(what).or_default().push(rank);
         }
         let mut message = format!(
             "the waits of {} lead to {}",
             name_ranks(&Vec::from_iter(held_up)),
             name_ranks(&ends)
         );
-        for (what, ranks) in &whereabouts {
+        for (what, ranks) in &ranks_by_state {
             let verb = if ranks.len() == 1 { "has" } else { "have" };
             message += &format!("; {} {verb} {what}", name_ranks(ranks));
         }
-        Some(self.conclude("awaited", ends, message))
+        Some(self.make_verdict("awaited", ends, message))
     }
 
+    /// Finds ranks that wait for each other in a cycle.
     fn cycle(&self, graph: &WaitGraph) -> Option<Verdict> {
         let mut rank = *graph.iter().find(|(_, awaited)| !awaited.is_empty())?.0;
         let mut path = Vec::new();
@@ -175,7 +182,7 @@ impl Job<'_> {
         let message = format!(
             "rank {rank} waits for {others}: a deadlock, unless a link between them has just failed"
         );
-        Some(self.conclude("cycle", cycle, message))
+        Some(self.make_verdict("cycle", cycle, message))
     }
 }
 

@@ -1,3 +1,5 @@
+//! Verdicts on made-up reports.
+
 use super::*;
 use serde_json::{Value, json};
 
@@ -16,11 +18,12 @@ fn rank(rank: usize, fields: Value) -> Report {
     Report { communicators: vec![serde_json::from_value(state).unwrap()], ..Report::empty() }
 }
 
-/// Since second 40.
+/// A rank that has waited for `awaited` since second 40.
 fn waiting(waiter: usize, awaited: &[usize]) -> Report {
     rank(waiter, json!({"waits": [{"message": "", "waited_ms": 10_000, "waiting_for": awaited}]}))
 }
 
+/// A rank whose launch failed at that second. It is a timeout unless `timed_out_on` is empty.
 fn faulted(own: usize, second: u32, timed_out_on: &[usize]) -> Report {
     let fault = json!({
         "time": at(second), "message": "its fault", "timed_out": !timed_out_on.is_empty(),
@@ -29,6 +32,7 @@ fn faulted(own: usize, second: u32, timed_out_on: &[usize]) -> Report {
     rank(own, json!({"last_fault": fault}))
 }
 
+/// A rank that has known of the failure of `other` since that second.
 fn knowing(own: usize, (other, kind): (usize, &str), second: u32) -> Report {
     let failure =
         json!({"time": at(second), "rank": other, "kind": kind, "culprit": other, "message": kind});
