@@ -19,7 +19,7 @@ impl Monitor {
         }
     }
 
-    /// A request may have failed only because its peer had given up.
+    /// Moves the blame for a failed request past a peer that had only given up.
     fn trace_back(&self, error: Error) -> Error {
         match error.completion().and_then(|failed| self.0.first_cause(failed.peer, failed.rank)) {
             Some(cause) => error.traced_to(&cause),
@@ -38,6 +38,7 @@ impl Monitor {
         self.0.creator.is_ancestor()
     }
 
+    /// Fails in such a child.
     pub(crate) fn check_not_inherited(&self) -> Result<()> {
         if self.is_inherited() {
             fail!(InvalidInput, "this process was forked, and the communicator is its parent's");
@@ -49,8 +50,10 @@ impl Monitor {
     /// It also fails in a forked child.
     pub(crate) fn check_alive(&self) -> Result<()> {
         self.check_not_inherited()?;
+        if !self.0.aborted() {
+            return Ok(());
+        }
         match self.0.first_error() {
-            _ if !self.0.aborted() => Ok(()),
             Some(cause) => Err(aborted().during(format_args!("after `{cause}`"))),
             None => Err(aborted()),
         }

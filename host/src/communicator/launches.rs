@@ -25,7 +25,7 @@ impl Communicator {
 
     /// This rank's share of its GPU's SMs, or nothing if kernels run on the CPU.
     pub fn sms(&self) -> Option<usize> {
-        let Runtime { device, sharers, .. } = &*self.runtime;
+        let Runtime { device, sharers, .. } = &**self.runtime;
         Some((device.multiprocessors()? / sharers).max(1))
     }
 

@@ -3,6 +3,7 @@
 mod launches;
 mod memory;
 mod plan_calls;
+mod shutdown;
 pub mod signals;
 pub mod team;
 mod teams;
@@ -15,11 +16,10 @@ use crate::launch::stream::Stream;
 use crate::memory::windows::WindowTable;
 use crate::monitor::Monitor;
 use crate::network::Step;
-use crate::runtime::{Placement, Runtime};
+use crate::runtime::{ExplicitDrop, Placement, Runtime};
 use crate::status::StatusEntry;
 use gin_base::backend::Queue;
 use gin_base::error::Result;
-use gin_proxy::fork::LeakOnFork;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -35,13 +35,11 @@ pub trait Shrinker: Send + Sync {
 /// not one of them, but peers must not address this rank afterwards. It is `Send` and `Sync`, and a process
 /// may have several. A forked child cannot use it, and dropping it there does nothing.
 pub struct Communicator {
-    /// Dropped first, which waits for its work. In a forked child it leaks the runtime instead.
-    stream: Stream,
-    listing: LeakOnFork<Option<StatusEntry>>,
-    /// Held for the whole of each collective call. Dropped before `runtime`, which waits for peers to
-    /// unmap what has been dropped.
-    windows: LeakOnFork<Mutex<WindowTable>>,
-    runtime: Arc<Runtime>,
+    stream: ExplicitDrop<Stream>,
+    status_entry: ExplicitDrop<Option<StatusEntry>>,
+    /// It is locked for the whole of each collective call.
+    windows: ExplicitDrop<Mutex<WindowTable>>,
+    runtime: ExplicitDrop<Arc<Runtime>>,
     placement: Placement,
     origin: Box<dyn Shrinker>,
     signals: Mutex<Reservations>,
@@ -56,19 +54,19 @@ impl Communicator {
     ) -> Self {
         let runtime = Arc::new(runtime);
         Self {
-            stream: Stream::new(runtime.clone(), queue),
-            listing: LeakOnFork::default(),
-            runtime,
+            stream: ExplicitDrop::new(Stream::new(runtime.clone(), queue)),
+            status_entry: ExplicitDrop::new(None),
+            runtime: ExplicitDrop::new(runtime),
             placement,
             origin,
-            windows: LeakOnFork::default(),
+            windows: ExplicitDrop::new(Mutex::default()),
             signals: Mutex::default(),
         }
     }
 
     /// Shows it in `gin status` and in dumps.
     pub(crate) fn listed(mut self, dump_dir: Option<&Path>) -> Self {
-        *self.listing = Some(StatusEntry::new(&self.runtime, &self.placement, dump_dir));
+        *self.status_entry = Some(StatusEntry::new(&self.runtime, &self.placement, dump_dir));
         self
     }
 
@@ -108,7 +106,7 @@ impl Communicator {
     /// all ranks. The simulator counts neither.
     #[doc(hidden)]
     pub fn proxied(&self) -> Option<[u64; 2]> {
-        let Runtime { network, shared, timeout, .. } = &*self.runtime;
+        let Runtime { network, shared, timeout, .. } = &**self.runtime;
         let bytes = network.traffic(*timeout)?.iter().map(|peer| peer.bytes).sum();
         let read =
             (0..shared.board.shape().contexts).map(|context| shared.board.progress(context)[0]);

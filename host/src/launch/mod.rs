@@ -155,7 +155,7 @@ impl Drop for Launch {
     fn drop(&mut self) {
         if self.work.is_inherited() {
             // The kernel is the parent's, and a forked child must neither wait for it nor free anything.
-            std::mem::forget((self.running.take(), self.runtime.clone()));
+            std::mem::forget(self.running.take());
         } else if self.running.is_none() || !self.counted {
             self.runtime.launches().outstanding -= usize::from(self.counted);
         } else if let Err(error) = self.finish() {

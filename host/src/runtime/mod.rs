@@ -5,11 +5,13 @@ mod fault_poller;
 mod hang;
 mod placement;
 pub mod shared;
+mod shutdown;
 pub mod slots;
 
 pub use errors::LastError;
 pub use fault_poller::error_of_record;
 pub use placement::Placement;
+pub(crate) use shutdown::ExplicitDrop;
 
 use crate::failure::FailureHandler;
 use crate::monitor::Monitor;
@@ -23,19 +25,17 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 /// All that one rank of a communicator needs to run kernels. Its streams, launches and graphs hold it
-/// too, so it lives until the last of them has gone.
+/// too, so it lives until the last of them has gone. `shutdown.rs` says what happens then.
 pub struct Runtime {
     /// The transports and their proxy threads.
-    pub network: Box<dyn Network>,
-    /// It is dropped after the network.
-    _goodbye: Goodbye,
+    pub network: ExplicitDrop<Box<dyn Network>>,
     /// Decides which ranks have failed, and who is to blame.
-    pub failures: Arc<FailureHandler>,
-    pub(crate) fault_poller: Arc<FaultPoller>,
+    pub failures: ExplicitDrop<Arc<FailureHandler>>,
+    pub(crate) fault_poller: ExplicitDrop<Arc<FaultPoller>>,
     /// The same on all ranks of this communicator, and on no others.
     pub identity: String,
     /// The memory that kernels share with the proxy and the host.
-    pub shared: SharedMemory,
+    pub shared: ExplicitDrop<SharedMemory>,
     /// What runs the kernels.
     pub device: Arc<dyn Device>,
     /// The communicator's monitor.
@@ -46,27 +46,9 @@ pub struct Runtime {
     pub timeout: Duration,
     /// How many ranks, this one included, run their kernels on the device.
     pub sharers: usize,
-    launches: Mutex<LaunchSlots>,
+    launches: ExplicitDrop<Mutex<LaunchSlots>>,
     last_error: Mutex<Option<LastError>>,
     error_hook: OnceLock<Arc<dyn Fn() + Send + Sync>>,
-    /// Dropped last, after the memory.
-    _unmapping: AwaitUnmapping,
-}
-
-struct Goodbye(Arc<FailureHandler>);
-
-impl Drop for Goodbye {
-    fn drop(&mut self) {
-        self.0.leave();
-    }
-}
-
-struct AwaitUnmapping(Arc<dyn Device>);
-
-impl Drop for AwaitUnmapping {
-    fn drop(&mut self) {
-        self.0.await_unmapping();
-    }
 }
 
 /// What set-up makes a [`Runtime`] from. The fields become those of the same names.
@@ -89,19 +71,17 @@ impl Runtime {
         let source = fault_poller.clone();
         failures.set_fault_source(Box::new(move || source.poll()));
         Self {
-            network,
-            _goodbye: Goodbye(failures.clone()),
+            network: ExplicitDrop::new(network),
             monitor: Monitor(failures.health().clone()),
-            failures,
-            fault_poller,
+            failures: ExplicitDrop::new(failures),
+            fault_poller: ExplicitDrop::new(fault_poller),
             identity,
-            shared,
-            _unmapping: AwaitUnmapping(device.clone()),
+            shared: ExplicitDrop::new(shared),
             device,
             serial: SERIAL.fetch_add(1, Ordering::Relaxed),
             timeout,
             sharers,
-            launches: Mutex::default(),
+            launches: ExplicitDrop::new(Mutex::default()),
             last_error: Mutex::default(),
             error_hook: OnceLock::new(),
         }

@@ -347,7 +347,7 @@ impl Drop for Stream {
         if self.runtime.monitor.is_inherited() {
             // The work is the parent's, and a forked child must neither wait for it nor free anything.
             let state = std::mem::take(&mut self.state);
-            return std::mem::forget((state, self.queue.clone(), self.runtime.clone()));
+            return std::mem::forget((state, self.queue.clone()));
         }
         let State { mut pending, unreported, .. } = std::mem::take(&mut *self.state());
         let outcome = if pending.is_empty() {
