@@ -31,5 +31,3 @@ pub use agent::Agent;
 pub use buffers::Buffers;
 pub use streams::Streams;
 pub use window::Window;
-
-pub use crate::error::ErrorStatus;

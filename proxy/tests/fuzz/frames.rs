@@ -4,8 +4,8 @@
 use crate::fake_gpu::FakeGpu;
 use crate::guarded::{GUARD, Guarded};
 use gin_fuzz::{Case, Target};
-use gin_proxy::staging::{Agent, Buffers, ErrorStatus, Streams, Window};
-use gin_proxy::{LaneId, Memory, Place, RequestId, Work};
+use gin_proxy::staging::{Agent, Buffers, Streams, Window};
+use gin_proxy::{ErrorStatus, LaneId, Memory, Place, RequestId, Work};
 use std::io::{Cursor, IoSlice, IoSliceMut, Read};
 use std::sync::atomic::Ordering::Relaxed;
 
