@@ -13,7 +13,7 @@
 
 using u64 = unsigned long long;
 
-constexpr u64 PATIENCE_NS = 5'000'000'000;
+constexpr u64 WAIT_TIMEOUT_NS = 5'000'000'000;
 
 template <class... Args> std::string text(const char *format, Args... args) {
     char buffer[256];
@@ -74,7 +74,7 @@ template <class Ready> __device__ bool gpu_wait(Ready ready) {
     for (unsigned spins = 1; !ready(); spins++) {
         if (spins % 256) continue;
         if (!start) start = gpu_ns();
-        if (gpu_ns() - start > PATIENCE_NS) timed_out = true;
+        if (gpu_ns() - start > WAIT_TIMEOUT_NS) timed_out = true;
         if (timed_out) return false;
     }
     return true;
@@ -85,7 +85,7 @@ template <class Ready> void host_wait(Ready ready) {
     for (unsigned spins = 1; !ready(); spins++) {
         if (spins % 65536) continue;
         if (!start) start = host_ns();
-        if (host_ns() - start > PATIENCE_NS) fail("the host timed out");
+        if (host_ns() - start > WAIT_TIMEOUT_NS) fail("the host timed out");
     }
 }
 

@@ -27,7 +27,7 @@ struct Link {
             CHECK(cudaEventRecord(marks[round], stream));
         }
         for (u64 start = host_ns(); cudaStreamQuery(stream) == cudaErrorNotReady; usleep(200)) {
-            if (host_ns() - start < PATIENCE_NS) continue;
+            if (host_ns() - start < WAIT_TIMEOUT_NS) continue;
             ncclCommAbort(comm); // Ends the kernels, which must not be killed under MPS.
             fail("NCCL timed out");
         }

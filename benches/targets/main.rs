@@ -6,7 +6,9 @@
 
 mod gpu;
 mod no_gpu;
+mod part;
 mod plot;
+mod program;
 mod report;
 mod sample;
 #[path = "../support/mod.rs"]
@@ -15,15 +17,15 @@ mod target;
 
 use clap::Parser;
 use clap::builder::PossibleValuesParser;
+use part::{Part, PartError, Settings};
 use report::Results;
-use sample::{Bench, Part, Stop};
 use std::error::Error;
 use std::fs;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
-fn parts() -> impl Iterator<Item = &'static Part> {
+fn all_parts() -> impl Iterator<Item = &'static Part> {
     gpu::PARTS.iter().chain(no_gpu::PARTS)
 }
 
@@ -31,7 +33,7 @@ fn parts() -> impl Iterator<Item = &'static Part> {
 #[derive(Parser)]
 struct Options {
     /// What to measure [default: all]
-    #[arg(ignore_case = true, value_parser = PossibleValuesParser::new(parts().map(|part| part.name)))]
+    #[arg(ignore_case = true, value_parser = PossibleValuesParser::new(all_parts().map(|part| part.name)))]
     parts: Vec<String>,
     /// The runs of each measure
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
@@ -50,16 +52,17 @@ struct Options {
     bench: bool,
 }
 
+/// Runs the chosen parts, and prints their samples as they come.
 fn measure(options: &Options) -> Results {
-    let bench = Bench { repeats: options.repeats.into(), gin: options.gin.clone() };
+    let settings = Settings { repeats: options.repeats.into(), gin: options.gin.clone() };
     let is_chosen = |part: &&Part| {
         let mut names = options.parts.iter();
         options.parts.is_empty() || names.any(|name| name.eq_ignore_ascii_case(part.name))
     };
-    let mut results = Results { gpu: gpu::device().ok(), ..Results::default() };
-    for Part { name, measure } in parts().filter(is_chosen) {
+    let mut results = Results { gpu: gpu::gpu_name().ok(), ..Results::default() };
+    for Part { name, measure } in all_parts().filter(is_chosen) {
         let started = Instant::now();
-        match measure(&bench) {
+        match measure(&settings) {
             Ok(samples) => {
                 eprintln!("{name}, in {:.0} s", started.elapsed().as_secs_f64());
                 for sample in &samples {
@@ -69,11 +72,11 @@ fn measure(options: &Options) -> Results {
                 }
                 results.samples.extend(samples);
             }
-            Err(Stop::Needs(what)) => {
+            Err(PartError::Needs(what)) => {
                 eprintln!("skipped: {name} (it needs {what})");
                 results.skipped.insert(name.to_string(), what);
             }
-            Err(Stop::Failed(why)) => {
+            Err(PartError::Failed(why)) => {
                 eprintln!("FAILED: {name}: {why}");
                 results.failed.insert(name.to_string(), why);
             }

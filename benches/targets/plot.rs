@@ -1,12 +1,12 @@
-//! Latency and bandwidth against size, as SVG.
+//! The plots of latency and bandwidth against size.
 
 use crate::report::Results;
 use crate::sample::Sample;
 use gin_rt::report::{Chart, Line, Point};
 use std::path::Path;
 
-/// A sample's name, its label, its colour, and whether it is a peer's, which is dashed.
-type Series = (&'static str, &'static str, usize, bool);
+/// One line of a plot: the name of its samples, its label and its colour. A peer's line is dashed.
+type Series = (&'static str, &'static str, usize);
 
 const BLUE: usize = 0;
 const ORANGE: usize = 1;
@@ -18,32 +18,32 @@ const PLOTS: [(&str, &str, &[Series]); 3] = [
         "latency",
         "Round trip of a put with a signal, GPU windows",
         &[
-            ("gin.direct.round_trip", "gin-rt, direct", BLUE, false),
-            ("nvshmem.round_trip", "NVSHMEM", BLUE, true),
-            ("gin.shm.round_trip", "gin-rt, proxies over shm", GREEN, false),
-            ("gin.tcp.round_trip", "gin-rt, loopback TCP", ORANGE, false),
-            ("nccl.sockets.round_trip", "NCCL, loopback sockets", ORANGE, true),
+            ("gin.direct.round_trip", "gin-rt, direct", BLUE),
+            ("nvshmem.round_trip", "NVSHMEM", BLUE),
+            ("gin.shm.round_trip", "gin-rt, proxies over shm", GREEN),
+            ("gin.tcp.round_trip", "gin-rt, loopback TCP", ORANGE),
+            ("nccl.sockets.round_trip", "NCCL, loopback sockets", ORANGE),
         ],
     ),
     (
         "bandwidth",
         "Bandwidth of puts, GPU windows",
         &[
-            ("gin.direct.bandwidth", "gin-rt, direct", BLUE, false),
-            ("nvshmem.bandwidth", "NVSHMEM", BLUE, true),
-            ("gin.shm.bandwidth", "gin-rt, proxy over shm", GREEN, false),
-            ("gin.tcp.bandwidth", "gin-rt, loopback TCP", ORANGE, false),
-            ("nccl.sockets.bandwidth", "NCCL, loopback sockets", ORANGE, true),
+            ("gin.direct.bandwidth", "gin-rt, direct", BLUE),
+            ("nvshmem.bandwidth", "NVSHMEM", BLUE),
+            ("gin.shm.bandwidth", "gin-rt, proxy over shm", GREEN),
+            ("gin.tcp.bandwidth", "gin-rt, loopback TCP", ORANGE),
+            ("nccl.sockets.bandwidth", "NCCL, loopback sockets", ORANGE),
         ],
     ),
     (
         "collectives",
         "Collectives among four processes",
         &[
-            ("gin.allreduce", "gin-rt allreduce", BLUE, false),
-            ("nvshmem.allreduce", "NVSHMEM allreduce", BLUE, true),
-            ("gin.alltoall", "gin-rt all-to-all", ORANGE, false),
-            ("nvshmem.alltoall", "NVSHMEM all-to-all", ORANGE, true),
+            ("gin.allreduce", "gin-rt allreduce", BLUE),
+            ("nvshmem.allreduce", "NVSHMEM allreduce", BLUE),
+            ("gin.alltoall", "gin-rt all-to-all", ORANGE),
+            ("nvshmem.alltoall", "NVSHMEM all-to-all", ORANGE),
         ],
     ),
 ];
@@ -52,10 +52,12 @@ const PLOTS: [(&str, &str, &[Series]); 3] = [
 pub fn draw_all(results: &Results, folder: &Path) -> gin_rt::Result<()> {
     let named = |name| results.samples.iter().filter(move |sample| sample.name == name);
     for (stem, title, series) in PLOTS {
-        let Some(first) = series.iter().find_map(|it| named(it.0).next()) else { continue };
-        let lines = series.iter().map(|&(name, label, colour, is_dashed)| {
+        let Some(first) = series.iter().find_map(|&(name, ..)| named(name).next()) else {
+            continue;
+        };
+        let lines = series.iter().map(|&(name, label, colour)| {
             let points = named(name).map(point).collect();
-            Line { label: label.into(), colour, is_dashed, points }
+            Line { label: label.into(), colour, is_dashed: !name.starts_with("gin."), points }
         });
         let gpu = results.gpu.as_deref().unwrap_or_default();
         let chart = Chart {

@@ -10,8 +10,9 @@ use std::collections::BTreeMap;
 #[derive(Default, Serialize, Deserialize)]
 pub struct Results {
     pub gpu: Option<String>,
-    /// By part, why it did not run or did not finish.
+    /// For each part that could not run here, what it needs.
     pub skipped: BTreeMap<String, String>,
+    /// For each part that failed, why.
     pub failed: BTreeMap<String, String>,
     pub samples: Vec<Sample>,
 }
@@ -29,12 +30,13 @@ impl Results {
     }
 }
 
-/// With three significant digits, or all of a whole number's.
+/// Formats `value` with three significant digits, or with all of a larger number's whole digits.
 fn number(value: f64) -> String {
     let decimals = if value == 0.0 { 0.0 } else { 2.0 - value.abs().log10().floor() };
     format!("{value:.*}", decimals.clamp(0.0, 4.0) as usize)
 }
 
+/// Formats a median with its unit and range.
 pub fn figure(Spread { median, least, most }: Spread, unit: &str) -> String {
     let [median, least, most] = [median, least, most].map(number);
     format!("{median} {} ({least} to {most})", unit.replace("us", "µs"))

@@ -1,4 +1,4 @@
-//! What is measured, and the parts of a run that measure it.
+//! The unit of a result: one quantity, measured several times.
 
 use gin_rt::report::Spread;
 use serde::{Deserialize, Serialize};
@@ -6,10 +6,13 @@ use serde::{Deserialize, Serialize};
 /// One quantity, measured in each of several runs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Sample {
-    /// Begins with whose it is, such as `gin.`, `bare.` or `nvshmem.`.
+    /// It begins with what was measured: `gin.`, `bare.` for the hardware alone, or a peer such as
+    /// `nvshmem.`.
     pub name: String,
+    /// The message size, if it has one.
     pub bytes: Option<u64>,
     pub unit: String,
+    /// The value in each run.
     pub runs: Vec<f64>,
     /// The hardware, version or settings, where the name does not tell.
     #[serde(default)]
@@ -22,44 +25,15 @@ impl Sample {
         Self { name: name.into(), bytes: None, unit: unit.into(), runs, note: String::new() }
     }
 
-    pub fn of_bytes(self, bytes: usize) -> Self {
+    pub fn with_bytes(self, bytes: usize) -> Self {
         Self { bytes: Some(bytes as u64), ..self }
     }
 
-    pub fn noting(self, note: impl Into<String>) -> Self {
+    pub fn with_note(self, note: impl Into<String>) -> Self {
         Self { note: note.into(), ..self }
     }
 
     pub fn spread(&self) -> Spread {
         Spread::of(&self.runs)
     }
-}
-
-/// Why a part has no samples.
-#[derive(Debug)]
-pub enum Stop {
-    /// It cannot run here, for want of this.
-    Needs(String),
-    Failed(String),
-}
-
-impl<E: std::error::Error> From<E> for Stop {
-    fn from(error: E) -> Self {
-        Self::Failed(error.to_string())
-    }
-}
-
-pub type Samples = Result<Vec<Sample>, Stop>;
-
-/// What every part is given.
-pub struct Bench {
-    pub repeats: usize,
-    /// The `gin` command.
-    pub gin: std::path::PathBuf,
-}
-
-/// What can be run by itself.
-pub struct Part {
-    pub name: &'static str,
-    pub measure: fn(&Bench) -> Samples,
 }

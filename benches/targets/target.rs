@@ -1,23 +1,26 @@
-//! The targets, and whether a run's samples meet them.
+//! Speed targets, and the check of a run's samples against them.
 
 use crate::sample::Sample;
 use gin_rt::report::Spread;
 use serde::Serialize;
 
+/// The values that meet a target.
 #[derive(Clone, Copy, Debug, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Bound {
     AtLeast(f64),
     AtMost(f64),
-    /// It is only reported.
+    /// The value is only reported.
     None,
 }
 
-/// A bound on a sample's median, or on its ratio to another's.
+/// A bound on the median of one of gin-rt's samples, or on its ratio to the median of another sample.
 #[derive(Clone, Copy)]
 pub struct Target {
     title: &'static str,
+    /// The name of gin-rt's sample.
     ours: &'static str,
+    /// The name of the sample that it is divided by.
     beside: Option<&'static str>,
     bytes: Option<u64>,
     bound: Bound,
@@ -29,52 +32,69 @@ impl Target {
         Self { title, ours, beside: None, bytes: None, bound, alternative: None }
     }
 
-    pub const fn times(self, other: &'static str) -> Self {
+    /// Bounds the ratio to the sample named `other`.
+    pub const fn relative_to(self, other: &'static str) -> Self {
         Self { beside: Some(other), ..self }
     }
 
-    /// Without this, a sample with several sizes is judged at its worst.
+    /// Judges only this size. Otherwise a sample with several sizes is judged at its worst.
     pub const fn at_bytes(self, bytes: u64) -> Self {
         Self { bytes: Some(bytes), ..self }
     }
 
-    /// Meeting `other` is as good.
+    /// Counts the target as met if `other` is.
     pub const fn or_else(self, other: &'static Self) -> Self {
         Self { alternative: Some(other), ..self }
     }
 
     pub fn judge(&self, samples: &[Sample]) -> Verdict {
-        let named = |name| samples.iter().filter(move |sample| sample.name == name);
-        let compared = |ours: &Sample| {
-            let fits = |other: &&Sample| other.bytes.is_none() || other.bytes == ours.bytes;
-            let beside = match self.beside {
-                Some(name) => Some(Figure::of(named(name).find(fits)?)),
-                None => None,
-            };
-            let ours = Figure::of(ours);
-            let value = ours.spread.median / beside.as_ref().map_or(1.0, |it| it.spread.median);
-            Some(Comparison { ours, beside, value })
+        let measured = self.worst_comparison(samples);
+        let met = match (&measured, self.bound) {
+            (Some(measured), Bound::AtLeast(least)) => Some(measured.value >= least),
+            (Some(measured), Bound::AtMost(most)) => Some(measured.value <= most),
+            (None, _) | (_, Bound::None) => None,
         };
-        let badness = |it: &Comparison| match self.bound {
-            Bound::AtLeast(_) => -it.value,
-            _ => it.value,
-        };
-        let measured = named(self.ours)
-            .filter(|sample| self.bytes.is_none() || sample.bytes == self.bytes)
-            .filter_map(compared)
-            .max_by(|a, b| badness(a).total_cmp(&badness(b)));
-        let met = measured.as_ref().and_then(|measured| match self.bound {
-            Bound::AtLeast(least) => Some(measured.value >= least),
-            Bound::AtMost(most) => Some(measured.value <= most),
-            Bound::None => None,
-        });
-        match self.alternative.map(|other| other.judge(samples)) {
-            Some(other) if met == Some(false) && other.met == Some(true) => other,
-            _ => Verdict { title: self.title, target: self.bound, measured, met },
+        if met == Some(false)
+            && let Some(alternative) = self.alternative
+        {
+            let verdict = alternative.judge(samples);
+            if verdict.met == Some(true) {
+                return verdict;
+            }
         }
+        Verdict { title: self.title, target: self.bound, measured, met }
+    }
+
+    /// The comparison at the size where gin-rt does worst.
+    fn worst_comparison(&self, samples: &[Sample]) -> Option<Comparison> {
+        let is_judged = |sample: &&Sample| {
+            sample.name == self.ours && (self.bytes.is_none() || sample.bytes == self.bytes)
+        };
+        let badness = |comparison: &Comparison| match self.bound {
+            Bound::AtLeast(_) => -comparison.value,
+            _ => comparison.value,
+        };
+        let comparisons =
+            samples.iter().filter(is_judged).filter_map(|ours| self.compare(ours, samples));
+        comparisons.max_by(|a, b| badness(a).total_cmp(&badness(b)))
+    }
+
+    /// Nothing if the target is a ratio, and the other sample is missing at the size of `ours`.
+    fn compare(&self, ours: &Sample, samples: &[Sample]) -> Option<Comparison> {
+        let ours = Figure::of(ours);
+        let Some(name) = self.beside else {
+            return Some(Comparison { value: ours.spread.median, ours, beside: None });
+        };
+        let is_match = |other: &&Sample| {
+            other.name == name && (other.bytes.is_none() || other.bytes == ours.bytes)
+        };
+        let beside = Figure::of(samples.iter().find(is_match)?);
+        let value = ours.spread.median / beside.spread.median;
+        Some(Comparison { ours, beside: Some(beside), value })
     }
 }
 
+/// The summary of one sample.
 #[derive(Serialize)]
 pub struct Figure {
     pub name: String,
@@ -92,6 +112,7 @@ impl Figure {
     }
 }
 
+/// The figures that a target was judged on.
 #[derive(Serialize)]
 pub struct Comparison {
     pub ours: Figure,
@@ -100,10 +121,12 @@ pub struct Comparison {
     pub value: f64,
 }
 
+/// A target and how it fared: one row of the table.
 #[derive(Serialize)]
 pub struct Verdict {
     pub title: &'static str,
     pub target: Bound,
     pub measured: Option<Comparison>,
+    /// Nothing if it was not measured, or has no bound.
     pub met: Option<bool>,
 }

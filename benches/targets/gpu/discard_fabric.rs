@@ -1,6 +1,6 @@
-//! A communicator whose set-up goes over shm and whose kernels' work is discarded.
+//! A fabric that carries set-up traffic over shm, and discards the kernels' operations.
 
-use crate::support::Discard;
+use crate::support::discard::{Checksum, Discard};
 use gin_proxy::shm::{Shm, ShmTransport};
 use gin_proxy::{
     Allocation, Completion, Fabric, LaneId, Limits, Memory, Offer, RequestId, Route, SetupError,
@@ -10,11 +10,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 type Region = <ShmTransport as Transport>::Region;
-pub type Totals = Arc<Mutex<(u64, u64)>>;
+/// The sum of the checksums of all ranks' transports.
+pub type Totals = Arc<Mutex<Checksum>>;
 
+/// The shm fabric, but with proxy threads whose transports discard everything.
 pub struct DiscardFabric {
     shm: Shm,
-    /// The first transport to be opened is the set-up allgather's.
+    /// Whether a transport has been opened. The first one is for the set-up allgather.
     opened: AtomicBool,
     totals: Totals,
 }
@@ -26,21 +28,23 @@ impl DiscardFabric {
     }
 }
 
-pub enum Either {
+/// A transport of a [`DiscardFabric`]: a real one for the set-up allgather, or a discarding one for a
+/// proxy thread.
+pub enum DiscardTransport {
     SetUp(Box<ShmTransport>),
     Kernels(Discard, Totals),
 }
 
-impl Drop for Either {
+impl Drop for DiscardTransport {
     fn drop(&mut self) {
         if let Self::Kernels(discard, totals) = self {
-            let mut totals = totals.lock().unwrap();
-            *totals = (totals.0 + discard.seen.0, totals.1 + discard.seen.1);
+            totals.lock().unwrap().add(discard.seen.puts, discard.seen.offsets);
         }
     }
 }
 
-macro_rules! either {
+/// Calls a method on whichever transport is inside.
+macro_rules! delegate {
     ($self:ident.$method:ident($($argument:expr),*)) => {
         match $self {
             Self::SetUp(shm) => shm.$method($($argument),*),
@@ -49,11 +53,11 @@ macro_rules! either {
     };
 }
 
-impl Transport for Either {
+impl Transport for DiscardTransport {
     type Region = Region;
 
     fn limits(&self) -> Limits {
-        either!(self.limits())
+        delegate!(self.limits())
     }
 
     fn set_region(&mut self, slot: u32, region: Option<Region>) -> Option<Region> {
@@ -63,34 +67,34 @@ impl Transport for Either {
 
     #[inline(always)]
     fn push(&mut self, lane: LaneId, id: RequestId, work: Work) {
-        either!(self.push(lane, id, work))
+        delegate!(self.push(lane, id, work))
     }
 
     fn submit(&mut self) {
-        either!(self.submit())
+        delegate!(self.submit())
     }
 
     fn poll(&mut self, completions: &mut Vec<Completion>) {
-        either!(self.poll(completions))
+        delegate!(self.poll(completions))
     }
 
     fn abandon(&mut self, lane: LaneId) {
-        either!(self.abandon(lane))
+        delegate!(self.abandon(lane))
     }
 
     #[inline(always)]
     fn device(&self, lane: LaneId) -> u8 {
-        either!(self.device(lane))
+        delegate!(self.device(lane))
     }
 
     fn route(&self, device: u8, lane: LaneId) -> Route {
-        either!(self.route(device, lane))
+        delegate!(self.route(device, lane))
     }
 }
 
 // SAFETY: it maps nothing.
 unsafe impl Fabric for DiscardFabric {
-    type Transport = Either;
+    type Transport = DiscardTransport;
     type Held = <Shm as Fabric>::Held;
 
     fn signals_by_cpu(&self) -> bool {
@@ -105,21 +109,18 @@ unsafe impl Fabric for DiscardFabric {
         Memory::Host
     }
 
-    fn open(&self, contexts: &[usize]) -> Result<(Either, Vec<Vec<u8>>), SetupError> {
+    fn open(&self, contexts: &[usize]) -> Result<(DiscardTransport, Vec<Vec<u8>>), SetupError> {
         let (shm, addresses) = self.shm.open(contexts)?;
-        let kernels =
-            || Either::Kernels(Discard::new(contexts.len(), self.shm.world), self.totals.clone());
-        Ok((
-            if self.opened.swap(true, Ordering::Relaxed) {
-                kernels()
-            } else {
-                Either::SetUp(shm.into())
-            },
-            addresses,
-        ))
+        let transport = if self.opened.swap(true, Ordering::Relaxed) {
+            let discard = Discard::new(contexts.len(), self.shm.world);
+            DiscardTransport::Kernels(discard, self.totals.clone())
+        } else {
+            DiscardTransport::SetUp(shm.into())
+        };
+        Ok((transport, addresses))
     }
 
-    fn connect(&self, _: &mut Either, _: &[Vec<u8>]) -> Result<(), SetupError> {
+    fn connect(&self, _: &mut DiscardTransport, _: &[Vec<u8>]) -> Result<(), SetupError> {
         Ok(())
     }
 

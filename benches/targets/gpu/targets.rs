@@ -10,112 +10,114 @@ pub const TARGETS: &[Target] = &[
         AtLeast(100.0),
     ),
     Target::new("The same, beside NCCL's proxy queue", "gin.ring.1", AtLeast(7.0))
-        .times("nccl.queue.best"),
+        .relative_to("nccl.queue.best"),
     Target::new("Four proxy threads, beside one", "gin.ring.4", AtLeast(3.0))
-        .times("gin.ring.1")
+        .relative_to("gin.ring.1")
         .or_else(
             &Target::new("Four proxy threads, beside four bare rings", "gin.ring.4", AtLeast(0.8))
-                .times("bare.ring.4"),
+                .relative_to("bare.ring.4"),
         ),
     Target::new("Posts from one GPU thread, beside NCCL's", "gin.ring.one_thread", AtLeast(3.0))
-        .times("nccl.queue.one_thread"),
+        .relative_to("nccl.queue.one_thread"),
     Target::new(
         "Round trip through the proxies, beside the floor",
         "gin.proxy.round_trip",
         AtMost(1.15),
     )
-    .times("bare.round_trip"),
+    .relative_to("bare.round_trip"),
     Target::new(
         "The same, when each side first writes its word",
         "gin.proxy.round_trip_writing",
         AtMost(1.15),
     )
-    .times("bare.round_trip_writing"),
+    .relative_to("bare.round_trip_writing"),
     Target::new("Its p99, beside its p50", "gin.proxy.round_trip_p99", AtMost(1.5))
-        .times("gin.proxy.round_trip"),
+        .relative_to("gin.proxy.round_trip"),
     Target::new(
         "While another context streams, beside unloaded",
         "gin.proxy.round_trip_loaded",
         AtMost(2.0),
     )
-    .times("gin.proxy.round_trip"),
+    .relative_to("gin.proxy.round_trip"),
     Target::new("Get, flush and read, beside the floor", "gin.proxy.get", AtMost(1.3))
-        .times("bare.one_way"),
+        .relative_to("bare.one_way"),
     Target::new(
         "GPU windows, 4 KiB one way, beside a bare copy and flag",
         "gin.shm.one_way",
         AtMost(1.15),
     )
-    .times("bare.copy_flag"),
+    .relative_to("bare.copy_flag"),
     Target::new("GPU windows, 7 KiB puts, beside a copy call each", "gin.shm.rows", AtLeast(4.0))
-        .times("bare.copy_calls"),
+        .relative_to("bare.copy_calls"),
     Target::new("Direct round trip, beside NVSHMEM", "gin.direct.round_trip", AtMost(0.8))
-        .times("nvshmem.round_trip")
+        .relative_to("nvshmem.round_trip")
         .at_bytes(8),
     Target::new(
         "Direct packet round trip, beside the same",
         "gin.direct.packet_trip",
         AtMost(0.35),
     )
-    .times("nvshmem.round_trip"),
+    .relative_to("nvshmem.round_trip"),
     Target::new("Direct 7 KiB puts on 8 SMs, beside NVSHMEM", "gin.direct.rows.8", AtLeast(1.35))
-        .times("nvshmem.rows.8"),
-    Target::new("The same on 16 SMs", "gin.direct.rows.16", AtLeast(1.35)).times("nvshmem.rows.16"),
+        .relative_to("nvshmem.rows.8"),
+    Target::new("The same on 16 SMs", "gin.direct.rows.16", AtLeast(1.35))
+        .relative_to("nvshmem.rows.16"),
     Target::new(
         "Loopback TCP round trip, beside NCCL's sockets",
         "gin.tcp.round_trip",
         AtMost(0.5),
     )
-    .times("nccl.sockets.round_trip")
+    .relative_to("nccl.sockets.round_trip")
     .at_bytes(8),
     Target::new(
         "Its bandwidth at 1 MiB, with four proxy threads",
         "gin.tcp.bandwidth",
         AtLeast(2.0),
     )
-    .times("nccl.sockets.bandwidth")
+    .relative_to("nccl.sockets.bandwidth")
     .at_bytes(1 << 20),
     Target::new(
         "MoE decode dispatch, beside the copy floor",
         "gin.moe.decode.dispatch",
         AtMost(1.6),
     )
-    .times("bare.moe.decode.dispatch"),
+    .relative_to("bare.moe.decode.dispatch"),
     Target::new(
         "MoE decode combine, beside a floor with its staging copy",
         "gin.moe.decode.combine",
         AtMost(1.6),
     )
-    .times("bare.moe.decode.combine"),
+    .relative_to("bare.moe.decode.combine"),
     Target::new(
         "The same in place, beside a floor with none",
         "gin.moe.decode.in_place",
         AtMost(1.6),
     )
-    .times("bare.moe.decode.in_place"),
+    .relative_to("bare.moe.decode.in_place"),
     Target::new(
         "MoE prefill dispatch, beside the copy floor",
         "gin.moe.prefill.dispatch",
         AtMost(1.25),
     )
-    .times("bare.moe.prefill.dispatch"),
+    .relative_to("bare.moe.prefill.dispatch"),
     Target::new(
         "MoE prefill combine, beside a floor with its staging copy",
         "gin.moe.prefill.combine",
         AtMost(1.25),
     )
-    .times("bare.moe.prefill.combine"),
+    .relative_to("bare.moe.prefill.combine"),
     Target::new(
         "The same in place, beside a floor with none",
         "gin.moe.prefill.in_place",
         AtMost(1.25),
     )
-    .times("bare.moe.prefill.in_place"),
+    .relative_to("bare.moe.prefill.in_place"),
     Target::new(
         "Allreduce at its worst size, beside NVSHMEM without NCCL",
         "gin.allreduce",
         AtMost(1.0),
     )
-    .times("nvshmem.allreduce"),
-    Target::new("All-to-all, likewise", "gin.alltoall", AtMost(1.0)).times("nvshmem.alltoall"),
+    .relative_to("nvshmem.allreduce"),
+    Target::new("All-to-all, likewise", "gin.alltoall", AtMost(1.0))
+        .relative_to("nvshmem.alltoall"),
 ];

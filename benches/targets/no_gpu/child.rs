@@ -1,46 +1,42 @@
-//! Doing some of a part's work in another process, which runs this program for that part alone.
+//! Running some of a part's work in a child process, which is this program with only that part selected.
 
-use crate::sample::{Bench, Stop};
+use crate::part::{PartError, Settings};
 use serde::Serialize;
-use serde::de::DeserializeOwned;
-use std::process::{self, Command, Output};
+use std::process::{self, Command};
 use std::{env, io};
 
-const MARK: &str = "TARGETS_CHILD";
+const CHILD_VARIABLE: &str = "TARGETS_CHILD";
 
+/// Whether this process is such a child.
 pub fn is_this_process() -> bool {
-    env::var_os(MARK).is_some()
+    env::var_os(CHILD_VARIABLE).is_some()
 }
 
-/// `runner` is given a command line to run.
-pub fn command(runner: Option<&str>, bench: &Bench, part: &str) -> io::Result<Command> {
+/// The command that starts a child for `part`. A `runner` is a program that gets the child's command
+/// line as its arguments.
+pub fn command(runner: Option<&str>, settings: &Settings, part: &str) -> io::Result<Command> {
     let mut command = Command::new(runner.unwrap_or("env"));
     // With no GPU in sight, the child does not spend its start on one.
-    command.args(["env", &format!("{MARK}=1"), "CUDA_VISIBLE_DEVICES="]).arg(env::current_exe()?);
-    command.args(["--bench", part, "--repeats", &bench.repeats.to_string(), "--gin"]);
-    command.arg(&bench.gin);
+    command
+        .args(["env", &format!("{CHILD_VARIABLE}=1"), "CUDA_VISIBLE_DEVICES="])
+        .arg(env::current_exe()?);
+    command.args(["--bench", part, "--repeats", &settings.repeats.to_string(), "--gin"]);
+    command.arg(&settings.gin);
     Ok(command)
 }
 
-/// Ends the child, and gives its parent the outcome.
-pub fn answer(outcome: Result<impl Serialize, Stop>) -> ! {
-    match outcome.and_then(|answer| Ok(serde_json::to_string(&answer)?)) {
-        Ok(json) => {
-            println!("{json}");
+/// Ends the child. On success it prints one JSON value for each result, for its parent to read.
+pub fn exit_with(outcome: Result<Vec<impl Serialize>, PartError>) -> ! {
+    match outcome {
+        Ok(results) => {
+            for result in results {
+                println!("{}", serde_json::json!(result));
+            }
             process::exit(0)
         }
-        Err(Stop::Needs(why) | Stop::Failed(why)) => {
+        Err(PartError::Needs(why) | PartError::Failed(why)) => {
             eprintln!("{why}");
             process::exit(1)
         }
     }
-}
-
-/// The JSON that a process printed, or why it failed.
-pub fn answer_of<T: DeserializeOwned>(output: &Output) -> Result<T, Stop> {
-    if !output.status.success() {
-        let said = String::from_utf8_lossy(&output.stderr);
-        return Err(Stop::Failed(format!("{}: {}", output.status, said.trim())));
-    }
-    Ok(serde_json::from_slice(&output.stdout)?)
 }

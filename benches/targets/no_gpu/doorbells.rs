@@ -3,7 +3,8 @@
 
 use super::guest;
 use super::spy::{self, Counts};
-use crate::sample::{Bench, Sample, Samples, Stop};
+use crate::part::{PartError, PartResult, Settings};
+use crate::sample::Sample;
 use gin_kernels::stream::{receive_rounds, send_rounds};
 use gin_rt::{Communicator, Config, Grid, Job, Memory, Setup, Transport, Window};
 
@@ -11,23 +12,32 @@ use gin_rt::{Communicator, Config, Grid, Job, Memory, Setup, Transport, Window};
 const PUTS: usize = 16_384;
 const BYTES: usize = 8;
 
-pub fn measure(bench: &Bench) -> Samples {
-    guest::measure(bench, "doorbells", count)
+pub fn measure(settings: &Settings) -> PartResult {
+    guest::measure(settings, "doorbells", count)
 }
 
-fn count(bench: &Bench) -> Samples {
+fn count(settings: &Settings) -> PartResult {
     spy::install().map_err(gin_rt::Error::from)?;
     let config = Config::default().transport(Transport::Verbs);
     let connect = |_, setup: Setup| Rank::new(setup.connect()?);
     let setups = Job::local(2)?.iter().map(|job| Setup::new(job, &config)).collect();
     let ranks = gin_host::run_setups(setups, connect)?;
     // The first stream sizes the lane's backlog.
-    let streams = (1..=1 + bench.repeats as u64).map(|round| stream(&ranks[0], &ranks[1], round));
+    let streams =
+        (1..=1 + settings.repeats as u64).map(|round| stream(&ranks[0], &ranks[1], round));
     let streams = &streams.collect::<Result<Vec<_>, _>>()?[1..];
     let per_16 = |count: u64| 16.0 * count as f64 / PUTS as f64;
     Ok(vec![
-        Sample::new("gin.verbs.doorbells", "", streams.iter().map(|it| per_16(it.doorbells))),
-        Sample::new("gin.verbs.completions", "", streams.iter().map(|it| per_16(it.completions))),
+        Sample::new(
+            "gin.verbs.doorbells",
+            "",
+            streams.iter().map(|counts| per_16(counts.doorbells)),
+        ),
+        Sample::new(
+            "gin.verbs.completions",
+            "",
+            streams.iter().map(|counts| per_16(counts.completions)),
+        ),
         // A median would hide one.
         Sample::new(
             "gin.verbs.allocations",
@@ -53,7 +63,7 @@ impl Rank {
 
 /// Runs one stream of puts and checks its data. Each put writes `round` to a word of its own. The
 /// counts include three signals.
-fn stream(sender: &Rank, receiver: &Rank, round: u64) -> Result<Counts, Stop> {
+fn stream(sender: &Rank, receiver: &Rank, round: u64) -> Result<Counts, PartError> {
     let time = sender.comm.buffer(1)?;
     let wrong = receiver.comm.buffer(1)?;
     let shape = [PUTS, BYTES, 1];
@@ -66,7 +76,10 @@ fn stream(sender: &Rank, receiver: &Rank, round: u64) -> Result<Counts, Stop> {
     let counts = spy::take();
     let arrived = receiver.recv.to_vec()? == round.to_le_bytes().repeat(PUTS);
     if !arrived || wrong.to_vec()? != [0] || counts.writes != PUTS as u64 {
-        return Err(Stop::Failed(format!("wrong data, after {} of {PUTS} writes", counts.writes)));
+        return Err(PartError::Failed(format!(
+            "wrong data, after {} of {PUTS} writes",
+            counts.writes
+        )));
     }
     Ok(counts)
 }

@@ -1,30 +1,41 @@
 //! Running a part in a guest that has the Soft-RoCE devices `rxe0` and `rxe1`.
 
 use super::child;
-use crate::sample::{Bench, Sample, Samples, Stop};
+use crate::part::{PartError, PartResult, Settings};
+use crate::program;
+use crate::sample::Sample;
 
 const RUNNER: &str = "tests/softroce-run";
-/// The runner's status if it has no guest to offer.
+/// The runner's exit status if it cannot set up a guest.
 const NO_GUEST: i32 = 125;
 
-pub fn needs_verbs() -> Stop {
-    Stop::Needs("--features verbs".into())
+pub fn needs_verbs() -> PartError {
+    PartError::Needs("--features verbs".into())
 }
 
-pub fn measure(bench: &Bench, part: &str, inside: fn(&Bench) -> Samples) -> Samples {
+/// Starts this program again in a guest, where the same call runs `in_guest`.
+pub fn measure(
+    settings: &Settings,
+    part: &str,
+    in_guest: fn(&Settings) -> PartResult,
+) -> PartResult {
     if !cfg!(feature = "verbs") {
         return Err(needs_verbs());
-    } else if child::is_this_process() {
-        child::answer(inside(bench));
     }
-    let mut command = child::command(Some(RUNNER), bench, part)?;
-    let seconds = 300 * (1 + bench.repeats);
+    if child::is_this_process() {
+        child::exit_with(in_guest(settings));
+    }
+    let mut command = child::command(Some(RUNNER), settings, part)?;
+    let seconds = 300 * (1 + settings.repeats);
     command.env("SOFTROCE_ENV", "LD_LIBRARY_PATH").env("SOFTROCE_TIMEOUT", seconds.to_string());
-    let output = command.output().map_err(|why| Stop::Needs(format!("{RUNNER}: {why}")))?;
+    let output = command.output().map_err(|why| PartError::Needs(format!("{RUNNER}: {why}")))?;
     if output.status.code() == Some(NO_GUEST) {
-        let said = String::from_utf8_lossy(&output.stderr);
-        return Err(Stop::Needs(format!("a Soft-RoCE guest: {}", said.trim())));
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        return Err(PartError::Needs(format!("a Soft-RoCE guest: {}", stderr.trim())));
     }
-    let samples: Vec<Sample> = child::answer_of(&output)?;
-    Ok(samples.into_iter().map(|it| it.noting("Soft-RoCE, in an emulated guest")).collect())
+    let samples: Vec<Sample> = program::parse_output(&output)?;
+    Ok(samples
+        .into_iter()
+        .map(|sample| sample.with_note("Soft-RoCE, in an emulated guest"))
+        .collect())
 }

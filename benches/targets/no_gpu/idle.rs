@@ -1,7 +1,8 @@
-//! What an idle proxy costs, and what its napping costs the next operation.
+//! The CPU time of an idle proxy thread, and the latency that its sleeping adds to the next operation.
 
-use super::ring::Ring;
-use crate::sample::{Bench, Sample, Samples, Stop};
+use crate::part::{PartError, PartResult, Settings};
+use crate::sample::Sample;
+use crate::support::ring::Ring;
 use gin_proxy::{Idle, Proxy};
 use gin_rt::report::percentile;
 use gin_rt::{Config, Transport};
@@ -9,39 +10,40 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-/// Well past the time after which a proxy naps.
-const REST: Duration = Duration::from_millis(5);
-const WATCHED: Duration = Duration::from_millis(500);
+/// Well past the time after which an idle proxy starts to sleep.
+const IDLE_TIME: Duration = Duration::from_millis(5);
+const SAMPLING_TIME: Duration = Duration::from_millis(500);
 const FIRST_PUTS: usize = 400;
 
-pub fn measure(bench: &Bench) -> Samples {
-    let [p50, p99] = first_puts(bench)?;
+pub fn measure(settings: &Settings) -> PartResult {
+    let [p50, p99] = first_puts(settings)?;
     Ok(vec![
-        Sample::new("gin.idle.shm", "%", shares_of_a_core(bench, Transport::Shm)?),
-        Sample::new("gin.idle.tcp", "%", shares_of_a_core(bench, Transport::Tcp)?),
+        Sample::new("gin.idle.shm", "%", percent_of_a_core(settings, Transport::Shm)?),
+        Sample::new("gin.idle.tcp", "%", percent_of_a_core(settings, Transport::Tcp)?),
         Sample::new("gin.idle.first_put", "us", p50),
         Sample::new("gin.idle.first_put_p99", "us", p99),
     ])
 }
 
-/// The mean of two ranks' proxies, in each run.
-fn shares_of_a_core(bench: &Bench, transport: Transport) -> Result<Vec<f64>, Stop> {
+/// For each run, the mean CPU use of two idle ranks' proxies.
+fn percent_of_a_core(settings: &Settings, transport: Transport) -> Result<Vec<f64>, PartError> {
     let mut ranks = gin_rt::run_local(2, &Config::default().transport(transport), |comm| {
         let _window = comm.window::<u64>(1)?;
-        thread::sleep(REST);
-        let share = |_| {
+        thread::sleep(IDLE_TIME);
+        let mut percentages = Vec::new();
+        for _ in 0..settings.repeats {
             let before = proxy_seconds()?;
             let started = Instant::now();
-            thread::sleep(WATCHED);
-            Ok(100.0 * (proxy_seconds()? - before) / started.elapsed().as_secs_f64())
-        };
-        (0..bench.repeats).map(share).collect::<Result<Vec<_>, Stop>>()
+            thread::sleep(SAMPLING_TIME);
+            percentages.push(100.0 * (proxy_seconds()? - before) / started.elapsed().as_secs_f64());
+        }
+        Ok::<_, PartError>(percentages)
     })?;
     Ok(ranks.remove(0))
 }
 
 /// The mean CPU time of this process's proxy threads so far.
-fn proxy_seconds() -> Result<f64, Stop> {
+fn proxy_seconds() -> Result<f64, PartError> {
     let mut nanoseconds = Vec::new();
     for task in fs::read_dir("/proc/self/task")? {
         let task = task?.path();
@@ -52,37 +54,39 @@ fn proxy_seconds() -> Result<f64, Stop> {
     }
     match nanoseconds[..] {
         [first, second] if first > 0.0 => Ok((first + second) / 2e9),
-        _ => Err(Stop::Failed(format!("two proxies should have run, not {nanoseconds:?}"))),
+        _ => Err(PartError::Failed(format!("two proxies should have run, not {nanoseconds:?}"))),
     }
 }
 
-/// Each run's p50 and p99 of the whole time from a post until its completion.
-fn first_puts(bench: &Bench) -> Result<[Vec<f64>; 2], Stop> {
+/// Each run's p50 and p99 of the time from a post to a sleeping proxy until its completion.
+fn first_puts(settings: &Settings) -> Result<[Vec<f64>; 2], PartError> {
     let (mut ring, engine) = Ring::with_engine(2)?;
-    let as_beside_a_gpu = Idle { spin: false, share_cores: false };
-    let proxy = Proxy::spawn("napping proxy".into(), engine, as_beside_a_gpu, Arc::default())?;
+    let with_a_gpu = Idle { spin: false, share_cores: false };
+    let proxy = Proxy::spawn("idle proxy".into(), engine, with_a_gpu, Arc::default())?;
     let mut random = fastrand::Rng::with_seed(1);
-    let mut runs = [Vec::new(), Vec::new()];
-    for _ in 0..bench.repeats {
+    let mut p50 = Vec::new();
+    let mut p99 = Vec::new();
+    for _ in 0..settings.repeats {
         let mut times = Vec::new();
         for _ in 0..FIRST_PUTS {
-            // The kernel may end this sleep along with a nap, and the post must not come in step with those.
-            thread::sleep(REST);
+            // Linux may wake this thread together with the proxy. A random delay then keeps the post out of
+            // step with the proxy's sleeps.
+            thread::sleep(IDLE_TIME);
             let due = Instant::now() + Duration::from_micros(random.u64(..1000));
             while Instant::now() < due {}
             let started = Instant::now();
             ring.post(&[1], &[0])?;
             while !ring.is_complete() {
                 if started.elapsed() > Duration::from_secs(10) {
-                    return Err(Stop::Failed("the proxy did not wake".into()));
+                    return Err(PartError::Failed("the proxy did not wake".into()));
                 }
                 thread::yield_now();
             }
             times.push(started.elapsed().as_secs_f64() * 1e6);
         }
-        runs[0].push(percentile(&mut times, 50));
-        runs[1].push(percentile(&mut times, 99));
+        p50.push(percentile(&mut times, 50));
+        p99.push(percentile(&mut times, 99));
     }
     ring.verify(proxy.ask(|engine| Some(engine.dispatcher().transport().seen)).recv()?)?;
-    Ok(runs)
+    Ok([p50, p99])
 }

@@ -1,13 +1,12 @@
-//! What needs no GPU.
+//! The parts that need no GPU.
 
 mod child;
 #[cfg(feature = "verbs")]
 mod doorbells;
+mod engine;
 mod guest;
 mod idle;
-mod peers;
 mod perftest;
-mod ring;
 mod set_up;
 #[cfg(feature = "verbs")]
 mod spy;
@@ -15,7 +14,7 @@ mod targets;
 
 pub use targets::TARGETS;
 
-use crate::sample::Part;
+use crate::part::Part;
 
 pub const PARTS: &[Part] = &[
     #[cfg(feature = "verbs")]
@@ -23,7 +22,7 @@ pub const PARTS: &[Part] = &[
     #[cfg(not(feature = "verbs"))]
     Part { name: "doorbells", measure: |_| Err(guest::needs_verbs()) },
     Part { name: "perftest", measure: perftest::measure },
-    Part { name: "many-peers", measure: peers::measure },
+    Part { name: "many-peers", measure: engine::measure },
     Part { name: "idle", measure: idle::measure },
     Part { name: "set-up", measure: set_up::measure },
 ];

@@ -1,43 +1,49 @@
-//! `gin bench` and perftest in turns, from `rxe0` to `rxe1`.
+//! `gin bench` beside perftest on Soft-RoCE, from `rxe0` to `rxe1`. The two take turns in each run.
 
-use super::{child, guest};
-use crate::sample::{Bench, Sample, Samples, Stop};
+use super::guest;
+use crate::part::{PartError, PartResult, Settings};
+use crate::program;
+use crate::sample::Sample;
 use serde_json::Value;
 use std::fs;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-const BULK: usize = 64 << 10;
-const WORD: usize = 8;
+const BULK_BYTES: usize = 64 << 10;
+const WORD_BYTES: usize = 8;
 const GETS: usize = 300;
 /// Rounds of `gin bench bandwidth`, and the puts in each.
 const ROUNDS: usize = 2;
 const PUTS_IN_A_ROUND: usize = 256;
-/// Of perftest's table: the mean Gb/s of `ib_write_bw`, and the median µs of `ib_read_lat`.
+/// The columns of perftest's table that hold the mean Gb/s of `ib_write_bw`, and the median µs of `ib_read_lat`.
 const BANDWIDTH_COLUMN: usize = 3;
 const MEDIAN_COLUMN: usize = 4;
 const PORT: u16 = 18515;
 
-pub fn measure(bench: &Bench) -> Samples {
+pub fn measure(settings: &Settings) -> PartResult {
     if Command::new("ib_write_bw").arg("--version").output().is_err() {
-        return Err(Stop::Needs("ib_write_bw and ib_read_lat, from the package perftest".into()));
+        return Err(PartError::Needs(
+            "ib_write_bw and ib_read_lat, from the package perftest".into(),
+        ));
     }
-    guest::measure(bench, "perftest", in_turns)
+    guest::measure(settings, "perftest", in_turns)
 }
 
-fn in_turns(bench: &Bench) -> Samples {
+fn in_turns(settings: &Settings) -> PartResult {
     let mut samples = [
-        Sample::new("gin.rxe.bandwidth", "MB/s", []).of_bytes(BULK),
-        Sample::new("perftest.write_bw", "MB/s", []).of_bytes(BULK),
-        Sample::new("gin.rxe.get", "us", []).of_bytes(WORD),
-        Sample::new("perftest.read_lat", "us", []).of_bytes(WORD),
+        Sample::new("gin.rxe.bandwidth", "MB/s", []).with_bytes(BULK_BYTES),
+        Sample::new("perftest.write_bw", "MB/s", []).with_bytes(BULK_BYTES),
+        Sample::new("gin.rxe.get", "us", []).with_bytes(WORD_BYTES),
+        Sample::new("perftest.read_lat", "us", []).with_bytes(WORD_BYTES),
     ];
-    for _ in 0..bench.repeats {
+    for _ in 0..settings.repeats {
         let figures = [
-            gin(bench, "bandwidth", [BULK, ROUNDS], "gb_per_s")? * 1e3,
-            perftest("ib_write_bw", [BULK, ROUNDS * PUTS_IN_A_ROUND], BANDWIDTH_COLUMN)? * 1e3 / 8.,
-            gin(bench, "get-latency", [WORD, GETS], "p50_us")?,
-            perftest("ib_read_lat", [WORD, GETS], MEDIAN_COLUMN)?,
+            gin(settings, "bandwidth", [BULK_BYTES, ROUNDS], "gb_per_s")? * 1e3,
+            perftest("ib_write_bw", [BULK_BYTES, ROUNDS * PUTS_IN_A_ROUND], BANDWIDTH_COLUMN)?
+                * 1e3
+                / 8.,
+            gin(settings, "get-latency", [WORD_BYTES, GETS], "p50_us")?,
+            perftest("ib_read_lat", [WORD_BYTES, GETS], MEDIAN_COLUMN)?,
         ];
         for (sample, figure) in samples.iter_mut().zip(figures) {
             sample.runs.push(figure);
@@ -46,18 +52,23 @@ fn in_turns(bench: &Bench) -> Samples {
     Ok(samples.into())
 }
 
-/// The command fails if any byte is wrong.
-fn gin(bench: &Bench, name: &str, [bytes, iters]: [usize; 2], field: &str) -> Result<f64, Stop> {
+/// Runs `gin bench`, which fails if any byte is wrong, and returns one field of its result.
+fn gin(
+    settings: &Settings,
+    name: &str,
+    [bytes, iters]: [usize; 2],
+    field: &str,
+) -> Result<f64, PartError> {
     let flags = format!("--sizes {bytes} --iters {iters} --transport verbs --processes --json");
-    let output = Command::new(&bench.gin)
-        .args(["bench", name, "--backend=cpu"])
-        .args(flags.split(' '))
-        .output()?;
-    let row: Value = child::answer_of(&output)?;
-    row[field].as_f64().ok_or_else(|| Stop::Failed(format!("gin bench {name} gave no {field}")))
+    let mut command = Command::new(&settings.gin);
+    command.args(["bench", name, "--backend=cpu"]).args(flags.split(' '));
+    let rows: Vec<Value> = program::run(&mut command)?;
+    let figure = rows.first().and_then(|row| row[field].as_f64());
+    figure.ok_or_else(|| PartError::Failed(format!("gin bench {name} gave no {field}")))
 }
 
-fn perftest(program: &str, [bytes, iters]: [usize; 2], column: usize) -> Result<f64, Stop> {
+/// Runs a perftest server and its client, and returns one column of the client's result.
+fn perftest(program: &str, [bytes, iters]: [usize; 2], column: usize) -> Result<f64, PartError> {
     let on = |device| {
         let flags = format!("-d {device} -p {PORT} -s {bytes} -n {iters} -F --report_gbits");
         let mut command = Command::new(program);
@@ -78,11 +89,11 @@ fn perftest(program: &str, [bytes, iters]: [usize; 2], column: usize) -> Result<
         let cells = Vec::from_iter(line.split_whitespace());
         cells.get(column).filter(|_| cells[0] == bytes.to_string())?.parse().ok()
     });
-    let said = String::from_utf8_lossy(&client.stderr);
-    figure.ok_or_else(|| Stop::Failed(format!("{program} gave no result: {table}{said}")))
+    let stderr = String::from_utf8_lossy(&client.stderr);
+    figure.ok_or_else(|| PartError::Failed(format!("{program} gave no result: {table}{stderr}")))
 }
 
-/// Connecting to find out would use up the server's one client.
+/// Whether the server is listening. Connecting to find out would take the place of its one client.
 fn is_listening() -> bool {
     let listener = format!(":{PORT:04X} 00000000:0000 0A");
     fs::read_to_string("/proc/net/tcp").is_ok_and(|sockets| sockets.contains(&listener))

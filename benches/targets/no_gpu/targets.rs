@@ -13,17 +13,17 @@ pub const TARGETS: &[Target] = &[
     Target::new("Completions for the same", "gin.verbs.completions", AtMost(1.0)),
     Target::new("Allocations in that stream", "gin.verbs.allocations", AtMost(0.0)),
     Target::new("Soft-RoCE, 64 KiB puts, beside ib_write_bw", "gin.rxe.bandwidth", AtLeast(0.9))
-        .times("perftest.write_bw"),
+        .relative_to("perftest.write_bw"),
     Target::new("Soft-RoCE, 8-byte get, beside ib_read_lat", "gin.rxe.get", Bound::None)
-        .times("perftest.read_lat"),
+        .relative_to("perftest.read_lat"),
     Target::new("A put in the engine, 1,024 peers beside 2", "gin.engine.put.1024", AtMost(1.5))
-        .times("gin.engine.put.2"),
+        .relative_to("gin.engine.put.2"),
     Target::new("The same with a signal", "gin.engine.put_signal.1024", AtMost(1.5))
-        .times("gin.engine.put_signal.2"),
+        .relative_to("gin.engine.put_signal.2"),
     Target::new("With a signal on every other put", "gin.engine.put_unlike.1024", AtMost(1.5))
-        .times("gin.engine.put_unlike.2"),
+        .relative_to("gin.engine.put_unlike.2"),
     Target::new("With the peers in random order", "gin.engine.put_shuffled.1024", AtMost(1.5))
-        .times("gin.engine.put_shuffled.2"),
+        .relative_to("gin.engine.put_shuffled.2"),
     Target::new("An idle proxy's share of a core, shm", "gin.idle.shm", AtMost(3.0)),
     Target::new("The same, tcp", "gin.idle.tcp", AtMost(3.0)),
     Target::new("The first put after idling, p99", "gin.idle.first_put_p99", AtMost(300.0)),
@@ -32,19 +32,19 @@ pub const TARGETS: &[Target] = &[
         "gin.set_up.direct.cpu.80",
         LINEAR,
     )
-    .times("gin.set_up.direct.cpu.8"),
+    .relative_to("gin.set_up.direct.cpu.8"),
     Target::new("The same, 80 beside 40", "gin.set_up.direct.cpu.80", LINEAR_STEP)
-        .times("gin.set_up.direct.cpu.40"),
+        .relative_to("gin.set_up.direct.cpu.40"),
     Target::new("Its memory, 80 beside 8", "gin.set_up.direct.memory.80", LINEAR)
-        .times("gin.set_up.direct.memory.8"),
+        .relative_to("gin.set_up.direct.memory.8"),
     Target::new(
         "A rank's set-up CPU time, tcp, 80 ranks beside 8",
         "gin.set_up.tcp.cpu.80",
         LINEAR,
     )
-    .times("gin.set_up.tcp.cpu.8"),
+    .relative_to("gin.set_up.tcp.cpu.8"),
     Target::new("The same, 80 beside 40", "gin.set_up.tcp.cpu.80", LINEAR_STEP)
-        .times("gin.set_up.tcp.cpu.40"),
+        .relative_to("gin.set_up.tcp.cpu.40"),
     Target::new("Its memory, 80 beside 8", "gin.set_up.tcp.memory.80", LINEAR)
-        .times("gin.set_up.tcp.memory.8"),
+        .relative_to("gin.set_up.tcp.memory.8"),
 ];

@@ -46,9 +46,10 @@ impl Batch {
             let choices = token * topk..(token + 1) * topk;
             let factor: f32 =
                 choices.map(|choice| gain(self.ids[choice] as usize) * self.weights[choice]).sum();
-            for index in token * hidden..(token + 1) * hidden {
-                let expected = self.tokens[index].to_f32() * factor;
-                let is_close = (sums[index].to_f32() - expected).abs() <= expected.abs() / 80.0;
+            let channels = token * hidden..(token + 1) * hidden;
+            for (value, sum) in self.tokens[channels.clone()].iter().zip(&sums[channels]) {
+                let expected = value.to_f32() * factor;
+                let is_close = (sum.to_f32() - expected).abs() <= expected.abs() / 80.0;
                 wrong += u64::from(!is_close);
             }
         }
