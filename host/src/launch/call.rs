@@ -1,8 +1,10 @@
-//! A kernel with its arguments, on its way into a stream.
+//! Submitting a kernel: binding its arguments, checking its grid, and handing it to a backend's
+//! queue.
 
 use super::args::{Args, Binder};
 use super::grid::Grid;
-use super::{Launch, Seat, Work};
+use super::running::{Launch, Work};
+use super::slot::LaunchSlot;
 use crate::memory::Storage;
 use crate::runtime::Runtime;
 use crate::runtime::slots::CapturedKernel;
@@ -15,14 +17,18 @@ use std::sync::{Arc, Weak};
 /// Runs one thread of a kernel on the CPU.
 type Body<P> = fn(Gin, P) -> Result<(), Fault>;
 
+/// A kernel that is about to be launched. `P` is the tuple of its parameters after the `Gin`.
 pub(crate) struct Call<P> {
     entry: Entry,
+    /// It is `None` for PTX that was built elsewhere, which cannot run on the CPU.
     body: Option<Body<P>>,
     max_threads: usize,
     pub binder: Binder,
 }
 
+/// The result of submitting a kernel.
 pub(crate) enum Submitted {
+    /// It has been queued.
     Running(Launch),
     /// It is in the graph that the stream is capturing.
     Captured {
@@ -35,14 +41,14 @@ pub(crate) enum Submitted {
 }
 
 /// A kernel's parameters on their way to the thread that runs it on the CPU.
-struct Parameters<P>(Gin, P);
+struct CpuParameters<P>(Gin, P);
 
 // SAFETY: they are plain data and pointers to memory that any thread may use while the launch lives.
-unsafe impl<P> Send for Parameters<P> {}
+unsafe impl<P> Send for CpuParameters<P> {}
 // SAFETY: they are only ever copied.
-unsafe impl<P> Sync for Parameters<P> {}
+unsafe impl<P> Sync for CpuParameters<P> {}
 
-impl<P: Copy> Parameters<P> {
+impl<P: Copy> CpuParameters<P> {
     fn run(&self, body: Body<P>) {
         gin_device::enter(self.0, |gin| body(gin, self.1));
     }
@@ -105,12 +111,12 @@ impl<P: Copy + 'static> Call<P> {
         check_residency(runtime, entry, shape)?;
 
         let captured = queue.is_capturing()?;
-        let seat = Seat::take(runtime, entry.name, binder.kept, captured)?;
-        let view = runtime.shared.view(seat.slot, shape.resident, runtime.network.uses_inbox());
-        // SAFETY: the seat keeps the runtime, and so all that the view points to, while the kernel can run.
+        let slot = LaunchSlot::take(runtime, entry.name, binder.kept, captured)?;
+        let view = runtime.shared.view(slot.index, shape.resident, runtime.network.uses_inbox());
+        // SAFETY: the slot keeps the runtime, and so all that the view points to, while the kernel can run.
         let gin = unsafe { Gin::new(view) };
         let addresses = [vec![(&raw const gin).cast()], A::addresses(&params)].concat();
-        let parameters = Parameters(gin, params);
+        let parameters = CpuParameters(gin, params);
         let body = Arc::new(move || {
             if let Some(body) = body {
                 parameters.run(body);
@@ -118,28 +124,29 @@ impl<P: Copy + 'static> Call<P> {
         });
         let request = Request { entry, shape, view, addresses: &addresses, body };
         if captured {
-            let slot = seat.slot;
+            let index = slot.index;
             let name = entry.name;
-            let arguments = seat.arguments.clone();
-            // SAFETY: the addresses are those of the kernel's parameters, whose memory the seat keeps.
-            let replays = unsafe { queue.capture(request, Box::new(seat)) }?;
+            let arguments = slot.arguments.clone();
+            // SAFETY: the addresses are those of the kernel's parameters, whose memory the slot keeps.
+            let replays = unsafe { queue.capture(request, Box::new(slot)) }?;
             let application_replays = replays.as_ref().map(Arc::downgrade);
             if let Some(replays) = replays {
                 for storage in &arguments {
                     storage.used_by(&replays);
                 }
-                runtime.launches().captured.insert(slot, CapturedKernel { name, replays });
+                runtime.launches().captured.insert(index, CapturedKernel { name, replays });
             }
-            return Ok(Submitted::Captured { slot, name, arguments, application_replays });
+            return Ok(Submitted::Captured { slot: index, name, arguments, application_replays });
         }
-        let mut launch = Launch::pending(runtime, Work::Kernel(seat));
-        // SAFETY: as above, and the launch keeps the seat until the kernel has ended.
+        let mut launch = Launch::pending(runtime, Work::Kernel(slot));
+        // SAFETY: as above, and the launch keeps the slot until the kernel has ended.
         launch.started(unsafe { queue.launch(request) }?);
         Ok(Submitted::Running(launch))
     }
 }
 
-/// Each rank that shares a device gets an equal part of it, so that all ranks decide alike.
+/// Refuses a grid whose blocks must run together but cannot. Each rank that shares a device gets an
+/// equal part of it, so that all ranks decide alike.
 fn check_residency(runtime: &Runtime, entry: Entry, shape: Shape) -> Result<()> {
     let blocks = shape.block_count();
     let threads = shape.block_size();

@@ -27,6 +27,8 @@ impl From<[usize; 3]> for Dims {
 }
 
 impl Dims {
+    /// The extent, if no dimension is zero or exceeds its limit in `each`, and their product is at
+    /// most `total`.
     fn within(self, each: [usize; 3], total: usize) -> Option<[u32; 3]> {
         let fits = self.0.iter().zip(each).all(|(&extent, most)| (1..=most).contains(&extent));
         (fits && self.0.iter().product::<usize>() <= total)

@@ -1,171 +1,19 @@
-//! Starting a kernel and waiting for it.
+//! Launching kernels, and turning their faults into errors.
+//!
+//! A launch binds its arguments (`args`), checks its shape (`grid`), takes a slot for its fault record
+//! (`slot`) and goes to a backend's queue (`call`). Waiting for it (`running`) ends in `outcome`.
 
 mod args;
 mod call;
 mod grid;
 mod outcome;
-mod seat;
+mod running;
+mod slot;
 pub mod stream;
 
 pub(crate) use args::Binder;
 pub use args::{AnyWindow, Arg, Args, Bytes};
 pub(crate) use call::{Call, Submitted};
 pub use grid::{Dims, Grid};
-
-use crate::memory::Storage;
-use crate::runtime::Runtime;
-use gin_base::backend::{Recording, Running};
-use gin_base::error::Result;
-use gin_proxy::fork::LeakOnFork;
-use seat::Seat;
-use std::sync::{Arc, Weak};
-
-/// A kernel that has been started. Dropping it waits for the kernel, and logs its error.
-#[must_use = "dropping a launch waits for it and only logs its error; call `wait`"]
-pub struct Launch {
-    /// Nothing before it has started.
-    running: Option<Arc<dyn Running>>,
-    /// Whether it counts as outstanding, which it does until it has been waited for.
-    counted: bool,
-    work: LeakOnFork<Work>,
-    runtime: Arc<Runtime>,
-}
-
-pub(crate) enum Work {
-    Kernel(Seat),
-    Replay(Arc<Recorded>),
-}
-
-/// A graph that a stream has captured.
-pub(crate) struct Recorded {
-    /// The backend's graph, which holds the kernels' seats.
-    pub recording: Recording,
-    /// Each kernel's slot and name.
-    pub kernels: Vec<(usize, &'static str)>,
-    /// The kernels' memory, without repeats.
-    pub arguments: Vec<Arc<Storage>>,
-}
-
-impl Launch {
-    /// It counts as outstanding from now on, so that no ring is mended under it.
-    pub(crate) fn pending(runtime: &Arc<Runtime>, work: Work) -> Self {
-        runtime.launches().outstanding += 1;
-        Self { running: None, counted: true, work: LeakOnFork::new(work), runtime: runtime.clone() }
-    }
-
-    pub(crate) fn started(&mut self, running: Arc<dyn Running>) {
-        for storage in self.arguments() {
-            storage.used_by(&running);
-        }
-        self.running = Some(running);
-    }
-
-    /// What tells when it has ended, for as long as it has not been waited for.
-    pub(crate) fn running(&self) -> Option<Weak<dyn Running>> {
-        self.running.as_ref().map(Arc::downgrade)
-    }
-
-    fn arguments(&self) -> &[Arc<Storage>] {
-        match &*self.work {
-            Work::Kernel(seat) => &seat.arguments,
-            Work::Replay(graph) => &graph.arguments,
-        }
-    }
-
-    /// How much of the memory that the application has dropped would be freed with this launch, at most.
-    pub(crate) fn dropped_bytes(&self) -> u64 {
-        match &*self.work {
-            Work::Replay(graph) if Arc::strong_count(graph) > 1 => 0,
-            _ => self.arguments().iter().map(|storage| storage.dropped_bytes()).sum(),
-        }
-    }
-
-    fn name(&self) -> &'static str {
-        match &*self.work {
-            Work::Kernel(seat) => seat.kernel,
-            Work::Replay(_) => "graph",
-        }
-    }
-
-    fn slots(&self) -> Vec<(usize, &'static str)> {
-        match &*self.work {
-            Work::Kernel(seat) => vec![(seat.slot, seat.kernel)],
-            Work::Replay(graph) => graph.kernels.clone(),
-        }
-    }
-
-    /// Waits for the kernel alone. An error stays for `finish_all` to find.
-    pub(crate) fn await_end(&self) {
-        self.running.iter().for_each(|running| _ = running.wait());
-    }
-
-    pub(crate) fn has_faulted(&self) -> bool {
-        self.slots().iter().any(|&(slot, _)| self.runtime.fault_poller.has_faulted(slot))
-    }
-
-    /// Whether the kernel has ended.
-    pub fn is_finished(&self) -> bool {
-        self.running.as_ref().is_none_or(|running| running.is_finished())
-    }
-
-    /// Waits for the kernel to end and for the operations that it issued to complete, as a flush
-    /// would. Fails with its first fault, or if any of those operations was refused or lost.
-    ///
-    /// A loss on a context fails every launch that was outstanding with it. After a fault, operations
-    /// get half a second to complete, and the error says so if some are still under way.
-    pub fn wait(mut self) -> Result<()> {
-        self.runtime.monitor.check_not_inherited()?;
-        self.finish().inspect_err(|error| self.runtime.failures.acknowledge(error))
-    }
-
-    fn finish(&mut self) -> Result<()> {
-        finish_all(&self.runtime.clone(), std::slice::from_mut(self), false)
-    }
-}
-
-/// Waits for `launches`, and returns the first error. With `graphs`, it also reports the faults in
-/// the application's own graphs that are not running.
-pub(crate) fn finish_all(runtime: &Runtime, launches: &mut [Launch], graphs: bool) -> Result<()> {
-    let mut ended = Ok(());
-    let mut slots = Vec::new();
-    let mut counted = 0;
-    for launch in launches {
-        counted += usize::from(std::mem::take(&mut launch.counted));
-        if let Some(running) = &launch.running {
-            ended = ended.and(
-                running
-                    .wait()
-                    .map_err(|error| error.during(format_args!("kernel `{}`", launch.name()))),
-            );
-        }
-        slots.extend(launch.slots());
-    }
-    if graphs {
-        for (&slot, kernel) in &runtime.launches().captured {
-            if runtime.fault_poller.has_faulted(slot) && kernel.replays.is_finished() {
-                slots.push((slot, kernel.name));
-            }
-        }
-    }
-    let ended = ended.inspect_err(|error| runtime.report_if_of_device(error));
-    ended.and(outcome::collect(runtime, &slots, counted))
-}
-
-impl Drop for Launch {
-    fn drop(&mut self) {
-        if self.work.is_inherited() {
-            // The kernel is the parent's, and a forked child must neither wait for it nor free anything.
-            std::mem::forget(self.running.take());
-        } else if self.running.is_none() || !self.counted {
-            self.runtime.launches().outstanding -= usize::from(self.counted);
-        } else if let Err(error) = self.finish() {
-            tracing::error!("a launch was dropped with an error: {error}");
-        }
-    }
-}
-
-impl std::fmt::Debug for Launch {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Launch({})", self.name())
-    }
-}
+pub use running::Launch;
+pub(crate) use running::{CapturedGraph, Work, finish_all};

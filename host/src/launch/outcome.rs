@@ -1,4 +1,5 @@
-//! From kernels that have ended to their error, and back to a clean state.
+//! Finding the error of kernels that have ended, and leaving their slots and the rings ready for
+//! the next.
 
 use crate::runtime::{Runtime, error_of_record};
 use gin_base::error::{Error, Result, fail};
@@ -6,55 +7,71 @@ use gin_device::abi::FaultRecord;
 use gin_host_kernel::GRAPHS_WORD;
 use std::time::Duration;
 
-/// After a fault, the operations still under way get this long, so that the report is not held up.
+/// How long the operations that are under way may take after a fault. It is short, so that the
+/// error is not held up.
 const DRAIN_AFTER_FAULT: Duration = Duration::from_millis(500);
+
+/// A kernel's name, and the record of its fault.
+type KernelRecord = (&'static str, FaultRecord);
 
 /// Waits for the operations of the ended kernels in `slots`, and returns the first one's error.
 /// They belong to `launches` of the outstanding launches, which no longer count afterwards.
 pub fn collect(runtime: &Runtime, slots: &[(usize, &'static str)], launches: usize) -> Result<()> {
-    let mut first = Ok(None);
-    let mut reported = None;
-    for &(slot, kernel) in slots {
-        // Taking a record makes its slot ready for the next launch, so every one is taken.
-        let record = take_record(runtime, slot);
-        match record {
-            Ok(Some(record)) if record.is_report() => {
-                reported = reported.or(Some((kernel, record)))
-            }
-            _ if matches!(first, Ok(None)) => first = record.map(|record| Some((kernel, record?))),
-            _ => {}
-        }
+    let (mut first_fault, first_report) = take_records(runtime, slots);
+    let mut hang_report = None;
+    if let Ok(Some((_, record))) = &first_fault {
+        // This precedes the drain, which would hide how far the rings had got.
+        hang_report = record.fault().and_then(|fault| runtime.hang_report(fault));
+        first_fault = runtime.shared.clear_halt(&*runtime.device, GRAPHS_WORD).and(first_fault);
     }
-    // Before the drain, which would hide how far the rings had got.
-    let report =
-        first.as_ref().ok().and_then(|first| runtime.hang_report(first.as_ref()?.1.fault()?));
-    if let Ok(Some(_)) = first {
-        first = runtime.shared.clear_halt(&*runtime.device, GRAPHS_WORD).and(first);
-    }
-    let drained = match first {
+    let drained = match first_fault {
         Ok(None) if runtime.shared.all_direct() => Ok(()), // Their operations ended with their calls.
         Ok(None) => runtime.network.drain(runtime.timeout),
         _ => runtime.network.drain(runtime.timeout.min(DRAIN_AFTER_FAULT)),
     };
-    let mended = mend_rings(runtime, launches, drained.is_err());
-    let fault = first?.and_then(|(kernel, record)| fault_in(runtime, kernel, &record, &drained));
-    let error = match (fault, drained.and(mended), slots) {
-        (Some(fault), ..) => fault.with_report(report),
-        // A report is this rank's own affair, and gives way to any failure.
-        (None, Ok(()), _) => {
-            let error = reported
-                .and_then(|(kernel, it)| error_of_record(runtime.rank(), kernel, &it, None));
-            return error.map_or(Ok(()), Err);
-        }
+    let recovered = recover_rings(runtime, launches, drained.is_err());
+
+    let fault =
+        first_fault?.and_then(|(kernel, record)| fault_in(runtime, kernel, &record, &drained));
+    let error = match (fault, drained.and(recovered), slots) {
+        (Some(fault), ..) => fault.with_report(hang_report),
         (None, Err(error), [(_, kernel)]) => error.during(format_args!("after kernel `{kernel}`")),
         (None, Err(error), _) => error,
+        // An error from `Gin::report` is returned only if nothing has failed, and peers are not told.
+        (None, Ok(()), _) => {
+            let Some((kernel, record)) = first_report else { return Ok(()) };
+            return error_of_record(runtime.rank(), kernel, &record, None).map_or(Ok(()), Err);
+        }
     };
     let error = runtime.failures.report_launch_error(error);
     runtime.record_error(&error);
     Err(error)
 }
 
-/// The record of an ended kernel that has faulted. The peers are told, and its slot is left ready.
+/// Takes the records of all `slots`, which leaves each ready for its next launch. Returns the first
+/// fault or error of the device, and the first error from `Gin::report`.
+fn take_records(
+    runtime: &Runtime,
+    slots: &[(usize, &'static str)],
+) -> (Result<Option<KernelRecord>>, Option<KernelRecord>) {
+    let mut first_fault = Ok(None);
+    let mut first_report = None;
+    for &(slot, kernel) in slots {
+        let is_first = matches!(first_fault, Ok(None));
+        match take_record(runtime, slot) {
+            Ok(Some(record)) if record.is_report() => {
+                _ = first_report.get_or_insert((kernel, record))
+            }
+            Ok(Some(record)) if is_first => first_fault = Ok(Some((kernel, record))),
+            Err(error) if is_first => first_fault = Err(error),
+            _ => {}
+        }
+    }
+    (first_fault, first_report)
+}
+
+/// Takes the record of an ended kernel, if it has faulted. That tells the peers, and resets the
+/// slot.
 pub fn take_record(runtime: &Runtime, slot: usize) -> Result<Option<FaultRecord>> {
     if runtime.fault_poller.has_faulted(slot) {
         runtime.failures.catch_up();
@@ -66,8 +83,9 @@ pub fn take_record(runtime: &Runtime, slot: usize) -> Result<Option<FaultRecord>
     runtime.shared.slots.reset_state(&*runtime.device, slot).map(|()| Some(record))
 }
 
-/// Once no kernel is left running, the rings are put back in order. Fails if one was poisoned.
-fn mend_rings(runtime: &Runtime, ended: usize, discarded: bool) -> Result<()> {
+/// Counts `ended` launches as finished. Then, if no kernel is running, it restarts the poisoned
+/// rings and has the proxies forget what they `discarded`. It fails if a ring was poisoned.
+fn recover_rings(runtime: &Runtime, ended: usize, discarded: bool) -> Result<()> {
     let Runtime { shared, device, network, .. } = runtime;
     let mut slots = runtime.launches();
     slots.outstanding -= ended;
@@ -75,8 +93,11 @@ fn mend_rings(runtime: &Runtime, ended: usize, discarded: bool) -> Result<()> {
         .filter(|&context| shared.board.poisoned(context))
         .collect();
     if (discarded || !poisoned.is_empty()) && slots.is_idle() {
-        let mend = |&context: &usize| Ok((context, shared.mend_cursor(&**device, context)?));
-        network.recover(poisoned.iter().map(mend).collect::<Result<_>>()?)?;
+        let mut restarts = Vec::new();
+        for &context in &poisoned {
+            restarts.push((context, shared.recover_cursor(&**device, context)?));
+        }
+        network.recover(restarts)?;
         shared.board.forget_lost_counts();
     }
     match poisoned.first() {

@@ -19,7 +19,7 @@ use crate::network::Network;
 use fault_poller::FaultPoller;
 use gin_base::backend::Device;
 use shared::SharedMemory;
-use slots::LaunchSlots;
+use slots::SlotTable;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
@@ -46,7 +46,7 @@ pub struct Runtime {
     pub timeout: Duration,
     /// How many ranks, this one included, run their kernels on the device.
     pub sharers: usize,
-    launches: ExplicitDrop<Mutex<LaunchSlots>>,
+    launches: ExplicitDrop<Mutex<SlotTable>>,
     last_error: Mutex<Option<LastError>>,
     error_hook: OnceLock<Arc<dyn Fn() + Send + Sync>>,
 }
@@ -104,7 +104,7 @@ impl Runtime {
     }
 
     /// Which launch slots are taken.
-    pub fn launches(&self) -> MutexGuard<'_, LaunchSlots> {
+    pub fn launches(&self) -> MutexGuard<'_, SlotTable> {
         self.launches.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

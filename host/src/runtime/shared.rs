@@ -14,13 +14,15 @@ use gin_proxy::{Allocation, Board, BoardShape, Memory};
 use std::mem::offset_of;
 use std::sync::Arc;
 
-/// One for graphs, and the rest for streams. Any further streams share theirs with others.
+/// The number of *halt words*, by which a failed host operation cancels the later ones. One is for
+/// graphs and the rest for streams, which share them if there are more.
 pub const HALT_WORDS: usize = 1 << 14;
 
-/// What set-up found out, or made together with the other ranks.
+/// The inputs of a `SharedMemory` that set-up has agreed with the other ranks.
 pub struct Wiring {
     pub rank: usize,
     pub layout: SignalLayout,
+    /// The table of the signals that arrive through a proxy.
     pub signals: Arc<Allocation>,
     /// By rank, the table of direct signals of each direct peer. This rank is one if any is.
     pub direct_signals: Vec<Option<Arc<Allocation>>>,
@@ -28,14 +30,15 @@ pub struct Wiring {
     pub teams: [Vec<u32>; 2],
 }
 
-/// The memory behind a [`LaunchView`].
+/// The allocations that a communicator's [`LaunchView`]s point to.
 pub struct SharedMemory {
+    /// The rings and the other words in host memory that kernels share with the proxy.
     pub board: Arc<Board>,
     pub wiring: Wiring,
     /// `HALT_WORDS` words, one of which a failed host operation sets.
     pub halted: Allocation,
-    /// That of launch slot 0.
-    view: FirstView,
+    /// The view of launch slot 0, from which the others are made.
+    view: ViewTemplate,
     cursors: Allocation,
     pub slots: Arc<SlotMemory>,
     waits: Allocation,
@@ -44,14 +47,15 @@ pub struct SharedMemory {
     _tables: [Allocation; 6],
 }
 
-struct FirstView(LaunchView);
+/// A `LaunchView` that can be sent between threads.
+struct ViewTemplate(LaunchView);
 
 // SAFETY: the host never follows its pointers.
-unsafe impl Send for FirstView {}
+unsafe impl Send for ViewTemplate {}
 // SAFETY: the host never follows its pointers.
-unsafe impl Sync for FirstView {}
+unsafe impl Sync for ViewTemplate {}
 
-/// Device memory that holds `values`.
+/// Allocates device memory that holds `values`.
 pub fn table<T: Pod>(device: &dyn Device, values: &[T]) -> Result<Allocation> {
     let table = device.allocate(size_of_val(values) as u64, Memory::Device, false)?;
     device.write(&table, 0, bytemuck::cast_slice(values))?;
@@ -130,7 +134,7 @@ impl SharedMemory {
             board: Arc::new(board),
             wiring,
             halted: private(4 * HALT_WORDS, Memory::Device)?,
-            view: FirstView(view),
+            view: ViewTemplate(view),
             cursors,
             slots: Arc::new(launch_slots),
             waits,
@@ -143,18 +147,18 @@ impl SharedMemory {
         Ok(shared)
     }
 
+    /// The view for a kernel in `slot`. `resident` says whether all its blocks run together.
     pub fn view(&self, slot: usize, resident: bool, uses_inbox: bool) -> LaunchView {
-        let first = self.view.0;
         LaunchView {
             state: self.slots.state_address(slot) as _,
             record: self.slots.record_address(slot) as _,
             resident: resident.into(),
             uses_inbox: uses_inbox.into(),
-            ..first
+            ..self.view.0
         }
     }
 
-    /// Lets the host operations that stop for that word run again.
+    /// Clears a halt word, so that the host operations which check it run again.
     pub fn clear_halt(&self, device: &dyn Device, word: usize) -> Result<()> {
         device.write(&self.halted, 4 * word as u64, &[0; 4])
     }
@@ -167,6 +171,7 @@ impl SharedMemory {
         self.view.0.direct_peers == self.wiring.layout.senders
     }
 
+    /// Sets a ring's cursor to that of an empty ring whose next ticket is `ticket`.
     fn restart_cursor(&self, device: &dyn Device, context: usize, ticket: u64) -> Result<()> {
         let mut cursor = [0u64; size_of::<RingCursor>() / 8];
         cursor[offset_of!(RingCursor, tail) / 8] = ticket;
@@ -180,35 +185,41 @@ impl SharedMemory {
     }
 
     /// Clears a poisoned ring's cursor, and returns the ticket from which it carries on.
-    pub fn mend_cursor(&self, device: &dyn Device, context: usize) -> Result<u64> {
-        let (mut tail, at) =
-            ([0; 8], context * size_of::<RingCursor>() + offset_of!(RingCursor, tail));
-        device.read(&self.cursors, at as u64, &mut tail)?;
-        self.restart_cursor(device, context, u64::from_ne_bytes(tail))?;
-        Ok(u64::from_ne_bytes(tail))
+    pub fn recover_cursor(&self, device: &dyn Device, context: usize) -> Result<u64> {
+        let tail = self.tail(device, context)?;
+        self.restart_cursor(device, context, tail)?;
+        Ok(tail)
     }
 
+    /// The next ticket that a producer will take from a context's ring.
+    fn tail(&self, device: &dyn Device, context: usize) -> Result<u64> {
+        let offset = context * size_of::<RingCursor>() + offset_of!(RingCursor, tail);
+        Ok(words(device, &self.cursors, offset, 1)?[0])
+    }
+
+    /// A copy of the records in which kernels describe their long waits.
     pub fn wait_records(&self) -> Vec<WaitRecord> {
         let mut records = bytemuck::zeroed_vec(WAIT_RECORDS);
         self.waits.read_host(0, bytemuck::cast_slice_mut(&mut records));
         records
     }
 
+    /// How full each context's ring is, for a hang report.
     pub fn rings(&self, device: &dyn Device) -> Result<Vec<RingState>> {
         let shape = self.board.shape();
-        let ring = |context| {
+        let mut rings = Vec::new();
+        for context in 0..shape.contexts {
             let [consumed, completed] = self.board.progress(context);
-            let at = context * size_of::<RingCursor>() + offset_of!(RingCursor, tail);
-            let tail = words(device, &self.cursors, at, 1)?[0];
-            let in_flight =
-                ((consumed << 1).wrapping_sub(completed & !1) as i64 >> 1).max(0) as u64;
-            Ok(RingState::new(tail.wrapping_sub(consumed), in_flight, 1 << shape.ring_shift))
-        };
-        (0..shape.contexts).map(ring).collect()
+            let queued = self.tail(device, context)?.wrapping_sub(consumed);
+            // The completion word holds twice a ticket. It may be newer than `consumed`.
+            let in_flight = (consumed << 1).wrapping_sub(completed & !1) as i64 >> 1;
+            rings.push(RingState::new(queued, in_flight.max(0) as u64, 1 << shape.ring_shift));
+        }
+        Ok(rings)
     }
 
-    /// Since its last reset: what each sender has added to a signal and what was taken of that, and
-    /// what was taken of their sum.
+    /// A signal's counts since its last reset, for a hang report: how much each sender has added
+    /// and how much of that has been consumed, and how much of their sum has been consumed.
     pub fn signal_counts(
         &self,
         device: &dyn Device,
@@ -216,36 +227,39 @@ impl SharedMemory {
     ) -> Result<(Vec<(u64, u64)>, u64)> {
         let Wiring { rank, layout, signals, direct_signals, .. } = &self.wiring;
         let world = layout.senders as usize;
-        let each = 2 * layout.pairs_per_cell();
+        let words_per_cell = 2 * layout.pairs_per_cell();
         if signal >= layout.signals as usize {
             fail!(Internal, "a kernel's report names signal {signal}");
         }
-        let proxied = words(device, signals, layout.byte_offset(signal, 0, 0), world * each)?;
-        let direct = direct_signals[*rank]
-            .as_ref()
-            .map(|own| words(device, own, 8 * layout.cell(signal, 0), world));
-        let direct = direct.transpose()?.unwrap_or_default();
-        let baselines = words(
-            device,
-            &self.baselines,
-            size_of::<Baseline>() * layout.baseline(signal, 0),
-            2 * world + 2,
-        )?;
+        let proxied =
+            words(device, signals, layout.byte_offset(signal, 0, 0), world * words_per_cell)?;
+        let direct = match &direct_signals[*rank] {
+            Some(own) => words(device, own, 8 * layout.cell(signal, 0), world)?,
+            None => Vec::new(),
+        };
+        // A baseline is two words. Each sender has one, and the last is for their sum.
+        let offset = size_of::<Baseline>() * layout.baseline(signal, 0);
+        let baselines = words(device, &self.baselines, offset, 2 * (world + 1))?;
         let since_reset = |sender: usize, count: u64| count.wrapping_sub(baselines[2 * sender + 1]);
-        let counts = (0..world).map(|sender| {
+        let consumed = |sender: usize| since_reset(sender, baselines[2 * sender]);
+
+        let mut counts = Vec::new();
+        for sender in 0..world {
             let cell = if self.is_direct(sender) {
                 &direct[sender..=sender]
             } else {
-                &proxied[sender * each..][..each]
+                &proxied[sender * words_per_cell..][..words_per_cell]
             };
             let added = cell.iter().fold(0, |sum: u64, &word| sum.wrapping_add(word));
-            (since_reset(sender, added), since_reset(sender, baselines[2 * sender]))
-        });
-        Ok((counts.collect(), since_reset(world, baselines[2 * world])))
+            counts.push((since_reset(sender, added), consumed(sender)));
+        }
+        Ok((counts, consumed(world)))
     }
 }
 
+/// Reads `count` words from the byte at `offset` on.
 fn words(device: &dyn Device, from: &Allocation, offset: usize, count: usize) -> Result<Vec<u64>> {
     let mut words = vec![0; count];
-    device.read(from, offset as u64, bytemuck::cast_slice_mut(&mut words)).map(|()| words)
+    device.read(from, offset as u64, bytemuck::cast_slice_mut(&mut words))?;
+    Ok(words)
 }

@@ -12,10 +12,11 @@ const SLOTS_PER_CHUNK: usize = 4096;
 const MAX_CHUNKS: usize = 256;
 const MAX_SLOTS: usize = MAX_CHUNKS * SLOTS_PER_CHUNK;
 
-/// Which of a communicator's slots are taken.
+/// The bookkeeping of a communicator's slots: which are free, and which kernels may be running.
 #[derive(Default)]
-pub struct LaunchSlots {
+pub struct SlotTable {
     free: Vec<usize>,
+    /// The slots from this number on have never been taken.
     ever_used: usize,
     /// Launches and replays that have not been waited for.
     pub outstanding: usize,
@@ -30,7 +31,8 @@ pub struct CapturedKernel {
     pub replays: Arc<dyn Running>,
 }
 
-impl LaunchSlots {
+impl SlotTable {
+    /// The number of a free slot.
     pub fn take(&mut self) -> Result<usize> {
         if let Some(slot) = self.free.pop() {
             return Ok(slot);
@@ -67,6 +69,7 @@ struct Chunk {
     records: Allocation,
 }
 
+/// The byte offset of `slot`'s element in a chunk's array of `T`.
 fn offset_in_chunk<T>(slot: usize) -> u64 {
     (slot % SLOTS_PER_CHUNK * size_of::<T>()) as u64
 }
@@ -78,7 +81,7 @@ impl SlotMemory {
         Ok(memory)
     }
 
-    /// Allocates the chunk that holds `slot`, unless it exists. The other methods need it to.
+    /// Allocates the chunk that holds `slot`, unless it exists. The other methods need that chunk.
     pub fn provide(&self, device: &dyn Device, slot: usize) -> Result<()> {
         let chunk = &self.chunks[slot / SLOTS_PER_CHUNK];
         if chunk.get().is_none() {

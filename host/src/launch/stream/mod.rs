@@ -3,7 +3,7 @@
 mod operations;
 
 use crate::failure::calls::StreamTicket;
-use crate::launch::{Args, Call, Grid, Launch, Recorded, Submitted, Work, finish_all};
+use crate::launch::{Args, Call, CapturedGraph, Grid, Launch, Submitted, Work, finish_all};
 use crate::memory::Storage;
 use crate::runtime::Runtime;
 use crate::runtime::shared::HALT_WORDS;
@@ -63,7 +63,7 @@ struct Capture {
 
 /// Work that was captured from a [`Stream`]. It keeps that work's memory alive.
 pub struct Graph {
-    work: LeakOnFork<Arc<Recorded>>,
+    work: LeakOnFork<Arc<CapturedGraph>>,
     communicator: u64,
     latest: Mutex<Option<Replay>>,
 }
@@ -166,7 +166,7 @@ impl Stream {
         arguments.dedup_by_key(|storage| Arc::as_ptr(storage));
         let recording = self.queue.end_capture()?;
         Ok(Graph {
-            work: LeakOnFork::new(Arc::new(Recorded { recording, kernels, arguments })),
+            work: LeakOnFork::new(Arc::new(CapturedGraph { recording, kernels, arguments })),
             communicator: self.runtime.serial,
             latest: Mutex::default(),
         })
