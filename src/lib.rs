@@ -55,11 +55,11 @@ mod local;
 pub mod report;
 
 pub use gin_host::{
-    AnyWindow, Arg, Args, Backend, Buffer, Bytes, Communicator, CompletionError, Config, Dims,
-    Error, ErrorKind, ErrorReader, ErrorRecord, ForeignKernel, Graph, Grid, HangReport, Job,
+    AnyWindow, Arg, Args, Backend, Buffer, Bytes, Communicator, CompletionError, Config, DataType,
+    Dims, Error, ErrorKind, ErrorReader, ErrorRecord, ForeignKernel, Graph, Grid, HangReport, Job,
     KernelFault, Kernels, Launch, LinkLayer, Memory, Monitor, Params, Placement, ProxyCpus,
     RequestKind, Result, RingState, Route, Setup, SignalState, Signals, Status, Stream, Team,
-    Transport, Window, include_kernels,
+    Transport, UntypedBuffer, UntypedWindow, Window, include_kernels,
 };
 pub use gin_sim::simulate;
 pub use local::run_local;

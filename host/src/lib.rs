@@ -37,8 +37,8 @@ pub use gin_base::logging::{init_logging, mute_logging};
 pub use gin_base::rank_names::name_ranks;
 pub use gin_base::report::{HangReport, RingState, SignalState};
 pub use gin_base::{
-    Backend, Config, Error, ErrorKind, ForeignKernel, Job, KernelFault, Kernels, Params, ProxyCpus,
-    Result, Transport, include_kernels,
+    Backend, Config, DataType, Error, ErrorKind, ForeignKernel, Job, KernelFault, Kernels, Params,
+    ProxyCpus, Result, Transport, include_kernels,
 };
 pub use gin_proxy::{
     CompletionError, ErrorReader, ErrorRecord, LinkLayer, Memory, RequestKind, Route, Status,
@@ -48,7 +48,7 @@ pub use launch::{AnyWindow, Arg, Args, Bytes, Dims, Grid, Launch};
 pub use local::run_local;
 #[doc(hidden)]
 pub use local::run_setups;
-pub use memory::{Buffer, Window};
+pub use memory::{Buffer, UntypedBuffer, UntypedWindow, Window};
 pub use monitor::Monitor;
 pub use runtime::Placement;
 #[doc(hidden)]

@@ -4,6 +4,7 @@
 #[allow(missing_docs, reason = "it is public only for gin-rt's other crates")]
 pub mod backend;
 pub mod config;
+mod data_type;
 mod env;
 pub mod error;
 pub mod interface;
@@ -18,6 +19,7 @@ pub mod topology;
 pub mod units;
 
 pub use config::{Backend, Config, ProxyCpus, Transport};
+pub use data_type::DataType;
 pub use error::{Error, ErrorKind, KernelFault, Result};
 pub use job::Job;
 pub use kernels::{ForeignKernel, Kernels, Params};

@@ -1,12 +1,10 @@
-//! A communicator's windows and buffers.
+//! A communicator's calls that make and free typed windows and buffers. Each wraps its untyped form.
 
 use super::Communicator;
-use crate::memory::windows::Wish;
-use crate::memory::{Buffer, Window, adopt, await_users_of, bytes_of};
-use crate::network::Step;
+use crate::memory::{Buffer, Window, layout_of};
 use bytemuck::Pod;
 use gin_base::error::Result;
-use gin_proxy::{Allocation, Memory};
+use gin_proxy::Memory;
 
 impl Communicator {
     /// Collective: a zeroed window in device memory, of which this rank's copy has `len` elements.
@@ -19,7 +17,7 @@ impl Communicator {
     /// Collective: as [`window`](Self::window), in `memory`.
     #[track_caller]
     pub fn window_in<T: Pod>(&self, memory: Memory, len: usize) -> Result<Window<T>> {
-        self.add_window(memory, len, |bytes| self.runtime.device.allocate(bytes, memory, true))
+        self.window_untyped(memory, layout_of::<T>(), len)?.try_into()
     }
 
     /// Collective: a window whose copy on this rank is the application's own `len` elements at
@@ -38,20 +36,9 @@ impl Communicator {
     /// [`deregister`](Self::deregister) has succeeded. No Rust reference to them exists while a kernel
     /// or a peer may use them.
     #[track_caller]
-    pub unsafe fn register<T: Pod>(
-        &self,
-        memory: Memory,
-        start: *mut T,
-        len: usize,
-        owner: impl Send + Sync + 'static,
-    ) -> Result<Window<T>> {
-        let device = &*self.runtime.device;
-        self.add_window(memory, len, |bytes| {
-            await_users_of(start as u64..(start as u64).saturating_add(bytes))?;
-            device.await_application(self.runtime.timeout)?;
-            // SAFETY: the caller's contract.
-            unsafe { adopt(device, memory, start, bytes, Box::new(owner)) }
-        })
+    pub unsafe fn register<T: Pod>(&self, memory: Memory, start: *mut T, len: usize, owner: impl Send + Sync + 'static) -> Result<Window<T>> {
+        // SAFETY: the caller's contract.
+        unsafe { self.register_untyped(memory, layout_of::<T>(), start.cast(), len, owner) }?.try_into()
     }
 
     /// Collective: waits for every rank's kernels and operations that use `window`, and then frees it.
@@ -62,44 +49,7 @@ impl Communicator {
     /// the communicator has been lost, since that may still be under way.
     #[track_caller]
     pub fn deregister<T: Pod>(&self, window: &mut Window<T>) -> Result<()> {
-        let ready = window
-            .check_owner(self.runtime.serial)
-            .and_then(|()| self.buffer_in(window.memory(), 0));
-        let own = ready.as_ref().map(|_| (window.id, &*window.storage)).map_err(Clone::clone);
-        self.collectively(|windows| windows.remove(&self.runtime, own))?;
-        let allocation = window.storage.allocation.clone();
-        // This drops the mappings of the peers' copies. Ours can be freed once they have too.
-        (window.buffer, window.owner) = (ready?, None);
-        self.reclaim_together()?;
-        drop(allocation);
-        self.reclaim_together()
-    }
-
-    /// Collective: releases dropped memory. No rank returns, and so starts a kernel, before all have.
-    #[track_caller]
-    fn reclaim_together(&self) -> Result<()> {
-        self.collectively(|_| {
-            self.runtime.device.reclaim();
-            self.runtime.network.control().confirm(Step::Deregister, Ok(()))
-        })
-    }
-
-    #[track_caller]
-    fn add_window<T: Pod>(
-        &self,
-        memory: Memory,
-        len: usize,
-        obtain: impl FnOnce(u64) -> Result<Allocation>,
-    ) -> Result<Window<T>> {
-        let wish = Wish { bytes: bytes_of::<T>(len), element_bytes: size_of::<T>(), memory };
-        let (id, storage, registration) =
-            self.collectively(|windows| windows.add(&self.runtime, wish, obtain))?;
-        Ok(Window {
-            buffer: Buffer::new(storage, len),
-            id,
-            owner: Some(self.runtime.serial),
-            registration,
-        })
+        self.deregister_untyped(&mut window.untyped)
     }
 
     /// A zeroed buffer of `len` elements in device memory.
@@ -111,8 +61,7 @@ impl Communicator {
     /// A zeroed buffer of `len` elements in `memory`.
     #[track_caller]
     pub fn buffer_in<T: Pod>(&self, memory: Memory, len: usize) -> Result<Buffer<T>> {
-        self.runtime.note_call();
-        Buffer::zeroed(&self.runtime.device, memory, len)
+self.buffer_untyped(memory, layout_of::<T>(), len)?.try_into()
     }
 
     /// A buffer in device memory that holds a copy of `values`.
@@ -137,11 +86,7 @@ impl Communicator {
         len: usize,
         owner: impl Send + Sync + 'static,
     ) -> Result<Buffer<T>> {
-        self.runtime.note_call();
-        let device = &self.runtime.device;
         // SAFETY: the caller's contract.
-        let adopted =
-            unsafe { adopt(&**device, memory, start, bytes_of::<T>(len)?, Box::new(owner)) };
-        Ok(Buffer::on(device, adopted?, memory, len))
+        unsafe { self.buffer_from_raw_untyped(memory, layout_of::<T>(), start.cast(), len, owner) }?.try_into()
     }
 }

@@ -7,6 +7,7 @@ mod shutdown;
 pub mod signals;
 pub mod team;
 mod teams;
+mod untyped;
 
 pub use plan_calls::PlanCalls;
 

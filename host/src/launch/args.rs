@@ -1,6 +1,6 @@
 //! From the host's arguments to a kernel's parameters.
 
-use crate::memory::{Buffer, Storage, Window};
+use crate::memory::{Buffer, Storage, UntypedBuffer, UntypedWindow, Window};
 use crate::runtime::Runtime;
 use bytemuck::Pod;
 use gin_base::error::{Error, ErrorKind, Result, fail};
@@ -36,8 +36,8 @@ impl<T: Pod> Arg<T> for T {
     }
 }
 
-impl<T: Pod> Arg<gin_device::Buffer<T>> for &Buffer<T> {
-    fn bind(self, binder: &mut Binder) -> Result<gin_device::Buffer<T>> {
+impl Arg<gin_device::Buffer<u8>> for &UntypedBuffer {
+    fn bind(self, binder: &mut Binder) -> Result<gin_device::Buffer<u8>> {
         if self.storage.device.identity() != binder.device {
             fail!(
                 InvalidInput,
@@ -46,26 +46,21 @@ impl<T: Pod> Arg<gin_device::Buffer<T>> for &Buffer<T> {
             );
         }
         binder.kept.push(self.storage.clone());
-        // SAFETY: the allocation is aligned and holds the elements, and the launch keeps it.
-        Ok(unsafe {
-            gin_device::Buffer::from_raw_parts(
-                self.storage.allocation.kernel_address() as _,
-                self.len(),
-            )
-        })
+        let address = self.storage.allocation.kernel_address();
+        // SAFETY: the allocation holds the elements, and the launch keeps it.
+        Ok(unsafe { gin_device::Buffer::from_raw_parts(address as _, self.byte_len()) })
     }
 }
 
-impl<T: Pod> Arg<gin_device::Buffer<T>> for &Window<T> {
-    fn bind(self, binder: &mut Binder) -> Result<gin_device::Buffer<T>> {
+impl Arg<gin_device::Buffer<u8>> for &UntypedWindow {
+    fn bind(self, binder: &mut Binder) -> Result<gin_device::Buffer<u8>> {
         (&self.buffer).bind(binder)
     }
 }
 
-impl<T: Pod> Arg<gin_device::Window<T>> for &Window<T> {
-    fn bind(self, binder: &mut Binder) -> Result<gin_device::Window<T>> {
+impl Arg<gin_device::Window<u8>> for &UntypedWindow {
+    fn bind(self, binder: &mut Binder) -> Result<gin_device::Window<u8>> {
         self.check_owner(binder.communicator)?;
-
         let local = (&self.buffer).bind(binder)?;
         let (copies, least_bytes) = self.copies();
         // SAFETY: the launch keeps the window's storage, and so the table and what it points to.
@@ -76,6 +71,27 @@ impl<T: Pod> Arg<gin_device::Window<T>> for &Window<T> {
     }
 }
 
+impl<T: Pod> Arg<gin_device::Buffer<T>> for &Buffer<T> {
+    fn bind(self, binder: &mut Binder) -> Result<gin_device::Buffer<T>> {
+        let bytes: gin_device::Buffer<u8> = self.untyped().bind(binder)?;
+        bytes.cast().map_err(|fault| Error::new(ErrorKind::Internal, fault))
+    }
+}
+
+impl<T: Pod> Arg<gin_device::Buffer<T>> for &Window<T> {
+    fn bind(self, binder: &mut Binder) -> Result<gin_device::Buffer<T>> {
+        let buffer: &Buffer<T> = self;
+        buffer.bind(binder)
+    }
+}
+
+impl<T: Pod> Arg<gin_device::Window<T>> for &Window<T> {
+    fn bind(self, binder: &mut Binder) -> Result<gin_device::Window<T>> {
+        let bytes: gin_device::Window<u8> = self.untyped().bind(binder)?;
+        bytes.cast().map_err(|fault| Error::new(ErrorKind::Internal, fault))
+    }
+}
+
 /// Passes a `&Buffer<T>` or a `&Window<T>` for a kernel parameter of bytes, so that one kernel serves
 /// every type of element.
 #[derive(Clone, Copy, Debug)]
@@ -83,60 +99,49 @@ pub struct Bytes<A>(pub A);
 
 impl<T: Pod> Arg<gin_device::Buffer<u8>> for Bytes<&Buffer<T>> {
     fn bind(self, binder: &mut Binder) -> Result<gin_device::Buffer<u8>> {
-        let buffer: gin_device::Buffer<T> = self.0.bind(binder)?;
-        buffer.cast().map_err(|fault| Error::new(ErrorKind::Internal, fault))
+self.0.untyped().bind(binder)
     }
 }
 
 impl<T: Pod> Arg<gin_device::Buffer<u8>> for Bytes<&Window<T>> {
     fn bind(self, binder: &mut Binder) -> Result<gin_device::Buffer<u8>> {
-        Bytes(&self.0.buffer).bind(binder)
+        self.0.untyped().bind(binder)
     }
 }
 
 impl<T: Pod> Arg<gin_device::Window<u8>> for Bytes<&Window<T>> {
     fn bind(self, binder: &mut Binder) -> Result<gin_device::Window<u8>> {
-        let window: gin_device::Window<T> = self.0.bind(binder)?;
-        window.cast().map_err(|fault| Error::new(ErrorKind::Internal, fault))
+self.0.untyped().bind(binder)
     }
 }
 
 /// A [`Window`] of any element type, for lists that mix them. A `&dyn AnyWindow` is passed for a
-/// `Window<u8>` parameter. No other type can implement it.
+/// `Window<u8>` parameter.
 pub trait AnyWindow {
+    /// The window without its element type.
+    fn untyped(&self) -> &UntypedWindow;
+
     /// The bytes of one element.
-    fn element_size(&self) -> usize;
-    /// The bytes of each rank's copy, in rank order.
-    #[doc(hidden)]
-    fn byte_lens(&self) -> &[u64];
-    /// What names it on every rank, and where this rank's copy starts.
-    #[doc(hidden)]
-    fn id_and_address(&self) -> (u64, usize);
-    #[doc(hidden)]
-    fn bind_bytes(&self, binder: &mut Binder) -> Result<gin_device::Window<u8>>;
+    fn element_size(&self) -> usize {
+        self.untyped().element().size()
+    }
+}
+
+impl AnyWindow for UntypedWindow {
+    fn untyped(&self) -> &UntypedWindow {
+        self
+    }
 }
 
 impl<T: Pod> AnyWindow for Window<T> {
-    fn element_size(&self) -> usize {
-        size_of::<T>()
-    }
-
-    fn byte_lens(&self) -> &[u64] {
-        Window::byte_lens(self)
-    }
-
-    fn id_and_address(&self) -> (u64, usize) {
-        (self.id(), self.as_ptr().addr())
-    }
-
-    fn bind_bytes(&self, binder: &mut Binder) -> Result<gin_device::Window<u8>> {
-        Bytes(self).bind(binder)
+    fn untyped(&self) -> &UntypedWindow {
+        Window::untyped(self)
     }
 }
 
 impl Arg<gin_device::Window<u8>> for &dyn AnyWindow {
     fn bind(self, binder: &mut Binder) -> Result<gin_device::Window<u8>> {
-        self.bind_bytes(binder)
+        self.untyped().bind(binder)
     }
 }
 

@@ -1,6 +1,7 @@
 //! The table of windows, which is the same on every rank because only collective calls change it.
 
-use crate::memory::{Copies, Storage};
+use super::storage::{Copies, Storage};
+use super::untyped::{UntypedBuffer, UntypedWindow, bytes_of};
 use crate::network::Step;
 use crate::runtime::Runtime;
 use crate::runtime::shared::table;
@@ -8,28 +9,44 @@ use gin_base::error::{Result, fail};
 use gin_base::outcome::agree;
 use gin_device::abi::WindowId;
 use gin_proxy::{Allocation, Memory};
+use serde::{Deserialize, Serialize};
+use std::alloc::Layout;
 use std::collections::BTreeSet;
 use std::sync::{Arc, Weak};
 
+/// One place in the table, which holds a window or is free.
 #[derive(Default)]
 struct Slot {
+    /// Counts the windows that the place has held, so that an old window's id is not taken for a new one's.
     generation: u8,
-    /// Dead once this rank has dropped the window and no launch is using it.
+    /// It has no strong references once this rank has dropped the window and no launch is using it.
     storage: Option<Weak<Storage>>,
+    /// Keeps this rank's copy for its peers until they too have dropped the window.
     allocation: Option<Arc<Allocation>>,
 }
 
+/// A communicator's windows, by their ids.
 #[derive(Default)]
 pub struct WindowTable {
     /// Entry `i` is the proxy's slot `i + 1`, since slot 0 holds the signals.
     slots: Vec<Slot>,
 }
 
-/// What a rank asks for.
-pub struct Wish {
-    pub bytes: Result<u64>,
-    pub element_bytes: usize,
+/// This rank's arguments to a call that makes a window.
+pub struct WindowRequest {
     pub memory: Memory,
+    pub element: Layout,
+    pub len: usize,
+}
+
+/// What each rank tells the others before a window is made.
+#[derive(Serialize, Deserialize)]
+struct Announcement {
+    bytes: u64,
+    element_bytes: usize,
+    memory: Memory,
+    /// The slots of the windows that this rank has dropped.
+    dropped: BTreeSet<usize>,
 }
 
 impl WindowTable {
@@ -37,29 +54,32 @@ impl WindowTable {
         WindowId::new(index + 1, self.slots[index].generation)
     }
 
-    /// Collective. `obtain` gives memory of that many bytes. Returns the window's id, its memory,
-    /// and how that was registered.
+    fn dropped_slots(&self) -> BTreeSet<usize> {
+        let mut dropped = BTreeSet::new();
+        for (index, slot) in self.slots.iter().enumerate() {
+            if slot.storage.as_ref().is_some_and(|storage| storage.strong_count() == 0) {
+                dropped.insert(index);
+            }
+        }
+        dropped
+    }
+
+    /// Collective: frees the windows that every rank has dropped, and makes a new one. `obtain` gives
+    /// this rank's copy, of that many bytes.
     pub fn add(
         &mut self,
         runtime: &Arc<Runtime>,
-        Wish { bytes, element_bytes, memory }: Wish,
+        WindowRequest { memory, element, len }: WindowRequest,
         obtain: impl FnOnce(u64) -> Result<Allocation>,
-    ) -> Result<(WindowId, Arc<Storage>, String)> {
-        let is_dropped = |&index: &usize| {
-            self.slots[index].storage.as_ref().is_some_and(|storage| storage.strong_count() == 0)
-        };
-        let dropped: BTreeSet<_> = (0..self.slots.len()).filter(is_dropped).collect();
+    ) -> Result<UntypedWindow> {
+        let mut dropped = self.dropped_slots();
+        let announce = |&bytes: &u64| Announcement { bytes, element_bytes: element.size(), memory, dropped: dropped.clone() };
         let control = runtime.network.control();
-        let (bytes, ranks) = control
-            .share(Step::Window, bytes, |&bytes| (bytes, element_bytes, memory, dropped.clone()))?;
-        agree("the size of a window's elements", ranks.iter().map(|rank| rank.1))?;
-        agree("a window's memory", ranks.iter().map(|rank| rank.2))?;
-        let everywhere = |index: &usize| ranks.iter().all(|rank| rank.3.contains(index));
-        self.free(
-            runtime,
-            Step::Window,
-            &dropped.into_iter().filter(everywhere).collect::<Vec<_>>(),
-        )?;
+        let (bytes, ranks) = control.share(Step::Window, bytes_of(element, len), announce)?;
+        agree("the size of a window's elements", ranks.iter().map(|rank| rank.element_bytes))?;
+        agree("a window's memory", ranks.iter().map(|rank| rank.memory))?;
+        dropped.retain(|index| ranks.iter().all(|rank| rank.dropped.contains(index)));
+        self.free(runtime, Step::Window, &Vec::from_iter(dropped))?;
 
         let index =
             self.slots.iter().position(|slot| slot.storage.is_none()).unwrap_or(self.slots.len());
@@ -72,9 +92,9 @@ impl WindowTable {
             self.slots.push(Slot::default());
         }
         let id = self.id(index);
-        let lens: Arc<[u64]> = ranks.iter().map(|rank| rank.0).collect();
+        let lens: Arc<[u64]> = ranks.iter().map(|rank| rank.bytes).collect();
         let mut copies = None;
-        // Before any peer can reach it.
+        // The simulator must know of the memory before any peer can reach it.
         let own =
             obtain(bytes).map(Arc::new).inspect(|own| runtime.device.note_memory(own, "window"));
         let (allocation, registration) =
@@ -89,7 +109,8 @@ impl WindowTable {
         self.slots[index].allocation = Some(allocation.clone());
         let storage = Storage::new(allocation, runtime.device.clone(), memory, copies);
         self.slots[index].storage = Some(Arc::downgrade(&storage));
-        Ok((id, storage, registration))
+        let buffer = UntypedBuffer::new(storage, element, len);
+Ok(UntypedWindow { buffer, id, owner: Some(runtime.serial), registration })
     }
 
     /// Collective. Frees a window's place once no rank's kernels or operations can reach it.
@@ -110,7 +131,7 @@ impl WindowTable {
         self.free(runtime, Step::Deregister, &[id.slot() - 1])
     }
 
-    /// Collective.
+    /// Collective: removes those slots' windows from the transport, and empties the slots.
     fn free(&mut self, runtime: &Runtime, step: Step, unused: &[usize]) -> Result<()> {
         if unused.is_empty() {
             return Ok(());
@@ -129,7 +150,8 @@ impl WindowTable {
     }
 }
 
-/// Tells kernels each copy's length, and where it is if they may reach it by themselves.
+/// Makes the table that tells kernels the length of each rank's copy, and its address if the rank is a
+/// direct peer.
 fn describe(
     runtime: &Arc<Runtime>,
     lens: Arc<[u64]>,

@@ -226,7 +226,7 @@ impl Halo {
             refuse!("the plan has {} fields, but {} were given", self.fields.len(), windows.len());
         }
         let used = |number: usize| {
-            let (_, start) = windows[number].id_and_address();
+            let start = windows[number].untyped().as_ptr().addr();
             start..start + self.points * self.fields[number].point_bytes()
         };
         for (number, (&window, field)) in windows.iter().zip(&self.fields).enumerate() {
@@ -267,7 +267,7 @@ struct WindowIds<'a>(&'a [&'a dyn AnyWindow]);
 
 impl std::fmt::Display for WindowIds<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_list().entries(self.0.iter().map(|window| window.id_and_address().0)).finish()
+        f.debug_list().entries(self.0.iter().map(|window| window.untyped().id())).finish()
     }
 }
 

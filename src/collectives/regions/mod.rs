@@ -303,7 +303,7 @@ impl Lengths {
     ) -> Result<()> {
         let needs = self.0.iter().map(|points| points * point_bytes);
         let mut copies =
-            window.byte_lens().iter().map(|&bytes| bytes as usize).zip(needs).enumerate();
+            window.untyped().byte_lens().iter().map(|&bytes| bytes as usize).zip(needs).enumerate();
         match copies.find(|(_, (has, needs))| has < needs) {
             Some((rank, (has, needs))) => refuse!(
                 "{name} has {} elements on rank {rank}, but needs {}",

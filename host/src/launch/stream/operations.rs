@@ -2,7 +2,7 @@
 
 use super::Stream;
 use crate::launch::{Arg, Binder, Call, Grid};
-use crate::memory::{Hold, Storage, Window};
+use crate::memory::{Hold, Storage, UntypedWindow, Window};
 use crate::runtime::shared::HALT_WORDS;
 use bytemuck::Pod;
 use gin_base::error::{Result, fail};
@@ -59,7 +59,7 @@ impl Stream {
     /// element `start` on. Later work on the stream finds it visible at the peer.
     ///
     /// The host's operations have a context of their own, so a signal that is queued later on this
-    /// stream, or in the same group, vouches for the put.
+    /// stream, or in the same group, covers the put.
     #[track_caller]
     pub fn put<T: Pod>(
         &self,
@@ -69,15 +69,18 @@ impl Stream {
         from: &Window<T>,
         range: impl RangeBounds<usize>,
     ) -> Result<()> {
+        self.put_untyped(peer, to.untyped(), start, from.untyped(), range)
+    }
+
+    /// As [`put`](Self::put), between windows whose elements have the same size.
+    #[track_caller]
+    pub fn put_untyped(&self, peer: usize, to: &UntypedWindow, start: usize, from: &UntypedWindow, range: impl RangeBounds<usize>) -> Result<()> {
         self.check_rank(peer)?;
+        let element_size = common_element_size(to, from)?;
         let (first, len) = resolve(range, from.len());
         let local = self.place(from, self.runtime.rank(), first, len)?;
         let remote = self.place(to, peer, start, len)?;
-        let put = Operation {
-            local,
-            remote,
-            ..operation(kind::PUT, peer, (len * size_of::<T>()) as u64)
-        };
+        let put = Operation { local, remote, ..operation(kind::PUT, peer, (len * element_size) as u64) };
         self.add(put, &[&to.storage, &from.storage])
     }
 
@@ -92,14 +95,21 @@ impl Stream {
         from: &Window<T>,
         range: impl RangeBounds<usize>,
     ) -> Result<()> {
+        self.get_untyped(peer, to.untyped(), start, from.untyped(), range)
+    }
+
+    /// As [`get`](Self::get), between windows whose elements have the same size.
+    #[track_caller]
+    pub fn get_untyped(&self, peer: usize, to: &UntypedWindow, start: usize, from: &UntypedWindow, range: impl RangeBounds<usize>) -> Result<()> {
         self.check_rank(peer)?;
+        let element_size = common_element_size(to, from)?;
         let (first, len) = resolve(range, from.lens().nth(peer).unwrap_or(0));
         let local = self.place(to, self.runtime.rank(), start, len)?;
         let remote = self.place(from, peer, first, len)?;
         let get = Operation {
             local,
             remote,
-            ..operation(kind::GET, peer, (len * size_of::<T>()) as u64)
+            ..operation(kind::GET, peer, (len * element_size) as u64)
         };
         self.add(get, &[&to.storage, &from.storage])
     }
@@ -191,9 +201,7 @@ impl Stream {
     }
 
     /// Element `start` of the window, if `rank`'s copy has `len` elements from there.
-    fn place<T: Pod>(
-        &self,
-        window: &Window<T>,
+    fn place(&self, window: &UntypedWindow,
         rank: usize,
         start: usize,
         len: usize,
@@ -209,11 +217,11 @@ impl Stream {
         let (copies, least_bytes) = window.copies();
         Ok(Place {
             address: window.storage.allocation.kernel_address(),
-            bytes: (window.len() * size_of::<T>()) as u64,
+            bytes: window.byte_len() as u64,
             id: window.id.0.into(),
             copies,
             least_bytes,
-            offset: (start * size_of::<T>()) as u64,
+            offset: (start * window.element().size()) as u64,
         })
     }
 
@@ -266,6 +274,15 @@ impl Stream {
         }
         Ok(())
     }
+}
+
+fn common_element_size(to: &UntypedWindow, from: &UntypedWindow) -> Result<usize> {
+    let to = to.element().size();
+    let from = from.element().size();
+    if to != from {
+        fail!(InvalidInput, "elements of {from} bytes cannot be copied to elements of {to}");
+    }
+    Ok(to)
 }
 
 fn operation(kind: u64, peer: usize, count: u64) -> Operation {

@@ -50,15 +50,15 @@ fn fuzz_the_messages_that_make_a_window() {
             let mut messages = vec![message((bytes, 1usize, Memory::Host, &dropped))];
             messages.extend(dropped.first().map(|_| message(())));
             messages.extend([message(&key), message(())]);
-            let spoilt = case.random.usize(..messages.len() + 1);
-            if let Some(message) = messages.get_mut(spoilt) {
+            let corrupted = case.random.usize(..messages.len() + 1);
+            if let Some(message) = messages.get_mut(corrupted) {
                 *message = case.mutate(message);
             }
             *script.lock().unwrap() = messages;
             control.allgather(NEXT).unwrap();
-            let wish = Wish { bytes: Ok(8), element_bytes: 1, memory: Memory::Host };
+            let request = WindowRequest { memory: Memory::Host, element: Layout::new::<u8>(), len: 8 };
             let obtain = |bytes| Ok(Allocation::host(bytes, None)?);
-            let outcome = case.measure(|| table.add(comm.runtime(), wish, obtain).map(drop));
+            let outcome = case.measure(|| table.add(comm.runtime(), request, obtain).map(drop));
             comm.monitor().async_error().unwrap();
             outcome.is_ok()
         });

@@ -1,0 +1,95 @@
+//! A communicator's calls that make and free windows and buffers of any element type.
+
+use super::Communicator;
+use crate::memory::windows::WindowRequest;
+use crate::memory::{UntypedBuffer, UntypedWindow, adopt, await_users_of, bytes_of};
+use crate::network::Step;
+use gin_base::error::Result;
+use gin_proxy::{Allocation, Memory};
+use std::alloc::Layout;
+
+/// The untyped layer. `element` is the size and alignment of one element, such as
+/// [`DataType::layout`](crate::DataType::layout) gives.
+impl Communicator {
+    /// Collective: as [`window_in`](Self::window_in).
+    #[track_caller]
+    pub fn window_untyped(&self, memory: Memory, element: Layout, len: usize) -> Result<UntypedWindow> {
+        let allocate = |bytes| self.runtime.device.allocate(bytes, memory, true);
+        self.add_window(memory, element, len, allocate)
+    }
+
+    /// Collective: as [`register`](Self::register).
+    ///
+    /// # Safety
+    /// As for `register`.
+    #[track_caller]
+    pub unsafe fn register_untyped(&self, memory: Memory, element: Layout, start: *mut u8, len: usize, owner: impl Send + Sync + 'static) -> Result<UntypedWindow> {
+        let device = &*self.runtime.device;
+        let address = start as u64;
+        self.add_window(memory, element, len, |bytes| {
+            await_users_of(address..address.saturating_add(bytes))?;
+            device.await_application(self.runtime.timeout)?;
+            // SAFETY: the caller's contract.
+            unsafe { adopt(device, memory, element, address, bytes, Box::new(owner)) }
+        })
+    }
+
+    /// Collective: as [`deregister`](Self::deregister).
+    #[track_caller]
+    pub fn deregister_untyped(&self, window: &mut UntypedWindow) -> Result<()> {
+        // Whatever can fail on this rank alone comes first, so that the other ranks learn of it.
+        let empty = window
+            .check_owner(self.runtime.serial)
+            .and_then(|()| self.buffer_untyped(window.memory(), window.element(), 0));
+        let request = match &empty {
+            Ok(_) => Ok((window.id, &*window.storage)),
+            Err(error) => Err(error.clone()),
+        };
+        self.collectively(|windows| windows.remove(&self.runtime, request))?;
+
+        // Every rank first unmaps its peers' copies. Only then can each free its own.
+        let own_copy = window.storage.allocation.clone();
+        window.buffer = empty?;
+        window.owner = None;
+        self.reclaim_together()?;
+        drop(own_copy);
+        self.reclaim_together()
+    }
+
+    /// As [`buffer_in`](Self::buffer_in).
+    #[track_caller]
+    pub fn buffer_untyped(&self, memory: Memory, element: Layout, len: usize) -> Result<UntypedBuffer> {
+        self.runtime.note_call();
+        UntypedBuffer::zeroed(&self.runtime.device, memory, element, len)
+    }
+
+    /// As [`buffer_from_raw`](Self::buffer_from_raw).
+    ///
+    /// # Safety
+    /// As for `buffer_from_raw`.
+    #[track_caller]
+    pub unsafe fn buffer_from_raw_untyped(&self, memory: Memory, element: Layout, start: *mut u8, len: usize, owner: impl Send + Sync + 'static) -> Result<UntypedBuffer> {
+        self.runtime.note_call();
+        let device = &self.runtime.device;
+        let bytes = bytes_of(element, len)?;
+        // SAFETY: the caller's contract.
+        let allocation = unsafe { adopt(&**device, memory, element, start as u64, bytes, Box::new(owner)) }?;
+        Ok(UntypedBuffer::from_allocation(device, allocation, memory, element, len))
+    }
+
+    /// Collective. `obtain` gives this rank's copy, once all ranks have agreed on the window.
+    #[track_caller]
+    fn add_window(&self, memory: Memory, element: Layout, len: usize, obtain: impl FnOnce(u64) -> Result<Allocation>) -> Result<UntypedWindow> {
+        let request = WindowRequest { memory, element, len };
+        self.collectively(|windows| windows.add(&self.runtime, request, obtain))
+    }
+
+    /// Collective: releases dropped memory. No rank returns, and so starts a kernel, before all have.
+    #[track_caller]
+    fn reclaim_together(&self) -> Result<()> {
+        self.collectively(|_| {
+            self.runtime.device.reclaim();
+            self.runtime.network.control().confirm(Step::Deregister, Ok(()))
+        })
+    }
+}

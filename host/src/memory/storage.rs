@@ -1,0 +1,181 @@
+//! The memory behind a buffer or window, and which launches are using it.
+
+use crate::runtime::Runtime;
+use gin_base::backend::{Device, Running};
+use gin_base::error::Result;
+use gin_proxy::fork::Creator;
+use gin_proxy::{Allocation, Memory};
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+/// The memory of one buffer or window. The application's handle shares it with every launch that took
+/// the handle as an argument, so it lives until the last of those is gone.
+pub(crate) struct Storage {
+    pub allocation: Arc<Allocation>,
+    pub memory: Memory,
+    /// Where the other ranks' copies are, if this is a window.
+    pub copies: Option<Copies>,
+    pub device: Arc<dyn Device>,
+    creator: Creator,
+    /// The number of `Hold`s on it.
+    holds: AtomicUsize,
+    /// Whether the application has dropped its handle.
+    is_dropped: AtomicBool,
+    /// The launches, replays and application's graphs that were given it.
+    launches: Mutex<Vec<Weak<dyn Running>>>,
+    /// The last field, so that it is dropped after the memory.
+    _release: ReleaseOnDrop,
+}
+
+/// A guard that asks the device to release the allocations that have been dropped so far.
+struct ReleaseOnDrop(Arc<dyn Device>);
+
+impl Drop for ReleaseOnDrop {
+    fn drop(&mut self) {
+        self.0.release_dropped();
+    }
+}
+
+/// Every `Storage` of the process with its memory's addresses, by its own address. The application can
+/// lend the same memory more than once, so several may overlap.
+type Storages = BTreeMap<usize, (Range<u64>, Weak<Storage>)>;
+
+fn storages() -> MutexGuard<'static, Storages> {
+    static STORAGES: Mutex<Storages> = Mutex::new(BTreeMap::new());
+    STORAGES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Waits for the launches that were given any memory in `range`, through whichever handle.
+pub(crate) fn await_users_of(range: Range<u64>) -> Result<()> {
+    let mut overlapping = Vec::new();
+    for (addresses, storage) in storages().values() {
+        if addresses.start < range.end && range.start < addresses.end {
+            overlapping.push(storage.clone());
+        }
+    }
+    for storage in overlapping.iter().filter_map(Weak::upgrade) {
+        storage.await_users()?;
+    }
+    Ok(())
+}
+
+/// The length of every rank's copy of a window, and the copies that this rank has mapped.
+pub(crate) struct Copies {
+    /// What kernels read: a `WindowCopy` for each rank, in device memory.
+    pub table: Allocation,
+    /// The bytes of each rank's copy.
+    pub lens: Arc<[u64]>,
+    pub least_bytes: u64,
+    /// By rank, the mappings that the table points to.
+    pub mapped: Vec<Option<Arc<Allocation>>>,
+    /// The communicator whose proxies transfer to and from the window.
+    pub runtime: Weak<Runtime>,
+}
+
+impl Storage {
+    pub fn new(
+        allocation: Arc<Allocation>,
+        device: Arc<dyn Device>,
+        memory: Memory,
+        copies: Option<Copies>,
+    ) -> Arc<Self> {
+        let addresses = allocation.address()..allocation.address() + allocation.bytes();
+        let storage = Arc::new(Self {
+            allocation,
+            _release: ReleaseOnDrop(device.clone()),
+            device,
+            memory,
+            copies,
+            creator: Creator::default(),
+            holds: AtomicUsize::new(0),
+            is_dropped: AtomicBool::new(false),
+            launches: Mutex::default(),
+        });
+        storages().insert(Arc::as_ptr(&storage).addr(), (addresses, Arc::downgrade(&storage)));
+        storage
+    }
+
+    /// Called when the application drops its handle.
+    pub fn handle_dropped(self: &Arc<Self>) {
+        self.is_dropped.store(true, Relaxed);
+        if self.creator.is_ancestor() {
+            // A forked child must not call the driver, or drop the application's owner.
+            std::mem::forget(self.clone());
+        }
+    }
+
+    /// Whether a graph or an open group may use it at any time.
+    pub fn is_held(&self) -> bool {
+        self.holds.load(Relaxed) != 0
+    }
+
+    /// Its size if the application has dropped it and only launches keep it alive, or else zero.
+    pub fn dropped_bytes(&self) -> u64 {
+        if self.is_dropped.load(Relaxed) { self.allocation.bytes() } else { 0 }
+    }
+
+    fn launches(&self) -> MutexGuard<'_, Vec<Weak<dyn Running>>> {
+        self.launches.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Records that `launch` took it as an argument.
+    pub fn used_by(&self, launch: &Arc<dyn Running>) {
+        let launch = Arc::downgrade(launch);
+        let mut launches = self.launches();
+        if launches.len() == launches.capacity() {
+            launches.retain(|launch| launch.strong_count() != 0);
+        }
+        if !launches.last().is_some_and(|last| last.ptr_eq(&launch)) {
+            launches.push(launch);
+        }
+    }
+
+    /// Waits for the kernels that were given it, and returns whether there were any. Their errors stay
+    /// with their launches.
+    pub fn await_launches(&self) -> bool {
+        let launches = Vec::from_iter(self.launches().iter().filter_map(Weak::upgrade));
+        for launch in &launches {
+            _ = launch.wait();
+        }
+        !launches.is_empty()
+    }
+
+    /// Waits for those kernels and for their transfers, which a proxy may carry out after they have ended.
+    pub fn await_users(&self) -> Result<()> {
+        // A forked child would wait for ever for its parent's launches.
+        if !self.creator.is_ancestor()
+            && self.await_launches()
+            && let Some(runtime) = self.copies.as_ref().and_then(|copies| copies.runtime.upgrade())
+            && !runtime.shared.all_direct()
+        {
+            runtime.network.settle()?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        storages().remove(&std::ptr::from_ref(self).addr());
+    }
+}
+
+/// A reference to storage from a graph or an open group. Those may run at any later time, so nobody can
+/// wait for them, and `deregister` refuses the window instead.
+pub(crate) struct Hold(pub Arc<Storage>);
+
+impl Hold {
+    pub fn new(storage: &Arc<Storage>) -> Self {
+        storage.holds.fetch_add(1, Relaxed);
+        Self(storage.clone())
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.0.holds.fetch_sub(1, Relaxed);
+    }
+}
+
