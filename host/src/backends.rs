@@ -11,7 +11,10 @@ pub(crate) fn open(config: &Config, local_rank: usize) -> Result<Arc<dyn Device>
     match config.backend {
         Backend::Cpu => Ok(Arc::new(gin_cpu::Cpu)),
         #[cfg(feature = "cuda")]
-        Backend::Cuda => Ok(Arc::new(crate::cuda::Cuda::open(config, local_rank)?)),
+        Backend::Cuda => {
+            static HOST_KERNELS: gin_base::Kernels = gin_base::include_kernels!("gin-host-kernel");
+            Ok(Arc::new(gin_cuda::Cuda::open(config, local_rank, &HOST_KERNELS)?))
+        }
         #[cfg(not(feature = "cuda"))]
         Backend::Cuda => {
             let _ = local_rank;
@@ -27,7 +30,7 @@ pub(crate) fn open(config: &Config, local_rank: usize) -> Result<Arc<dyn Device>
 /// The driver's CUDA version and the number of GPUs, unless the backend was not compiled in.
 pub(crate) fn gpu_census() -> Option<Result<(i32, usize)>> {
     #[cfg(feature = "cuda")]
-    return Some(crate::cuda::census::census());
+    return Some(gin_cuda::driver_version_and_gpu_count());
     #[cfg(not(feature = "cuda"))]
     None
 }

@@ -4,8 +4,6 @@
 mod backends;
 mod bootstrap;
 mod communicator;
-#[cfg(feature = "cuda")]
-mod cuda;
 #[doc(hidden)]
 pub mod doctor;
 #[allow(missing_docs, reason = "mostly public only through `internals`")]

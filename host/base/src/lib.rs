@@ -4,6 +4,7 @@
 #[allow(missing_docs, reason = "it is public only for gin-rt's other crates")]
 pub mod backend;
 pub mod config;
+pub mod credentials;
 mod data_type;
 mod env;
 pub mod error;

@@ -5,7 +5,6 @@
 //! it (`join`). Both sides prove that they know the job's token (`handshake`).
 
 mod admission;
-pub mod credentials;
 mod deadline;
 #[cfg(test)]
 mod fuzz;

@@ -1,7 +1,7 @@
 //! Turning a job's root into sockets: the one on which rank 0 listens, and those that connect to it.
 
-use super::credentials::peer_credentials;
 use super::deadline::Deadline;
+use gin_base::credentials::peer_credentials;
 use gin_base::error::{Result, fail};
 use gin_base::interface::check_loopback;
 use gin_base::job::{Job, Root};

@@ -36,9 +36,16 @@ impl Communicator {
     /// [`deregister`](Self::deregister) has succeeded. No Rust reference to them exists while a kernel
     /// or a peer may use them.
     #[track_caller]
-    pub unsafe fn register<T: Pod>(&self, memory: Memory, start: *mut T, len: usize, owner: impl Send + Sync + 'static) -> Result<Window<T>> {
+    pub unsafe fn register<T: Pod>(
+        &self,
+        memory: Memory,
+        start: *mut T,
+        len: usize,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Window<T>> {
         // SAFETY: the caller's contract.
-        unsafe { self.register_untyped(memory, layout_of::<T>(), start.cast(), len, owner) }?.try_into()
+        unsafe { self.register_untyped(memory, layout_of::<T>(), start.cast(), len, owner) }?
+            .try_into()
     }
 
     /// Collective: waits for every rank's kernels and operations that use `window`, and then frees it.
@@ -61,7 +68,7 @@ impl Communicator {
     /// A zeroed buffer of `len` elements in `memory`.
     #[track_caller]
     pub fn buffer_in<T: Pod>(&self, memory: Memory, len: usize) -> Result<Buffer<T>> {
-self.buffer_untyped(memory, layout_of::<T>(), len)?.try_into()
+        self.buffer_untyped(memory, layout_of::<T>(), len)?.try_into()
     }
 
     /// A buffer in device memory that holds a copy of `values`.
@@ -87,6 +94,7 @@ self.buffer_untyped(memory, layout_of::<T>(), len)?.try_into()
         owner: impl Send + Sync + 'static,
     ) -> Result<Buffer<T>> {
         // SAFETY: the caller's contract.
-        unsafe { self.buffer_from_raw_untyped(memory, layout_of::<T>(), start.cast(), len, owner) }?.try_into()
+        unsafe { self.buffer_from_raw_untyped(memory, layout_of::<T>(), start.cast(), len, owner) }?
+            .try_into()
     }
 }

@@ -13,7 +13,12 @@ use std::alloc::Layout;
 impl Communicator {
     /// Collective: as [`window_in`](Self::window_in).
     #[track_caller]
-    pub fn window_untyped(&self, memory: Memory, element: Layout, len: usize) -> Result<UntypedWindow> {
+    pub fn window_untyped(
+        &self,
+        memory: Memory,
+        element: Layout,
+        len: usize,
+    ) -> Result<UntypedWindow> {
         let allocate = |bytes| self.runtime.device.allocate(bytes, memory, true);
         self.add_window(memory, element, len, allocate)
     }
@@ -23,7 +28,14 @@ impl Communicator {
     /// # Safety
     /// As for `register`.
     #[track_caller]
-    pub unsafe fn register_untyped(&self, memory: Memory, element: Layout, start: *mut u8, len: usize, owner: impl Send + Sync + 'static) -> Result<UntypedWindow> {
+    pub unsafe fn register_untyped(
+        &self,
+        memory: Memory,
+        element: Layout,
+        start: *mut u8,
+        len: usize,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<UntypedWindow> {
         let device = &*self.runtime.device;
         let address = start as u64;
         self.add_window(memory, element, len, |bytes| {
@@ -58,7 +70,12 @@ impl Communicator {
 
     /// As [`buffer_in`](Self::buffer_in).
     #[track_caller]
-    pub fn buffer_untyped(&self, memory: Memory, element: Layout, len: usize) -> Result<UntypedBuffer> {
+    pub fn buffer_untyped(
+        &self,
+        memory: Memory,
+        element: Layout,
+        len: usize,
+    ) -> Result<UntypedBuffer> {
         self.runtime.note_call();
         UntypedBuffer::zeroed(&self.runtime.device, memory, element, len)
     }
@@ -68,18 +85,32 @@ impl Communicator {
     /// # Safety
     /// As for `buffer_from_raw`.
     #[track_caller]
-    pub unsafe fn buffer_from_raw_untyped(&self, memory: Memory, element: Layout, start: *mut u8, len: usize, owner: impl Send + Sync + 'static) -> Result<UntypedBuffer> {
+    pub unsafe fn buffer_from_raw_untyped(
+        &self,
+        memory: Memory,
+        element: Layout,
+        start: *mut u8,
+        len: usize,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<UntypedBuffer> {
         self.runtime.note_call();
         let device = &self.runtime.device;
         let bytes = bytes_of(element, len)?;
         // SAFETY: the caller's contract.
-        let allocation = unsafe { adopt(&**device, memory, element, start as u64, bytes, Box::new(owner)) }?;
+        let allocation =
+            unsafe { adopt(&**device, memory, element, start as u64, bytes, Box::new(owner)) }?;
         Ok(UntypedBuffer::from_allocation(device, allocation, memory, element, len))
     }
 
     /// Collective. `obtain` gives this rank's copy, once all ranks have agreed on the window.
     #[track_caller]
-    fn add_window(&self, memory: Memory, element: Layout, len: usize, obtain: impl FnOnce(u64) -> Result<Allocation>) -> Result<UntypedWindow> {
+    fn add_window(
+        &self,
+        memory: Memory,
+        element: Layout,
+        len: usize,
+        obtain: impl FnOnce(u64) -> Result<Allocation>,
+    ) -> Result<UntypedWindow> {
         let request = WindowRequest { memory, element, len };
         self.collectively(|windows| windows.add(&self.runtime, request, obtain))
     }

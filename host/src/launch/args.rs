@@ -99,7 +99,7 @@ pub struct Bytes<A>(pub A);
 
 impl<T: Pod> Arg<gin_device::Buffer<u8>> for Bytes<&Buffer<T>> {
     fn bind(self, binder: &mut Binder) -> Result<gin_device::Buffer<u8>> {
-self.0.untyped().bind(binder)
+        self.0.untyped().bind(binder)
     }
 }
 
@@ -111,7 +111,7 @@ impl<T: Pod> Arg<gin_device::Buffer<u8>> for Bytes<&Window<T>> {
 
 impl<T: Pod> Arg<gin_device::Window<u8>> for Bytes<&Window<T>> {
     fn bind(self, binder: &mut Binder) -> Result<gin_device::Window<u8>> {
-self.0.untyped().bind(binder)
+        self.0.untyped().bind(binder)
     }
 }
 

@@ -9,7 +9,7 @@ mod untyped;
 pub mod windows;
 
 pub(crate) use storage::{Hold, Storage, await_users_of};
-pub use typed::{Buffer, Window};
 pub(crate) use typed::layout_of;
+pub use typed::{Buffer, Window};
 pub use untyped::{UntypedBuffer, UntypedWindow};
 pub(crate) use untyped::{adopt, bytes_of};

@@ -178,4 +178,3 @@ impl Drop for Hold {
         self.0.holds.fetch_sub(1, Relaxed);
     }
 }
-

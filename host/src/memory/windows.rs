@@ -73,7 +73,12 @@ impl WindowTable {
         obtain: impl FnOnce(u64) -> Result<Allocation>,
     ) -> Result<UntypedWindow> {
         let mut dropped = self.dropped_slots();
-        let announce = |&bytes: &u64| Announcement { bytes, element_bytes: element.size(), memory, dropped: dropped.clone() };
+        let announce = |&bytes: &u64| Announcement {
+            bytes,
+            element_bytes: element.size(),
+            memory,
+            dropped: dropped.clone(),
+        };
         let control = runtime.network.control();
         let (bytes, ranks) = control.share(Step::Window, bytes_of(element, len), announce)?;
         agree("the size of a window's elements", ranks.iter().map(|rank| rank.element_bytes))?;
@@ -110,7 +115,7 @@ impl WindowTable {
         let storage = Storage::new(allocation, runtime.device.clone(), memory, copies);
         self.slots[index].storage = Some(Arc::downgrade(&storage));
         let buffer = UntypedBuffer::new(storage, element, len);
-Ok(UntypedWindow { buffer, id, owner: Some(runtime.serial), registration })
+        Ok(UntypedWindow { buffer, id, owner: Some(runtime.serial), registration })
     }
 
     /// Collective. Frees a window's place once no rank's kernels or operations can reach it.

@@ -38,6 +38,7 @@ impl Bootstrapped {
             share_keys(control, Step::Connect, own, Allocation::memory)?;
 
         let start = || {
+            self.check_thread_ranks(&paths)?;
             let region = registration.attach(&fabric)?;
             let signals = registration.own.allocation.clone();
             let wiring =
@@ -84,6 +85,19 @@ impl Bootstrapped {
         let runtime = Runtime::new(parts);
         Ok(Communicator::new(runtime, queue, placement, Box::new(origin))
             .listed(config.dump_dir.as_deref()))
+    }
+
+    /// Fails if the ranks that share this process and its device could not all have a kernel waiting.
+    fn check_thread_ranks(&self, paths: &[PathChoice]) -> Result<()> {
+        let rank = self.rank();
+        let shares_both = |&peer: &usize| {
+            self.devices[peer] == self.devices[rank]
+                && self.locations[peer].process == self.locations[rank].process
+        };
+        let ranks = (0..self.world()).filter(shares_both).count();
+        let uses_inbox =
+            paths.iter().any(|choice| matches!(choice.path, Transport::Shm | Transport::Tcp));
+        self.device.check_thread_ranks(ranks, uses_inbox)
     }
 
     fn placement(

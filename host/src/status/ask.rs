@@ -3,7 +3,7 @@
 use super::report::{Process, Report, Unanswered, host_name};
 use super::server::SOCKET_NAME;
 use super::verdict::conclude;
-use crate::bootstrap::credentials::peer_credentials;
+use gin_base::credentials::peer_credentials;
 use gin_base::error::{Result, fail};
 use socket2::{Domain, SockAddr, Socket, Type};
 use std::collections::BTreeMap;

@@ -4,7 +4,7 @@
 //! a client connects through `/proc/PID/fd`. So a crash leaves nothing behind, and a client on the
 //! host reaches ranks in containers.
 
-use crate::bootstrap::credentials::peer_credentials;
+use gin_base::credentials::peer_credentials;
 use gin_proxy::accept::{Handshake, PendingConnections};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::fs::{Mode, OFlags, open};

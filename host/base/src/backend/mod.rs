@@ -162,6 +162,11 @@ pub unsafe trait Device: Send + Sync {
     fn await_application(&self, _deadline: Duration) -> Result<()> {
         Ok(())
     }
+    /// Fails if the kernels of that many ranks of one job, all threads of this process on this device,
+    /// could not run at the same time.
+    fn check_thread_ranks(&self, _ranks: usize, _uses_inbox: bool) -> Result<()> {
+        Ok(())
+    }
     fn open_queue(&self) -> Result<Arc<dyn Queue>>;
     /// Tells the simulator where the application has made the call that is starting.
     fn note_call(&self, _place: &'static Location<'static>) {}

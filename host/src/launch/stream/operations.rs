@@ -74,13 +74,21 @@ impl Stream {
 
     /// As [`put`](Self::put), between windows whose elements have the same size.
     #[track_caller]
-    pub fn put_untyped(&self, peer: usize, to: &UntypedWindow, start: usize, from: &UntypedWindow, range: impl RangeBounds<usize>) -> Result<()> {
+    pub fn put_untyped(
+        &self,
+        peer: usize,
+        to: &UntypedWindow,
+        start: usize,
+        from: &UntypedWindow,
+        range: impl RangeBounds<usize>,
+    ) -> Result<()> {
         self.check_rank(peer)?;
         let element_size = common_element_size(to, from)?;
         let (first, len) = resolve(range, from.len());
         let local = self.place(from, self.runtime.rank(), first, len)?;
         let remote = self.place(to, peer, start, len)?;
-        let put = Operation { local, remote, ..operation(kind::PUT, peer, (len * element_size) as u64) };
+        let put =
+            Operation { local, remote, ..operation(kind::PUT, peer, (len * element_size) as u64) };
         self.add(put, &[&to.storage, &from.storage])
     }
 
@@ -100,17 +108,21 @@ impl Stream {
 
     /// As [`get`](Self::get), between windows whose elements have the same size.
     #[track_caller]
-    pub fn get_untyped(&self, peer: usize, to: &UntypedWindow, start: usize, from: &UntypedWindow, range: impl RangeBounds<usize>) -> Result<()> {
+    pub fn get_untyped(
+        &self,
+        peer: usize,
+        to: &UntypedWindow,
+        start: usize,
+        from: &UntypedWindow,
+        range: impl RangeBounds<usize>,
+    ) -> Result<()> {
         self.check_rank(peer)?;
         let element_size = common_element_size(to, from)?;
         let (first, len) = resolve(range, from.lens().nth(peer).unwrap_or(0));
         let local = self.place(to, self.runtime.rank(), start, len)?;
         let remote = self.place(from, peer, first, len)?;
-        let get = Operation {
-            local,
-            remote,
-            ..operation(kind::GET, peer, (len * element_size) as u64)
-        };
+        let get =
+            Operation { local, remote, ..operation(kind::GET, peer, (len * element_size) as u64) };
         self.add(get, &[&to.storage, &from.storage])
     }
 
@@ -201,7 +213,9 @@ impl Stream {
     }
 
     /// Element `start` of the window, if `rank`'s copy has `len` elements from there.
-    fn place(&self, window: &UntypedWindow,
+    fn place(
+        &self,
+        window: &UntypedWindow,
         rank: usize,
         start: usize,
         len: usize,

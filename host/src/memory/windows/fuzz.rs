@@ -56,7 +56,8 @@ fn fuzz_the_messages_that_make_a_window() {
             }
             *script.lock().unwrap() = messages;
             control.allgather(NEXT).unwrap();
-            let request = WindowRequest { memory: Memory::Host, element: Layout::new::<u8>(), len: 8 };
+            let request =
+                WindowRequest { memory: Memory::Host, element: Layout::new::<u8>(), len: 8 };
             let obtain = |bytes| Ok(Allocation::host(bytes, None)?);
             let outcome = case.measure(|| table.add(comm.runtime(), request, obtain).map(drop));
             comm.monitor().async_error().unwrap();

@@ -16,7 +16,7 @@ macro_rules! cuda {
         let name: &CStr = $name;
         // SAFETY: the driver is loaded, and these are the function's parameters.
         let code = unsafe {
-            let function = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
+            let function = libc::dlsym(libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW), name.as_ptr());
             std::mem::transmute::<Handle, Option<unsafe extern "C" fn($($type),*) -> u32>>(function).unwrap()($($argument),*)
         };
         assert_eq!(code, 0, "{name:?}");

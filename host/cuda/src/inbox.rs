@@ -1,32 +1,34 @@
 //! A GPU's inbox, and the launches of its service kernel.
 
-use super::card::Card;
-use super::driver::{Stream, call};
-use super::modules::Function;
-use cust::sys;
+use crate::driver::call;
+use crate::gpu::CudaGpu;
+use crate::modules::Function;
+use crate::stream::Stream;
 use gin_base::backend::Entry;
 use gin_base::error::Result;
 use gin_device::abi::{InboxCursor, InboxRing, InboxView};
 use gin_host_kernel::service;
-use gin_proxy::{Allocation, Inbox};
+use gin_proxy::Inbox;
 use std::sync::{Arc, PoisonError};
 
-impl Card {
-    /// The first call makes it, and needs the host's kernels to be loaded. Every communicator asks as it
-    /// opens the GPU, so that all kernels know the inbox, and since making a stream can wait for a kernel.
+impl CudaGpu {
+    /// The GPU's inbox. The first call creates it, and needs the host's kernels to be loaded.
+    ///
+    /// Every communicator calls this as it opens the GPU. All kernels then know the inbox, and its stream
+    /// is created before any kernel runs, which that could wait for.
     pub fn inbox(&self) -> Result<Arc<Inbox>> {
         let mut made = self.inbox.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(inbox) = &*made {
             return Ok(inbox.clone());
         }
-        let kernel = self.function(Entry {
+        let kernel = self.modules.function(Entry {
             name: "serve_inbox",
             symbol: service::ENTRY,
             foreign: None,
             param_types: None,
         })?;
-        let stream = Stream::new(self.context, true)?;
-        let ring = Allocation::private(size_of::<InboxRing>() as u64, Some(self))?;
+        let stream = Stream::high_priority(self.context)?;
+        let ring = self.allocate_pinned(size_of::<InboxRing>() as u64)?;
         let cursor = self.allocate(size_of::<InboxCursor>() as u64, false)?;
         let run = move |view| serve(&stream, kernel, view).map_err(|error| error.to_string());
         Ok(made.insert(Inbox::start(ring, cursor, run)?).clone())
@@ -38,7 +40,7 @@ fn serve(stream: &Stream, kernel: Function, mut view: InboxView) -> Result<()> {
     let mut parameters = [(&raw mut view).cast()];
     // SAFETY: the entry takes a view, whose inbox lives until its helper thread has returned from here.
     stream.finish(|stream| unsafe {
-        call!(sys::cuLaunchKernel(
+        call!(cuLaunchKernel(
             kernel.raw,
             service::BLOCKS,
             1,

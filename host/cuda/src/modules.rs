@@ -1,20 +1,19 @@
 //! The kernels that are loaded on one GPU.
 
-use super::card::{Card, attribute};
-use super::driver::call;
-use cust::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute as FunctionAttribute};
+use crate::driver::{Context, call};
+use crate::sys;
 use gin_base::backend::Entry;
 use gin_base::error::{Result, fail};
 use gin_base::kernels::Kernels;
 use std::collections::{HashMap, HashSet};
 use std::ffi::{CStr, CString, c_void};
-use std::ptr;
-use std::sync::PoisonError;
+use std::sync::{Mutex, PoisonError};
 
 /// The driver cannot size the stack behind an indirect call. `debug_print!` makes those, and
 /// overflows the default stack when it formats a float.
 const INDIRECT_CALL_STACK: usize = 4096;
 
+/// A kernel that is ready to launch, and the largest block that it can have.
 #[derive(Clone, Copy)]
 pub struct Function {
     pub raw: sys::CUfunction,
@@ -22,34 +21,45 @@ pub struct Function {
     pub max_shared_bytes: usize,
 }
 
-// SAFETY: the driver's handles may be used from any thread.
-unsafe impl Send for Function {}
-// SAFETY: the driver is thread-safe.
-unsafe impl Sync for Function {}
-
 /// A loaded entry, and what is known of its parameters.
 struct LoadedEntry {
     function: Function,
-    /// Of its parameters, as the PTX gives them.
+    /// The fingerprint of each parameter's type, as the PTX gives it.
     fingerprints: Vec<u64>,
     /// The address of the host's list of types that was last found to match them.
     checked_types: usize,
 }
 
+/// The PTX modules that are loaded on one GPU. They are never unloaded, since that would wait for every
+/// running kernel.
+pub struct Modules {
+    context: Context,
+    runs_sm90: bool,
+    /// The most shared memory that the GPU gives a block.
+    shared_bytes: i32,
+    loaded: Mutex<Loaded>,
+}
+
+/// The texts that have been loaded so far, and their kernels.
 #[derive(Default)]
-pub struct Loaded {
-    /// The address of each text that gin-build made. Modules are never unloaded.
+struct Loaded {
+    /// The address of each text that gin-build made.
     texts: HashSet<usize>,
-    /// By name.
+    /// The texts that were built elsewhere, by name.
     foreign_texts: HashMap<&'static str, &'static str>,
-    /// By a foreign text's name, if it has one, and then by their own.
+    /// The kernels by symbol. Each foreign text has a namespace of its own, and gin-build's share `None`.
     functions: HashMap<Option<&'static str>, HashMap<String, LoadedEntry>>,
 }
 
-impl Card {
+impl Modules {
+    pub fn new(context: Context, runs_sm90: bool, shared_bytes: i32) -> Self {
+        Self { context, runs_sm90, shared_bytes, loaded: Mutex::default() }
+    }
+
     /// Loads every entry now, since a lazy load at its first launch would wait for running kernels.
     pub fn load(&self, kernels: &Kernels) -> Result<()> {
-        let text = if self.runs_sm90 { kernels.texts()[1] } else { kernels.texts()[0] };
+        let [portable, sm90] = kernels.texts();
+        let text = if self.runs_sm90 { sm90 } else { portable };
         if text.is_empty() && !kernels.is_foreign() {
             fail!(
                 LaunchRefused,
@@ -92,37 +102,34 @@ impl Card {
         Ok(())
     }
 
+    /// Looks a kernel up, and lets it have all the shared memory and stack that it may need.
     fn prepare(&self, module: sys::CUmodule, symbol: &str, spare_stack: usize) -> Result<Function> {
         let symbol = CString::new(symbol).unwrap_or_default();
-        let mut raw = ptr::null_mut();
+        let mut raw = Default::default();
         let mut stack = 0;
         // SAFETY: a loaded module, a terminated name, and room for the handle.
-        unsafe { call!(sys::cuModuleGetFunction(&mut raw, module, symbol.as_ptr())) }?;
+        unsafe { call!(cuModuleGetFunction(&mut raw, module, symbol.as_ptr())) }?;
         let ask = |attribute| {
             let mut value = 0;
             // SAFETY: a loaded function, and room for the answer.
-            unsafe { call!(sys::cuFuncGetAttribute(&mut value, attribute, raw)) }.map(|()| value)
+            unsafe { call!(cuFuncGetAttribute(&mut value, attribute, raw)) }.map(|()| value)
         };
-        let shared = attribute(
-            self.device,
-            Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
-        )? - ask(FunctionAttribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?;
-        let local =
-            ask(FunctionAttribute::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)? as usize + spare_stack;
+        let shared = self.shared_bytes - ask(sys::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?;
+        let local = ask(sys::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)? as usize + spare_stack;
         // SAFETY: a loaded function, and room for the answer.
         unsafe {
-            call!(sys::cuFuncSetAttribute(
+            call!(cuFuncSetAttribute(
                 raw,
-                FunctionAttribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                sys::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                 shared
             ))?;
             // Left to the first launch, growing the stacks would wait for running kernels too.
-            call!(sys::cuCtxGetLimit(&mut stack, sys::CUlimit::CU_LIMIT_STACK_SIZE))?;
+            call!(cuCtxGetLimit(&mut stack, sys::CU_LIMIT_STACK_SIZE))?;
             if local > stack {
-                call!(sys::cuCtxSetLimit(sys::CUlimit::CU_LIMIT_STACK_SIZE, local))?;
+                call!(cuCtxSetLimit(sys::CU_LIMIT_STACK_SIZE, local))?;
             }
         }
-        let max_threads = ask(FunctionAttribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)? as usize;
+        let max_threads = ask(sys::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)? as usize;
         Ok(Function { raw, max_threads, max_shared_bytes: shared as usize })
     }
 
@@ -148,16 +155,13 @@ impl Card {
 
 fn load_module(text: &str) -> Result<sys::CUmodule> {
     let Ok(text) = CString::new(text) else { fail!(InvalidInput, "the PTX holds a zero byte") };
-    let mut module = ptr::null_mut();
+    let mut module = Default::default();
     let mut log = vec![0u8; 4096];
-    let mut options = [
-        sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
-        sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
-    ];
+    let mut options = [sys::CU_JIT_ERROR_LOG_BUFFER, sys::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
     let mut values = [log.as_mut_ptr().cast(), (log.len() - 1) as *mut c_void];
     // SAFETY: terminated text, two options with their values, and room for the handle.
     let loaded = unsafe {
-        call!(sys::cuModuleLoadDataEx(
+        call!(cuModuleLoadDataEx(
             &mut module,
             text.as_ptr().cast(),
             2,

@@ -1,15 +1,18 @@
 //! When dropped memory is released.
 //!
-//! Our own GPU memory is freed at once, by a call that waits for no kernel. But unpinning host memory,
-//! closing an IPC mapping, and a `cudaFree` in the application's destructor all wait for every kernel
-//! on the GPU. They block the other threads' launches meanwhile, and a kernel may be waiting for one of
-//! those. So they run only while none of our launches is running, and no new one starts until they are
-//! done. `reclaim` brings such a moment about in a program that always overlaps its launches.
+//! Buffers and GPU windows that gin-rt allocated are freed at once, by calls that wait for no kernel.
+//! CUDA has no such call to unpin registered host memory or to close an IPC mapping, and the
+//! application's destructor may call `cudaFree`. These *blocking releases* wait for every kernel on the
+//! GPU. Meanwhile they block the other threads' launches, and a kernel may be waiting for one of those.
 //!
-//! Either kind first waits until no other process has a lease on the memory.
+//! So blocking releases collect in a backlog. They run only while none of our launches is running, and no
+//! new launch starts until they are done. `reclaim` creates such a pause in a program whose launches
+//! always overlap.
+//!
+//! Either kind of release first waits until no other process has a lease on the memory.
 
-use super::driver::{Context, log_failure};
-use super::lease::is_leased;
+use crate::driver::{Context, log_failure};
+use crate::lease::is_leased;
 use gin_base::backend::Running;
 use gin_base::error::Result;
 use std::collections::{BTreeMap, VecDeque};
@@ -18,7 +21,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
-/// Ranks end at about the same time, so their leases do.
+/// How long a rank that is ending waits for its peers' leases. Ranks usually end at about the same time.
 const LEASE_GRACE: Duration = Duration::from_millis(200);
 /// With this much waiting to be released, `limit_backlog` waits for the running launches.
 const MAX_BACKLOG_BYTES: u64 = 1 << 30;
@@ -30,7 +33,7 @@ const FIRST_WAIT: Duration = Duration::from_millis(100);
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
 const POLL_INTERVAL: Duration = Duration::from_micros(50);
 
-/// How to give some memory back.
+/// A range of dropped memory, and the call that frees it.
 struct Release {
     /// Its addresses. Other processes lease GPU memory by them.
     range: Range<u64>,
@@ -50,7 +53,7 @@ impl Release {
     }
 }
 
-/// Something that may have a kernel running.
+/// A launch or graph of this process, which may have a kernel running.
 enum Work {
     /// A launch that is being queued, or a capture that is under way.
     Starting,
@@ -74,9 +77,11 @@ struct Backlog {
     next_work: u64,
     /// A thread is running releases or is about to, so no launch may start.
     releasing: bool,
+    /// The blocking releases that wait for the running launches, and their total weight.
     waiting: VecDeque<Release>,
     waiting_bytes: u64,
-    /// With the times of their drops. They are apart from the rest, so that the end of a launch does not ask about them.
+    /// The releases that wait for a lease, each with the time of its drop. They are kept apart, so that the
+    /// end of a launch makes no system call for them.
     leased: Vec<(Instant, Release)>,
     /// How long `reclaim` waits next time, and the backlog below which it does not wait again.
     next_wait: Duration,
@@ -85,6 +90,7 @@ struct Backlog {
     long_running: Option<u64>,
 }
 
+/// Notified when `Backlog::releasing` is cleared.
 static RELEASED: Condvar = Condvar::new();
 
 fn backlog() -> MutexGuard<'static, Backlog> {
@@ -115,7 +121,7 @@ impl Backlog {
     }
 }
 
-/// Holds back new launches for as long as it lives.
+/// A guard that holds back new launches while blocking releases run.
 struct Releasing;
 
 impl Releasing {
@@ -128,7 +134,7 @@ impl Releasing {
     fn release_all(self) {
         loop {
             let mut state = backlog();
-            // A launch that has tired of waiting may have started.
+            // A launch whose wait in `Outstanding::new` has timed out may have started.
             let release = if state.is_idle() { state.waiting.pop_front() } else { None };
             let Some(release) = release else {
                 state.next_wait = FIRST_WAIT;
@@ -162,7 +168,7 @@ fn release_if_idle(state: MutexGuard<'static, Backlog>) {
     }
 }
 
-/// The releases that have not been looked at. Its lock is never held during a driver call.
+/// The releases that `release_dropped` has yet to sort. This lock is never held during a driver call.
 fn dropped() -> MutexGuard<'static, Vec<Release>> {
     static DROPPED: Mutex<Vec<Release>> = Mutex::new(Vec::new());
     DROPPED.lock().unwrap_or_else(PoisonError::into_inner)
@@ -277,8 +283,8 @@ pub fn await_launches() -> bool {
     true
 }
 
-/// For the end of a rank, after which nothing may ask again. It does not wait during a release, which
-/// may be its own caller and holds up every launch.
+/// Waits briefly for the peers' leases to end. A rank calls this as it ends, since no later call may come
+/// to free the memory. It does not wait during a release, which may be its caller and holds up every launch.
 pub fn await_leases() {
     let started = Instant::now();
     let is_recent = |since: Instant| since.elapsed() < LEASE_GRACE;
@@ -292,7 +298,7 @@ pub fn await_leases() {
     }
 }
 
-/// Owns some memory. Dropping it only lists the memory for `release_dropped`, since a proxy thread may
+/// The owner of a range of memory. Dropping it only lists the memory for `release_dropped`, since a proxy thread may
 /// do that, and must never call the driver.
 pub struct Deferred(Option<Release>);
 
@@ -322,7 +328,7 @@ impl Drop for Deferred {
     }
 }
 
-/// Holds back blocking releases while its work may have a kernel running.
+/// A guard that holds back blocking releases while its launch or graph may have a kernel running.
 pub struct Outstanding(u64);
 
 impl Outstanding {

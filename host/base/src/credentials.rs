@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd};
 ///
 /// The process id is 0 if that process is outside this one's PID namespace. The wrapper in rustix
 /// cannot hold that value, so this calls libc.
-pub(crate) fn peer_credentials(socket: impl AsFd) -> io::Result<libc::ucred> {
+pub fn peer_credentials(socket: impl AsFd) -> io::Result<libc::ucred> {
     let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
     let socket = socket.as_fd().as_raw_fd();
     let mut len = size_of_val(&peer) as libc::socklen_t;

@@ -1,12 +1,12 @@
 //! Memory that the application allocated.
 
-use super::card::Card;
-use super::driver::{call, check, newer};
-use super::release::{self, Deferred};
-use cust::sys::{self, CUpointer_attribute as Attribute};
+use crate::driver::call;
+use crate::gpu::CudaGpu;
+use crate::release::{self, Deferred};
+use crate::sys;
 use gin_base::backend::Keepsake;
 use gin_base::error::{Result, fail};
-use gin_proxy::{Allocation, Gpu, Memory, SetupError};
+use gin_proxy::{Allocation, Memory, SetupError};
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread;
@@ -14,7 +14,7 @@ use std::time::Duration;
 
 /// What the driver knows of an address. All is zero if it knows nothing.
 #[derive(Default)]
-struct Known {
+struct PointerAttributes {
     kind: u32,
     ordinal: i32,
     managed: u32,
@@ -33,26 +33,27 @@ fn overlaps_pinned(start: u64, end: u64) -> bool {
     pinned().range(..end).next_back().is_some_and(|(_, &last)| last > start)
 }
 
-struct Listed(u64);
+/// Removes a range from `pinned` when dropped.
+struct PinnedRange(u64);
 
-impl Drop for Listed {
+impl Drop for PinnedRange {
     fn drop(&mut self) {
         pinned().remove(&self.0);
     }
 }
 
-impl Card {
-    fn look_up(&self, address: u64) -> Result<Known> {
-        let mut known = Known::default();
-        let mut questions = [
-            Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-            Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-            Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
-            Attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
-            Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-            Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+impl CudaGpu {
+    fn look_up(&self, address: u64) -> Result<PointerAttributes> {
+        let mut known = PointerAttributes::default();
+        let mut attributes = [
+            sys::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            sys::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            sys::CU_POINTER_ATTRIBUTE_IS_MANAGED,
+            sys::CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
+            sys::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+            sys::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
         ];
-        let mut answers = [
+        let mut values = [
             (&raw mut known.kind).cast(),
             (&raw mut known.ordinal).cast(),
             (&raw mut known.managed).cast(),
@@ -60,14 +61,9 @@ impl Card {
             (&raw mut known.start).cast(),
             (&raw mut known.len).cast(),
         ];
-        // SAFETY: each question has room for its answer. An unknown address is no error.
+        // SAFETY: each attribute has room for its value. An unknown address is no error.
         self.context.with(|| unsafe {
-            call!(sys::cuPointerGetAttributes(
-                6,
-                questions.as_mut_ptr(),
-                answers.as_mut_ptr(),
-                address
-            ))
+            call!(cuPointerGetAttributes(6, attributes.as_mut_ptr(), values.as_mut_ptr(), address))
         })?;
         Ok(known)
     }
@@ -80,8 +76,7 @@ impl Card {
                 let mut start = 0;
                 let mut len = 0;
                 // SAFETY: room for the answers. The driver checks the address.
-                let found =
-                    unsafe { call!(sys::cuMemGetAddressRange_v2(&mut start, &mut len, next)) };
+                let found = unsafe { call!(cuMemGetAddressRange_v2(&mut start, &mut len, next)) };
                 if found.is_err() || start + len as u64 <= next {
                     return Ok(Some(next));
                 }
@@ -101,7 +96,7 @@ impl Card {
         let context = self.context;
         let (sender, receiver) = mpsc::channel();
         // SAFETY: it takes no arguments.
-        let synchronize = || check(unsafe { newer::cuCtxSynchronize() }, "cuCtxSynchronize");
+        let synchronize = || unsafe { call!(cuCtxSynchronize()) };
         thread::Builder::new()
             .name("gin-register".into())
             .spawn(move || sender.send(context.with(synchronize)))
@@ -129,7 +124,7 @@ impl Card {
             release::reclaim(); // Its last buffer or window may have been dropped.
         }
         let known = self.look_up(address)?;
-        let on_gpu = known.kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32;
+        let on_gpu = known.kind == sys::CU_MEMORYTYPE_DEVICE;
         let what = format!("the {bytes} bytes at {address:#x}");
         if known.managed != 0 {
             fail!(
@@ -172,8 +167,8 @@ impl Card {
         }
         pinned().insert(address, end);
         // SAFETY: the caller's contract. Pinning gives kernels their address.
-        Ok(self.pin(unsafe {
-            Allocation::new(address, address, bytes, memory, (Listed(address), owner))
-        })?)
+        self.pin(unsafe {
+            Allocation::new(address, address, bytes, memory, (PinnedRange(address), owner))
+        })
     }
 }

@@ -1,51 +1,62 @@
-//! The CUDA backend. It uses each GPU's primary context, as the CUDA runtime and PyTorch do.
+//! The CUDA backend of gin-rt. Depend on `gin-rt` with its `cuda` feature, which uses it.
+//!
+//! It uses each GPU's primary context, as the CUDA runtime and PyTorch do. One rule shapes it: a kernel
+//! may be waiting for something that the host has yet to do, so the host avoids the driver calls that
+//! wait for every running kernel. `release` schedules those that cannot be avoided.
 
-mod adopt;
 mod application_graph;
-mod card;
-pub(super) mod census;
-mod copy;
+mod descriptors;
 mod driver;
 mod event;
+mod gpu;
 mod inbox;
 mod lease;
 mod memory;
 mod modules;
+mod pinned_pool;
 mod queue;
 mod release;
+mod stream;
+mod sys;
+mod vmm;
 
-use card::Card;
-use cust::sys;
+pub use gpu::driver_version_and_gpu_count;
+
 use driver::call;
-use gin_base::backend::{Device, Entry, Keepsake, Queue, Shape, allocate_host, host_memory};
+use gin_base::backend::{Device, Entry, Keepsake, Queue, Shape, host_memory};
 use gin_base::config::Config;
 use gin_base::error::{Result, fail};
 use gin_base::kernels::Kernels;
 use gin_proxy::{Allocation, Gpu, Inbox, Memory};
+use gpu::CudaGpu;
+use memory::Sharing;
 use queue::CudaQueue;
 use std::ffi::c_void;
 use std::sync::Arc;
 use std::time::Duration;
 
-static HOST_KERNEL: Kernels = crate::include_kernels!("gin-host-kernel");
-
+/// One communicator's use of a GPU.
 pub struct Cuda {
-    card: Arc<Card>,
+    gpu: Arc<CudaGpu>,
     inbox: Arc<Inbox>,
+    sharing: Arc<Sharing>,
 }
 
 impl Cuda {
-    pub fn open(config: &Config, local_rank: usize) -> Result<Self> {
-        let card = Card::get(config.gpu, local_rank)?;
-        for kernels in config.kernels.iter().chain([&HOST_KERNEL]) {
-            card.load(kernels)?;
+    /// Opens the GPU that the settings and the calling thread's context choose, and loads the settings'
+    /// kernels. `host_kernels` is the PTX of `gin-host-kernel`.
+    pub fn open(config: &Config, local_rank: usize, host_kernels: &Kernels) -> Result<Self> {
+        let gpu = CudaGpu::get(config.gpu, local_rank)?;
+        for kernels in config.kernels.iter().chain([host_kernels]) {
+            gpu.modules.load(kernels)?;
         }
-        let inbox = card.inbox()?;
-        Ok(Self { card, inbox })
+        let inbox = gpu.inbox()?;
+        let sharing = Arc::new(Sharing { gpu: gpu.clone(), timeout: config.timeout });
+        Ok(Self { gpu, inbox, sharing })
     }
 }
 
-/// Windows may outlive their communicator, but not their device.
+/// Windows keep their device alive, so this runs after the communicator's last window has been dropped.
 impl Drop for Cuda {
     fn drop(&mut self) {
         release::await_leases();
@@ -55,23 +66,23 @@ impl Drop for Cuda {
 // SAFETY: its memory and launches are the driver's, which says when a launch has ended.
 unsafe impl Device for Cuda {
     fn name(&self) -> String {
-        self.card.name.clone()
+        self.gpu.name.clone()
     }
 
     fn identity(&self) -> String {
-        self.card.uuid.clone()
+        self.gpu.uuid.clone()
     }
 
     fn pci_address(&self) -> Option<&str> {
-        self.card.pci_address.as_deref()
+        self.gpu.pci_address.as_deref()
     }
 
     fn multiprocessors(&self) -> Option<usize> {
-        Some(self.card.multiprocessors)
+        Some(self.gpu.multiprocessors)
     }
 
     fn load(&self, kernels: &Kernels) -> Result<()> {
-        self.card.load(kernels)
+        self.gpu.modules.load(kernels)
     }
 
     fn await_unmapping(&self) {
@@ -87,7 +98,7 @@ unsafe impl Device for Cuda {
     }
 
     fn await_application(&self, deadline: Duration) -> Result<()> {
-        self.card.await_application(deadline)
+        self.gpu.await_application(deadline)
     }
 
     fn uses_host_cores(&self) -> bool {
@@ -95,7 +106,7 @@ unsafe impl Device for Cuda {
     }
 
     fn gpu(&self) -> Option<Arc<dyn Gpu>> {
-        Some(self.card.clone())
+        Some(self.sharing.clone())
     }
 
     fn inbox(&self) -> Option<Arc<Inbox>> {
@@ -105,8 +116,9 @@ unsafe impl Device for Cuda {
     fn allocate(&self, bytes: u64, memory: Memory, for_peers: bool) -> Result<Allocation> {
         release::limit_backlog();
         match memory {
-            Memory::Host => allocate_host(bytes, Some(&*self.card), for_peers),
-            _ => self.card.allocate(bytes, for_peers),
+            Memory::Host if for_peers => Ok(Allocation::host(bytes, Some(&*self.sharing))?),
+            Memory::Host => self.gpu.allocate_pinned(bytes),
+            _ => self.gpu.allocate(bytes, for_peers),
         }
     }
 
@@ -119,11 +131,11 @@ unsafe impl Device for Cuda {
     ) -> Result<Allocation> {
         release::limit_backlog();
         // SAFETY: the caller's contract.
-        unsafe { self.card.adopt(address, bytes, memory, owner) }
+        unsafe { self.gpu.adopt(address, bytes, memory, owner) }
     }
 
     fn reach(&self, identity: &str) -> Result<(), String> {
-        self.card.reach(identity).map_err(|error| error.to_string())
+        self.gpu.reach(identity).map_err(|error| error.to_string())
     }
 
     fn write(&self, to: &Allocation, offset: u64, from: &[u8]) -> Result<()> {
@@ -132,7 +144,7 @@ unsafe impl Device for Cuda {
             host_memory::write(to, offset, from);
         } else if !from.is_empty() {
             // SAFETY: inside the allocation, and the slice is borrowed until the copy has ended.
-            unsafe { self.card.upload(to.address() + offset, from) }?;
+            unsafe { self.gpu.upload(to.address() + offset, from) }?;
         }
         Ok(())
     }
@@ -143,15 +155,15 @@ unsafe impl Device for Cuda {
             host_memory::read(from, offset, to);
         } else if !to.is_empty() {
             // SAFETY: inside the allocation, and the slice is borrowed until the copy has ended.
-            unsafe { self.card.download(to, from.address() + offset) }?;
+            unsafe { self.gpu.download(to, from.address() + offset) }?;
         }
         Ok(())
     }
 
     fn resident_blocks(&self, entry: Entry, shape: Shape) -> Result<usize> {
-        let function = self.card.function(entry)?;
+        let function = self.gpu.modules.function(entry)?;
         let threads = shape.block_size();
-        let name = &self.card.name;
+        let name = &self.gpu.name;
         if threads > function.max_threads {
             fail!(
                 LaunchRefused,
@@ -168,23 +180,27 @@ unsafe impl Device for Cuda {
         }
         let mut each = 0;
         // SAFETY: a loaded function, and room for the answer.
-        self.card.context.with(|| unsafe {
-            call!(sys::cuOccupancyMaxActiveBlocksPerMultiprocessor(
+        self.gpu.context.with(|| unsafe {
+            call!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
                 &mut each,
                 function.raw,
                 threads as i32,
                 shape.shared_bytes
             ))
         })?;
-        Ok(each as usize * self.card.multiprocessors)
+        Ok(each as usize * self.gpu.multiprocessors)
+    }
+
+    fn check_thread_ranks(&self, ranks: usize, uses_inbox: bool) -> Result<()> {
+        self.gpu.streams.check_thread_ranks(ranks, uses_inbox)
     }
 
     fn open_queue(&self) -> Result<Arc<dyn Queue>> {
-        Ok(Arc::new(CudaQueue::open(&self.card)?))
+        Ok(Arc::new(CudaQueue::open(&self.gpu)?))
     }
 
     unsafe fn adopt_queue(&self, stream: *mut c_void) -> Result<Arc<dyn Queue>> {
         // SAFETY: the caller's contract.
-        Ok(Arc::new(unsafe { CudaQueue::adopt(&self.card, stream.cast()) }?))
+        Ok(Arc::new(unsafe { CudaQueue::adopt(&self.gpu, sys::CUstream(stream)) }?))
     }
 }

@@ -3,10 +3,10 @@
 //! A CUDA user object ties the kernels' memory to the graph and to all its copies and instances. An
 //! event-record node behind the kernels shows whether a replay is queued or running.
 
-use super::driver::{Context, call};
-use super::event::Event;
-use super::release::Outstanding;
-use cust::sys::{self, CUgraph, CUgraphNode, CUstream};
+use crate::driver::{Context, call};
+use crate::event::Event;
+use crate::release::Outstanding;
+use crate::sys::{self, CUgraph, CUgraphNode, CUstream};
 use gin_base::backend::{Keepsake, Running};
 use gin_base::error::{Result, fail};
 use gin_proxy::SetupError;
@@ -27,10 +27,7 @@ struct ApplicationGraph {
     last_kernels: BTreeMap<CUstream, CUgraphNode>,
 }
 
-// SAFETY: the driver's handles may be used from any thread.
-unsafe impl Send for ApplicationGraph {}
-
-/// The graphs that exist, and the way to the thread that drops those that the application destroys.
+/// The application's graphs that hold our kernels, and the channel to the thread that drops their memory.
 struct Graphs {
     by_capture_id: BTreeMap<u64, ApplicationGraph>,
     destroyed: Option<mpsc::Sender<u64>>,
@@ -43,7 +40,7 @@ fn graphs() -> MutexGuard<'static, Graphs> {
 }
 
 /// The payload of a graph's user object.
-struct Destructor {
+struct DestructionReport {
     capture_id: u64,
     destroyed: mpsc::Sender<u64>,
 }
@@ -51,7 +48,7 @@ struct Destructor {
 /// The driver forbids CUDA calls on the thread that calls this, and dropping a graph's memory makes some.
 unsafe extern "C" fn report_destruction(destructor: *mut c_void) {
     // SAFETY: the box that `Graphs::add` gave to the user object, and the driver calls this once.
-    let destructor = unsafe { Box::<Destructor>::from_raw(destructor.cast()) };
+    let destructor = unsafe { Box::<DestructionReport>::from_raw(destructor.cast()) };
     _ = destructor.destroyed.send(destructor.capture_id);
 }
 
@@ -66,14 +63,14 @@ impl Capture {
     /// # Safety
     /// The stream is live, and its context is current.
     unsafe fn of(stream: CUstream) -> Result<Self> {
-        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let mut status = sys::CU_STREAM_CAPTURE_STATUS_NONE;
         let mut id = 0;
-        let mut graph = ptr::null_mut();
+        let mut graph = Default::default();
         let mut last_nodes = ptr::null();
         let mut count = 0;
         // SAFETY: a live stream, and room for the answers.
         unsafe {
-            call!(sys::cuStreamGetCaptureInfo_v2(
+            call!(cuStreamGetCaptureInfo_v2(
                 stream,
                 &mut status,
                 &mut id,
@@ -82,7 +79,7 @@ impl Capture {
                 &mut count
             ))
         }?;
-        if status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE || count == 0 {
+        if status != sys::CU_STREAM_CAPTURE_STATUS_ACTIVE || count == 0 {
             fail!(Device, "the stream's capture has ended or been invalidated");
         }
         // SAFETY: the driver's list has `count` nodes, and lasts until the next call on the stream.
@@ -116,25 +113,19 @@ impl Graphs {
     /// The capture is still under way, and `context` is current.
     unsafe fn add(&mut self, context: Context, capture: &Capture) -> Result<ApplicationGraph> {
         let replays = Arc::new(Event::new(context)?);
-        let destructor = Destructor { capture_id: capture.id, destroyed: self.destroyed()? };
+        let destructor = DestructionReport { capture_id: capture.id, destroyed: self.destroyed()? };
         let destructor = Box::into_raw(Box::new(destructor));
-        let flags = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
-        let mut object = ptr::null_mut();
-        let mut event_node = ptr::null_mut();
+        let flags = sys::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC;
+        let mut object = Default::default();
+        let mut event_node = Default::default();
         // SAFETY: the graph is live. The object owns the box once it exists, and the graph takes a
         // reference of its own. The event lives until the object's destructor has run.
         unsafe {
-            call!(sys::cuUserObjectCreate(
-                &mut object,
-                destructor.cast(),
-                Some(report_destruction),
-                1,
-                flags
-            ))
-            .inspect_err(|_| drop(Box::from_raw(destructor)))?;
-            call!(sys::cuGraphRetainUserObject(capture.graph, object, 1, 0))
-                .and(call!(sys::cuUserObjectRelease(object, 1)))?;
-            call!(sys::cuGraphAddEventRecordNode(
+            call!(cuUserObjectCreate(&mut object, destructor.cast(), report_destruction, 1, flags))
+                .inspect_err(|_| drop(Box::from_raw(destructor)))?;
+            call!(cuGraphRetainUserObject(capture.graph, object, 1, 0))
+                .and(call!(cuUserObjectRelease(object, 1)))?;
+            call!(cuGraphAddEventRecordNode(
                 &mut event_node,
                 capture.graph,
                 ptr::null(),
@@ -176,9 +167,9 @@ pub unsafe fn keep(
     graph.keepsakes.push(std::mem::ManuallyDrop::into_inner(keepsake));
     // SAFETY: nodes of a live graph, which may be edited while it is captured.
     unsafe {
-        call!(sys::cuGraphAddDependencies(capture.graph, &capture.kernel, &graph.event_node, 1))?;
+        call!(cuGraphAddDependencies(capture.graph, &capture.kernel, &graph.event_node, 1))?;
         if let Some(earlier) = graph.last_kernels.insert(stream, capture.kernel) {
-            call!(sys::cuGraphRemoveDependencies(capture.graph, &earlier, &graph.event_node, 1))?;
+            call!(cuGraphRemoveDependencies(capture.graph, &earlier, &graph.event_node, 1))?;
         }
     }
     Ok(graph.replays.clone())

@@ -5,13 +5,11 @@
 //! small uploads that way. It gives downloads, large uploads and uploads of several rows to the copy
 //! engines, whose queues hold no kernels.
 
-use super::card::Card;
-use super::driver::call;
-use super::release;
-use cust::sys::{self, CUmemorytype, CUstream};
+use crate::driver::call;
+use crate::gpu::CudaGpu;
+use crate::release;
+use crate::sys::{self, CUstream};
 use gin_base::error::Result;
-use gin_proxy::Allocation;
-use std::ptr;
 
 /// A plain upload of up to 64 KiB goes through a compute queue. This leaves a margin.
 const LARGE_UPLOAD: usize = 128 << 10;
@@ -25,29 +23,22 @@ const ZEROS: u64 = 2 << 20;
 unsafe fn enqueue_upload(stream: CUstream, to: u64, from: *const u8, len: usize) -> Result<()> {
     if !(2..LARGE_UPLOAD).contains(&len) {
         // SAFETY: the caller's contract.
-        return unsafe { call!(sys::cuMemcpyAsync(to, from as u64, len, stream)) };
+        return unsafe { call!(cuMemcpyAsync(to, from as u64, len, stream)) };
     }
     let two_rows = |offset: usize, width: usize| {
         let copy = sys::CUDA_MEMCPY2D {
-            srcXInBytes: 0,
-            srcY: 0,
-            srcMemoryType: CUmemorytype::CU_MEMORYTYPE_HOST,
-            srcHost: from.wrapping_add(offset).cast(),
-            srcDevice: 0,
-            srcArray: ptr::null_mut(),
+            srcMemoryType: sys::CU_MEMORYTYPE_HOST,
+            srcHost: from as usize + offset,
             srcPitch: width,
-            dstXInBytes: 0,
-            dstY: 0,
-            dstMemoryType: CUmemorytype::CU_MEMORYTYPE_DEVICE,
-            dstHost: ptr::null_mut(),
+            dstMemoryType: sys::CU_MEMORYTYPE_DEVICE,
             dstDevice: to + offset as u64,
-            dstArray: ptr::null_mut(),
             dstPitch: width,
             WidthInBytes: width,
             Height: 2,
+            ..Default::default()
         };
         // SAFETY: the caller's contract, and both calls below stay inside the ranges.
-        unsafe { call!(sys::cuMemcpy2DAsync_v2(&copy, stream)) }
+        unsafe { call!(cuMemcpy2DAsync_v2(&copy, stream)) }
     };
     two_rows(0, len / 2)?;
     if len % 2 == 1 {
@@ -56,7 +47,7 @@ unsafe fn enqueue_upload(stream: CUstream, to: u64, from: *const u8, len: usize)
     Ok(())
 }
 
-impl Card {
+impl CudaGpu {
     /// # Safety
     /// `from.len()` bytes at `to` are live GPU memory.
     pub unsafe fn upload(&self, to: u64, from: &[u8]) -> Result<()> {
@@ -71,7 +62,7 @@ impl Card {
         let len = to.len();
         let to = to.as_mut_ptr() as u64;
         // SAFETY: the caller's contract, and the copy has ended when this returns.
-        self.utility.finish(|stream| unsafe { call!(sys::cuMemcpyAsync(to, from, len, stream)) })
+        self.utility.finish(|stream| unsafe { call!(cuMemcpyAsync(to, from, len, stream)) })
     }
 
     /// A memset is far quicker than an upload, so it is used while none of our kernels can be waiting.
@@ -81,21 +72,20 @@ impl Card {
     pub unsafe fn zero(&self, to: u64, len: u64) -> Result<()> {
         if release::is_idle() {
             // SAFETY: the caller's contract.
-            let memset =
-                |stream| unsafe { call!(sys::cuMemsetD8Async(to, 0, len as usize, stream)) };
+            let memset = |stream| unsafe { call!(cuMemsetD8Async(to, 0, len as usize, stream)) };
             return self.utility.finish(memset);
         }
         let zeros = match self.zeros.get() {
             Some(zeros) => zeros,
             None => {
-                let zeros = Allocation::private(ZEROS, Some(self))?;
+                let zeros = self.allocate_pinned(ZEROS)?;
                 self.zeros.get_or_init(|| zeros)
             }
         };
         self.utility.finish(|stream| {
             for offset in (0..len).step_by(ZEROS as usize) {
                 let bytes = ZEROS.min(len - offset) as usize;
-                // SAFETY: the caller's contract, and the card keeps the zeros for good.
+                // SAFETY: the caller's contract, and the gpu keeps the zeros for good.
                 unsafe { enqueue_upload(stream, to + offset, zeros.address() as _, bytes) }?;
             }
             Ok(())
