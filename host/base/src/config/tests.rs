@@ -1,5 +1,8 @@
+//! Tests of reading settings from variables and from text.
+
 use super::*;
 
+/// The settings in an environment that has this one variable.
 fn with(name: &str, value: &str) -> Result<Config> {
     Config::default().with_variables(&Variables::from_iter([(name, value)]))
 }
@@ -43,6 +46,7 @@ fn a_bad_value_names_its_variable_and_what_it_takes() {
     }
 }
 
+/// `config`, overridden by an environment that has these variables.
 fn over(config: Config, variables: &[(&str, &str)]) -> Config {
     config.with_variables(&variables.iter().copied().collect()).unwrap()
 }

@@ -119,33 +119,26 @@ impl Value for PathBuf {
     }
 }
 
-impl Value for Backend {
-    fn syntax() -> String {
-        Self::choices()
-    }
+/// Implements [`Value`] for the enums of `choices.rs`.
+macro_rules! choices {
+    ($($type:ty),+) => {$(
+        impl Value for $type {
+            fn syntax() -> String {
+                Self::choices()
+            }
 
-    fn parse(text: &str) -> Option<Self> {
-        text.parse().ok()
-    }
+            fn parse(text: &str) -> Option<Self> {
+                text.parse().ok()
+            }
 
-    fn show(&self) -> String {
-        self.to_string()
-    }
+            fn show(&self) -> String {
+                self.to_string()
+            }
+        }
+    )+};
 }
 
-impl Value for Transport {
-    fn syntax() -> String {
-        Self::choices()
-    }
-
-    fn parse(text: &str) -> Option<Self> {
-        text.parse().ok()
-    }
-
-    fn show(&self) -> String {
-        self.to_string()
-    }
-}
+choices!(Backend, Transport);
 
 impl Value for ProxyCpus {
     fn syntax() -> String {
@@ -193,6 +186,7 @@ pub fn show_range<T: Value>(range: &RangeInclusive<T>) -> String {
     format!("{} to {}", range.start().show(), range.end().show())
 }
 
+/// Like each check here, its error continues "NAME is VALUE, ".
 pub fn check_range<T: Value + PartialOrd>(
     value: &T,
     range: &RangeInclusive<T>,

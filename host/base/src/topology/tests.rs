@@ -1,3 +1,5 @@
+//! Tests of choosing GPUs, NICs and cores, on made-up sysfs trees.
+
 use super::*;
 use crate::config::{Config, ProxyCpus};
 use rustix::thread::CpuSet;
@@ -69,6 +71,7 @@ impl Host {
         GpuLocality::under(self.0.path(), &gpu_address(gpu).to_uppercase()).unwrap()
     }
 
+    /// The names of the GPU's share of the `usable` NICs, joined by `+`.
     fn share(&self, gpu: usize, usable: &[&str]) -> String {
         let share = self.near(gpu).share_of_nics(usable);
         share.iter().map(|&nic| usable[nic]).collect::<Vec<_>>().join("+")

@@ -1,4 +1,4 @@
-//! Environments as the launchers give them, cut down to what matters.
+//! Tests of reading a job from environments as the launchers give them, cut down to what matters.
 
 use super::*;
 
@@ -27,15 +27,16 @@ fn job_in(parts: &[&str]) -> Job {
     job(&variables(parts)).unwrap()
 }
 
-fn refusal(parts: &[&str]) -> String {
+fn error_in(parts: &[&str]) -> String {
     job(&variables(parts)).unwrap_err().to_string()
 }
 
+/// The rank, the world size and the local rank.
 fn place(job: &Job) -> (usize, usize, Option<usize>) {
     (job.rank, job.world, job.local_rank)
 }
 
-fn meeting(parts: &[&str]) -> (String, String) {
+fn root_and_token(parts: &[&str]) -> (String, String) {
     let job = job_in(parts);
     (job.root.to_string(), job.token.text().into())
 }
@@ -52,9 +53,9 @@ fn one_node_needs_no_settings_and_no_port() {
 #[test]
 fn several_nodes_meet_on_the_host_that_the_launcher_names() {
     for (launcher, host) in [(TORCHRUN, "head:2"), (SRUN, "n09:2")] {
-        assert!(meeting(&[launcher]).0.starts_with(host));
+        assert!(root_and_token(&[launcher]).0.starts_with(host));
     }
-    assert!(meeting(&[TORCHRUN, "MASTER_ADDR=fd00::1"]).0.starts_with("[fd00::1]:2"));
+    assert!(root_and_token(&[TORCHRUN, "MASTER_ADDR=fd00::1"]).0.starts_with("[fd00::1]:2"));
 }
 
 #[test]
@@ -66,7 +67,7 @@ fn a_launcher_that_leaves_something_out_gets_its_own_flag_named() {
         (&["PMI_RANK=1 PMI_SIZE=2"], "`export GIN_ROOT=HOST:PORT`"),
         (&[SRUN, "SLURM_PROCID=0"], "export GIN_ROOT"),
     ] {
-        assert!(refusal(parts).contains(words), "{}", refusal(parts));
+        assert!(error_in(parts).contains(words), "{}", error_in(parts));
     }
 }
 
@@ -81,7 +82,7 @@ fn a_bad_value_names_its_variable() {
         (OPEN_MPI, "GIN_WORLD_SIZE=2"),
         (SRUN, "SLURM_STEP_NODELIST=n[09"),
     ] {
-        let message = refusal(&[launcher, bad]);
+        let message = error_in(&[launcher, bad]);
         assert!(message.contains(bad.split('=').next().unwrap()), "{message}");
     }
 }
@@ -101,17 +102,17 @@ fn the_innermost_launcher_counts() {
     }
     // mpirun starts the ranks on its own node by itself, and the others through srun.
     assert_eq!(
-        meeting(&[SBATCH, OPEN_MPI, "GIN_ROOT=n:1"]),
-        meeting(&[OUTER_STEP, OPEN_MPI, "GIN_ROOT=n:1"])
+        root_and_token(&[SBATCH, OPEN_MPI, "GIN_ROOT=n:1"]),
+        root_and_token(&[OUTER_STEP, OPEN_MPI, "GIN_ROOT=n:1"])
     );
-    assert_eq!(meeting(&[SRUN, "PMI_RANK=3 PMI_SIZE=4"]), meeting(&[SRUN]));
+    assert_eq!(root_and_token(&[SRUN, "PMI_RANK=3 PMI_SIZE=4"]), root_and_token(&[SRUN]));
 }
 
 #[test]
 fn a_plain_program_in_an_allocation_is_not_a_rank() {
     for extra in ["", "SLURM_STEP_ID=4294967290", "SLURM_STEPID=-6", "GIN_ROOT=n:1 GIN_TOKEN=t"] {
         assert!(!has_job(&variables(&[SBATCH, extra])), "{extra}");
-        assert!(refusal(&[SBATCH, extra]).contains("srun"));
+        assert!(error_in(&[SBATCH, extra]).contains("srun"));
     }
 }
 
@@ -119,11 +120,11 @@ fn a_plain_program_in_an_allocation_is_not_a_rank() {
 fn our_variables_override_the_launchers() {
     let by_hand = "GIN_RANK=5 GIN_WORLD_SIZE=8 GIN_ROOT=n:1";
     assert_eq!(place(&job_in(&[TORCHRUN, by_hand])), (5, 8, None));
-    assert_eq!(meeting(&[TORCHRUN, by_hand]), meeting(&[by_hand]));
+    assert_eq!(root_and_token(&[TORCHRUN, by_hand]), root_and_token(&[by_hand]));
     assert_eq!(place(&job_in(&[SRUN, "GIN_RANK=2 GIN_WORLD_SIZE=4"])), (2, 4, Some(1)));
     assert_eq!(place(&job_in(&[SRUN, "GIN_LOCAL_RANK=0"])), (3, 4, Some(0)));
-    assert_eq!(meeting(&[SRUN, "GIN_ROOT=n:1 GIN_TOKEN=t"]), ("n:1".into(), "t".into()));
-    assert_ne!(meeting(&[SRUN, "GIN_TOKEN=t"]).1, meeting(&[SRUN, "GIN_TOKEN=u"]).1);
+    assert_eq!(root_and_token(&[SRUN, "GIN_ROOT=n:1 GIN_TOKEN=t"]), ("n:1".into(), "t".into()));
+    assert_ne!(root_and_token(&[SRUN, "GIN_TOKEN=t"]).1, root_and_token(&[SRUN, "GIN_TOKEN=u"]).1);
 }
 
 #[test]
@@ -137,14 +138,17 @@ fn other_jobs_and_earlier_attempts_have_another_root_and_token() {
         (SRUN, "SLURM_RESTART_COUNT=1"),
     ] {
         let [ours, theirs] =
-            ["", other].map(|extra| meeting(&[launcher, ONE_NODE, "GIN_TOKEN=t", extra]));
+            ["", other].map(|extra| root_and_token(&[launcher, ONE_NODE, "GIN_TOKEN=t", extra]));
         assert!(ours.0 != theirs.0 && ours.1 != theirs.1, "{other}");
     }
 }
 
 #[test]
 fn torchrun_nodes_meet_although_they_count_restarts_apart() {
-    assert_eq!(meeting(&[TORCHRUN]), meeting(&[TORCHRUN, "TORCHELASTIC_RESTART_COUNT=1"]));
+    assert_eq!(
+        root_and_token(&[TORCHRUN]),
+        root_and_token(&[TORCHRUN, "TORCHELASTIC_RESTART_COUNT=1"])
+    );
 }
 
 #[test]
@@ -172,14 +176,14 @@ fn a_jobs_variables_give_the_same_job() {
     let job = job_in(&[SRUN]);
     let text: Vec<_> = job.env().map(|(name, value)| format!("{name}={value}")).collect();
     assert_eq!(place(&job_in(&[&text.join(" ")])), place(&job));
-    assert_eq!(meeting(&[&text.join(" ")]), meeting(&[SRUN]));
+    assert_eq!(root_and_token(&[&text.join(" ")]), root_and_token(&[SRUN]));
 }
 
 #[test]
 fn a_master_on_loopback_can_be_reached_by_its_other_names() {
     for master in ["127.0.0.1", "localhost", "::1"] {
         let script = format!("RANK=1 WORLD_SIZE=2 MASTER_ADDR={master} MASTER_PORT=29500");
-        let [own, other] = ["", "MASTER_ADDR=head"].map(|extra| meeting(&[&script, extra]));
+        let [own, other] = ["", "MASTER_ADDR=head"].map(|extra| root_and_token(&[&script, extra]));
         assert!(matches!(job_in(&[&script]).root, Root::Tcp { everywhere: true, .. }), "{master}");
         assert_eq!((own.0.rsplit(':').next(), own.1), (other.0.rsplit(':').next(), other.1));
     }
@@ -188,5 +192,8 @@ fn a_master_on_loopback_can_be_reached_by_its_other_names() {
 #[test]
 fn jobs_that_share_a_token_and_a_range_of_ports_stay_apart() {
     let given = "GIN_ROOT=n09:29400-29415 GIN_TOKEN=shared";
-    assert_ne!(meeting(&[SRUN, given]).1, meeting(&[SRUN, given, "SLURM_STEP_ID=1"]).1);
+    assert_ne!(
+        root_and_token(&[SRUN, given]).1,
+        root_and_token(&[SRUN, given, "SLURM_STEP_ID=1"]).1
+    );
 }
