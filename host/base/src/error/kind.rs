@@ -108,6 +108,16 @@ mod tests {
     }
 
     #[test]
+    fn the_manual_lists_each_code_and_name() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/host.md");
+        let page = std::fs::read_to_string(path).unwrap();
+        for kind in ErrorKind::ALL {
+            let row = format!("| `{kind:?}` | {} | `{}` |", kind.code(), kind.name());
+            assert!(page.contains(&row), "docs/host.md lacks the row {row}");
+        }
+    }
+
+    #[test]
     fn success_and_unknown_codes_are_no_kind() {
         assert_eq!([0, -1, 1000].map(ErrorKind::from_code), [None; 3]);
         assert_eq!(["", "success"].map(ErrorKind::from_name), [None; 2]);
