@@ -1,7 +1,6 @@
 //! What all of gin-rt's host crates share: errors, settings, the job, and the trait of a backend.
 //! Depend on `gin-rt`, which re-exports the supported part.
 
-#[allow(missing_docs, reason = "it is public only for gin-rt's other crates")]
 pub mod backend;
 pub mod config;
 pub mod credentials;

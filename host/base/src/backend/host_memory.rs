@@ -6,7 +6,7 @@
 use gin_proxy::{Allocation, Memory};
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
 
-/// `len` bytes at `offset`, as the bytes before the first aligned word, the words, and the rest.
+/// Splits `len` bytes at `offset` into the bytes before the first aligned word, the words, and the rest.
 fn cells(memory: &Allocation, offset: u64, len: usize) -> (&[AtomicU8], &[AtomicU64], &[AtomicU8]) {
     assert!(memory.memory() == Memory::Host && memory.holds(offset, len as u64));
     let start = (memory.address() + offset) as *const AtomicU8;
@@ -14,6 +14,7 @@ fn cells(memory: &Allocation, offset: u64, len: usize) -> (&[AtomicU8], &[Atomic
     unsafe { std::slice::from_raw_parts(start, len).align_to() }
 }
 
+/// Copies the bytes at `offset` in `from`. It panics unless they are inside host memory.
 pub fn read(from: &Allocation, offset: u64, to: &mut [u8]) {
     let (head, words, tail) = cells(from, offset, to.len());
     let (to_head, rest) = to.split_at_mut(head.len());
@@ -26,6 +27,7 @@ pub fn read(from: &Allocation, offset: u64, to: &mut [u8]) {
     }
 }
 
+/// Copies `from` to `offset` in `to`. It panics unless that range is inside host memory.
 pub fn write(to: &Allocation, offset: u64, from: &[u8]) {
     let (head, words, tail) = cells(to, offset, from.len());
     let (from_head, rest) = from.split_at(head.len());

@@ -1,4 +1,11 @@
-//! What runs kernels and owns their memory.
+//! The traits that a backend implements. A backend runs kernels and owns their memory: CUDA, the CPU,
+//! or the simulator.
+//!
+//! | Trait | In CUDA's terms |
+//! |---|---|
+//! | [`Device`] | A device with its context: memory, copies and modules |
+//! | [`Queue`] | A stream: launches and graphs |
+//! | [`Running`] | An event that was recorded after a launch |
 
 pub mod host_memory;
 
@@ -12,10 +19,12 @@ use std::panic::Location;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// A kernel's name for people, and its name in PTX.
+/// The kernel that a launch runs.
 #[derive(Clone, Copy, Debug)]
 pub struct Entry {
+    /// Its name in messages.
     pub name: &'static str,
+    /// The name of its entry in PTX.
     pub symbol: &'static str,
     /// The name of the PTX that has it, if that was built elsewhere.
     pub foreign: Option<&'static str>,
@@ -23,68 +32,84 @@ pub struct Entry {
     pub param_types: Option<&'static [ParamType]>,
 }
 
-/// A grid that is within CUDA's limits.
+/// The dimensions of a launch, which have been checked against CUDA's limits.
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
+    /// The grid's blocks in x, y and z.
     pub blocks: [u32; 3],
+    /// A block's threads in x, y and z.
     pub threads: [u32; 3],
-    /// With the runtime's header.
+    /// A block's dynamic shared memory, including the header that gin-rt keeps there.
     pub shared_bytes: usize,
+    /// Whether all blocks must run at the same time, because they may wait for each other.
     pub resident: bool,
 }
 
 impl Shape {
+    /// The blocks in the grid.
     pub fn block_count(&self) -> usize {
         self.blocks.iter().product::<u32>() as usize
     }
 
+    /// The threads in a block.
     pub fn block_size(&self) -> usize {
         self.threads.iter().product::<u32>() as usize
     }
 }
 
-/// A launch in both forms. Each backend takes the one that it can run.
+/// One launch. It has the kernel in two forms: `addresses` for a GPU, and `body` for a CPU.
 pub struct Request<'a> {
+    /// The kernel.
     pub entry: Entry,
+    /// Its grid.
     pub shape: Shape,
+    /// What the kernel's `Gin` holds.
     pub view: LaunchView,
     /// The address of each parameter of the PTX entry.
     pub addresses: &'a [*const c_void],
-    /// Runs one thread on the CPU.
+    /// Runs one of the kernel's threads on the CPU.
     pub body: Arc<dyn Fn() + Send + Sync>,
 }
 
+/// A launch or a replay that has been queued.
 pub trait Running: Send + Sync {
+    /// Whether it has ended. This does not block.
     fn is_finished(&self) -> bool;
+    /// Blocks until it has ended.
     fn wait(&self) -> Result<()>;
-    /// Makes the work that `queue` gets from now on start after this. Where streams cannot wait for
-    /// each other, the host does.
+    /// Makes the work that `queue` gets from now on start after this has ended. By default the host
+    /// waits, which suits a backend whose streams cannot wait for each other.
     fn precede(&self, _queue: &dyn Queue) -> Result<()> {
         _ = self.wait(); // Its own stream reports its error.
         Ok(())
     }
 }
 
-/// What keeps some memory alive for as long as it is not dropped.
+/// Any value that owns some memory, which stays alive until the value is dropped.
 pub type Keepsake = Box<dyn Any + Send + Sync>;
 /// A backend's form of a graph.
 pub type Recording = Arc<dyn Any + Send + Sync>;
 
 /// A stream: its work runs in order.
 pub trait Queue: Send + Sync {
+    /// The `CUstream`, or null on another backend.
     fn raw(&self) -> *mut c_void {
         std::ptr::null_mut()
     }
+    /// Queues a kernel.
+    ///
     /// # Safety
     /// The addresses are those of the entry's parameters, and what they and the view point to lives
     /// until the launch has been waited for.
     unsafe fn launch(&self, request: Request) -> Result<Arc<dyn Running>>;
+    /// Blocks until all its work has ended.
     fn synchronize(&self) -> Result<()>;
     /// Whether work goes into a graph, after `begin_capture` or the application's own call.
     fn is_capturing(&self) -> Result<bool>;
+    /// Starts to record work into a graph instead of running it.
     fn begin_capture(&self) -> Result<()>;
-    /// If the graph is the application's own, returns what is finished whenever none of its replays is
-    /// queued or running.
+    /// Adds a kernel to the graph that is being captured. If that is the application's own, it returns
+    /// a [`Running`] that is finished whenever none of the graph's replays is queued or running.
     ///
     /// # Safety
     /// As for `launch`, but the memory lives as long as `keepsake`, which the graph keeps.
@@ -93,7 +118,10 @@ pub trait Queue: Send + Sync {
         request: Request,
         keepsake: Keepsake,
     ) -> Result<Option<Arc<dyn Running>>>;
+    /// Ends what `begin_capture` started, and returns the graph.
     fn end_capture(&self) -> Result<Recording>;
+    /// Queues a replay of a graph.
+    ///
     /// # Safety
     /// The recording is kept until the replay has been waited for.
     unsafe fn replay(&self, recording: &Recording) -> Result<Arc<dyn Running>>;
@@ -106,23 +134,25 @@ pub trait Queue: Send + Sync {
 /// more, and is reachable by its kernels. `read` and `write` copy the bytes that they are given. Its
 /// queues run a request in the request's shape, and call it finished only once it has ended.
 pub unsafe trait Device: Send + Sync {
-    /// For people.
+    /// Its name in reports.
     fn name(&self) -> String;
-    /// The same for exactly those ranks whose kernels compete for room.
+    /// A name that is equal for exactly those ranks whose kernels share the device's capacity.
     fn identity(&self) -> String;
-    /// Such as `0000:1b:00.0`, by which the nearest NICs and cores are found.
+    /// Its PCI address, such as `0000:1b:00.0`, by which the nearest NICs and cores are found.
     fn pci_address(&self) -> Option<&str> {
         None
     }
+    /// Whether its kernels run on the host's cores, so that an idle proxy must yield to them.
     fn uses_host_cores(&self) -> bool;
+    /// What the transports use to share and register GPU memory, if this is a GPU.
     fn gpu(&self) -> Option<Arc<dyn Gpu>>;
-    /// That GPU's, through which the proxies reach its memory.
+    /// That GPU's inbox, through which the proxies reach its memory.
     fn inbox(&self) -> Option<Arc<Inbox>> {
         None
     }
-    /// Zeroed memory. If it is `for_peers`, other processes and NICs can be given it.
+    /// Allocates zeroed memory. If it is `for_peers`, other processes and NICs can be given it.
     fn allocate(&self, bytes: u64, memory: Memory, for_peers: bool) -> Result<Allocation>;
-    /// The application's own memory.
+    /// Wraps memory that the application has allocated.
     ///
     /// # Safety
     /// `bytes` at `address` are in `memory`, aligned to 16, and usable for as long as `owner` lives.
@@ -137,18 +167,21 @@ pub unsafe trait Device: Send + Sync {
     fn reach(&self, _identity: &str) -> Result<(), String> {
         Ok(())
     }
-    /// Copies at once, without waiting for kernels. The range must be inside.
+    /// Copies from the host at once, without waiting for kernels. The range must be inside `to`.
     fn write(&self, to: &Allocation, offset: u64, from: &[u8]) -> Result<()>;
+    /// As `write`, but to the host.
     fn read(&self, from: &Allocation, offset: u64, to: &mut [u8]) -> Result<()>;
     /// How many such blocks can run at the same time. Fails if not even one can.
     fn resident_blocks(&self, entry: Entry, shape: Shape) -> Result<usize>;
-    /// Another way to make room, as the end of a sentence.
+    /// Advice for a grid that does not fit, as the end of a sentence.
     fn residency_hint(&self) -> &'static str {
         ""
     }
+    /// The number of SMs, if this is a GPU.
     fn multiprocessors(&self) -> Option<usize> {
         None
     }
+    /// Loads a crate's kernels, if this backend needs that before a launch.
     fn load(&self, _kernels: &crate::kernels::Kernels) -> Result<()> {
         Ok(())
     }
@@ -167,12 +200,13 @@ pub unsafe trait Device: Send + Sync {
     fn check_thread_ranks(&self, _ranks: usize, _uses_inbox: bool) -> Result<()> {
         Ok(())
     }
+    /// Makes a new stream.
     fn open_queue(&self) -> Result<Arc<dyn Queue>>;
     /// Tells the simulator where the application has made the call that is starting.
     fn note_call(&self, _place: &'static Location<'static>) {}
     /// Tells the simulator of a new window or buffer.
     fn note_memory(&self, _memory: &Arc<Allocation>, _what: &'static str) {}
-    /// The application's own stream.
+    /// Wraps a CUDA stream of the application's.
     ///
     /// # Safety
     /// It outlives the queue.
@@ -181,7 +215,8 @@ pub unsafe trait Device: Send + Sync {
     }
 }
 
-/// Zeroed host memory, pinned for `gpu` if there is one.
+/// Allocates zeroed host memory, which is pinned for `gpu` if there is one. `for_peers` is as in
+/// [`Device::allocate`].
 pub fn allocate_host(bytes: u64, gpu: Option<&dyn Gpu>, for_peers: bool) -> Result<Allocation> {
     Ok(if for_peers { Allocation::host(bytes, gpu)? } else { Allocation::private(bytes, gpu)? })
 }
