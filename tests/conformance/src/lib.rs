@@ -24,17 +24,17 @@ pub static PLAIN_KERNEL: Kernels = Kernels::from_ptx(
 
 type ShiftParams = (Window<u8>, Window<u8>, usize);
 
-/// Its entry, once the parameters' sizes have been checked.
+/// The kernel in [`PLAIN_KERNEL`]. It is an error if its parameters' sizes are not the expected ones.
 pub fn plain_shift() -> Result<ForeignKernel<ShiftParams>> {
     // SAFETY: those are the parameters in `tests/plain-kernel`, whose body runs through `enter`.
     unsafe { ForeignKernel::new(&PLAIN_KERNEL, "plain_shift") }
 }
 
-/// One behaviour, and the settings under which it is checked.
+/// One test of the suite, and the settings under which it runs.
 pub struct Case {
-    /// What it shows.
+    /// The behaviour that it checks.
     pub name: &'static str,
-    /// Changes the run's settings.
+    /// Adjusts the run's settings for this case.
     pub configure: fn(Config) -> Config,
     /// What it needs of the run.
     pub needs: Needs,
@@ -64,7 +64,8 @@ pub enum Needs {
 }
 
 impl Case {
-    /// Runs the case on one rank, or says why it does not apply.
+    /// Collective. Runs the case on this rank, with windows in `memory`. If the case does not apply to
+    /// this run, it returns the reason instead. `large` allows the case that needs 8 GiB.
     pub fn run(
         &self,
         comm: &Communicator,

@@ -1,7 +1,7 @@
 //! Runs the conformance suite on ranks that it starts, or on the job in the environment.
 
 use clap::Parser;
-use gin_conformance::{CASES, KERNELS, Needs, is_simulated_unchecked};
+use gin_conformance::{CASES, Case, KERNELS, Needs, is_simulated_unchecked};
 use gin_rt::launcher::{Ranks, reserve_cuda_queues};
 use gin_rt::sim::Simulation;
 use gin_rt::{Backend, Communicator, Config, Memory, Result, Setup, Transport};
@@ -48,70 +48,117 @@ struct Options {
     seeds: u64,
 }
 
-fn run(options: &Options) -> Result<bool> {
-    let mut config = Config::from_env()?;
-    config = options.backend.into_iter().fold(config, Config::backend);
-    config = options.transport.into_iter().fold(config, Config::transport);
-    for kernels in [KERNELS, gin_rt::SHIPPED_KERNELS] {
-        config =
-            config.kernels(if options.portable_ptx { kernels.portable_only() } else { kernels });
+impl Options {
+    fn config(&self) -> Result<Config> {
+        let mut config = Config::from_env()?;
+        if let Some(backend) = self.backend {
+            config = config.backend(backend);
+        }
+        if let Some(transport) = self.transport {
+            config = config.transport(transport);
+        }
+        for kernels in [KERNELS, gin_rt::SHIPPED_KERNELS] {
+            config =
+                config.kernels(if self.portable_ptx { kernels.portable_only() } else { kernels });
+        }
+        Ok(config)
     }
-    let memory = if options.memory == "host" { Memory::Host } else { Memory::Device };
+
+    fn memory(&self) -> Memory {
+        if self.memory == "host" { Memory::Host } else { Memory::Device }
+    }
+
+    /// Why the command line skips `case`, if it does.
+    fn reason_to_skip(&self, case: &Case) -> Option<&'static str> {
+        let overlaps = matches!(case.needs, Needs::Overlap | Needs::Process | Needs::GpuProcess);
+        if self.skip.iter().any(|word| case.name.contains(word.trim())) {
+            Some("--skip names it")
+        } else if self.sanitized && overlaps {
+            Some("--sanitized was given")
+        } else {
+            None
+        }
+    }
+}
+
+/// How a case went on one rank, if it did not fail.
+struct Outcome {
+    /// Why the case did not apply to this run, if it did not.
+    skipped: Option<&'static str>,
+    /// The rank's backend, device and paths, as text.
+    placement: String,
+}
+
+/// Runs `case` on this process's ranks, and returns the outcome of the first of them.
+fn run_case(case: &Case, options: &Options, config: &Config, ranks: &mut Ranks) -> Result<Outcome> {
+    let config = (case.configure)(config.clone());
+    let run_rank = |comm: &Communicator| {
+        let skipped = case.run(comm, options.memory(), !options.no_large)?;
+        Ok(Outcome { skipped, placement: format!("{:?}", comm.placement()) })
+    };
+    let mut outcomes = Vec::new();
+    if config.is_simulated() {
+        let first_seed = config.chosen_seed().unwrap_or(0);
+        for index in 0..options.seeds {
+            let config = config.clone().seed(first_seed.wrapping_add(index));
+            let mut simulation = Simulation::new(ranks.world_size()).config(&config);
+            if is_simulated_unchecked(case.name) {
+                simulation = simulation.unchecked();
+            }
+            outcomes = simulation.run_once(run_rank)?;
+        }
+    } else {
+        outcomes =
+            ranks.run(|job| Setup::new(job, &config), |setup| run_rank(&setup.connect()?))?;
+    }
+    Ok(outcomes.swap_remove(0))
+}
+
+/// Runs the chosen cases. It returns false if there was nothing to run, and an error if a case failed.
+fn run(options: &Options) -> Result<bool> {
+    let config = options.config()?;
     let mut ranks = Ranks::start(Ranks::count(options.ranks)?, options.processes)?;
-    if ranks.world_size() < 2 {
+    let world = ranks.world_size();
+    if world < 2 {
         eprintln!("the suite needs at least 2 ranks");
         return Ok(false);
     }
-    let prints = ranks.has_root();
-    let say = |line: String| prints.then(|| println!("{line}"));
+    let has_root = ranks.has_root();
+    let print = |line: String| {
+        if has_root {
+            println!("{line}");
+        }
+    };
+    let filter = options.filter.as_deref().unwrap_or("");
     let mut passed = 0;
     let mut skipped = 0;
     let mut has_heading = false;
-    for case in
-        CASES.iter().filter(|case| case.name.contains(options.filter.as_deref().unwrap_or("")))
-    {
-        if options.skip.iter().any(|word| case.name.contains(word.trim())) {
-            (skipped, _) = (skipped + 1, say(format!("skipped {}: --skip names it", case.name)));
-            continue;
-        }
-        if options.sanitized
-            && matches!(case.needs, Needs::Overlap | Needs::Process | Needs::GpuProcess)
-        {
-            (skipped, _) =
-                (skipped + 1, say(format!("skipped {}: --sanitized was given", case.name)));
-            continue;
-        }
-        let config = (case.configure)(config.clone());
+    for case in CASES.iter().filter(|case| case.name.contains(filter)) {
         let started = Instant::now();
-        let check = |comm: &Communicator| {
-            Ok((case.run(comm, memory, !options.no_large)?, format!("{:?}", comm.placement())))
-        };
-        let outcome = if config.is_simulated() {
-            let first = config.chosen_seed().unwrap_or(0);
-            (first..first.saturating_add(options.seeds)).try_fold(Vec::new(), |_, seed| {
-                let simulation =
-                    Simulation::new(ranks.world_size()).config(&config.clone().seed(seed));
-                let unchecked = is_simulated_unchecked(case.name);
-                if unchecked { simulation.unchecked() } else { simulation }.run_once(check)
-            })
-        } else {
-            ranks.run(|job| Setup::new(job, &config), |setup| check(&setup.connect()?))
-        };
-        let (skip, placement) =
-            outcome.inspect_err(|_| eprintln!("FAILED {}", case.name))?.swap_remove(0);
-        if !std::mem::replace(&mut has_heading, true) {
-            say(format!(
-                "rank 0 of {}, windows in {memory} memory: {placement}",
-                ranks.world_size()
-            ));
+        let mut reason_to_skip = options.reason_to_skip(case);
+        if reason_to_skip.is_none() {
+            let outcome = run_case(case, options, &config, &mut ranks)
+                .inspect_err(|_| eprintln!("FAILED {}", case.name))?;
+            if !has_heading {
+                let memory = options.memory();
+                print(format!(
+                    "rank 0 of {world}, windows in {memory} memory: {}",
+                    outcome.placement
+                ));
+                has_heading = true;
+            }
+            reason_to_skip = outcome.skipped;
         }
-        match skip {
-            Some(why) => (skipped += 1, say(format!("skipped {}: {why}", case.name))),
-            None => (passed += 1, say(format!("ok {} ({:.1?})", case.name, started.elapsed()))),
-        };
+        if let Some(reason) = reason_to_skip {
+            print(format!("skipped {}: {reason}", case.name));
+            skipped += 1;
+        } else {
+            print(format!("ok {} ({:.1?})", case.name, started.elapsed()));
+            passed += 1;
+        }
     }
     ranks.finish(Duration::from_secs(30))?;
-    say(format!("{passed} passed, 0 failed, {skipped} skipped"));
+    print(format!("{passed} passed, 0 failed, {skipped} skipped"));
     Ok(passed + skipped > 0)
 }
 
@@ -126,10 +173,9 @@ fn main() -> ExitCode {
     }
     match run(&options) {
         Ok(true) => ExitCode::SUCCESS,
-        outcome => {
-            if let Err(error) = outcome {
-                eprintln!("gin-conformance: {error}");
-            }
+        Ok(false) => ExitCode::FAILURE,
+        Err(error) => {
+            eprintln!("gin-conformance: {error}");
             ExitCode::FAILURE
         }
     }

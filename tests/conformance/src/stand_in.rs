@@ -17,25 +17,26 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-/// For each live allocation's transport address, its length and where it really is.
-static BEHIND: Mutex<BTreeMap<u64, (u64, u64)>> = Mutex::new(BTreeMap::new());
+/// For each live allocation, by the address that transports are given: its length and its real address.
+static REAL_ADDRESSES: Mutex<BTreeMap<u64, (u64, u64)>> = Mutex::new(BTreeMap::new());
 
-/// Where an address in stand-in GPU memory really is, as only the GPU's driver knows.
+/// The real address behind an address in stand-in GPU memory, which only a GPU's driver would know.
 pub fn behind(address: u64) -> Option<u64> {
-    let table = BEHIND.lock().unwrap();
+    let table = REAL_ADDRESSES.lock().unwrap();
     let (start, &(len, real)) = table.range(..=address).next_back()?;
     (address - start < len).then_some(real + (address - start))
 }
 
-struct Listed(u64);
+/// Removes an allocation from `REAL_ADDRESSES` when it is dropped.
+struct TableEntry(u64);
 
-impl Drop for Listed {
+impl Drop for TableEntry {
     fn drop(&mut self) {
-        BEHIND.lock().unwrap().remove(&self.0);
+        REAL_ADDRESSES.lock().unwrap().remove(&self.0);
     }
 }
 
-/// What kind of GPU it stands in for.
+/// The properties of a stand-in GPU.
 #[derive(Clone, Copy)]
 pub struct StandIn {
     /// Whether its kernels see a NIC's writes in order.
@@ -87,6 +88,8 @@ impl StandInDevice {
     }
 }
 
+/// Serves the inbox, as a GPU's service kernel would, but only while no other kernel's thread is
+/// running.
 fn run_service_kernel(inbox: InboxView, running: &AtomicUsize) {
     // SAFETY: the inbox's own helper thread calls this.
     let server = unsafe { InboxServer::new(inbox) };
@@ -106,7 +109,7 @@ struct CountingQueue {
     running: Arc<AtomicUsize>,
 }
 
-/// Counts a thread as ended, also if it panics.
+/// Counts a kernel thread as ended when it is dropped, which also happens if the thread panics.
 struct ThreadEnd<'a>(&'a AtomicUsize);
 
 impl Drop for ThreadEnd<'_> {
@@ -194,11 +197,11 @@ unsafe impl Device for StandInDevice {
         }
         let kernel_address = real.address();
         let len = real.bytes();
-        let hole = MmapOptions::new().len(len as usize).map_anon().unwrap();
-        let address = hole.as_ptr() as u64;
+        let inaccessible = MmapOptions::new().len(len as usize).map_anon().unwrap();
+        let address = inaccessible.as_ptr() as u64;
         // SAFETY: nothing refers to the new mapping.
         assert_eq!(unsafe { libc::mprotect(address as _, len as usize, libc::PROT_NONE) }, 0);
-        BEHIND.lock().unwrap().insert(address, (len, kernel_address));
+        REAL_ADDRESSES.lock().unwrap().insert(address, (len, kernel_address));
         // SAFETY: kernels get the real memory, and NICs reach it through `behind`.
         Ok(unsafe {
             Allocation::new(
@@ -206,7 +209,7 @@ unsafe impl Device for StandInDevice {
                 kernel_address,
                 len,
                 Memory::Device,
-                (Listed(address), hole, real),
+                (TableEntry(address), inaccessible, real),
             )
         })
     }

@@ -1,4 +1,4 @@
-//! A transport that lets a test decide the fate of each request.
+//! A fault-injecting transport, with which a test decides what happens to each request.
 
 use gin_proxy::{
     Allocation, Completion, Fabric, LaneId, Limits, Memory, Offer, RequestId, Route, SetupError,
@@ -17,13 +17,15 @@ pub enum Fate {
     Fail(u32),
 }
 
-/// Decides from whether the request is the set-up allgather's, its lane and its work.
+/// Decides a request's fate. Its arguments are whether the request is the set-up allgather's, its lane,
+/// and its work.
 pub type Judge = Arc<dyn Fn(bool, LaneId, Work) -> Fate + Send + Sync>;
 
-/// Another fabric, with a judge in its data path.
+/// A fabric that wraps another, and asks a [`Judge`] about each request.
 pub struct Tampered<F> {
     inner: F,
     judge: Judge,
+    /// The transports opened so far. The first is the set-up allgather's.
     opened: AtomicUsize,
 }
 
@@ -39,6 +41,7 @@ pub struct TamperedTransport<T> {
     inner: T,
     judge: Judge,
     is_set_up: bool,
+    /// The injected failures that the next poll will report.
     failures: Vec<Completion>,
 }
 
@@ -56,6 +59,7 @@ impl<T: Transport> Transport for TamperedTransport<T> {
     fn push(&mut self, lane: LaneId, id: RequestId, work: Work) {
         match (self.judge)(self.is_set_up, lane, work) {
             Fate::Pass => self.inner.push(lane, id, work),
+            // A harmless request in its place keeps the completions in order.
             Fate::Vanish => self.inner.push(lane, id, Work::FlushRead { from: Default::default() }),
             Fate::Fail(status) => {
                 self.inner.abandon(lane);

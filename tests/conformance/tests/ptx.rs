@@ -2,7 +2,10 @@
 
 use std::process::Command;
 
-/// The first two are the suite's, and the others are shipped or are examples.
+/// The first of `texts` are the suite's own. The others are shipped, or are examples.
+const SUITE_TEXTS: usize = 2;
+
+/// Each PTX text, with the GPU to assemble it for.
 fn texts() -> impl Iterator<Item = (&'static str, &'static str)> {
     // ptxas 13 no longer knows sm_70 hardware, but reads its PTX.
     [&gin_conformance::KERNELS, &gin_rt::SHIPPED_KERNELS, &gin_examples::KERNELS]
@@ -15,11 +18,11 @@ fn texts() -> impl Iterator<Item = (&'static str, &'static str)> {
 #[test]
 #[ignore = "needs ptxas: tests/run ptx"]
 fn it_assembles_and_no_shipped_kernel_spills() {
-    let assemble = |(index, (gpu, ptx)): (usize, (&str, &str))| {
+    let assemble = |index: usize, gpu: &str, ptx: &str| {
         let path = format!("{}/{index}.ptx", env!("CARGO_TARGET_TMPDIR"));
         std::fs::write(&path, ptx).unwrap();
         // The suite's kernels need only assemble, and optimising them takes minutes.
-        let effort = if index >= 2 { "--opt-level=3" } else { "--Ofast-compile=max" };
+        let effort = if index >= SUITE_TEXTS { "--opt-level=3" } else { "--Ofast-compile=max" };
         let output = Command::new("ptxas")
             .args(["-v", effort, "-arch", gpu, "-o", "/dev/null", &path])
             .output()
@@ -29,10 +32,12 @@ fn it_assembles_and_no_shipped_kernel_spills() {
         let spills = report
             .lines()
             .any(|line| line.contains("spill stores") && !line.contains(" 0 bytes spill stores"));
-        assert!(index < 2 || !spills, "{report}");
+        assert!(index < SUITE_TEXTS || !spills, "{report}");
     };
     std::thread::scope(|scope| {
-        texts().enumerate().for_each(|text| _ = scope.spawn(move || assemble(text)))
+        for (index, (gpu, ptx)) in texts().enumerate() {
+            scope.spawn(move || assemble(index, gpu, ptx));
+        }
     });
 }
 

@@ -1,17 +1,17 @@
 //! An application whose CUDA calls block the driver while kernels wait for the network.
 
-use super::interop::{Handle, cuda, enter_context};
+use super::driver::{Handle, cuda, enter_context};
 use crate::rank::{Rank, assert_same};
 use gin_kernels::exchange::all_to_all;
 use gin_rt::collectives::{ReduceOp, Standard, StandardOptions};
 use gin_rt::{Buffer, Grid, Result, Window};
-use std::ffi::{CStr, CString, c_char};
+use std::ffi::{CString, c_char};
 use std::ptr::null_mut;
 use std::time::Duration;
 
 /// Long enough for a rank to be inside the driver before its peers send anything.
 const HEAD_START: Duration = Duration::from_millis(30);
-/// Elements for each peer: a word, packets' worth, and more than the staging buffers hold at once.
+/// The elements for each peer: one word, few enough to go as packets, and more than the staging buffers hold at once.
 const COUNTS: [usize; 3] = [2, 1001, 1_200_000];
 
 /// Each waits for every kernel of the process, and most hold up its other threads' driver calls.
@@ -30,13 +30,14 @@ fn free_pinned_memory(_round: usize) {
     cuda!(c"cuMemFreeHost"(memory => Handle));
 }
 
-/// As a framework's first launch of a kernel that is loaded lazily, on the default stream.
+/// Imitates a framework's first launch of a kernel that is loaded lazily, on the default stream.
 fn launch_a_new_kernel(round: usize) {
     let name = format!("first_launch_{round}");
     let text = format!(".version 7.0\n.target sm_70\n.address_size 64\n.entry {name}() {{ ret; }}");
     let text = CString::new(text).unwrap();
     let name = CString::new(name).unwrap();
-    let [mut module, mut function] = [null_mut(); 2];
+    let mut module = null_mut();
+    let mut function = null_mut();
     cuda!(c"cuModuleLoadData"(&mut module => *mut Handle, text.as_ptr() => *const c_char));
     cuda!(c"cuModuleGetFunction"(&mut function => *mut Handle, module => Handle, name.as_ptr() => *const c_char));
     cuda!(c"cuLaunchKernel"(function => Handle, 1 => u32, 1 => u32, 1 => u32, 1 => u32, 1 => u32, 1 => u32,
@@ -52,7 +53,7 @@ fn value(round: usize, rank: usize, index: usize) -> f32 {
     ((round * 31 + rank * 7 + index) % 4093) as f32
 }
 
-/// An allreduce, a user's all-to-all kernel and a host get, one behind the other.
+/// The memory for an allreduce, an all-to-all kernel and a host get, which are queued on one stream.
 struct Work {
     plan: Standard,
     sums: Buffer<f32>,

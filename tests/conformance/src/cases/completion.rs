@@ -1,4 +1,4 @@
-//! Counters, flushes of one peer, quiet, and waits that give up.
+//! Counters, flushes of one peer, quiet, and waits that time out.
 
 use crate::rank::{Rank, assert_fault, assert_same, noise};
 use crate::script::{GROUPS, Script};
@@ -9,30 +9,27 @@ use gin_test_kernels::script::by;
 
 const PIECE: usize = 20_000;
 
-/// Each round refills one source as soon as `release` lets it.
+/// Puts from one source four times, and overwrites it as soon as the steps that `release` adds are done.
 fn reuse_a_source(rank: &Rank, group: u32, release: impl Fn(&mut Script, u64)) -> Result<()> {
     let local = rank.zeros(PIECE)?;
     let remote = rank.zeros(4 * PIECE)?;
     let mut script = Script::default();
-    script.on_signal(RESET_COUNTER, 0, 5, 0).on_signal(COUNTING, 0, 5, 1);
+    script.reset_counter(5);
+    script.start_counting(5);
     for round in 0..4 {
-        script.data(FILL, 0, [round + 1, 0, PIECE]).data(
-            PUT,
-            rank.next(),
-            [round * PIECE, 0, PIECE],
-        );
+        script.fill_local(round + 1, 0, PIECE);
+        script.put(rank.next(), [round * PIECE, 0, PIECE]);
         release(&mut script, round as u64 + 1);
     }
-    script.on_signal(BARRIER, 0, 0, 0).data(LOOK_REMOTE, 0, [0, 0, 4 * PIECE]);
+    script.barrier(0);
+    script.record_remote(0, 4 * PIECE);
     let expected: Vec<u8> = (1..=4).flat_map(|round| [round; PIECE]).collect();
     assert_same("the window", &script.run(rank, group, &local, &remote)?, &expected);
     Ok(())
 }
 
 pub fn a_source_can_be_reused_once_its_counter_has_moved(rank: &Rank) -> Result<()> {
-    reuse_a_source(rank, by::THREAD, |script, sent| {
-        _ = script.on_signal(WAIT_COUNTER, 0, 5, sent)
-    })?;
+    reuse_a_source(rank, by::THREAD, |script, sent| _ = script.wait_counter(5, sent))?;
     reuse_a_source(rank, by::BLOCK, |script, _| _ = script.on_signal(WAIT_COUNTER_MORE, 0, 5, 1))
 }
 
@@ -42,7 +39,9 @@ pub fn a_source_can_be_reused_after_a_flush_of_its_peer_or_in_two_halves(
     let ways = [&[FLUSH_PEER][..], &[START_FLUSH, FINISH_FLUSH], &[START_FLUSH_PEER, FINISH_FLUSH]];
     for (actions, group) in ways.into_iter().zip(GROUPS) {
         reuse_a_source(rank, group, |script, _| {
-            actions.iter().for_each(|&action| _ = script.on_signal(action, rank.next(), 0, 0))
+            for &action in actions {
+                script.on_signal(action, rank.next(), 0, 0);
+            }
         })?;
     }
     Ok(())
@@ -54,16 +53,22 @@ pub fn a_counter_counts_each_transfer_once_and_shows_its_gets(rank: &Rank) -> Re
     for group in GROUPS {
         let local = rank.zeros(2 * PIECE)?;
         let mut script = Script::default();
-        script.on_signal(RESET_COUNTER, 0, 1023, 0).on_signal(COUNTING, 0, 1023, 1);
-        script.data(GET, next, [0, 0, PIECE]).context(1).data(GET, next, [PIECE, PIECE, PIECE]);
-        script.on_signal(WAIT_COUNTER, 0, 1023, 2).data(LOOK_LOCAL, 0, [0, 0, 2 * PIECE]);
-        script
-            .data(PUT, next, [0; 3])
-            .data(PUT_VALUE, next, [2 * PIECE, 7, 8])
-            .on_signal(SIGNAL, next, 0, 1);
+        script.reset_counter(1023);
+        script.start_counting(1023);
+        script.get(next, [0, 0, PIECE]);
+        script.context(1);
+        script.get(next, [PIECE, PIECE, PIECE]);
+        script.wait_counter(1023, 2);
+        script.record_local(0, 2 * PIECE);
+        script.put(next, [0; 3]);
+        script.data(PUT_VALUE, next, [2 * PIECE, 7, 8]);
+        script.signal(next, 0, 1);
         script.step(PUT_STRIDED, next, [2 * PIECE + 8, 0, 10], 5, 10 << 32 | 20);
-        script.on_signal(COUNTING, 0, 0, 0).data(PUT, next, [2 * PIECE + 100, 0, 1]).flush();
-        script.on_signal(LOOK_COUNTER, 0, 1023, 0).on_signal(LOOK_COUNTER, 0, 1022, 0);
+        script.stop_counting();
+        script.put(next, [2 * PIECE + 100, 0, 1]);
+        script.flush();
+        script.record_counter(1023);
+        script.record_counter(1022);
         script.on_signal(QUIET, 0, 0, 0); // The next group puts to the same bytes.
         let expected = [noise(next, 2 * PIECE), 9u64.to_le_bytes().into(), vec![0; 8]].concat();
         assert_same("what was seen", &script.run(rank, group, &local, &remote)?, &expected);
@@ -71,20 +76,20 @@ pub fn a_counter_counts_each_transfer_once_and_shows_its_gets(rank: &Rank) -> Re
     Ok(())
 }
 
-pub fn after_a_quiet_of_all_contexts_one_signal_vouches_for_them(rank: &Rank) -> Result<()> {
+pub fn after_a_quiet_of_all_contexts_one_signal_covers_them(rank: &Rank) -> Result<()> {
     let local = rank.filled(&noise(rank.rank(), 16_384))?;
     for group in GROUPS {
         let remote = rank.zeros(16_384)?;
         let mut script = Script::default();
         for context in 0..4 {
-            _ = script.context(context).data(
-                PUT,
-                rank.next(),
-                [context * 4096, context * 4096, 4096],
-            )
+            script.context(context);
+            script.put(rank.next(), [context * 4096, context * 4096, 4096]);
         }
-        script.context(0).on_signal(QUIET_ALL, 0, 0, 0).on_signal(SIGNAL, rank.next(), 0, 1);
-        script.on_signal(WAIT_NEXT, rank.previous(), 0, 0).data(LOOK_REMOTE, 0, [0, 0, 16_384]);
+        script.context(0);
+        script.on_signal(QUIET_ALL, 0, 0, 0);
+        script.signal(rank.next(), 0, 1);
+        script.wait_next_from(rank.previous(), 0);
+        script.record_remote(0, 16_384);
         assert_same(
             "the window",
             &script.run(rank, group, &local, &remote)?,
@@ -94,8 +99,8 @@ pub fn after_a_quiet_of_all_contexts_one_signal_vouches_for_them(rank: &Rank) ->
     Ok(())
 }
 
-/// The news goes the other way round the ring, and on another context.
-pub fn after_a_quiet_any_rank_can_vouch_for_a_put(rank: &Rank) -> Result<()> {
+/// Rank 0 puts to the last rank. The signal reaches that rank through all the others, on another context.
+pub fn after_a_quiet_any_ranks_signal_covers_a_put(rank: &Rank) -> Result<()> {
     const LEN: usize = 200_000;
     let local = rank.filled(&noise(0, LEN))?;
     let me = rank.rank();
@@ -104,15 +109,19 @@ pub fn after_a_quiet_any_rank_can_vouch_for_a_put(rank: &Rank) -> Result<()> {
         let remote = rank.zeros(LEN)?;
         let mut script = Script::default();
         if me == 0 {
-            script.context(1).data(PUT, last, [0, 0, LEN]);
-            quiet.iter().for_each(|&action| _ = script.on_signal(action, 0, 0, 0));
+            script.context(1);
+            script.put(last, [0, 0, LEN]);
+            for &action in quiet {
+                script.on_signal(action, 0, 0, 0);
+            }
         } else {
-            script.on_signal(WAIT_NEXT, me - 1, 0, 0);
+            script.wait_next_from(me - 1, 0);
         }
         if me == last {
-            script.data(LOOK_REMOTE, 0, [0, 0, LEN]);
+            script.record_remote(0, LEN);
         } else {
-            script.context(0).on_signal(SIGNAL, me + 1, 0, 1);
+            script.context(0);
+            script.signal(me + 1, 0, 1);
         }
         assert_same(
             "the window",
@@ -140,7 +149,8 @@ pub fn every_wait_takes_a_deadline_of_its_own(rank: &Rank) -> Result<()> {
             // A barrier opens with a quiet, which a busy proxy must answer within the deadline.
             let micros = if action == BARRIER { 200_000 } else { 2000 };
             let mut script = Script::default();
-            script.data(TIMEOUT, 0, [micros, 0, 0]).step(action, peer, [0, 32, 4], 3, 2);
+            script.timeout_us(micros);
+            script.step(action, peer, [0, 32, 4], 3, 2);
             assert_fault(
                 script.run(rank, group, &window, &window).map(drop),
                 FaultKind::Timeout,
@@ -152,16 +162,20 @@ pub fn every_wait_takes_a_deadline_of_its_own(rank: &Rank) -> Result<()> {
     Ok(())
 }
 
-pub fn a_test_never_waits_and_takes_only_what_is_there(rank: &Rank) -> Result<()> {
+pub fn a_test_never_waits_and_consumes_only_what_is_there(rank: &Rank) -> Result<()> {
     let window = rank.zeros(1)?;
     let next = rank.next();
     let previous = rank.previous();
     for group in GROUPS {
         let mut script = Script::default();
-        script.on_signal(TEST, previous, 1, 1).on_signal(BARRIER, 0, 0, 0);
-        script.on_signal(SIGNAL, next, 1, 5).on_signal(POLL, previous, 1, 2);
-        [4, 3, 1].into_iter().for_each(|count| _ = script.on_signal(TEST, previous, 1, count));
-        script.on_signal(BARRIER, 0, 0, 0);
+        script.test_more_from(previous, 1, 1);
+        script.barrier(0);
+        script.signal(next, 1, 5);
+        script.on_signal(POLL, previous, 1, 2);
+        for count in [4, 3, 1] {
+            script.test_more_from(previous, 1, count);
+        }
+        script.barrier(0);
         assert_eq!(script.run(rank, group, &window, &window)?, [0, 0, 1, 0]);
     }
     Ok(())

@@ -5,7 +5,7 @@ use gin_rt::{Grid, Result};
 use gin_test_kernels::compute::*;
 use std::time::{Duration, Instant};
 
-pub fn threads_know_their_place(rank: &Rank) -> Result<()> {
+pub fn threads_know_their_indices(rank: &Rank) -> Result<()> {
     let out = rank.buffer(12 * 70)?;
     rank.run::<whereabouts>(Grid::new([3, 2, 2], [5, 7, 2]), (&out,))?;
     let points = |[x, y, z]: [usize; 3]| {
@@ -39,14 +39,15 @@ pub fn threads_know_their_place(rank: &Rank) -> Result<()> {
             ]);
         }
     }
-    assert_same("the places", &out.to_vec()?, &expected);
+    assert_same("the indices", &out.to_vec()?, &expected);
     Ok(())
 }
 
 pub fn warps_and_blocks_cooperate(rank: &Rank) -> Result<()> {
     for threads in [1, 7, 32, 33, 100, 512] {
-        let values: Vec<i64> =
-            (0..2 * threads as i64).map(|at| ((at * 7919 % 1013) - 500) << 33 | at).collect();
+        let values: Vec<i64> = (0..2 * threads as i64)
+            .map(|index| ((index * 7919 % 1013) - 500) << 33 | index)
+            .collect();
         let out = rank.buffer(values.len())?;
         rank.run::<cooperate>(Grid::new(2, threads), (&rank.buffer_from(&values)?, &out))?;
         let mut expected = Vec::new();
@@ -131,7 +132,7 @@ pub fn atomics_lose_nothing(rank: &Rank) -> Result<()> {
 }
 
 pub fn the_grid_barrier_orders_blocks(rank: &Rank) -> Result<()> {
-    let mut values: Vec<u32> = (0..24 * 50).map(|at| at * 100).collect();
+    let mut values: Vec<u32> = (0..24 * 50).map(|index| index * 100).collect();
     let cells = rank.buffer_from(&values)?;
     rank.run::<rotate>(Grid::new(24, 50), (&cells, 77, 15))?;
     values.rotate_left(77 * 15);

@@ -57,11 +57,9 @@ pub fn a_bad_call_faults_and_writes_nothing(rank: &Rank) -> Result<()> {
 
     rank.host_barrier()?; // The faults so far no longer end anyone's waits.
     let mut script = Script::default();
-    script.on_signal(SIGNAL, next, 0, 1).on_signal(WAIT_NEXT, rank.previous(), 0, 0).data(
-        LOOK_REMOTE,
-        0,
-        [0, 0, 64],
-    );
+    script.signal(next, 0, 1);
+    script.wait_next_from(rank.previous(), 0);
+    script.record_remote(0, 64);
     assert_eq!(script.run(rank, by::THREAD, &local, &remote)?, [0; 64]);
     assert_eq!(words.to_vec()?, [0; 8]);
     Ok(())
@@ -81,12 +79,10 @@ pub fn a_stale_window_is_refused_and_the_next_launch_works(rank: &Rank) -> Resul
     // The signals that followed the refused puts were not sent either.
     let me = rank.rank();
     let mut script = Script::default();
-    script.on_signal(SIGNAL, me, 0, 1).flush().on_signal(WAIT_NEXT, me, 0, 0).on_signal(
-        LOOK_SIGNAL,
-        me,
-        9,
-        0,
-    );
+    script.signal(me, 0, 1);
+    script.flush();
+    script.wait_next_from(me, 0);
+    script.record_signal(me, 9);
     assert_eq!(
         (script.run(rank, by::THREAD, &bytes, &bytes)?, words.to_vec()?),
         (counts(0, 0), vec![0])

@@ -74,10 +74,9 @@ pub fn windows_are_freed_and_start_zeroed(rank: &Rank) -> Result<()> {
         let remote = rank.zeros(5000)?;
         let len = 200 * round;
         let mut script = Script::default();
-        script
-            .step(PUT_SIGNAL, rank.next(), [5000 - len, 0, len], 0, 1)
-            .on_signal(WAIT_NEXT, rank.previous(), 0, 0)
-            .data(LOOK_REMOTE, 0, [0, 0, 5000]);
+        script.put_signal(rank.next(), [5000 - len, 0, len], 0, 1);
+        script.wait_next_from(rank.previous(), 0);
+        script.record_remote(0, 5000);
         let expected = [vec![0; 5000 - len], noise(rank.previous(), len)].concat();
         assert_same("the window", &script.run(rank, by::WARP, &local, &remote)?, &expected);
     }

@@ -1,50 +1,20 @@
 //! An application that makes CUDA calls of its own, or brings PTX of its own.
 
+use super::driver::{Handle, cuda, enter_context};
 use super::streams::Pipeline;
 use crate::rank::{Rank, assert_error, assert_fault, assert_same, noise};
 use gin_rt::device::{Buffer, FaultKind};
 use gin_rt::{Backend, ErrorKind, ForeignKernel, Grid, Kernels, Memory, Result};
-use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 use std::sync::LazyLock;
 
-pub type Handle = *mut c_void;
-
-/// Calls the driver as another library would, which also lets the suite build without it.
-macro_rules! cuda {
-    ($name:literal($($argument:expr => $type:ty),*)) => {{
-        let name: &CStr = $name;
-        // SAFETY: the driver is loaded, and these are the function's parameters.
-        let code = unsafe {
-            let function = libc::dlsym(libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW), name.as_ptr());
-            std::mem::transmute::<Handle, Option<unsafe extern "C" fn($($type),*) -> u32>>(function).unwrap()($($argument),*)
-        };
-        assert_eq!(code, 0, "{name:?}");
-    }};
-}
-
-pub(super) use cuda;
-
-/// Makes the rank's context the calling thread's.
-pub fn enter_context(rank: &Rank) {
-    let mut context = null_mut();
-    cuda!(c"cuStreamGetCtx"(rank.stream().as_raw() => Handle, &mut context => *mut Handle));
-    cuda!(c"cuCtxSetCurrent"(context => Handle));
-}
-
-pub fn used_gpu_bytes(rank: &Rank) -> usize {
-    let mut free = 0;
-    let mut total = 0;
-    enter_context(rank);
-    cuda!(c"cuMemGetInfo_v2"(&mut free => *mut usize, &mut total => *mut usize));
-    total - free
-}
-
-/// It captures in CUDA's strictest mode for one thread, and replays on another stream.
+/// The application captures in CUDA's thread-local mode, and replays on another stream.
 pub fn the_application_captures_its_own_stream_and_replays_it(rank: &Rank) -> Result<()> {
     let pipeline = Pipeline::new(rank, 100)?;
-    let lent = rank.stream();
-    let [mut own, mut graph, mut instance] = [null_mut(); 3];
+    let other_stream = rank.stream();
+    let mut own = null_mut();
+    let mut graph = null_mut();
+    let mut instance = null_mut();
     enter_context(rank);
     cuda!(c"cuStreamCreate"(&mut own => *mut Handle, 1 => u32));
     // SAFETY: the stream is destroyed after the handle.
@@ -65,8 +35,8 @@ pub fn the_application_captures_its_own_stream_and_replays_it(rank: &Rank) -> Re
     rank.host_barrier()?;
     for round in 1..=100 {
         pipeline.check(round, || {
-            cuda!(c"cuGraphLaunch"(instance => Handle, lent.as_raw() => Handle));
-            lent.synchronize()
+            cuda!(c"cuGraphLaunch"(instance => Handle, other_stream.as_raw() => Handle));
+            other_stream.synchronize()
         })?;
     }
     rank.host_barrier()?;
@@ -74,7 +44,7 @@ pub fn the_application_captures_its_own_stream_and_replays_it(rank: &Rank) -> Re
     Ok(())
 }
 
-/// Rank 0 reserves three granules of addresses, and maps the first two apart.
+/// Rank 0 reserves three granules of addresses, and maps a separate allocation at each of the first two.
 pub fn virtual_and_pooled_memory_is_taken_as_far_as_it_is_mapped(rank: &Rank) -> Result<()> {
     const GRANULE: usize = 2 << 20;
     if rank.rank() != 0 {
@@ -90,22 +60,23 @@ pub fn virtual_and_pooled_memory_is_taken_as_far_as_it_is_mapped(rank: &Rank) ->
     let properties = [1, 1 | u64::from(device) << 32, 0, 0];
     let access = [1, device, 3];
     cuda!(c"cuMemAddressReserve"(&mut start => *mut usize, 3 * GRANULE => usize, 0 => usize, 0 => u64, 0 => u64));
-    for at in [start, start + GRANULE] {
+    for address in [start, start + GRANULE] {
         let mut memory = 0;
         cuda!(c"cuMemCreate"(&mut memory => *mut u64, GRANULE => usize, &properties => *const [u64; 4], 0 => u64));
-        cuda!(c"cuMemMap"(at => usize, GRANULE => usize, 0 => usize, memory => u64, 0 => u64));
+        cuda!(c"cuMemMap"(address => usize, GRANULE => usize, 0 => usize, memory => u64, 0 => u64));
         cuda!(c"cuMemRelease"(memory => u64));
-        cuda!(c"cuMemSetAccess"(at => usize, GRANULE => usize, &access => *const [u32; 3], 1 => usize));
+        cuda!(c"cuMemSetAccess"(address => usize, GRANULE => usize, &access => *const [u32; 3], 1 => usize));
     }
     cuda!(c"cuMemAllocAsync"(&mut pooled => *mut usize, 2 * GRANULE => usize, stream => Handle));
     cuda!(c"cuStreamSynchronize"(stream => Handle));
 
     // SAFETY: the memory is freed after its buffers, and a range that is not all there is refused.
-    let take = |at, len| unsafe { rank.buffer_from_raw(Memory::Device, at as *mut u8, len, ()) };
+    let take =
+        |address, len| unsafe { rank.buffer_from_raw(Memory::Device, address as *mut u8, len, ()) };
     assert_error(take(start, 2 * GRANULE + 1), ErrorKind::InvalidInput, "nothing is mapped at");
-    for at in [start, pooled] {
-        let buffer = take(at + 16, 2 * GRANULE - 16)?;
-        let data = noise(at, 2 * GRANULE - 16);
+    for address in [start, pooled] {
+        let buffer = take(address + 16, 2 * GRANULE - 16)?;
+        let data = noise(address, 2 * GRANULE - 16);
         buffer.write(0, &data)?;
         assert_same("the application's memory", &buffer.to_vec()?, &data);
     }

@@ -3,6 +3,7 @@
 mod blocked_driver;
 mod completion;
 mod compute;
+mod driver;
 mod faults;
 mod host;
 mod interop;
@@ -24,6 +25,7 @@ use crate::{Case, Needs};
 use gin_rt::Config;
 use std::time::Duration;
 
+/// Lists the cases, one a line: `module::function [as another_name] [[Needs]] [with configure];`.
 macro_rules! cases {
     (@configure) => { std::convert::identity };
     (@configure $configure:expr) => { $configure };
@@ -37,8 +39,8 @@ macro_rules! cases {
     };
 }
 
-/// For the cases that wait until the deadline. Set-up has to fit in it too.
-fn impatient(config: Config) -> Config {
+/// For the cases that wait until the deadline. Set-up has to fit within the timeout too.
+fn short_timeout(config: Config) -> Config {
     config.timeout(Duration::from_secs(3))
 }
 
@@ -68,9 +70,9 @@ pub static CASES: &[Case] = cases! {
     signals::senders_are_counted_apart_and_summed;
     signals::any_amount_can_follow_a_put;
     signals::waiting_for_the_next_carries_over_between_launches;
-    signals::waiting_for_more_keeps_one_account_for_the_sum_and_one_for_each_sender;
+    signals::incremental_waits_consume_the_sum_and_each_senders_count_apart;
     signals::a_reset_signal_starts_again_from_zero;
-    signals::a_weak_signal_vouches_for_its_own_put;
+    signals::a_weak_signal_covers_its_own_put;
     signals::a_signal_at_a_window_address_follows_its_data;
     signals::a_signal_at_a_window_address_counts_every_sender;
     signals::counters_wrap_at::<24> as counters_pass_2_to_the_24 with |c| signals::start_below(c, 24);
@@ -81,10 +83,10 @@ pub static CASES: &[Case] = cases! {
     completion::a_source_can_be_reused_once_its_counter_has_moved;
     completion::a_source_can_be_reused_after_a_flush_of_its_peer_or_in_two_halves;
     completion::a_counter_counts_each_transfer_once_and_shows_its_gets;
-    completion::after_a_quiet_of_all_contexts_one_signal_vouches_for_them;
-    completion::after_a_quiet_any_rank_can_vouch_for_a_put;
+    completion::after_a_quiet_of_all_contexts_one_signal_covers_them;
+    completion::after_a_quiet_any_ranks_signal_covers_a_put;
     completion::every_wait_takes_a_deadline_of_its_own;
-    completion::a_test_never_waits_and_takes_only_what_is_there;
+    completion::a_test_never_waits_and_consumes_only_what_is_there;
     completion::a_source_can_be_reused_after_a_flush_of_its_peer_or_in_two_halves as flushes_of_one_peer_pass_2_to_the_64 with |c| signals::start_below(c, 64);
 
     patterns::each_lane_issues_its_own_operation;
@@ -115,8 +117,8 @@ pub static CASES: &[Case] = cases! {
     faults::a_kernel_whose_types_differ_between_the_builds_is_refused [Gpu];
     faults::a_stale_window_is_refused_and_the_next_launch_works [Proxy];
     faults::a_fault_ends_the_other_threads_waits;
-    faults::a_wait_ends_at_the_deadline_for_every_member with impatient;
-    faults::a_grid_barrier_ends_at_the_deadline with impatient;
+    faults::a_wait_ends_at_the_deadline_for_every_member with short_timeout;
+    faults::a_grid_barrier_ends_at_the_deadline with short_timeout;
     faults::abort_ends_its_ranks_waits_and_those_for_it;
     faults::divergent_barriers_are_reported [Cpu];
 
@@ -157,7 +159,7 @@ pub static CASES: &[Case] = cases! {
     streams::host_operations_keep_their_place_among_kernels;
     streams::a_graph_is_replayed_a_hundred_times_with_fresh_outputs;
     streams::a_fault_in_a_graph_is_reported_once_for_each_replay;
-    streams::a_failed_host_wait_cancels_the_operations_behind_it with impatient;
+    streams::a_failed_host_wait_cancels_the_operations_behind_it with short_timeout;
     streams::a_group_is_submitted_whole;
     streams::a_bad_group_is_refused_and_sends_nothing;
     streams::a_stream_takes_more_work_than_can_be_outstanding;
@@ -171,7 +173,7 @@ pub static CASES: &[Case] = cases! {
     lifecycle::a_hundred_cycles_leave_nothing_behind [Process];
     lifecycle::several_communicators_live_in_one_process [Process];
 
-    compute::threads_know_their_place;
+    compute::threads_know_their_indices;
     compute::warps_and_blocks_cooperate;
     compute::blocks_have_their_own_shared_memory;
     compute::vectors_load_at_any_alignment;

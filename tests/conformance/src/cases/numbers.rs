@@ -112,7 +112,7 @@ pub fn float_functions_keep_their_bounds(rank: &Rank) -> Result<()> {
     let close = close.to_vec()?;
     let single = single.to_vec()?;
     let double = double.to_vec()?;
-    for (at, &narrow) in values.iter().enumerate() {
+    for (index, &narrow) in values.iter().enumerate() {
         let x = f64::from(narrow);
         let positive = f64::from(narrow.abs() + 1e-3);
         let far = f64::from(narrow * 12_000.0);
@@ -127,7 +127,7 @@ pub fn float_functions_keep_their_bounds(rank: &Rank) -> Result<()> {
             far.sin(),
             far.cos(),
         ];
-        for (function, (got, wanted)) in close[at].into_iter().zip(wanted).enumerate() {
+        for (function, (got, wanted)) in close[index].into_iter().zip(wanted).enumerate() {
             let scale = if function < 4 { wanted } else { wanted.abs().max(1.0) };
             assert!(
                 (f64::from(got) - wanted).abs() < 1e-5 * scale,
@@ -142,7 +142,7 @@ pub fn float_functions_keep_their_bounds(rank: &Rank) -> Result<()> {
             x.round_ties_even(),
             x.mul_add(x, positive),
         ];
-        assert_eq!((single[at], double[at]), (exact.map(|value| value as f32), exact), "{x}");
+        assert_eq!((single[index], double[index]), (exact.map(|value| value as f32), exact), "{x}");
     }
     Ok(())
 }

@@ -7,17 +7,18 @@ use gin_rt::{Grid, Result, Transport};
 use gin_test_kernels::patterns::*;
 use gin_test_kernels::script::{action::*, by};
 
-/// Two whole warps and part of a third.
+/// The threads in the block: two whole warps and part of a third.
 const LANES: usize = 70;
-const ROOM: usize = 3100;
+/// The bytes that each lane has to itself in a window.
+const LANE_BYTES: usize = 3100;
 
-/// What `lane` of `sender` transfers: its peer, the offset there, the offset here, and the length.
+/// What `lane` of `sender` transfers: its peer, the remote offset, the local offset, and the length. Some lanes transfer nothing.
 fn lane_plan(sender: usize, lane: usize, world: usize) -> Option<[usize; 4]> {
     let len = [0, 5, 64, 65, 1000, 3001][lane % 6];
     (lane % 7 != 3).then_some([
         (sender + lane) % world,
-        (sender * LANES + lane) * ROOM + lane % 17,
-        lane * ROOM + lane % 5,
+        (sender * LANES + lane) * LANE_BYTES + lane % 17,
+        lane * LANE_BYTES + lane % 5,
         len,
     ])
 }
@@ -26,18 +27,17 @@ pub fn each_lane_issues_its_own_operation(rank: &Rank) -> Result<()> {
     let me = rank.rank();
     let world = rank.world_size();
     let grid = Grid::new(1, LANES);
-    let source = rank.filled(&noise(me, LANES * ROOM))?;
-    let cells = rank.zeros(world * LANES * ROOM)?;
+    let source = rank.filled(&noise(me, LANES * LANE_BYTES))?;
+    let cells = rank.zeros(world * LANES * LANE_BYTES)?;
     let mut plan = Vec::new();
     let mut expected = vec![0; cells.len()];
     let mut signals = 0;
     for sender in 0..world {
-        let data = noise(sender, LANES * ROOM);
+        let data = noise(sender, LANES * LANE_BYTES);
         for lane in (0..LANES).map(|lane| lane_plan(sender, lane, world)) {
-            plan.extend(
-                (sender == me)
-                    .then(|| lane.map_or([u32::MAX, 0, 0, 0], |lane| lane.map(|word| word as u32))),
-            );
+            if sender == me {
+                plan.push(lane.map_or([u32::MAX, 0, 0, 0], |lane| lane.map(|word| word as u32)));
+            }
             if let Some([_, there, here, len]) = lane.filter(|lane| lane[0] == me) {
                 expected[there..there + len].copy_from_slice(&data[here..here + len]);
                 signals += 1;
@@ -58,7 +58,8 @@ pub fn each_lane_issues_its_own_operation(rank: &Rank) -> Result<()> {
     let on_device = rank.buffer_from(&plan)?;
     rank.run::<each_lane_transfers>(grid, (0, &on_device, &source, &cells))?;
     let mut script = Script::default();
-    script.on_signal(WAIT_TOTAL, 0, 0, signals).data(LOOK_REMOTE, 0, [0, 0, cells.len()]);
+    script.wait_total(0, signals);
+    script.record_remote(0, cells.len());
     assert_same("the cells", &script.run(rank, by::BLOCK, &source, &cells)?, &expected);
 
     let back = rank.zeros(source.len())?;
@@ -74,29 +75,28 @@ pub fn each_lane_issues_its_own_operation(rank: &Rank) -> Result<()> {
 
 pub fn strided_puts_and_gets_move_only_their_rows(rank: &Rank) -> Result<()> {
     const LEN: usize = 40_000;
-    for (group, [rows, len, far, near]) in GROUPS
+    for (group, [rows, len, remote_stride, local_stride]) in GROUPS
         .into_iter()
         .flat_map(|group| [(group, [150, 3, 7, 5]), (group, [37, 515, 1000, 517])])
     {
         let local = rank.filled(&noise(rank.rank(), 2 * LEN))?;
         let remote = rank.zeros(LEN)?;
         let mut script = Script::default();
-        let strides = (far << 32 | near) as u64;
-        script
-            .step(PUT_STRIDED, rank.next(), [1, 2, len], rows, strides)
-            .on_signal(BARRIER, 0, 0, 0)
-            .data(LOOK_REMOTE, 0, [0, 0, LEN]);
-        script.step(GET_STRIDED, rank.next(), [1, LEN, len], rows, strides).flush().data(
-            LOOK_LOCAL,
-            0,
-            [0, LEN, LEN],
-        );
+        let strides = (remote_stride << 32 | local_stride) as u64;
+        script.step(PUT_STRIDED, rank.next(), [1, 2, len], rows, strides);
+        script.barrier(0);
+        script.record_remote(0, LEN);
+        script.step(GET_STRIDED, rank.next(), [1, LEN, len], rows, strides);
+        script.flush();
+        script.record_local(LEN, LEN);
         let theirs = noise(rank.previous(), LEN);
         let mine = noise(rank.rank(), 2 * LEN);
         let mut expected = [&[0; LEN], &mine[LEN..]].concat();
         for row in 0..rows {
-            expected[1 + row * far..][..len].copy_from_slice(&theirs[2 + row * near..][..len]);
-            expected[LEN + row * near..][..len].copy_from_slice(&mine[2 + row * near..][..len]);
+            expected[1 + row * remote_stride..][..len]
+                .copy_from_slice(&theirs[2 + row * local_stride..][..len]);
+            expected[LEN + row * local_stride..][..len]
+                .copy_from_slice(&mine[2 + row * local_stride..][..len]);
         }
         assert_same("what was seen", &script.run(rank, group, &local, &remote)?, &expected);
     }
@@ -142,11 +142,8 @@ pub fn packets_carry_their_own_flags(rank: &Rank) -> Result<()> {
         let flag = u64::from(u32::MAX) - round as u64;
         let mut script = Script::default();
         script.step(PUT_PACKETS, rank.next(), [0, round * DATA, DATA], 4 * DATA, flag);
-        script.step(WAIT_PACKETS, rank.previous(), [0, 3 * DATA, DATA], 0, flag).data(
-            LOOK_LOCAL,
-            0,
-            [0, 3 * DATA, DATA],
-        );
+        script.step(WAIT_PACKETS, rank.previous(), [0, 3 * DATA, DATA], 0, flag);
+        script.record_local(3 * DATA, DATA);
         let expected = &noise(rank.previous(), 3 * DATA)[round * DATA..][..DATA];
         assert_same("the data", &script.run(rank, group, &local, &remote)?, expected);
         rank.host_barrier()?;

@@ -5,21 +5,24 @@ use crate::script::Script;
 use gin_rt::device::FaultKind;
 use gin_rt::{Grid, Result};
 use gin_test_kernels::faults::{misuse, note_failed_ranks};
-use gin_test_kernels::script::{action::*, by};
+use gin_test_kernels::script::by;
 
 /// Every rank of `ring` puts to the next, and checks what came from the previous.
-fn pass_round(rank: &Rank, ring: &[usize], windows: &[gin_rt::Window<u8>; 2]) -> Result<()> {
-    let at = ring.iter().position(|&member| member == rank.rank()).unwrap();
-    let next = ring[(at + 1) % ring.len()];
-    let previous = ring[(at + ring.len() - 1) % ring.len()];
+fn check_ring_exchange(
+    rank: &Rank,
+    ring: &[usize],
+    windows: &[gin_rt::Window<u8>; 2],
+) -> Result<()> {
+    let position = ring.iter().position(|&member| member == rank.rank()).unwrap();
+    let next = ring[(position + 1) % ring.len()];
+    let previous = ring[(position + ring.len() - 1) % ring.len()];
     let mut script = Script::default();
     windows[0].write(0, &noise(rank.rank(), 100))?;
-    script
-        .step(PUT_SIGNAL, next, [0, 0, 100], 1, 1)
-        .on_signal(WAIT_TOTAL, 0, 1, 1)
-        .on_signal(WAIT_NEXT, previous, 1, 0)
-        .data(LOOK_REMOTE, 0, [0, 0, 100])
-        .flush();
+    script.put_signal(next, [0, 0, 100], 1, 1);
+    script.wait_total(1, 1);
+    script.wait_next_from(previous, 1);
+    script.record_remote(0, 100);
+    script.flush();
     assert_eq!(script.run(rank, by::WARP, &windows[0], &windows[1])?, noise(previous, 100));
     Ok(())
 }
@@ -30,21 +33,12 @@ pub fn a_timeout_says_who_had_signalled_and_the_next_launch_works(rank: &Rank) -
     let last = rank.world_size() - 1;
     let mut script = Script::default();
     if rank.rank() != last {
-        Script::default().on_signal(SIGNAL, 0, 5, 2).run(
-            rank,
-            by::THREAD,
-            &windows[0],
-            &windows[1],
-        )?;
+        Script::default().signal(0, 5, 2).run(rank, by::THREAD, &windows[0], &windows[1])?;
     }
     rank.host_barrier()?;
     if rank.rank() == 0 {
-        script.data(TIMEOUT, 0, [200_000, 0, 0]).on_signal(
-            WAIT_TOTAL,
-            0,
-            5,
-            2 * rank.world_size() as u64,
-        );
+        script.timeout_us(200_000);
+        script.wait_total(5, 2 * rank.world_size() as u64);
         let outcome = script.run(rank, by::BLOCK, &windows[0], &windows[1]).map(drop);
         let error = assert_fault(
             outcome,
@@ -63,10 +57,10 @@ pub fn a_timeout_says_who_had_signalled_and_the_next_launch_works(rank: &Rank) -
             (Vec::from_iter(0..last), vec![last], 2)
         );
     }
-    pass_round(rank, &Vec::from_iter(0..=last), &windows)
+    check_ring_exchange(rank, &Vec::from_iter(0..=last), &windows)
 }
 
-/// Each rank waits for the one before it, and rank 0's kernel faults. Its host waits for the others' first.
+/// Each rank waits for the one before it, and rank 0's kernel faults. Its host first waits for the other hosts.
 pub fn a_fault_ends_the_peers_waits_while_its_own_host_is_busy(rank: &Rank) -> Result<()> {
     let windows = [rank.zeros(100)?, rank.zeros(100)?];
     let words = rank.zeros::<u32>(8)?;
@@ -75,7 +69,7 @@ pub fn a_fault_ends_the_peers_waits_while_its_own_host_is_busy(rank: &Rank) -> R
         rank.host_barrier()?;
         assert_fault(launch.wait(), FaultKind::OutOfBounds, "put_value");
     } else {
-        let outcome = Script::default().on_signal(WAIT_NEXT, rank.previous(), 0, 0).run(
+        let outcome = Script::default().wait_next_from(rank.previous(), 0).run(
             rank,
             by::WARP,
             &windows[0],
@@ -93,10 +87,10 @@ pub fn a_fault_ends_the_peers_waits_while_its_own_host_is_busy(rank: &Rank) -> R
         rank.host_barrier()?;
     }
     assert!(rank.monitor().async_error().is_ok() && rank.failed_ranks().is_empty());
-    pass_round(rank, &Vec::from_iter(0..rank.world_size()), &windows)
+    check_ring_exchange(rank, &Vec::from_iter(0..rank.world_size()), &windows)
 }
 
-/// Rank 0, which the job was found through, is aborted while each rank waits for the one before it.
+/// Rank 0, the root of the bootstrap, is aborted while each rank waits for the one before it.
 pub fn survivors_carry_on_and_shrink(rank: &Rank) -> Result<()> {
     let windows = [rank.zeros(100)?, rank.zeros(100)?];
     let failed = rank.buffer(rank.world_size())?;
@@ -105,7 +99,7 @@ pub fn survivors_carry_on_and_shrink(rank: &Rank) -> Result<()> {
         rank.monitor().abort();
         return Ok(());
     }
-    let outcome = Script::default().on_signal(WAIT_NEXT, rank.previous(), 0, 0).run(
+    let outcome = Script::default().wait_next_from(rank.previous(), 0).run(
         rank,
         by::WARP,
         &windows[0],
@@ -116,7 +110,7 @@ pub fn survivors_carry_on_and_shrink(rank: &Rank) -> Result<()> {
         Some(0)
     );
     let survivors = Vec::from_iter(1..rank.world_size());
-    pass_round(rank, &survivors, &windows)?;
+    check_ring_exchange(rank, &survivors, &windows)?;
 
     let comm = rank.shrink()?;
     assert_eq!((comm.rank() + 1, &comm.placement().former_ranks), (rank.rank(), &survivors));
@@ -125,7 +119,7 @@ pub fn survivors_carry_on_and_shrink(rank: &Rank) -> Result<()> {
         failed.to_vec()?.into_iter().eq((0..rank.world_size()).map(|rank| u32::from(rank == 0)))
     );
     let shrunk = Rank { comm: &comm, memory: rank.memory };
-    pass_round(
+    check_ring_exchange(
         &shrunk,
         &Vec::from_iter(0..survivors.len()),
         &[shrunk.zeros(100)?, shrunk.zeros(100)?],

@@ -1,11 +1,10 @@
-//! On a GPU, dropped memory comes back, and its release never waits for a kernel.
+//! On a GPU, dropped memory is freed, and freeing it never waits for a kernel.
 
-use super::interop::{Handle, cuda, enter_context, used_gpu_bytes};
+use super::driver::{Handle, cuda, enter_context, used_gpu_bytes};
 use super::memory::{add_one, delay, while_rank_0_waits};
 use crate::rank::{Rank, assert_fault};
 use gin_rt::device::{FaultKind, Signal};
 use gin_rt::{Buffer, Memory, Result, Window};
-use std::ffi::CStr;
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -164,7 +163,7 @@ pub fn a_running_graph_of_the_application_holds_back_releases_and_reads(rank: &R
     rank.stream().synchronize()
 }
 
-/// Linux numbers threads in turn, so the distance between two new ones bounds those started between.
+/// Linux gives out thread ids in order, so the ids of two new threads bound the number started between them.
 pub fn destroying_a_large_graph_starts_no_threads(rank: &Rank) -> Result<()> {
     if rank.rank() != 0 {
         return Ok(());

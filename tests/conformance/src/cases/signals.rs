@@ -12,11 +12,14 @@ pub fn senders_are_counted_apart_and_summed(rank: &Rank) -> Result<()> {
     let world = rank.world_size() as u64;
     let mut script = Script::default();
     let total = 10 * world * (world + 1) / 2;
-    (0..rank.world_size())
-        .for_each(|peer| _ = script.on_signal(SIGNAL, peer, LAST, 10 * (rank.rank() as u64 + 1)));
-    script.on_signal(WAIT_TOTAL, 0, LAST, total);
-    (0..rank.world_size()).for_each(|peer| _ = script.on_signal(LOOK_SIGNAL, peer, LAST, 0));
-    script.on_signal(LOOK_SIGNAL, 0, LAST - 1, 0);
+    for peer in 0..rank.world_size() {
+        script.signal(peer, LAST, 10 * (rank.rank() as u64 + 1));
+    }
+    script.wait_total(LAST, total);
+    for peer in 0..rank.world_size() {
+        script.record_signal(peer, LAST);
+    }
+    script.record_signal(0, LAST - 1);
     let expected: Vec<_> =
         (1..=world).flat_map(|sender| counts(10 * sender, total)).chain(counts(0, 0)).collect();
     assert_eq!(script.run(rank, by::THREAD, &window, &window)?, expected);
@@ -31,13 +34,10 @@ pub fn any_amount_can_follow_a_put(rank: &Rank) -> Result<()> {
     for (signal, amount) in [(1 << 26) - 1, 1 << 26, 1 << 40, (1 << 63) - 1].into_iter().enumerate()
     {
         let span = [signal * 100, signal * 100, 100];
-        script.step(PUT_SIGNAL, rank.next(), span, signal, amount).on_signal(
-            WAIT_FROM,
-            rank.previous(),
-            signal,
-            amount,
-        );
-        script.data(LOOK_REMOTE, 0, span).on_signal(LOOK_SIGNAL, rank.previous(), signal, 0);
+        script.put_signal(rank.next(), span, signal, amount);
+        script.wait_from(rank.previous(), signal, amount);
+        script.data(LOOK_REMOTE, 0, span);
+        script.record_signal(rank.previous(), signal);
         expected.extend(
             noise(rank.previous(), 400)[span[0]..][..100]
                 .iter()
@@ -57,10 +57,9 @@ pub fn waiting_for_the_next_carries_over_between_launches(rank: &Rank) -> Result
             std::thread::sleep(std::time::Duration::from_millis(20));
         }
         let mut script = Script::default();
-        script
-            .step(PUT_SIGNAL, rank.next(), [round, round, 1], 0, 1)
-            .on_signal(WAIT_NEXT, rank.previous(), 0, 0)
-            .data(LOOK_REMOTE, 0, [round, 0, 1]);
+        script.put_signal(rank.next(), [round, round, 1], 0, 1);
+        script.wait_next_from(rank.previous(), 0);
+        script.record_remote(round, 1);
         assert_eq!(
             script.run(rank, by::BLOCK, &local, &remote)?,
             [noise(rank.previous(), 5)[round]]
@@ -69,38 +68,37 @@ pub fn waiting_for_the_next_carries_over_between_launches(rank: &Rank) -> Result
     Ok(())
 }
 
+/// 2 to the power of `bits`, less 4.
 fn four_below(bits: u32) -> u64 {
     1u64.checked_shl(bits).unwrap_or(0).wrapping_sub(4)
 }
 
+/// Makes the rings' tickets start just below 2 to the power of `bits`.
 pub fn start_below(config: Config, bits: u32) -> Config {
     config.first_ticket(four_below(bits)).ring_depth(8)
 }
 
+/// A signal and a ring's tickets both pass 2 to the power of `BITS`.
 pub fn counters_wrap_at<const BITS: u32>(rank: &Rank) -> Result<()> {
     let local = rank.filled(&noise(rank.rank(), 16))?;
     let remote = rank.zeros(16)?;
     let start = four_below(BITS);
     // On another context, so that context 0's tickets are still 4 below.
     let mut script = Script::default();
-    script
-        .context(1)
-        .on_signal(SIGNAL, rank.next(), 0, start)
-        .on_signal(SIGNAL, rank.next(), 1, 1)
-        .on_signal(WAIT_NEXT, rank.previous(), 1, 0)
-        .context(0);
+    script.context(1);
+    script.signal(rank.next(), 0, start);
+    script.signal(rank.next(), 1, 1);
+    script.wait_next_from(rank.previous(), 1);
+    script.context(0);
     for put in 0..16 {
-        script.step(PUT_SIGNAL, rank.next(), [put, put, 1], 0, 1).flush();
-        script.on_signal(WAIT_FROM, rank.previous(), 0, start.wrapping_add(put as u64 + 1)).data(
-            LOOK_REMOTE,
-            0,
-            [put, 0, 1],
-        );
+        script.put_signal(rank.next(), [put, put, 1], 0, 1);
+        script.flush();
+        script.wait_from(rank.previous(), 0, start.wrapping_add(put as u64 + 1));
+        script.record_remote(put, 1);
     }
-    script
-        .on_signal(SIGNAL, rank.next(), 1, 1)
-        .on_signal(WAIT_NEXT, rank.previous(), 1, 0)
-        .on_signal(LOOK_SIGNAL, rank.previous(), 0, 0);
+    script.signal(rank.next(), 1, 1);
+    script.wait_next_from(rank.previous(), 1);
+    script.record_signal(rank.previous(), 0);
     let end = start.wrapping_add(16);
     assert_eq!(
         script.run(rank, by::THREAD, &local, &remote)?,
@@ -109,25 +107,20 @@ pub fn counters_wrap_at<const BITS: u32>(rank: &Rank) -> Result<()> {
     Ok(())
 }
 
-pub fn waiting_for_more_keeps_one_account_for_the_sum_and_one_for_each_sender(
-    rank: &Rank,
-) -> Result<()> {
+pub fn incremental_waits_consume_the_sum_and_each_senders_count_apart(rank: &Rank) -> Result<()> {
     let window = rank.zeros(1)?;
     let world = rank.world_size();
     let previous = rank.previous();
     for (round, group) in (1..).zip(GROUPS) {
         let mut script = Script::default();
-        (0..world).for_each(|peer| _ = script.on_signal(SIGNAL, peer, 7, 3));
-        script.on_signal(WAIT_MORE_FROM, previous, 7, 3).on_signal(
-            WAIT_MORE,
-            0,
-            7,
-            3 * world as u64,
-        );
-        script
-            .on_signal(LOOK_SIGNAL, previous, 7, 0)
-            .on_signal(TEST, previous, 7, 1)
-            .on_signal(BARRIER, 0, 0, 0);
+        for peer in 0..world {
+            script.signal(peer, 7, 3);
+        }
+        script.wait_more_from(previous, 7, 3);
+        script.wait_more(7, 3 * world as u64);
+        script.record_signal(previous, 7);
+        script.test_more_from(previous, 7, 1);
+        script.barrier(0);
         let expected = [counts(3 * round, 3 * round * world as u64), vec![0]].concat();
         assert_eq!(script.run(rank, group, &window, &window)?, expected);
     }
@@ -140,21 +133,18 @@ pub fn a_reset_signal_starts_again_from_zero(rank: &Rank) -> Result<()> {
     let previous = rank.previous();
     for group in GROUPS {
         let mut script = Script::default();
-        script
-            .on_signal(SIGNAL, next, 1, 100)
-            .on_signal(WAIT_FROM, previous, 1, 100)
-            .on_signal(RESET, 0, 1, 0);
-        script
-            .on_signal(LOOK_SIGNAL, previous, 1, 0)
-            .on_signal(TEST, previous, 1, 1)
-            .on_signal(BARRIER, 0, 0, 0);
-        script.on_signal(SIGNAL, next, 1, 2).on_signal(WAIT_TOTAL, 0, 1, 2).on_signal(
-            LOOK_SIGNAL,
-            previous,
-            1,
-            0,
-        );
-        script.on_signal(WAIT_MORE, 0, 1, 2).on_signal(RESET, 0, 1, 0).on_signal(BARRIER, 0, 0, 0);
+        script.signal(next, 1, 100);
+        script.wait_from(previous, 1, 100);
+        script.reset_signal(1);
+        script.record_signal(previous, 1);
+        script.test_more_from(previous, 1, 1);
+        script.barrier(0);
+        script.signal(next, 1, 2);
+        script.wait_total(1, 2);
+        script.record_signal(previous, 1);
+        script.wait_more(1, 2);
+        script.reset_signal(1);
+        script.barrier(0);
         assert_eq!(
             script.run(rank, group, &window, &window)?,
             [counts(0, 0), vec![0], counts(2, 2)].concat()
@@ -163,19 +153,15 @@ pub fn a_reset_signal_starts_again_from_zero(rank: &Rank) -> Result<()> {
     Ok(())
 }
 
-pub fn a_weak_signal_vouches_for_its_own_put(rank: &Rank) -> Result<()> {
+pub fn a_weak_signal_covers_its_own_put(rank: &Rank) -> Result<()> {
     const LEN: usize = 100_000;
     let local = rank.filled(&noise(rank.rank(), LEN))?;
     for (amount, group) in [1, 7, 1 << 40].into_iter().zip(GROUPS) {
         let remote = rank.zeros(LEN)?;
         let mut script = Script::default();
-        script.step(PUT_WEAK, rank.next(), [0, 0, LEN], 0, amount).on_signal(
-            WAIT_MORE_FROM,
-            rank.previous(),
-            0,
-            amount,
-        );
-        script.data(LOOK_REMOTE, 0, [0, 0, LEN]);
+        script.step(PUT_WEAK, rank.next(), [0, 0, LEN], 0, amount);
+        script.wait_more_from(rank.previous(), 0, amount);
+        script.record_remote(0, LEN);
         assert_same(
             "the window",
             &script.run(rank, group, &local, &remote)?,
@@ -195,14 +181,15 @@ pub fn a_signal_at_a_window_address_follows_its_data(rank: &Rank) -> Result<()> 
         // The word starts just below a wrap.
         let remote = rank.filled(&[vec![0; LEN], (u64::MAX - 20).to_le_bytes().into()].concat())?;
         let mut script = Script::default();
-        script.data(PUT, next, [0, 0, LEN / 2]).step(PUT_WORD, next, [LEN / 2; 3], WORD, 30);
-        (0..20).for_each(|_| _ = script.on_signal(SIGNAL_WORD, next, WORD, 1 << 33));
-        script.on_signal(WAIT_WORD, previous, WORD, 9).data(LOOK_REMOTE, 0, [0, 0, LEN]);
-        script.on_signal(WAIT_WORD, previous, WORD, 9 + (20 << 33)).data(
-            LOOK_REMOTE,
-            0,
-            [LEN, 0, 8],
-        );
+        script.put(next, [0, 0, LEN / 2]);
+        script.step(PUT_WORD, next, [LEN / 2; 3], WORD, 30);
+        for _ in 0..20 {
+            script.signal_word(next, WORD, 1 << 33);
+        }
+        script.wait_word(previous, WORD, 9);
+        script.record_remote(0, LEN);
+        script.wait_word(previous, WORD, 9 + (20 << 33));
+        script.record_remote(LEN, 8);
         let expected = [noise(previous, LEN), (9 + (20u64 << 33)).to_le_bytes().into()].concat();
         assert_same("what was seen", &script.run(rank, group, &local, &remote)?, &expected);
     }
@@ -218,7 +205,7 @@ pub fn a_signal_at_a_window_address_counts_every_sender(rank: &Rank) -> Result<(
     for context in 0..2 {
         script.context(context);
         for _ in 0..each / 2 {
-            script.on_signal(SIGNAL_WORD, 0, 0, 1);
+            script.signal_word(0, 0, 1);
         }
     }
     script.data(QUIET_ALL, 0, [0; 3]);

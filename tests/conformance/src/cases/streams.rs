@@ -10,10 +10,10 @@ const ARRIVED: Signal = Signal::new(0);
 const BARRIER: Signal = Signal::new(1);
 
 fn numbers(rank: usize, round: usize, len: usize) -> Vec<u32> {
-    (0..len).map(|at| ((round * 64 + rank) * 400_000 + at) as u32).collect()
+    (0..len).map(|index| ((round * 64 + rank) * 400_000 + index) as u32).collect()
 }
 
-/// A kernel, a put to the next rank and another kernel, which add 1 and 2 to what passes.
+/// A kernel, a put to the next rank and another kernel, in one stream. The kernels add 1 and 2 to the data.
 pub struct Pipeline<'a> {
     rank: &'a Rank<'a>,
     input: Buffer<u32>,
@@ -44,7 +44,7 @@ impl<'a> Pipeline<'a> {
         stream.launch::<add_to_each>(grid, (output, recv, 2))
     }
 
-    /// Gives it the inputs of `round`, has `run` run it to its end, and checks the outputs.
+    /// Writes the inputs of `round`, calls `run` to run the pipeline to its end, and checks the outputs.
     pub fn check(&self, round: usize, run: impl FnOnce() -> Result<()>) -> Result<()> {
         self.input.write(0, &numbers(self.rank.rank(), round, self.input.len()))?;
         run()?;
@@ -124,13 +124,17 @@ pub fn a_group_is_submitted_whole(rank: &Rank) -> Result<()> {
         for (peer, here, there) in pieces() {
             stream.put(peer, &recv, there, &send, here..here + 3)?;
         }
-        (0..world).try_for_each(|peer| stream.signal(peer, ARRIVED, 1))
+        for peer in 0..world {
+            stream.signal(peer, ARRIVED, 1)?;
+        }
+        Ok(())
     })?;
     stream.wait_total(ARRIVED, world as u64)?;
     stream.group(|| {
-        pieces().try_for_each(|(peer, here, there)| {
-            stream.get(peer, &back, here, &recv, there..=there + 2)
-        })
+        for (peer, here, there) in pieces() {
+            stream.get(peer, &back, here, &recv, there..=there + 2)?;
+        }
+        Ok(())
     })?;
     stream.synchronize()?;
     let expected: Vec<_> = (0..world)

@@ -5,45 +5,45 @@ use gin_rt::device::FaultKind;
 use gin_rt::{Grid, Result};
 use gin_test_kernels::teams::*;
 
-/// This rank's members of each team that the kernels know, from what every host says of its place.
+/// The reference: the members of each of this rank's teams, worked out from every rank's node and local rank.
 fn teams(rank: &Rank) -> Result<[Vec<usize>; TEAMS]> {
     let me = rank.rank();
     let world = rank.world_size();
     let placement = rank.placement();
-    let places = rank.host_allgather(&[placement.node as u8, placement.local_rank as u8])?;
-    let those =
+    let locations = rank.host_allgather(&[placement.node as u8, placement.local_rank as u8])?;
+    let ranks_where =
         |wanted: &dyn Fn(usize) -> bool| (0..world).filter(|&other| wanted(other)).collect();
-    let on_node = |other: usize| places[other][0] == places[me][0];
-    let local = |other: usize| places[other][1];
+    let on_node = |other: usize| locations[other][0] == locations[me][0];
+    let local = |other: usize| locations[other][1];
     Ok([
-        those(&|_| true),
-        those(&on_node),
-        those(&|other| local(other) == local(me)),
-        those(&|other| other / 2 == me / 2),
-        those(&|other| other % 2 == me % 2),
-        those(&|other| {
+        ranks_where(&|_| true),
+        ranks_where(&on_node),
+        ranks_where(&|other| local(other) == local(me)),
+        ranks_where(&|other| other / 2 == me / 2),
+        ranks_where(&|other| other % 2 == me % 2),
+        ranks_where(&|other| {
             on_node(other) && local(other) % 2 == local(me) % 2 && local(other) / 6 == local(me) / 6
         }),
-        those(&|other| other % 2 == 1 && me % 2 == 1),
+        ranks_where(&|other| other % 2 == 1 && me % 2 == 1),
     ])
 }
 
 pub fn teams_translate_ranks_both_ways(rank: &Rank) -> Result<()> {
     let unset = vec![NONE; rank.world_size()];
     let describe = |which| {
-        let [own, members, numbers] =
-            [1, unset.len(), unset.len()].map(|len| rank.buffer_from(&unset[..len]));
-        let own = own?;
-        let members = members?;
-        let numbers = numbers?;
+        let own = rank.buffer_from(&[NONE])?;
+        let members = rank.buffer_from(&unset)?;
+        let numbers = rank.buffer_from(&unset)?;
         rank.run::<describe_team>(Grid::new(1, 1), (which, &own, &members, &numbers))?;
         Ok((own.to_vec()?[0], members.to_vec()?, numbers.to_vec()?))
     };
     for (which, team) in teams(rank)?.iter().enumerate() {
-        let number =
-            |other| team.iter().position(|&member| member == other).map_or(NONE, |at| at as u32);
-        let members =
-            (0..unset.len()).map(|at| team.get(at).map_or(NONE, |&member| member as u32)).collect();
+        let number = |other| {
+            team.iter().position(|&member| member == other).map_or(NONE, |index| index as u32)
+        };
+        let members = (0..unset.len())
+            .map(|index| team.get(index).map_or(NONE, |&member| member as u32))
+            .collect();
         assert_eq!(
             describe(which)?,
             (number(rank.rank()), members, (0..unset.len()).map(number).collect()),

@@ -64,10 +64,11 @@ pub fn groups_work_without_members_that_returned(rank: &Rank) -> Result<()> {
         let sums = rank.buffer(100)?;
         rank.run::<without_some_members>(Grid::new(1, 100), (absent, &cells, &sums))?;
         let sum = |warp: Option<usize>| {
-            (absent..100).filter(|at| warp.is_none_or(|warp| at / 32 == warp)).sum::<usize>() as u32
+            (absent..100).filter(|index| warp.is_none_or(|warp| index / 32 == warp)).sum::<usize>()
+                as u32
         };
         let expected: Vec<_> = (0..100)
-            .map(|at| if at < absent { [0; 2] } else { [sum(None), sum(Some(at / 32))] })
+            .map(|index| if index < absent { [0; 2] } else { [sum(None), sum(Some(index / 32))] })
             .collect();
         assert_same("the sums", &sums.to_vec()?, &expected);
         assert_eq!(
@@ -85,7 +86,7 @@ pub fn all_to_all_runs_back_to_back(rank: &Rank) -> Result<()> {
     let recv = rank.zeros(world * 1001)?;
     for (round, n) in [1001, 0, 5, 1000, 333].into_iter().enumerate() {
         let chunk = move |from: usize, to: usize| {
-            (0..n).map(move |at| (((round * 64 + from) * 64 + to) * 1024 + at) as f32)
+            (0..n).map(move |index| (((round * 64 + from) * 64 + to) * 1024 + index) as f32)
         };
         send.write(0, &(0..world).flat_map(|peer| chunk(me, peer)).collect::<Vec<_>>())?;
         rank.run::<all_to_all>(Grid::new(12, 64), (&send, &recv, n))?;
@@ -103,6 +104,7 @@ pub fn puts_move_while_kernels_fill_the_device(rank: &Rank) -> Result<()> {
     let cells = rank.zeros(1 << 20)?;
     let attempt =
         |blocks: usize| rank.run::<everyone_waits>(Grid::new(blocks, 128), (&source, &cells));
+    // Find the largest grid that fits.
     let refused = |outcome: &Result<()>| {
         outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::LaunchRefused)
     };

@@ -15,7 +15,8 @@ fn spans() -> Vec<Span> {
     let lengths = [0, 1, 2, 3, 7, 8, 9, 16, 31, 64, 255, 256, 4095, 4096, 4097, 140_001];
     let span = |len: usize| {
         let span = [remote, local, len];
-        (remote, local) = (remote + len + 1 + len % 5, local + len + 2);
+        remote += len + 1 + len % 5;
+        local += len + 2;
         span
     };
     lengths.into_iter().map(span).collect()
@@ -24,7 +25,7 @@ fn spans() -> Vec<Span> {
 /// Zeros, with each span of `source` copied in as a put would.
 fn after_puts(source: &[u8], spans: &[Span]) -> Vec<u8> {
     let mut window = vec![0; source.len()];
-    for &[to, from, len] in spans.iter() {
+    for &[to, from, len] in spans {
         window[to..to + len].copy_from_slice(&source[from..from + len])
     }
     window
@@ -35,11 +36,12 @@ pub fn puts_of_any_length_and_alignment_arrive_before_their_signal(rank: &Rank) 
     for group in GROUPS {
         let remote = rank.zeros(LEN)?;
         let mut script = Script::default();
-        spans().into_iter().for_each(|span| _ = script.data(PUT, rank.next(), span));
-        script
-            .on_signal(SIGNAL, rank.next(), 0, 1)
-            .on_signal(WAIT_NEXT, rank.previous(), 0, 0)
-            .data(LOOK_REMOTE, 0, [0, 0, LEN]);
+        for span in spans() {
+            script.put(rank.next(), span);
+        }
+        script.signal(rank.next(), 0, 1);
+        script.wait_next_from(rank.previous(), 0);
+        script.record_remote(0, LEN);
         assert_same(
             "the window",
             &script.run(rank, group, &local, &remote)?,
@@ -56,8 +58,11 @@ pub fn gets_are_visible_after_a_flush(rank: &Rank) -> Result<()> {
     for group in GROUPS {
         let local = rank.zeros(LEN)?;
         let mut script = Script::default();
-        spans().into_iter().for_each(|span| _ = script.data(GET, rank.next(), span));
-        script.flush().data(LOOK_LOCAL, 0, [0, 0, LEN]);
+        for span in spans() {
+            script.get(rank.next(), span);
+        }
+        script.flush();
+        script.record_local(0, LEN);
         assert_same(
             "the window",
             &script.run(rank, group, &local, &remote)?,
@@ -73,12 +78,14 @@ pub fn values_of_every_size_arrive(rank: &Rank) -> Result<()> {
         let remote = rank.zeros(48)?;
         let mut script = Script::default();
         let mut expected = vec![0; 48];
-        for (at, len) in [(1, 1), (4, 2), (7, 3), (12, 4), (24, 8), (40, 8)] {
-            let action = if at == 40 { PUT_VALUE_SIGNAL } else { PUT_VALUE };
-            script.step(action, rank.next(), [at, value(rank.rank()), len], 0, 1);
-            expected[at..at + len].copy_from_slice(&value(rank.previous()).to_le_bytes()[..len]);
+        for (offset, len) in [(1, 1), (4, 2), (7, 3), (12, 4), (24, 8), (40, 8)] {
+            let action = if offset == 40 { PUT_VALUE_SIGNAL } else { PUT_VALUE };
+            script.step(action, rank.next(), [offset, value(rank.rank()), len], 0, 1);
+            expected[offset..offset + len]
+                .copy_from_slice(&value(rank.previous()).to_le_bytes()[..len]);
         }
-        script.on_signal(WAIT_NEXT, rank.previous(), 0, 0).data(LOOK_REMOTE, 0, [0, 0, 48]);
+        script.wait_next_from(rank.previous(), 0);
+        script.record_remote(0, 48);
         assert_eq!(script.run(rank, group, &remote, &remote)?, expected);
     }
     Ok(())
@@ -90,8 +97,11 @@ pub fn a_rank_can_address_itself(rank: &Rank) -> Result<()> {
     let local = rank.filled(&data)?;
     let remote = rank.zeros(1000)?;
     let mut script = Script::default();
-    script.step(PUT_SIGNAL, me, [1, 0, 500], 0, 1).on_signal(WAIT_NEXT, me, 0, 0);
-    script.data(GET, me, [1, 500, 500]).flush().data(LOOK_LOCAL, 0, [0, 0, 1000]);
+    script.put_signal(me, [1, 0, 500], 0, 1);
+    script.wait_next_from(me, 0);
+    script.get(me, [1, 500, 500]);
+    script.flush();
+    script.record_local(0, 1000);
     assert_same(
         "the window",
         &script.run(rank, by::WARP, &local, &remote)?,
@@ -106,16 +116,13 @@ pub fn a_source_can_be_reused_after_a_flush(rank: &Rank) -> Result<()> {
     let remote = rank.zeros(8 * PIECE)?;
     let mut script = Script::default();
     for round in 0..8 {
-        script
-            .data(FILL, 0, [round + 1, 0, PIECE])
-            .data(PUT, rank.next(), [round * PIECE, 0, PIECE])
-            .flush();
+        script.fill_local(round + 1, 0, PIECE);
+        script.put(rank.next(), [round * PIECE, 0, PIECE]);
+        script.flush();
     }
-    script.on_signal(SIGNAL, rank.next(), 0, 1).on_signal(WAIT_NEXT, rank.previous(), 0, 0).data(
-        LOOK_REMOTE,
-        0,
-        [0, 0, 8 * PIECE],
-    );
+    script.signal(rank.next(), 0, 1);
+    script.wait_next_from(rank.previous(), 0);
+    script.record_remote(0, 8 * PIECE);
     let expected: Vec<u8> = (1..=8).flat_map(|round| [round; PIECE]).collect();
     assert_same("the window", &script.run(rank, by::BLOCK, &local, &remote)?, &expected);
     Ok(())
@@ -126,21 +133,21 @@ pub fn an_empty_put_signals_and_writes_nothing(rank: &Rank) -> Result<()> {
     let remote = rank.zeros(16)?;
     let empty = rank.zeros(0)?;
     let mut script = Script::default();
-    script.step(PUT_SIGNAL, rank.next(), [16, 4, 0], 0, 1).data(GET, rank.next(), [0; 3]).flush();
-    script
-        .on_signal(WAIT_NEXT, rank.previous(), 0, 0)
-        .on_signal(LOOK_SIGNAL, rank.previous(), 0, 0)
-        .data(LOOK_REMOTE, 0, [0, 0, 16]);
+    script.put_signal(rank.next(), [16, 4, 0], 0, 1);
+    script.get(rank.next(), [0; 3]);
+    script.flush();
+    script.wait_next_from(rank.previous(), 0);
+    script.record_signal(rank.previous(), 0);
+    script.record_remote(0, 16);
     assert_eq!(
         script.run(rank, by::THREAD, &local, &remote)?,
         [counts(1, 1), vec![0; 16]].concat()
     );
 
     let mut script = Script::default();
-    script
-        .step(PUT_SIGNAL, rank.next(), [0; 3], 1, 1)
-        .on_signal(WAIT_NEXT, rank.previous(), 1, 0)
-        .flush();
+    script.put_signal(rank.next(), [0; 3], 1, 1);
+    script.wait_next_from(rank.previous(), 1);
+    script.flush();
     script.run(rank, by::THREAD, &empty, &empty).map(drop)
 }
 
@@ -148,15 +155,13 @@ pub fn a_split_put_signals_once_after_its_last_byte(rank: &Rank) -> Result<()> {
     let local = rank.filled(&noise(rank.rank(), 10_000))?;
     let remote = rank.zeros(10_000)?;
     let mut script = Script::default();
-    script
-        .step(PUT_SIGNAL, rank.next(), [0, 0, 10_000], 0, 1)
-        .on_signal(WAIT_FROM, rank.previous(), 0, 1)
-        .data(LOOK_REMOTE, 0, [0, 0, 10_000]);
+    script.put_signal(rank.next(), [0, 0, 10_000], 0, 1);
+    script.wait_from(rank.previous(), 0, 1);
+    script.record_remote(0, 10_000);
     // The second signal is behind whatever the put added to the first.
-    script
-        .on_signal(SIGNAL, rank.next(), 1, 1)
-        .on_signal(WAIT_FROM, rank.previous(), 1, 1)
-        .on_signal(LOOK_SIGNAL, rank.previous(), 0, 0);
+    script.signal(rank.next(), 1, 1);
+    script.wait_from(rank.previous(), 1, 1);
+    script.record_signal(rank.previous(), 0);
     assert_same(
         "what was seen",
         &script.run(rank, by::THREAD, &local, &remote)?,
@@ -170,15 +175,13 @@ pub fn each_context_delivers_its_own_puts(rank: &Rank) -> Result<()> {
     let remote = rank.zeros(16_384)?;
     let mut script = Script::default();
     for context in 0..4 {
-        script
-            .context(context)
-            .data(PUT, rank.next(), [context * 4096, context * 4096, 4096])
-            .on_signal(SIGNAL, rank.next(), 0, 1);
+        script.context(context);
+        script.put(rank.next(), [context * 4096, context * 4096, 4096]);
+        script.signal(rank.next(), 0, 1);
     }
-    script
-        .on_signal(WAIT_FROM, rank.previous(), 0, 4)
-        .data(LOOK_REMOTE, 0, [0, 0, 16_384])
-        .on_signal(LOOK_SIGNAL, rank.previous(), 0, 0);
+    script.wait_from(rank.previous(), 0, 4);
+    script.record_remote(0, 16_384);
+    script.record_signal(rank.previous(), 0);
     assert_same(
         "what was seen",
         &script.run(rank, by::WARP, &local, &remote)?,
@@ -193,13 +196,15 @@ pub fn windows_of_both_memories_mix(rank: &Rank) -> Result<()> {
         let remote = rank.window_in(to, 5000)?;
         let mut script = Script::default();
         local.write(0, &noise(rank.rank(), 5000))?;
-        script
-            .step(PUT_SIGNAL, rank.next(), [0, 0, 5000], 0, 1)
-            .on_signal(WAIT_NEXT, rank.previous(), 0, 0)
-            .data(LOOK_REMOTE, 0, [0, 0, 5000]);
+        script.put_signal(rank.next(), [0, 0, 5000], 0, 1);
+        script.wait_next_from(rank.previous(), 0);
+        script.record_remote(0, 5000);
         // Once the next rank has seen the put, it is read back from there.
-        script.on_signal(SIGNAL, rank.previous(), 1, 1).on_signal(WAIT_NEXT, rank.next(), 1, 0);
-        script.data(GET, rank.next(), [0, 5000, 5000]).flush().data(LOOK_LOCAL, 0, [0, 5000, 5000]);
+        script.signal(rank.previous(), 1, 1);
+        script.wait_next_from(rank.next(), 1);
+        script.get(rank.next(), [0, 5000, 5000]);
+        script.flush();
+        script.record_local(5000, 5000);
         let expected = [noise(rank.previous(), 5000), noise(rank.rank(), 5000)].concat();
         assert_same("what was seen", &script.run(rank, by::BLOCK, &local, &remote)?, &expected);
     }
@@ -216,9 +221,9 @@ pub fn offsets_and_lengths_pass_4_gib(rank: &Rank) -> Result<()> {
     let transfer = |span: Span| {
         let mut script = Script::default();
         if sends {
-            script.step(PUT_SIGNAL, 1, span, 0, 1)
+            script.put_signal(1, span, 0, 1)
         } else {
-            script.on_signal(WAIT_NEXT, 0, 0, 0)
+            script.wait_next_from(0, 0)
         };
         rank.host_barrier().and_then(|()| script.run(rank, by::BLOCK, &window, &window))
     };
@@ -226,11 +231,11 @@ pub fn offsets_and_lengths_pass_4_gib(rank: &Rank) -> Result<()> {
         let mut bytes = vec![0; len];
         window.read(start, &mut bytes).map(|()| bytes)
     };
-    let number =
+    let stamp =
         |piece: &mut [u8], start: usize| piece[100..108].copy_from_slice(&start.to_le_bytes());
 
     for start in (0..=FOUR_GIB).step_by(PIECE).filter(|_| sends) {
-        number(&mut piece, start);
+        stamp(&mut piece, start);
         window.write(start, &piece[..PIECE.min(window.len() - start)])?;
     }
     transfer([FOUR_GIB + 64, 0, 16])?;
@@ -240,7 +245,7 @@ pub fn offsets_and_lengths_pass_4_gib(rank: &Rank) -> Result<()> {
     transfer([0, 0, FOUR_GIB + 1])?;
     if !sends {
         for start in (0..FOUR_GIB).step_by(PIECE) {
-            number(&mut piece, start);
+            stamp(&mut piece, start);
             assert!(read(start, PIECE)? == piece, "the 16 MiB at {start} are wrong");
         }
         assert_eq!(read(FOUR_GIB, 2)?, [piece[0], 0]);

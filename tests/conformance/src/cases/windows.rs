@@ -1,4 +1,4 @@
-//! Windows of uneven sizes and in the application's memory, and their ends.
+//! Windows of uneven sizes and in the application's memory, and how windows are released.
 
 use crate::rank::{Rank, assert_error, assert_fault, assert_same, noise};
 use crate::script::Script;
@@ -21,12 +21,11 @@ pub fn copies_may_differ_in_length(rank: &Rank) -> Result<()> {
     if me < last {
         script.data(PUT_FAR, me + 1, [1000 * me, 0, 1000]);
     }
-    script.data(PUT, 0, [1000 * me, 0, 0]).on_signal(BARRIER, 0, 0, 0);
-    script.data(GET_FAR, last, [1000 * (last - 1), 1000, 1000]).flush().data(
-        LOOK_LOCAL,
-        0,
-        [0, 1000, 1000],
-    );
+    script.put(0, [1000 * me, 0, 0]);
+    script.barrier(0);
+    script.data(GET_FAR, last, [1000 * (last - 1), 1000, 1000]);
+    script.flush();
+    script.record_local(1000, 1000);
     assert_same("the data", &script.run(rank, by::WARP, &local, &remote)?, &noise(last - 1, 1000));
     rank.host_barrier()?; // The faults below would end the waits of a rank that is still above.
     if me > 0 {
@@ -53,7 +52,7 @@ const LEN: usize = 100_000;
 /// Where the registered part of the application's allocation starts.
 const START: usize = 48;
 
-/// Collective: the middle of an allocation that gin-rt has not prepared for peers.
+/// Collective. Registers the middle of an allocation that gin-rt has not prepared for peers.
 fn register_part(rank: &Rank, memory: &Arc<Buffer<u8>>) -> Result<Window<u8>> {
     // SAFETY: inside the allocation, which the owner keeps.
     unsafe { rank.register(rank.memory, memory.as_ptr().wrapping_add(START), LEN, memory.clone()) }
@@ -65,20 +64,18 @@ fn exchange(rank: &Rank, local: &Window<u8>, remote: &Window<u8>) -> Result<()> 
     let previous = rank.previous();
     let mut script = Script::default();
     local.write(0, &noise(rank.rank(), LEN / 2))?;
-    script.on_signal(RESET_COUNTER, 0, 0, 0).on_signal(COUNTING, 0, 0, 1);
-    script
-        .data(PUT, next, [8, 8, 1000])
-        .step(PUT_SIGNAL, next, [1008, 1008, LEN / 2 - 1008], 1, 1)
-        .on_signal(SIGNAL_WORD, next, 0, 5);
-    script
-        .on_signal(WAIT_NEXT, previous, 1, 0)
-        .data(LOOK_REMOTE, 0, [8, 0, LEN / 2 - 8])
-        .on_signal(WAIT_WORD, previous, 0, 5);
-    script
-        .on_signal(BARRIER, 0, 0, 0)
-        .data(GET, next, [8, LEN / 2, LEN / 2 - 8])
-        .on_signal(WAIT_COUNTER, 0, 0, 3)
-        .data(LOOK_LOCAL, 0, [0, LEN / 2, LEN / 2 - 8]);
+    script.reset_counter(0);
+    script.start_counting(0);
+    script.put(next, [8, 8, 1000]);
+    script.put_signal(next, [1008, 1008, LEN / 2 - 1008], 1, 1);
+    script.signal_word(next, 0, 5);
+    script.wait_next_from(previous, 1);
+    script.record_remote(8, LEN / 2 - 8);
+    script.wait_word(previous, 0, 5);
+    script.barrier(0);
+    script.get(next, [8, LEN / 2, LEN / 2 - 8]);
+    script.wait_counter(0, 3);
+    script.record_local(LEN / 2, LEN / 2 - 8);
     let expected = [&noise(previous, LEN / 2)[8..], &noise(rank.rank(), LEN / 2)[8..]].concat();
     assert_same("what was seen", &script.run(rank, by::BLOCK, local, remote)?, &expected);
     Ok(())
@@ -133,7 +130,7 @@ pub fn the_applications_own_memory_can_be_a_buffer(rank: &Rank) -> Result<()> {
     rank.host_barrier()
 }
 
-/// Only the odd ranks bring their own, and it is not pinned.
+/// Only the odd ranks register memory of their own, and it is not pinned.
 pub fn a_plain_vector_can_be_one_ranks_copy(rank: &Rank) -> Result<()> {
     let mut vector = vec![0u128; LEN / 16];
     let remote = match rank.rank() % 2 {
@@ -144,7 +141,7 @@ pub fn a_plain_vector_can_be_one_ranks_copy(rank: &Rank) -> Result<()> {
     exchange(rank, &rank.zeros(LEN)?, &remote)
 }
 
-/// Rank 0 asks at once, while the others' puts into its memory have not even been issued.
+/// Rank 0 deregisters at once, while the others' puts into its memory have not even been issued.
 pub fn deregistering_waits_for_what_is_in_flight(rank: &Rank) -> Result<()> {
     let memory = Arc::new(rank.buffer_in(rank.memory, START + LEN)?);
     let local = rank.filled(&noise(1, LEN))?;
@@ -188,7 +185,7 @@ pub fn deregistering_waits_for_what_is_in_flight(rank: &Rank) -> Result<()> {
         ErrorKind::InvalidInput,
         "has been deregistered",
     );
-    // Its place is taken again.
+    // New windows reuse its slot.
     exchange(rank, &rank.zeros(LEN)?, &rank.zeros(LEN)?)
 }
 

@@ -6,7 +6,7 @@ use std::process::Command;
 use std::time::Duration;
 
 /// Rank 0 leaves as soon as it has its data, and rank 1 two seconds later.
-fn take_part(job: &Job, config: &Config) -> Result<()> {
+fn run_rank(job: &Job, config: &Config) -> Result<()> {
     let comm = Communicator::connect(job, config)?;
     let window = comm.window::<u8>(2)?;
     let stream = comm.stream();
@@ -21,26 +21,26 @@ fn take_part(job: &Job, config: &Config) -> Result<()> {
     comm.monitor().async_error()
 }
 
-/// It runs itself as each rank. With a timeout of a day, a drop that waited for the peer would hang.
+/// This test starts copies of itself as the ranks. With a timeout of a day, a drop that waited for the peer would hang.
 #[test]
 fn a_rank_may_exit_long_before_its_peer_drops_its_communicator() {
-    const MARK: &str = "EXIT_TEST_RANK";
-    if std::env::var_os(MARK).is_some() {
-        return take_part(&Job::from_env().unwrap(), &Config::from_env().unwrap()).unwrap();
+    const RANK_VARIABLE: &str = "EXIT_TEST_RANK";
+    if std::env::var_os(RANK_VARIABLE).is_some() {
+        return run_rank(&Job::from_env().unwrap(), &Config::from_env().unwrap()).unwrap();
     }
     let jobs = ["direct", "shm", "tcp"].map(|path| {
         let itself = "exit::a_rank_may_exit_long_before_its_peer_drops_its_communicator";
-        let free =
+        let root =
             std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
         [0, 1].map(|rank| {
             let mut command = Command::new(std::env::current_exe().unwrap());
             command.args(["--exact", itself]).envs([
-                (MARK, "1"),
+                (RANK_VARIABLE, "1"),
                 ("GIN_TRANSPORT", path),
                 ("GIN_TIMEOUT", "1day"),
             ]);
             command
-                .envs(Job::new(rank, 2, &free, path).unwrap().env())
+                .envs(Job::new(rank, 2, &root, path).unwrap().env())
                 .stdout(std::process::Stdio::piped())
                 .spawn()
                 .unwrap()

@@ -11,7 +11,8 @@ use gin_conformance::stand_in::StandIn;
 use gin_rt::{Config, Transport};
 use std::process::Command;
 
-/// The suite's report and its warnings.
+/// Runs `gin-conformance`. Returns its standard output and standard error, or both as one text if it
+/// fails.
 fn run(arguments: &str, variables: &[(&str, &str)]) -> Result<(String, String), String> {
     let output = Command::new(env!("CARGO_BIN_EXE_gin-conformance"))
         .env("GIN_BACKEND", "cpu")
@@ -28,6 +29,7 @@ fn run(arguments: &str, variables: &[(&str, &str)]) -> Result<(String, String), 
     }
 }
 
+/// Runs the suite, which must pass, use these `paths`, and show a kernel's printed line.
 fn conform(arguments: &str, variables: &[(&str, &str)], paths: &str) {
     let (report, _) = run(arguments, variables).unwrap_or_else(|output| panic!("{output}"));
     assert!(report.contains(&format!("paths: [{paths}]")), "{report}");
@@ -88,7 +90,7 @@ fn gpu_memory_that_the_proxy_cannot_touch_conforms_on_each_path() {
     }
 }
 
-/// Two rounds, and then three, of which the last has one step.
+/// A barrier of 11 ranks takes two rounds. One of 65 takes three, of which the last has one step.
 #[test]
 fn barriers_work_on_teams_that_take_several_rounds() {
     for ranks in [11, 65] {

@@ -1,4 +1,4 @@
-//! Ranks that cannot meet, or should not.
+//! The bootstrap: ranks that cannot connect, and connections that must be refused.
 
 use gin_rt::{Communicator, Config, Error, ErrorKind, Job, Result, Setup};
 use std::io::{Read, Write};
@@ -101,23 +101,23 @@ fn listener() -> (TcpListener, String) {
     (listener, address)
 }
 
-/// Passes the next caller of `relay` on to `root`. Returns what the caller and `root` said.
+/// Forwards the next connection to `relay` on to `root`. Returns the bytes that its client and `root` sent.
 fn relay_one(relay: &TcpListener, root: &str) -> [Vec<u8>; 2] {
-    let caller = relay.accept().unwrap().0;
+    let client = relay.accept().unwrap().0;
     let root = TcpStream::connect(root).unwrap();
     let pass = |mut from: &TcpStream, mut to: &TcpStream| {
-        let mut said = Vec::new();
+        let mut sent = Vec::new();
         let mut buffer = [0; 4096];
         while let Ok(read @ 1..) = from.read(&mut buffer) {
-            said.extend(&buffer[..read]);
+            sent.extend(&buffer[..read]);
             let _ = to.write_all(&buffer[..read]);
         }
         let _ = to.shutdown(Shutdown::Write);
-        said
+        sent
     };
     thread::scope(|scope| {
-        let up = scope.spawn(|| pass(&caller, &root));
-        let down = pass(&root, &caller);
+        let up = scope.spawn(|| pass(&client, &root));
+        let down = pass(&root, &client);
         [up.join().unwrap(), down]
     })
 }
@@ -129,16 +129,16 @@ fn connect_and_drop(job: &Job) -> Result<()> {
 #[test]
 fn a_slow_member_gets_in_through_a_flood_of_silent_connections() {
     let (first, address, token) = root(2);
-    let (relay, slow_way) = listener();
-    let member = Job::new(1, 2, &slow_way, &token).unwrap();
+    let (relay, relay_address) = listener();
+    let member = Job::new(1, 2, &relay_address, &token).unwrap();
     thread::scope(|scope| {
         let ranks = [&first, &member].map(|job| scope.spawn(|| connect_and_drop(job)));
-        // The member's first call is held up until the flood has pushed it out.
-        let call = relay.accept().unwrap();
+        // The member's first connection is held up until the flood has pushed it out.
+        let connection = relay.accept().unwrap();
         let mut held_up = TcpStream::connect(&address).unwrap();
         let _flood = [(); 200].map(|()| TcpStream::connect(&address).unwrap());
         held_up.read_to_end(&mut Vec::new()).unwrap();
-        drop(call);
+        drop(connection);
         relay_one(&relay, &address);
         for rank in ranks {
             rank.join().unwrap().unwrap();
@@ -147,29 +147,29 @@ fn a_slow_member_gets_in_through_a_flood_of_silent_connections() {
 }
 
 #[test]
-fn a_recorded_meeting_holds_no_token_and_fools_neither_side() {
+fn a_recorded_handshake_holds_no_token_and_fools_neither_side() {
     let (first, address, token) = root(2);
-    let (relay, detour) = listener();
-    let member = Job::new(1, 2, &detour, &token).unwrap();
-    let [said, answered] = thread::scope(|scope| {
+    let (relay, relay_address) = listener();
+    let member = Job::new(1, 2, &relay_address, &token).unwrap();
+    let [sent, answered] = thread::scope(|scope| {
         for job in [&first, &member] {
             scope.spawn(|| connect_and_drop(job).unwrap());
         }
         relay_one(&relay, &address)
     });
-    for bytes in [&said, &answered] {
+    for bytes in [&sent, &answered] {
         assert!(!String::from_utf8_lossy(bytes).contains(&token));
     }
     thread::scope(|scope| {
         let fooled = scope.spawn(|| connect_and_drop(&member));
-        let (mut call, _) = relay.accept().unwrap();
-        call.write_all(&answered).unwrap();
+        let (mut connection, _) = relay.accept().unwrap();
+        connection.write_all(&answered).unwrap();
         assert!(fooled.join().unwrap().unwrap_err().to_string().contains("another token"));
 
         let root = scope.spawn(|| connect_and_drop(&first));
         let mut replay = TcpStream::connect(&address).unwrap();
-        replay.write_all(&said).unwrap();
-        // It is hung up on, and the seat is still free.
+        replay.write_all(&sent).unwrap();
+        // Rank 0 closes that connection, and the real rank 1 can still join.
         let _ = replay.read_to_end(&mut Vec::new());
         connect_and_drop(&Job::new(1, 2, &address, &token).unwrap()).unwrap();
         root.join().unwrap().unwrap();
@@ -186,17 +186,17 @@ fn a_rank_that_reaches_another_service_tells_it_nothing() {
         let timeout = Duration::from_secs_f64(seconds);
         let rank =
             thread::spawn(move || Communicator::connect(&job, &Config::default().timeout(timeout)));
-        let mut call = service.accept().unwrap().0;
-        let mut heard = Vec::new();
-        call.write_all(banner).unwrap();
+        let mut connection = service.accept().unwrap().0;
+        let mut received = Vec::new();
+        connection.write_all(banner).unwrap();
         let error = rank.join().unwrap().unwrap_err();
-        let _ = call.read_to_end(&mut heard);
-        assert!(heard.is_empty() && error.to_string().contains(words), "{error}");
+        let _ = connection.read_to_end(&mut received);
+        assert!(received.is_empty() && error.to_string().contains(words), "{error}");
     }
 }
 
 #[test]
-fn a_rank_that_gave_up_leaves_its_seat_to_its_successor() {
+fn a_rank_that_gave_up_can_be_replaced() {
     for successor_comes_first in [true, false] {
         let (first, address, token) = root(3);
         let job = |rank| Job::new(rank, 3, &address, &token).unwrap();
@@ -218,12 +218,12 @@ fn a_rank_that_gave_up_leaves_its_seat_to_its_successor() {
 
 #[test]
 fn one_job_connects_communicators_one_after_another_while_the_earlier_ones_live() {
-    // Rank 0 keeps its listener in the first, and opens one for each meeting in the second.
+    // Rank 0 keeps its listener in the first, and opens one for each bootstrap in the second.
     for jobs in [Job::local(3), Job::local_processes(3)] {
         let jobs = jobs.unwrap();
         let rank = |job: &Job| {
             let connect = |_| {
-                // The others are early for each meeting.
+                // The others are early for each bootstrap.
                 thread::sleep(Duration::from_millis(if job.rank() == 0 { 20 } else { 0 }));
                 Communicator::connect(job, &Config::default()).unwrap()
             };
@@ -242,7 +242,7 @@ fn one_job_connects_communicators_one_after_another_while_the_earlier_ones_live(
 }
 
 #[test]
-fn a_rank_that_is_early_for_the_next_meeting_is_not_told_how_the_last_one_failed() {
+fn a_rank_that_is_early_for_the_next_bootstrap_is_not_told_how_the_last_one_failed() {
     let (first, address, token) = root(3);
     let job = |rank, world| Job::new(rank, world, &address, &token).unwrap();
     thread::scope(|scope| {
@@ -257,24 +257,24 @@ fn a_rank_that_is_early_for_the_next_meeting_is_not_told_how_the_last_one_failed
     });
 }
 
-/// Makes a job on a thread for each rank and its settings, with an allgather in which they take
-/// their places in that order.
+/// Calls `Job::from_allgather` on a thread for each rank number and its settings. The allgather returns their
+/// messages in the order of `ranks`.
 fn from_allgather(ranks: &[(usize, Config)]) -> Vec<Result<Job>> {
-    let board = Mutex::new(vec![Vec::new(); ranks.len()]);
+    let messages = Mutex::new(vec![Vec::new(); ranks.len()]);
     let barrier = Barrier::new(ranks.len());
-    let make = |place: usize| {
-        let (rank, config) = &ranks[place];
+    let make = |index: usize| {
+        let (rank, config) = &ranks[index];
         Job::from_allgather(*rank, ranks.len(), config, |mine, all| {
-            board.lock().unwrap()[place] = mine.to_vec();
+            messages.lock().unwrap()[index] = mine.to_vec();
             barrier.wait();
-            all.copy_from_slice(&board.lock().unwrap().concat());
+            all.copy_from_slice(&messages.lock().unwrap().concat());
             barrier.wait();
             Ok::<_, String>(())
         })
     };
     thread::scope(|scope| {
         let threads: Vec<_> =
-            (0..ranks.len()).map(|place| scope.spawn(move || make(place))).collect();
+            (0..ranks.len()).map(|index| scope.spawn(move || make(index))).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     })
 }
