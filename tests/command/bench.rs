@@ -1,6 +1,6 @@
 //! What the benchmarks measure and report.
 
-use crate::{assert_fails, bench, gin, rows};
+use crate::support::{assert_fails, bench, gin, rows};
 use gin_rt::Job;
 
 #[test]

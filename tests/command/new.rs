@@ -1,6 +1,6 @@
 //! `gin new`. `tests/install` builds and runs what it makes.
 
-use crate::{PROGRAM, assert_fails, gin, printed};
+use crate::support::{PROGRAM, assert_fails, gin, printed};
 use serde_json::{Value, json};
 use std::fs;
 use std::path::Path;

@@ -1,6 +1,6 @@
 //! `--csv` and `--plot`.
 
-use crate::{assert_fails, bench, printed, rows};
+use crate::support::{assert_fails, bench, printed, rows};
 use serde_json::Value;
 use std::fs;
 
@@ -35,8 +35,8 @@ fn csv_has_the_fields_of_json() {
     assert_fails(&mut bench("rate --csv --json"), 2, "cannot be used with");
 }
 
-/// The first number of each `name="..."` on the points of a plot.
-fn places(svg: &str, name: &str) -> Vec<f64> {
+/// The value of the attribute `name` of each point in a plot.
+fn coordinates(svg: &str, name: &str) -> Vec<f64> {
     let points = svg.lines().filter(|line| line.starts_with("<circle"));
     let value = |point: &str| {
         point.split_once(&format!(" {name}=\""))?.1.split('"').next()?.parse::<f64>().ok()
@@ -56,18 +56,18 @@ fn a_plot_puts_each_row_on_logarithmic_axes_and_says_what_ran() {
     let rates = [1, 0, 2].map(|row| rows[row]["gb_per_s"].as_f64().unwrap().ln());
     for (axis, values) in [("cx", [3.0, 6.0, 12.0]), ("cy", rates)] {
         let share = |at: &[f64]| (at[1] - at[0]) / (at[2] - at[0]);
-        assert!((share(&places(&svg, axis)) - share(&values)).abs() < 0.02, "{axis}: {svg}");
+        assert!((share(&coordinates(&svg, axis)) - share(&values)).abs() < 0.02, "{axis}: {svg}");
     }
     for words in ["bandwidth: sim backend", "SIMULATED", "GB/s", "4 KiB"] {
         assert!(svg.contains(words), "{words}: {svg}");
     }
 
     let (_, svg) = plot("barrier");
-    assert!(places(&svg, "cx").len() == 4 && svg.contains("not network figures"), "{svg}");
+    assert!(coordinates(&svg, "cx").len() == 4 && svg.contains("not network figures"), "{svg}");
     let (_, svg) = plot("halo --sizes 256");
     assert!(svg.contains("exchange, p50") && svg.contains("start+wait, p99"), "{svg}");
     // No bytes give no bandwidth, which has no logarithm.
-    assert!(places(&plot("bandwidth --sizes 0").1, "cx").is_empty());
+    assert!(coordinates(&plot("bandwidth --sizes 0").1, "cx").is_empty());
 }
 
 #[test]

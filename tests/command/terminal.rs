@@ -1,6 +1,6 @@
 //! Help, completions, terminals, Ctrl-C and closed pipes.
 
-use crate::{bench, gin, printed};
+use crate::support::{bench, gin, printed};
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, Signal, kill_process_group, test_kill_process};
 use rustix::pty::{OpenptFlags, openpt, ptsname, unlockpt};
@@ -39,7 +39,8 @@ fn bash_completes_commands_benchmarks_and_flags() {
 fn a_closed_pipe_is_no_failure() {
     let run = "bench put-latency --sizes 8,16 --iters 2";
     for arguments in ["--help", "completions zsh", "status", run, &format!("{run} --csv")] {
-        let (_, closed) = io::pipe().map(|(reader, writer)| (drop(reader), writer)).unwrap();
+        let (reader, closed) = io::pipe().unwrap();
+        drop(reader);
         let mut command = gin(arguments);
         command.env("GIN_LOG", "info").stdout(closed.try_clone().unwrap()).stderr(closed);
         assert_eq!(command.status().unwrap().code(), Some(0), "{arguments}");
@@ -57,7 +58,7 @@ fn only_a_terminal_gets_a_progress_bar_and_it_is_cleared() {
     let terminal = rustix::fs::open(ptsname(&master, Vec::new()).unwrap(), flags, Mode::empty());
     let child = bench(arguments).env("TERM", "xterm").stderr(terminal.unwrap()).spawn().unwrap();
     let mut screen = Vec::new();
-    // This fails once nobody has the terminal open.
+    // The read ends with an error once no process has the terminal open.
     let _ = File::from(master).read_to_end(&mut screen);
     let screen = String::from_utf8_lossy(&screen);
     assert!(screen.contains("4K, size 2 of 2") && screen.contains("/21 rounds"), "{screen}");
@@ -66,7 +67,7 @@ fn only_a_terminal_gets_a_progress_bar_and_it_is_cleared() {
 }
 
 #[test]
-fn ctrl_c_ends_all_ranks_with_one_word_and_keeps_the_plot() {
+fn ctrl_c_ends_all_ranks_with_one_message_and_keeps_the_plot() {
     let endless = ["8"; 10_000].join(",");
     for flags in ["", "--processes", "--backend sim"] {
         let folder = tempfile::tempdir().unwrap();

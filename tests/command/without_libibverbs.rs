@@ -1,6 +1,6 @@
 //! A build with the `verbs` feature, on a machine whose libibverbs cannot be loaded.
 
-use crate::{assert_fails, bench, gin, rows};
+use crate::support::{assert_fails, bench, gin, rows};
 use serde_json::Value;
 use std::process::Command;
 use tempfile::TempDir;

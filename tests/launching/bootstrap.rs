@@ -1,8 +1,7 @@
-//! Hosts and environments in which ranks have trouble finding each other.
+//! Hosts and environments in which the bootstrap is difficult, or must fail.
 
-use crate::hosts::{ADDRESSES, Host, assert_crossed_hosts};
+use crate::hosts::{ADDRESSES, Host, assert_crossed_hosts, by_hand, start_four};
 use crate::support::{BENCH, Finished, GIN, Running, command, finish_all, run};
-use crate::two_nodes::{by_hand, start};
 use std::time::Duration;
 
 /// Runs 24 ranks over tcp, which need thousands of descriptors, after `ulimit` with `flags`.
@@ -47,7 +46,7 @@ fn a_job_that_is_described_in_part_is_an_error_that_names_the_rest() {
 #[ignore = "needs root: tests/run netns"]
 fn ranks_wait_for_the_roots_name_to_resolve() {
     let hosts = Host::pair();
-    let ranks = start(&hosts, &BENCH, |rank| by_hand(rank, "late.invalid:29400", "t"));
+    let ranks = start_four(&hosts, &BENCH, |rank| by_hand(rank, "late.invalid:29400", "t"));
     std::thread::sleep(Duration::from_secs(2));
     for host in &hosts {
         host.add_name("late.invalid", ADDRESSES[0]);
@@ -62,7 +61,7 @@ fn rank_0_may_call_its_own_host_localhost() {
         let master = ["localhost", "node09"][rank / 2];
         format!("RANK={rank} WORLD_SIZE=4 MASTER_ADDR={master} MASTER_PORT=29500 GIN_TIMEOUT=20s")
     };
-    assert_crossed_hosts(&finish_all(start(&Host::pair(), &BENCH, variables)));
+    assert_crossed_hosts(&finish_all(start_four(&Host::pair(), &BENCH, variables)));
 }
 
 #[test]
@@ -77,7 +76,7 @@ fn hosts_whose_only_routable_address_is_on_loopback_connect() {
              ip route add {other}/32 dev eth0 src {own}"
         ));
     }
-    let ranks = start(&hosts, &BENCH, |rank| by_hand(rank, "node09:29400", "t"));
+    let ranks = start_four(&hosts, &BENCH, |rank| by_hand(rank, "node09:29400", "t"));
     assert_crossed_hosts(&finish_all(ranks));
 }
 
@@ -94,7 +93,7 @@ fn a_host_with_both_protocols_connects_to_one_with_only_ipv6() {
             let variables = |rank| {
                 format!("{} {setting} GIN_TIMEOUT=20s", by_hand(rank, "[fd00::1]:29400", "t"))
             };
-            assert_crossed_hosts(&finish_all(start(&hosts, &BENCH, variables)));
+            assert_crossed_hosts(&finish_all(start_four(&hosts, &BENCH, variables)));
         }
     }
 }
@@ -116,6 +115,6 @@ fn a_loopback_interface_that_is_down_is_an_error_at_once() {
 #[ignore = "needs root: tests/run netns"]
 fn falling_back_to_tcp_between_real_hosts_gets_a_warning() {
     let variables = |rank| by_hand(rank, "node09:29400", "t") + " GIN_IB_DISABLE=1";
-    let finished = finish_all(start(&Host::pair(), &BENCH, variables));
+    let finished = finish_all(start_four(&Host::pair(), &BENCH, variables));
     assert!(finished.stderr.contains("falls back to tcp"), "{finished:?}");
 }

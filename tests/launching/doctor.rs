@@ -11,7 +11,7 @@ fn report(finished: &Finished) -> Value {
     serde_json::from_str(&finished.stdout).unwrap_or_else(|_| panic!("{finished:?}"))
 }
 
-/// Each pair's ranks, and its path or else that it failed.
+/// Each pair's ranks, followed by its path or by `failed`.
 fn pairs(report: &Value) -> Vec<String> {
     let describe = |pair: &Value| {
         let outcome =
@@ -30,7 +30,7 @@ fn failed_job(ranks: Vec<Running>) -> Value {
 }
 
 #[test]
-fn a_machine_needs_no_gpu_or_rdma_to_pass_and_each_remark_has_a_remedy() {
+fn a_machine_needs_no_gpu_or_rdma_to_pass_and_each_note_has_a_remedy() {
     let report = report(&run(&mut command(&DOCTOR, "")).succeeded());
     let findings = report["findings"].as_array().unwrap();
     assert!(findings.iter().any(|finding| finding["check"] == "interface"), "{report}");

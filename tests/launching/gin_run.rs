@@ -14,21 +14,19 @@ use std::process::{Command, Stdio};
 /// Sleeps in a way that a shell's traps can interrupt. An early Ctrl-C may end a `sleep` as it starts.
 const IDLE: &str = "while :; do sleep 600 & wait; done";
 /// Starts a child, and an orphan in its own session that ignores `SIGTERM`. All three print their ids.
-const FAMILY: &str = "(setsid sh -c 'trap \"\" TERM; echo $$; exec sleep 600' &); \
+const PROCESS_TREE: &str = "(setsid sh -c 'trap \"\" TERM; echo $$; exec sleep 600' &); \
                       sleep 600 & echo $!; echo $$";
 
-fn ranks(options: &str, script: &str) -> Command {
-    // A shell cannot trap what the tests were started to ignore, as under nohup.
+/// `gin run` with these options, whose ranks run `script` in a shell.
+fn gin_run(options: &str, script: &str) -> Command {
+    // A shell cannot trap a signal that was ignored when it started, as under nohup, so reset them all.
     let mut command = command(&["env", "--default-signal", GIN, "run"], "");
     command.args(options.split(' ')).args(["--", "sh", "-c", script]);
     command
 }
 
-fn pid(job: &mut Running) -> Pid {
-    Pid::from_child(job.child())
-}
-
-fn pids(lines: &mut Lines, count: usize) -> Vec<Pid> {
+/// Reads `count` lines, each with a process id.
+fn read_pids(lines: &mut Lines, count: usize) -> Vec<Pid> {
     let pids: Vec<_> = lines
         .take(count)
         .iter()
@@ -51,7 +49,7 @@ fn its_ranks_form_a_job_also_inside_another_launchers() {
 
 #[test]
 fn its_ranks_can_run_one_program_after_another() {
-    let mut job = ranks("-n4", r#""$@" >/dev/null && "$@""#);
+    let mut job = gin_run("-n4", r#""$@" >/dev/null && "$@""#);
     run(job.arg("sh").args(BENCH)).succeeded().row();
 }
 
@@ -59,7 +57,7 @@ fn its_ranks_can_run_one_program_after_another() {
 fn each_job_has_a_root_and_a_token_of_its_own() {
     let [first, second] = [(); 2].map(|()| {
         let script = "echo $GIN_RANK $GIN_LOCAL_RANK $GIN_WORLD_SIZE $GIN_ROOT $GIN_TOKEN";
-        let lines = Running::start(&mut ranks("-n2", script)).lines().take(2);
+        let lines = Running::start(&mut gin_run("-n2", script)).lines().take(2);
         let secrets = lines[0].strip_prefix("0 0 2 ").unwrap();
         assert_eq!(lines[1], format!("1 1 2 {secrets}"));
         secrets.split(' ').map(String::from).collect::<Vec<_>>()
@@ -69,7 +67,7 @@ fn each_job_has_a_root_and_a_token_of_its_own() {
 
 #[test]
 fn only_rank_0_reads_standard_input() {
-    let mut job = Running::start(ranks("-n3", "echo $GIN_RANK:$(cat)").stdin(Stdio::piped()));
+    let mut job = Running::start(gin_run("-n3", "echo $GIN_RANK:$(cat)").stdin(Stdio::piped()));
     let mut lines = job.lines();
     assert_eq!(lines.take(2), ["1:", "2:"]);
     job.child().stdin.take().unwrap().write_all(b"typed").unwrap();
@@ -83,7 +81,7 @@ fn the_first_failure_is_named_and_gives_the_status() {
         [("exit 7", 7, "exited with status 7"), ("kill -KILL $$", 137, "SIGKILL")]
     {
         let script = format!("[ $GIN_RANK != 2 ] || {failure}; exec sleep 600");
-        let finished = run(&mut ranks("-n3", &script));
+        let finished = run(&mut gin_run("-n3", &script));
         finished.assert_failed(code, "gin: rank 2 ");
         assert!(finished.stderr.contains(words) && finished.stderr.lines().count() == 1);
     }
@@ -97,7 +95,7 @@ fn the_others_are_asked_to_end_before_they_are_killed() {
              echo ready; while :; do sleep 0.05 & wait; done"
         );
         let mut job =
-            Running::start(ranks(&format!("-n2 --grace={grace}"), &script).stdin(Stdio::piped()));
+            Running::start(gin_run(&format!("-n2 --grace={grace}"), &script).stdin(Stdio::piped()));
         let mut lines = job.lines();
         assert_eq!(lines.take(1), ["ready"]);
         job.finish().assert_failed(3, "rank 0");
@@ -109,7 +107,7 @@ fn the_others_are_asked_to_end_before_they_are_killed() {
 fn every_rank_gets_each_signal_once() {
     let traps = r#"for s in INT TERM HUP QUIT USR1 USR2; do trap "echo $s" $s; done"#;
     let mut job =
-        Running::start(&mut ranks("-n2 --grace=50ms", &format!("{traps}; echo ready; {IDLE}")));
+        Running::start(&mut gin_run("-n2 --grace=50ms", &format!("{traps}; echo ready; {IDLE}")));
     let mut lines = job.lines();
     lines.take(2);
     for (signal, name) in [
@@ -120,7 +118,7 @@ fn every_rank_gets_each_signal_once() {
         (Signal::USR1, "USR1"),
         (Signal::USR2, "USR2"),
     ] {
-        kill_process(pid(&mut job), signal).unwrap();
+        job.signal(signal);
         assert_eq!(lines.take(2), [name; 2]);
     }
     // They have had their SIGTERM, so only SIGKILL is left.
@@ -136,7 +134,7 @@ fn a_terminal_gives_rank_0_its_input_and_each_rank_one_interrupt() {
     let terminal = rustix::fs::open(ptsname(&master, Vec::new()).unwrap(), flags, Mode::empty());
     let script =
         format!("trap 'echo INT' INT; trap 'echo USR1' USR1; read line; echo :$line; {IDLE}");
-    let mut command = ranks("-n2 --grace=50ms", &script);
+    let mut command = gin_run("-n2 --grace=50ms", &script);
     command.stdin(terminal.unwrap());
     // SAFETY: the hook only makes system calls.
     unsafe {
@@ -148,46 +146,46 @@ fn a_terminal_gives_rank_0_its_input_and_each_rank_one_interrupt() {
     keyboard.write_all(b"typed\n").unwrap();
     assert_eq!(lines.take(2), [":", ":typed"]);
 
-    // With gin held back, a second interrupt cannot merge with the first.
-    kill_process(pid(&mut job), Signal::STOP).unwrap();
+    // While gin is stopped, a second interrupt cannot merge with the first.
+    job.signal(Signal::STOP);
     keyboard.write_all(b"\x03").unwrap();
     assert_eq!(lines.take(2), ["INT"; 2]);
-    kill_process(pid(&mut job), Signal::CONT).unwrap();
-    kill_process(pid(&mut job), Signal::USR1).unwrap();
+    job.signal(Signal::CONT);
+    job.signal(Signal::USR1);
     assert_eq!(lines.take(2), ["USR1"; 2]);
 }
 
 #[test]
 fn nothing_outlives_a_job_however_its_ranks_end() {
     for code in [0, 5] {
-        let script = format!("{FAMILY}; read line; exit {code}");
-        let mut job = Running::start(ranks("-n1 --grace=50ms", &script).stdin(Stdio::piped()));
-        let family = pids(&mut job.lines(), 3);
+        let script = format!("{PROCESS_TREE}; read line; exit {code}");
+        let mut job = Running::start(gin_run("-n1 --grace=50ms", &script).stdin(Stdio::piped()));
+        let processes = read_pids(&mut job.lines(), 3);
         drop(job.child().stdin.take());
         assert_eq!(job.child().wait().unwrap().code(), Some(code));
-        assert!(all_gone(&family));
+        assert!(all_gone(&processes));
     }
 }
 
 #[test]
 fn nothing_outlives_a_job_whose_launcher_is_killed() {
-    for victim in ["gin", "its group", "the keeper"] {
-        let mut command = ranks("-n2 --grace=50ms", &format!("echo $PPID; {FAMILY}; wait"));
+    for victim in ["gin", "its group", "the supervisor"] {
+        let mut command = gin_run("-n2 --grace=50ms", &format!("echo $PPID; {PROCESS_TREE}; wait"));
         let mut job = Running::start(command.process_group(0));
-        let mut family = pids(&mut job.lines(), 8);
-        // Both ranks have named it.
-        let keeper = family.windows(2).find(|pair| pair[0] == pair[1]).unwrap()[0];
-        family.retain(|&pid| pid != keeper);
+        let mut processes = read_pids(&mut job.lines(), 8);
+        // Both ranks have printed their parent's id, so it is the one that appears twice.
+        let supervisor = processes.windows(2).find(|pair| pair[0] == pair[1]).unwrap()[0];
+        processes.retain(|&pid| pid != supervisor);
         match victim {
-            "gin" => kill_process(pid(&mut job), Signal::KILL),
-            "the keeper" => kill_process(keeper, Signal::KILL),
+            "gin" => kill_process(job.pid(), Signal::KILL),
+            "the supervisor" => kill_process(supervisor, Signal::KILL),
             _ => {
-                eventually(|| rustix::process::getpgid(Some(keeper)) == Ok(keeper));
-                kill_process_group(pid(&mut job), Signal::KILL)
+                eventually(|| rustix::process::getpgid(Some(supervisor)) == Ok(supervisor));
+                kill_process_group(job.pid(), Signal::KILL)
             }
         }
         .unwrap();
-        eventually(|| all_gone(&family));
+        eventually(|| all_gone(&processes));
         assert_ne!(job.finish().code, Some(0));
     }
 }
@@ -209,11 +207,12 @@ fn a_program_that_cannot_start_is_named_once() {
 
 #[test]
 fn with_min_ranks_the_job_goes_on_until_too_few_are_left() {
-    let mut job = ranks("-n3 --min-ranks=2", "[ $GIN_RANK != 2 ] || exit 7; sleep 0.3; echo done");
+    let mut job =
+        gin_run("-n3 --min-ranks=2", "[ $GIN_RANK != 2 ] || exit 7; sleep 0.3; echo done");
     let finished = run(&mut job).succeeded();
     assert_eq!(finished.stdout, "done\ndone\n");
     assert!(finished.stderr.contains("rank 2") && finished.stderr.contains("the job goes on"));
-    run(&mut ranks("-n3 --min-ranks=2", "[ $GIN_RANK = 0 ] || exit 7; exec sleep 600"))
+    run(&mut gin_run("-n3 --min-ranks=2", "[ $GIN_RANK = 0 ] || exit 7; exec sleep 600"))
         .assert_failed(7, "ending the others");
-    run(&mut ranks("-n3 --min-ranks=4", "true")).assert_failed(2, "more than the 3 ranks");
+    run(&mut gin_run("-n3 --min-ranks=4", "true")).assert_failed(2, "more than the 3 ranks");
 }

@@ -1,5 +1,6 @@
-//! Hosts made of namespaces. They have no names in the file system and no link to the real network,
-//! and they go with the test's process however that ends.
+//! Simulated hosts, each with its own network, mount and UTS namespaces. The namespaces have no names in
+//! the file system and no link to the real network, and they disappear with the test's process however
+//! that ends.
 
 use crate::support::{Finished, GIN, Running, Scratch, command, eventually, run};
 use std::fs::OpenOptions;
@@ -10,17 +11,18 @@ use std::process::{Command, Stdio};
 const NAMES: [&str; 2] = ["node09", "node10"];
 pub const ADDRESSES: [&str; 2] = ["10.77.0.1", "10.77.0.2"];
 
+/// One simulated host.
 pub struct Host {
-    /// The process that keeps the namespaces, until its input closes.
+    /// The id of the process that keeps the namespaces alive, until its input closes.
     pub holder: String,
-    /// Has the file that is mounted as its `/etc/hosts`.
+    /// Holds the file that is mounted as its `/etc/hosts`.
     scratch: Scratch,
     _running: Running,
 }
 
 impl Host {
     fn new(index: usize) -> Self {
-        // As on Debian, a host takes its own name to mean loopback.
+        // As on Debian, a host's own name resolves to a loopback address.
         let scratch = Scratch::new();
         let other = 1 - index;
         let name = NAMES[index];
@@ -40,15 +42,15 @@ impl Host {
         Self { holder: running.child().id().to_string(), scratch, _running: running }
     }
 
-    /// Two hosts, joined by a cable.
+    /// Two hosts, joined by a veth pair.
     pub fn pair() -> [Self; 2] {
         let hosts = [0, 1].map(Self::new);
         Self::join(&hosts, 0, ADDRESSES);
         hosts
     }
 
-    /// Lays a cable, which routes take only if there is none with a lower index. As with several RoCE
-    /// ports in one subnet, each end answers for its own address only.
+    /// Joins the hosts by a veth pair named `eth<index>`. Routes prefer the pair with the lowest index.
+    /// As with several RoCE ports in one subnet, each end answers ARP only for its own address.
     pub fn join(hosts: &[Self; 2], index: usize, addresses: [&str; 2]) {
         let name = format!("eth{index}");
         let other = &hosts[1].holder;
@@ -78,12 +80,30 @@ impl Host {
         )
     }
 
+    /// Runs `script` on this host, and returns its output.
     #[track_caller]
     pub fn shell(&self, script: &str) -> String {
         run(&mut self.command(&["sh", "-ec", script], "")).succeeded().stdout
     }
 }
 
+/// Starts `words` as four ranks, two on each host. Each gets its `variables`.
+pub fn start_four(
+    hosts: &[Host; 2],
+    words: &[&str],
+    variables: impl Fn(usize) -> String,
+) -> Vec<Running> {
+    // Rank 0 comes last, so that the others have to wait for it.
+    let start = |rank: usize| Running::start(&mut hosts[rank / 2].command(words, &variables(rank)));
+    (0..4).rev().map(start).collect()
+}
+
+/// The variables of `rank` of four, in a job that is started without a launcher.
+pub fn by_hand(rank: usize, root: &str, token: &str) -> String {
+    format!("GIN_RANK={rank} GIN_WORLD_SIZE=4 GIN_ROOT={root} GIN_TOKEN={token}")
+}
+
+/// Checks that the benchmark's two ranks were on different hosts, and used tcp.
 #[track_caller]
 pub fn assert_crossed_hosts(finished: &Finished) {
     let row = finished.row();

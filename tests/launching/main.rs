@@ -1,12 +1,12 @@
-//! Jobs, started as users start them. The tests that are ignored need root, and `tests/run netns`
-//! runs them.
+//! Tests of whole jobs, started as users start them. Those that are ignored need root, and `tests/run
+//! netns` runs them.
 
+mod bootstrap;
 mod chaos;
 mod doctor;
 mod gin_run;
 mod hosts;
 mod lifetimes;
-mod meeting;
 mod one_node;
 mod privacy;
 mod real_launchers;

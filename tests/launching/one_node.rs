@@ -1,15 +1,16 @@
 //! Launchers' environments on one node, which need no settings.
 
-use crate::support::{BENCH, GIN, Running, command, finish_all, launchers, run, unique};
+use crate::support::{
+    BENCH, GIN, Running, command, finish_all, launch_script, launchers, run, unique,
+};
 use gin_rt::{Communicator, Config, Job};
 
 #[test]
 fn two_jobs_of_one_launcher_run_at_once() {
     for launcher in 0..4 {
-        // A shell stands for each job's launcher, which is all that tells Hydra's jobs apart.
+        // Each job has a shell in place of its launcher. Only that parent process tells Hydra's jobs apart.
         let start_job = |job| {
-            let start = |rank| format!(r#"env {} "$@" & "#, launchers(job, rank, 4)[launcher].1);
-            let script = (0..4).map(start).collect::<String>() + "wait";
+            let script = launch_script(launcher, job);
             Running::start(command(&["sh", "-c", &script, "sh"], "").args(BENCH))
         };
         for job in [unique(), unique()].map(start_job) {
@@ -21,7 +22,7 @@ fn two_jobs_of_one_launcher_run_at_once() {
 }
 
 #[test]
-fn restarted_workers_do_not_meet_those_of_the_attempt_before() {
+fn restarted_workers_do_not_connect_to_those_of_the_attempt_before() {
     let job = unique();
     let start = |restarts, rank| {
         let [(_, variables), ..] = launchers(job, rank, 4);
@@ -29,7 +30,7 @@ fn restarted_workers_do_not_meet_those_of_the_attempt_before() {
     };
     let mut stale = [0, 1].map(|rank| start("0", rank));
     finish_all([3, 2, 1, 0].map(|rank| start("1", rank))).row();
-    assert!(stale.iter_mut().all(|rank| rank.child().try_wait().unwrap().is_none()));
+    assert!(stale.iter_mut().all(|rank| !rank.has_exited()));
 }
 
 #[test]

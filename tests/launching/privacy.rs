@@ -1,7 +1,8 @@
 //! What a job on one host shows to others, and what it leaves behind.
 
 use crate::hosts::Host;
-use crate::support::{BENCH, Running, Scratch, eventually, finish_all, launchers, run};
+use crate::support::{BENCH, Running, Scratch, eventually, finish_all, launch_script, run};
+use rustix::process::{Signal, kill_process_group};
 use std::fs;
 use std::os::unix::process::CommandExt;
 
@@ -12,10 +13,7 @@ fn a_job_on_one_host_binds_no_address_but_loopback() {
     let scratch = Scratch::new();
     let mut scripts =
         vec![r#"./gin run -n 4 "$@""#.to_owned(), r#""$@" --ranks=4 --processes"#.into()];
-    scripts.extend((0..4).map(|launcher| {
-        let start = |rank| format!(r#"env {} "$@" & "#, launchers(1, rank, 4)[launcher].1);
-        (0..4).map(start).collect::<String>() + "wait"
-    }));
+    scripts.extend((0..4).map(|launcher| launch_script(launcher, 1)));
     // A trace also sees the listeners that live only while the ranks connect.
     let trace = scratch.path("trace");
     for script in scripts {
@@ -52,7 +50,7 @@ fn another_user_cannot_join_on_one_host_even_with_the_token() {
     let start = |rank| Running::start(&mut host.command(&BENCH, &variables(rank)));
     let first = start(0);
     eventually(|| host.shell("ss -Hlx").contains("@job"));
-    // By descriptor, since that user may not be let into the build directory.
+    // It runs the program by descriptor, since that user may have no access to the build directory.
     let as_nobody = r#"exec setpriv --reuid=65534 /proc/self/fd/3 "$@" 3<"$0""#;
     let mut intruder = host.command(&["sh", "-c", as_nobody], &variables(1));
     run(intruder.args(BENCH).env("GIN_TIMEOUT", "300ms")).assert_failed(1, "another user");
@@ -71,8 +69,7 @@ fn a_killed_job_leaves_no_file_and_no_socket() {
         let mut job = Running::start(command.process_group(0));
         let mut lines = job.lines();
         assert_eq!(lines.take(1).len(), 1, "{transport}");
-        let group = rustix::process::Pid::from_child(job.child());
-        rustix::process::kill_process_group(group, rustix::process::Signal::KILL).unwrap();
+        kill_process_group(job.pid(), Signal::KILL).unwrap();
         assert_eq!(job.finish().code, None);
         assert_eq!(host.shell("find /dev/shm /tmp -mindepth 1; ss -Hltx"), "");
     }

@@ -5,8 +5,12 @@ use crate::support::{BENCH, Running, Scratch, run};
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-/// `spread` has the flags for two hosts, and `pass` those that give every rank the root.
-fn check(launcher: &[&str], spread: &[&str], pass: &[&str], advice: &str) {
+/// Runs jobs under `launcher`: two at once on one host, one on two hosts, and one on two hosts without
+/// GIN_ROOT, which must fail with `advice`.
+///
+/// `two_host_flags` must end with the flag that takes the path of ssh. `root_flags` pass GIN_ROOT to
+/// every rank.
+fn check(launcher: &[&str], two_host_flags: &[&str], root_flags: &[&str], advice: &str) {
     let [first, second] = Host::pair();
     let scratch = Scratch::new();
     // Hydra can die of SIGPIPE, with no output, if it forwards the end of input to a job that is over.
@@ -14,7 +18,7 @@ fn check(launcher: &[&str], spread: &[&str], pass: &[&str], advice: &str) {
     let launch = |flags: &[&[&str]]| {
         let mut command =
             first.command(&[launcher, &flags.concat(), &["-n", "4"], &BENCH].concat(), "");
-        command.env("TMPDIR", &scratch.0).stdin(input.try_clone().unwrap());
+        command.env("TMPDIR", scratch.0.path()).stdin(input.try_clone().unwrap());
         command
     };
     for job in [(); 2].map(|()| Running::start(&mut launch(&[]))) {
@@ -29,9 +33,9 @@ fn check(launcher: &[&str], spread: &[&str], pass: &[&str], advice: &str) {
     )
     .unwrap();
     fs::set_permissions(&ssh, fs::Permissions::from_mode(0o755)).unwrap();
-    let spread = [spread, &[&ssh]].concat();
-    assert_crossed_hosts(&run(&mut launch(&[&spread, pass])).succeeded());
-    let refused = run(&mut launch(&[&spread]));
+    let two_host_flags = [two_host_flags, &[&ssh]].concat();
+    assert_crossed_hosts(&run(&mut launch(&[&two_host_flags, root_flags])).succeeded());
+    let refused = run(&mut launch(&[&two_host_flags]));
     assert!(refused.code != Some(0) && refused.stderr.contains(advice), "{refused:?}");
 }
 

@@ -1,9 +1,11 @@
 //! `gin status`, on live ranks and on their dumps.
 
-use crate::support::{Finished, GIN, Running, Scratch, command, eventually, run};
+use crate::support::{
+    Finished, GIN, Running, Scratch, command, eventually, run, test_command_line,
+};
 use gin_rt::device::Signal;
 use gin_rt::{Communicator, Config, Job};
-use rustix::process::{Pid, kill_process};
+use rustix::process::Signal as OsSignal;
 use serde_json::{Value, json};
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
@@ -11,10 +13,14 @@ use std::process::Stdio;
 use std::{env, fs};
 
 const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/launching/dump-version-1.json");
-const RANK: [&str; 4] = ["--exact", "status::a_rank", "--ignored", "--nocapture"];
+/// The test that the others start as their ranks.
+const RANK_TEST: &str = "status::a_rank";
 
-/// No test by itself, but a rank of the others. It signals rank 0, does as `ROLE` says, and stays
-/// until its input closes.
+/// Not a test by itself, but the program of the other tests' ranks. It signals rank 0, plays its `ROLE`,
+/// and stays alive until its input closes.
+///
+/// A role is the number of a rank to wait for in vain, `barrier`, `often` to time out repeatedly, or
+/// `idle`.
 #[test]
 #[ignore = "other tests run it"]
 fn a_rank() {
@@ -37,28 +43,27 @@ fn a_rank() {
     let _ = std::io::stdin().read(&mut [0]);
 }
 
+/// The processes of a job, in rank order.
 struct Ranks(Vec<Running>);
 
 impl Ranks {
     fn start(roles: &[&str], variables: &str) -> Self {
-        let itself = env::current_exe().unwrap();
         let start = |(job, role): (&Job, &&str)| {
-            let mut command = command(&[itself.to_str().unwrap()], variables);
-            Running::start(
-                command.args(RANK).envs(job.env()).env("ROLE", role).stdin(Stdio::piped()),
-            )
+            let mut command = command(&test_command_line(RANK_TEST), variables);
+            Running::start(command.envs(job.env()).env("ROLE", role).stdin(Stdio::piped()))
         };
         Self(Job::local_processes(roles.len()).unwrap().iter().zip(roles).map(start).collect())
     }
 
-    /// Only these ranks are asked, and not those of other tests.
-    fn status(&mut self, flags: &[&str]) -> Finished {
-        let pids = Vec::from_iter(self.0.iter_mut().map(|rank| rank.child().id().to_string()));
+    /// Runs `gin status` on only these ranks, and not on those of other tests.
+    fn status(&self, flags: &[&str]) -> Finished {
+        let pids = Vec::from_iter(self.0.iter().map(|rank| rank.pid().to_string()));
         status(&[&["--pid", &pids.join(",")], flags].concat())
     }
 
+    /// Polls `gin status` until `holds` accepts its report.
     #[track_caller]
-    fn report_once(&mut self, holds: impl Fn(&Value) -> bool) -> Value {
+    fn wait_for_report(&self, holds: impl Fn(&Value) -> bool) -> Value {
         let mut report = Value::Null;
         eventually(|| {
             report = serde_json::from_str(&self.status(&["--json"]).stdout).unwrap_or_default();
@@ -66,26 +71,24 @@ impl Ranks {
         });
         report
     }
-
-    fn signal(&mut self, rank: usize, signal: rustix::process::Signal) {
-        kill_process(Pid::from_child(self.0[rank].child()), signal).unwrap();
-    }
 }
 
 fn status(words: &[&str]) -> Finished {
     run(&mut command(&[&[GIN, "status"], words].concat(), ""))
 }
 
+/// The report that `gin status` makes of a file or a folder.
 #[track_caller]
 fn merged(path: &str) -> Value {
     serde_json::from_str(&status(&["--json", path]).succeeded().stdout).unwrap()
 }
 
+/// The first verdict's kind and ranks.
 fn verdict(report: &Value) -> Value {
     json!([report["verdicts"][0]["kind"], report["verdicts"][0]["ranks"]])
 }
 
-fn waiting(report: &Value) -> usize {
+fn waiting_ranks(report: &Value) -> usize {
     let states = report["communicators"].as_array().unwrap().iter();
     states.filter(|state| state["waits"] != json!([])).count()
 }
@@ -93,8 +96,8 @@ fn waiting(report: &Value) -> usize {
 #[test]
 fn stuck_ranks_show_their_paths_counters_and_waits_and_whom_they_lead_to() {
     let variables = "GIN_PRETEND_NODE_SIZE=2 GIN_IB_DISABLE=1";
-    let mut ranks = Ranks::start(&["2", "idle", "1"], variables);
-    let report = ranks.report_once(|report| waiting(report) == 2);
+    let ranks = Ranks::start(&["2", "idle", "1"], variables);
+    let report = ranks.wait_for_report(|report| waiting_ranks(report) == 2);
     assert_eq!(verdict(&report), json!(["awaited", [1]]), "{report}");
     let last = &report["communicators"][2];
     let requests = json!({"posted": 1, "outstanding": 0, "backlog": 0});
@@ -113,16 +116,17 @@ fn stuck_ranks_show_their_paths_counters_and_waits_and_whom_they_lead_to() {
 
 #[test]
 fn a_kernel_and_a_host_call_that_wait_for_each_other_are_a_cycle() {
-    let report = Ranks::start(&["1", "barrier"], "").report_once(|report| waiting(report) == 2);
+    let report =
+        Ranks::start(&["1", "barrier"], "").wait_for_report(|report| waiting_ranks(report) == 2);
     assert_eq!(verdict(&report), json!(["cycle", [0, 1]]), "{report}");
 }
 
 #[test]
 fn a_stopped_rank_does_not_hold_up_the_report_and_is_blamed() {
     let mut ranks = Ranks::start(&["1", "idle"], "");
-    ranks.report_once(|report| waiting(report) == 1);
-    ranks.signal(1, rustix::process::Signal::STOP);
-    let report = ranks.report_once(|report| report["unanswered"] != json!([]));
+    ranks.wait_for_report(|report| waiting_ranks(report) == 1);
+    ranks.0[1].signal(OsSignal::STOP);
+    let report = ranks.wait_for_report(|report| report["unanswered"] != json!([]));
     assert_eq!(report["unanswered"][0]["pid"], ranks.0[1].child().id());
     assert!(report["unanswered"][0]["reason"].as_str().unwrap().contains("stopped"), "{report}");
     assert_eq!(report["verdicts"][0]["ranks"], json!([1]), "{report}");
@@ -132,10 +136,10 @@ fn a_stopped_rank_does_not_hold_up_the_report_and_is_blamed() {
 fn the_dumps_of_a_killed_ranks_peers_name_it() {
     let scratch = Scratch::new();
     let folder = scratch.path("new/dumps");
-    let mut ranks = Ranks::start(&["1", "2", "idle"], &format!("GIN_DUMP_DIR={folder}"));
-    ranks.report_once(|report| waiting(report) == 2);
+    let ranks = Ranks::start(&["1", "2", "idle"], &format!("GIN_DUMP_DIR={folder}"));
+    ranks.wait_for_report(|report| waiting_ranks(report) == 2);
     assert!(!fs::exists(&folder).unwrap(), "nothing has failed yet");
-    ranks.signal(2, rustix::process::Signal::KILL);
+    ranks.0[2].signal(OsSignal::KILL);
     for rank in ranks.0 {
         drop(rank.finish());
     }
@@ -204,10 +208,16 @@ fn a_dump_of_version_1_is_read_whatever_fields_are_added_to_it() {
     fn add_fields(value: &mut Value) {
         match value {
             Value::Object(fields) => {
-                fields.values_mut().for_each(add_fields);
+                for field in fields.values_mut() {
+                    add_fields(field);
+                }
                 fields.insert("from_a_later_release".into(), json!({"x": [1]}));
             }
-            Value::Array(items) => items.iter_mut().for_each(add_fields),
+            Value::Array(items) => {
+                for item in items {
+                    add_fields(item);
+                }
+            }
             _ => {}
         }
     }
@@ -264,7 +274,7 @@ fn ranks_in_other_namespaces_are_found_but_not_by_another_user() {
         stat -Lc %a $(find /proc/[0-9]*/fd -lname '*gin-status.sock*')"#;
     let mut command =
         command(&["unshare", "-pf", "--mount-proc", "sh", "-c", script, GIN], "ROLE=idle");
-    command.arg(env::current_exe().unwrap()).args(RANK);
+    command.args(test_command_line(RANK_TEST));
     let finished = run(command.envs(Job::local_processes(1).unwrap()[0].env())).succeeded();
     let lines = Vec::from_iter(finished.stdout.lines().map(|line| line.parse::<Value>().unwrap()));
     assert_eq!(lines[0]["communicators"][0]["world_size"], 1, "{finished:?}");

@@ -1,9 +1,11 @@
 //! Starting ranks, and reading what they print.
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use std::io::{BufRead, BufReader, Read};
 use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Command, Output, Stdio};
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
@@ -12,20 +14,24 @@ pub const GIN: &str = env!("CARGO_BIN_EXE_gin");
 pub const BENCH: [&str; 8] =
     [GIN, "bench", "put-latency", "--pair=0,3", "--sizes=8", "--iters=5", "--warmup=0", "--json"];
 
-/// A command with `variables`, given as `A=1 B=2`, and none that the tests' own launcher has set.
+/// The command `words`, whose environment has `variables`, given as `A=1 B=2`, and none that a launcher
+/// of the tests themselves has set.
 pub fn command(words: &[&str], variables: &str) -> Command {
     let mut command = Command::new(words[0]);
-    let kept =
-        ["PATH", "HOME", "LD_LIBRARY_PATH"].map(|name| Some((name, std::env::var_os(name)?)));
-    command.args(&words[1..]).env_clear().envs(kept.into_iter().flatten());
+    command.args(&words[1..]).env_clear();
+    for name in ["PATH", "HOME", "LD_LIBRARY_PATH"] {
+        if let Some(value) = std::env::var_os(name) {
+            command.env(name, value);
+        }
+    }
     command.env("GIN_BACKEND", "cpu");
     command.envs(variables.split_whitespace().map(|each| each.split_once('=').unwrap()));
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
 
-/// The variables that each launcher gives `rank` of four, if each node has `per_node` of them and
-/// the first is called `node09`. `job` tells jobs apart.
+/// Each launcher's name, and the variables that it gives `rank` of four. Each node has `per_node` ranks,
+/// and the first node is called `node09`. `job` tells jobs apart.
 pub fn launchers(job: u32, rank: usize, per_node: usize) -> [(&'static str, String); 4] {
     let node = rank / per_node;
     let local = rank % per_node;
@@ -49,13 +55,35 @@ pub fn launchers(job: u32, rank: usize, per_node: usize) -> [(&'static str, Stri
     [("torchrun", torchrun), ("Open MPI", open_mpi), ("Hydra", hydra), ("srun", srun)]
 }
 
+/// A shell script that starts its arguments as the four ranks of `job` on one node, with the variables of
+/// the launcher that has this index in [`launchers`].
+pub fn launch_script(launcher: usize, job: u32) -> String {
+    let mut script = String::new();
+    for rank in 0..4 {
+        let (_, variables) = &launchers(job, rank, 4)[launcher];
+        script += &format!(r#"env {variables} "$@" & "#);
+    }
+    script + "wait"
+}
+
+/// The command line that runs only the test `name` of this program, which is how tests start ranks.
+pub fn test_command_line(name: &str) -> [&str; 5] {
+    static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| std::env::current_exe().unwrap());
+    [PROGRAM.to_str().unwrap(), "--exact", name, "--nocapture", "--include-ignored"]
+}
+
+/// The name of the calling test, after which the test harness names its thread.
+pub fn this_test() -> String {
+    std::thread::current().name().unwrap().to_owned()
+}
+
 /// A number that no other test has, in this process or another.
 pub fn unique() -> u32 {
     static NEXT: AtomicUsize = AtomicUsize::new(0);
     std::process::id() * 256 + NEXT.fetch_add(1, Ordering::Relaxed) as u32
 }
 
-/// A child that does not outlive a failed test.
+/// A child process, which is killed if it is dropped before it has finished.
 pub struct Running(Option<Child>);
 
 impl Running {
@@ -67,11 +95,25 @@ impl Running {
         self.0.as_mut().unwrap()
     }
 
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(self.0.as_ref().unwrap())
+    }
+
+    #[track_caller]
+    pub fn signal(&self, signal: Signal) {
+        kill_process(self.pid(), signal).unwrap();
+    }
+
+    pub fn has_exited(&mut self) -> bool {
+        self.child().try_wait().unwrap().is_some()
+    }
+
+    /// Takes its standard output, to read while it runs.
     pub fn lines(&mut self) -> Lines {
         Lines(BufReader::new(self.child().stdout.take().unwrap()))
     }
 
-    /// Returns once every process that shares its output has gone.
+    /// Closes its input, and waits until every process that shares its output has exited.
     pub fn finish(mut self) -> Finished {
         let Output { status, stdout, stderr } = self.0.take().unwrap().wait_with_output().unwrap();
         let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8_lossy(&bytes).into());
@@ -87,6 +129,7 @@ impl Drop for Running {
     }
 }
 
+/// The standard output of a running process.
 pub struct Lines(BufReader<ChildStdout>);
 
 impl Lines {
@@ -97,6 +140,7 @@ impl Lines {
         lines
     }
 
+    /// Everything else, up to the end.
     pub fn rest(mut self) -> String {
         let mut rest = String::new();
         self.0.read_to_string(&mut rest).unwrap();
@@ -104,6 +148,7 @@ impl Lines {
     }
 }
 
+/// The exit status and the output of a process.
 #[derive(Debug)]
 pub struct Finished {
     pub code: Option<i32>,
@@ -136,9 +181,10 @@ impl Finished {
     }
 }
 
-/// What the processes of a job printed, all of which must succeed.
+/// Waits for the processes of a job, all of which must succeed. Returns their output, joined.
 #[track_caller]
 pub fn finish_all(ranks: impl IntoIterator<Item = Running>) -> Finished {
+    // The iterator may start the ranks, and all must be running before the first can finish.
     let ranks: Vec<_> = ranks.into_iter().collect();
     let ranks: Vec<_> = ranks.into_iter().map(Running::finish).collect();
     assert!(ranks.iter().all(|rank| rank.code == Some(0)), "{ranks:#?}");
@@ -146,32 +192,26 @@ pub fn finish_all(ranks: impl IntoIterator<Item = Running>) -> Finished {
     Finished { code: Some(0), stdout, stderr }
 }
 
+/// Polls until `holds` returns true, and fails after a minute.
 #[track_caller]
 pub fn eventually(mut holds: impl FnMut() -> bool) {
     let end = Instant::now() + Duration::from_secs(60);
     while !holds() {
-        assert!(Instant::now() < end, "it never came about");
+        assert!(Instant::now() < end, "the condition did not come true in time");
         std::thread::sleep(Duration::from_millis(5));
     }
 }
 
-/// A directory that goes with the test.
-pub struct Scratch(pub PathBuf);
+/// A temporary directory, which is removed when this is dropped.
+pub struct Scratch(pub tempfile::TempDir);
 
 impl Scratch {
     pub fn new() -> Self {
-        let path = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(unique().to_string());
-        std::fs::create_dir_all(&path).unwrap();
-        Self(path)
+        Self(tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap())
     }
 
+    /// The path of `name` in it.
     pub fn path(&self, name: &str) -> String {
-        self.0.join(name).to_str().unwrap().into()
-    }
-}
-
-impl Drop for Scratch {
-    fn drop(&mut self) {
-        let _ = std::fs::remove_dir_all(&self.0);
+        self.0.path().join(name).to_str().unwrap().into()
     }
 }

@@ -1,23 +1,11 @@
 //! Four ranks on two hosts.
 
-use crate::hosts::{ADDRESSES, Host, assert_crossed_hosts};
-use crate::support::{BENCH, Running, Scratch, eventually, finish_all, launchers, run};
+use crate::hosts::{ADDRESSES, Host, assert_crossed_hosts, by_hand, start_four};
+use crate::support::{
+    BENCH, Running, Scratch, eventually, finish_all, launchers, run, test_command_line, this_test,
+};
 use gin_rt::{Communicator, Config, Job, Transport};
 use std::{env, fs};
-
-pub fn start(
-    hosts: &[Host; 2],
-    words: &[&str],
-    variables: impl Fn(usize) -> String,
-) -> Vec<Running> {
-    // Rank 0 comes last, so that the others have to wait for it.
-    let start = |rank: usize| Running::start(&mut hosts[rank / 2].command(words, &variables(rank)));
-    (0..4).rev().map(start).collect()
-}
-
-pub fn by_hand(rank: usize, root: &str, token: &str) -> String {
-    format!("GIN_RANK={rank} GIN_WORLD_SIZE=4 GIN_ROOT={root} GIN_TOKEN={token}")
-}
 
 #[test]
 #[ignore = "needs root: tests/run netns"]
@@ -28,7 +16,7 @@ fn each_launchers_environment_joins_two_hosts() {
         let root = if ["torchrun", "srun"].contains(&name) { "" } else { "GIN_ROOT=node09:29400" };
         for (token, warnings) in [("", 1), ("GIN_TOKEN=secret", 0)] {
             let variables = |rank| format!("{} {root} {token}", launchers(1, rank, 2)[launcher].1);
-            let finished = finish_all(start(&hosts, &BENCH, variables));
+            let finished = finish_all(start_four(&hosts, &BENCH, variables));
             assert_crossed_hosts(&finished);
             let warned = finished.stderr.matches("GIN_TOKEN is not set").count();
             assert_eq!(warned, warnings, "{name}: {finished:?}");
@@ -40,12 +28,13 @@ fn each_launchers_environment_joins_two_hosts() {
 #[ignore = "needs root: tests/run netns"]
 fn torchruns_own_port_is_left_alone_and_its_nodes_may_name_the_master_differently() {
     let hosts = Host::pair();
+    // This stands in for torchrun's own store, which listens on MASTER_PORT.
     let _store = Running::start(&mut hosts[0].command(&BENCH, &by_hand(0, "node09:29500", "t")));
     eventually(|| hosts[0].shell("ss -Hltn").contains(":29500"));
     let master = ["localhost", ADDRESSES[0]];
     let variables =
         |rank| format!("{} MASTER_ADDR={}", launchers(1, rank, 2)[0].1, master[rank / 2]);
-    assert_crossed_hosts(&finish_all(start(&hosts, &BENCH, variables)));
+    assert_crossed_hosts(&finish_all(start_four(&hosts, &BENCH, variables)));
 }
 
 #[test]
@@ -56,7 +45,9 @@ fn ranks_that_were_started_by_hand_join_two_hosts() {
         host.shell(&format!("ip address add {address}/64 dev eth0 nodad"));
     }
     for root in ["node09:29400", "10.77.0.1:29400", "[fd00::1]:29400"] {
-        assert_crossed_hosts(&finish_all(start(&hosts, &BENCH, |rank| by_hand(rank, root, "t"))));
+        assert_crossed_hosts(&finish_all(start_four(&hosts, &BENCH, |rank| {
+            by_hand(rank, root, "t")
+        })));
     }
 }
 
@@ -65,14 +56,14 @@ fn ranks_that_were_started_by_hand_join_two_hosts() {
 fn a_job_moves_past_ports_that_are_taken() {
     let hosts = Host::pair();
     let root = "node09:29400-29403";
-    let mut squatters = [1, 2].map(|count| {
-        let squatter = Running::start(&mut hosts[0].command(&BENCH, &by_hand(0, root, "other")));
+    let other_jobs = [1, 2].map(|count| {
+        let other_job = Running::start(&mut hosts[0].command(&BENCH, &by_hand(0, root, "other")));
         eventually(|| hosts[0].shell("ss -Hltn").lines().count() == count);
-        squatter
+        other_job
     });
     // One of them never answers.
-    hosts[0].shell(&format!("kill -STOP {}", squatters[0].child().id()));
-    assert_crossed_hosts(&finish_all(start(&hosts, &BENCH, |rank| by_hand(rank, root, "t"))));
+    hosts[0].shell(&format!("kill -STOP {}", other_jobs[0].pid()));
+    assert_crossed_hosts(&finish_all(start_four(&hosts, &BENCH, |rank| by_hand(rank, root, "t"))));
     run(&mut hosts[0].command(&BENCH, &by_hand(0, "node09:29400", "t")))
         .assert_failed(1, "set GIN_ROOT to its host and a free port");
 }
@@ -82,7 +73,7 @@ fn a_job_moves_past_ports_that_are_taken() {
 fn four_ranks_on_two_hosts_conform() {
     let suite = ["./gin-conformance", "--no-large", "--transport=auto"];
     let hosts = Host::pair();
-    let ranks = start(&hosts, &suite, |rank| by_hand(rank, "node09:29400", "t"));
+    let ranks = start_four(&hosts, &suite, |rank| by_hand(rank, "node09:29400", "t"));
     let report = finish_all(ranks).stdout;
     assert!(report.contains("Direct, Tcp, Tcp]") && report.contains(" 0 failed"), "{report}");
 }
@@ -92,12 +83,12 @@ fn four_ranks_on_two_hosts_conform() {
 #[ignore = "needs root: tests/run netns"]
 fn an_applications_allgather_joins_two_hosts_with_direct_paths_within_each() {
     if let (Ok(rank), Ok(files)) = (env::var("TEST_RANK"), env::var("TEST_FILES")) {
-        return be_rank(rank.parse().unwrap(), &files);
+        return run_rank(rank.parse().unwrap(), &files);
     }
     let hosts = Host::pair();
     let scratch = Scratch::new();
-    let test = env::current_exe().unwrap();
-    let words = [test.to_str().unwrap(), "--ignored", "an_applications_allgather_joins"];
+    let test = this_test();
+    let words = test_command_line(&test);
     let start = |rank: usize| {
         let mut command = hosts[rank / 2].command(&words, &format!("TEST_RANK={rank}"));
         Running::start(command.env("TEST_FILES", scratch.path("message")))
@@ -105,7 +96,7 @@ fn an_applications_allgather_joins_two_hosts_with_direct_paths_within_each() {
     assert_eq!(finish_all((0..4).map(start)).stdout.matches("1 passed").count(), 4);
 }
 
-fn be_rank(rank: usize, files: &str) {
+fn run_rank(rank: usize, files: &str) {
     let config = Config::default();
     let mut round = 0;
     let allgather = |mine: &[u8], all: &mut [u8]| {

@@ -9,28 +9,31 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 const DEFAULT_ROUNDS: u64 = 20_000;
 
-/// Code that is fed bad input, and what must hold of it.
+/// A fuzz target: a piece of code that is fed bad input, and the limits that it must keep.
 pub struct Target {
-    /// For the report.
+    /// Its name in the report.
     pub name: &'static str,
-    /// It runs one round for this many of `FUZZ_ROUNDS`, so that all targets take a like time.
+    /// How slow a round is. The target runs `FUZZ_ROUNDS / cost` rounds, so that all targets take a
+    /// similar time.
     pub cost: u64,
     /// The most heap that the code in one [`Case::measure`] may hold at once.
     pub max_bytes: u64,
-    /// The least share of rounds that must get past the first check.
+    /// The percentage of rounds whose input must get past the code's first check. With fewer, the
+    /// fuzzing would be too shallow.
     pub least_percent: u64,
 }
 
-/// One round, which has its number as its seed.
+/// The state of one round, whose seed is its number.
 pub struct Case {
-    /// For the round's own choices.
+    /// The source of the round's random choices.
     pub random: Rng,
+    /// The most heap that any `measure` of this round has seen.
     peak_bytes: Option<u64>,
     /// The last valid message, for splicing.
     donor: Vec<u8>,
 }
 
-/// What `code` returns, and the most heap that it held at once on this thread.
+/// Runs `code`. Returns its result, and the most heap that it held at once on this thread.
 pub fn peak_of<T>(code: impl FnOnce() -> T) -> (T, u64) {
     let mut result = None;
     let peak = allocation_counter::measure(|| result = Some(code())).bytes_max;
@@ -49,36 +52,36 @@ impl Case {
         result
     }
 
-    /// One for another thread to mutate with.
+    /// A new case, seeded from this one, for another thread to use.
     pub fn fork(&mut self) -> Self {
         Self::new(self.random.u64(..))
     }
 
-    /// True once in `times`.
+    /// Returns true with a probability of one in `times`.
     pub fn one_in(&mut self, times: u32) -> bool {
         self.random.u32(..times) == 0
     }
 
-    /// Any of `choices`.
+    /// A random one of `choices`.
     pub fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
         choices[self.random.usize(..choices.len())].clone()
     }
 }
 
 impl Target {
-    /// `round` says whether its input got past the first check.
+    /// Runs all the rounds. `round` returns whether its input got past the first check.
     pub fn run(&self, mut round: impl FnMut(&mut Case) -> bool) {
         let Self { name, max_bytes, least_percent, .. } = *self;
-        let asked = std::env::var("FUZZ_ROUNDS")
+        let requested = std::env::var("FUZZ_ROUNDS")
             .map_or(DEFAULT_ROUNDS, |text| text.parse().expect("FUZZ_ROUNDS takes a number"));
-        // With fewer, the share would be left to chance.
-        let rounds = (asked / self.cost).max(100);
-        let mut deep = 0;
+        // With fewer than 100 rounds, the percentage would be down to chance.
+        let rounds = (requested / self.cost).max(100);
+        let mut accepted = 0;
         let mut peak = 0;
         for seed in 0..rounds {
             let mut case = Case::new(seed);
             let passed = catch_unwind(AssertUnwindSafe(|| round(&mut case)));
-            deep += u64::from(passed.unwrap_or_else(|panic| {
+            accepted += u64::from(passed.unwrap_or_else(|panic| {
                 eprintln!("{name}: round {seed} failed");
                 resume_unwind(panic)
             }));
@@ -86,7 +89,7 @@ impl Target {
             assert!(bytes <= max_bytes, "{name}: round {seed} held {bytes} of {max_bytes} bytes");
             peak = peak.max(bytes);
         }
-        let percent = deep * 100 / rounds;
+        let percent = accepted * 100 / rounds;
         println!("{name}: {rounds} rounds, {percent}% past the first check, at most {peak} bytes");
         assert!(percent >= least_percent, "{name}: too few inputs got past the first check");
     }

@@ -1,4 +1,4 @@
-//! The ways in which a valid message is spoilt.
+//! The mutations that corrupt a valid message.
 
 use crate::Case;
 
@@ -48,7 +48,9 @@ impl Case {
         let len = bytes.len();
         let at = self.random.usize(..bytes.len().max(1));
         match self.random.u8(..16) {
+            // Flip a bit.
             0..5 if len > 0 => bytes[at] ^= 1 << self.random.u8(..8),
+            // Overwrite an aligned field with a boundary value.
             5..9 => {
                 let width = self.pick(&[1, 2, 4, 8]);
                 let field = bytes[at / width * width..].iter_mut().take(width);
@@ -56,12 +58,14 @@ impl Case {
                     *byte = new;
                 }
             }
+            // Replace a varint with a boundary value.
             9..12 => {
                 // Postcard's numbers and lengths end at the first byte whose top bit is clear.
                 let last = bytes[at..].iter().position(|byte| byte & 0x80 == 0);
                 bytes.splice(at..last.map_or(len, |last| at + last + 1), varint(self.boundary()));
             }
             12 => bytes.truncate(at),
+            // Splice in a part of the previous valid message.
             13 | 14 => {
                 let from = self.random.usize(..=self.donor.len());
                 let part = &self.donor[from..self.random.usize(from..=self.donor.len())];
@@ -75,7 +79,7 @@ impl Case {
     }
 }
 
-/// `body` behind a length of four bytes.
+/// `body` with its length in front, as four little-endian bytes.
 pub fn framed(body: &[u8]) -> Vec<u8> {
     [&(body.len() as u32).to_le_bytes(), body].concat()
 }

@@ -1,6 +1,6 @@
-//! Two hosts for a trial that pulls a cable, with the first victim alone on the second.
+//! The two hosts of a trial that takes a link down. The first victim is alone on the second host.
 
-use super::trial::{Blow, Trial};
+use super::trial::{FaultKind, Trial};
 use crate::hosts::Host;
 use crate::support::{command, eventually, run};
 use std::fs;
@@ -8,15 +8,18 @@ use std::fs;
 /// In the Soft-RoCE guest, the switch's end of `rxe1`'s cable, which is pulled along with `eth0`.
 const RDMA_CABLE: &str = "port1";
 
-pub struct Cabled {
+/// The hosts of a trial. Dropping it plugs the guest's RDMA cable back in.
+pub struct Network {
     pub hosts: [Host; 2],
     uses_rdma: bool,
 }
 
-impl Cabled {
+impl Network {
+    /// Nothing if the trial takes no link down.
     pub fn for_trial(trial: &Trial) -> Option<Self> {
-        let hosts = matches!(trial.first.blow, Blow::Cut | Blow::Unplug).then(Host::pair)?;
-        if trial.first.blow == Blow::Unplug {
+        let hosts = matches!(trial.first.kind, FaultKind::Partition | FaultKind::LinkDown)
+            .then(Host::pair)?;
+        if trial.first.kind == FaultKind::LinkDown {
             Host::join(&hosts, 1, ["10.77.0.3", "10.77.0.4"]);
         }
         let uses_rdma = trial.path == "verbs";
@@ -26,7 +29,7 @@ impl Cabled {
     }
 }
 
-impl Drop for Cabled {
+impl Drop for Network {
     fn drop(&mut self) {
         if self.uses_rdma {
             run(&mut command(&["ip", "link", "set", RDMA_CABLE, "up"], "")).succeeded();
@@ -35,12 +38,13 @@ impl Drop for Cabled {
     }
 }
 
-/// Pulls or mends the cable, from the victim's process.
+/// Sets the victim's link `up` or `down`. The victim's own process calls it.
 pub fn set(trial: &Trial, state: &str) {
     run(&mut command(&["ip", "link", "set", "eth0", state], "")).succeeded();
     if trial.path == "verbs" {
-        let referee = std::os::unix::process::parent_id().to_string();
-        let words = ["nsenter", "-n", "-t", &referee, "ip", "link", "set", RDMA_CABLE, state];
+        // The switch is in the runner's network namespace.
+        let runner = std::os::unix::process::parent_id().to_string();
+        let words = ["nsenter", "-n", "-t", &runner, "ip", "link", "set", RDMA_CABLE, state];
         run(&mut command(&words, "")).succeeded();
     }
 }

@@ -1,26 +1,29 @@
 //! The program of each rank: verified traffic, and the same again among the survivors of a failure.
 
 use super::cables;
-use super::trial::{Blow, Event, PEER_TIMEOUT, Phase, Strike, Trial};
+use super::trial::{Event, Fault, FaultKind, PEER_TIMEOUT, Phase, Trial};
 use gin_rt::device::Signal;
 use gin_rt::{Backend, Communicator, Config, Error, Job, Result};
-use rustix::process::{Signal as Os, getpid, kill_process};
+use rustix::process::{Signal as OsSignal, getpid, kill_process};
 use std::fs;
 use std::sync::{Mutex, mpsc};
 use std::time::SystemTime;
 
+/// The elements that one rank sends to another in a round.
 const SLOT: usize = 3000;
 
-fn tell(event: Event) {
+/// Prints an event for the runner.
+fn report(event: Event) {
     println!("\n@{}", serde_json::to_string(&event).unwrap());
 }
 
 fn payload(rank: usize, round: usize) -> Vec<u32> {
-    (0..SLOT).map(|at| (rank << 28 | round << 16 | at) as u32).collect()
+    (0..SLOT).map(|index| (rank << 28 | round << 16 | index) as u32).collect()
 }
 
-/// `enter` returns whether to go on.
-fn work(comm: &Communicator, enter: impl Fn(Phase) -> bool) -> Result<()> {
+/// Runs rounds of verified all-to-all traffic. It calls `enter` at the start of each phase, and leaves
+/// if that returns false.
+fn exchange_data(comm: &Communicator, enter: impl Fn(Phase) -> bool) -> Result<()> {
     let rank = comm.rank();
     let world = comm.world_size();
     let stream = comm.stream();
@@ -37,10 +40,11 @@ fn work(comm: &Communicator, enter: impl Fn(Phase) -> bool) -> Result<()> {
         let slot = |sender: usize| (round % 2 * world + sender) * SLOT;
         source.write(0, &payload(rank, round))?;
         stream.group(|| {
-            (0..world).try_for_each(|peer| {
+            for peer in 0..world {
                 stream.put(peer, inboxes, slot(rank), source, ..)?;
-                stream.signal(peer, Signal::new(0), 1)
-            })
+                stream.signal(peer, Signal::new(0), 1)?;
+            }
+            Ok(())
         })?;
         for peer in 0..world {
             stream.wait_from(peer, Signal::new(0), round as u64)?;
@@ -55,22 +59,23 @@ fn work(comm: &Communicator, enter: impl Fn(Phase) -> bool) -> Result<()> {
         }
     }
     enter(Phase::Teardown);
-    for window in windows.iter_mut() {
+    for window in &mut windows {
         comm.deregister(window)?;
     }
     Ok(())
 }
 
-/// `members` has the first number of each rank of the communicator, if there is one.
-fn tell_of(error: Error, members: Option<&[usize]>) {
+/// `members` gives the original number of each rank of the communicator, if there is one.
+fn report_failure(error: Error, members: Option<&[usize]>) {
     let at = SystemTime::now();
     let connected = members.is_some();
     let culprit = error.culprit().and_then(|culprit| Some(members?[culprit]));
-    tell(Event::Failed { at, connected, culprit, text: format!("{error:?}") });
+    report(Event::Failed { at, connected, culprit, text: format!("{error:?}") });
 }
 
-/// A NIC would take seconds to find a dead peer out, and the record must not be left to that.
-fn check_the_record_of_a_request_to(victim: usize, comm: &Communicator) {
+/// Checks that a request to the dead `victim` leaves an error record at once. The NIC itself would take
+/// seconds to give up.
+fn check_error_record(victim: usize, comm: &Communicator) {
     let stream = comm.stream();
     stream.signal(victim, Signal::new(1), 1).and(stream.synchronize()).unwrap_err();
     let records = gin_rt::ErrorReader::new().read();
@@ -79,44 +84,47 @@ fn check_the_record_of_a_request_to(victim: usize, comm: &Communicator) {
     assert!(failed.route.device.starts_with("rxe") && failed.route.remote_gid.is_some());
 }
 
-fn live(trial: &Trial, job: &Job, enter: impl Fn(Phase) -> bool) -> Result<()> {
+/// Connects and exchanges data. After each failure, it shrinks the communicator and starts again.
+fn run_and_recover(trial: &Trial, job: &Job, enter: impl Fn(Phase) -> bool) -> Result<()> {
     let config = Config::from_env()?;
     enter(Phase::SetUp);
     let mut comm = match Communicator::connect(job, &config) {
         Ok(comm) => comm,
         Err(error) => {
-            tell_of(error, None);
+            report_failure(error, None);
             return Ok(());
         }
     };
     let mut members = Vec::from_iter(0..trial.ranks);
-    let mut outcome = work(&comm, &enter);
+    let mut outcome = exchange_data(&comm, &enter);
     while let Err(error) = outcome {
-        tell_of(error, Some(&members));
-        if (&*trial.path, trial.first.blow, trial.first.phase)
-            == ("verbs", Blow::Kill, Phase::Waiting)
+        report_failure(error, Some(&members));
+        if (&*trial.path, trial.first.kind, trial.first.phase)
+            == ("verbs", FaultKind::Kill, Phase::Waiting)
         {
-            check_the_record_of_a_request_to(trial.first.victim, &comm);
+            check_error_record(trial.first.victim, &comm);
         }
         enter(Phase::Shrink);
-        // After a second blow, the survivors may not outnumber a rank that is cut off.
-        let may_lack_quorum = trial.first.blow == Blow::Cut && trial.second.is_some();
+        // After a second fault, the survivors may not outnumber a rank that is cut off.
+        let may_lack_quorum = trial.first.kind == FaultKind::Partition && trial.second.is_some();
         comm = if may_lack_quorum { comm.shrink_without_quorum()? } else { comm.shrink()? };
         members = comm.placement().former_ranks.iter().map(|&rank| members[rank]).collect();
-        tell(Event::Shrunk { members: members.clone() });
-        outcome = work(&comm, |_| true);
+        report(Event::Shrunk { members: members.clone() });
+        outcome = exchange_data(&comm, |_| true);
     }
     Ok(())
 }
 
-fn strike(trial: &Trial, Strike { blow, delay, .. }: Strike, phase: impl Fn() -> Phase) {
+/// Waits for the fault's delay, and then injects it into this process. `phase` tells where the rank is
+/// by then.
+fn inject(trial: &Trial, Fault { kind, delay, .. }: Fault, phase: impl Fn() -> Phase) {
     std::thread::sleep(delay);
-    tell(Event::Struck { at: SystemTime::now(), phase: phase() });
-    match blow {
-        Blow::Kill => kill_process(getpid(), Os::KILL).unwrap(),
-        Blow::Stop => kill_process(getpid(), Os::STOP).unwrap(),
-        Blow::Cut => cables::set(trial, "down"),
-        Blow::Unplug => {
+    report(Event::Injected { at: SystemTime::now(), phase: phase() });
+    match kind {
+        FaultKind::Kill => kill_process(getpid(), OsSignal::KILL).unwrap(),
+        FaultKind::Stop => kill_process(getpid(), OsSignal::STOP).unwrap(),
+        FaultKind::Partition => cables::set(trial, "down"),
+        FaultKind::LinkDown => {
             cables::set(trial, "down");
             std::thread::sleep(PEER_TIMEOUT * 5 / 4);
             // Only verbs moves its data to another NIC.
@@ -124,10 +132,11 @@ fn strike(trial: &Trial, Strike { blow, delay, .. }: Strike, phase: impl Fn() ->
                 cables::set(trial, "up");
             }
         }
-        Blow::Leave => {}
+        FaultKind::Leave => {}
     }
 }
 
+/// This process's mappings and descriptors of shared memory.
 fn shared_memory() -> Vec<String> {
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
     let files = fs::read_dir("/proc/self/fd").unwrap().flatten();
@@ -138,34 +147,35 @@ fn shared_memory() -> Vec<String> {
 
 pub fn run(trial: &Trial) {
     let job = Job::from_env().unwrap();
-    let fate = trial.strike_on(job.rank());
-    let now_in = &Mutex::new(Phase::SetUp);
+    let fault = trial.fault_of(job.rank());
+    let current_phase = &Mutex::new(Phase::SetUp);
     let outcome = std::thread::scope(|scope| {
+        // This thread injects the fault in the background, its delay after the phase begins.
         let (start, started) = mpsc::channel();
         scope.spawn(move || {
-            if let Ok(fate) = started.recv() {
-                strike(trial, fate, || *now_in.lock().unwrap());
+            if let Ok(fault) = started.recv() {
+                inject(trial, fault, || *current_phase.lock().unwrap());
             }
         });
-        live(trial, &job, move |phase| {
+        run_and_recover(trial, &job, move |phase| {
             if phase != Phase::Waiting {
-                *now_in.lock().unwrap() = phase;
+                *current_phase.lock().unwrap() = phase;
             }
-            let Some(fate) = fate.filter(|fate| fate.phase == phase) else { return true };
+            let Some(fault) = fault.filter(|fault| fault.phase == phase) else { return true };
             match phase {
-                Phase::Waiting => strike(trial, fate, || phase),
-                _ => _ = start.send(fate), // Only the first time counts.
+                Phase::Waiting => inject(trial, fault, || phase),
+                _ => _ = start.send(fault), // Only the first message is received.
             }
-            fate.blow != Blow::Leave
+            fault.kind != FaultKind::Leave
         })
     });
-    // A victim that comes back finds that it has been given up.
-    if trial.spares(job.rank()) {
+    // A victim that comes back finds that it has been declared failed.
+    if trial.survives(job.rank()) {
         outcome.unwrap();
     }
-    // CUDA's driver keeps some of its own.
+    // No shared memory may be left, except with CUDA, whose driver keeps some of its own.
     if !std::env::var("GIN_BACKEND").is_ok_and(|name| name.parse().ok() == Some(Backend::Cuda)) {
         crate::support::eventually(|| shared_memory().is_empty());
     }
-    tell(Event::Finished);
+    report(Event::Finished);
 }
