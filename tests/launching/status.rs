@@ -153,15 +153,18 @@ fn the_dumps_of_a_killed_ranks_peers_name_it() {
 
 #[test]
 fn the_dumps_of_ranks_that_timed_out_name_the_rank_that_they_waited_for() {
-    for roles in [["1", "2", "idle"], ["barrier", "barrier", "idle"]] {
+    // Both jobs wait out their timeouts at the same time.
+    let jobs = [["1", "2", "idle"], ["barrier", "barrier", "idle"]].map(|roles| {
         let scratch = Scratch::new();
-        let folder = scratch.path("dumps");
-        let mut ranks = Ranks::start(&roles, &format!("GIN_DUMP_DIR={folder} GIN_TIMEOUT=2s"));
+        let variables = format!("GIN_DUMP_DIR={} GIN_TIMEOUT=2s", scratch.path("dumps"));
+        (roles, Ranks::start(&roles, &variables), scratch)
+    });
+    for (roles, mut ranks, scratch) in jobs {
         let _idle = ranks.0.pop();
         for rank in ranks.0 {
             drop(rank.finish().succeeded());
         }
-        let report = merged(&folder);
+        let report = merged(&scratch.path("dumps"));
         assert_eq!(verdict(&report), json!(["awaited", [2]]), "{roles:?}: {report}");
     }
 }

@@ -22,12 +22,18 @@ fn inject_while_waiting(paths: &[&str], ranks: usize, kind: FaultKind, words: &s
     // The failure detector makes its backup connections in the background.
     let delay = Duration::from_millis(if kind == FaultKind::LinkDown { 1000 } else { 200 });
     let first = Fault { victim: 2, kind, phase: Phase::Waiting, delay };
-    for path in paths {
-        let trial = Trial { path: (*path).into(), ranks, first, second: None };
+    let run_trial = |path: &str| {
+        let trial = Trial { path: path.into(), ranks, first, second: None };
         let outcome = runner::run(&trial, "GIN_TIMEOUT=1day").unwrap_or_else(|log| panic!("{log}"));
         assert!(outcome.errors.iter().all(|error| error.contains(words)), "{:?}", outcome.errors);
         println!("{kind:?} on {path}: known to all after {:?}", outcome.noticed_after);
-    }
+    };
+    // The trials do little but wait, so they run at the same time.
+    std::thread::scope(|scope| {
+        for path in paths {
+            scope.spawn(|| run_trial(path));
+        }
+    });
 }
 
 /// Runs a random trial for each of `default_seeds`, or of `CHAOS_SEEDS`, and prints a summary.
