@@ -45,6 +45,8 @@ pub enum Gossip {
 pub enum LinkState {
     /// The link was made after set-up.
     Opened,
+    /// Such a link has ended before the other rank had noticed it.
+    Closed,
     /// The other rank has been silent for too long.
     Silent,
     /// The other rank is heard again.

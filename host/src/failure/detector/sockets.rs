@@ -85,21 +85,21 @@ impl SocketLinks {
         Self { liveness, mesh, limits, last_progress: now, last_heartbeat: now }
     }
 
-    fn report(&mut self, rank: usize, event: LinkEvent, now: Instant) {
-        self.liveness.on_event(rank, event, now, &mut self.mesh);
+    fn report(&mut self, rank: usize, event: LinkEvent) {
+        self.liveness.on_event(rank, event, &mut self.mesh);
     }
 
     fn take_new_connections(&mut self, now: Instant) {
         for (rank, outcome) in self.mesh.dialer.take_outcomes(now) {
             let DialOutcome::Connected(socket) = outcome else {
-                self.report(rank, LinkEvent::DialRefused, now);
+                self.report(rank, LinkEvent::DialRefused);
                 continue;
             };
             if let Some(neighbour) = self.mesh.neighbour(rank) {
                 neighbour.add(socket);
             } else if rank < self.mesh.latest.len() && rank != self.mesh.rank {
                 self.mesh.neighbours.push(Neighbour::unconfirmed(rank, socket, now));
-                self.report(rank, LinkEvent::Connected, now);
+                self.report(rank, LinkEvent::Connected);
             }
         }
     }
@@ -140,14 +140,14 @@ impl SocketLinks {
             if neighbour.has_hung_up(now, self.limits) {
                 let owed_goodbye = neighbour.owes_goodbye;
                 self.mesh.neighbours.swap_remove(index);
-                self.report(rank, LinkEvent::HungUp { owed_goodbye }, now);
+                self.report(rank, LinkEvent::HungUp { owed_goodbye });
                 continue;
             }
             let is_silent = neighbour.is_silent(now, self.limits);
             if is_silent != neighbour.is_reported_silent {
                 neighbour.is_reported_silent = is_silent;
                 let event = if is_silent { LinkEvent::FellSilent } else { LinkEvent::HeardAgain };
-                self.report(rank, event, now);
+                self.report(rank, event);
             }
         }
     }
@@ -158,13 +158,13 @@ impl SocketLinks {
             && self.mesh.neighbour(successor).is_none()
             && self.mesh.dialer.dial_successor(successor, now) >= self.limits.frozen
         {
-            self.report(successor, LinkEvent::DialTimedOut, now);
+            self.report(successor, LinkEvent::DialTimedOut);
         }
     }
 
     /// Drops the neighbours that have been declared failed, all of which have been sent that message. One
     /// whose host still answers is kept until that host has acknowledged it.
-    fn disconnect_expelled(&mut self, now: Instant) {
+    fn disconnect_expelled(&mut self) {
         for index in (0..self.mesh.neighbours.len()).rev() {
             let neighbour = &self.mesh.neighbours[index];
             let rank = neighbour.rank;
@@ -175,7 +175,7 @@ impl SocketLinks {
                 self.mesh.neighbours.swap_remove(index);
             } else if neighbour.has_received_all() {
                 self.mesh.neighbours.swap_remove(index);
-                self.report(rank, LinkEvent::ExpulsionDelivered, now);
+                self.report(rank, LinkEvent::ExpulsionDelivered);
             }
         }
     }
@@ -213,9 +213,9 @@ impl Links for SocketLinks {
         self.liveness.decide(now, &mut self.mesh);
         self.connect_to_successor(now);
         for rank in self.mesh.fence.take_ended() {
-            self.report(rank, LinkEvent::ProcessEnded, now);
+            self.report(rank, LinkEvent::ProcessEnded);
         }
-        self.disconnect_expelled(now);
+        self.disconnect_expelled();
         self.send_heartbeats(now);
     }
 

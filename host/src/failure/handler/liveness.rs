@@ -6,7 +6,7 @@
 //! |---|---|
 //! | `Died` | Its process closes its sockets without a goodbye. |
 //! | `Silent` | No chain of working links leads to it. So one broken link expels nobody. |
-//! | `Left` | It says goodbye, or nothing listens at its address and nobody says why. |
+//! | `Left` | It says goodbye, or nothing listens at its address and no chain of links leads to it. |
 //!
 //! A silent rank that has this rank's windows mapped is killed first. It counts as failed only once
 //! its process has ended, so that nothing writes to the windows after an error has named it.
@@ -60,8 +60,11 @@ pub struct Liveness {
     links: LinkGraph,
     /// The ranks that have said goodbye.
     left: BTreeSet<usize>,
-    /// The ranks that have refused a connection, and when.
-    refused: BTreeMap<usize, Instant>,
+    /// The ranks that have refused a connection, but to which other links still lead. A firewall may
+    /// have refused it. If they are gone, their neighbours will say so.
+    refused: BTreeSet<usize>,
+    /// The ranks that have refused a connection and to which no link leads, and since when.
+    vanished: BTreeMap<usize, Instant>,
     /// The failures to record once those ranks' killed processes have ended.
     being_killed: BTreeMap<usize, Failure>,
     /// Whether anything has happened since the last search for silent ranks.
@@ -75,14 +78,15 @@ impl Liveness {
             handler,
             hosts,
             left: BTreeSet::new(),
-            refused: BTreeMap::new(),
+            refused: BTreeSet::new(),
+            vanished: BTreeMap::new(),
             being_killed: BTreeMap::new(),
             has_changed: false,
         }
     }
 
     /// Acts on what the failure detector has seen of `rank`.
-    pub fn on_event(&mut self, rank: usize, event: LinkEvent, now: Instant, peers: &mut dyn Peers) {
+    pub fn on_event(&mut self, rank: usize, event: LinkEvent, peers: &mut dyn Peers) {
         let link = |state| Gossip::Link { neighbour: rank, state };
         let is_reported_silent = self.links.is_silent(self.handler.rank, rank);
         match event {
@@ -95,9 +99,12 @@ impl Liveness {
             LinkEvent::FellSilent => self.announce(link(LinkState::Silent), peers),
             LinkEvent::HeardAgain => self.announce(link(LinkState::Heard), peers),
             LinkEvent::HungUp { owed_goodbye: true } => self.declare_dead(rank, peers),
-            LinkEvent::HungUp { owed_goodbye: false } => {}
+            LinkEvent::HungUp { owed_goodbye: false } => {
+                self.announce(link(LinkState::Closed), peers)
+            }
             LinkEvent::DialRefused => {
-                self.refused.entry(rank).or_insert(now);
+                self.refused.insert(rank);
+                self.has_changed = true;
             }
             LinkEvent::DialTimedOut if is_reported_silent => {}
             // It counts as one more silent link, so the rank stays if any other leads to it.
@@ -137,6 +144,7 @@ impl Liveness {
             return;
         }
         if std::mem::take(&mut self.has_changed) {
+            self.find_vanished(now);
             let silent = self.links.silent_ranks(self.handler.rank, |rank| self.fate(rank));
             // Every rank works this out for itself. Their neighbours also say so, since that is how
             // the silent ranks learn of it if they wake.
@@ -157,7 +165,7 @@ impl Liveness {
         }
         let own = self.handler.rank;
         let mut later = (own + 1..self.handler.world_size).chain(0..own);
-        later.find(|&rank| self.fate(rank).is_none())
+        later.find(|&rank| self.fate(rank).is_none() && !self.refused.contains(&rank))
     }
 
     /// Whether `rank` has been declared failed as frozen or cut off.
@@ -167,7 +175,7 @@ impl Liveness {
 
     /// Why `rank` is out of the job or about to be, if it is.
     fn fate(&self, rank: usize) -> Option<FailureKind> {
-        if self.left.contains(&rank) || self.refused.contains_key(&rank) {
+        if self.left.contains(&rank) || self.vanished.contains_key(&rank) {
             Some(FailureKind::Left)
         } else if self.being_killed.contains_key(&rank) {
             Some(FailureKind::Silent)
@@ -221,11 +229,28 @@ impl Liveness {
         }
     }
 
+    fn find_vanished(&mut self, now: Instant) {
+        if self.refused.is_empty() {
+            return;
+        }
+        let heard = self.links.heard_by(self.handler.rank, |rank| self.fate(rank).is_some());
+        for rank in std::mem::take(&mut self.refused) {
+            if self.fate(rank).is_some() {
+                continue;
+            }
+            if heard.contains(&rank) || self.links.is_silent_to_anyone(rank) {
+                self.refused.insert(rank);
+            } else {
+                self.vanished.insert(rank, now);
+            }
+        }
+    }
+
     /// A rank that went together with all its neighbours has left nobody to say how.
     fn declare_left(&mut self, now: Instant, peers: &mut dyn Peers) {
-        for (rank, since) in std::mem::take(&mut self.refused) {
+        for (rank, since) in std::mem::take(&mut self.vanished) {
             if now - since < EXPLANATION_DELAY {
-                self.refused.insert(rank, since);
+                self.vanished.insert(rank, since);
             } else if self.fate(rank).is_none() {
                 let text = format!("rank {rank} has dropped its communicator or exited");
                 self.announce(Gossip::Failure(Failure::of(rank, FailureKind::Left, text)), peers);

@@ -50,6 +50,10 @@ impl LinkGraph {
                 self.added.entry(listener).or_default().insert(speaker);
                 self.added.entry(speaker).or_default().insert(listener);
             }
+            LinkState::Closed => {
+                self.added.entry(listener).or_default().remove(&speaker);
+                self.added.entry(speaker).or_default().remove(&listener);
+            }
             LinkState::Silent => {
                 if self.neighbours(listener).contains(&speaker) {
                     self.silences.insert((speaker, listener));
@@ -69,6 +73,12 @@ impl LinkGraph {
     /// Whether any neighbour says that `rank` is silent.
     pub fn is_silent_to_anyone(&self, rank: usize) -> bool {
         self.silences.range((rank, 0)..=(rank, usize::MAX)).next().is_some()
+    }
+
+    /// The ranks that `rank` hears through some chain of links among ranks that are not gone.
+    pub fn heard_by(&self, rank: usize, is_gone: impl Fn(usize) -> bool) -> Vec<usize> {
+        let mut visited: Vec<_> = (0..self.world_size).map(is_gone).collect();
+        self.search(rank, &mut visited)
     }
 
     /// The ranks that have no `fate` yet, and that `rank` hears through no chain of links.

@@ -68,7 +68,8 @@ fn gossip_on(socket: Socket) -> Vec<(usize, u64)> {
 fn frame(case: &mut Case, number: u64) -> Frame {
     use FailureKind::*;
     let kind = case.pick(&[Died, Silent, Aborted, Unreachable, Left, Faulted, TimedOut]);
-    let state = case.pick(&[LinkState::Opened, LinkState::Silent, LinkState::Heard]);
+    let state =
+        case.pick(&[LinkState::Opened, LinkState::Closed, LinkState::Silent, LinkState::Heard]);
     let choice = case.random.u8(..12);
     let mut or_odd = |usual: Option<u64>| match case.one_in(8) {
         true => case.boundary(),

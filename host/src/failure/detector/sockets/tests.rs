@@ -2,10 +2,11 @@
 
 use super::*;
 use crate::failure::handler::initial_neighbours;
+use gin_proxy::tcp::{Connector, Listener};
 use gin_proxy::{Failure, FailureKind};
 use socket2::{Domain, Socket, Type};
 use std::io::{ErrorKind, Read, Write};
-use std::net::Shutdown;
+use std::net::{Ipv4Addr, Shutdown};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const FROZEN: Duration = Duration::from_secs(60);
@@ -170,6 +171,58 @@ fn a_rank_that_says_goodbye_has_not_died_even_if_a_request_to_it_failed() {
     job.leave(1);
     job.run_for(TIMEOUT / 2);
     assert_eq!(job.known_to(0), [(1, FailureKind::Unreachable)]);
+}
+
+fn listener() -> Listener {
+    Listener::bind(Ipv4Addr::LOCALHOST.into(), Vec::new()).unwrap()
+}
+
+/// Of 12 ranks, 1 to 4 have left. Rank 0 then dials rank 5, which is not its neighbour, at `target`.
+fn job_in_which_rank_0_dials(target: &Listener) -> Job {
+    let mut job = Job::new(12, 1);
+    let dialer = &mut job.links[0].as_mut().unwrap().mesh.dialer;
+    dialer.keep_listening(Connector::new(listener(), 0), vec![Some(target.address()); 12]);
+    for rank in 1..=4 {
+        job.leave(rank);
+    }
+    job
+}
+
+impl Job {
+    /// What each rank that is still there knows of `rank`.
+    fn verdicts_on(&self, rank: usize) -> Vec<Option<FailureKind>> {
+        let others = (0..self.links.len()).filter(|&it| it != rank && self.links[it].is_some());
+        others.map(|other| Some(self.handlers[other].health().gone(rank)?.kind)).collect()
+    }
+}
+
+#[test]
+fn a_dial_that_is_never_answered_expels_no_rank_that_others_hear() {
+    let never_accepts = listener();
+    let mut job = job_in_which_rank_0_dials(&never_accepts);
+    job.run_for(FROZEN + 2 * TIMEOUT);
+    assert_eq!(job.verdicts_on(5), [None; 7]);
+    // Once the others do not hear it either, it is declared failed.
+    job.cut(|cable| cable.ranks.contains(&5));
+    job.run_for(2 * TIMEOUT);
+    assert_eq!(job.verdicts_on(5), [Some(FailureKind::Silent); 7]);
+}
+
+/// A firewall may refuse one host's connections while the rank is alive and well.
+#[test]
+fn a_refused_dial_expels_a_rank_only_once_no_other_link_leads_to_it() {
+    let closed = listener();
+    let mut job = job_in_which_rank_0_dials(&closed);
+    drop(closed);
+    job.run_for(2 * TIMEOUT);
+    assert_eq!(job.verdicts_on(5), [None; 7]);
+    // Its other neighbours leave, and its own goodbye reaches nobody.
+    for rank in [6, 7, 8, 9] {
+        job.leave(rank);
+    }
+    job.links[5] = None;
+    job.run_for(TIMEOUT);
+    assert_eq!(job.verdicts_on(5), [Some(FailureKind::Left); 3]);
 }
 
 fn tcp_pair() -> [Socket; 2] {
