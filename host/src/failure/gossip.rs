@@ -60,8 +60,11 @@ pub enum ShrinkMessage {
     Join { round: u64 },
     /// From the lowest survivor, once all have joined.
     Plan(ShrinkPlan),
-    /// Whether the origin could connect the new communicator.
-    Vote { round: u64, objection: Option<Objection> },
+    /// The origin has connected the new communicator, and has heard of no objection by this step of
+    /// the vote.
+    Vote { round: u64, step: usize },
+    /// The origin keeps the new communicator, unless there is an objection. This is its last word.
+    Outcome { round: u64, objection: Option<Objection> },
 }
 
 /// Who is in the communicator that `shrink` makes, and where they meet.

@@ -15,7 +15,8 @@ use gin_base::rank_names::name_ranks;
 use gin_proxy::{Failure, FailureKind};
 use std::time::{Duration, Instant};
 
-/// How long the gossip of a death may take, after the new communicator's set-up has failed of it.
+/// How long a failed round waits to hear that a member has died. The new communicator's set-up can
+/// fail of a death before the old one's failure detector has noticed it.
 const EXPLANATION_DELAY: Duration = Duration::from_secs(1);
 /// How long the gossip may take that a silent rank has been fenced.
 const FENCING_DELAY: Duration = Duration::from_secs(2);
@@ -60,19 +61,26 @@ pub fn shrink<E: ShrinkEnvironment>(
             );
         };
         let connected = call.environment.connect(&plan, rank);
-        match call.vote(&plan, connected) {
+        let error = match call.vote(&plan, connected) {
             Ok(communicator) => {
                 // The network may have split since the plan was made. Members that were quicker than
                 // this one may have dropped the old communicator already, and still count.
                 call.await_quorum(&plan.members)?;
                 return Ok(communicator);
             }
-            Err(error) => {
-                call.monitor.check_alive()?;
-                if handler.present_ranks() == present_before && !call.has_lost_a_member(&plan) {
-                    return Err(error);
-                }
+            Err(error) => error,
+        };
+        let deadline = call.now() + EXPLANATION_DELAY;
+        loop {
+            call.monitor.check_alive()?;
+            if handler.present_ranks() != present_before || call.has_lost_a_member(&plan) {
+                break;
             }
+            let left = deadline.duration_since(call.now());
+            if left.is_zero() {
+                return Err(error);
+            }
+            call.environment.wait(left, &[])?;
         }
     }
 }
@@ -160,45 +168,64 @@ impl<E: ShrinkEnvironment> Shrink<'_, E> {
         }
     }
 
-    /// Step 4. It succeeds if `connected` did on all members that are still there.
+    /// Step 4. It has the same outcome on all members that do not fail.
     fn vote<T>(&mut self, plan: &ShrinkPlan, connected: Result<T>) -> Result<T> {
-        let rank = self.handler.rank();
-        let started = self.now();
-        let deadline = started + self.timeout;
-        let objection = connected.as_ref().err().map(|error| Objection {
-            rank,
-            kind: error.kind(),
-            message: error.to_string(),
-        });
-        self.announce(ShrinkMessage::Vote { round: plan.round, objection });
+        let round = plan.round;
+        let voted =
+            connected.and_then(|communicator| Ok((communicator, self.collect_votes(plan)?)));
+        let (objection, outcome) = match voted {
+            Ok((communicator, Ok(()))) => (None, Ok(communicator)),
+            Ok((_, Err(objection))) => {
+                let message = format!("rank {} failed: {}", objection.rank, objection.message);
+                let error = Error::new(objection.kind, message);
+                (Some(objection), Err(error))
+            }
+            Err(error) => {
+                let rank = self.handler.rank();
+                let objection = Objection { rank, kind: error.kind(), message: error.to_string() };
+                (Some(objection), Err(error))
+            }
+        };
+        // Every rank repeats the outcome, since the one that it came from may have died half way.
+        self.announce(ShrinkMessage::Outcome { round, objection });
+        outcome
+    }
+
+    /// Votes for the new communicator, and waits for the outcome.
+    ///
+    /// This is flooding consensus. A member that dies before it has voted may have sent an objection
+    /// to only some ranks, which then repeat it in place of their next vote. So the vote goes on in
+    /// steps, until one in which no member has gone missing. Without failures that is the first.
+    fn collect_votes(&mut self, plan: &ShrinkPlan) -> Result<Result<(), Objection>> {
+        let round = plan.round;
+        let deadline = self.now() + self.timeout;
+        let mut step = 0;
+        let mut expected_votes = plan.members.len();
+        self.announce(ShrinkMessage::Vote { round, step });
         loop {
-            // Departures are read first, so that the vote of a rank that has gone since still counts.
+            // Departures are read first, so that the last words of a rank that has gone are seen.
             let mut awaited = plan.members.clone();
             awaited.retain(|&member| self.handler.departure(member).is_none());
-            let objection = {
+            let votes = {
                 let membership = self.handler.membership();
-                awaited.retain(|&member| !membership.has_voted(member, plan.round));
-                membership.objection(plan.round).cloned()
-            };
-            let Some(objection) = objection else {
-                if awaited.is_empty() {
-                    return connected;
+                if let Some(outcome) = membership.outcome(round) {
+                    return Ok(outcome.clone());
                 }
+                let has_voted = |member: &&usize| membership.has_voted(**member, round, step);
+                awaited.retain(|member| !has_voted(&member));
+                plan.members.iter().filter(has_voted).count()
+            };
+            if !awaited.is_empty() {
                 self.wait_for(&awaited, deadline).map_err(|error| {
                     error.during(format_args!("waiting for {}", name_ranks(&awaited)))
                 })?;
-                continue;
-            };
-            let left = deadline.min(started + EXPLANATION_DELAY).duration_since(self.now());
-            let is_explained = self.has_lost_a_member(plan) || self.handler.health().aborted();
-            if awaited.is_empty() || is_explained || left.is_zero() {
-                if objection.rank == rank {
-                    return connected;
-                }
-                let message = format!("rank {} failed: {}", objection.rank, objection.message);
-                return Err(Error::new(objection.kind, message));
+            } else if votes >= expected_votes {
+                return Ok(Ok(()));
+            } else {
+                step += 1;
+                expected_votes = votes;
+                self.announce(ShrinkMessage::Vote { round, step });
             }
-            self.environment.wait(left, &[])?;
         }
     }
 
@@ -230,3 +257,5 @@ impl<E: ShrinkEnvironment> Shrink<'_, E> {
 
 #[cfg(test)]
 mod fuzz;
+#[cfg(test)]
+mod tests;

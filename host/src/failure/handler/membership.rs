@@ -31,9 +31,10 @@ pub struct Membership {
 #[derive(Default)]
 struct ShrinkVote {
     round: u64,
-    voters: BTreeSet<usize>,
-    /// The first that arrived.
-    objection: Option<Objection>,
+    /// The latest step in which each rank has voted.
+    steps: BTreeMap<usize, usize>,
+    /// The first outcome that arrived: `Ok` if the communicator stands.
+    outcome: Option<Result<(), Objection>>,
 }
 
 /// The ranks on this side of a split network, and those that may be alive on the other.
@@ -81,16 +82,27 @@ impl Membership {
                     health.readmit_all();
                 }
             }
-            ShrinkMessage::Vote { round, objection } => {
-                if round > self.vote.round {
-                    self.vote = ShrinkVote { round, ..ShrinkVote::default() };
+            // Other ranks may have closed a step without this rank, so it must not count here either.
+            _ if health.gone(origin).is_some_and(|gone| gone.kind != FailureKind::Unreachable) => {}
+            ShrinkMessage::Vote { round, step } => {
+                if let Some(vote) = self.vote_of(round) {
+                    vote.steps.insert(origin, step);
                 }
-                if round == self.vote.round {
-                    self.vote.voters.insert(origin);
-                    self.vote.objection = self.vote.objection.take().or(objection);
+            }
+            ShrinkMessage::Outcome { round, objection } => {
+                if let Some(vote) = self.vote_of(round) {
+                    vote.outcome.get_or_insert(objection.map_or(Ok(()), Err));
                 }
             }
         }
+    }
+
+    /// The vote of `round`, unless a later one has begun.
+    fn vote_of(&mut self, round: u64) -> Option<&mut ShrinkVote> {
+        if round > self.vote.round {
+            self.vote = ShrinkVote { round, ..ShrinkVote::default() };
+        }
+        (round == self.vote.round).then_some(&mut self.vote)
     }
 
     fn has_plan_for(&self, round: u64) -> bool {
@@ -116,12 +128,17 @@ impl Membership {
         Some(plan.clone())
     }
 
-    pub fn has_voted(&self, rank: usize, round: u64) -> bool {
-        round == self.vote.round && self.vote.voters.contains(&rank)
+    pub fn has_voted(&self, rank: usize, round: u64, step: usize) -> bool {
+        round == self.vote.round && self.vote.steps.get(&rank) >= Some(&step)
+    }
+
+    /// How the vote of `round` has ended on some rank, if it has.
+    pub fn outcome(&self, round: u64) -> Option<&Result<(), Objection>> {
+        self.vote.outcome.as_ref().filter(|_| round == self.vote.round)
     }
 
     pub fn objection(&self, round: u64) -> Option<&Objection> {
-        self.vote.objection.as_ref().filter(|_| round == self.vote.round)
+        self.outcome(round)?.as_ref().err()
     }
 
     /// Sorts the ranks into sides. Those that are known to be out of the job are on neither, except

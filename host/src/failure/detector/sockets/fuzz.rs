@@ -70,7 +70,7 @@ fn frame(case: &mut Case, number: u64) -> Frame {
     let kind = case.pick(&[Died, Silent, Aborted, Unreachable, Left, Faulted, TimedOut]);
     let state =
         case.pick(&[LinkState::Opened, LinkState::Closed, LinkState::Silent, LinkState::Heard]);
-    let choice = case.random.u8(..12);
+    let choice = case.random.u8(..13);
     let mut or_odd = |usual: Option<u64>| match case.one_in(8) {
         true => case.boundary(),
         false => usual.unwrap_or_else(|| case.random.u64(..WORLD as u64)),
@@ -86,7 +86,8 @@ fn frame(case: &mut Case, number: u64) -> Frame {
         1 => Gossip::TransferLost { to, failure },
         2 => Gossip::Shrink(ShrinkMessage::Join { round }),
         3 => Gossip::Shrink(ShrinkMessage::Plan(plan)),
-        4 => Gossip::Shrink(ShrinkMessage::Vote { round, objection: Some(objection) }),
+        4 => Gossip::Shrink(ShrinkMessage::Outcome { round, objection: Some(objection) }),
+        10 => Gossip::Shrink(ShrinkMessage::Vote { round, step: rank }),
         5 | 6 => Gossip::Link { neighbour: rank, state },
         7 => Gossip::Silent(vec![rank, culprit]),
         8 => Gossip::Withdrawn,
