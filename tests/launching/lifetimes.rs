@@ -161,6 +161,33 @@ fn a_pause_shorter_than_the_deadline_does_no_harm() {
     }
 }
 
+/// `GIN_TIMEOUT` is the deadline of a wait. A short one is no reason to kill a process.
+#[test]
+fn a_short_pause_does_no_harm_under_a_short_deadline_either() {
+    if std::env::var_os("GIN_RANK").is_some() {
+        let job = Job::from_env().unwrap();
+        let config = Config::from_env().unwrap();
+        // A loaded machine may miss so short a deadline.
+        let connect = |_| Communicator::connect(&job, &config).ok();
+        let comm = (0..10).find_map(connect).unwrap();
+        report();
+        await_order();
+        return assert_eq!(comm.failed_ranks(), [0; 0]);
+    }
+    let mut ranks = start_ranks(2, "GIN_TIMEOUT=2s");
+    for rank in &mut ranks {
+        rank.await_report();
+    }
+    ranks[1].signal(OsSignal::STOP);
+    std::thread::sleep(Duration::from_secs(4));
+    assert_eq!(ranks[1].process.child().try_wait().unwrap(), None, "it was killed");
+    ranks[1].signal(OsSignal::CONT);
+    for rank in &mut ranks {
+        rank.order();
+    }
+    finish(ranks);
+}
+
 #[kernel]
 fn count_in_rank_0(gin: Gin, window: Window<u64>) -> Result<(), Fault> {
     let view = gin.peer_view(0, window)?;

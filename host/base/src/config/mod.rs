@@ -210,9 +210,10 @@ impl Values {
         self.peer_timeout.unwrap_or(default)
     }
 
-    /// How long a rank may be silent while its host still answers.
+    /// How long a rank may be silent while its host still answers. A rank that exceeds it may be killed,
+    /// so a short `timeout` does not bring it below 10 s. The waits for that rank time out sooner.
     pub fn pause_limit(&self) -> Duration {
-        self.peer_timeout.unwrap_or(self.stall_limit().max(self.silence_limit()))
+        self.peer_timeout.unwrap_or(self.stall_limit().max(Duration::from_secs(10)))
     }
 
     /// How long the proxy lets a transfer make no progress. It ends just before the kernels' own
