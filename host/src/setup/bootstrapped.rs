@@ -133,7 +133,7 @@ impl Bootstrapped {
 
     /// Tells the failure detector which other processes are going to map this rank's windows. If one
     /// of those is declared failed, it must be stopped from writing to them.
-    pub fn fence_mappers(&self, paths: &[PathChoice]) {
+    pub fn fence_mappers(&self, paths: &[PathChoice]) -> Result<()> {
         let mut mappers = Vec::new();
         for (peer, choice) in paths.iter().enumerate() {
             let maps_memory = matches!(choice.path, Transport::Direct | Transport::Shm);
@@ -141,7 +141,7 @@ impl Bootstrapped {
                 mappers.push((peer, self.processes[peer]));
             }
         }
-        self.detector.set_mappers(mappers.into_iter().collect());
+        self.detector.set_mappers(mappers)
     }
 
     pub fn rank(&self) -> usize {

@@ -71,10 +71,10 @@ impl Setup {
 
     fn connect_without_dump(self) -> Result<Communicator> {
         let mut bootstrapped = Bootstrapped::new(self)?;
-        let planned = bootstrapped.choose_paths()?;
-        if let Ok(plan) = &planned {
-            bootstrapped.fence_mappers(&plan.paths);
-        }
+        let planned = bootstrapped.choose_paths()?.and_then(|plan| {
+            bootstrapped.fence_mappers(&plan.paths)?;
+            Ok(plan)
+        });
         bootstrapped.connect(planned)
     }
 

@@ -12,7 +12,7 @@ mod slurm;
 mod token;
 
 pub use environment::local_rank_in_env;
-pub use process::ProcessId;
+pub use process::{ProcessHandle, ProcessId};
 pub use root::Root;
 pub use token::{Digest, Token, digest, hex, random_bytes};
 

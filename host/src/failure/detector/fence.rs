@@ -4,12 +4,12 @@
 //! another process, and no check on its side helps, since it may have stopped between that check and
 //! its store. Its kernels even go on running. So its process is killed.
 
-use gin_base::job::ProcessId;
+use gin_base::job::ProcessHandle;
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 /// By rank, the other processes that map this rank's windows. Set-up fills it once it has chosen paths.
-pub type Mappers = OnceLock<BTreeMap<usize, ProcessId>>;
+pub type Mappers = OnceLock<BTreeMap<usize, ProcessHandle>>;
 
 /// Kills those processes on request, and sees when they have ended.
 #[derive(Default)]
@@ -27,7 +27,10 @@ impl Fence {
     /// Kills the process of `rank` if it is a mapper, and returns whether it is.
     pub fn kill(&mut self, rank: usize) -> bool {
         let Some(process) = self.mappers.get().and_then(|all| all.get(&rank)) else { return false };
-        process.kill();
+        if let Err(why) = process.kill() {
+            // It is then never declared failed, and the waits for it end at their deadlines.
+            tracing::error!("the process of rank {rank} could not be killed: {why}");
+        }
         self.dying.push(rank);
         true
     }

@@ -21,7 +21,7 @@ use crate::bootstrap::Rendezvous;
 use fence::Mappers;
 use gin_base::Result;
 use gin_base::job::ProcessId;
-use gin_proxy::Health;
+use gin_proxy::{Health, SetupError};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use thread::DetectorThread;
@@ -53,9 +53,18 @@ impl FailureDetector {
         &self.handler
     }
 
-    /// Names, by rank, the other processes that are going to map this rank's windows.
-    pub fn set_mappers(&self, mappers: BTreeMap<usize, ProcessId>) {
-        self.mappers.get_or_init(|| mappers);
+    /// Opens the other processes that are going to map this rank's windows, given by rank. If one has to
+    /// be killed later, no other process that has been given its id can be hit.
+    pub fn set_mappers(&self, mappers: Vec<(usize, ProcessId)>) -> Result<()> {
+        let mut handles = BTreeMap::new();
+        for (rank, process) in mappers {
+            let what = format!("opening the process of rank {rank}");
+            if let Some(handle) = process.open().map_err(SetupError::during(what))? {
+                handles.insert(rank, handle);
+            }
+        }
+        self.mappers.get_or_init(|| handles);
+        Ok(())
     }
 
     /// Leaves the thread running until [`FailureHandler::leave`] is called.
