@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use std::fmt::Display;
 
+/// How serious a finding is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Level {
@@ -15,22 +16,23 @@ pub enum Level {
     Problem,
 }
 
+/// One thing that a check has found.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Finding {
     pub check: String,
     pub level: Level,
     pub summary: String,
-    /// All but `Level::Ok` have one.
+    /// What to do about it. It is `None` only for `Level::Ok`.
     pub remedy: Option<String>,
     /// Inside a job, the ranks that found it.
     pub ranks: Vec<usize>,
 }
 
-/// Makes the findings of one check.
+/// The name of a check, with constructors for its findings.
 #[derive(Clone, Copy)]
-pub(super) struct Topic(pub &'static str);
+pub(super) struct Check(pub &'static str);
 
-impl Topic {
+impl Check {
     pub fn ok(self, summary: impl Display) -> Finding {
         Finding { remedy: None, ..self.at(Level::Ok, summary, "") }
     }
@@ -54,20 +56,21 @@ impl Topic {
     }
 }
 
-/// Whether puts with signals went both ways between two ranks.
+/// The result for one pair of ranks: whether puts with signals arrived both ways.
 #[derive(Clone, Debug, Serialize)]
 pub struct Pair {
     pub ranks: [usize; 2],
-    /// Nothing if they did not get as far as connecting.
+    /// The path between them. It is `None` if they did not get as far as connecting.
     pub path: Option<String>,
     pub error: Option<String>,
 }
 
+/// All that `gin doctor` has found.
 #[derive(Clone, Debug, Serialize)]
 pub struct Report {
     pub version: u32,
     pub findings: Vec<Finding>,
-    /// By rank. Both are empty outside a job.
+    /// Each rank's host. This and `pairs` are empty outside a job.
     pub hosts: Vec<String>,
     pub pairs: Vec<Pair>,
 }
@@ -77,6 +80,7 @@ impl Report {
         Self { version: 1, findings, hosts: Vec::new(), pairs: Vec::new() }
     }
 
+    /// How many findings are problems.
     pub fn problems(&self) -> usize {
         self.findings.iter().filter(|finding| finding.level == Level::Problem).count()
     }

@@ -1,6 +1,6 @@
-//! Finds out the facts, by the same calls that a communicator makes wherever it can.
+//! Finds out the facts about this machine, by the same calls that a communicator makes wherever it can.
 
-use super::machine::{Cuda, Gpu, Interface, Machine, Needs, Port, Rdma, Tried};
+use super::machine::{Attempt, Cuda, Gpu, Interface, Machine, Port, Rdma, Requirements};
 use crate::backends;
 use gin_base::backend::Device;
 use gin_base::config::{Backend, Config, Transport};
@@ -11,9 +11,10 @@ use rustix::process::{Resource, getrlimit};
 use std::fs;
 use std::path::{Path, PathBuf};
 
+/// Examines this machine, as the rank of `job` would see it if there is one.
 pub fn gather(config: &Config, job: Option<&Job>) -> Machine {
     let local_rank = job.map(|job| job.local_rank.unwrap_or(job.rank));
-    let needs = Needs {
+    let requirements = Requirements {
         cuda: config.backend == Backend::Cuda,
         verbs: config.transport == Transport::Verbs,
         no_fallback: !config.allow_fallback,
@@ -23,7 +24,7 @@ pub fn gather(config: &Config, job: Option<&Job>) -> Machine {
     let interface = interface::describe_choice(config)
         .map(|(description, leaves_host)| Interface { description, leaves_host });
     Machine {
-        needs,
+        requirements,
         gpus_on_bus: gpus_on_bus(),
         cuda: cuda(config, local_rank),
         peermem_loaded: ["nvidia_peermem", "nv_peer_mem"]
@@ -38,13 +39,13 @@ pub fn gather(config: &Config, job: Option<&Job>) -> Machine {
     }
 }
 
-/// A rank looks only at its own GPU, since a context on each of the others takes their memory.
-fn cuda(config: &Config, local_rank: Option<usize>) -> Tried<Cuda> {
+/// Opens the GPUs. A rank opens only its own, since a context on each of the others takes their memory.
+fn cuda(config: &Config, local_rank: Option<usize>) -> Attempt<Cuda> {
     let examine = |ordinal: usize| {
         let config = config.clone().backend(Backend::Cuda).gpu(ordinal);
         let opened =
             backends::open(&config, 0).map_err(|error| format!("GPU {ordinal}: {error}"))?;
-        Ok(rdma::beside(&*opened, &config, local_rank.unwrap_or(ordinal)))
+        Ok(rdma::examine_gpu(&*opened, &config, local_rank.unwrap_or(ordinal)))
     };
     let found = backends::gpu_census()?.and_then(|(driver, count)| {
         let own = choose_gpu(config.gpu, None, local_rank.unwrap_or(0), count)?;
@@ -54,7 +55,7 @@ fn cuda(config: &Config, local_rank: Option<usize>) -> Tried<Cuda> {
     Some(found.map_err(|error| error.to_string()))
 }
 
-/// From sysfs, which also knows the ports that this process cannot open.
+/// Reads the RDMA ports from sysfs, which also knows those that this process cannot open.
 pub fn ports(devices: &Path) -> Vec<Port> {
     let entries = |folder: &Path| {
         let found = fs::read_dir(folder).into_iter().flatten().flatten();
@@ -86,7 +87,7 @@ pub fn ports(devices: &Path) -> Vec<Port> {
 #[cfg(feature = "verbs")]
 mod rdma {
     use super::*;
-    use crate::doctor::machine::{Gid, TRIAL_BYTES};
+    use crate::doctor::machine::{Gid, TEST_REGISTRATION_BYTES};
     use crate::network::verbs_options::verbs_options;
     use gin_base::error::Result;
     use gin_base::topology::GpuLocality;
@@ -103,7 +104,8 @@ mod rdma {
         Library::get().err().map(|error| error.0)
     }
 
-    pub fn open(config: &Config, local_rank: usize) -> Tried<Rdma> {
+    /// Opens the ports that the settings allow, and registers some host memory.
+    pub fn open(config: &Config, local_rank: usize) -> Attempt<Rdma> {
         // With no GPU to be near, and a context for each, it opens every port that a rank might take.
         let config = config.clone().contexts(256).ib_failover(false);
         let options = verbs_options(&config, (0, 1), local_rank, None, Arc::default());
@@ -114,13 +116,14 @@ mod rdma {
                 address: port.gid,
                 roce_version: port.roce_version,
             });
-            let trial = Allocation::host(TRIAL_BYTES, None).map_err(Into::into);
+            let trial = Allocation::host(TEST_REGISTRATION_BYTES, None).map_err(Into::into);
             Rdma { gids: gids.collect(), registration: register(&verbs, trial).map(drop) }
         };
         Some(Verbs::new(options, None).map(examine).map_err(|error| error.0))
     }
 
-    pub fn beside(gpu: &dyn Device, config: &Config, local_rank: usize) -> Gpu {
+    /// Finds the ports that a rank on `gpu` would use, and registers some of its memory with them.
+    pub fn examine_gpu(gpu: &dyn Device, config: &Config, local_rank: usize) -> Gpu {
         let place = gpu.pci_address().and_then(GpuLocality::of);
         let config = config.clone().ib_failover(false); // A standby need not be near.
         let options = verbs_options(&config, (0, 1), local_rank, place.as_ref(), Arc::default());
@@ -146,11 +149,11 @@ mod rdma {
         None
     }
 
-    pub fn open(_: &Config, _: usize) -> Tried<Rdma> {
+    pub fn open(_: &Config, _: usize) -> Attempt<Rdma> {
         None
     }
 
-    pub fn beside(gpu: &dyn Device, _: &Config, _: usize) -> Gpu {
+    pub fn examine_gpu(gpu: &dyn Device, _: &Config, _: usize) -> Gpu {
         Gpu { name: gpu.name(), nics: Vec::new(), registration: None }
     }
 }

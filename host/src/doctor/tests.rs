@@ -1,8 +1,8 @@
-//! The judging, on made-up machines.
+//! The checks, on made-up machines.
 
 use super::finding::Level::{self, Note, Problem, Warning};
 use super::machine::*;
-use super::{gather, judge::judge};
+use super::{checks::check_machine, gather};
 use gin_base::topology::Distance;
 
 /// An H100 beside a RoCE NIC, with nothing wrong.
@@ -15,7 +15,7 @@ fn healthy() -> Machine {
     let address = "::ffff:192.0.2.1".parse().unwrap();
     let gid = Gid { port: "mlx5_0:1".into(), index: 3, address, roce_version: Some(2) };
     Machine {
-        needs: Needs::default(),
+        requirements: Requirements::default(),
         gpus_on_bus: 1,
         cuda: Some(Ok(Cuda { driver: 12_080, gpus: vec![Ok(gpu)] })),
         peermem_loaded: false,
@@ -42,12 +42,12 @@ fn gpu(machine: &mut Machine) -> &mut Gpu {
     machine.cuda.as_mut().unwrap().as_mut().unwrap().gpus[0].as_mut().unwrap()
 }
 
-/// The change leaves one finding that is not ok, and its remedy has those words.
+/// Asserts that `change` leaves one finding that is not ok, and that its remedy has those words.
 #[track_caller]
 fn assert_finds(check: &str, level: Level, remedy: &str, change: impl FnOnce(&mut Machine)) {
     let mut machine = healthy();
     change(&mut machine);
-    let mut findings = judge(&machine);
+    let mut findings = check_machine(&machine);
     findings.retain(|finding| finding.level != Level::Ok);
     let [finding] = &findings[..] else { panic!("{findings:#?}") };
     assert_eq!((&*finding.check, finding.level), (check, level), "{finding:?}");
@@ -56,7 +56,7 @@ fn assert_finds(check: &str, level: Level, remedy: &str, change: impl FnOnce(&mu
 
 #[test]
 fn a_healthy_machine_passes_every_check() {
-    let findings = judge(&healthy());
+    let findings = check_machine(&healthy());
     assert!(findings.iter().all(|finding| finding.level == Level::Ok), "{findings:#?}");
     assert_eq!(
         Vec::from_iter(findings.iter().map(|finding| &*finding.check)),
@@ -68,15 +68,19 @@ fn a_healthy_machine_passes_every_check() {
 fn a_missing_feature_matters_more_with_the_hardware_and_most_if_it_is_asked_for() {
     assert_finds("gpu", Note, "--features cuda", |m| (m.cuda, m.gpus_on_bus) = (None, 0));
     assert_finds("gpu", Warning, "--features cuda", |m| m.cuda = None);
-    assert_finds("gpu", Problem, "--features cuda", |m| (m.cuda, m.needs.cuda) = (None, true));
+    assert_finds("gpu", Problem, "--features cuda", |m| {
+        (m.cuda, m.requirements.cuda) = (None, true)
+    });
     assert_finds("rdma", Note, "--features verbs", |m| (m.rdma, m.ports) = (None, vec![]));
     assert_finds("rdma", Warning, "--features verbs", |m| m.rdma = None);
-    assert_finds("rdma", Problem, "--features verbs", |m| (m.rdma, m.needs.verbs) = (None, true));
+    assert_finds("rdma", Problem, "--features verbs", |m| {
+        (m.rdma, m.requirements.verbs) = (None, true)
+    });
 }
 
 #[test]
 fn hardware_that_cannot_be_opened_is_a_problem_and_absent_hardware_is_not() {
-    fn failed<T>() -> Tried<T> {
+    fn failed<T>() -> Attempt<T> {
         Some(Err("it failed".into()))
     }
     assert_finds("gpu", Problem, "nvidia-smi", |m| m.cuda = failed());
@@ -88,7 +92,7 @@ fn hardware_that_cannot_be_opened_is_a_problem_and_absent_hardware_is_not() {
     assert_finds("rdma", Problem, "--device", |m| (m.rdma, m.has_device_files) = (failed(), false));
     assert_finds("rdma", Note, "driver", |m| (m.rdma, m.ports) = (failed(), vec![]));
     assert_finds("rdma", Note, "unset", |m| {
-        (m.rdma, m.needs.rdma_disabled_by) = (failed(), Some("NCCL_IB_DISABLE"));
+        (m.rdma, m.requirements.rdma_disabled_by) = (failed(), Some("NCCL_IB_DISABLE"));
     });
 }
 
@@ -100,7 +104,7 @@ fn a_missing_libibverbs_is_a_problem_if_there_are_ports_or_verbs_was_asked_for()
         assert_finds("rdma", level, "libibverbs1", |machine| {
             machine.libibverbs_error = Some("it cannot be loaded".into());
             machine.rdma = Some(Err("it cannot be loaded".into()));
-            machine.needs.verbs = needs_verbs;
+            machine.requirements.verbs = needs_verbs;
             if !has_ports {
                 machine.ports.clear();
             }
@@ -129,7 +133,7 @@ fn a_gid_that_crosses_no_router_is_a_warning_except_on_infiniband() {
     let mut machine = healthy();
     let gid = &mut rdma(&mut machine).gids[0];
     (gid.address, gid.roce_version) = (link_local, None);
-    assert!(judge(&machine).iter().all(|finding| finding.level == Level::Ok));
+    assert!(check_machine(&machine).iter().all(|finding| finding.level == Level::Ok));
 }
 
 #[test]
@@ -140,7 +144,7 @@ fn a_limit_on_locked_memory_is_judged_by_whether_it_binds() {
     });
     assert_finds("memlock", Warning, "ulimit -l", |m| m.locked_memory_limit = Some(1 << 30));
     let exempt = Machine { locked_memory_limit: Some(64 << 10), ..healthy() };
-    assert!(judge(&exempt).iter().all(|finding| finding.level == Level::Ok));
+    assert!(check_machine(&exempt).iter().all(|finding| finding.level == Level::Ok));
 }
 
 #[test]
@@ -149,7 +153,7 @@ fn staging_is_a_warning_unless_fallbacks_are_forbidden() {
     assert_finds("gpudirect", Warning, "modprobe", stage);
     assert_finds("gpudirect", Problem, "is loaded", |m| {
         stage(m);
-        (m.peermem_loaded, m.needs.no_fallback) = (true, true);
+        (m.peermem_loaded, m.requirements.no_fallback) = (true, true);
     });
 }
 
