@@ -1,49 +1,18 @@
-//! Who is blamed once ranks have given up, and what the application has heard of.
+//! Who is blamed once ranks have given up after a failure, and which waits that failure ends.
 
-use crate::failures::{wait_for, with_judge};
-use crate::troubled::Troubled;
+use crate::faulty_device::FaultyDevice;
+use crate::ranks::{long_timeout, run_ranks, three_ranks, wait_for, with_judge};
 use gin_conformance::tampered::Fate;
 use gin_proxy::LaneId;
 use gin_rt::device::Signal;
-use gin_rt::{Communicator, Config, Error, ErrorKind, Grid, Job, Result, Setup};
+use gin_rt::{Communicator, Error, ErrorKind, Grid, Job, Result, Setup};
 use gin_test_kernels::faults::{one_thread_fails, wait_and_carry_on};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Barrier, OnceLock};
 use std::thread;
 use std::time::Duration;
 
-/// Only a test that has failed waits this long.
-pub fn patient() -> Config {
-    Config::default().timeout(Duration::from_secs(20))
-}
-
-/// Runs `body` on a thread for each communicator. One that it gives back stays until all are done.
-pub fn on_each<T: Send>(
-    setups: Vec<Setup>,
-    body: impl Fn(Communicator) -> (T, Option<Communicator>) + Sync,
-) -> Vec<T> {
-    let connected = Barrier::new(setups.len());
-    let run = |setup: Setup| {
-        let comm = setup.connect();
-        connected.wait();
-        body(comm.unwrap())
-    };
-    thread::scope(|scope| {
-        let ranks = Vec::from_iter(setups.into_iter().map(|setup| scope.spawn(|| run(setup))));
-        let ranks = Vec::from_iter(ranks.into_iter().map(|rank| rank.join().unwrap()));
-        ranks.into_iter().map(|(outcome, _comm)| outcome).collect()
-    })
-}
-
-/// Three ranks, of which rank 1 soon times out if it is `hasty`.
-pub fn three_ranks(hasty: bool) -> Vec<Setup> {
-    let setup = |job: &Job| match job.rank() {
-        1 if hasty => Setup::new(job, &patient().timeout(Duration::from_secs(2))),
-        _ => Setup::new(job, &patient()),
-    };
-    Job::local(3).unwrap().iter().map(setup).collect()
-}
-
+/// Runs a kernel that faults.
 fn fault(comm: &Communicator) {
     let launch = comm.run::<one_thread_fails>(Grid::new(1, 1), (0, 0, &comm.buffer(1).unwrap()));
     assert_eq!(launch.unwrap_err().kind(), ErrorKind::Kernel);
@@ -71,29 +40,29 @@ fn a_rank_that_times_out_and_leaves_passes_the_blame_to_the_rank_that_it_waited_
         },
     ];
     let run = |wait: fn(&Communicator) -> Result<()>| {
-        let blames = on_each(three_ranks(true), |comm| match comm.rank() {
+        let culprits = run_ranks(three_ranks(true), |comm| match comm.rank() {
             0 => (culprit(signal(&comm, 1).and(wait_for(&comm, 1))), Some(comm)),
             1 => (culprit(wait(&comm)), None),
             _ => (None, Some(comm)),
         });
-        assert_eq!(blames[0], Some(2));
+        assert_eq!(culprits[0], Some(2));
     };
     thread::scope(|scope| waits.into_iter().for_each(|wait| _ = scope.spawn(move || run(wait))));
 }
 
-/// Rank 0's requests to rank 1 fail, except those of collective calls.
+/// Runs three ranks. Rank 0's requests to rank 1 fail, except those of collective calls.
 fn with_a_broken_lane<T: Send>(body: impl Fn(&Communicator) -> T + Sync) -> Vec<T> {
     let judge = |set_up: bool, lane: LaneId, _| {
         if set_up || lane.peer != 1 { Fate::Pass } else { Fate::Fail(12) }
     };
     let connected = Barrier::new(3);
-    with_judge(3, &patient(), judge, |comm| {
+    with_judge(3, &long_timeout(), judge, |comm| {
         connected.wait();
         body(comm.unwrap())
     })
 }
 
-/// The kernel ends before its put fails.
+/// Puts to rank 1 from a kernel that ends without a flush, and so before the put can fail.
 fn put_unflushed(comm: &Communicator, window: &gin_rt::Window<u8>) -> Result<()> {
     use gin_test_kernels::script::{action::PUT, by, script};
     let steps = comm.buffer_from(&[[PUT, 1, 0, 0, 8, 0, 0]])?;
@@ -104,7 +73,7 @@ fn put_unflushed(comm: &Communicator, window: &gin_rt::Window<u8>) -> Result<()>
 #[test]
 fn a_put_that_is_lost_to_a_rank_that_had_given_up_blames_the_first_cause() {
     let gave_up = Barrier::new(3);
-    let blames = with_a_broken_lane(|comm| {
+    let culprits = with_a_broken_lane(|comm| {
         let window = comm.window(8).unwrap();
         gave_up.wait();
         match comm.rank() {
@@ -115,7 +84,7 @@ fn a_put_that_is_lost_to_a_rank_that_had_given_up_blames_the_first_cause() {
         gave_up.wait();
         (comm.rank() == 0).then(|| [put_unflushed(comm, &window), comm.monitor().async_error()])
     });
-    for error in blames[0].clone().unwrap().map(Result::unwrap_err) {
+    for error in culprits[0].clone().unwrap().map(Result::unwrap_err) {
         assert_eq!((error.culprit(), error.completion().unwrap().peer), (Some(2), 1), "{error}");
     }
 }
@@ -123,7 +92,7 @@ fn a_put_that_is_lost_to_a_rank_that_had_given_up_blames_the_first_cause() {
 #[test]
 fn a_rank_whose_unflushed_put_is_lost_tells_those_that_wait_for_it() {
     let has_window = Barrier::new(3);
-    let blames = with_a_broken_lane(|comm| {
+    let culprits = with_a_broken_lane(|comm| {
         let window = comm.window(8).unwrap();
         has_window.wait();
         match comm.rank() {
@@ -132,13 +101,13 @@ fn a_rank_whose_unflushed_put_is_lost_tells_those_that_wait_for_it() {
             _ => culprit(wait_for(comm, 0)),
         }
     });
-    assert_eq!(blames, [Some(1), None, Some(1)]);
+    assert_eq!(culprits, [Some(1), None, Some(1)]);
 }
 
 #[test]
 fn a_rank_that_aborts_after_a_peers_fault_passes_the_blame_on() {
     let has_faulted = Barrier::new(3);
-    let blames = on_each(three_ranks(false), |comm| {
+    let culprits = run_ranks(three_ranks(false), |comm| {
         if comm.rank() == 2 {
             fault(&comm);
         }
@@ -148,13 +117,13 @@ fn a_rank_that_aborts_after_a_peers_fault_passes_the_blame_on() {
         }
         ((comm.rank() == 0).then(|| culprit(wait_for(&comm, 1))), Some(comm))
     });
-    assert_eq!(blames[0], Some(Some(2)));
+    assert_eq!(culprits[0], Some(Some(2)));
 }
 
 #[test]
 fn a_kernel_that_carries_on_waits_for_a_rank_that_gave_up_but_not_for_the_cause() {
     let gave_up = Barrier::new(3);
-    let outcomes = on_each(three_ranks(false), |comm| {
+    let outcomes = run_ranks(three_ranks(false), |comm| {
         match comm.rank() {
             1 => assert_eq!(culprit(comm.host_barrier()), Some(2)),
             2 => comm.monitor().abort(),
@@ -174,7 +143,7 @@ fn a_kernel_that_carries_on_waits_for_a_rank_that_gave_up_but_not_for_the_cause(
 
 #[test]
 fn a_collective_call_does_not_wait_for_a_rank_that_has_gone_to_shrink() {
-    let outcomes = on_each(three_ranks(false), |comm| {
+    let outcomes = run_ranks(three_ranks(false), |comm| {
         if comm.rank() == 2 {
             fault(&comm);
         }
@@ -185,9 +154,9 @@ fn a_collective_call_does_not_wait_for_a_rank_that_has_gone_to_shrink() {
 }
 
 #[test]
-fn nor_for_one_whose_own_call_has_failed() {
+fn a_collective_call_does_not_wait_for_a_rank_whose_own_call_has_failed() {
     let gave_up = Barrier::new(3);
-    let errors = on_each(three_ranks(true), |comm| {
+    let errors = run_ranks(three_ranks(true), |comm| {
         let early = (comm.rank() == 1).then(|| comm.host_barrier());
         gave_up.wait();
         (early.unwrap_or_else(|| comm.host_barrier()).unwrap_err().kind(), Some(comm))
@@ -204,7 +173,7 @@ fn a_rank_that_gives_up_a_call_is_heard_by_one_that_finished_it() {
         true => Fate::Vanish,
         false => Fate::Pass,
     };
-    let errors = with_judge(3, &patient(), judge, |comm| {
+    let errors = with_judge(3, &long_timeout(), judge, |comm| {
         let comm = comm.unwrap();
         if comm.rank() == 0 {
             culprits_monitor.get_or_init(|| comm.monitor());
@@ -217,9 +186,9 @@ fn a_rank_that_gives_up_a_call_is_heard_by_one_that_finished_it() {
         wait_for(comm, 1)
     });
     let errors = Vec::from_iter(errors.into_iter().skip(1).map(Result::unwrap_err));
-    let blames = Vec::from_iter(errors.iter().map(|error| (error.kind(), error.culprit())));
+    let culprits = Vec::from_iter(errors.iter().map(|error| (error.kind(), error.culprit())));
     let expected = [(ErrorKind::PeerFailed, Some(0)), (ErrorKind::Kernel, Some(0))];
-    assert_eq!(blames, expected, "{errors:?}");
+    assert_eq!(culprits, expected, "{errors:?}");
 }
 
 #[test]
@@ -229,13 +198,13 @@ fn collective_calls_go_on_after_a_shrink_that_lost_nobody() {
         thread::sleep(Duration::from_millis(500) * comm.rank() as u32);
         comm.host_barrier()
     };
-    gin_rt::run_local(2, &patient(), body).unwrap();
+    gin_rt::run_local(2, &long_timeout(), body).unwrap();
 }
 
 /// The culprits of rank 0's waits for a sum, once ranks 1 and 2 have each faulted.
-fn blames_after_two_faults(waits: usize, before: fn(&Communicator)) -> Vec<Option<usize>> {
+fn culprits_after_two_faults(waits: usize, before: fn(&Communicator)) -> Vec<Option<usize>> {
     let have_faulted = Barrier::new(3);
-    let mut blames = on_each(three_ranks(false), |comm| {
+    let mut culprits = run_ranks(three_ranks(false), |comm| {
         if comm.rank() != 0 {
             fault(&comm);
         }
@@ -244,27 +213,27 @@ fn blames_after_two_faults(waits: usize, before: fn(&Communicator)) -> Vec<Optio
         let waits = if comm.rank() == 0 { waits } else { 0 };
         ((0..waits).map(|_| culprit(wait_for_a_sum(&comm))).collect(), Some(comm))
     });
-    blames.swap_remove(0)
+    culprits.swap_remove(0)
 }
 
 #[test]
 fn a_failure_ends_waits_until_it_has_itself_been_reported() {
-    assert_eq!(blames_after_two_faults(2, |_| ()), [Some(1), Some(2)]);
+    assert_eq!(culprits_after_two_faults(2, |_| ()), [Some(1), Some(2)]);
     let list = |comm: &Communicator| assert!(comm.failed_ranks().is_empty());
-    assert_eq!(blames_after_two_faults(1, list), [Some(1)]);
+    assert_eq!(culprits_after_two_faults(1, list), [Some(1)]);
 }
 
 #[test]
 fn an_error_of_the_device_ends_the_peers_waits_and_is_dumped() {
     let folder = format!("{}/device-{}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
-    let device = Arc::new(Troubled::default());
+    let device = Arc::new(FaultyDevice::default());
     let jobs = Job::local(2).unwrap();
     let setups = vec![
-        Setup::new(&jobs[0], &patient()),
-        Setup::new(&jobs[1], &patient().dump_dir(&folder)).on_device(device.clone()),
+        Setup::new(&jobs[0], &long_timeout()),
+        Setup::new(&jobs[1], &long_timeout().dump_dir(&folder)).on_device(device.clone()),
     ];
     device.is_broken.store(true, SeqCst);
-    let errors: Vec<Error> = on_each(setups, |comm| {
+    let errors: Vec<Error> = run_ranks(setups, |comm| {
         let outcome = if comm.rank() == 0 { wait_for(&comm, 1) } else { signal(&comm, 1) };
         (outcome.unwrap_err(), Some(comm))
     });

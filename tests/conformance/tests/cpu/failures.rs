@@ -1,5 +1,6 @@
 //! Requests that fail, vanish or never return, during set-up and under a kernel.
 
+use crate::ranks::{wait_for, with_judge};
 use gin_conformance::tampered::{Fate, Judge, Tampered};
 use gin_proxy::{LaneId, Work};
 use gin_rt::device::{FaultKind, Signal};
@@ -13,30 +14,8 @@ use std::sync::{Arc, RwLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
-/// Runs `body` on every rank to its end, with `judge` deciding on rank 0's requests. No rank leaves
-/// before that.
-pub fn with_judge<T: Send>(
-    world: usize,
-    config: &Config,
-    judge: impl Fn(bool, LaneId, Work) -> Fate + Send + Sync + 'static,
-    body: impl Fn(Result<&Communicator>) -> T + Sync,
-) -> Vec<T> {
-    let judges: [Judge; 2] = [Arc::new(judge), Arc::new(|_, _, _| Fate::Pass)];
-    let run = |job: &Job| {
-        let judge = judges[job.rank().min(1)].clone();
-        let comm = Setup::new(job, config)
-            .connect_over(|context| Ok(Tampered::new(context.shm()?, judge)));
-        (body(comm.as_ref().map_err(Clone::clone)), comm)
-    };
-    let jobs = Job::local(world).unwrap();
-    thread::scope(|scope| {
-        let ranks: Vec<_> = jobs.iter().map(|job| scope.spawn(|| run(job))).collect();
-        let ranks: Vec<_> = ranks.into_iter().map(|rank| rank.join().unwrap()).collect();
-        ranks.into_iter().map(|(outcome, _comm)| outcome).collect()
-    })
-}
-
-/// Rank 0's window call fails, with rank 1 never making it and so never sending its CTS.
+/// The error of rank 0's `window` call, when the requests that `fails` picks fail. Rank 1 never makes
+/// the call, and so never sends its clear-to-send.
 fn window_call_alone(fails: impl Fn(Work) -> bool + Send + Sync + 'static) -> gin_rt::Error {
     let armed = Arc::new(AtomicBool::new(false));
     let seen = armed.clone();
@@ -195,7 +174,7 @@ fn a_ring_that_was_poisoned_works_again_in_the_next_launch() {
     assert_eq!(outcomes[0].as_ref().unwrap(), &[7; 256]);
 }
 
-/// Rank 0's launch of a script, while `fate` befalls its requests to rank 1.
+/// Runs `steps` in a kernel of rank 0, while `fate` says what happens to its requests to rank 1.
 fn script_of_rank_0(steps: &[Step], fate: fn() -> Fate) -> Result<()> {
     let judge = move |set_up: bool, lane: LaneId, _| {
         if set_up || lane.peer != 1 { Fate::Pass } else { fate() }
@@ -277,10 +256,6 @@ fn a_transport_is_told_which_values_are_packets() {
     assert_eq!(*values.read().unwrap(), [true, false]);
 }
 
-pub fn wait_for(comm: &Communicator, peer: usize) -> Result<()> {
-    comm.stream().wait_from(peer, Signal::new(0), 1).and(comm.stream().synchronize())
-}
-
 #[test]
 fn a_panic_in_the_proxy_ends_the_waits_of_its_own_rank_and_of_its_peers() {
     let judge = |set_up: bool, _, _| if set_up { Fate::Pass } else { panic!("on purpose") };
@@ -298,7 +273,8 @@ fn a_panic_in_the_proxy_ends_the_waits_of_its_own_rank_and_of_its_peers() {
     }
 }
 
-/// Rank 2 aborts, rank 0 reacts to that on its host, and rank 1 waits for rank 0 alone.
+/// Rank 1's culprit, when rank 2 aborts, rank 0 reacts to that on its host, and rank 1 waits only
+/// for rank 0.
 fn blame_after(reaction: fn(&Communicator)) -> Option<usize> {
     let config = Config::default();
     let all_done = std::sync::Barrier::new(3);
@@ -333,7 +309,7 @@ fn a_rank_that_shrinks_ends_the_waits_of_those_that_have_not_noticed() {
 }
 
 #[test]
-fn so_does_a_rank_whose_collective_call_has_failed() {
+fn a_rank_whose_collective_call_has_failed_ends_the_waits_of_those_that_have_not_noticed() {
     assert_eq!(blame_after(|comm| assert!(comm.host_barrier().is_err())), Some(2));
 }
 

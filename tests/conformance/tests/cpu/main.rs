@@ -3,9 +3,10 @@
 mod blame;
 mod exit;
 mod failures;
+mod faulty_device;
+mod ranks;
 mod rendezvous;
 mod shrinking;
-mod troubled;
 
 use gin_conformance::stand_in::StandIn;
 use gin_rt::{Config, Transport};

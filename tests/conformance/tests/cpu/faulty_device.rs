@@ -1,4 +1,4 @@
-//! A CPU that fails as a GPU's driver can, or keeps a set-up waiting.
+//! A CPU backend that fails as a GPU's driver can, or holds up a set-up.
 
 use gin_base::backend::{Device, Entry, Keepsake, Queue, Recording, Request, Running, Shape};
 use gin_cpu::Cpu;
@@ -7,16 +7,17 @@ use gin_rt::{Error, ErrorKind, Memory, Result};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
+/// The CPU backend, with two switches for a test.
 #[derive(Default)]
-pub struct Troubled {
-    /// Every launch ends with an error of the device.
+pub struct FaultyDevice {
+    /// While it is set, every launch ends with an error of the device.
     pub is_broken: Arc<AtomicBool>,
     /// Runs once, just before a set-up's last exchange.
-    pub interlude: Mutex<Option<Box<dyn FnOnce() + Send>>>,
+    pub before_last_exchange: Mutex<Option<Box<dyn FnOnce() + Send>>>,
 }
 
 // SAFETY: it only fails or delays the calls of the CPU backend.
-unsafe impl Device for Troubled {
+unsafe impl Device for FaultyDevice {
     fn name(&self) -> String {
         Cpu.name()
     }
@@ -61,20 +62,21 @@ unsafe impl Device for Troubled {
     }
 
     fn open_queue(&self) -> Result<Arc<dyn Queue>> {
-        let interlude = self.interlude.lock().unwrap().take();
-        if let Some(interlude) = interlude {
-            interlude();
+        let before_last_exchange = self.before_last_exchange.lock().unwrap().take();
+        if let Some(before_last_exchange) = before_last_exchange {
+            before_last_exchange();
         }
-        Ok(Arc::new(TroubledQueue(Cpu.open_queue()?, self.is_broken.clone())))
+        Ok(Arc::new(FaultyQueue(Cpu.open_queue()?, self.is_broken.clone())))
     }
 }
 
-struct TroubledQueue(Arc<dyn Queue>, Arc<AtomicBool>);
+/// A queue of the CPU backend, whose launches crash while the flag is set.
+struct FaultyQueue(Arc<dyn Queue>, Arc<AtomicBool>);
 
-impl Queue for TroubledQueue {
+impl Queue for FaultyQueue {
     unsafe fn launch(&self, request: Request) -> Result<Arc<dyn Running>> {
         if self.1.load(SeqCst) {
-            return Ok(Arc::new(Crashed));
+            return Ok(Arc::new(CrashedLaunch));
         }
         // SAFETY: the caller's contract.
         unsafe { self.0.launch(request) }
@@ -111,9 +113,10 @@ impl Queue for TroubledQueue {
     }
 }
 
-struct Crashed;
+/// A launch that has ended with an error of the device.
+struct CrashedLaunch;
 
-impl Running for Crashed {
+impl Running for CrashedLaunch {
     fn is_finished(&self) -> bool {
         true
     }
