@@ -64,8 +64,8 @@ settings! {
         range: Duration::from_millis(1)..=ONE_YEAR;
 
     /// How long a rank may be frozen or cut off before the others declare it failed. By default a
-    /// rank that is only paused gets until just before `timeout`. One whose host does not answer gets
-    /// 10 s, or three quarters of a shorter `timeout`, but at least 1 s.
+    /// rank that is only paused gets until just before `timeout`, but at least 10 s. One whose host
+    /// does not answer gets 10 s, or three quarters of a shorter `timeout`, but at least 1 s.
     peer_timeout: Duration,
         variable: "GIN_PEER_TIMEOUT",
         range: Duration::from_millis(200)..=ONE_YEAR;
