@@ -259,12 +259,12 @@ fn a_report_names_the_hosts_own_lines() {
     lines.sort();
     assert_eq!(
         (finding.kind, lines, finding.memory.clone().unwrap().bytes),
-        (UnorderedWrites, vec![3, 4], 24..28)
+        (UnorderedWrites, vec![4, 5], 24..28)
     );
     assert!(finding.to_string().contains(&format!(
         "window, which was made at {}:{}",
         file!(),
-        line + 2
+        line + 3
     )));
 }
 

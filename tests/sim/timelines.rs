@@ -98,7 +98,7 @@ fn a_simulated_run_has_its_waits_as_spans_and_an_arrow_for_each_put() {
         let arrival = arrows.iter().map(|ends| &spans[ends[1]]).find(|end| end.rank == 2).unwrap();
         assert!(
             wait.rank == 2
-                && wait.name.contains("timelines.rs:16")
+                && wait.name.contains("timelines.rs:17")
                 && arrival.times[0] <= wait.times[1]
         );
     }
