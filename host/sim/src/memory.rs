@@ -1,6 +1,6 @@
 //! Simulated ranks' memory, which is private to the process and takes no file descriptor.
 
-use crate::stacks::sparse_mapping;
+use crate::driver::stacks::sparse_mapping;
 use gin_base::error::Result;
 use gin_proxy::{Allocation, Memory, SetupError};
 use std::sync::atomic::AtomicU64;

@@ -1,11 +1,11 @@
 //! The simulator's entry points, and the loop over seeds.
 
+use crate::driver::stacks::Stacks;
 use crate::driver::{self, Body, Ending};
 use crate::finding::{Finding, FindingKind};
-use crate::link::LinkModel;
-use crate::mishap::{Blow, Mishap, Moment};
-use crate::plan::Plan;
-use crate::stacks::Stacks;
+use crate::injection::{Blow, Mishap, Moment};
+use crate::link_model::LinkModel;
+use crate::settings::Plan;
 use gin_base::config::Config;
 use gin_base::error::{Error, ErrorKind, Result};
 use gin_base::logging::init_logging;

@@ -1,7 +1,7 @@
 //! The run on this OS thread, as its coroutines reach it.
 
-use crate::plan::Plan;
-use crate::port::Port;
+use crate::communicator::transport::Port;
+use crate::settings::Plan;
 use crate::state::{Alarm, HostWait, State, Task};
 use corosensei::Yielder;
 use gin_base::error::{Error, ErrorKind, Result, aborted, fail};

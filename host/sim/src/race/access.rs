@@ -1,7 +1,7 @@
 //! The ways to touch memory, and which pairs of them need an order.
 
 use super::clock::Stamp;
-use super::promises::{Operation, Stage};
+use super::proofs::{Operation, Stage};
 use crate::finding::FindingKind;
 use gin_device::abi::opcode;
 use gin_device::observe::Line;

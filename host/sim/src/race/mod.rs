@@ -1,23 +1,23 @@
 //! Finds accesses that nothing orders, whether or not they collided in this run.
 
 mod access;
+mod cells;
+mod checker;
 mod clock;
-mod operations;
-mod promises;
-mod runs;
+mod counts;
+mod proofs;
 mod shadow;
-mod tally;
 
 pub use access::{Access, Deed};
+pub use checker::{Issue, Target};
 pub use clock::{Agent, Clock, Gathering, View};
-pub use operations::{Issue, Target};
-pub use promises::Update;
+pub use proofs::Update;
 pub use shadow::Label;
 
+use checker::SignalState;
 use gin_device::observe::{Count, Flush, Line, Moment};
 use gin_proxy::Allocation;
-use operations::SignalState;
-use promises::Promises;
+use proofs::Promises;
 use shadow::Shadow;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;

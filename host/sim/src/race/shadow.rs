@@ -1,6 +1,6 @@
 //! The memory whose accesses are checked: windows, buffers and shared memory.
 
-use super::runs::Runs;
+use super::cells::Runs;
 use gin_device::observe::Line;
 use gin_proxy::Allocation;
 use std::collections::BTreeMap;

@@ -1,8 +1,8 @@
 //! From a race or a standstill to a finding.
 
-use crate::blocks::Wait;
 use crate::finding::{Finding, FindingKind, KernelThread, Party, RacedMemory};
 use crate::race::{Agent, Deed, Label, Object, Race, Verdict};
+use crate::state::block::Wait;
 use crate::state::{HostWait, State};
 use gin_base::rank_names::name_ranks;
 use gin_device::Fault;

@@ -1,10 +1,10 @@
 //! A simulated communicator's engines and windows.
 
-use crate::connect::Membership;
-use crate::control::SimControl;
-use crate::group::{Member, Region, Window};
-use crate::port::Port;
+use crate::communicator::connect::Membership;
+use crate::communicator::control::SimControl;
+use crate::communicator::transport::Port;
 use crate::state::HostWait;
+use crate::state::communicators::{Member, Region, Window};
 use crate::world::World;
 use gin_base::error::{Error, Result};
 use gin_device::abi::WindowId;

@@ -1,9 +1,9 @@
 //! The simulator as a backend: memory, the host's accesses to it, and streams.
 
-use crate::connect::Membership;
+use crate::communicator::connect::Membership;
 use crate::memory::allocate;
 use crate::race::{Deed, Label};
-use crate::streams::SimRunner;
+use crate::state::gpus::SimRunner;
 use gin_base::backend::{Device, Entry, Keepsake, Queue, Shape};
 use gin_base::error::Result;
 use gin_cpu::{Cpu, CpuQueue, refuse_foreign};

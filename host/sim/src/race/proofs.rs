@@ -3,7 +3,7 @@
 //! Nothing here asks what the network has really done, so luck hides no missing flush or signal.
 
 use super::clock::{Clock, Stamp, View};
-use super::tally::Tally;
+use super::counts::Tally;
 use gin_device::abi::opcode;
 use gin_device::observe::Flush;
 use std::cell::{Cell, RefCell};

@@ -1,6 +1,6 @@
 //! Carries the gossip of the members' failure handlers, in place of the failure detector's sockets.
 
-use crate::connect::Membership;
+use crate::communicator::connect::Membership;
 use gin_host::internals::GossipChannel;
 
 impl GossipChannel for Membership {

@@ -1,7 +1,7 @@
 //! The transport that the engine and the allgather step in a simulation.
 
-use crate::group::Region;
-use crate::wire::{Effect, End, Request};
+use crate::state::communicators::Region;
+use crate::state::wire::{Effect, End, Request};
 use crate::world::WorldId;
 use gin_proxy::{Completion, LaneId, Limits, Place, RequestId, Route, Transport, Work};
 

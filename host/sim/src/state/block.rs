@@ -3,9 +3,9 @@
 use crate::finding::FindingKind;
 use crate::memory::allocate;
 use crate::race::{Gathering, Label, Update, View};
+use crate::state::gpus::Launch;
+use crate::state::timeline::Origin;
 use crate::state::{Post, State, Task};
-use crate::streams::Launch;
-use crate::timeline::Origin;
 use gin_cpu::{BlockState, coords};
 use gin_device::Fault;
 use gin_device::abi::SharedHeader;

@@ -1,7 +1,7 @@
 //! Communicators as the simulator keeps them: their members, and the gossip that passes between those.
 
+use crate::injection::Blow;
 use crate::memory::allocate;
-use crate::mishap::Blow;
 use crate::race::Clock;
 use crate::state::{Event, State};
 use gin_base::error::Result;

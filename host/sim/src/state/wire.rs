@@ -2,8 +2,8 @@
 
 use crate::memory::allocate;
 use crate::race::Update;
+use crate::state::timeline::Origin;
 use crate::state::{Event, State};
-use crate::timeline::Origin;
 use gin_proxy::{Allocation, Completion, RETRIES_EXCEEDED, RequestId, Status};
 use std::collections::HashMap;
 use std::rc::Rc;

@@ -1,13 +1,15 @@
 //! Runs one seed: it owns the coroutines, and takes the events in their order.
 
-use crate::connect::connect;
+pub mod stacks;
+
+use crate::communicator::connect::connect;
+use crate::driver::stacks::{PooledStack, Stacks};
 use crate::finding::Finding;
-use crate::mishap::Steps;
-use crate::plan::Plan;
+use crate::injection::Steps;
 use crate::race::Agent;
-use crate::stacks::{PooledStack, Stacks};
+use crate::settings::Plan;
+use crate::state::timeline::place;
 use crate::state::{Event, HostWait, Task};
-use crate::timeline::place;
 use crate::world::World;
 use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult};

@@ -1,9 +1,9 @@
 //! From a member to its `Communicator`, with no sockets and no threads.
 
-use crate::control::SimControl;
-use crate::device::SimDevice;
-use crate::group::{Group, Member};
-use crate::network::SimNetwork;
+use crate::communicator::control::SimControl;
+use crate::communicator::device::SimDevice;
+use crate::communicator::network::SimNetwork;
+use crate::state::communicators::{Group, Member};
 use crate::world::{World, WorldId};
 use gin_base::backend::Device;
 use gin_base::config::Transport;

@@ -1,7 +1,7 @@
 //! The exchanges behind the hosts' collective calls.
 
-use crate::connect::Membership;
-use crate::port::Port;
+use crate::communicator::connect::Membership;
+use crate::communicator::transport::Port;
 use crate::state::{Alarm, HostWait};
 use crate::world::World;
 use gin_base::error::{Error, Result, aborted};

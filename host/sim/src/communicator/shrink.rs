@@ -1,7 +1,7 @@
 //! Runs the host's own `shrink` protocol in virtual time.
 
-use crate::connect::{Membership, connect};
-use crate::group::GOSSIP_NS;
+use crate::communicator::connect::{Membership, connect};
+use crate::state::communicators::GOSSIP_NS;
 use crate::state::{Alarm, HostWait};
 use crate::world::World;
 use gin_base::error::{Error, ErrorKind, Result, aborted};

@@ -2,8 +2,8 @@
 
 use super::access::{Access, Deed};
 use super::clock::{Agent, Stamp, View};
-use super::promises::{ContextKey, Operation, Update, Words};
-use super::tally::MAX_UNSEEN;
+use super::counts::MAX_UNSEEN;
+use super::proofs::{ContextKey, Operation, Update, Words};
 use super::{Checker, Object, Race, Verdict, is_over};
 use gin_device::abi::opcode;
 use gin_device::observe::{Addition, Count, Line, Transfer};

@@ -1,17 +1,25 @@
 //! All of one run but its coroutines and engines, and who runs when.
 
-use crate::agenda::Agenda;
-use crate::blocks::Block;
+pub mod bias;
+pub mod block;
+pub mod communicators;
+pub mod event_queue;
+pub mod gpus;
+pub mod timeline;
+pub mod wire;
+
 use crate::finding::Finding;
-use crate::group::{Group, Member};
-use crate::link::Links;
-use crate::mishap::{Blow, Steps};
-use crate::plan::Plan;
+use crate::injection::{Blow, Steps};
+use crate::link_model::Links;
 use crate::race::{Agent, Checker, Clock, View};
-use crate::streams::Stream;
-use crate::timeline::Recorder;
-use crate::whims::Whims;
-use crate::wire::{Socket, Step};
+use crate::settings::Plan;
+use crate::state::bias::Whims;
+use crate::state::block::Block;
+use crate::state::communicators::{Group, Member};
+use crate::state::event_queue::Agenda;
+use crate::state::gpus::Stream;
+use crate::state::timeline::Recorder;
+use crate::state::wire::{Socket, Step};
 use gin_base::error::Error;
 use gin_device::arch::WARP;
 use gin_device::observe::Line;

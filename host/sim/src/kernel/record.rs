@@ -1,10 +1,10 @@
 //! What kernel code gets from the simulator, and what the simulator makes of its notes.
 
-use crate::blocks::{BLOCK_LEVEL, Issued, WARP_LEVEL, Wait};
 use crate::race::{Deed, Issue, Polled, Target};
+use crate::state::block::{BLOCK_LEVEL, Issued, WARP_LEVEL, Wait};
+use crate::state::timeline::place;
+use crate::state::wire::Tag;
 use crate::state::{Alarm, State, Task};
-use crate::timeline::place;
-use crate::wire::Tag;
 use crate::world::World;
 use gin_cpu::BlockState;
 use gin_device::abi::opcode;

@@ -1,7 +1,7 @@
 //! The settings of one run.
 
-use crate::link::LinkModel;
-use crate::mishap::{Blow, Mishap};
+use crate::injection::{Blow, Mishap};
+use crate::link_model::LinkModel;
 use gin_base::config::{Backend, Config, Transport};
 use gin_base::error::{Result, fail};
 use std::ops::Range;

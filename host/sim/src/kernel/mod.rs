@@ -1,0 +1,3 @@
+//! Serves the calls that kernel code makes.
+
+pub mod record;

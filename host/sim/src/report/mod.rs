@@ -1,0 +1,3 @@
+//! Puts what has gone wrong into words.
+
+pub mod deadlock;
