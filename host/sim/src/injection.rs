@@ -14,15 +14,15 @@ pub enum Moment {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Blow {
+pub enum InjectedFaultKind {
     Kill,
     FailNic,
     DropClearToSend,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Mishap {
-    pub blow: Blow,
+pub struct InjectedFault {
+    pub blow: InjectedFaultKind,
     pub process: usize,
     pub moment: Moment,
     /// From the step to the blow.
@@ -40,7 +40,7 @@ pub struct Steps {
     to_last_exchange: u64,
 }
 
-impl Mishap {
+impl InjectedFault {
     /// With a chosen moment, given the `steps` of a rehearsal.
     pub fn settled(self, steps: &[Steps], random: &mut fastrand::Rng) -> Self {
         if self.moment != Moment::Random {
@@ -48,7 +48,7 @@ impl Mishap {
         }
         let Steps { all, to_last_exchange } = steps[self.process];
         let (count, delay_ns) = match self.blow {
-            Blow::DropClearToSend => (to_last_exchange, 0),
+            InjectedFaultKind::DropClearToSend => (to_last_exchange, 0),
             _ => (all, random.u64(..10_000)),
         };
         Self { moment: Moment::Step(random.u64(..count.max(1))), delay_ns, ..self }

@@ -1,6 +1,6 @@
 //! The settings of one run.
 
-use crate::injection::{Blow, Mishap};
+use crate::injection::{InjectedFault, InjectedFaultKind};
 use crate::link_model::LinkModel;
 use gin_base::config::{Backend, Config, Transport};
 use gin_base::error::{Result, fail};
@@ -13,7 +13,7 @@ const MAX_RANKS: usize = 4096;
 const MAX_WIRED_RANKS: usize = 16;
 
 #[derive(Clone, Debug)]
-pub struct Plan {
+pub struct RunSettings {
     pub ranks: usize,
     pub seed: u64,
     pub config: Config,
@@ -21,17 +21,17 @@ pub struct Plan {
     pub checks: bool,
     /// The most blocks of a launch that run at once.
     pub resident_blocks: usize,
-    pub mishaps: Vec<Mishap>,
+    pub mishaps: Vec<InjectedFault>,
     /// It only counts steps.
     pub is_rehearsal: bool,
 }
 
-impl Plan {
+impl RunSettings {
     pub fn check(&self) -> Result<()> {
         let ranks = self.ranks;
         if !(1..=MAX_RANKS).contains(&ranks) {
             fail!(InvalidInput, "the simulator takes 1 to {MAX_RANKS} ranks, not {ranks}");
-        } else if let Some(Mishap { process, .. }) =
+        } else if let Some(InjectedFault { process, .. }) =
             self.mishaps.iter().find(|it| it.process >= ranks)
         {
             fail!(
@@ -87,6 +87,6 @@ impl Plan {
 
     pub fn wires_collectives(&self) -> bool {
         self.ranks <= MAX_WIRED_RANKS
-            || self.mishaps.iter().any(|it| it.blow == Blow::DropClearToSend)
+            || self.mishaps.iter().any(|it| it.blow == InjectedFaultKind::DropClearToSend)
     }
 }

@@ -1,11 +1,11 @@
 //! The simulator's entry points, and the loop over seeds.
 
 use crate::driver::stacks::Stacks;
-use crate::driver::{self, Body, Ending};
+use crate::driver::{self, Body, RunResult};
 use crate::finding::{Finding, FindingKind};
-use crate::injection::{Blow, Mishap, Moment};
+use crate::injection::{InjectedFault, InjectedFaultKind, Moment};
 use crate::link_model::LinkModel;
-use crate::settings::Plan;
+use crate::settings::RunSettings;
 use gin_base::config::Config;
 use gin_base::error::{Error, ErrorKind, Result};
 use gin_base::logging::init_logging;
@@ -29,7 +29,7 @@ pub fn simulate(ranks: usize, body: impl Fn(&Communicator) -> Result<()>) -> Res
 /// through its communicator: a lock, a channel or a sleep would stop them all.
 #[derive(Clone, Debug)]
 pub struct Simulation {
-    plan: Plan,
+    plan: RunSettings,
     seeds: Range<u64>,
 }
 
@@ -37,7 +37,7 @@ impl Simulation {
     /// `ranks` ranks, up to 4,096, each on a node of its own.
     pub fn new(ranks: usize) -> Self {
         let config = Config::default();
-        let plan = Plan {
+        let plan = RunSettings {
             ranks,
             seed: 0,
             config,
@@ -90,23 +90,23 @@ impl Simulation {
     /// Ends `rank` as if its process had been killed. Its closure is unwound.
     #[must_use]
     pub fn kill_rank(self, rank: usize, moment: Moment) -> Self {
-        self.with_mishap(Blow::Kill, rank, moment)
+        self.with_mishap(InjectedFaultKind::Kill, rank, moment)
     }
 
     /// Fails `rank`'s only NIC for good. News of failures still gets through.
     #[must_use]
     pub fn fail_nic(self, rank: usize, moment: Moment) -> Self {
-        self.with_mishap(Blow::FailNic, rank, moment)
+        self.with_mishap(InjectedFaultKind::FailNic, rank, moment)
     }
 
     /// Loses the next clear-to-send of `rank`'s, so that a collective call on the host times out.
     #[must_use]
     pub fn drop_clear_to_send(self, rank: usize, moment: Moment) -> Self {
-        self.with_mishap(Blow::DropClearToSend, rank, moment)
+        self.with_mishap(InjectedFaultKind::DropClearToSend, rank, moment)
     }
 
-    fn with_mishap(mut self, blow: Blow, process: usize, moment: Moment) -> Self {
-        self.plan.mishaps.push(Mishap { blow, process, moment, delay_ns: 0 });
+    fn with_mishap(mut self, blow: InjectedFaultKind, process: usize, moment: Moment) -> Self {
+        self.plan.mishaps.push(InjectedFault { blow, process, moment, delay_ns: 0 });
         self
     }
 
@@ -190,18 +190,19 @@ impl Simulation {
 
 /// `forget` drops what `body` has kept of a rehearsal.
 fn run_seed(
-    plan: &Plan,
+    plan: &RunSettings,
     seed: u64,
     stacks: &mut Stacks,
     body: Body,
     forget: impl Fn(),
-) -> Result<Ending> {
+) -> Result<RunResult> {
     init_logging(None)?;
     plan.check()?;
     let mut plan = plan.for_seed(seed);
     if plan.mishaps.iter().any(|mishap| mishap.moment == Moment::Random) {
-        let never = |&mishap: &Mishap| Mishap { moment: Moment::Step(u64::MAX), ..mishap };
-        let rehearsal = Plan {
+        let never =
+            |&mishap: &InjectedFault| InjectedFault { moment: Moment::Step(u64::MAX), ..mishap };
+        let rehearsal = RunSettings {
             mishaps: plan.mishaps.iter().map(never).collect(),
             is_rehearsal: true,
             ..plan.clone()
@@ -223,7 +224,7 @@ fn run_seed(
     driver::run(plan, stacks, body)
 }
 
-fn save_timeline(plan: &Plan, ending: Ending) -> Result<()> {
+fn save_timeline(plan: &RunSettings, ending: RunResult) -> Result<()> {
     let Some((path, mut timeline)) = plan.config.trace.as_ref().zip(ending.timeline) else {
         return Ok(());
     };

@@ -1,7 +1,7 @@
 //! The run on this OS thread, as its coroutines reach it.
 
-use crate::communicator::transport::Port;
-use crate::settings::Plan;
+use crate::communicator::transport::SimTransport;
+use crate::settings::RunSettings;
 use crate::state::{Alarm, HostWait, State, Task};
 use corosensei::Yielder;
 use gin_base::error::{Error, ErrorKind, Result, aborted, fail};
@@ -17,7 +17,7 @@ pub struct World {
     id: WorldId,
     state: RefCell<State>,
     /// By member and context. They use the state while they step.
-    pub engines: RefCell<BTreeMap<(usize, u32), Engine<Port>>>,
+    pub engines: RefCell<BTreeMap<(usize, u32), Engine<SimTransport>>>,
     pub running: Cell<Option<Task>>,
     /// The running task's way back to the driver.
     pub yielder: Cell<*const Yielder<(), ()>>,
@@ -47,7 +47,7 @@ impl WorldId {
 
 impl World {
     /// Runs `body` with a new world as this thread's.
-    pub fn with_new<R>(plan: Plan, body: impl FnOnce(&Rc<Self>) -> R) -> R {
+    pub fn with_new<R>(plan: RunSettings, body: impl FnOnce(&Rc<Self>) -> R) -> R {
         struct Restore(Option<Rc<World>>);
         impl Drop for Restore {
             fn drop(&mut self) {

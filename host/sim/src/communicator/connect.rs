@@ -14,13 +14,13 @@ use std::sync::Arc;
 
 /// A member, as the parts of its communicator hold it.
 #[derive(Clone, Copy)]
-pub struct Membership {
+pub struct MemberHandle {
     pub world: WorldId,
     pub member: usize,
 }
 
 pub fn connect(world: &World, member: usize, former_ranks: Vec<usize>) -> Result<Communicator> {
-    let me = Membership { world: world.id(), member };
+    let me = MemberHandle { world: world.id(), member };
     let (wiring, placement, config, failures, device) = {
         let state = world.state();
         let &Member { rank, process, group, ref failures, .. } = &state.members[member];

@@ -1,7 +1,7 @@
 //! The exchanges behind the hosts' collective calls.
 
-use crate::communicator::connect::Membership;
-use crate::communicator::transport::Port;
+use crate::communicator::connect::MemberHandle;
+use crate::communicator::transport::SimTransport;
 use crate::state::{Alarm, HostWait};
 use crate::world::World;
 use gin_base::error::{Error, Result, aborted};
@@ -14,10 +14,10 @@ use std::time::Duration;
 const NAP_NS: u64 = 100_000_000;
 
 pub struct SimControl {
-    me: Membership,
+    me: MemberHandle,
     health: Arc<Health>,
     /// The real one, unless there are too many ranks.
-    allgather: Option<Mutex<Allgather<Port>>>,
+    allgather: Option<Mutex<Allgather<SimTransport>>>,
 }
 
 struct SimPace<'a>(&'a World, &'a SimControl);
@@ -43,13 +43,13 @@ impl Pace for SimPace<'_> {
 }
 
 impl SimControl {
-    pub fn new(world: &World, me: Membership) -> Self {
+    pub fn new(world: &World, me: MemberHandle) -> Self {
         let mut state = world.state();
         let rank = state.members[me.member].rank;
         let health = state.members[me.member].health.clone();
         let mailboxes = state.group_of(me.member).mailboxes.clone();
         let allgather = mailboxes.get(rank).map(|own| {
-            let port = Port::new(me.world, state.open_socket(me.member, None), rank, 4);
+            let port = SimTransport::new(me.world, state.open_socket(me.member, None), rank, 4);
             let memory = (own.clone(), mailboxes.clone());
             let place = (rank, mailboxes.len());
             Mutex::new(Allgather::new(

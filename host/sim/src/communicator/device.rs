@@ -1,8 +1,8 @@
 //! The simulator as a backend: memory, the host's accesses to it, and streams.
 
-use crate::communicator::connect::Membership;
+use crate::communicator::connect::MemberHandle;
 use crate::memory::allocate;
-use crate::race::{Deed, Label};
+use crate::race::{AccessKind, Label};
 use crate::state::gpus::SimRunner;
 use gin_base::backend::{Device, Entry, Keepsake, Queue, Shape};
 use gin_base::error::Result;
@@ -15,13 +15,13 @@ use std::sync::Arc;
 const RESIDENT_THREADS: usize = 1 << 18;
 
 pub struct SimDevice {
-    pub me: Membership,
+    pub me: MemberHandle,
     pub process: usize,
 }
 
 impl SimDevice {
     /// Outside the run, such as when the closure has returned a buffer, there is nothing to check.
-    fn check(&self, memory: &Allocation, offset: u64, len: usize, deed: Deed) {
+    fn check(&self, memory: &Allocation, offset: u64, len: usize, deed: AccessKind) {
         let Ok(world) = self.me.world.get() else { return };
         let Ok(process) = world.host() else { return };
         let state = &mut *world.state();
@@ -67,12 +67,12 @@ unsafe impl Device for SimDevice {
     }
 
     fn write(&self, to: &Allocation, offset: u64, from: &[u8]) -> Result<()> {
-        self.check(to, offset, from.len(), Deed::Store);
+        self.check(to, offset, from.len(), AccessKind::Store);
         Cpu.write(to, offset, from)
     }
 
     fn read(&self, from: &Allocation, offset: u64, to: &mut [u8]) -> Result<()> {
-        self.check(from, offset, to.len(), Deed::Load);
+        self.check(from, offset, to.len(), AccessKind::Load);
         Cpu.read(from, offset, to)
     }
 

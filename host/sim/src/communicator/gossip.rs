@@ -1,9 +1,9 @@
 //! Carries the gossip of the members' failure handlers, in place of the failure detector's sockets.
 
-use crate::communicator::connect::Membership;
+use crate::communicator::connect::MemberHandle;
 use gin_host::internals::GossipChannel;
 
-impl GossipChannel for Membership {
+impl GossipChannel for MemberHandle {
     fn flush(&self) {
         if let Ok(world) = self.world.get() {
             world.state().poll_handler(self.member);

@@ -1,8 +1,8 @@
 //! A simulated communicator's engines and windows.
 
-use crate::communicator::connect::Membership;
+use crate::communicator::connect::MemberHandle;
 use crate::communicator::control::SimControl;
-use crate::communicator::transport::Port;
+use crate::communicator::transport::SimTransport;
 use crate::state::HostWait;
 use crate::state::communicators::{Member, Region, Window};
 use crate::world::World;
@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub struct SimNetwork {
-    pub me: Membership,
+    pub me: MemberHandle,
     pub control: SimControl,
 }
 
@@ -37,7 +37,7 @@ impl World {
             max_message: config.max_message as u32,
             stall_limit: Duration::MAX, // Every request completes or fails.
         };
-        let port = Port::new(self.id(), socket, rank, config.queue_depth);
+        let port = SimTransport::new(self.id(), socket, rank, config.queue_depth);
         let signals = state.groups[group].signals.clone();
         let mut dispatcher = Dispatcher::new(port, settings, health.clone(), signals, &[]);
         for window in windows.values() {
@@ -72,7 +72,7 @@ impl World {
         state.touch(process);
     }
 
-    fn each_engine(&self, member: usize, mut action: impl FnMut(u32, &mut Engine<Port>)) {
+    fn each_engine(&self, member: usize, mut action: impl FnMut(u32, &mut Engine<SimTransport>)) {
         let mut engines = self.engines.borrow_mut();
         for (key, engine) in engines.range_mut((member, 0)..(member + 1, 0)) {
             action(key.1, engine);
@@ -80,7 +80,7 @@ impl World {
     }
 }
 
-fn install(dispatcher: &mut Dispatcher<Port>, Window { id, lens, region }: &Window) {
+fn install(dispatcher: &mut Dispatcher<SimTransport>, Window { id, lens, region }: &Window) {
     dispatcher.add_window(*id, lens.clone(), Memory::Host, region.clone());
 }
 

@@ -1,6 +1,6 @@
 //! Runs the host's own `shrink` protocol in virtual time.
 
-use crate::communicator::connect::{Membership, connect};
+use crate::communicator::connect::{MemberHandle, connect};
 use crate::state::communicators::GOSSIP_NS;
 use crate::state::{Alarm, HostWait};
 use crate::world::World;
@@ -11,7 +11,7 @@ use gin_host::internals::{
 };
 use std::time::Duration;
 
-impl Shrinker for Membership {
+impl Shrinker for MemberHandle {
     fn shrink(&self, runtime: &Runtime, quorum: Quorum) -> Result<Communicator> {
         let world = self.world.get()?;
         let failures = &*runtime.failures;

@@ -6,7 +6,7 @@ use crate::world::WorldId;
 use gin_proxy::{Completion, LaneId, Limits, Place, RequestId, Route, Transport, Work};
 
 /// It serves one context, and so has one channel.
-pub struct Port {
+pub struct SimTransport {
     world: WorldId,
     socket: usize,
     rank: usize,
@@ -17,7 +17,7 @@ pub struct Port {
     pushed: Vec<Request>,
 }
 
-impl Port {
+impl SimTransport {
     pub fn new(world: WorldId, socket: usize, rank: usize, queue_depth: usize) -> Self {
         let queue_depth = queue_depth as u32;
         Self {
@@ -37,7 +37,7 @@ impl Port {
     }
 }
 
-impl Transport for Port {
+impl Transport for SimTransport {
     type Region = Region;
 
     /// As with a NIC, a completion does not prove that a write is visible.

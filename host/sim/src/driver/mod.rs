@@ -6,8 +6,8 @@ use crate::communicator::connect::connect;
 use crate::driver::stacks::{PooledStack, Stacks};
 use crate::finding::Finding;
 use crate::injection::Steps;
-use crate::race::Agent;
-use crate::settings::Plan;
+use crate::race::Actor;
+use crate::settings::RunSettings;
 use crate::state::timeline::place;
 use crate::state::{Event, HostWait, Task};
 use crate::world::World;
@@ -35,7 +35,7 @@ const HOST_STACK_BYTES: usize = 8 << 20;
 pub type Body<'a> = &'a dyn Fn(&Communicator) -> ControlFlow<()>;
 
 /// How a run ended, unless a closure broke.
-pub struct Ending {
+pub struct RunResult {
     pub finding: Option<Finding>,
     /// A rank, and its host's panic.
     pub panic: Option<(usize, Box<dyn Any + Send>)>,
@@ -59,7 +59,7 @@ struct Driver<'a> {
     panic: Option<(usize, Box<dyn Any + Send>)>,
 }
 
-pub fn run(plan: Plan, stacks: &mut Stacks, body: Body) -> Result<Ending> {
+pub fn run(plan: RunSettings, stacks: &mut Stacks, body: Body) -> Result<RunResult> {
     note_panic_places();
     World::with_new(plan, |world| {
         let mut driver = Driver {
@@ -74,7 +74,7 @@ pub fn run(plan: Plan, stacks: &mut Stacks, body: Body) -> Result<Ending> {
         let panic = driver.panic.take();
         drop(driver);
         let mut state = world.state();
-        ran.map(|()| Ending {
+        ran.map(|()| RunResult {
             finding: state.finding.take(),
             panic,
             steps: state.processes.iter().map(|process| process.steps).collect(),
@@ -177,7 +177,7 @@ impl Driver<'_> {
                 HostWait::Operations => "its operations",
                 HostWait::Collective(_) | HostWait::Shrink(_) => "the other hosts",
             };
-            world.state().record_span(Agent::host(process), *since, || {
+            world.state().record_span(Actor::host(process), *since, || {
                 format!("waiting for {what}{}", place(at))
             });
         }

@@ -1,6 +1,6 @@
 //! What kernel code gets from the simulator, and what the simulator makes of its notes.
 
-use crate::race::{Deed, Issue, Polled, Target};
+use crate::race::{AccessKind, Issue, Polled, Target};
 use crate::state::block::{BLOCK_LEVEL, Issued, WARP_LEVEL, Wait};
 use crate::state::timeline::place;
 use crate::state::wire::Tag;
@@ -190,7 +190,7 @@ impl State {
         let verdict = match note {
             Note::Access { address, len, writes, at } => {
                 let at = thread.acts_for.take().unwrap_or(at);
-                let deed = if writes { Deed::Store } else { Deed::Load };
+                let deed = if writes { AccessKind::Store } else { AccessKind::Load };
                 checker.map(|checker| checker.access(view, address..address + len, deed, line(at)))
             }
             Note::Atomic { address, len, reads, writes, order, at } => {

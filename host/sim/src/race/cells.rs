@@ -94,9 +94,9 @@ impl Run {
 }
 
 /// By first address, with no gaps.
-pub struct Runs(BTreeMap<u64, Run>);
+pub struct ShadowCells(BTreeMap<u64, Run>);
 
-impl Runs {
+impl ShadowCells {
     pub fn new(addresses: Range<u64>) -> Self {
         let run = Run { unit: addresses.end - addresses.start, cells: vec![Cell::default()] };
         Self([(addresses.start, run)].into())
@@ -189,8 +189,8 @@ impl Runs {
 
 #[cfg(test)]
 mod tests {
-    use super::super::access::Deed;
-    use super::super::clock::{Agent, Stamp};
+    use super::super::access::AccessKind;
+    use super::super::clock::{Actor, Epoch};
     use super::*;
     use std::cell::RefCell;
     use std::collections::BTreeSet;
@@ -201,13 +201,13 @@ mod tests {
         const START: u64 = 4099;
         let mut random = fastrand::Rng::with_seed(2);
         for _ in 0..20 {
-            let mut runs = Runs::new(START..START + 5000);
+            let mut runs = ShadowCells::new(START..START + 5000);
             let mut writes = [0; 5000];
             for time in 1..300 {
                 let len = [1, 2, 4, 16, 33, 1500][random.usize(..6)];
-                let deed = [Deed::Load, Deed::Store][random.usize(..2)];
+                let deed = [AccessKind::Load, AccessKind::Store][random.usize(..2)];
                 let first = random.u64(..=5000 - len);
-                let stamp = Stamp { agent: Agent::host(0), time };
+                let stamp = Epoch { agent: Actor::host(0), time };
                 let at = std::panic::Location::caller();
                 let met = RefCell::new(BTreeSet::new());
                 let is_over = |old: &Access, bytes: Range<u64>| {
@@ -225,7 +225,7 @@ mod tests {
                     .map(|at| (at, writes[at as usize]))
                     .filter(|write| write.1 != 0);
                 assert_eq!(met.take(), expected.collect());
-                if deed == Deed::Store {
+                if deed == AccessKind::Store {
                     writes[first as usize..][..len as usize].fill(time);
                 }
             }

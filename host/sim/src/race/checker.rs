@@ -1,10 +1,10 @@
 //! Puts, gets and signals, from their calls to the waits that see them.
 
-use super::access::{Access, Deed};
-use super::clock::{Agent, Stamp, View};
+use super::access::{Access, AccessKind};
+use super::clock::{Actor, Epoch, ThreadClock};
 use super::counts::MAX_UNSEEN;
-use super::proofs::{ContextKey, Operation, Update, Words};
-use super::{Checker, Object, Race, Verdict, is_over};
+use super::proofs::{ContextKey, Operation, PollableWrite, SignalUpdate};
+use super::{Object, Race, RaceChecker, RaceResult, is_over};
 use gin_device::abi::opcode;
 use gin_device::observe::{Addition, Count, Line, Transfer};
 use std::cell::Cell;
@@ -18,7 +18,7 @@ pub struct SignalState {
     tallies: HashMap<usize, usize>,
     reset: Option<Access>,
     /// The latest since the reset, by lane and thread.
-    updates: BTreeMap<(usize, Agent), Access>,
+    updates: BTreeMap<(usize, Actor), Access>,
 }
 
 /// Where an addition goes.
@@ -39,14 +39,18 @@ pub struct Issue {
     pub at: Line,
 }
 
-impl Checker {
+impl RaceChecker {
     /// Returns the update, whose arrival the caller must report.
-    pub fn issue(&mut self, view: &mut View, issue: &Issue) -> Verdict<Option<Rc<Update>>> {
+    pub fn issue(
+        &mut self,
+        view: &mut ThreadClock,
+        issue: &Issue,
+    ) -> RaceResult<Option<Rc<SignalUpdate>>> {
         let stamp = view.act(self.tick());
         let lane = self.promises.lane(issue.context, issue.peer);
         let addition = issue.addition.filter(|(addition, _)| addition.amount != 0);
         let update = addition.map(|(Addition { amount, is_weak, .. }, target)| {
-            Rc::new(Update {
+            Rc::new(SignalUpdate {
                 issued: stamp.time,
                 amount,
                 earlier: (!is_weak).then(|| view.of_own_rank()),
@@ -74,7 +78,7 @@ impl Checker {
             self.transfer(view, issue, bare(), transfer, there)?;
         }
         let signal = |operation| Access {
-            deed: Deed::Signal,
+            deed: AccessKind::Signal,
             stamp,
             at: issue.at,
             operation: Some(Rc::new(operation)),
@@ -100,17 +104,17 @@ impl Checker {
 
     fn transfer(
         &mut self,
-        view: &View,
+        view: &ThreadClock,
         issue: &Issue,
         bare: Operation,
         transfer: Transfer,
         there: u64,
-    ) -> Verdict {
+    ) -> RaceResult {
         let Transfer { opcode, local_address, len, value, counter, .. } = transfer;
         let here = local_address.unwrap_or(0);
         let is_value =
             opcode == opcode::PUT_VALUE && len.is_power_of_two() && there.is_multiple_of(len);
-        let words = (is_value || opcode == opcode::PACKETS).then(|| Words {
+        let words = (is_value || opcode == opcode::PACKETS).then(|| PollableWrite {
             sender: view.clone(),
             value: is_value.then_some(value),
             superseded: if is_value { self.supersede(there, len) } else { VecDeque::new() }.into(),
@@ -122,7 +126,7 @@ impl Checker {
         });
         let starts = if opcode == opcode::GET { [there, here] } else { [here, there] };
         let operation = Rc::new(Operation { opcode, starts, len, counted, words, ..bare });
-        for (start, deed) in starts.into_iter().zip([Deed::Source, Deed::Destination]) {
+        for (start, deed) in starts.into_iter().zip([AccessKind::Source, AccessKind::Destination]) {
             let access = Access {
                 deed,
                 stamp: operation.issued,
@@ -179,11 +183,11 @@ impl Checker {
     }
 
     /// `word` is what the word that it added to holds now.
-    pub fn arrive(&mut self, update: &Update, word: u64) {
+    pub fn arrive(&mut self, update: &SignalUpdate, word: u64) {
         self.promises.arrive(update, word);
     }
 
-    fn see(&mut self, view: &mut View, tally: usize, target: Option<u64>) {
+    fn see(&mut self, view: &mut ThreadClock, tally: usize, target: Option<u64>) {
         let time = self.tick();
         let tally = &mut self.promises.tallies[tally];
         tally.see(tally.needed_for(target), view, time);
@@ -192,7 +196,7 @@ impl Checker {
     /// The sender is a process.
     pub fn see_signal(
         &mut self,
-        view: &mut View,
+        view: &mut ThreadClock,
         signal: (usize, usize),
         sender: Option<usize>,
         target: Option<u64>,
@@ -203,11 +207,17 @@ impl Checker {
         self.signals.get(&signal).and_then(tally).inspect(|&tally| self.see(view, tally, target));
     }
 
-    pub fn see_word(&mut self, view: &mut View, word: u64, target: Option<u64>) {
+    pub fn see_word(&mut self, view: &mut ThreadClock, word: u64, target: Option<u64>) {
         self.words.get(&word).copied().inspect(|&tally| self.see(view, tally, target));
     }
 
-    pub fn see_counter(&mut self, view: &mut View, member: usize, index: usize, target: u64) {
+    pub fn see_counter(
+        &mut self,
+        view: &mut ThreadClock,
+        member: usize,
+        index: usize,
+        target: u64,
+    ) {
         let time = self.tick();
         let tally = self.counter(member, index);
         let tally = &mut self.promises.tallies[tally];
@@ -215,8 +225,15 @@ impl Checker {
     }
 
     /// Two waits that read an account at once would both end at the same update.
-    pub fn take(&mut self, view: &mut View, member: usize, count: Count, at: Line) -> Verdict {
-        let take = Access { deed: Deed::Take, stamp: view.act(self.tick()), at, operation: None };
+    pub fn take(
+        &mut self,
+        view: &mut ThreadClock,
+        member: usize,
+        count: Count,
+        at: Line,
+    ) -> RaceResult {
+        let take =
+            Access { deed: AccessKind::Take, stamp: view.act(self.tick()), at, operation: None };
         match self.takes.insert((member, count), take.clone()) {
             Some(last) if !is_over(&self.promises, &self.failed, &last, 0..8, view) => {
                 Err(Box::new(Race { object: Object::Account(count), accesses: [last, take] }))
@@ -235,10 +252,16 @@ impl Checker {
         senders
     }
 
-    pub fn reset(&mut self, view: &mut View, member: usize, index: usize, at: Line) -> Verdict {
-        let stamp: Stamp = view.act(self.tick());
+    pub fn reset(
+        &mut self,
+        view: &mut ThreadClock,
+        member: usize,
+        index: usize,
+        at: Line,
+    ) -> RaceResult {
+        let stamp: Epoch = view.act(self.tick());
         let state = self.signal(member, index);
-        let reset = Access { deed: Deed::Reset, stamp, at, operation: None };
+        let reset = Access { deed: AccessKind::Reset, stamp, at, operation: None };
         state.reset = Some(reset.clone());
         let mut updates = std::mem::take(&mut state.updates).into_values();
         match updates.find(|update| !is_over(&self.promises, &self.failed, update, 0..8, view)) {

@@ -14,9 +14,9 @@ const PROCESS_SHIFT: u32 = 48;
 ///
 /// A stream's launches share their agents, since whoever knows of one knows that the last had ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Agent(u64);
+pub struct Actor(u64);
 
-impl Agent {
+impl Actor {
     pub fn host(process: usize) -> Self {
         Self((process as u64) << PROCESS_SHIFT)
     }
@@ -59,17 +59,17 @@ impl Agent {
 
 /// An event, or in a clock all of an agent's events up to a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stamp {
-    pub agent: Agent,
+pub struct Epoch {
+    pub agent: Actor,
     pub time: u64,
 }
 
 /// Sorted by agent, with no entry that another implies.
 #[derive(Clone, Default)]
-pub struct Clock(Arc<[Stamp]>);
+pub struct VectorClock(Arc<[Epoch]>);
 
-impl Clock {
-    pub fn knows(&self, Stamp { agent, time }: Stamp) -> bool {
+impl VectorClock {
+    pub fn knows(&self, Epoch { agent, time }: Epoch) -> bool {
         let time_of = |group| {
             self.0.binary_search_by_key(&group, |entry| entry.agent).map_or(0, |at| self.0[at].time)
         };
@@ -80,7 +80,7 @@ impl Clock {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    pub fn join(&mut self, other: &Self, mut near: [Stamp; 3]) {
+    pub fn join(&mut self, other: &Self, mut near: [Epoch; 3]) {
         for stamp in near.iter_mut().filter(|stamp| self.knows(**stamp)) {
             stamp.time = 0;
         }
@@ -102,10 +102,10 @@ impl Clock {
     }
 }
 
-const NOTHING: Stamp = Stamp { agent: Agent(0), time: 0 };
+const NOTHING: Epoch = Epoch { agent: Actor(0), time: 0 };
 
 /// Leaves out what another entry implies. Most of a large job's time is spent here.
-fn merge(a: &[Stamp], b: &[Stamp]) -> Vec<Stamp> {
+fn merge(a: &[Epoch], b: &[Epoch]) -> Vec<Epoch> {
     let mut merged = Vec::with_capacity(a.len().max(b.len()) + 8);
     // The latest entry of each level.
     let [mut thread, mut warp, mut block, mut stream] = [NOTHING; 4];
@@ -145,23 +145,23 @@ fn merge(a: &[Stamp], b: &[Stamp]) -> Vec<Stamp> {
 
 /// One thread's or host's knowledge. What changes most often is kept out of the shared clock.
 #[derive(Clone)]
-pub struct View {
-    pub agent: Agent,
-    clock: Clock,
+pub struct ThreadClock {
+    pub agent: Actor,
+    clock: VectorClock,
     /// The times up to which it knows its own events, its warp's and its block's.
     near: [u64; 3],
 }
 
-impl View {
-    pub fn new(agent: Agent, clock: Clock) -> Self {
+impl ThreadClock {
+    pub fn new(agent: Actor, clock: VectorClock) -> Self {
         Self { agent, clock, near: [0; 3] }
     }
 
-    fn near(&self) -> [Stamp; 3] {
-        [0, 1, 2].map(|level| Stamp { agent: self.agent.group(level), time: self.near[level] })
+    fn near(&self) -> [Epoch; 3] {
+        [0, 1, 2].map(|level| Epoch { agent: self.agent.group(level), time: self.near[level] })
     }
 
-    pub fn knows(&self, stamp: Stamp) -> bool {
+    pub fn knows(&self, stamp: Epoch) -> bool {
         let is_near = |level: usize| {
             stamp.time <= self.near[level] && stamp.agent.group(level) == self.agent.group(level)
         };
@@ -174,12 +174,12 @@ impl View {
     }
 
     /// An event of its own, at a time that is later than all others.
-    pub fn act(&mut self, time: u64) -> Stamp {
+    pub fn act(&mut self, time: u64) -> Epoch {
         self.near[0] = time;
-        Stamp { agent: self.agent, time }
+        Epoch { agent: self.agent, time }
     }
 
-    pub fn acquire(&mut self, clock: &Clock) {
+    pub fn acquire(&mut self, clock: &VectorClock) {
         self.clock.join(clock, [NOTHING; 3]);
     }
 
@@ -187,32 +187,32 @@ impl View {
         other.release(&mut self.clock);
     }
 
-    pub fn release(&self, to: &mut Clock) {
+    pub fn release(&self, to: &mut VectorClock) {
         to.join(&self.clock, self.near());
     }
 
     /// What it knows of its own rank, which is all that "earlier" needs.
-    pub fn of_own_rank(&self) -> Clock {
+    pub fn of_own_rank(&self) -> VectorClock {
         let entries = &self.clock.0;
         let process = self.agent.process();
         let [start, end] = [process, process + 1]
             .map(|bound| entries.partition_point(|entry| entry.agent.process() < bound));
         let [thread, warp, block] = self.near();
-        Clock(merge(&entries[start..end], &[block, warp, thread]).into())
+        VectorClock(merge(&entries[start..end], &[block, warp, thread]).into())
     }
 }
 
 /// What the members of a warp or block have brought to its barriers.
 #[derive(Default)]
-pub struct Gathering {
-    clock: Clock,
+pub struct BarrierClock {
+    clock: VectorClock,
     latest: u64,
     /// Clocks that are known to add nothing. Most members bring one of them.
-    absorbed: [Clock; 2],
+    absorbed: [VectorClock; 2],
 }
 
-impl Gathering {
-    pub fn arrive(&mut self, member: &View) {
+impl BarrierClock {
+    pub fn arrive(&mut self, member: &ThreadClock) {
         self.latest = member.near.into_iter().fold(self.latest, u64::max);
         if !self.absorbed.iter().any(|clock| clock.is(&member.clock)) {
             self.clock.join(&member.clock, [NOTHING; 3]);
@@ -221,7 +221,7 @@ impl Gathering {
     }
 
     /// `level` is 1 for a warp and 2 for a block.
-    pub fn dismiss(&self, member: &mut View, level: usize) {
+    pub fn dismiss(&self, member: &mut ThreadClock, level: usize) {
         if !member.clock.is(&self.clock) {
             member.clock = self.clock.clone();
         }
@@ -229,8 +229,8 @@ impl Gathering {
     }
 
     /// Adds all that was brought, given that every member of `group` has arrived.
-    pub fn release(&self, group: Agent, to: &mut Clock) {
-        to.join(&self.clock, [Stamp { agent: group, time: self.latest }, NOTHING, NOTHING]);
+    pub fn release(&self, group: Actor, to: &mut VectorClock) {
+        to.join(&self.clock, [Epoch { agent: group, time: self.latest }, NOTHING, NOTHING]);
     }
 }
 
@@ -244,10 +244,10 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         // Two ranks of two blocks of two warps of two threads.
         let agent =
-            |at: usize| Agent::stream(at / 8, 0).thread(at / 4 % 2, at / 2 % 2 * 32 + at % 2);
+            |at: usize| Actor::stream(at / 8, 0).thread(at / 4 % 2, at / 2 % 2 * 32 + at % 2);
         for _ in 0..50 {
             let mut views: Vec<_> =
-                (0..16).map(|at| View::new(agent(at), Clock::default())).collect();
+                (0..16).map(|at| ThreadClock::new(agent(at), VectorClock::default())).collect();
             let mut known = [0u128; 16];
             let mut events = Vec::new();
             while events.len() < 128 {
@@ -256,7 +256,7 @@ mod tests {
                 match random.usize(..6) {
                     level @ (1 | 2) => {
                         let members = at >> level << level..((at >> level) + 1) << level;
-                        let mut gathering = Gathering::default();
+                        let mut gathering = BarrierClock::default();
                         for view in views[members.clone()].iter() {
                             gathering.arrive(view);
                         }

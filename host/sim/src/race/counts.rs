@@ -1,6 +1,6 @@
 //! The additions to one count, and who has seen how many of them.
 
-use super::clock::{Clock, Stamp, View};
+use super::clock::{Epoch, ThreadClock, VectorClock};
 use gin_device::observe::reached;
 use std::collections::VecDeque;
 
@@ -8,22 +8,22 @@ use std::collections::VecDeque;
 pub const MAX_UNSEEN: usize = 128;
 
 #[derive(Default)]
-pub struct Tally {
+pub struct CountHistory {
     pub value: u64,
     /// The additions that no wait has needed yet: the value before each, and its sender's view.
-    unseen: VecDeque<(u64, View)>,
+    unseen: VecDeque<(u64, ThreadClock)>,
     /// The number of those before them.
     seen: u64,
     /// All that their senders knew. The last one's view is apart, since its next replaces it.
-    clock: Clock,
-    latest: Option<View>,
+    clock: VectorClock,
+    latest: Option<ThreadClock>,
     /// In time order, with `seen` as it then was.
-    sightings: Vec<(Stamp, u64)>,
+    sightings: Vec<(Epoch, u64)>,
 }
 
-impl Tally {
+impl CountHistory {
     /// Returns the addition's number.
-    pub fn add(&mut self, amount: u64, sender: View) -> u64 {
+    pub fn add(&mut self, amount: u64, sender: ThreadClock) -> u64 {
         self.unseen.push_back((self.value, sender));
         self.value = self.value.wrapping_add(amount);
         self.seen + self.unseen.len() as u64 - 1
@@ -42,7 +42,7 @@ impl Tally {
     pub fn needed_for(&self, target: Option<u64>) -> usize {
         let mut after = self.value;
         // One that is large enough to wrap takes the count back, so those before it are needed again.
-        let is_spare = |&&(before, _): &&(u64, View)| {
+        let is_spare = |&&(before, _): &&(u64, ThreadClock)| {
             let rises = reached(std::mem::replace(&mut after, before), before);
             rises && target.is_some_and(|goal| reached(before, goal))
         };
@@ -70,20 +70,20 @@ impl Tally {
     }
 
     /// `viewer` has seen `count` more additions, at `time`.
-    pub fn see(&mut self, count: usize, viewer: &mut View, time: u64) {
+    pub fn see(&mut self, count: usize, viewer: &mut ThreadClock, time: u64) {
         self.take(count);
         viewer.acquire(&self.clock);
         for sender in self.latest.iter() {
             viewer.acquire_view(sender);
         }
-        let is_repeat = |&(stamp, seen): &(Stamp, u64)| seen == self.seen && viewer.knows(stamp);
+        let is_repeat = |&(stamp, seen): &(Epoch, u64)| seen == self.seen && viewer.knows(stamp);
         if self.seen != 0 && !self.sightings.last().is_some_and(is_repeat) {
             self.sightings.push((viewer.act(time), self.seen));
         }
     }
 
     /// An event that `viewer` knows of, in which addition `number` was seen.
-    pub fn sighting(&self, number: u64, viewer: &View) -> Option<Stamp> {
+    pub fn sighting(&self, number: u64, viewer: &ThreadClock) -> Option<Epoch> {
         let first = self.sightings.partition_point(|&(_, seen)| seen <= number);
         self.sightings[first..].iter().map(|&(stamp, _)| stamp).find(|&stamp| viewer.knows(stamp))
     }

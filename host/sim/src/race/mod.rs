@@ -8,16 +8,16 @@ mod counts;
 mod proofs;
 mod shadow;
 
-pub use access::{Access, Deed};
+pub use access::{Access, AccessKind};
 pub use checker::{Issue, Target};
-pub use clock::{Agent, Clock, Gathering, View};
-pub use proofs::Update;
+pub use clock::{Actor, BarrierClock, ThreadClock, VectorClock};
+pub use proofs::SignalUpdate;
 pub use shadow::Label;
 
 use checker::SignalState;
 use gin_device::observe::{Count, Flush, Line, Moment};
 use gin_proxy::Allocation;
-use proofs::Promises;
+use proofs::ProofLog;
 use shadow::Shadow;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
@@ -42,7 +42,7 @@ pub struct Race {
     pub accesses: [Access; 2],
 }
 
-pub type Verdict<T = ()> = Result<T, Box<Race>>;
+pub type RaceResult<T = ()> = Result<T, Box<Race>>;
 
 /// An atomic access, or a wait for a packet.
 pub struct Polled {
@@ -52,13 +52,13 @@ pub struct Polled {
     pub at: Line,
 }
 
-pub struct Checker {
+pub struct RaceChecker {
     time: u64,
     random: fastrand::Rng,
     shadow: Shadow,
-    promises: Promises,
+    promises: ProofLog,
     /// By address, what was released there.
-    atomics: BTreeMap<u64, Clock>,
+    atomics: BTreeMap<u64, VectorClock>,
     /// The tallies of window signals, by address.
     words: BTreeMap<u64, usize>,
     /// By member and index.
@@ -70,13 +70,13 @@ pub struct Checker {
     failed: BTreeSet<usize>,
 }
 
-impl Checker {
+impl RaceChecker {
     pub fn new(seed: u64) -> Self {
         Self {
             time: 0,
             random: fastrand::Rng::with_seed(seed),
             shadow: Shadow::default(),
-            promises: Promises::default(),
+            promises: ProofLog::default(),
             atomics: BTreeMap::new(),
             words: BTreeMap::new(),
             signals: HashMap::new(),
@@ -122,12 +122,18 @@ impl Checker {
         self.failed.insert(process);
     }
 
-    pub fn access(&mut self, view: &mut View, bytes: Range<u64>, deed: Deed, at: Line) -> Verdict {
+    pub fn access(
+        &mut self,
+        view: &mut ThreadClock,
+        bytes: Range<u64>,
+        deed: AccessKind,
+        at: Line,
+    ) -> RaceResult {
         let stamp = view.act(self.tick());
         self.record(view, bytes, &Access { deed, stamp, at, operation: None })
     }
 
-    fn record(&mut self, view: &View, bytes: Range<u64>, access: &Access) -> Verdict {
+    fn record(&mut self, view: &ThreadClock, bytes: Range<u64>, access: &Access) -> RaceResult {
         let Some(region) = self.shadow.region(bytes.start).filter(|_| !bytes.is_empty()) else {
             return Ok(());
         };
@@ -149,11 +155,11 @@ impl Checker {
     /// `fenced` is what the thread knew at its last fence, which even a relaxed write releases.
     pub fn atomic(
         &mut self,
-        (view, fenced): (&mut View, Option<&View>),
+        (view, fenced): (&mut ThreadClock, Option<&ThreadClock>),
         word: Polled,
         (reads, writes): (bool, bool),
         order: Ordering,
-    ) -> Verdict {
+    ) -> RaceResult {
         let acquires = reads && !matches!(order, Ordering::Relaxed | Ordering::Release);
         if acquires {
             self.atomics.get(&word.address).inspect(|released| view.acquire(released));
@@ -162,7 +168,7 @@ impl Checker {
         if reads {
             self.see_value(view, &word, false, acquires);
         }
-        let deed = if writes { Deed::AtomicUpdate } else { Deed::AtomicLoad };
+        let deed = if writes { AccessKind::AtomicUpdate } else { AccessKind::AtomicLoad };
         self.access(view, word.address..word.address + word.len, deed, word.at)?;
         let releases = !matches!(order, Ordering::Relaxed | Ordering::Acquire);
         if let Some(writer) = if releases { Some(&*view) } else { fenced }.filter(|_| writes) {
@@ -171,13 +177,13 @@ impl Checker {
         Ok(())
     }
 
-    pub fn see_packet(&mut self, view: &mut View, packet: Polled) -> Verdict {
+    pub fn see_packet(&mut self, view: &mut ThreadClock, packet: Polled) -> RaceResult {
         self.see_value(view, &packet, true, true);
-        self.access(view, packet.address..packet.address + 8, Deed::PacketWait, packet.at)
+        self.access(view, packet.address..packet.address + 8, AccessKind::PacketWait, packet.at)
     }
 
     /// A word that holds what an operation sent shows that it has arrived there.
-    fn see_value(&mut self, view: &mut View, word: &Polled, has_flag: bool, acquires: bool) {
+    fn see_value(&mut self, view: &mut ThreadClock, word: &Polled, has_flag: bool, acquires: bool) {
         let time = self.tick();
         let write = self
             .shadow
@@ -205,7 +211,7 @@ impl Checker {
     }
 
     /// The flush's `peer` is a process.
-    pub fn flush(&mut self, view: &mut View, member: usize, flush: Flush) {
+    pub fn flush(&mut self, view: &mut ThreadClock, member: usize, flush: Flush) {
         let time = self.tick();
         self.promises.flush(member, flush, view, time);
     }
@@ -213,11 +219,11 @@ impl Checker {
 
 /// Whether `viewer` can know that `access` has ended in those bytes.
 fn is_over(
-    promises: &Promises,
+    promises: &ProofLog,
     failed: &BTreeSet<usize>,
     access: &Access,
     bytes: Range<u64>,
-    viewer: &View,
+    viewer: &ThreadClock,
 ) -> bool {
     let is_over = match access.span() {
         None => viewer.knows(access.stamp),

@@ -2,8 +2,8 @@
 //!
 //! Nothing here asks what the network has really done, so luck hides no missing flush or signal.
 
-use super::clock::{Clock, Stamp, View};
-use super::counts::Tally;
+use super::clock::{Epoch, ThreadClock, VectorClock};
+use super::counts::CountHistory;
 use gin_device::abi::opcode;
 use gin_device::observe::Flush;
 use std::cell::{Cell, RefCell};
@@ -24,13 +24,13 @@ pub enum Stage {
 }
 
 /// An addition to a signal.
-pub struct Update {
+pub struct SignalUpdate {
     pub issued: u64,
     pub amount: u64,
     /// For a strong one, what was earlier than it.
-    pub earlier: Option<Clock>,
+    pub earlier: Option<VectorClock>,
     /// Until it arrives.
-    pub sender: Cell<Option<View>>,
+    pub sender: Cell<Option<ThreadClock>>,
     /// Its sender's count, and the sum unless it is a window signal.
     pub tallies: (usize, Option<usize>),
     /// Its numbers in those, once it has arrived.
@@ -38,17 +38,17 @@ pub struct Update {
 }
 
 /// A write whose words can each be seen to arrive: packets, or an aligned value.
-pub struct Words {
-    pub sender: View,
+pub struct PollableWrite {
+    pub sender: ThreadClock,
     pub value: Option<u64>,
     /// The values that were put to the same place before, which a poll may still find. Oldest first.
     pub superseded: RefCell<VecDeque<Rc<Operation>>>,
     /// By word.
-    pub sightings: RefCell<BTreeMap<u64, Vec<Stamp>>>,
+    pub sightings: RefCell<BTreeMap<u64, Vec<Epoch>>>,
 }
 
 pub struct Operation {
-    pub issued: Stamp,
+    pub issued: Epoch,
     pub opcode: u8,
     pub peer: usize,
     /// The addresses of its source and its destination.
@@ -58,43 +58,43 @@ pub struct Operation {
     /// Its counter's tally, and its number there.
     pub counted: Option<(usize, u64)>,
     /// The update that it is, or that goes with it.
-    pub update: Option<Rc<Update>>,
-    pub words: Option<Words>,
+    pub update: Option<Rc<SignalUpdate>>,
+    pub words: Option<PollableWrite>,
     /// By stage, the proof that was last found.
-    pub proofs: [Cell<Option<Stamp>>; 2],
+    pub proofs: [Cell<Option<Epoch>>; 2],
 }
 
 /// The end of a flush or a quiet.
-struct Pledge {
-    ended: Stamp,
+struct FlushRecord {
+    ended: Epoch,
     started: u64,
-    earlier: Clock,
+    earlier: VectorClock,
 }
 
 #[derive(Default)]
 struct Context {
-    flushes: Vec<Pledge>,
-    quiets: Vec<Pledge>,
+    flushes: Vec<FlushRecord>,
+    quiets: Vec<FlushRecord>,
 }
 
 /// One context's operations with one peer.
 struct Lane {
     context: usize,
-    flushes: Vec<Pledge>,
-    strong_updates: Vec<Rc<Update>>,
+    flushes: Vec<FlushRecord>,
+    strong_updates: Vec<Rc<SignalUpdate>>,
 }
 
 /// Every list is in time order.
 #[derive(Default)]
-pub struct Promises {
+pub struct ProofLog {
     contexts: Vec<Context>,
     lanes: Vec<Lane>,
     context_numbers: BTreeMap<ContextKey, usize>,
     lane_numbers: HashMap<(ContextKey, usize), usize>,
-    pub tallies: Vec<Tally>,
+    pub tallies: Vec<CountHistory>,
 }
 
-impl Promises {
+impl ProofLog {
     pub fn lane(&mut self, key: ContextKey, peer: usize) -> usize {
         *self.lane_numbers.entry((key, peer)).or_insert_with(|| {
             let context = *self.context_numbers.entry(key).or_insert_with(|| {
@@ -107,18 +107,18 @@ impl Promises {
     }
 
     pub fn new_tally(&mut self) -> usize {
-        self.tallies.push(Tally::default());
+        self.tallies.push(CountHistory::default());
         self.tallies.len() - 1
     }
 
-    pub fn send(&mut self, lane: usize, update: &Rc<Update>) {
+    pub fn send(&mut self, lane: usize, update: &Rc<SignalUpdate>) {
         if update.earlier.is_some() {
             self.lanes[lane].strong_updates.push(update.clone());
         }
     }
 
     /// `word` is what the word holds now. Only that of a window signal can differ from its tally's.
-    pub fn arrive(&mut self, update: &Update, word: u64) {
+    pub fn arrive(&mut self, update: &SignalUpdate, word: u64) {
         let Some(sender) = update.sender.take() else { return };
         if let (own, None) = update.tallies {
             self.tallies[own].value = word.wrapping_sub(update.amount);
@@ -131,7 +131,7 @@ impl Promises {
     }
 
     /// The flush's `peer` is a process.
-    pub fn flush(&mut self, member: usize, flush: Flush, caller: &mut View, time: u64) {
+    pub fn flush(&mut self, member: usize, flush: Flush, caller: &mut ThreadClock, time: u64) {
         for (&key, &context) in
             self.context_numbers.range((member, flush.first)..(member, flush.end))
         {
@@ -143,7 +143,7 @@ impl Promises {
             };
             let ended = caller.act(time);
             let earlier = caller.of_own_rank();
-            pledges.push(Pledge { ended, started: flush.started.0, earlier });
+            pledges.push(FlushRecord { ended, started: flush.started.0, earlier });
         }
     }
 
@@ -153,13 +153,13 @@ impl Promises {
         operation: &Operation,
         stage: Stage,
         bytes: Range<u64>,
-        viewer: &View,
+        viewer: &ThreadClock,
     ) -> bool {
         let cached = &operation.proofs[stage as usize];
         if cached.get().is_some_and(|proof| viewer.knows(proof)) {
             return true;
         }
-        if let Some(Words { sightings, .. }) = &operation.words {
+        if let Some(PollableWrite { sightings, .. }) = &operation.words {
             let sightings = sightings.borrow();
             let is_seen = |word| {
                 sightings.get(&word).is_some_and(|seen| seen.iter().any(|&at| viewer.knows(at)))
@@ -171,14 +171,14 @@ impl Promises {
         self.prove(operation, stage, viewer).inspect(|&proof| cached.set(Some(proof))).is_some()
     }
 
-    fn prove(&self, operation: &Operation, stage: Stage, viewer: &View) -> Option<Stamp> {
+    fn prove(&self, operation: &Operation, stage: Stage, viewer: &ThreadClock) -> Option<Epoch> {
         let lane = &self.lanes[operation.lane];
         let issued = operation.issued;
         let context = &self.contexts[lane.context];
-        let pledged = |pledges: &[Pledge]| {
+        let pledged = |pledges: &[FlushRecord]| {
             let later =
                 &pledges[pledges.partition_point(|pledge| pledge.ended.time < issued.time)..];
-            let covers = |pledge: &&Pledge| {
+            let covers = |pledge: &&FlushRecord| {
                 issued.time <= pledge.started
                     && viewer.knows(pledge.ended)
                     && pledge.earlier.knows(issued)
@@ -196,7 +196,7 @@ impl Promises {
         let signalled = || {
             let updates = &lane.strong_updates;
             let later = &updates[updates.partition_point(|update| update.issued < issued.time)..];
-            let covers = |update: &&Rc<Update>| {
+            let covers = |update: &&Rc<SignalUpdate>| {
                 update.earlier.as_ref().is_some_and(|clock| clock.knows(issued))
             };
             let mut vouchers = operation.update.iter().chain(later.iter().filter(covers));
@@ -210,7 +210,7 @@ impl Promises {
             .or_else(signalled)
     }
 
-    fn sighting(&self, update: &Update, viewer: &View) -> Option<Stamp> {
+    fn sighting(&self, update: &SignalUpdate, viewer: &ThreadClock) -> Option<Epoch> {
         let (own, sum) = update.tallies;
         let (in_own, in_sum) = update.numbers.get()?;
         self.tallies[own]

@@ -1,6 +1,6 @@
 //! The memory whose accesses are checked: windows, buffers and shared memory.
 
-use super::cells::Runs;
+use super::cells::ShadowCells;
 use gin_device::observe::Line;
 use gin_proxy::Allocation;
 use std::collections::BTreeMap;
@@ -19,7 +19,7 @@ pub struct Region {
     pub label: Label,
     pub addresses: Range<u64>,
     allocation: Weak<Allocation>,
-    pub runs: Runs,
+    pub runs: ShadowCells,
 }
 
 #[derive(Default)]
@@ -51,7 +51,7 @@ impl Shadow {
         }
         self.0.insert(
             addresses.start,
-            Region { label, runs: Runs::new(addresses.clone()), addresses, allocation },
+            Region { label, runs: ShadowCells::new(addresses.clone()), addresses, allocation },
         );
         true
     }

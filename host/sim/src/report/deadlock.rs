@@ -1,7 +1,7 @@
 //! From a race or a standstill to a finding.
 
 use crate::finding::{Finding, FindingKind, KernelThread, Party, RacedMemory};
-use crate::race::{Agent, Deed, Label, Object, Race, Verdict};
+use crate::race::{AccessKind, Actor, Label, Object, Race, RaceResult};
 use crate::state::block::Wait;
 use crate::state::{HostWait, State};
 use gin_base::rank_names::name_ranks;
@@ -23,7 +23,7 @@ impl State {
     }
 
     /// `agent` as it was at the checker's `time`.
-    pub fn party(&self, agent: Agent, time: u64, location: Option<Line>, deed: String) -> Party {
+    pub fn party(&self, agent: Actor, time: u64, location: Option<Line>, deed: String) -> Party {
         let party = Party { rank: agent.process(), thread: None, location, launch: None, deed };
         let Some((block, thread)) = agent.block_and_thread() else { return party };
         let stream = self.streams.iter().find(|stream| stream.agent == agent.its_stream());
@@ -44,7 +44,7 @@ impl State {
     }
 
     /// Ends the run if there was a race.
-    pub fn judge(&mut self, verdict: Verdict) {
+    pub fn judge(&mut self, verdict: RaceResult) {
         let Err(race) = verdict else { return };
         let Race { object, accesses } = *race;
         let ranks = accesses.each_ref().map(|access| access.stamp.agent.process());
@@ -80,7 +80,7 @@ impl State {
         let finding = self.finding(accesses[0].race_with(&accesses[1]), subject, parties.collect());
         let is_peers_put = finding.kind == FindingKind::SourceOverwritten
             && ranks[0] != ranks[1]
-            && accesses.iter().any(|access| access.deed == Deed::Destination);
+            && accesses.iter().any(|access| access.deed == AccessKind::Destination);
         let help = finding.help.or(is_peers_put.then(|| FLUSH_THEN_INVITE.into()));
         self.report(Finding { memory, help, ..finding });
     }
@@ -227,6 +227,6 @@ impl State {
             }
             None => (host.called_from, "is polling in a loop of its own".into()),
         };
-        Some(self.party(Agent::host(process), u64::MAX, at, deed))
+        Some(self.party(Actor::host(process), u64::MAX, at, deed))
     }
 }

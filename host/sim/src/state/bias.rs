@@ -17,7 +17,7 @@ enum Starved {
     Anyone,
 }
 
-pub struct Whims {
+pub struct SchedulingBias {
     pub random: Rng,
     starved: Starved,
     /// The usual time on the wire.
@@ -26,7 +26,7 @@ pub struct Whims {
     relents_at: u64,
 }
 
-impl Whims {
+impl SchedulingBias {
     pub fn new(seed: u64, processes: usize, timeout_ns: u64) -> Self {
         let mut random = Rng::with_seed(seed);
         let starved = match random.u32(..8) {

@@ -2,9 +2,9 @@
 
 use crate::finding::FindingKind;
 use crate::memory::allocate;
-use crate::race::{Gathering, Label, Update, View};
+use crate::race::{BarrierClock, Label, SignalUpdate, ThreadClock};
 use crate::state::gpus::Launch;
-use crate::state::timeline::Origin;
+use crate::state::timeline::ArrowStart;
 use crate::state::{Post, State, Task};
 use gin_cpu::{BlockState, coords};
 use gin_device::Fault;
@@ -15,7 +15,7 @@ use gin_proxy::{Allocation, Memory};
 use std::rc::Rc;
 use std::sync::Arc;
 
-/// A group's level in a `View`.
+/// A group's level in a `ThreadClock`.
 pub const WARP_LEVEL: usize = 1;
 pub const BLOCK_LEVEL: usize = 2;
 
@@ -33,14 +33,14 @@ pub struct Wait {
 pub struct Issued {
     /// A process.
     pub peer: usize,
-    pub update: Option<Rc<Update>>,
-    pub origin: Option<Origin>,
+    pub update: Option<Rc<SignalUpdate>>,
+    pub origin: Option<ArrowStart>,
 }
 
 pub struct Thread {
-    pub view: View,
+    pub view: ThreadClock,
     /// Its view at its last fence.
-    pub fenced: Option<View>,
+    pub fenced: Option<ThreadClock>,
     pub has_exited: bool,
     pub wait: Option<Wait>,
     /// Its latest call that a loop of its own might poll with.
@@ -62,7 +62,7 @@ pub struct Thread {
 /// A warp's or the block's barrier.
 #[derive(Default)]
 struct Barrier {
-    gathering: Gathering,
+    gathering: BarrierClock,
 }
 
 pub struct Block {
@@ -85,7 +85,7 @@ fn barrier_of(thread: usize, level: usize) -> usize {
 }
 
 impl Block {
-    pub fn gathering(&self) -> &Gathering {
+    pub fn gathering(&self) -> &BarrierClock {
         &self.barriers[0].gathering
     }
 }
@@ -124,7 +124,7 @@ impl State {
             checker.watch(&shared, size_of::<SharedHeader>() as u64, label);
         }
         let thread = |thread| Thread {
-            view: View::new(stream.agent.thread(index, thread), stream.clock.clone()),
+            view: ThreadClock::new(stream.agent.thread(index, thread), stream.clock.clone()),
             fenced: None,
             has_exited: false,
             wait: None,

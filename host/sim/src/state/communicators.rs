@@ -1,8 +1,8 @@
 //! Communicators as the simulator keeps them: their members, and the gossip that passes between those.
 
-use crate::injection::Blow;
+use crate::injection::InjectedFaultKind;
 use crate::memory::allocate;
-use crate::race::Clock;
+use crate::race::VectorClock;
 use crate::state::{Event, State};
 use gin_base::error::Result;
 use gin_device::abi::{SignalLayout, WindowId};
@@ -28,7 +28,7 @@ pub struct Window {
 pub struct Exchange {
     /// By rank, if the exchange skips the network.
     pub messages: BTreeMap<usize, Vec<u8>>,
-    pub clock: Clock,
+    pub clock: VectorClock,
     pub finished: usize,
 }
 
@@ -174,16 +174,16 @@ impl State {
         self.touch(self.members[member].process);
     }
 
-    pub fn strike(&mut self, blow: Blow, victim: usize) {
+    pub fn strike(&mut self, blow: InjectedFaultKind, victim: usize) {
         self.has_struck = true;
-        if blow == Blow::DropClearToSend {
+        if blow == InjectedFaultKind::DropClearToSend {
             (self.processes[victim].drops_clear_to_send, self.reports_hangs) = (true, false);
             return;
         }
         if let Some(checker) = &mut self.checker {
             checker.let_off(victim);
         }
-        if blow == Blow::FailNic {
+        if blow == InjectedFaultKind::FailNic {
             self.processes[victim].has_lost_nic = true;
             return;
         }

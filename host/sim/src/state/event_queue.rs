@@ -31,7 +31,7 @@ impl<E> Ord for Entry<E> {
     }
 }
 
-pub struct Agenda<E> {
+pub struct EventQueue<E> {
     /// In nanoseconds. It is never zero, which kernels take for a clock that they have not read.
     pub clock: Arc<AtomicU64>,
     entered: u64,
@@ -40,7 +40,7 @@ pub struct Agenda<E> {
     urgent: VecDeque<E>,
 }
 
-impl<E> Agenda<E> {
+impl<E> EventQueue<E> {
     pub fn new() -> Self {
         Self {
             clock: Arc::new(1.into()),

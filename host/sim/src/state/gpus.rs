@@ -1,6 +1,6 @@
 //! Launches, from the host's call to their last block's end.
 
-use crate::race::{Agent, Clock, View};
+use crate::race::{Actor, ThreadClock, VectorClock};
 use crate::state::{HostWait, State, Task};
 use crate::world::{World, WorldId};
 use gin_base::backend::Running;
@@ -16,7 +16,7 @@ use std::sync::{Arc, OnceLock};
 /// The kernels of one launch or replay that have not started.
 struct Job {
     kernels: VecDeque<Kernel>,
-    host: View,
+    host: ThreadClock,
     called_from: Option<Line>,
     outcome: Arc<SimRunning>,
 }
@@ -30,7 +30,7 @@ pub struct Launch {
     /// Of ended blocks. It is used again, and never freed before the launch ends.
     pub spare_shared: Vec<Arc<Allocation>>,
     /// All that its ended blocks knew.
-    pub ending: Clock,
+    pub ending: VectorClock,
     pub grid_barrier: GridBarrier,
     pub live_blocks: usize,
     started_at: u64,
@@ -42,17 +42,17 @@ pub struct Launch {
 #[derive(Default)]
 pub struct GridBarrier {
     pub arrived: usize,
-    pub gathered: Clock,
+    pub gathered: VectorClock,
     /// What was gathered when it last opened.
-    pub opened: Clock,
+    pub opened: VectorClock,
 }
 
 pub struct Stream {
     pub member: usize,
     pub process: usize,
-    pub agent: Agent,
+    pub agent: Actor,
     /// What happened before its running kernel, or else its next.
-    pub clock: Clock,
+    pub clock: VectorClock,
     pub launch: Option<Launch>,
     /// Its kernels' names, each with the checker's time at its start.
     pub history: Vec<(u64, &'static str)>,
@@ -68,7 +68,7 @@ struct SimRunning {
     world: WorldId,
     member: usize,
     /// All that happened before its end.
-    ended: OnceLock<Clock>,
+    ended: OnceLock<VectorClock>,
 }
 
 impl Runner for SimRunner {
@@ -147,7 +147,7 @@ impl Running for SimRunning {
 impl State {
     pub fn open_stream(&mut self, member: usize) -> usize {
         let process = self.members[member].process;
-        let agent = Agent::stream(process, self.processes[process].streams);
+        let agent = Actor::stream(process, self.processes[process].streams);
         self.processes[process].streams += 1;
         let history = Vec::new();
         let jobs = VecDeque::new();
@@ -155,7 +155,7 @@ impl State {
             member,
             process,
             agent,
-            clock: Clock::default(),
+            clock: VectorClock::default(),
             launch: None,
             history,
             jobs,
@@ -232,6 +232,6 @@ impl State {
         let streams = self.streams.iter_mut().filter(|stream| stream.process == process);
         streams
             .flat_map(|stream| stream.jobs.drain(..))
-            .for_each(|job| _ = job.outcome.ended.get_or_init(Clock::default));
+            .for_each(|job| _ = job.outcome.ended.get_or_init(VectorClock::default));
     }
 }

@@ -9,17 +9,17 @@ pub mod timeline;
 pub mod wire;
 
 use crate::finding::Finding;
-use crate::injection::{Blow, Steps};
+use crate::injection::{InjectedFaultKind, Steps};
 use crate::link_model::Links;
-use crate::race::{Agent, Checker, Clock, View};
-use crate::settings::Plan;
-use crate::state::bias::Whims;
+use crate::race::{Actor, RaceChecker, ThreadClock, VectorClock};
+use crate::settings::RunSettings;
+use crate::state::bias::SchedulingBias;
 use crate::state::block::Block;
 use crate::state::communicators::{Group, Member};
-use crate::state::event_queue::Agenda;
+use crate::state::event_queue::EventQueue;
 use crate::state::gpus::Stream;
 use crate::state::timeline::Recorder;
-use crate::state::wire::{Socket, Step};
+use crate::state::wire::{Endpoint, Step};
 use gin_base::error::Error;
 use gin_device::arch::WARP;
 use gin_device::observe::Line;
@@ -45,7 +45,7 @@ pub enum Event {
     Wire(Box<Step>),
     /// Gossip arrives at a member, with the rank of its origin.
     Gossip(usize, Box<(usize, Gossip)>),
-    Strike(Blow, usize),
+    Strike(InjectedFaultKind, usize),
 }
 
 /// A member, one of its contexts, and how many tickets were taken there before.
@@ -72,7 +72,7 @@ pub struct Alarm {
 /// A rank of the job, whatever communicators it has.
 pub struct Process {
     /// The host's.
-    pub view: View,
+    pub view: ThreadClock,
     pub called_from: Option<Line>,
     pub host_wait: Option<HostWait>,
     pub has_returned: bool,
@@ -89,19 +89,19 @@ pub struct Process {
 }
 
 pub struct State {
-    pub plan: Plan,
-    pub agenda: Agenda<Event>,
-    pub whims: Whims,
+    pub plan: RunSettings,
+    pub agenda: EventQueue<Event>,
+    pub whims: SchedulingBias,
     /// With them, nothing is left to the whims.
     pub links: Option<Links>,
-    pub checker: Option<Checker>,
+    pub checker: Option<RaceChecker>,
     pub recorder: Option<Recorder>,
     pub processes: Vec<Process>,
     pub groups: Vec<Group>,
     pub members: Vec<Member>,
     pub streams: Vec<Stream>,
     pub blocks: Slab<Block>,
-    pub sockets: Vec<Socket>,
+    pub sockets: Vec<Endpoint>,
     /// Whether each is a last resort.
     alarms: BTreeMap<(u64, Task), bool>,
     pub progressed_at: u64,
@@ -119,9 +119,9 @@ pub struct State {
 }
 
 impl State {
-    pub fn new(plan: Plan) -> Self {
+    pub fn new(plan: RunSettings) -> Self {
         let process = |process| Process {
-            view: View::new(Agent::host(process), Clock::default()),
+            view: ThreadClock::new(Actor::host(process), VectorClock::default()),
             called_from: None,
             host_wait: None,
             has_returned: false,
@@ -135,10 +135,10 @@ impl State {
             posters: BTreeMap::new(),
         };
         Self {
-            agenda: Agenda::new(),
-            whims: Whims::new(plan.seed, plan.ranks, plan.timeout_ns()),
+            agenda: EventQueue::new(),
+            whims: SchedulingBias::new(plan.seed, plan.ranks, plan.timeout_ns()),
             links: plan.link_model.map(|model| Links::new(model, plan.ranks)),
-            checker: plan.checks.then(|| Checker::new(plan.seed)),
+            checker: plan.checks.then(|| RaceChecker::new(plan.seed)),
             recorder: plan.config.trace.as_ref().map(|_| Recorder::new(plan.ranks)),
             processes: (0..plan.ranks).map(process).collect(),
             groups: Vec::new(),

@@ -1,6 +1,6 @@
 //! What a run writes to its timeline.
 
-use crate::race::Agent;
+use crate::race::Actor;
 use crate::state::State;
 use gin_device::abi::opcode;
 use gin_device::observe::{Line, Note};
@@ -13,7 +13,7 @@ const ARRIVALS: u64 = 0;
 
 /// The call from which an arrow starts.
 #[derive(Clone)]
-pub struct Origin {
+pub struct ArrowStart {
     point: Point,
     name: Rc<str>,
     /// Its arrow ends where it began.
@@ -22,7 +22,7 @@ pub struct Origin {
 
 pub struct Recorder {
     pub timeline: Timeline,
-    tracks: BTreeMap<Agent, u64>,
+    tracks: BTreeMap<Actor, u64>,
 }
 
 impl Recorder {
@@ -35,13 +35,13 @@ impl Recorder {
         Self { timeline, tracks: BTreeMap::new() }
     }
 
-    fn point(&mut self, agent: Agent, time_ns: u64) -> Point {
+    fn point(&mut self, agent: Actor, time_ns: u64) -> Point {
         let rank = agent.process();
         let next = self.tracks.len() as u64 + 1;
         let track = *self.tracks.entry(agent).or_insert_with(|| {
             let name = match agent.block_and_thread() {
                 Some((block, thread)) => format!("block {block} thread {thread}"),
-                None if agent == Agent::host(rank) => "host".into(),
+                None if agent == Actor::host(rank) => "host".into(),
                 None => "stream".into(),
             };
             self.timeline.name_track(rank, next, name);
@@ -57,7 +57,7 @@ pub fn place(at: Option<Line>) -> String {
 
 impl State {
     /// A span of `agent`'s that ends now.
-    pub fn record_span(&mut self, agent: Agent, since: u64, name: impl FnOnce() -> String) {
+    pub fn record_span(&mut self, agent: Actor, since: u64, name: impl FnOnce() -> String) {
         let now = self.now();
         if let Some(recorder) = &mut self.recorder {
             let start = recorder.point(agent, since);
@@ -65,7 +65,7 @@ impl State {
         }
     }
 
-    pub fn origin_of(&mut self, agent: Agent, note: &Note) -> Option<Origin> {
+    pub fn origin_of(&mut self, agent: Actor, note: &Note) -> Option<ArrowStart> {
         let now = self.agenda.now();
         let recorder = self.recorder.as_mut()?;
         let &Note::Issues { peer, transfer, at, .. } = note else { return None };
@@ -76,10 +76,14 @@ impl State {
             None => "signal to".into(),
         };
         let name = format!("{what} rank {peer}{}", place(Some(at))).into();
-        Some(Origin { point: recorder.point(agent, now), name, is_get })
+        Some(ArrowStart { point: recorder.point(agent, now), name, is_get })
     }
 
-    pub fn record_arrival(&mut self, Origin { point, name, is_get }: Origin, receiver: usize) {
+    pub fn record_arrival(
+        &mut self,
+        ArrowStart { point, name, is_get }: ArrowStart,
+        receiver: usize,
+    ) {
         let end = Point {
             rank: if is_get { point.rank } else { receiver },
             track: ARRIVALS,

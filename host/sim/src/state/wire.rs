@@ -1,8 +1,8 @@
 //! The simulated network. It does the worst that the ordering contract allows, or follows a link model.
 
 use crate::memory::allocate;
-use crate::race::Update;
-use crate::state::timeline::Origin;
+use crate::race::SignalUpdate;
+use crate::state::timeline::ArrowStart;
 use crate::state::{Event, State};
 use gin_proxy::{Allocation, Completion, RETRIES_EXCEEDED, RequestId, Status};
 use std::collections::HashMap;
@@ -67,8 +67,8 @@ pub struct Request {
 #[derive(Clone, Default)]
 pub struct Tag {
     pub is_weak: bool,
-    pub update: Option<Rc<Update>>,
-    pub origin: Option<Origin>,
+    pub update: Option<Rc<SignalUpdate>>,
+    pub origin: Option<ArrowStart>,
 }
 
 #[derive(Default)]
@@ -82,7 +82,7 @@ pub struct Lane {
 }
 
 /// A port's end of the network.
-pub struct Socket {
+pub struct Endpoint {
     pub member: usize,
     /// Nothing for the host's collective calls.
     pub context: Option<u32>,
@@ -92,7 +92,7 @@ pub struct Socket {
     lanes: HashMap<usize, Lane>,
 }
 
-impl Socket {
+impl Endpoint {
     pub fn lane(&mut self, peer: usize) -> &mut Lane {
         self.lanes.entry(peer).or_default()
     }
@@ -109,10 +109,10 @@ enum Action {
     Add {
         to: End,
         amount: u64,
-        update: Option<Rc<Update>>,
+        update: Option<Rc<SignalUpdate>>,
     },
     /// A put has landed whole, or a signal has, for the timeline.
-    Arrive(Origin),
+    Arrive(ArrowStart),
     Complete(RequestId),
 }
 
@@ -124,7 +124,7 @@ pub struct Step {
 
 impl State {
     pub fn open_socket(&mut self, member: usize, context: Option<u32>) -> usize {
-        self.sockets.push(Socket {
+        self.sockets.push(Endpoint {
             member,
             context,
             completions: Vec::new(),
@@ -271,7 +271,7 @@ impl State {
 
     /// Whether this addition is the clear-to-send that is to be lost.
     fn drops(&mut self, socket: usize, word: &End) -> bool {
-        let Socket { member, context, .. } = self.sockets[socket];
+        let Endpoint { member, context, .. } = self.sockets[socket];
         let process = self.members[member].process;
         let world = self.groups[self.members[member].group].processes.len();
         let is_clear_to_send = context.is_none() && gin_proxy::is_clear_to_send(world, word.1);
@@ -317,7 +317,7 @@ impl State {
 
     /// Its owner looks after `delay`.
     fn complete(&mut self, socket: usize, completion: Completion, delay: u64) {
-        let Socket { member, context, ref mut completions, .. } = self.sockets[socket];
+        let Endpoint { member, context, ref mut completions, .. } = self.sockets[socket];
         completions.push(completion);
         match context {
             Some(context) => self.wake_engine(member, context, delay),
