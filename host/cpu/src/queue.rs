@@ -1,15 +1,11 @@
-//! The CPU's twin of a CUDA stream.
+//! The CPU's twin of a CUDA stream, with capture into graphs.
 
-use super::scheduler;
-use gin_base::backend::{Keepsake, Queue, Recording, Request, Running, Shape};
+use crate::kernel::Kernel;
+use gin_base::backend::{Keepsake, Queue, Recording, Request, Running};
 use gin_base::error::{Result, fail};
-use gin_device::abi::LaunchView;
-use gin_proxy::SetupError;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak, mpsc};
-use std::thread;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-/// What runs a queue's kernels.
+/// What runs the kernels of a [`CpuQueue`]: an OS thread, or the simulator.
 pub trait Runner: Send + Sync {
     /// Runs `kernels` one after another, once the queue's earlier work has ended.
     ///
@@ -18,118 +14,40 @@ pub trait Runner: Send + Sync {
     unsafe fn start(&self, kernels: Vec<Kernel>) -> Result<Arc<dyn Running>>;
 }
 
+/// A stream whose kernels run on the CPU. It hands them to its runner, or captures them in a graph.
 pub struct CpuQueue<R> {
     runner: R,
-    state: Mutex<State>,
+    state: Mutex<QueueState>,
 }
 
+/// The part of a [`CpuQueue`] that its calls change.
 #[derive(Default)]
-struct State {
-    /// Dead once it has been waited for and dropped.
+struct QueueState {
+    /// The last launch or replay. It is gone once it has been waited for and dropped.
     latest: Option<Weak<dyn Running>>,
-    capture: Option<Captured>,
+    /// The graph that is being captured.
+    capture: Option<CpuGraph>,
 }
 
+/// A graph: kernels that run one after another, and the owners of their memory.
 #[derive(Default)]
-struct Captured {
+struct CpuGraph {
     kernels: Vec<Kernel>,
-    keepsakes: Vec<Keepsake>,
-}
-
-#[derive(Clone)]
-pub struct Kernel {
-    pub name: &'static str,
-    pub shape: Shape,
-    pub view: LaunchView,
-    pub body: Arc<dyn Fn() + Send + Sync>,
-}
-
-// SAFETY: the view points to memory that any thread may use while the launch lives.
-unsafe impl Send for Kernel {}
-// SAFETY: the view is only ever copied.
-unsafe impl Sync for Kernel {}
-
-#[derive(Default)]
-struct Outcome(OnceLock<Result<()>>);
-
-impl Running for Outcome {
-    fn is_finished(&self) -> bool {
-        self.0.get().is_some()
-    }
-
-    fn wait(&self) -> Result<()> {
-        self.0.wait().clone()
-    }
-}
-
-/// Runs a stream's kernels on one OS thread. The thread starts with the first launch, and ends once the
-/// stream has been dropped and its work is done.
-#[derive(Default)]
-pub struct Worker(Mutex<Option<mpsc::Sender<Job>>>);
-
-/// The kernels of one launch or replay.
-struct Job {
-    kernels: Vec<Kernel>,
-    outcome: Arc<Outcome>,
-}
-
-impl Job {
-    /// # Safety
-    /// The kernels' memory lives until the outcome is set.
-    unsafe fn run(self) {
-        let Self { kernels, outcome } = self;
-        let run_all = || {
-            for Kernel { shape, view, body, .. } in kernels {
-                // SAFETY: the caller's contract.
-                unsafe { scheduler::run(shape, view, Box::new(move || body())) }?;
-            }
-            Ok(())
-        };
-        let result = catch_unwind(AssertUnwindSafe(run_all))
-            .unwrap_or_else(|_| fail!(Internal, "the CPU backend's scheduler panicked"));
-        outcome.0.get_or_init(|| result);
-    }
-}
-
-impl Runner for Worker {
-    unsafe fn start(&self, kernels: Vec<Kernel>) -> Result<Arc<dyn Running>> {
-        let mut jobs = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let jobs = match &mut *jobs {
-            Some(jobs) => jobs,
-            none => {
-                let (sender, receiver) = mpsc::channel::<Job>();
-                let work = move || {
-                    for job in receiver {
-                        // SAFETY: promised to the `start` that sent it.
-                        unsafe { job.run() };
-                    }
-                };
-                thread::Builder::new()
-                    .name("gin-stream".into())
-                    .spawn(work)
-                    .map_err(SetupError::during("starting a stream's thread"))?;
-                none.insert(sender)
-            }
-        };
-        let outcome = Arc::new(Outcome::default());
-        if jobs.send(Job { kernels, outcome: outcome.clone() }).is_err() {
-            fail!(Internal, "a stream's thread has ended");
-        }
-        Ok(outcome)
-    }
+    owners: Vec<Keepsake>,
 }
 
 impl<R: Runner> CpuQueue<R> {
+    /// A stream with no work yet.
     pub fn new(runner: R) -> Self {
         Self { runner, state: Mutex::default() }
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, QueueState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// # Safety
-    /// As for `Runner::start`.
+    /// As for [`Runner::start`].
     unsafe fn start(&self, kernels: Vec<Kernel>) -> Result<Arc<dyn Running>> {
         let mut state = self.state();
         // SAFETY: the caller's contract.
@@ -140,17 +58,16 @@ impl<R: Runner> CpuQueue<R> {
 }
 
 impl<R: Runner> Queue for CpuQueue<R> {
-    unsafe fn launch(
-        &self,
-        Request { entry, shape, view, body, .. }: Request,
-    ) -> Result<Arc<dyn Running>> {
+    unsafe fn launch(&self, request: Request) -> Result<Arc<dyn Running>> {
         // SAFETY: the caller's contract.
-        unsafe { self.start(vec![Kernel { name: entry.name, shape, view, body }]) }
+        unsafe { self.start(vec![Kernel::new(request)]) }
     }
 
     fn synchronize(&self) -> Result<()> {
         let latest = self.state().latest.as_ref().and_then(Weak::upgrade);
-        latest.iter().for_each(|latest| _ = latest.wait());
+        if let Some(latest) = latest {
+            _ = latest.wait(); // Whoever owns that launch reports its error.
+        }
         Ok(())
     }
 
@@ -165,14 +82,14 @@ impl<R: Runner> Queue for CpuQueue<R> {
 
     unsafe fn capture(
         &self,
-        Request { entry, shape, view, body, .. }: Request,
-        keepsake: Keepsake,
+        request: Request,
+        owner: Keepsake,
     ) -> Result<Option<Arc<dyn Running>>> {
-        let Some(capture) = &mut self.state().capture else {
+        let Some(graph) = &mut self.state().capture else {
             fail!(InvalidInput, "the capture has ended")
         };
-        capture.kernels.push(Kernel { name: entry.name, shape, view, body });
-        capture.keepsakes.push(keepsake);
+        graph.kernels.push(Kernel::new(request));
+        graph.owners.push(owner);
         Ok(None)
     }
 
@@ -181,10 +98,10 @@ impl<R: Runner> Queue for CpuQueue<R> {
     }
 
     unsafe fn replay(&self, recording: &Recording) -> Result<Arc<dyn Running>> {
-        let Some(Captured { kernels, .. }) = recording.downcast_ref() else {
+        let Some(CpuGraph { kernels, .. }) = recording.downcast_ref() else {
             fail!(Internal, "a graph of another backend")
         };
-        // SAFETY: the caller keeps the recording, whose keepsakes keep the kernels' memory.
+        // SAFETY: the caller keeps the graph, which keeps the kernels' memory.
         unsafe { self.start(kernels.clone()) }
     }
 }

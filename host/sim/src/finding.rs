@@ -30,7 +30,7 @@ pub enum FindingKind {
 
 impl FindingKind {
     /// What was found, and what usually mends it.
-    fn words(self) -> (&'static str, &'static str) {
+    fn summary_and_help(self) -> (&'static str, &'static str) {
         match self {
             Self::SourceOverwritten => (
                 "a source is written while a transfer may be reading it",
@@ -101,10 +101,10 @@ pub struct Party {
     pub thread: Option<KernelThread>,
     /// The place of its call in the source.
     pub location: Option<&'static Location<'static>>,
-    /// From 1, if its stream has launched the kernel more than once.
+    /// Which launch of the kernel it is in, from 1, if its stream has launched that more than once.
     pub(crate) launch: Option<usize>,
-    /// For people.
-    pub(crate) deed: String,
+    /// The rest of its sentence in the report, such as "reads them".
+    pub(crate) activity: String,
 }
 
 impl fmt::Display for Party {
@@ -116,8 +116,11 @@ impl fmt::Display for Party {
             }
             None => write!(f, "rank {}'s host", self.rank)?,
         }
-        write!(f, " {}", self.deed)?;
-        self.location.map_or(Ok(()), |place| write!(f, ", at {}:{}", place.file(), place.line()))
+        write!(f, " {}", self.activity)?;
+        if let Some(place) = self.location {
+            write!(f, ", at {}:{}", place.file(), place.line())?;
+        }
+        Ok(())
     }
 }
 
@@ -133,17 +136,33 @@ pub struct Finding {
     pub parties: Vec<Party>,
     /// For a race on memory.
     pub memory: Option<RacedMemory>,
+    /// The line that says what was raced for, or what has gone wrong. It may be empty.
     pub(crate) subject: String,
-    /// In place of its kind's.
+    /// Advice that replaces the usual advice for its kind.
     pub(crate) help: Option<String>,
 }
 
-/// A report lists no more than this many.
+impl Finding {
+    /// A finding of the kind [`FindingKind::Failed`].
+    pub(crate) fn failed(seed: u64, why: impl fmt::Display) -> Self {
+        let subject = why.to_string();
+        Self {
+            kind: FindingKind::Failed,
+            seed,
+            parties: Vec::new(),
+            memory: None,
+            subject,
+            help: None,
+        }
+    }
+}
+
+/// A report lists no more than this many parties.
 const MAX_LISTED: usize = 24;
 
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (what, help) = self.kind.words();
+        let (what, help) = self.kind.summary_and_help();
         let help = self.help.as_deref().unwrap_or(help);
         writeln!(f, "simulation failed with seed {}: {what}", self.seed)?;
         if !self.subject.is_empty() {

@@ -1,6 +1,4 @@
-//! Failures that a test asks for.
-
-use crate::state::{Event, State};
+//! Fault injection: the failures that a test asks for, and what they have done to each process.
 
 /// When a failure strikes. A rank's *steps* are its kernels' puts, gets and signals, and the
 /// exchanges behind its collective calls on the host.
@@ -13,6 +11,7 @@ pub enum Moment {
     Random,
 }
 
+/// What an [`InjectedFault`] does to its process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum InjectedFaultKind {
     Kill,
@@ -20,57 +19,121 @@ pub enum InjectedFaultKind {
     DropClearToSend,
 }
 
+/// One failure that a test has asked for.
 #[derive(Clone, Copy, Debug)]
 pub struct InjectedFault {
-    pub blow: InjectedFaultKind,
+    pub kind: InjectedFaultKind,
     pub process: usize,
     pub moment: Moment,
-    /// From the step to the blow.
+    /// The time from the step to the failure.
     pub delay_ns: u64,
 }
 
-/// A rehearsal ends here, since a program may run until something fails.
-pub const MAX_REHEARSED_STEPS: u64 = 10_000;
-
-/// How many steps a rank has taken.
+/// How many steps a process has taken.
 #[derive(Clone, Copy, Default)]
-pub struct Steps {
-    all: u64,
-    /// Up to and with its last exchange, after which there is no CTS to drop.
+pub struct StepCounts {
+    pub all: u64,
+    /// Those up to and including its last exchange, after which there is no clear-to-send to drop.
     to_last_exchange: u64,
 }
 
 impl InjectedFault {
-    /// With a chosen moment, given the `steps` of a rehearsal.
-    pub fn settled(self, steps: &[Steps], random: &mut fastrand::Rng) -> Self {
+    /// Replaces a random moment with a step, given each process's `steps` in a dry run.
+    pub fn choose_moment(&mut self, steps: &[StepCounts], random: &mut fastrand::Rng) {
         if self.moment != Moment::Random {
-            return self;
+            return;
         }
-        let Steps { all, to_last_exchange } = steps[self.process];
-        let (count, delay_ns) = match self.blow {
-            InjectedFaultKind::DropClearToSend => (to_last_exchange, 0),
-            _ => (all, random.u64(..10_000)),
+        let steps = steps[self.process];
+        let candidates = if self.kind == InjectedFaultKind::DropClearToSend {
+            steps.to_last_exchange
+        } else {
+            self.delay_ns = random.u64(..10_000);
+            steps.all
         };
-        Self { moment: Moment::Step(random.u64(..count.max(1))), delay_ns, ..self }
+        self.moment = Moment::Step(random.u64(..candidates.max(1)));
     }
 }
 
-impl State {
-    /// Counts a step that is about to be taken. Returns whether a blow must come first.
-    pub fn take_step(&mut self, process: usize, is_exchange: bool) -> bool {
-        self.make_progress();
-        let steps = &mut self.processes[process].steps;
+/// What a process is about to do in a step.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum StepKind {
+    /// A kernel's put, get or signal.
+    Operation,
+    /// An exchange behind a collective call on the host.
+    Exchange,
+}
+
+/// What has been done to one process.
+#[derive(Clone, Copy, Default)]
+struct Damage {
+    is_dead: bool,
+    has_lost_nic: bool,
+    /// Its next clear-to-send is to be lost.
+    drops_clear_to_send: bool,
+}
+
+/// Counts each process's steps, says when a failure is due, and remembers those that have struck.
+pub struct FaultInjector {
+    planned: Vec<InjectedFault>,
+    /// By process.
+    steps: Vec<StepCounts>,
+    /// By process.
+    damage: Vec<Damage>,
+    has_injected: bool,
+}
+
+impl FaultInjector {
+    pub fn new(planned: Vec<InjectedFault>, processes: usize) -> Self {
+        Self {
+            planned,
+            steps: vec![StepCounts::default(); processes],
+            damage: vec![Damage::default(); processes],
+            has_injected: false,
+        }
+    }
+
+    /// Counts a step that `process` is about to take, and returns the failures that are due before it.
+    pub fn count_step(&mut self, process: usize, kind: StepKind) -> Vec<InjectedFault> {
+        let steps = &mut self.steps[process];
         let moment = Moment::Step(steps.all);
         steps.all += 1;
-        steps.to_last_exchange = if is_exchange { steps.all } else { steps.to_last_exchange };
-        self.has_ended |= self.plan.is_rehearsal && steps.all >= MAX_REHEARSED_STEPS;
-        let mut is_struck = false;
-        for mishap in
-            self.plan.mishaps.iter().filter(|it| (it.process, it.moment) == (process, moment))
-        {
-            self.agenda.after(mishap.delay_ns, Event::Strike(mishap.blow, process));
-            is_struck = true;
+        if kind == StepKind::Exchange {
+            steps.to_last_exchange = steps.all;
         }
-        is_struck
+        let is_due = |fault: &InjectedFault| fault.process == process && fault.moment == moment;
+        self.planned.iter().copied().filter(is_due).collect()
+    }
+
+    /// By process, the steps so far.
+    pub fn steps(&self) -> &[StepCounts] {
+        &self.steps
+    }
+
+    pub fn inject(&mut self, kind: InjectedFaultKind, process: usize) {
+        self.has_injected = true;
+        let damage = &mut self.damage[process];
+        match kind {
+            InjectedFaultKind::Kill => damage.is_dead = true,
+            InjectedFaultKind::FailNic => damage.has_lost_nic = true,
+            InjectedFaultKind::DropClearToSend => damage.drops_clear_to_send = true,
+        }
+    }
+
+    /// Whether any failure has struck.
+    pub fn has_injected(&self) -> bool {
+        self.has_injected
+    }
+
+    pub fn is_dead(&self, process: usize) -> bool {
+        self.damage[process].is_dead
+    }
+
+    pub fn has_lost_nic(&self, process: usize) -> bool {
+        self.damage[process].has_lost_nic
+    }
+
+    /// Whether the clear-to-send that `process` is sending now is to be lost.
+    pub fn drops_clear_to_send(&mut self, process: usize) -> bool {
+        std::mem::take(&mut self.damage[process].drops_clear_to_send)
     }
 }

@@ -10,11 +10,11 @@ use std::time::Duration;
 /// two messages. Computing takes no time, and switches are never congested.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LinkModel {
-    pub(crate) latency: Duration,
-    pub(crate) bandwidth: f64,
-    pub(crate) message_rate: f64,
-    pub(crate) node_latency: Duration,
-    pub(crate) node_bandwidth: f64,
+    latency: Duration,
+    bandwidth: f64,
+    message_rate: f64,
+    node_latency: Duration,
+    node_bandwidth: f64,
 }
 
 impl Default for LinkModel {
@@ -88,54 +88,70 @@ impl fmt::Display for LinkModel {
     }
 }
 
-/// When one direction of a NIC or port is next free, in nanoseconds.
+/// One direction of a NIC or a port, which carries one message at a time.
 #[derive(Clone, Copy, Default)]
-struct Gate(f64);
+struct Channel {
+    /// When its last message will have passed, in nanoseconds.
+    free_at: f64,
+}
 
-impl Gate {
-    /// When a message that is ready at `ready` and takes `cost` has passed.
-    fn pass(&mut self, ready: f64, cost: f64) -> u64 {
-        self.0 = self.0.max(ready) + cost;
-        self.0.ceil() as u64
+impl Channel {
+    /// Queues a message that is ready at `ready` and takes `cost` nanoseconds. Returns when it has passed.
+    fn carry(&mut self, ready: f64, cost: f64) -> u64 {
+        self.free_at = self.free_at.max(ready) + cost;
+        self.free_at.ceil() as u64
     }
 }
 
-/// A model, and how busy each process's links are.
+/// The links of one process.
+#[derive(Clone, Copy, Default)]
+struct ProcessLinks {
+    nic_out: Channel,
+    nic_in: Channel,
+    /// Its port to the other ranks of its node.
+    direct_out: Channel,
+}
+
+/// A [`LinkModel`] in use: how busy each process's links are. All times are in nanoseconds.
 pub struct Links {
     model: LinkModel,
-    /// Out of its NIC, into it, and out of its port.
-    gates: Vec<[Gate; 3]>,
+    /// By process.
+    processes: Vec<ProcessLinks>,
 }
 
 impl Links {
     pub fn new(model: LinkModel, processes: usize) -> Self {
-        Self { model, gates: vec![Default::default(); processes] }
+        Self { model, processes: vec![ProcessLinks::default(); processes] }
     }
 
+    /// The latency between nodes.
     pub fn latency(&self) -> u64 {
         self.model.latency.as_nanos() as u64
     }
 
-    fn cost(&self, bytes: u64) -> f64 {
+    /// How long a message keeps a NIC busy.
+    fn nic_cost(&self, bytes: u64) -> f64 {
         1e9 * (bytes as f64 / self.model.bandwidth).max(1.0 / self.model.message_rate)
     }
 
-    /// When the end of a message reaches its receiver.
+    /// Sends a message, and returns when its last byte reaches the receiver's NIC.
     pub fn send(&mut self, sender: usize, now: u64, bytes: u64) -> u64 {
-        let cost = self.cost(bytes);
-        self.gates[sender][0].pass(now as f64, cost).saturating_add(self.latency())
+        let cost = self.nic_cost(bytes);
+        self.processes[sender].nic_out.carry(now as f64, cost).saturating_add(self.latency())
     }
 
-    /// When a message whose end has reached a NIC is in memory. An idle NIC took it in on the way.
+    /// Receives a message whose last byte has just come, and returns when it is in memory. That is now
+    /// if the NIC was idle, since it has then taken the message in as it came.
     pub fn receive(&mut self, receiver: usize, now: u64, bytes: u64) -> u64 {
-        let cost = self.cost(bytes);
-        self.gates[receiver][1].pass(now as f64 - cost, cost).max(now)
+        let cost = self.nic_cost(bytes);
+        self.processes[receiver].nic_in.carry(now as f64 - cost, cost).max(now)
     }
 
-    /// When a thread has copied `bytes` on the direct path, and waited for that many crossings.
-    pub fn copy(&mut self, process: usize, now: u64, bytes: u64, crossings: u64) -> u64 {
-        let copied =
-            self.gates[process][2].pass(now as f64, 1e9 * bytes as f64 / self.model.node_bandwidth);
+    /// Returns when a thread will have copied `bytes` on the direct path, and waited for the node's latency
+    /// `crossings` times.
+    pub fn copy_directly(&mut self, process: usize, now: u64, bytes: u64, crossings: u64) -> u64 {
+        let cost = 1e9 * bytes as f64 / self.model.node_bandwidth;
+        let copied = self.processes[process].direct_out.carry(now as f64, cost);
         copied.saturating_add(crossings * self.model.node_latency.as_nanos() as u64)
     }
 }

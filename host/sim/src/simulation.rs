@@ -1,17 +1,16 @@
 //! The simulator's entry points, and the loop over seeds.
 
-use crate::driver::stacks::Stacks;
-use crate::driver::{self, Body, RunResult};
+use crate::driver::{self, HostBody, RunResult, Stacks};
 use crate::finding::{Finding, FindingKind};
 use crate::injection::{InjectedFault, InjectedFaultKind, Moment};
 use crate::link_model::LinkModel;
 use crate::settings::RunSettings;
 use gin_base::config::Config;
 use gin_base::error::{Error, ErrorKind, Result};
-use gin_base::logging::init_logging;
+use gin_base::logging::{init_logging, warn};
 use gin_cpu::panic_message;
 use gin_host::Communicator;
-use gin_proxy::TraceFile;
+use gin_proxy::{Timeline, TraceFile};
 use std::cell::RefCell;
 use std::ops::{ControlFlow, Range};
 use std::panic::resume_unwind;
@@ -29,25 +28,15 @@ pub fn simulate(ranks: usize, body: impl Fn(&Communicator) -> Result<()>) -> Res
 /// through its communicator: a lock, a channel or a sleep would stop them all.
 #[derive(Clone, Debug)]
 pub struct Simulation {
-    plan: RunSettings,
+    settings: RunSettings,
     seeds: Range<u64>,
 }
 
 impl Simulation {
     /// `ranks` ranks, up to 4,096, each on a node of its own.
     pub fn new(ranks: usize) -> Self {
-        let config = Config::default();
-        let plan = RunSettings {
-            ranks,
-            seed: 0,
-            config,
-            link_model: None,
-            checks: true,
-            resident_blocks: usize::MAX,
-            mishaps: Vec::new(),
-            is_rehearsal: false,
-        };
-        Self { plan, seeds: 0..(256 / ranks.max(1)).clamp(1, 100) as u64 }
+        let seeds = (256 / ranks.max(1)).clamp(1, 100);
+        Self { settings: RunSettings::new(ranks), seeds: 0..seeds as u64 }
     }
 
     /// The seeds to try, unless `GIN_SEED` or the settings name one. By default there are 256 divided
@@ -61,21 +50,21 @@ impl Simulation {
     /// direct path within them. Settings for hardware are ignored.
     #[must_use]
     pub fn config(mut self, config: &Config) -> Self {
-        self.plan.config = config.clone();
+        self.settings.config = config.clone();
         self
     }
 
     /// Estimates time, in place of the hostile network and scheduler. Kernels read it with `now_ns`.
     #[must_use]
     pub fn link_model(mut self, model: LinkModel) -> Self {
-        self.plan.link_model = Some(model);
+        self.settings.link_model = Some(model);
         self
     }
 
     /// Looks for no races or deadlocks, which is faster. Waits then end at their deadlines.
     #[must_use]
     pub fn unchecked(mut self) -> Self {
-        self.plan.checks = false;
+        self.settings.checks = false;
         self
     }
 
@@ -83,30 +72,30 @@ impl Simulation {
     /// GPU. The seed chooses which start first on each rank.
     #[must_use]
     pub fn resident_blocks(mut self, blocks: usize) -> Self {
-        self.plan.resident_blocks = blocks;
+        self.settings.resident_blocks = blocks;
         self
     }
 
     /// Ends `rank` as if its process had been killed. Its closure is unwound.
     #[must_use]
     pub fn kill_rank(self, rank: usize, moment: Moment) -> Self {
-        self.with_mishap(InjectedFaultKind::Kill, rank, moment)
+        self.inject(InjectedFaultKind::Kill, rank, moment)
     }
 
     /// Fails `rank`'s only NIC for good. News of failures still gets through.
     #[must_use]
     pub fn fail_nic(self, rank: usize, moment: Moment) -> Self {
-        self.with_mishap(InjectedFaultKind::FailNic, rank, moment)
+        self.inject(InjectedFaultKind::FailNic, rank, moment)
     }
 
     /// Loses the next clear-to-send of `rank`'s, so that a collective call on the host times out.
     #[must_use]
     pub fn drop_clear_to_send(self, rank: usize, moment: Moment) -> Self {
-        self.with_mishap(InjectedFaultKind::DropClearToSend, rank, moment)
+        self.inject(InjectedFaultKind::DropClearToSend, rank, moment)
     }
 
-    fn with_mishap(mut self, blow: InjectedFaultKind, process: usize, moment: Moment) -> Self {
-        self.plan.mishaps.push(InjectedFault { blow, process, moment, delay_ns: 0 });
+    fn inject(mut self, kind: InjectedFaultKind, process: usize, moment: Moment) -> Self {
+        self.settings.faults.push(InjectedFault { kind, process, moment, delay_ns: 0 });
         self
     }
 
@@ -114,46 +103,41 @@ impl Simulation {
     ///
     /// `GIN_SEED` picks a single seed. `GIN_TRACE` names a file for the timeline of the last that ran.
     pub fn run(&self, body: impl Fn(&Communicator) -> Result<()>) -> Result<(), Finding> {
-        let failed = |seed, subject| Finding {
-            kind: FindingKind::Failed,
-            seed,
-            parties: Vec::new(),
-            memory: None,
-            subject,
-            help: None,
+        let Range { start, end } = self.seeds;
+        let config = self.settings.config.clone().with_simulation_env();
+        let config = config.map_err(|error| Finding::failed(start, error))?;
+        let seeds = match config.seed {
+            Some(seed) => seed..=seed,
+            None if start < end => start..=end - 1,
+            None => {
+                return Err(Finding::failed(start, format!("there is no seed in {start}..{end}")));
+            }
         };
-        let mut plan = self.plan.clone();
-        let config = plan.config.with_simulation_env();
-        plan.config = config.map_err(|error| failed(self.seeds.start, error.to_string()))?;
-        if plan.config.seed.is_none() && self.seeds.is_empty() {
-            return Err(failed(self.seeds.start, format!("there is no seed in {:?}", self.seeds)));
-        }
-        let [first, last] = plan
-            .config
-            .seed
-            .map_or_else(|| [self.seeds.start, self.seeds.end - 1], |seed| [seed; 2]);
+        let settings = RunSettings { config, ..self.settings.clone() };
+
         let mut stacks = Stacks::default();
-        for seed in first..=last {
-            let error = RefCell::new(None);
-            let rank = |comm: &Communicator| match body(comm) {
+        for seed in seeds.clone() {
+            let host_error = RefCell::new(None);
+            let host = |comm: &Communicator| match body(comm) {
                 Ok(()) => ControlFlow::Continue(()),
-                Err(why) => {
-                    error.replace(Some(format!("on rank {}: {why}", comm.rank())));
+                Err(error) => {
+                    host_error.replace(Some(format!("on rank {}: {error}", comm.rank())));
                     ControlFlow::Break(())
                 }
             };
-            let ran = run_seed(&plan, seed, &mut stacks, &rank, || drop(error.take()));
-            let mut ending = ran.map_err(|error| failed(seed, error.to_string()))?;
-            let panic = ending
-                .panic
-                .take()
-                .map(|(rank, panic)| format!("rank {rank} panicked: {}", panic_message(&*panic)));
-            let finding =
-                ending.finding.take().or(panic.or(error.take()).map(|why| failed(seed, why)));
-            if finding.is_some() || seed == last {
-                let saved =
-                    save_timeline(&plan, ending).map_err(|error| failed(seed, error.to_string()));
-                return finding.map_or(saved, Err);
+            let result = run_seed(&settings, seed, &mut stacks, &host, || drop(host_error.take()));
+            let RunResult { finding, panic, timeline, .. } =
+                result.map_err(|error| Finding::failed(seed, error))?;
+            let panic = panic.map(|(rank, payload)| {
+                format!("rank {rank} panicked: {}", panic_message(&*payload))
+            });
+            let host_failure = panic.or(host_error.take());
+            if let Some(finding) = finding.or(host_failure.map(|why| Finding::failed(seed, why))) {
+                _ = save_timeline(&settings, timeline); // The finding matters more than this error.
+                return Err(finding);
+            }
+            if seed == *seeds.end() {
+                save_timeline(&settings, timeline).map_err(|error| Finding::failed(seed, error))?;
             }
         }
         Ok(())
@@ -165,71 +149,68 @@ impl Simulation {
         &self,
         body: impl Fn(&Communicator) -> Result<T, E>,
     ) -> Result<Vec<T>, E> {
-        let seed = self.plan.config.seed.unwrap_or(self.seeds.start);
-        let outcomes = RefCell::new(Vec::new());
-        let rank = |comm: &Communicator| {
-            let outcome = body(comm);
+        let seed = self.settings.config.seed.unwrap_or(self.seeds.start);
+        let results = RefCell::new(Vec::new());
+        let host = |comm: &Communicator| {
+            let result = body(comm);
             let flow =
-                if outcome.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) };
-            outcomes.borrow_mut().push((comm.rank(), outcome));
+                if result.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) };
+            results.borrow_mut().push((comm.rank(), result));
             flow
         };
-        let mut ending =
-            run_seed(&self.plan, seed, &mut Stacks::default(), &rank, || drop(outcomes.take()))?;
-        let finding = ending.finding.take();
-        let panic = ending.panic.take();
-        save_timeline(&self.plan, ending)?;
-        match (finding, panic) {
-            (Some(finding), _) => return Err(Error::new(ErrorKind::Simulation, finding).into()),
-            (None, Some((_, panic))) => resume_unwind(panic),
-            (None, None) => outcomes.borrow_mut().sort_by_key(|outcome| outcome.0),
+        let RunResult { finding, panic, timeline, .. } =
+            run_seed(&self.settings, seed, &mut Stacks::default(), &host, || drop(results.take()))?;
+        save_timeline(&self.settings, timeline)?;
+        if let Some(finding) = finding {
+            return Err(Error::new(ErrorKind::Simulation, finding).into());
         }
-        outcomes.take().into_iter().map(|outcome| outcome.1).collect()
+        if let Some((_, payload)) = panic {
+            resume_unwind(payload);
+        }
+        let mut results = results.take();
+        results.sort_by_key(|&(rank, _)| rank);
+        results.into_iter().map(|(_, result)| result).collect()
     }
 }
 
-/// `forget` drops what `body` has kept of a rehearsal.
+/// Runs one seed, after a dry run if some failure has a random moment. `discard_dry_run` must drop what
+/// `body` has kept from that.
 fn run_seed(
-    plan: &RunSettings,
+    settings: &RunSettings,
     seed: u64,
     stacks: &mut Stacks,
-    body: Body,
-    forget: impl Fn(),
+    body: HostBody,
+    discard_dry_run: impl Fn(),
 ) -> Result<RunResult> {
     init_logging(None)?;
-    plan.check()?;
-    let mut plan = plan.for_seed(seed);
-    if plan.mishaps.iter().any(|mishap| mishap.moment == Moment::Random) {
-        let never =
-            |&mishap: &InjectedFault| InjectedFault { moment: Moment::Step(u64::MAX), ..mishap };
-        let rehearsal = RunSettings {
-            mishaps: plan.mishaps.iter().map(never).collect(),
-            is_rehearsal: true,
-            ..plan.clone()
-        };
-        let rehearsed = driver::run(rehearsal, stacks, body)?;
+    settings.check()?;
+    let mut settings = settings.for_seed(seed);
+    if settings.faults.iter().any(|fault| fault.moment == Moment::Random) {
+        let dry_run =
+            driver::run(RunSettings { is_dry_run: true, ..settings.clone() }, stacks, body)?;
         // A closure that counts on its failure may hang or fail without it, but must not race.
-        if rehearsed.finding.as_ref().is_some_and(|it| {
-            !matches!(it.kind, FindingKind::Deadlock | FindingKind::PartialBarrier)
-        }) {
-            return Ok(rehearsed);
+        if let Some(finding) = &dry_run.finding
+            && !matches!(finding.kind, FindingKind::Deadlock | FindingKind::PartialBarrier)
+        {
+            return Ok(dry_run);
         }
-        let steps = rehearsed.steps;
+        discard_dry_run();
         let mut random = fastrand::Rng::with_seed(seed);
-        forget();
-        for mishap in plan.mishaps.iter_mut() {
-            *mishap = mishap.settled(&steps, &mut random);
+        for fault in &mut settings.faults {
+            fault.choose_moment(&dry_run.steps, &mut random);
         }
     }
-    driver::run(plan, stacks, body)
+    driver::run(settings, stacks, body)
 }
 
-fn save_timeline(plan: &RunSettings, ending: RunResult) -> Result<()> {
-    let Some((path, mut timeline)) = plan.config.trace.as_ref().zip(ending.timeline) else {
+/// Writes a run's timeline, if `GIN_TRACE` has asked for one.
+fn save_timeline(settings: &RunSettings, timeline: Option<Timeline>) -> Result<()> {
+    let (Some(path), Some(mut timeline)) = (&settings.config.trace, timeline) else {
         return Ok(());
     };
-    if !TraceFile::create(path)?.append(&mut timeline)? {
-        gin_base::logging::warn("the timeline (GIN_TRACE) is full, and lacks the end of the run");
+    let is_whole = TraceFile::create(path)?.append(&mut timeline)?;
+    if !is_whole {
+        warn("the timeline (GIN_TRACE) is full, and lacks the end of the run");
     }
     Ok(())
 }

@@ -1,31 +1,29 @@
-//! The run on this OS thread, as its coroutines reach it.
+//! The run on this OS thread, as its tasks reach it.
 
-use crate::communicator::transport::SimTransport;
 use crate::settings::RunSettings;
-use crate::state::{Alarm, HostWait, State, Task};
-use corosensei::Yielder;
+use crate::state::{Alarm, HostWait, State, Task, WakeOn};
 use gin_base::error::{Error, ErrorKind, Result, aborted, fail};
+use gin_cpu::Suspender;
 use gin_device::arch::Position;
-use gin_proxy::Engine;
 use std::cell::{Cell, RefCell, RefMut};
-use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-/// No borrow is held while a coroutine is resumed or suspended.
+/// The [`State`] of a run, and the task that is running in it.
 pub struct World {
     id: WorldId,
+    /// No borrow of it is held while a coroutine is resumed or suspended.
     state: RefCell<State>,
-    /// By member and context. They use the state while they step.
-    pub engines: RefCell<BTreeMap<(usize, u32), Engine<SimTransport>>>,
+    /// There is none between turns, nor while the driver unwinds a task.
     pub running: Cell<Option<Task>>,
-    /// The running task's way back to the driver.
-    pub yielder: Cell<*const Yielder<(), ()>>,
-    /// The running thread's.
+    /// That of the kernel thread that ran last.
     pub position: Cell<Position>,
+    /// A task that suspends itself must first have arranged its next turn, if it is to have one.
+    pub suspender: Suspender,
 }
 
-/// What a communicator's parts keep of their world, since they may be sent to other threads.
+/// A name for a [`World`]. The parts of a communicator keep this in place of a reference, since they must be
+/// `Send` and may outlive the run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct WorldId(u64);
 
@@ -34,6 +32,7 @@ thread_local! {
 }
 
 impl WorldId {
+    /// The world, if its run is under way on this OS thread.
     pub fn get(self) -> Result<Rc<World>> {
         let current = CURRENT.try_with(|current| current.borrow().clone()).ok().flatten();
         current.filter(|world| world.id == self).ok_or_else(|| {
@@ -46,22 +45,21 @@ impl WorldId {
 }
 
 impl World {
-    /// Runs `body` with a new world as this thread's.
-    pub fn with_new<R>(plan: RunSettings, body: impl FnOnce(&Rc<Self>) -> R) -> R {
+    /// Runs `body` with a new world as this OS thread's.
+    pub fn with_new<R>(settings: RunSettings, body: impl FnOnce(&Rc<Self>) -> R) -> R {
         struct Restore(Option<Rc<World>>);
         impl Drop for Restore {
             fn drop(&mut self) {
                 drop(CURRENT.replace(self.0.take()));
             }
         }
-        static WORLDS: AtomicU64 = AtomicU64::new(0);
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let world = Rc::new(Self {
-            id: WorldId(WORLDS.fetch_add(1, Ordering::Relaxed)),
-            state: RefCell::new(State::new(plan)),
-            engines: RefCell::default(),
+            id: WorldId(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
+            state: RefCell::new(State::new(settings)),
             running: Cell::new(None),
-            yielder: Cell::new(std::ptr::null()),
             position: Cell::default(),
+            suspender: Suspender::default(),
         });
         let _restore = Restore(CURRENT.replace(Some(world.clone())));
         body(&world)
@@ -75,64 +73,70 @@ impl World {
         self.state.borrow_mut()
     }
 
-    /// Returns to the driver. The caller has seen to its next turn, if it is to have one.
-    pub fn suspend(&self) {
-        let yielder = self.yielder.replace(std::ptr::null());
-        // SAFETY: a yielder lives as long as its coroutine, which is the one that is running.
-        unsafe { yielder.as_ref() }.expect("only a task waits").suspend(());
-        self.yielder.set(yielder);
+    /// Simulated time, in nanoseconds.
+    pub fn now(&self) -> u64 {
+        self.state().scheduler.now()
     }
 
     /// The process whose host is running. It fails once that host is being unwound.
-    pub fn host(&self) -> Result<usize> {
+    pub fn running_host(&self) -> Result<usize> {
         let Some(Task::Host(process)) = self.running.get() else { return Err(aborted()) };
         Ok(process)
     }
 
-    /// As `host`, for a call that is about to wait.
-    fn waiting_host(&self) -> Result<usize> {
-        let process = self.host()?;
-        // Unwinding a coroutine that is in the midst of unwinding would abort the program.
+    /// As `running_host`, for a call that is about to suspend the host.
+    fn suspendable_host(&self) -> Result<usize> {
+        let process = self.running_host()?;
+        // The driver might later unwind the suspended coroutine, and to unwind twice aborts the program.
         if std::thread::panicking() {
-            self.state().has_ended = true;
+            self.state().outcome.has_ended = true;
             fail!(Aborted, "the simulation has ended with a panic");
         }
         Ok(process)
     }
 
-    /// Lets everyone else run for `delay`.
-    pub fn host_pauses(&self, delay: u64) -> Result<()> {
-        let process = self.waiting_host()?;
-        self.state().schedule(Task::Host(process), delay);
-        self.suspend();
+    /// Suspends the running host for at least `delay_ns`.
+    pub fn pause_host(&self, delay_ns: u64) -> Result<()> {
+        let process = self.suspendable_host()?;
+        self.state().scheduler.schedule(Task::Host(process), delay_ns);
+        self.suspender.suspend();
         Ok(())
     }
 
-    /// Returns once something has changed, or at the alarm.
-    pub fn host_sleeps(&self, wait: HostWait, alarm: Option<Alarm>) -> Result<()> {
-        let process = self.waiting_host()?;
-        self.state().processes[process].host_wait = Some(wait);
-        self.state().put_to_sleep(Task::Host(process), alarm);
-        self.suspend();
-        self.state().processes[process].host_wait = None;
+    /// Suspends the running host for one round of a polling loop.
+    pub fn pause_polling_host(&self) -> Result<()> {
+        let delay_ns = self.state().scheduler.poll_delay();
+        self.pause_host(delay_ns)
+    }
+
+    /// Suspends the running host until something that it may be waiting for has changed, or until `alarm`.
+    pub fn sleep_host(&self, wait: HostWait, alarm: Option<Alarm>) -> Result<()> {
+        let process = self.suspendable_host()?;
+        let wake_on = if wait == HostWait::Launch { WakeOn::Request } else { WakeOn::Change };
+        self.state().hosts[process].wait = Some(wait);
+        self.state().scheduler.sleep(Task::Host(process), wake_on, alarm);
+        self.suspender.suspend();
+        self.state().hosts[process].wait = None;
         Ok(())
     }
 
-    /// Sleeps until `outcome` has one. It is told whether `limit_ns` has passed.
-    pub fn host_waits<T>(
+    /// Has the running host sleep until `poll` returns a result. `poll` is told whether `limit_ns` has
+    /// passed, and must then return one.
+    pub fn block_host<T>(
         &self,
         wait: HostWait,
         limit_ns: u64,
-        mut outcome: impl FnMut(bool) -> Option<Result<T>>,
+        mut poll: impl FnMut(bool) -> Option<Result<T>>,
     ) -> Result<T> {
-        let time = self.state().now().saturating_add(limit_ns);
-        let alarm = Alarm { time, is_last_resort: limit_ns >= self.state().plan.timeout_ns() };
+        let deadline = self.now().saturating_add(limit_ns);
+        let means_hang = limit_ns >= self.state().settings.timeout_ns();
+        let alarm = (deadline != u64::MAX).then_some(Alarm { time: deadline, means_hang });
         loop {
-            let is_late = self.state().now() >= time;
-            match outcome(is_late) {
-                Some(outcome) => return outcome,
-                None => self.host_sleeps(wait, (time != u64::MAX).then_some(alarm))?,
+            let is_late = self.now() >= deadline;
+            if let Some(result) = poll(is_late) {
+                return result;
             }
+            self.sleep_host(wait, alarm)?;
         }
     }
 }

@@ -1,9 +1,15 @@
 //! Carries the gossip of the members' failure handlers, in place of the failure detector's sockets.
 
-use crate::communicator::connect::MemberHandle;
+use crate::world::WorldId;
 use gin_host::internals::GossipChannel;
 
-impl GossipChannel for MemberHandle {
+/// The way from one member's failure handler to the others'.
+pub struct SimGossipChannel {
+    pub world: WorldId,
+    pub member: usize,
+}
+
+impl GossipChannel for SimGossipChannel {
     fn flush(&self) {
         if let Ok(world) = self.world.get() {
             world.state().poll_handler(self.member);
@@ -14,8 +20,8 @@ impl GossipChannel for MemberHandle {
         let Ok(world) = self.world.get() else { return };
         let mut state = world.state();
         state.poll_handler(self.member);
-        let goodbye = state.members[self.member].failures.goodbye();
+        let goodbye = state.communicators.member(self.member).failures.goodbye();
         state.broadcast(self.member, &goodbye);
-        state.members[self.member].has_left = true;
+        state.communicators.member_mut(self.member).has_left = true;
     }
 }

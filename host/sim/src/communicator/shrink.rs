@@ -1,8 +1,9 @@
 //! Runs the host's own `shrink` protocol in virtual time.
 
-use crate::communicator::connect::{MemberHandle, connect};
-use crate::state::communicators::GOSSIP_NS;
-use crate::state::{Alarm, HostWait};
+use super::connect::connect;
+use super::engines::Engines;
+use super::handle::MemberHandle;
+use crate::state::{Alarm, GOSSIP_NS, HostWait};
 use crate::world::World;
 use gin_base::error::{Error, ErrorKind, Result, aborted};
 use gin_host::Communicator;
@@ -15,7 +16,8 @@ impl Shrinker for MemberHandle {
     fn shrink(&self, runtime: &Runtime, quorum: Quorum) -> Result<Communicator> {
         let world = self.world.get()?;
         let failures = &*runtime.failures;
-        let mut environment = SimEnvironment { world: &world, member: self.member, failures };
+        let mut environment =
+            SimEnvironment { world: &world, engines: &self.engines, member: self.member, failures };
         internals::shrink(failures, &mut environment, quorum, runtime.timeout)
     }
 }
@@ -23,6 +25,7 @@ impl Shrinker for MemberHandle {
 /// The simulator's sleeps and set-up, for one member of the old communicator.
 struct SimEnvironment<'a> {
     world: &'a World,
+    engines: &'a Engines,
     member: usize,
     failures: &'a FailureHandler,
 }
@@ -31,24 +34,24 @@ impl SimEnvironment<'_> {
     /// Stands for the bootstrap: waits until every member of the plan has come to connect.
     fn await_members(&self, plan: &ShrinkPlan, new_member: usize) -> Result<()> {
         let timeout_ns = {
-            let mut state = self.world.state();
-            let group = state.group_of(new_member);
-            group.arrived.insert(self.failures.rank());
-            if group.arrived.len() == plan.members.len() {
-                for process in group.processes.clone() {
-                    state.touch(process);
+            let state = &mut *self.world.state();
+            let shared = state.communicators.shared_mut(new_member);
+            shared.arrived.insert(self.failures.rank());
+            if shared.arrived.len() == plan.members.len() {
+                for &process in shared.processes.iter() {
+                    state.scheduler.notify(process);
                 }
             }
-            state.plan.timeout_ns()
+            state.settings.timeout_ns()
         };
-        let outcome = self.world.host_waits(HostWait::Shrink(self.member), timeout_ns, |is_late| {
+        let outcome = self.world.block_host(HostWait::Shrink(self.member), timeout_ns, |is_late| {
             let mut state = self.world.state();
             let mut absent = plan.members.clone();
-            absent.retain(|rank| !state.group_of(new_member).arrived.contains(rank));
+            absent.retain(|rank| !state.communicators.shared(new_member).arrived.contains(rank));
             if absent.is_empty() {
                 return Some(Ok(()));
             }
-            state.members[self.member].awaited_in_shrink = absent;
+            state.communicators.member_mut(self.member).awaited_in_shrink = absent;
             if self.failures.health().aborted() {
                 Some(Err(aborted()))
             } else if let Some(failure) = self.failures.shrink_obstacle(plan) {
@@ -60,7 +63,12 @@ impl SimEnvironment<'_> {
             }
         });
         if outcome.is_err() {
-            self.world.state().group_of(new_member).arrived.remove(&self.failures.rank());
+            self.world
+                .state()
+                .communicators
+                .shared_mut(new_member)
+                .arrived
+                .remove(&self.failures.rank());
         }
         outcome
     }
@@ -72,27 +80,28 @@ impl ShrinkEnvironment for SimEnvironment<'_> {
     fn wait(&mut self, limit: Duration, awaited: &[usize]) -> Result<()> {
         let alarm = {
             let mut state = self.world.state();
-            state.members[self.member].awaited_in_shrink = awaited.to_vec();
-            let time = state.now().saturating_add(limit.as_nanos() as u64);
-            Alarm { time, is_last_resort: !awaited.is_empty() }
+            state.communicators.member_mut(self.member).awaited_in_shrink = awaited.to_vec();
+            let time = state.scheduler.now().saturating_add(limit.as_nanos() as u64);
+            Alarm { time, means_hang: !awaited.is_empty() }
         };
-        self.world.host_sleeps(HostWait::Shrink(self.member), Some(alarm))?;
+        self.world.sleep_host(HostWait::Shrink(self.member), Some(alarm))?;
         // A real rank polls. So it too takes many ranks' gossip at once, which large jobs need.
-        self.world.host_pauses(GOSSIP_NS)
+        self.world.pause_host(GOSSIP_NS)
     }
 
     /// The address of a new communicator is the number of its first member.
     fn listen(&mut self, members: &[usize]) -> Result<String> {
         let mut state = self.world.state();
-        let old = &state.group_of(self.member).processes;
+        let old = &state.communicators.shared(self.member).processes;
         let processes = members.iter().map(|&rank| old[rank]).collect();
-        Ok(state.found_group(processes)?.to_string())
+        Ok(state.add_communicator(processes)?.to_string())
     }
 
     fn connect(&mut self, plan: &ShrinkPlan, rank: usize) -> Result<Communicator> {
         let first_member: usize = plan.root.parse().expect("`listen` has written it");
         self.await_members(plan, first_member + rank)?;
-        let communicator = connect(self.world, first_member + rank, plan.members.clone())?;
+        let communicator =
+            connect(self.world, self.engines, first_member + rank, plan.members.clone())?;
         // As the last exchange of a real set-up does, this orders the ranks' earlier work.
         communicator.host_barrier()?;
         Ok(communicator)

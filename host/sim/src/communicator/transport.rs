@@ -1,46 +1,53 @@
-//! The transport that the engine and the allgather step in a simulation.
+//! The transport through which the real engine and the real allgather use the simulated wire.
 
-use crate::state::communicators::Region;
-use crate::state::wire::{Effect, End, Request};
-use crate::world::WorldId;
+use crate::state::{Effect, Location, Region, Request};
+use crate::world::{World, WorldId};
 use gin_proxy::{Completion, LaneId, Limits, Place, RequestId, Route, Transport, Work};
 
-/// It serves one context, and so has one channel.
+/// A transport that turns work into the wire's requests. It serves one context, and so has one lane to each
+/// peer.
 pub struct SimTransport {
     world: WorldId,
-    socket: usize,
+    /// The index of its endpoint on the wire.
+    endpoint: usize,
     rank: usize,
     queue_depth: u32,
     /// By slot.
     regions: Vec<Option<Region>>,
+    /// The ring ticket of the descriptor whose work is being pushed.
     ticket: u64,
+    /// Requests that have been pushed and not submitted.
     pushed: Vec<Request>,
 }
 
 impl SimTransport {
-    pub fn new(world: WorldId, socket: usize, rank: usize, queue_depth: usize) -> Self {
-        let queue_depth = queue_depth as u32;
+    /// The transport for the engine of a member's `context`, or with none for its allgather.
+    pub fn attach(world: &World, member: usize, context: Option<u32>, queue_depth: usize) -> Self {
+        let mut state = world.state();
+        let rank = state.communicators.member(member).rank;
+        let peers = state.communicators.shared(member).processes.clone();
         Self {
-            world,
-            socket,
+            world: world.id(),
+            endpoint: state.wire.attach(member, peers[rank], peers, context),
             rank,
-            queue_depth,
+            queue_depth: queue_depth as u32,
             regions: Vec::new(),
             ticket: 0,
             pushed: Vec::new(),
         }
     }
 
-    fn end(&self, rank: usize, Place { slot, offset }: Place) -> End {
+    /// Finds a place in `rank`'s copy of a region.
+    fn locate(&self, rank: usize, Place { slot, offset }: Place) -> Location {
         let region = self.regions.get(slot as usize).and_then(Option::as_ref);
-        End(region.expect("the engine checks each window")[rank].clone(), offset)
+        Location { memory: region.expect("the engine checks each window")[rank].clone(), offset }
     }
 }
 
 impl Transport for SimTransport {
     type Region = Region;
 
-    /// As with a NIC, a completion does not prove that a write is visible.
+    /// As with a NIC, a completion does not prove that a write is visible, so a quiet needs flush reads.
     fn limits(&self) -> Limits {
         Limits {
             queue_depth: self.queue_depth,
@@ -60,46 +67,51 @@ impl Transport for SimTransport {
     }
 
     fn push(&mut self, lane: LaneId, id: RequestId, work: Work) {
-        let rank = self.rank;
         let peer = lane.peer as usize;
-        let write = |from, to, len: u32, unit| Effect::Write {
-            from: self.end(rank, from),
-            to: self.end(peer, to),
-            len: len.into(),
-            unit,
-        };
+        let local = |place| self.locate(self.rank, place);
+        let remote = |place| self.locate(peer, place);
         let effect = match work {
-            Work::Write { from, to, len } => write(from, to, len, 1),
-            Work::Packets { from, to, len } => write(from, to, len, 8),
+            Work::Write { from, to, len } => {
+                Effect::Write { from: local(from), to: remote(to), len: len.into(), unit: 1 }
+            }
+            Work::Packets { from, to, len } => {
+                Effect::Write { from: local(from), to: remote(to), len: len.into(), unit: 8 }
+            }
             Work::Value { value, to, len, .. } => {
-                Effect::Value { value, to: self.end(peer, to), len: len.into() }
+                Effect::Value { value, to: remote(to), len: len.into() }
             }
             Work::Read { from, to, len } => {
-                Effect::Read { from: self.end(peer, from), to: self.end(rank, to), len: len.into() }
+                Effect::Read { from: remote(from), to: local(to), len: len.into() }
             }
-            Work::Add { to, amount, .. } => Effect::Add { to: self.end(peer, to), amount },
+            Work::Add { to, amount, .. } => Effect::Add { to: remote(to), amount },
             Work::FlushRead { .. } => Effect::FlushRead,
         };
-        self.pushed.push(Request { socket: self.socket, peer, id, ticket: self.ticket, effect });
+        self.pushed.push(Request {
+            endpoint: self.endpoint,
+            peer,
+            id,
+            ticket: self.ticket,
+            effect,
+        });
     }
 
     fn submit(&mut self) {
-        if let Ok(world) = self.world.get() {
-            for request in self.pushed.drain(..) {
-                world.state().send(request);
-            }
+        let Ok(world) = self.world.get() else { return };
+        let state = &mut *world.state();
+        for request in self.pushed.drain(..) {
+            state.wire.post(request, &mut state.scheduler, &mut state.injector);
         }
     }
 
     fn poll(&mut self, completions: &mut Vec<Completion>) {
         if let Ok(world) = self.world.get() {
-            completions.append(&mut world.state().sockets[self.socket].completions);
+            world.state().wire.poll(self.endpoint, completions);
         }
     }
 
     fn abandon(&mut self, lane: LaneId) {
         if let Ok(world) = self.world.get() {
-            world.state().sockets[self.socket].lane(lane.peer as usize).is_abandoned = true;
+            world.state().wire.abandon(self.endpoint, lane.peer as usize);
         }
     }
 

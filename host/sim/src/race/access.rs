@@ -1,129 +1,131 @@
-//! The ways to touch memory, and which pairs of them need an order.
+//! The ways to touch memory, and which pairs of them conflict.
 
 use super::clock::Epoch;
-use super::proofs::{Operation, Stage};
+use super::operation::{Operation, Stage};
 use crate::finding::FindingKind;
 use gin_device::abi::opcode;
 use gin_device::observe::Line;
 use std::ops::Range;
 use std::rc::Rc;
 
+/// What an [`Access`] does to memory, or to a signal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AccessKind {
     Load,
     Store,
     AtomicLoad,
     AtomicUpdate,
-    /// A wait that has found its packet, and so must come before the next is sent.
+    /// A wait has found its packet. That must happen before the next packet is sent to the same place.
     PacketWait,
-    /// An operation reads its source.
+    /// A transfer reads its source.
     Source,
-    /// An operation writes its destination.
+    /// A transfer writes its destination.
     Destination,
     /// An update adds to a signal, in a window or not.
     Signal,
+    /// A signal is reset.
     Reset,
-    /// A wait for more, on the account that it takes from.
-    Take,
+    /// An incremental wait, such as `wait_next`, consumes some of a count.
+    Consume,
 }
 
+/// One access, as shadow memory keeps it and a report shows it.
 #[derive(Clone)]
 pub struct Access {
-    pub deed: AccessKind,
-    pub stamp: Epoch,
+    pub kind: AccessKind,
+    /// Its call.
+    pub epoch: Epoch,
     pub at: Line,
-    /// For a deed that goes on after its call has returned.
+    /// The operation that makes it, if it goes on after its call has returned.
     pub operation: Option<Rc<Operation>>,
 }
 
 impl Access {
     pub fn writes(&self) -> bool {
-        !matches!(
-            self.deed,
-            AccessKind::Load | AccessKind::AtomicLoad | AccessKind::PacketWait | AccessKind::Source
-        )
+        use AccessKind::*;
+        !matches!(self.kind, Load | AtomicLoad | PacketWait | Source)
     }
 
-    /// Whether every later access must be ordered after it, so that it can stand for all earlier ones.
+    /// Whether it conflicts with later accesses of every kind but polls, so that shadow memory can forget
+    /// all earlier ones.
     pub fn is_exclusive(&self) -> bool {
-        matches!(self.deed, AccessKind::Store | AccessKind::Destination)
+        matches!(self.kind, AccessKind::Store | AccessKind::Destination)
     }
 
-    fn is_polled(&self) -> bool {
-        let whole_words =
-            self.operation.as_ref().is_some_and(|operation| operation.words.is_some());
-        self.deed == AccessKind::Signal || self.deed == AccessKind::Destination && whole_words
+    /// Whether it writes whole words at once, so that an atomic load may poll for it.
+    fn may_be_polled(&self) -> bool {
+        match (self.kind, &self.operation) {
+            (AccessKind::Signal, _) => true,
+            (AccessKind::Destination, Some(operation)) => operation.pollable.is_some(),
+            _ => false,
+        }
     }
 
+    /// Whether the two race unless one happens before the other.
     pub fn conflicts_with(&self, other: &Self) -> bool {
-        match (self.deed, other.deed) {
+        use AccessKind::*;
+        match (self.kind, other.kind) {
             _ if !self.writes() && !other.writes() => false,
-            (
-                AccessKind::AtomicLoad | AccessKind::AtomicUpdate,
-                AccessKind::AtomicLoad | AccessKind::AtomicUpdate,
-            ) => false,
-            (AccessKind::PacketWait, AccessKind::AtomicUpdate)
-            | (AccessKind::AtomicUpdate, AccessKind::PacketWait) => false,
-            (AccessKind::AtomicLoad, _) => !other.is_polled(),
-            (_, AccessKind::AtomicLoad) => !self.is_polled(),
-            (AccessKind::Signal, AccessKind::Signal) => false,
+            (AtomicLoad | AtomicUpdate, AtomicLoad | AtomicUpdate) => false,
+            (PacketWait, AtomicUpdate) | (AtomicUpdate, PacketWait) => false,
+            (AtomicLoad, _) => !other.may_be_polled(),
+            (_, AtomicLoad) => !self.may_be_polled(),
+            (Signal, Signal) => false,
             _ => true,
         }
     }
 
-    /// Its operation, the stage at which this deed is over, and the addresses that it touches.
-    pub fn span(&self) -> Option<(&Operation, Stage, Range<u64>)> {
+    /// All the addresses that it touches, if an operation makes it.
+    pub fn addresses(&self) -> Option<Range<u64>> {
         let operation = self.operation.as_deref()?;
-        let is_source = self.deed == AccessKind::Source;
-        let stage = if is_source || operation.opcode == opcode::GET {
-            Stage::Complete
-        } else {
-            Stage::Visible
-        };
-        let start = operation.starts[usize::from(!is_source)];
-        Some((operation, stage, start..start + operation.len))
+        let is_source = self.kind == AccessKind::Source;
+        let start = if is_source { operation.source } else { operation.destination };
+        Some(start..start + operation.len)
     }
 
-    /// What to call a race of this access with a `later` one.
-    pub fn race_with(&self, later: &Self) -> FindingKind {
-        let either = |deed| self.deed == deed || later.deed == deed;
-        if either(AccessKind::Take) {
+    /// The stage of its operation at which this access has ended.
+    pub fn ends_at(&self) -> Stage {
+        let is_get = self.operation.as_ref().is_some_and(|it| it.opcode == opcode::GET);
+        if is_get || self.kind == AccessKind::Source { Stage::Complete } else { Stage::Visible }
+    }
+
+    /// What to call a race between this access and a `later` one.
+    pub fn race_kind(&self, later: &Self) -> FindingKind {
+        use AccessKind::*;
+        let either = |kind| self.kind == kind || later.kind == kind;
+        if either(Consume) {
             FindingKind::SharedAccount
-        } else if either(AccessKind::Reset)
-            || either(AccessKind::Signal)
-                && (either(AccessKind::Store) || either(AccessKind::AtomicUpdate))
-        {
+        } else if either(Reset) || either(Signal) && (either(Store) || either(AtomicUpdate)) {
             FindingKind::ResetRace
         } else if self.writes() && later.writes() {
             FindingKind::UnorderedWrites
-        } else if self.deed == AccessKind::Source
-            || later.deed == AccessKind::Source && self.operation.is_none()
-        {
+        } else if self.kind == Source || later.kind == Source && self.operation.is_none() {
             FindingKind::SourceOverwritten
-        } else if either(AccessKind::Destination) || either(AccessKind::Signal) {
+        } else if either(Destination) || either(Signal) {
             FindingKind::UncoveredRead
         } else {
             FindingKind::ThreadRace
         }
     }
 
-    /// For people, after the name of a thread or host.
+    /// The words for it in a report, which follow the name of a thread or host.
     pub fn describe(&self) -> String {
-        let (code, peer) =
-            self.operation.as_ref().map_or((0, 0), |operation| (operation.opcode, operation.peer));
-        match (self.deed, code) {
-            (AccessKind::Load, _) => "reads them".into(),
-            (AccessKind::PacketWait, _) => "reads them as a packet".into(),
-            (AccessKind::Store, _) => "writes them".into(),
-            (AccessKind::AtomicLoad, _) => "polls them".into(),
-            (AccessKind::AtomicUpdate, _) => "updates them atomically".into(),
-            (AccessKind::Source, opcode::GET) => "gets from them".into(),
-            (AccessKind::Source, _) => format!("puts from them to rank {peer}"),
-            (AccessKind::Destination, opcode::GET) => format!("gets into them from rank {peer}"),
-            (AccessKind::Destination, _) => "puts to them".into(),
-            (AccessKind::Signal, _) => "sends an update".into(),
-            (AccessKind::Reset, _) => "resets it".into(),
-            (AccessKind::Take, _) => "waits for more of it".into(),
+        use AccessKind::*;
+        let is_get = self.operation.as_ref().is_some_and(|it| it.opcode == opcode::GET);
+        let peer = self.operation.as_ref().map_or(0, |it| it.peer);
+        match self.kind {
+            Load => "reads them".into(),
+            PacketWait => "reads them as a packet".into(),
+            Store => "writes them".into(),
+            AtomicLoad => "polls them".into(),
+            AtomicUpdate => "updates them atomically".into(),
+            Source if is_get => "gets from them".into(),
+            Source => format!("puts from them to rank {peer}"),
+            Destination if is_get => format!("gets into them from rank {peer}"),
+            Destination => "puts to them".into(),
+            Signal => "sends an update".into(),
+            Reset => "resets it".into(),
+            Consume => "waits for more of it".into(),
         }
     }
 }

@@ -1,276 +1,494 @@
-//! Puts, gets and signals, from their calls to the waits that see them.
+//! The checker's entry points: one for each thing that a thread or a host can do.
+//!
+//! Each takes the clock of the thread that does it, and moves that clock on.
 
 use super::access::{Access, AccessKind};
-use super::clock::{Actor, Epoch, ThreadClock};
-use super::counts::MAX_UNSEEN;
-use super::proofs::{ContextKey, Operation, PollableWrite, SignalUpdate};
-use super::{Object, Race, RaceChecker, RaceResult, is_over};
+use super::cells::Conflict;
+use super::clock::{Actor, Epoch, ThreadClock, VectorClock};
+use super::counts::{CountId, MAX_UNOBSERVED, SignalTarget};
+use super::operation::{Operation, PollableWrite, SignalUpdate};
+use super::proofs::{ContextKey, ProofLog};
+use super::shadow::{MemoryLabel, ShadowMemory};
 use gin_device::abi::opcode;
-use gin_device::observe::{Addition, Count, Line, Transfer};
-use std::cell::Cell;
+use gin_device::observe::{Addition, Count, Flush, Line, Transfer};
+use gin_proxy::Allocation;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::ops::Range;
 use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
-/// One rank's copy of a signal.
-pub struct SignalState {
-    sum: usize,
-    /// By sending process.
-    tallies: HashMap<usize, usize>,
-    reset: Option<Access>,
-    /// The latest since the reset, by lane and thread.
-    updates: BTreeMap<(usize, Actor), Access>,
+/// Two accesses that conflict, of which neither happens before the other.
+pub struct Race {
+    pub object: RacedObject,
+    /// In the order of their calls in this run.
+    pub accesses: [Access; 2],
 }
 
-/// Where an addition goes.
-#[derive(Clone, Copy)]
-pub enum Target {
-    Signal { member: usize, index: usize },
-    Word(u64),
+/// What both sides of a [`Race`] touch.
+pub enum RacedObject {
+    /// Memory, with the offsets from its start.
+    Bytes(MemoryLabel, Range<u64>),
+    Signal {
+        process: usize,
+        index: usize,
+    },
+    /// The record of how much of a count has been consumed, on the rank that made both waits.
+    ConsumedCount(Count),
 }
 
-/// An operation, with the peer's memory found.
-pub struct Issue {
-    pub context: ContextKey,
-    /// A process.
-    pub peer: usize,
-    /// With the address of its remote end.
-    pub transfer: Option<(Transfer, u64)>,
-    pub addition: Option<(Addition, Target)>,
+/// The outcome of a step that may race.
+pub type RaceResult<T = ()> = Result<T, Box<Race>>;
+
+/// A word of up to 8 bytes that a thread has just used, and the value that it holds now.
+pub struct WordRead {
+    pub address: u64,
+    pub len: u64,
+    pub value: u64,
     pub at: Line,
 }
 
+/// An atomic load, store or read-modify-write.
+pub struct AtomicAccess {
+    pub word: WordRead,
+    pub reads: bool,
+    pub writes: bool,
+    pub order: Ordering,
+}
+
+/// The call of a put, a get or a signal, with the peer's windows resolved to addresses.
+pub struct OperationCall {
+    pub context: ContextKey,
+    /// The process at the other end.
+    pub peer: usize,
+    /// The data that it moves, and the address of that at the peer.
+    pub transfer: Option<(Transfer, u64)>,
+    /// The update that it sends, and where to.
+    pub addition: Option<(Addition, SignalTarget)>,
+    pub at: Line,
+}
+
+/// The shadow of one rank's copy of a signal: the accesses that a later reset or update could race with.
+#[derive(Default)]
+struct SignalShadow {
+    last_reset: Option<Access>,
+    /// The latest update since that reset, by lane and sending thread.
+    updates: BTreeMap<(usize, Actor), Access>,
+}
+
+/// The race checker of one run.
+pub struct RaceChecker {
+    /// The time of the latest event. It counts events, and has nothing to do with simulated time.
+    time: u64,
+    /// Chooses which reader a full shadow cell forgets.
+    random: fastrand::Rng,
+    memory: ShadowMemory,
+    log: ProofLog,
+    /// By address, what has been released to each atomic.
+    released: BTreeMap<u64, VectorClock>,
+    /// By member and index.
+    signals: HashMap<(usize, usize), SignalShadow>,
+    /// By member, the latest incremental wait for each count.
+    last_consumers: HashMap<(usize, Count), Access>,
+}
+
 impl RaceChecker {
-    /// Returns the update, whose arrival the caller must report.
-    pub fn issue(
-        &mut self,
-        view: &mut ThreadClock,
-        issue: &Issue,
-    ) -> RaceResult<Option<Rc<SignalUpdate>>> {
-        let stamp = view.act(self.tick());
-        let lane = self.promises.lane(issue.context, issue.peer);
-        let addition = issue.addition.filter(|(addition, _)| addition.amount != 0);
-        let update = addition.map(|(Addition { amount, is_weak, .. }, target)| {
-            Rc::new(SignalUpdate {
-                issued: stamp.time,
-                amount,
-                earlier: (!is_weak).then(|| view.of_own_rank()),
-                sender: Cell::new(Some(view.clone())),
-                tallies: self.tallies_of(target, stamp.agent.process()),
-                numbers: Cell::default(),
-            })
-        });
-        for update in update.iter() {
-            self.promises.send(lane, update);
+    pub fn new(seed: u64) -> Self {
+        Self {
+            time: 0,
+            random: fastrand::Rng::with_seed(seed),
+            memory: ShadowMemory::default(),
+            log: ProofLog::default(),
+            released: BTreeMap::new(),
+            signals: HashMap::new(),
+            last_consumers: HashMap::new(),
         }
-        let bare = || Operation {
-            issued: stamp,
-            opcode: opcode::SIGNAL,
-            peer: issue.peer,
-            starts: [0; 2],
-            len: 8,
-            lane,
-            counted: None,
-            update: update.clone(),
-            words: None,
-            proofs: Default::default(),
-        };
-        if let Some((transfer, there)) = issue.transfer {
-            self.transfer(view, issue, bare(), transfer, there)?;
-        }
-        let signal = |operation| Access {
-            deed: AccessKind::Signal,
-            stamp,
-            at: issue.at,
-            operation: Some(Rc::new(operation)),
-        };
-        match addition.map(|(_, target)| target) {
-            Some(Target::Word(word)) => self.record(
-                view,
-                word..word + 8,
-                &signal(Operation { starts: [0, word], ..bare() }),
-            )?,
-            Some(Target::Signal { member, index }) => {
-                let state = self.signal(member, index);
-                let access = signal(bare());
-                if let Some(reset) = state.reset.clone().filter(|reset| !view.knows(reset.stamp)) {
-                    return Err(reset_race(issue.peer, index, [reset, access]));
-                }
-                state.updates.insert((lane, stamp.agent), access);
-            }
-            None => {}
-        }
-        Ok(update)
     }
 
-    fn transfer(
+    /// The time of the latest event.
+    pub fn time(&self) -> u64 {
+        self.time
+    }
+
+    fn tick(&mut self) -> u64 {
+        self.time += 1;
+        self.time
+    }
+
+    /// An access that ends within its call, as `thread`'s next event.
+    fn new_access(&mut self, thread: &mut ThreadClock, kind: AccessKind, at: Line) -> Access {
+        Access { kind, epoch: thread.new_event(self.tick()), at, operation: None }
+    }
+
+    /// Checks the accesses to `allocation`, but for its first `skipped` bytes, for as long as it lives.
+    pub fn track(&mut self, allocation: &Arc<Allocation>, skipped: u64, label: MemoryLabel) {
+        let addresses = allocation.address() + skipped..allocation.address() + allocation.bytes();
+        if self.memory.add(addresses.clone(), Arc::downgrade(allocation), label) {
+            // Freed memory may have had the same addresses.
+            while let Some((&address, _)) = self.released.range(addresses.clone()).next() {
+                self.released.remove(&address);
+            }
+            self.log.counts.forget_words(addresses);
+        }
+    }
+
+    /// Forgets the accesses to a window that no operation reaches any more. It may live on as a buffer.
+    pub fn forget(&mut self, window: &Allocation) {
+        if window.bytes() != 0
+            && let Some(region) = self.memory.region(window.address())
+        {
+            let end = (window.address() + window.bytes()).min(region.addresses.end);
+            region.cells.clear(window.address()..end);
+        }
+    }
+
+    /// Reports no more races with the accesses of a failed process, or with operations on its memory.
+    pub fn ignore_process(&mut self, process: usize) {
+        self.log.failed_processes.insert(process);
+    }
+
+    /// Checks `access` against shadow memory, and records it there.
+    fn record(
         &mut self,
-        view: &ThreadClock,
-        issue: &Issue,
-        bare: Operation,
-        transfer: Transfer,
-        there: u64,
+        thread: &ThreadClock,
+        addresses: Range<u64>,
+        access: &Access,
     ) -> RaceResult {
-        let Transfer { opcode, local_address, len, value, counter, .. } = transfer;
-        let here = local_address.unwrap_or(0);
-        let is_value =
-            opcode == opcode::PUT_VALUE && len.is_power_of_two() && there.is_multiple_of(len);
-        let words = (is_value || opcode == opcode::PACKETS).then(|| PollableWrite {
-            sender: view.clone(),
-            value: is_value.then_some(value),
-            superseded: if is_value { self.supersede(there, len) } else { VecDeque::new() }.into(),
-            sightings: Default::default(),
-        });
-        let counted = counter.map(|index| {
-            let tally = self.counter(issue.context.0, index);
-            (tally, self.promises.tallies[tally].add(1, view.clone()))
-        });
-        let starts = if opcode == opcode::GET { [there, here] } else { [here, there] };
-        let operation = Rc::new(Operation { opcode, starts, len, counted, words, ..bare });
-        for (start, deed) in starts.into_iter().zip([AccessKind::Source, AccessKind::Destination]) {
-            let access = Access {
-                deed,
-                stamp: operation.issued,
-                at: issue.at,
-                operation: Some(operation.clone()),
-            };
-            self.record(view, start..start + len, &access)?;
+        if addresses.is_empty() {
+            return Ok(());
+        }
+        let Some(region) = self.memory.region(addresses.start) else { return Ok(()) };
+        let addresses = addresses.start..addresses.end.min(region.addresses.end);
+        let has_ended = |earlier: &Access, part| self.log.has_ended(earlier, part, thread);
+        let recorded = region.cells.record(addresses.clone(), access, has_ended, &mut self.random);
+        let Err(Conflict { earlier, addresses: cell }) = recorded else { return Ok(()) };
+
+        let theirs = earlier.addresses().unwrap_or(cell);
+        let start = theirs.start.max(addresses.start) - region.addresses.start;
+        let end = theirs.end.min(addresses.end) - region.addresses.start;
+        let object = RacedObject::Bytes(region.label, start..end);
+        Err(Box::new(Race { object, accesses: [earlier, access.clone()] }))
+    }
+}
+
+/// Loads, stores and atomics.
+impl RaceChecker {
+    /// An access that ends within its call, such as a load or a store.
+    pub fn access(
+        &mut self,
+        thread: &mut ThreadClock,
+        addresses: Range<u64>,
+        kind: AccessKind,
+        at: Line,
+    ) -> RaceResult {
+        let access = self.new_access(thread, kind, at);
+        self.record(thread, addresses, &access)
+    }
+
+    /// `at_last_fence` is the thread's clock at its last fence, which even a relaxed write releases.
+    pub fn atomic(
+        &mut self,
+        thread: &mut ThreadClock,
+        at_last_fence: Option<&ThreadClock>,
+        AtomicAccess { word, reads, writes, order }: AtomicAccess,
+    ) -> RaceResult {
+        let acquires = reads && !matches!(order, Ordering::Relaxed | Ordering::Release);
+        let releases = !matches!(order, Ordering::Relaxed | Ordering::Acquire);
+        if acquires {
+            if let Some(released) = self.released.get(&word.address) {
+                thread.acquire(released);
+            }
+            self.observe_word(thread, word.address, None);
+        }
+        let kind = if writes { AccessKind::AtomicUpdate } else { AccessKind::AtomicLoad };
+        if reads {
+            self.observe_polled_put(thread, &word, kind, acquires);
+        }
+        self.access(thread, word.address..word.address + word.len, kind, word.at)?;
+        let writer = if releases { Some(&*thread) } else { at_last_fence };
+        if writes && let Some(writer) = writer {
+            writer.release(self.released.entry(word.address).or_default());
         }
         Ok(())
     }
 
-    /// The latest values that have been put to exactly these bytes.
-    fn supersede(&mut self, address: u64, len: u64) -> VecDeque<Rc<Operation>> {
-        let write =
-            self.shadow.region(address).and_then(|region| region.runs.latest_write(address));
-        let last = write
-            .and_then(|write| write.operation.as_ref())
-            .filter(|last| (last.starts[1], last.len) == (address, len));
-        let Some((last, words)) = last.and_then(|last| Some((last, last.words.as_ref()?))) else {
-            return VecDeque::new();
-        };
-        let mut values = words.superseded.take();
-        values.drain(..values.len().saturating_sub(MAX_UNSEEN));
-        values.push_back(last.clone());
-        values
+    /// A wait has found the flag that it wanted in `packet`.
+    pub fn observe_packet(&mut self, thread: &mut ThreadClock, packet: WordRead) -> RaceResult {
+        let kind = AccessKind::PacketWait;
+        self.observe_polled_put(thread, &packet, kind, true);
+        self.access(thread, packet.address..packet.address + 8, kind, packet.at)
     }
 
-    fn signal(&mut self, member: usize, index: usize) -> &mut SignalState {
-        self.signals.entry((member, index)).or_insert_with(|| SignalState {
-            sum: self.promises.new_tally(),
-            tallies: HashMap::new(),
-            reset: None,
-            updates: BTreeMap::new(),
-        })
-    }
-
-    fn counter(&mut self, member: usize, index: usize) -> usize {
-        *self.counters.entry((member, index)).or_insert_with(|| self.promises.new_tally())
-    }
-
-    fn tallies_of(&mut self, target: Target, sender: usize) -> (usize, Option<usize>) {
-        match target {
-            Target::Word(word) => {
-                (*self.words.entry(word).or_insert_with(|| self.promises.new_tally()), None)
+    /// If `word` holds what a pollable put sent there, records that the thread has seen it arrive.
+    fn observe_polled_put(
+        &mut self,
+        thread: &mut ThreadClock,
+        word: &WordRead,
+        kind: AccessKind,
+        acquires: bool,
+    ) {
+        let time = self.tick();
+        let last_write = self.memory.last_write(word.address);
+        let Some(latest) = last_write.and_then(|write| write.operation.as_ref()) else { return };
+        let Some(PollableWrite { superseded, .. }) = &latest.pollable else { return };
+        let superseded = superseded.borrow();
+        for put in std::iter::once(latest).chain(superseded.iter().rev()) {
+            let Some(write) = &put.pollable else { continue };
+            let has_arrived = match write.value {
+                Some(value) => put.len == word.len && value == word.value,
+                None => kind == AccessKind::PacketWait,
+            };
+            if has_arrived {
+                if acquires {
+                    thread.acquire_from(&write.sender);
+                }
+                write.observe((word.address - put.destination) / 8, thread, time);
+                return;
             }
-            Target::Signal { member, index } => {
-                let known = self.signal(member, index).tallies.get(&sender).copied();
-                let own = known.unwrap_or_else(|| self.promises.new_tally());
-                let state = self.signal(member, index);
-                state.tallies.insert(sender, own);
-                (own, Some(state.sum))
+        }
+    }
+}
+
+/// Puts, gets and signals, at their sender.
+impl RaceChecker {
+    /// Checks an operation at its call. Returns its signal's update, if it has one, which the caller must
+    /// pass to [`update_arrived`](Self::update_arrived) once the network has delivered it.
+    pub fn issue(
+        &mut self,
+        thread: &mut ThreadClock,
+        call: &OperationCall,
+    ) -> RaceResult<Option<Rc<SignalUpdate>>> {
+        let issued = thread.new_event(self.tick());
+        let lane = self.log.lane(call.context, call.peer);
+        let addition = call.addition.filter(|(addition, _)| addition.amount != 0);
+        let update = addition
+            .map(|(addition, target)| self.new_update(thread, issued, lane, addition, target));
+        let signal_alone = || Operation {
+            issued,
+            opcode: opcode::SIGNAL,
+            peer: call.peer,
+            source: 0,
+            destination: 0,
+            len: 8,
+            lane,
+            counted: None,
+            update: update.clone(),
+            pollable: None,
+            cached_proofs: Default::default(),
+        };
+        if let Some((transfer, remote)) = call.transfer {
+            self.record_transfer(thread, call, signal_alone(), transfer, remote)?;
+        }
+        if let Some((_, target)) = addition {
+            self.record_update(thread, call, signal_alone(), target)?;
+        }
+        Ok(update)
+    }
+
+    fn new_update(
+        &mut self,
+        thread: &ThreadClock,
+        issued: Epoch,
+        lane: usize,
+        addition: Addition,
+        target: SignalTarget,
+    ) -> Rc<SignalUpdate> {
+        let (count, sum) = self.log.counts.updated_by(target, issued.actor.process());
+        let update = Rc::new(SignalUpdate {
+            issued: issued.time,
+            amount: addition.amount,
+            earlier: (!addition.is_weak).then(|| thread.within_own_rank()),
+            sender: Cell::new(Some(thread.clone())),
+            count,
+            sum,
+            numbers: Cell::default(),
+        });
+        self.log.log_update(lane, &update);
+        update
+    }
+
+    /// Records a transfer as a read of its source and a write of its destination. `base` has the fields
+    /// that it shares with its signal, and `remote` is its address at the peer.
+    fn record_transfer(
+        &mut self,
+        thread: &ThreadClock,
+        call: &OperationCall,
+        base: Operation,
+        transfer: Transfer,
+        remote: u64,
+    ) -> RaceResult {
+        let Transfer { opcode, len, .. } = transfer;
+        let local = transfer.local_address.unwrap_or(0);
+        let (source, destination) =
+            if opcode == opcode::GET { (remote, local) } else { (local, remote) };
+
+        let is_whole_value =
+            opcode == opcode::PUT_VALUE && len.is_power_of_two() && remote.is_multiple_of(len);
+        let pollable = (is_whole_value || opcode == opcode::PACKETS).then(|| {
+            let superseded = is_whole_value.then(|| self.take_earlier_values(remote, len));
+            PollableWrite {
+                sender: thread.clone(),
+                value: is_whole_value.then_some(transfer.value),
+                superseded: RefCell::new(superseded.unwrap_or_default()),
+                observations: RefCell::default(),
+            }
+        });
+        let counted = transfer.counter.map(|index| {
+            let (member, _) = call.context;
+            let counter = self.log.counts.counter(member, index);
+            (counter, self.log.counts[counter].add(1, thread.clone()))
+        });
+
+        let epoch = base.issued;
+        let operation =
+            Rc::new(Operation { opcode, source, destination, len, counted, pollable, ..base });
+        for (kind, start) in [(AccessKind::Source, source), (AccessKind::Destination, destination)]
+        {
+            let access = Access { kind, epoch, at: call.at, operation: Some(operation.clone()) };
+            self.record(thread, start..start + len, &access)?;
+        }
+        Ok(())
+    }
+
+    /// The latest pollable puts to exactly these bytes, oldest first, for the put that supersedes them.
+    fn take_earlier_values(&mut self, address: u64, len: u64) -> VecDeque<Rc<Operation>> {
+        if let Some(Access { operation: Some(last), .. }) = self.memory.last_write(address)
+            && (last.destination, last.len) == (address, len)
+            && let Some(write) = &last.pollable
+        {
+            let mut puts = write.superseded.take();
+            puts.drain(..puts.len().saturating_sub(MAX_UNOBSERVED));
+            puts.push_back(last.clone());
+            return puts;
+        }
+        VecDeque::new()
+    }
+
+    /// Records the update that `operation` is, as an access to its signal.
+    fn record_update(
+        &mut self,
+        thread: &ThreadClock,
+        call: &OperationCall,
+        mut operation: Operation,
+        target: SignalTarget,
+    ) -> RaceResult {
+        if let SignalTarget::Word(address) = target {
+            operation.destination = address;
+        }
+        let Operation { issued: epoch, lane, .. } = operation;
+        let operation = Some(Rc::new(operation));
+        let access = Access { kind: AccessKind::Signal, epoch, at: call.at, operation };
+        match target {
+            SignalTarget::Word(address) => self.record(thread, address..address + 8, &access),
+            SignalTarget::Indexed { member, index } => {
+                let signal = self.signals.entry((member, index)).or_default();
+                if let Some(reset) = &signal.last_reset
+                    && !thread.knows(reset.epoch)
+                {
+                    let object = RacedObject::Signal { process: call.peer, index };
+                    return Err(Box::new(Race { object, accesses: [reset.clone(), access] }));
+                }
+                signal.updates.insert((lane, epoch.actor), access);
+                Ok(())
             }
         }
     }
 
-    /// `word` is what the word that it added to holds now.
-    pub fn arrive(&mut self, update: &SignalUpdate, word: u64) {
-        self.promises.arrive(update, word);
-    }
-
-    fn see(&mut self, view: &mut ThreadClock, tally: usize, target: Option<u64>) {
+    /// A flush or quiet by one of `member`'s threads has ended. The flush's `peer` is a process.
+    pub fn flush(&mut self, thread: &mut ThreadClock, member: usize, flush: Flush) {
         let time = self.tick();
-        let tally = &mut self.promises.tallies[tally];
-        tally.see(tally.needed_for(target), view, time);
+        self.log.log_flush(member, flush, thread, time);
+    }
+}
+
+/// Signals and counters, at their receiver.
+///
+/// A wait gives the `target` that it has reached. A read, which sees the whole value, gives none.
+impl RaceChecker {
+    /// The network has delivered `update`, which has left the value `word` in memory.
+    pub fn update_arrived(&mut self, update: &SignalUpdate, word: u64) {
+        update.arrive(&mut self.log.counts, word);
     }
 
-    /// The sender is a process.
-    pub fn see_signal(
+    /// A thread has looked at a signal's count from process `sender`, or with none at the sum.
+    pub fn observe_signal(
         &mut self,
-        view: &mut ThreadClock,
-        signal: (usize, usize),
+        thread: &mut ThreadClock,
+        member: usize,
+        index: usize,
         sender: Option<usize>,
         target: Option<u64>,
     ) {
-        let tally = |state: &SignalState| {
-            sender.map_or(Some(state.sum), |sender| state.tallies.get(&sender).copied())
-        };
-        self.signals.get(&signal).and_then(tally).inspect(|&tally| self.see(view, tally, target));
+        self.observe(thread, self.log.counts.signal(member, index, sender), target);
     }
 
-    pub fn see_word(&mut self, view: &mut ThreadClock, word: u64, target: Option<u64>) {
-        self.words.get(&word).copied().inspect(|&tally| self.see(view, tally, target));
+    /// A thread has looked at the window signal at `address`.
+    pub fn observe_word(&mut self, thread: &mut ThreadClock, address: u64, target: Option<u64>) {
+        self.observe(thread, self.log.counts.word(address), target);
     }
 
-    pub fn see_counter(
+    /// There is no `count` for a signal that nobody has sent.
+    fn observe(&mut self, thread: &mut ThreadClock, count: Option<CountId>, target: Option<u64>) {
+        if let Some(count) = count {
+            let time = self.tick();
+            self.log.counts[count].observe_signal(target, thread, time);
+        }
+    }
+
+    /// A thread has found that a counter has reached `target`.
+    pub fn observe_counter(
         &mut self,
-        view: &mut ThreadClock,
+        thread: &mut ThreadClock,
         member: usize,
         index: usize,
         target: u64,
     ) {
         let time = self.tick();
-        let tally = self.counter(member, index);
-        let tally = &mut self.promises.tallies[tally];
-        tally.see(tally.all_or_none_for(target), view, time);
+        let counter = self.log.counts.counter(member, index);
+        self.log.counts[counter].observe_counter(target, thread, time);
     }
 
-    /// Two waits that read an account at once would both end at the same update.
-    pub fn take(
+    /// An incremental wait for `count` begins. Two of those in no order could both consume the same update.
+    pub fn consume(
         &mut self,
-        view: &mut ThreadClock,
+        thread: &mut ThreadClock,
         member: usize,
         count: Count,
         at: Line,
     ) -> RaceResult {
-        let take =
-            Access { deed: AccessKind::Take, stamp: view.act(self.tick()), at, operation: None };
-        match self.takes.insert((member, count), take.clone()) {
-            Some(last) if !is_over(&self.promises, &self.failed, &last, 0..8, view) => {
-                Err(Box::new(Race { object: Object::Account(count), accesses: [last, take] }))
-            }
+        let wait = self.new_access(thread, AccessKind::Consume, at);
+        match self.last_consumers.insert((member, count), wait.clone()) {
+            Some(last) if !self.log.has_ended(&last, 0..8, thread) => Err(Box::new(Race {
+                object: RacedObject::ConsumedCount(count),
+                accesses: [last, wait],
+            })),
             _ => Ok(()),
         }
     }
 
-    /// The processes whose updates of a signal have arrived, though no wait has needed them.
-    pub fn unheard_senders(&self, member: usize, index: usize) -> Vec<usize> {
-        let has_unseen = |tally: usize| self.promises.tallies[tally].has_unseen();
-        let state = self.signals.get(&(member, index)).filter(|state| has_unseen(state.sum));
-        let tallies = state.into_iter().flat_map(|state| &state.tallies);
-        let mut senders = Vec::from_iter(tallies.filter(|it| has_unseen(*it.1)).map(|it| *it.0));
-        senders.sort_unstable();
-        senders
-    }
-
-    pub fn reset(
+    /// A thread resets a signal. It must know that every update since the last reset has arrived.
+    pub fn reset_signal(
         &mut self,
-        view: &mut ThreadClock,
+        thread: &mut ThreadClock,
         member: usize,
         index: usize,
         at: Line,
     ) -> RaceResult {
-        let stamp: Epoch = view.act(self.tick());
-        let state = self.signal(member, index);
-        let reset = Access { deed: AccessKind::Reset, stamp, at, operation: None };
-        state.reset = Some(reset.clone());
-        let mut updates = std::mem::take(&mut state.updates).into_values();
-        match updates.find(|update| !is_over(&self.promises, &self.failed, update, 0..8, view)) {
-            Some(update) => Err(reset_race(stamp.agent.process(), index, [update, reset])),
-            None => Ok(()),
+        let reset = self.new_access(thread, AccessKind::Reset, at);
+        let signal = self.signals.entry((member, index)).or_default();
+        signal.last_reset = Some(reset.clone());
+        for update in std::mem::take(&mut signal.updates).into_values() {
+            if !self.log.has_ended(&update, 0..8, thread) {
+                let object = RacedObject::Signal { process: thread.actor.process(), index };
+                return Err(Box::new(Race { object, accesses: [update, reset] }));
+            }
         }
+        Ok(())
     }
-}
 
-fn reset_race(process: usize, index: usize, accesses: [Access; 2]) -> Box<Race> {
-    Box::new(Race { object: Object::Signal { process, index }, accesses })
+    /// The processes whose updates of a signal have arrived, though no wait has needed them, in order.
+    pub fn unobserved_senders(&self, member: usize, index: usize) -> Vec<usize> {
+        self.log.counts.unobserved_senders(member, index)
+    }
 }

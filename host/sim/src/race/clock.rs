@@ -1,18 +1,46 @@
-//! What a thread knows to have happened, as a sparse vector clock.
+//! Epochs and sparse vector clocks, which say what happens before what.
 //!
-//! All events share one counter, so a single entry can stand for a whole warp, block or stream. That
-//! keeps a clock's size near the number of blocks that have synchronised, and not of their threads.
+//! A textbook vector clock has an entry for every thread, which is too much for a GPU's thousands. Here
+//! one counter numbers the events of all threads, so a single entry can stand for a whole warp, block or
+//! stream: "everything that block 3 did up to time 70". A clock then grows with the number of blocks
+//! that have synchronised, and not with the number of their threads.
 
 use gin_device::arch::WARP;
 use std::sync::Arc;
 
-/// The low bits that tell apart the members of a thread, a warp, a block and a stream.
-const MEMBER_BITS: [u32; 4] = [0, 6, 12, 40];
+/// The sizes of group that one entry of a vector clock can stand for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Level {
+    Thread,
+    Warp,
+    Block,
+    Stream,
+}
+
+impl Level {
+    /// How many low bits of an [`Actor`] tell apart the members of a group of this size.
+    #[inline(always)]
+    const fn member_bits(self) -> u32 {
+        match self {
+            Self::Thread => 0,
+            Self::Warp => 6,
+            Self::Block => 12,
+            Self::Stream => 40,
+        }
+    }
+}
+
+/// The groups that a thread synchronises with most often.
+const LOCAL_LEVELS: [Level; 3] = [Level::Thread, Level::Warp, Level::Block];
 const PROCESS_SHIFT: u32 = 48;
 
-/// A host, a thread, or a group of threads, which sorts just before its members.
+/// Whoever makes events: a host, a kernel's thread, or a warp, block or stream of threads.
 ///
-/// A stream's launches share their agents, since whoever knows of one knows that the last had ended.
+/// From the high bits down, the number holds the process, stream, block, warp and lane. All but the
+/// process count from 1, and 0 means "all of them", so a group sorts just before its members.
+///
+/// The launches of a stream share their actors, since whoever knows an event of one launch also knows
+/// that the launch before it had ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Actor(u64);
 
@@ -21,79 +49,114 @@ impl Actor {
         Self((process as u64) << PROCESS_SHIFT)
     }
 
-    /// Numbers wrap, which can only hide a race.
+    /// The process's stream of that number. Numbers wrap after 255, which can only hide a race.
     pub fn stream(process: usize, stream: usize) -> Self {
-        Self(Self::host(process).0 | (stream as u64 % 255 + 1) << MEMBER_BITS[3])
+        let stream = stream as u64 % 255 + 1;
+        Self(Self::host(process).0 | stream << Level::Stream.member_bits())
     }
 
-    /// A thread of this stream.
+    /// A thread of this stream, by its block's index in the grid and its own index in the block.
     pub fn thread(self, block: usize, thread: usize) -> Self {
-        let warp = thread as u64 / u64::from(WARP);
-        let lane = thread as u64 % u64::from(WARP);
-        let block = block as u64 % ((1 << 28) - 1);
-        Self(self.0 | (block + 1) << MEMBER_BITS[2] | (warp + 1) << MEMBER_BITS[1] | (lane + 1))
+        let block = block as u64 % ((1 << 28) - 1) + 1;
+        let warp = thread as u64 / u64::from(WARP) + 1;
+        let lane = thread as u64 % u64::from(WARP) + 1;
+        Self(
+            self.0 | block << Level::Block.member_bits() | warp << Level::Warp.member_bits() | lane,
+        )
     }
 
     pub fn process(self) -> usize {
         (self.0 >> PROCESS_SHIFT) as usize
     }
 
-    pub fn its_stream(self) -> Self {
-        self.group(3)
-    }
-
-    /// Nothing for a host.
+    /// The arguments that [`thread`](Self::thread) was given, or `None` if this is not a thread.
     pub fn block_and_thread(self) -> Option<(usize, usize)> {
-        let field = |level: usize| {
-            let width = MEMBER_BITS[level + 1] - MEMBER_BITS[level];
-            ((self.0 >> MEMBER_BITS[level] & ((1 << width) - 1)) as usize).checked_sub(1)
+        let index = |member: Level, group: Level| {
+            let field = (self.0 & ((1 << group.member_bits()) - 1)) >> member.member_bits();
+            (field as usize).checked_sub(1)
         };
-        Some((field(2)?, field(1)? * WARP as usize + field(0)?))
+        let block = index(Level::Block, Level::Stream)?;
+        let warp = index(Level::Warp, Level::Block)?;
+        let lane = index(Level::Thread, Level::Warp)?;
+        Some((block, warp * WARP as usize + lane))
     }
 
-    #[inline]
-    pub fn group(self, level: usize) -> Self {
-        Self(self.0 >> MEMBER_BITS[level] << MEMBER_BITS[level])
+    /// The group of that size that this actor belongs to.
+    #[inline(always)]
+    pub fn group(self, level: Level) -> Self {
+        Self(self.0 >> level.member_bits() << level.member_bits())
     }
 }
 
-/// An event, or in a clock all of an agent's events up to a time.
+/// One event: who made it, and its number among all events.
+///
+/// As an entry of a vector clock, it stands for all the actor's events up to that time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Epoch {
-    pub agent: Actor,
+    pub actor: Actor,
     pub time: u64,
 }
 
-/// Sorted by agent, with no entry that another implies.
+impl Epoch {
+    /// Stands for no event, since times start at 1. Every clock knows it.
+    const NONE: Self = Self { actor: Actor(0), time: 0 };
+
+    /// Whether this entry, which is of a group of that size, stands for `other` too.
+    #[inline(always)]
+    fn implies(self, level: Level, other: Self) -> bool {
+        (self.actor.0 ^ other.actor.0) >> level.member_bits() == 0 && self.time >= other.time
+    }
+}
+
+/// A set of events that is closed under happens-before. Clones share their entries.
+///
+/// The entries are sorted by actor, and none implies another.
 #[derive(Clone, Default)]
 pub struct VectorClock(Arc<[Epoch]>);
 
 impl VectorClock {
-    pub fn knows(&self, Epoch { agent, time }: Epoch) -> bool {
-        let time_of = |group| {
-            self.0.binary_search_by_key(&group, |entry| entry.agent).map_or(0, |at| self.0[at].time)
+    /// Whether `event` is in the set.
+    pub fn knows(&self, event: Epoch) -> bool {
+        let has_entry = |level| {
+            let found = self.0.binary_search_by_key(&event.actor.group(level), |entry| entry.actor);
+            found.is_ok_and(|index| self.0[index].time >= event.time)
         };
-        time == 0 || (0..4).rev().any(|level| time_of(agent.group(level)) >= time)
+        event.time == 0
+            || has_entry(Level::Stream)
+            || has_entry(Level::Block)
+            || has_entry(Level::Warp)
+            || has_entry(Level::Thread)
     }
 
-    fn is(&self, other: &Self) -> bool {
+    /// A quick test for equality, which misses equal clocks that were made apart.
+    fn shares_entries_with(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    pub fn join(&mut self, other: &Self, mut near: [Epoch; 3]) {
-        for stamp in near.iter_mut().filter(|stamp| self.knows(**stamp)) {
-            stamp.time = 0;
+    /// Adds the events of `other`.
+    fn join(&mut self, other: &Self) {
+        self.join_with_extra(other, [Epoch::NONE; 3]);
+    }
+
+    /// Adds the events of `other`, and those that the entries in `extra` stand for.
+    fn join_with_extra(&mut self, other: &Self, mut extra: [Epoch; 3]) {
+        let mut extra_is_new = false;
+        for entry in &mut extra {
+            if self.knows(*entry) {
+                entry.time = 0;
+            } else {
+                extra_is_new = true;
+            }
         }
-        let is_near_known = near.iter().all(|stamp| stamp.time == 0);
-        if is_near_known && (self.is(other) || other.0.is_empty()) {
+        if !extra_is_new && (self.shares_entries_with(other) || other.0.is_empty()) {
             return;
         }
-        near.sort_unstable_by_key(|stamp| stamp.agent);
         let mut joined = merge(&self.0, &other.0);
-        if !is_near_known {
-            joined = merge(&joined, &near);
+        if extra_is_new {
+            extra.sort_unstable_by_key(|entry| entry.actor);
+            joined = merge(&joined, &extra);
         }
-        // Sharing lets later joins stop at the pointers.
+        // Share the entries where possible, so that later joins only have to compare pointers.
         if *joined == *other.0 {
             self.0 = other.0.clone();
         } else if *joined != *self.0 {
@@ -102,40 +165,37 @@ impl VectorClock {
     }
 }
 
-const NOTHING: Epoch = Epoch { agent: Actor(0), time: 0 };
-
-/// Leaves out what another entry implies. Most of a large job's time is spent here.
+/// Merges two sorted lists of entries, and leaves out each entry that another implies.
+///
+/// A large job spends most of its time here.
 fn merge(a: &[Epoch], b: &[Epoch]) -> Vec<Epoch> {
     let mut merged = Vec::with_capacity(a.len().max(b.len()) + 8);
-    // The latest entry of each level.
-    let [mut thread, mut warp, mut block, mut stream] = [NOTHING; 4];
+    // The last entry that was kept, of each level. A group sorts just before its members, so only these
+    // can imply the next entry.
+    let [mut thread, mut warp, mut block, mut stream] = [Epoch::NONE; 4];
     let mut i = 0;
     let mut j = 0;
     while i < a.len() || j < b.len() {
+        // Of two entries for one actor, the later goes first, and then implies the other.
         let takes_a = j == b.len()
             || i < a.len()
-                && (a[i].agent.0 < b[j].agent.0
-                    || a[i].agent.0 == b[j].agent.0 && a[i].time >= b[j].time);
+                && (a[i].actor.0 < b[j].actor.0
+                    || a[i].actor.0 == b[j].actor.0 && a[i].time >= b[j].time);
         let entry = if takes_a { a[i] } else { b[j] };
-        (i, j) = (i + takes_a as usize, j + !takes_a as usize);
-        macro_rules! implies {
-            ($group:ident, $level:literal) => {
-                ($group.agent.0 ^ entry.agent.0) >> MEMBER_BITS[$level] == 0
-                    && $group.time >= entry.time
-            };
-        }
+        i += takes_a as usize;
+        j += !takes_a as usize;
         if entry.time == 0
-            || implies!(thread, 0)
-            || implies!(warp, 1)
-            || implies!(block, 2)
-            || implies!(stream, 3)
+            || thread.implies(Level::Thread, entry)
+            || warp.implies(Level::Warp, entry)
+            || block.implies(Level::Block, entry)
+            || stream.implies(Level::Stream, entry)
         {
             continue;
         }
-        match entry.agent.0.trailing_zeros() {
-            zeros if zeros >= MEMBER_BITS[3] => stream = entry,
-            zeros if zeros >= MEMBER_BITS[2] => block = entry,
-            zeros if zeros >= MEMBER_BITS[1] => warp = entry,
+        match entry.actor.0.trailing_zeros() {
+            zeros if zeros >= Level::Stream.member_bits() => stream = entry,
+            zeros if zeros >= Level::Block.member_bits() => block = entry,
+            zeros if zeros >= Level::Warp.member_bits() => warp = entry,
             _ => thread = entry,
         }
         merged.push(entry);
@@ -143,94 +203,111 @@ fn merge(a: &[Epoch], b: &[Epoch]) -> Vec<Epoch> {
     merged
 }
 
-/// One thread's or host's knowledge. What changes most often is kept out of the shared clock.
+/// The vector clock of one thread or host: all that happens before its next event.
+///
+/// The three entries that change most often are kept apart from the rest. The threads of a block can then
+/// share one [`VectorClock`], and an access or a barrier allocates nothing.
 #[derive(Clone)]
 pub struct ThreadClock {
-    pub agent: Actor,
-    clock: VectorClock,
-    /// The times up to which it knows its own events, its warp's and its block's.
-    near: [u64; 3],
+    pub actor: Actor,
+    shared: VectorClock,
+    /// By level, the times up to which it knows its own events, its warp's and its block's.
+    local: [u64; 3],
 }
 
 impl ThreadClock {
-    pub fn new(agent: Actor, clock: VectorClock) -> Self {
-        Self { agent, clock, near: [0; 3] }
+    /// The clock of an actor that starts after the events in `before`.
+    pub fn new(actor: Actor, before: VectorClock) -> Self {
+        Self { actor, shared: before, local: [0; 3] }
     }
 
-    fn near(&self) -> [Epoch; 3] {
-        [0, 1, 2].map(|level| Epoch { agent: self.agent.group(level), time: self.near[level] })
+    #[inline(always)]
+    fn local_entry(&self, level: Level) -> Epoch {
+        Epoch { actor: self.actor.group(level), time: self.local[level as usize] }
     }
 
-    pub fn knows(&self, stamp: Epoch) -> bool {
-        let is_near = |level: usize| {
-            stamp.time <= self.near[level] && stamp.agent.group(level) == self.agent.group(level)
-        };
-        (0..3).any(is_near) || self.clock.knows(stamp)
+    /// Whether `event` happens before this thread's next event.
+    pub fn knows(&self, event: Epoch) -> bool {
+        let is_local = |level| self.local_entry(level).implies(level, event);
+        is_local(Level::Thread)
+            || is_local(Level::Warp)
+            || is_local(Level::Block)
+            || self.shared.knows(event)
     }
 
-    /// Whether it is a later view of the same thread, as taken at an event of its own.
-    pub fn is_ahead_of(&self, other: &Self) -> bool {
-        self.agent == other.agent && self.near[0] > other.near[0]
+    /// Whether this is a later copy of the same thread's clock. Both were copied at events of its own.
+    pub fn is_later_copy_of(&self, other: &Self) -> bool {
+        let own = Level::Thread as usize;
+        self.actor == other.actor && self.local[own] > other.local[own]
     }
 
-    /// An event of its own, at a time that is later than all others.
-    pub fn act(&mut self, time: u64) -> Epoch {
-        self.near[0] = time;
-        Epoch { agent: self.agent, time }
+    /// Makes an event of this thread's. `time` must be later than that of any other event so far.
+    pub fn new_event(&mut self, time: u64) -> Epoch {
+        self.local[Level::Thread as usize] = time;
+        Epoch { actor: self.actor, time }
     }
 
-    pub fn acquire(&mut self, clock: &VectorClock) {
-        self.clock.join(clock, [NOTHING; 3]);
+    /// Learns the events in `released`.
+    pub fn acquire(&mut self, released: &VectorClock) {
+        self.shared.join(released);
     }
 
-    pub fn acquire_view(&mut self, other: &Self) {
-        other.release(&mut self.clock);
+    /// Learns all that `other` knows.
+    pub fn acquire_from(&mut self, other: &Self) {
+        other.release(&mut self.shared);
     }
 
+    /// Adds all that this thread knows to `to`, for others to acquire.
     pub fn release(&self, to: &mut VectorClock) {
-        to.join(&self.clock, self.near());
+        to.join_with_extra(&self.shared, LOCAL_LEVELS.map(|level| self.local_entry(level)));
     }
 
-    /// What it knows of its own rank, which is all that "earlier" needs.
-    pub fn of_own_rank(&self) -> VectorClock {
-        let entries = &self.clock.0;
-        let process = self.agent.process();
-        let [start, end] = [process, process + 1]
-            .map(|bound| entries.partition_point(|entry| entry.agent.process() < bound));
-        let [thread, warp, block] = self.near();
-        VectorClock(merge(&entries[start..end], &[block, warp, thread]).into())
+    /// The events of its own rank that it knows. The ordering contract calls those "earlier".
+    pub fn within_own_rank(&self) -> VectorClock {
+        let entries = &self.shared.0;
+        let process = self.actor.process();
+        let start = entries.partition_point(|entry| entry.actor.process() < process);
+        let end = entries.partition_point(|entry| entry.actor.process() <= process);
+        let sorted_local =
+            [Level::Block, Level::Warp, Level::Thread].map(|level| self.local_entry(level));
+        VectorClock(merge(&entries[start..end], &sorted_local).into())
     }
 }
 
-/// What the members of a warp or block have brought to its barriers.
+/// The vector clock of a warp's or a block's barrier: all that its members knew when they arrived.
 #[derive(Default)]
 pub struct BarrierClock {
-    clock: VectorClock,
+    shared: VectorClock,
+    /// The time of the latest event of any member that has arrived.
     latest: u64,
-    /// Clocks that are known to add nothing. Most members bring one of them.
-    absorbed: [VectorClock; 2],
+    /// The last two clocks that were joined. Most members arrive with one of them, and add nothing.
+    recently_joined: [VectorClock; 2],
 }
 
 impl BarrierClock {
     pub fn arrive(&mut self, member: &ThreadClock) {
-        self.latest = member.near.into_iter().fold(self.latest, u64::max);
-        if !self.absorbed.iter().any(|clock| clock.is(&member.clock)) {
-            self.clock.join(&member.clock, [NOTHING; 3]);
-            self.absorbed = [member.clock.clone(), std::mem::take(&mut self.absorbed[0])];
+        self.latest = member.local.into_iter().fold(self.latest, u64::max);
+        if !self.recently_joined.iter().any(|clock| clock.shares_entries_with(&member.shared)) {
+            self.shared.join(&member.shared);
+            self.recently_joined.swap(0, 1);
+            self.recently_joined[0] = member.shared.clone();
         }
     }
 
-    /// `level` is 1 for a warp and 2 for a block.
-    pub fn dismiss(&self, member: &mut ThreadClock, level: usize) {
-        if !member.clock.is(&self.clock) {
-            member.clock = self.clock.clone();
+    /// Tells `member` all that its group knew. Every member of the group, whose size is `level`, must
+    /// have arrived.
+    pub fn leave(&self, member: &mut ThreadClock, level: Level) {
+        if !member.shared.shares_entries_with(&self.shared) {
+            member.shared = self.shared.clone();
         }
-        member.near[level] = self.latest;
+        member.local[level as usize] = self.latest;
     }
 
-    /// Adds all that was brought, given that every member of `group` has arrived.
+    /// Adds all that the members knew to `to`, with one entry for the whole of `group`. No one may acquire
+    /// `to` before every thread of `group` has arrived at a barrier that is released there.
     pub fn release(&self, group: Actor, to: &mut VectorClock) {
-        to.join(&self.clock, [Epoch { agent: group, time: self.latest }, NOTHING, NOTHING]);
+        let entry = Epoch { actor: group, time: self.latest };
+        to.join_with_extra(&self.shared, [entry, Epoch::NONE, Epoch::NONE]);
     }
 }
 
@@ -238,49 +315,52 @@ impl BarrierClock {
 mod tests {
     use super::*;
 
-    /// Against sets of events, under random steps, barriers and messages.
+    /// Compares clocks with plain sets of events, under random events, barriers and messages.
     #[test]
-    fn a_view_knows_exactly_the_events_that_happened_before_it() {
+    fn a_clock_knows_exactly_the_events_that_happened_before_it() {
         let mut random = fastrand::Rng::with_seed(1);
         // Two ranks of two blocks of two warps of two threads.
-        let agent =
+        let actor =
             |at: usize| Actor::stream(at / 8, 0).thread(at / 4 % 2, at / 2 % 2 * 32 + at % 2);
         for _ in 0..50 {
-            let mut views: Vec<_> =
-                (0..16).map(|at| ThreadClock::new(agent(at), VectorClock::default())).collect();
+            let mut clocks: Vec<_> =
+                (0..16).map(|at| ThreadClock::new(actor(at), VectorClock::default())).collect();
+            // By thread, a bit for each event that it knows.
             let mut known = [0u128; 16];
             let mut events = Vec::new();
             while events.len() < 128 {
-                let at = random.usize(..16);
-                let other = random.usize(..16);
+                let thread = random.usize(..16);
                 match random.usize(..6) {
-                    level @ (1 | 2) => {
-                        let members = at >> level << level..((at >> level) + 1) << level;
-                        let mut gathering = BarrierClock::default();
-                        for view in views[members.clone()].iter() {
-                            gathering.arrive(view);
+                    choice @ (0 | 1) => {
+                        let (level, size) = [(Level::Warp, 2), (Level::Block, 4)][choice];
+                        let members = thread / size * size..(thread / size + 1) * size;
+                        let mut barrier = BarrierClock::default();
+                        let mut known_to_any = 0;
+                        for member in members.clone() {
+                            barrier.arrive(&clocks[member]);
+                            known_to_any |= known[member];
                         }
-                        for view in views[members.clone()].iter_mut() {
-                            gathering.dismiss(view, level);
+                        for member in members {
+                            barrier.leave(&mut clocks[member], level);
+                            known[member] = known_to_any;
                         }
-                        let all = known[members.clone()].iter().fold(0, |all, each| all | each);
-                        known[members].fill(all);
                     }
-                    3 => {
-                        let sender = views[other].clone();
-                        views[at].acquire_view(&sender);
-                        known[at] |= known[other];
+                    2 => {
+                        let sender = random.usize(..16);
+                        let message = clocks[sender].clone();
+                        clocks[thread].acquire_from(&message);
+                        known[thread] |= known[sender];
                     }
                     _ => {
-                        known[at] |= 1 << events.len();
-                        events.push(views[at].act(events.len() as u64 + 1));
+                        known[thread] |= 1 << events.len();
+                        events.push(clocks[thread].new_event(events.len() as u64 + 1));
                     }
                 }
                 for (index, &event) in events.iter().enumerate() {
-                    let expected = known[at] >> index & 1 != 0;
-                    assert_eq!(views[at].knows(event), expected);
-                    let is_own = event.agent.process() == at / 8;
-                    assert_eq!(views[at].of_own_rank().knows(event), expected && is_own);
+                    let expected = known[thread] >> index & 1 != 0;
+                    assert_eq!(clocks[thread].knows(event), expected);
+                    let is_own = event.actor.process() == thread / 8;
+                    assert_eq!(clocks[thread].within_own_rank().knows(event), expected && is_own);
                 }
             }
         }

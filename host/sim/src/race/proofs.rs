@@ -1,220 +1,185 @@
-//! The ordering contract: which events prove that an operation is over.
+//! The ordering contract as the checker applies it: which events prove that an operation has ended.
+//!
+//! | Event | Proves | Of |
+//! |---|---|---|
+//! | The end of a flush | `Complete` | The earlier operations on its context, or on its lane for `flush_peer` |
+//! | A wait for a counter | `Complete` | The transfers that it has counted |
+//! | The end of a quiet | Both stages | The earlier operations on its context |
+//! | A wait that observes an update | Both stages | The put that carried it, and if it is strong, the earlier puts on its lane |
+//! | A poll that finds a packet or a value | Both stages | That word of that put |
 //!
 //! Nothing here asks what the network has really done, so luck hides no missing flush or signal.
 
+use super::access::Access;
 use super::clock::{Epoch, ThreadClock, VectorClock};
-use super::counts::CountHistory;
+use super::counts::Counts;
+use super::operation::{Operation, SignalUpdate, Stage};
 use gin_device::abi::opcode;
 use gin_device::observe::Flush;
-use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::rc::Rc;
 
-/// One rank's context in one communicator: the rank's member number, and the context's index.
+/// One rank's context in one communicator: the member's number, and the context's index.
 pub type ContextKey = (usize, u32);
 
-/// How far an operation has got.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Stage {
-    /// What a flush promises.
-    Complete,
-    /// What a signal or a quiet promises of a put.
-    Visible,
-}
-
-/// An addition to a signal.
-pub struct SignalUpdate {
-    pub issued: u64,
-    pub amount: u64,
-    /// For a strong one, what was earlier than it.
-    pub earlier: Option<VectorClock>,
-    /// Until it arrives.
-    pub sender: Cell<Option<ThreadClock>>,
-    /// Its sender's count, and the sum unless it is a window signal.
-    pub tallies: (usize, Option<usize>),
-    /// Its numbers in those, once it has arrived.
-    pub numbers: Cell<Option<(u64, u64)>>,
-}
-
-/// A write whose words can each be seen to arrive: packets, or an aligned value.
-pub struct PollableWrite {
-    pub sender: ThreadClock,
-    pub value: Option<u64>,
-    /// The values that were put to the same place before, which a poll may still find. Oldest first.
-    pub superseded: RefCell<VecDeque<Rc<Operation>>>,
-    /// By word.
-    pub sightings: RefCell<BTreeMap<u64, Vec<Epoch>>>,
-}
-
-pub struct Operation {
-    pub issued: Epoch,
-    pub opcode: u8,
-    pub peer: usize,
-    /// The addresses of its source and its destination.
-    pub starts: [u64; 2],
-    pub len: u64,
-    pub lane: usize,
-    /// Its counter's tally, and its number there.
-    pub counted: Option<(usize, u64)>,
-    /// The update that it is, or that goes with it.
-    pub update: Option<Rc<SignalUpdate>>,
-    pub words: Option<PollableWrite>,
-    /// By stage, the proof that was last found.
-    pub proofs: [Cell<Option<Epoch>>; 2],
-}
-
-/// The end of a flush or a quiet.
+/// A flush or a quiet that has ended.
 struct FlushRecord {
-    ended: Epoch,
+    /// The time of its first half. It covers nothing that was issued after that.
     started: u64,
+    ended: Epoch,
+    /// The events of its own rank that its caller knew. It covers only the operations among them.
     earlier: VectorClock,
 }
 
+/// The flushes and quiets of one context, in time order.
 #[derive(Default)]
-struct Context {
+struct ContextLog {
     flushes: Vec<FlushRecord>,
     quiets: Vec<FlushRecord>,
 }
 
-/// One context's operations with one peer.
-struct Lane {
+/// The `flush_peer`s and strong updates of one context with one peer, in time order.
+struct LaneLog {
+    /// An index into [`ProofLog::contexts`].
     context: usize,
     flushes: Vec<FlushRecord>,
     strong_updates: Vec<Rc<SignalUpdate>>,
 }
 
-/// Every list is in time order.
+/// The log of all flushes, quiets and signals, which is searched for proofs.
 #[derive(Default)]
 pub struct ProofLog {
-    contexts: Vec<Context>,
-    lanes: Vec<Lane>,
+    pub counts: Counts,
+    contexts: Vec<ContextLog>,
+    lanes: Vec<LaneLog>,
     context_numbers: BTreeMap<ContextKey, usize>,
+    /// By context and peer process.
     lane_numbers: HashMap<(ContextKey, usize), usize>,
-    pub tallies: Vec<CountHistory>,
+    /// Nothing can order an access by a failed process or an operation with one, so all count as ended.
+    pub failed_processes: BTreeSet<usize>,
 }
 
 impl ProofLog {
+    /// The number of the lane from that context to process `peer`.
     pub fn lane(&mut self, key: ContextKey, peer: usize) -> usize {
         *self.lane_numbers.entry((key, peer)).or_insert_with(|| {
             let context = *self.context_numbers.entry(key).or_insert_with(|| {
-                self.contexts.push(Context::default());
+                self.contexts.push(ContextLog::default());
                 self.contexts.len() - 1
             });
-            self.lanes.push(Lane { context, flushes: Vec::new(), strong_updates: Vec::new() });
+            self.lanes.push(LaneLog { context, flushes: Vec::new(), strong_updates: Vec::new() });
             self.lanes.len() - 1
         })
     }
 
-    pub fn new_tally(&mut self) -> usize {
-        self.tallies.push(CountHistory::default());
-        self.tallies.len() - 1
-    }
-
-    pub fn send(&mut self, lane: usize, update: &Rc<SignalUpdate>) {
+    /// Logs an update at its call.
+    pub fn log_update(&mut self, lane: usize, update: &Rc<SignalUpdate>) {
         if update.earlier.is_some() {
             self.lanes[lane].strong_updates.push(update.clone());
         }
     }
 
-    /// `word` is what the word holds now. Only that of a window signal can differ from its tally's.
-    pub fn arrive(&mut self, update: &SignalUpdate, word: u64) {
-        let Some(sender) = update.sender.take() else { return };
-        if let (own, None) = update.tallies {
-            self.tallies[own].value = word.wrapping_sub(update.amount);
-        }
-        let mut add = |tally: usize| {
-            self.tallies[tally].trim();
-            self.tallies[tally].add(update.amount, sender.clone())
-        };
-        update.numbers.set(Some((add(update.tallies.0), update.tallies.1.map_or(0, add))));
-    }
-
-    /// The flush's `peer` is a process.
-    pub fn flush(&mut self, member: usize, flush: Flush, caller: &mut ThreadClock, time: u64) {
-        for (&key, &context) in
-            self.context_numbers.range((member, flush.first)..(member, flush.end))
-        {
-            let pledges = match flush.peer.map(|peer| self.lane_numbers.get(&(key, peer))) {
-                Some(Some(&lane)) => &mut self.lanes[lane].flushes,
-                Some(None) => continue,
+    /// Logs a flush or quiet of `member`'s that has ended at `time`. The flush's `peer` is a process.
+    pub fn log_flush(&mut self, member: usize, flush: Flush, caller: &mut ThreadClock, time: u64) {
+        let keys = (member, flush.first)..(member, flush.end);
+        for (&key, &context) in self.context_numbers.range(keys) {
+            let records = match flush.peer {
+                Some(peer) => match self.lane_numbers.get(&(key, peer)) {
+                    Some(&lane) => &mut self.lanes[lane].flushes,
+                    None => continue,
+                },
                 None if flush.is_quiet => &mut self.contexts[context].quiets,
                 None => &mut self.contexts[context].flushes,
             };
-            let ended = caller.act(time);
-            let earlier = caller.of_own_rank();
-            pledges.push(FlushRecord { ended, started: flush.started.0, earlier });
+            let ended = caller.new_event(time);
+            let earlier = caller.within_own_rank();
+            records.push(FlushRecord { started: flush.started.0, ended, earlier });
         }
     }
 
-    /// Whether `viewer` can know that `operation` has reached `stage`, at least in those of its bytes.
-    pub fn is_over(
+    /// Whether `access`, at least at those addresses, happens before `thread`'s next event.
+    pub fn has_ended(&self, access: &Access, addresses: Range<u64>, thread: &ThreadClock) -> bool {
+        let is_ordered = match access.operation.as_deref().zip(access.addresses()) {
+            None => thread.knows(access.epoch),
+            Some((operation, whole)) => {
+                let offsets = addresses.start.saturating_sub(whole.start)
+                    ..addresses.end.saturating_sub(whole.start);
+                self.has_reached(operation, access.ends_at(), offsets, thread)
+                    || self.failed_processes.contains(&operation.peer)
+            }
+        };
+        is_ordered || self.failed_processes.contains(&access.epoch.actor.process())
+    }
+
+    /// Whether `thread` knows that `operation` has reached `stage`, at least at those offsets into it.
+    fn has_reached(
         &self,
         operation: &Operation,
         stage: Stage,
-        bytes: Range<u64>,
-        viewer: &ThreadClock,
+        offsets: Range<u64>,
+        thread: &ThreadClock,
     ) -> bool {
-        let cached = &operation.proofs[stage as usize];
-        if cached.get().is_some_and(|proof| viewer.knows(proof)) {
+        let cached = &operation.cached_proofs[stage as usize];
+        if cached.get().is_some_and(|proof| thread.knows(proof)) {
             return true;
         }
-        if let Some(PollableWrite { sightings, .. }) = &operation.words {
-            let sightings = sightings.borrow();
-            let is_seen = |word| {
-                sightings.get(&word).is_some_and(|seen| seen.iter().any(|&at| viewer.knows(at)))
-            };
-            if (bytes.start / 8..bytes.end.div_ceil(8)).all(is_seen) {
-                return true;
-            }
+        if let Some(write) = &operation.pollable
+            && write.is_known_to_have_arrived(offsets, thread)
+        {
+            return true;
         }
-        self.prove(operation, stage, viewer).inspect(|&proof| cached.set(Some(proof))).is_some()
+        let mut proof = None;
+        if stage == Stage::Complete {
+            proof = self.proof_of_completion(operation, thread);
+        }
+        // Data that has arrived no longer needs its source, so this serves for both stages.
+        proof = proof.or_else(|| self.proof_of_arrival(operation, thread));
+        if proof.is_some() {
+            cached.set(proof);
+        }
+        proof.is_some()
     }
 
-    fn prove(&self, operation: &Operation, stage: Stage, viewer: &ThreadClock) -> Option<Epoch> {
+    /// A wait for a counter, or a flush, that covers `operation` and that `thread` knows.
+    fn proof_of_completion(&self, operation: &Operation, thread: &ThreadClock) -> Option<Epoch> {
+        if let Some((counter, number)) = operation.counted
+            && let Some(wait) = self.counts[counter].known_observation(number, thread)
+        {
+            return Some(wait);
+        }
         let lane = &self.lanes[operation.lane];
-        let issued = operation.issued;
-        let context = &self.contexts[lane.context];
-        let pledged = |pledges: &[FlushRecord]| {
-            let later =
-                &pledges[pledges.partition_point(|pledge| pledge.ended.time < issued.time)..];
-            let covers = |pledge: &&FlushRecord| {
-                issued.time <= pledge.started
-                    && viewer.knows(pledge.ended)
-                    && pledge.earlier.knows(issued)
-            };
-            later.iter().find(covers).map(|pledge| pledge.ended)
-        };
-        let flushed = || {
-            let counted =
-                |(tally, number): (usize, u64)| self.tallies[tally].sighting(number, viewer);
-            (operation.counted.and_then(counted))
-                .or_else(|| pledged(&context.flushes))
-                .or_else(|| pledged(&lane.flushes))
-        };
-        // Data that has arrived no longer needs its source. No signal vouches for a get.
-        let signalled = || {
-            let updates = &lane.strong_updates;
-            let later = &updates[updates.partition_point(|update| update.issued < issued.time)..];
-            let covers = |update: &&Rc<SignalUpdate>| {
-                update.earlier.as_ref().is_some_and(|clock| clock.knows(issued))
-            };
-            let mut vouchers = operation.update.iter().chain(later.iter().filter(covers));
-            (operation.opcode != opcode::GET)
-                .then(|| vouchers.find_map(|update| self.sighting(update, viewer)))?
-        };
-        (stage == Stage::Complete)
-            .then(flushed)
-            .flatten()
-            .or_else(|| pledged(&context.quiets))
-            .or_else(signalled)
+        covering_flush(&self.contexts[lane.context].flushes, operation.issued, thread)
+            .or_else(|| covering_flush(&lane.flushes, operation.issued, thread))
     }
 
-    fn sighting(&self, update: &SignalUpdate, viewer: &ThreadClock) -> Option<Epoch> {
-        let (own, sum) = update.tallies;
-        let (in_own, in_sum) = update.numbers.get()?;
-        self.tallies[own]
-            .sighting(in_own, viewer)
-            .or_else(|| self.tallies[sum?].sighting(in_sum, viewer))
+    /// A quiet, or a wait for a signal, that covers `operation` and that `thread` knows.
+    fn proof_of_arrival(&self, operation: &Operation, thread: &ThreadClock) -> Option<Epoch> {
+        let issued = operation.issued;
+        let lane = &self.lanes[operation.lane];
+        if let Some(quiet) = covering_flush(&self.contexts[lane.context].quiets, issued, thread) {
+            return Some(quiet);
+        }
+        if operation.opcode == opcode::GET {
+            return None; // No signal covers a get.
+        }
+        let first_later = lane.strong_updates.partition_point(|update| update.issued < issued.time);
+        let covering = lane.strong_updates[first_later..]
+            .iter()
+            .filter(|update| update.earlier.as_ref().is_some_and(|earlier| earlier.knows(issued)));
+        let mut updates = operation.update.iter().chain(covering);
+        updates.find_map(|update| update.known_observation(&self.counts, thread))
     }
+}
+
+/// The end of one of `flushes` that covers the operation called at `issued`, and that `thread` knows.
+fn covering_flush(flushes: &[FlushRecord], issued: Epoch, thread: &ThreadClock) -> Option<Epoch> {
+    let first_later = flushes.partition_point(|flush| flush.ended.time < issued.time);
+    for flush in &flushes[first_later..] {
+        if issued.time <= flush.started && thread.knows(flush.ended) && flush.earlier.knows(issued)
+        {
+            return Some(flush.ended);
+        }
+    }
+    None
 }

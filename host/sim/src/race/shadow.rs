@@ -1,5 +1,8 @@
-//! The memory whose accesses are checked: windows, buffers and shared memory.
+//! Shadow memory: the allocations whose accesses are checked, found by address.
+//!
+//! Those are windows, buffers and blocks' shared memory. An access to any other address is ignored.
 
+use super::access::Access;
 use super::cells::ShadowCells;
 use gin_device::observe::Line;
 use gin_proxy::Allocation;
@@ -7,57 +10,78 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Weak;
 
-/// What to call some memory.
+/// How a report names an allocation.
 #[derive(Clone, Copy)]
-pub struct Label {
+pub struct MemoryLabel {
+    /// Such as "window".
     pub what: &'static str,
     pub process: usize,
     pub made_at: Option<Line>,
 }
 
-pub struct Region {
-    pub label: Label,
+/// One allocation in shadow memory.
+pub struct ShadowRegion {
+    pub label: MemoryLabel,
     pub addresses: Range<u64>,
+    pub cells: ShadowCells,
     allocation: Weak<Allocation>,
-    pub runs: ShadowCells,
 }
 
-#[derive(Default)]
-pub struct Shadow(BTreeMap<u64, Region>);
+impl ShadowRegion {
+    fn is_freed(&self) -> bool {
+        self.allocation.strong_count() == 0
+    }
+}
 
-impl Shadow {
-    /// Returns whether the memory is new. The application may register what is a buffer already.
+/// The shadows of all checked allocations.
+#[derive(Default)]
+pub struct ShadowMemory {
+    /// By first address. They do not overlap. Freed ones linger until a later `add`.
+    regions: BTreeMap<u64, ShadowRegion>,
+}
+
+impl ShadowMemory {
+    /// Starts to shadow `addresses`, for as long as `allocation` lives.
+    ///
+    /// Returns false if they are shadowed already, as when the application registers a buffer as a window.
     pub fn add(
         &mut self,
         addresses: Range<u64>,
         allocation: Weak<Allocation>,
-        label: Label,
+        label: MemoryLabel,
     ) -> bool {
-        let overlapping = self
-            .0
-            .range(..addresses.end)
-            .rev()
-            .take_while(|(_, old)| old.addresses.end > addresses.start);
-        let overlapping: Vec<_> =
-            overlapping.map(|(&start, old)| (start, old.allocation.strong_count())).collect();
-        if addresses.is_empty() || overlapping.iter().any(|&(_, users)| users != 0) {
+        if addresses.is_empty() {
             return false;
         }
-        for (start, _) in overlapping.iter() {
-            drop(self.0.remove(start));
+        let mut freed_here = Vec::new();
+        for (&start, region) in self.regions.range(..addresses.end).rev() {
+            if region.addresses.end <= addresses.start {
+                break;
+            }
+            if !region.is_freed() {
+                return false;
+            }
+            freed_here.push(start);
         }
-        if self.0.len().is_power_of_two() {
-            self.0.retain(|_, region| region.allocation.strong_count() != 0);
+        for start in freed_here {
+            self.regions.remove(&start);
         }
-        self.0.insert(
-            addresses.start,
-            Region { label, runs: ShadowCells::new(addresses.clone()), addresses, allocation },
-        );
+        if self.regions.len().is_power_of_two() {
+            self.regions.retain(|_, region| !region.is_freed());
+        }
+        let cells = ShadowCells::new(addresses.clone());
+        self.regions.insert(addresses.start, ShadowRegion { label, addresses, cells, allocation });
         true
     }
 
-    pub fn region(&mut self, address: u64) -> Option<&mut Region> {
-        let (_, region) = self.0.range_mut(..=address).next_back()?;
-        (address < region.addresses.end && region.allocation.strong_count() != 0).then_some(region)
+    /// The live region that holds `address`.
+    pub fn region(&mut self, address: u64) -> Option<&mut ShadowRegion> {
+        let (_, region) = self.regions.range_mut(..=address).next_back()?;
+        (address < region.addresses.end && !region.is_freed()).then_some(region)
+    }
+
+    /// The last store or transfer that wrote the byte at `address`.
+    pub fn last_write(&mut self, address: u64) -> Option<&Access> {
+        self.region(address)?.cells.last_write(address)
     }
 }

@@ -1,261 +1,222 @@
-//! Running blocks: their threads, and the barriers at which those learn of each other's accesses.
+//! A running block: what the simulator knows of its threads, and the clocks of its barriers.
+//!
+//! Who waits for whom is the CPU backend's [`BlockState`]. This adds happens-before: threads that leave a
+//! barrier know all that any of them knew when they entered.
 
-use crate::finding::FindingKind;
-use crate::memory::allocate;
-use crate::race::{BarrierClock, Label, SignalUpdate, ThreadClock};
-use crate::state::gpus::Launch;
-use crate::state::timeline::ArrowStart;
-use crate::state::{Post, State, Task};
-use gin_cpu::{BlockState, coords};
+use super::scheduler::{BlockId, RingTicket, Scheduler};
+use super::timeline::{ArrowStart, TimelineRecorder, source_suffix};
+use crate::race::{Actor, BarrierClock, Level, SignalUpdate, ThreadClock, VectorClock};
+use gin_cpu::{BlockState, Kernel};
 use gin_device::Fault;
-use gin_device::abi::SharedHeader;
-use gin_device::arch::{GroupCall, Position, WARP};
+use gin_device::arch::{GroupCall, WARP};
 use gin_device::observe::Line;
-use gin_proxy::{Allocation, Memory};
+use gin_proxy::Allocation;
 use std::rc::Rc;
 use std::sync::Arc;
 
-/// A group's level in a `ThreadClock`.
-pub const WARP_LEVEL: usize = 1;
-pub const BLOCK_LEVEL: usize = 2;
-
+/// A thread's wait for a signal, a counter, a flush, or a barrier between blocks or ranks.
 #[derive(Clone, Copy)]
 pub struct Wait {
-    /// What its timeout would be.
+    /// The fault that its timeout would raise, which says what it waits for.
     pub fault: Fault,
     pub is_barrier: bool,
     pub at: Line,
+    /// The time of its first failed poll.
     pub since: u64,
 }
 
-/// What is left to hand on of a thread's latest operation.
+/// The ways in which a thread waits for the rest of its warp or block.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum GroupWait {
+    /// A shuffle or a vote, which orders no accesses.
+    Shuffle,
+    WarpBarrier,
+    BlockBarrier,
+}
+
+/// What remains to be passed on of a thread's latest operation, to its descriptor or its direct addition.
 #[derive(Default)]
-pub struct Issued {
-    /// A process.
+pub struct IssuedOperation {
+    /// The process at the other end.
     pub peer: usize,
     pub update: Option<Rc<SignalUpdate>>,
-    pub origin: Option<ArrowStart>,
+    pub arrow: Option<ArrowStart>,
 }
 
+/// What the simulator knows of one kernel thread.
 pub struct Thread {
-    pub view: ThreadClock,
-    /// Its view at its last fence.
-    pub fenced: Option<ThreadClock>,
+    pub clock: ThreadClock,
+    pub clock_at_last_fence: Option<ThreadClock>,
     pub has_exited: bool,
     pub wait: Option<Wait>,
-    /// Its latest call that a loop of its own might poll with.
+    /// Set while it waits for its warp or block.
+    pub group_wait: Option<GroupWait>,
+    /// The place of its latest group call of each kind, indexed by [`GroupWait`].
+    pub group_calls: [Option<Line>; 3],
+    /// The place of its latest call that a loop of its own might poll with.
     pub polled_at: Option<Line>,
     /// The address and value of its latest atomic write.
-    pub wrote: (u64, u64),
-    /// The address of its latest access, and how often in a row it has loaded that again.
-    pub loaded: (u64, u64),
+    pub last_atomic_write: (u64, u64),
+    /// The address of its latest load or store.
+    pub last_address: u64,
+    /// How many times in a row it has loaded that address again.
+    pub repeated_loads: u64,
+    /// The call in the kernel's source on whose behalf its next access is made.
     pub acts_for: Option<Line>,
-    pub issued: Issued,
-    /// While it holds a ticket.
-    pub post: Option<Post>,
-    /// By level, its latest group call.
-    pub calls: [Option<Line>; 3],
-    /// While it waits for its warp or block: that level, or 0 if no accesses are ordered.
-    pub joins: Option<usize>,
+    pub issued: IssuedOperation,
+    /// The ticket for which it has yet to write a descriptor.
+    pub ticket: Option<RingTicket>,
 }
 
-/// A warp's or the block's barrier.
-#[derive(Default)]
-struct Barrier {
-    gathering: BarrierClock,
+impl Thread {
+    fn new(clock: ThreadClock) -> Self {
+        Self {
+            clock,
+            clock_at_last_fence: None,
+            has_exited: false,
+            wait: None,
+            group_wait: None,
+            group_calls: [None; 3],
+            polled_at: None,
+            last_atomic_write: (0, 0),
+            last_address: 0,
+            repeated_loads: 0,
+            acts_for: None,
+            issued: IssuedOperation::default(),
+            ticket: None,
+        }
+    }
+
+    /// Ends its wait, if it is in one, and puts that on the timeline.
+    pub fn end_wait(&mut self, timeline: &mut TimelineRecorder) {
+        if let Some(Wait { fault, at, since, .. }) = self.wait.take() {
+            let name = || format!("{fault:#}{}", source_suffix(Some(at)));
+            timeline.span(self.clock.actor, since, name);
+        }
+    }
 }
 
-pub struct Block {
+/// What all the blocks of one launch have in common.
+pub struct LaunchInfo {
+    pub kernel: Kernel,
+    /// The index of its stream.
     pub stream: usize,
-    pub process: usize,
-    /// In its grid.
-    pub index: usize,
-    pub position: Position,
+    /// The stream, as the race checker names it.
+    pub actor: Actor,
+    /// The member that has launched it.
+    pub member: usize,
+    /// For the kernel behind the host's stream operations, the host's call. Reports show that in place of the
+    /// kernel's own lines, which would tell a user nothing.
+    pub host_call: Option<Line>,
+}
+
+/// A block that has started and not ended.
+pub struct Block {
+    pub id: BlockId,
+    pub launch: Rc<LaunchInfo>,
     pub state: BlockState,
     pub threads: Vec<Thread>,
-    /// Its owner is the memory itself, which outlives the block.
-    pub shared: Arc<Allocation>,
-    memory: Arc<Allocation>,
-    /// The block's, and then each warp's.
-    barriers: Vec<Barrier>,
-}
-
-fn barrier_of(thread: usize, level: usize) -> usize {
-    if level == BLOCK_LEVEL { 0 } else { 1 + thread / WARP as usize }
+    /// The race checker forgets the accesses to it once this is dropped.
+    pub shared_memory: Arc<Allocation>,
+    block_barrier: BarrierClock,
+    warp_barriers: Vec<BarrierClock>,
 }
 
 impl Block {
-    pub fn gathering(&self) -> &BarrierClock {
-        &self.barriers[0].gathering
-    }
-}
-
-impl State {
-    pub fn launch_of(&mut self, block: usize) -> &mut Launch {
-        self.streams[self.blocks[block].stream]
-            .launch
-            .as_mut()
-            .expect("a block belongs to a running launch")
-    }
-
-    pub fn start_block(&mut self, stream_index: usize, index: usize) {
-        let stream = &mut self.streams[stream_index];
-        let Some(launch) = &mut stream.launch else { return };
-        let shape = launch.kernel.shape;
-        let process = stream.process;
-        let memory = launch
-            .spare_shared
-            .pop()
-            .map_or_else(|| allocate(shape.shared_bytes as u64).map(Arc::new), Ok);
-        let memory = match memory {
-            Ok(memory) => memory,
-            Err(error) => return self.report_error(process, &error),
-        };
-        // Not zeros, since a GPU gives none.
-        memory.write_host(0, &vec![0xa5; shape.shared_bytes]);
-        let address = memory.address();
-        let bytes = memory.bytes();
-        // SAFETY: the same memory, which it keeps.
-        let shared = Arc::new(unsafe {
-            Allocation::new(address, address, bytes, Memory::Host, memory.clone())
-        });
-        let label = Label { what: "shared memory", process, made_at: None };
-        if let Some(checker) = &mut self.checker {
-            checker.watch(&shared, size_of::<SharedHeader>() as u64, label);
-        }
-        let thread = |thread| Thread {
-            view: ThreadClock::new(stream.agent.thread(index, thread), stream.clock.clone()),
-            fenced: None,
-            has_exited: false,
-            wait: None,
-            polled_at: None,
-            wrote: (0, 0),
-            loaded: (0, 0),
-            acts_for: None,
-            issued: Issued::default(),
-            post: None,
-            calls: [None; 3],
-            joins: None,
-        };
-        let size = shape.block_size();
-        let key = self.blocks.insert(Block {
-            stream: stream_index,
-            process,
-            index,
-            position: Position {
-                thread: [0; 3],
-                block_dims: shape.threads,
-                block: coords(index, shape.blocks),
-                grid_dims: shape.blocks,
-            },
+    /// A block whose threads start after the events in `before`.
+    pub fn new(
+        id: BlockId,
+        launch: Rc<LaunchInfo>,
+        shared_memory: Arc<Allocation>,
+        before: &VectorClock,
+    ) -> Self {
+        let size = launch.kernel.shape.block_size();
+        let clock =
+            |thread| ThreadClock::new(launch.actor.thread(id.index, thread), before.clone());
+        let warps = size.div_ceil(WARP as usize);
+        Self {
+            id,
             state: BlockState::new(size),
-            threads: (0..size).map(thread).collect(),
-            shared,
-            memory,
-            barriers: (0..=size.div_ceil(WARP as usize)).map(|_| Barrier::default()).collect(),
-        });
-        for thread in 0..size {
-            self.schedule(Task::Thread(key, thread), 0);
+            threads: (0..size).map(|thread| Thread::new(clock(thread))).collect(),
+            shared_memory,
+            block_barrier: BarrierClock::default(),
+            warp_barriers: (0..warps).map(|_| BarrierClock::default()).collect(),
+            launch,
         }
     }
 
     /// Returns false if the thread's group is in another call, or gave other arguments.
-    pub fn begin_group_call(&mut self, key: usize, index: usize, call: &GroupCall) -> bool {
-        let Block { threads, state, .. } = &mut self.blocks[key];
-        let level = match (call.is_of_block(), call.is_shuffle()) {
-            (true, _) => BLOCK_LEVEL,
-            (false, false) => WARP_LEVEL,
-            (false, true) => 0,
+    pub fn begin_group_call(&mut self, thread: usize, call: &GroupCall) -> bool {
+        let kind = if call.is_of_block() {
+            GroupWait::BlockBarrier
+        } else if call.is_shuffle() {
+            GroupWait::Shuffle
+        } else {
+            GroupWait::WarpBarrier
         };
-        threads[index].calls[level] = Some(call.line());
-        // A warp of one lane has no meetings.
-        let is_alone = level != BLOCK_LEVEL
-            && index + 1 == threads.len()
-            && index.is_multiple_of(WARP as usize);
-        if is_alone || state.begin(index, call) {
+        self.threads[thread].group_calls[kind as usize] = Some(call.line());
+        // The only lane of a warp never enters a warp call, so nothing would end one that it had begun.
+        let is_only_lane = thread + 1 == self.threads.len() && thread.is_multiple_of(WARP as usize);
+        if (is_only_lane && kind != GroupWait::BlockBarrier)
+            || self.state.begin_group_call(thread, call)
+        {
             return true;
         }
-        threads[index].joins = Some(level);
+        self.threads[thread].group_wait = Some(kind);
         false
     }
 
-    /// Brings a thread to a barrier of its warp or block, or with `level` 0 to a shuffle or a vote.
-    pub fn arrive(
+    /// Has a thread wait for its group. `enter` must tell the block's state so.
+    pub fn wait_for_group(
         &mut self,
-        key: usize,
-        index: usize,
-        level: usize,
-        call: impl FnOnce(&mut BlockState),
+        thread: usize,
+        kind: GroupWait,
+        enter: impl FnOnce(&mut BlockState),
+        scheduler: &mut Scheduler,
     ) {
-        let Block { threads, barriers, .. } = &mut self.blocks[key];
-        let thread = &mut threads[index];
-        thread.joins = Some(level);
-        if level != 0 {
-            barriers[barrier_of(index, level)].gathering.arrive(&thread.view);
+        self.threads[thread].group_wait = Some(kind);
+        let clock = &self.threads[thread].clock;
+        match kind {
+            GroupWait::Shuffle => {}
+            GroupWait::WarpBarrier => self.warp_barriers[thread / WARP as usize].arrive(clock),
+            GroupWait::BlockBarrier => self.block_barrier.arrive(clock),
         }
-        self.update_block(key, call);
+        enter(&mut self.state);
+        self.resume_woken(scheduler);
     }
 
-    /// Changes a block's state, and gives turns to the threads that this wakes.
-    fn update_block(&mut self, key: usize, change: impl FnOnce(&mut BlockState)) {
-        let Block { threads, barriers, state, .. } = &mut self.blocks[key];
-        change(state);
-        let mut woken = std::mem::take(&mut state.woken);
-        for &index in &woken {
-            if let Some(level @ 1..) = threads[index].joins.take() {
-                let barrier = &mut barriers[barrier_of(index, level)];
-                barrier.gathering.dismiss(&mut threads[index].view, level);
+    /// A thread has ended. It counts as having arrived at all later barriers, with all that it did.
+    pub fn exit_thread(&mut self, thread: usize, scheduler: &mut Scheduler) {
+        self.threads[thread].has_exited = true;
+        let clock = &self.threads[thread].clock;
+        self.warp_barriers[thread / WARP as usize].arrive(clock);
+        self.block_barrier.arrive(clock);
+        scheduler.note_progress();
+        self.state.exit(thread);
+        self.resume_woken(scheduler);
+    }
+
+    /// Gives the threads whose group is complete their barrier's clock, and a turn.
+    fn resume_woken(&mut self, scheduler: &mut Scheduler) {
+        for &index in &self.state.woken {
+            let Thread { clock, group_wait, .. } = &mut self.threads[index];
+            match group_wait.take() {
+                None | Some(GroupWait::Shuffle) => {}
+                Some(GroupWait::WarpBarrier) => {
+                    self.warp_barriers[index / WARP as usize].leave(clock, Level::Warp);
+                }
+                Some(GroupWait::BlockBarrier) => self.block_barrier.leave(clock, Level::Block),
             }
         }
-        self.schedule_threads(key, &mut woken);
-        woken.clear();
-        self.blocks[key].state.woken = woken;
+        scheduler.schedule_threads(self.id, &mut self.state.woken);
+        self.state.woken.clear();
     }
 
-    /// A thread that has exited counts as arrived, with all that it did.
-    pub fn exit_thread(&mut self, key: usize, index: usize) {
-        let Block { threads, barriers, .. } = &mut self.blocks[key];
-        threads[index].has_exited = true;
-        for level in [WARP_LEVEL, BLOCK_LEVEL] {
-            barriers[barrier_of(index, level)].gathering.arrive(&threads[index].view);
-        }
-        self.make_progress();
-        self.update_block(key, |state| state.exit(index));
-    }
-
-    pub fn end_block(&mut self, key: usize) {
-        let Block { stream: index, memory, barriers, threads, .. } = self.blocks.remove(key);
-        let stream = &mut self.streams[index];
-        if let Some(launch) = &mut stream.launch {
-            // Those that were cut short have not brought their views yet.
-            for thread in threads.iter().filter(|thread| !thread.has_exited) {
-                thread.view.release(&mut launch.ending);
-            }
-            // No one sees this before all the other blocks have ended too.
-            barriers[0].gathering.release(stream.agent, &mut launch.ending);
-            launch.spare_shared.push(memory);
-            launch.live_blocks -= 1;
-        }
-        self.advance_stream(index);
-    }
-
-    /// Two threads of a block wait for each other in different calls.
-    pub fn report_meeting(&mut self, key: usize, threads: [usize; 2]) {
-        let party = |index: usize| {
-            let thread = &self.blocks[key].threads[index];
-            let level = thread.joins.unwrap_or(0);
-            let deed = [
-                "is in a shuffle or vote of its warp",
-                "is in a call of its warp",
-                "is in a call of its block",
-            ][level];
-            self.party(thread.view.agent, u64::MAX, thread.calls[level], deed.into())
-        };
-        let parties = threads.map(party).into();
-        self.report(self.finding(
-            FindingKind::PartialBarrier,
-            "these threads wait for each other in different calls".into(),
-            parties,
-        ));
+    /// Adds to `to` all that its threads knew at the block's last barrier, or at their exits.
+    ///
+    /// One entry stands for the whole stream, so no one may acquire `to` before every other block of the
+    /// launch has done the same.
+    pub fn release(&self, to: &mut VectorClock) {
+        self.block_barrier.release(self.launch.actor, to);
     }
 }

@@ -1,202 +1,177 @@
-//! Communicators as the simulator keeps them: their members, and the gossip that passes between those.
+//! The simulator's side of each communicator: who is in it, and the memory that its members share.
+//!
+//! Real ranks learn of each other's memory by exchanging keys. Simulated ones look it up here.
 
-use crate::injection::InjectedFaultKind;
 use crate::memory::allocate;
 use crate::race::VectorClock;
-use crate::state::{Event, State};
+use crate::settings::RunSettings;
 use gin_base::error::Result;
 use gin_device::abi::{SignalLayout, WindowId};
-use gin_host::internals::{FailureHandler, Gossip};
-use gin_proxy::{Allocation, Board, Failure, FailureKind, Health};
+use gin_host::internals::FailureHandler;
+use gin_proxy::{Allocation, ControlBlock, Health};
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
-/// Gossip takes longer than any request that is not being retried.
-pub const GOSSIP_NS: u64 = 1_000_000;
-
-/// Every rank's copy of some memory.
+/// Every rank's copy of some memory, by rank.
 pub type Region = Arc<[Arc<Allocation>]>;
 
+/// A window that a member has registered.
 pub struct Window {
     pub id: WindowId,
+    /// By rank, the bytes of each copy.
     pub lens: Arc<[u64]>,
     pub region: Region,
 }
 
-/// One exchange behind a collective call on the host.
+/// One allgather behind a collective call on the host, from when its first member enters until its last leaves.
 #[derive(Default)]
 pub struct Exchange {
-    /// By rank, if the exchange skips the network.
+    /// By rank, if the exchange skips the wire.
     pub messages: BTreeMap<usize, Vec<u8>>,
+    /// All that the hosts knew when they entered.
     pub clock: VectorClock,
+    /// How many members have left.
     pub finished: usize,
 }
 
-/// A communicator. Its members' numbers are consecutive.
-pub struct Group {
-    pub first_member: usize,
+/// What the members of one communicator have in common.
+pub struct SharedState {
+    /// Its members' numbers are consecutive, in rank order.
+    first_member: usize,
     /// By rank.
-    pub processes: Vec<usize>,
+    pub processes: Arc<[usize]>,
     pub layout: SignalLayout,
+    /// The tables of signal words that the proxies add to.
     pub signals: Region,
+    /// The tables that direct peers add to. It is empty if the run has no direct path.
     pub direct_signals: Region,
+    /// The memory of the real allgather. It is empty if the run does not use that.
     pub mailboxes: Region,
-    /// The copies of the window that is being made, by rank.
-    pub offers: BTreeMap<usize, Arc<Allocation>>,
-    /// By number.
+    /// By rank, the copies of the window that is being registered.
+    pub offered_copies: BTreeMap<usize, Arc<Allocation>>,
+    /// Those under way, by number.
     pub exchanges: BTreeMap<u64, Exchange>,
-    /// If `shrink` makes it: the old ranks of the members that have come to connect.
+    /// If `shrink` makes this communicator, the old ranks of the members that have come to connect.
     pub arrived: BTreeSet<usize>,
 }
 
-/// One rank of a communicator.
+/// One rank of one communicator.
 pub struct Member {
-    pub group: usize,
+    communicator: usize,
     pub rank: usize,
     pub process: usize,
     pub health: Arc<Health>,
     pub failures: Arc<FailureHandler>,
-    /// From when it has connected until it is dropped.
-    pub board: Option<Arc<Board>>,
+    /// Its rings, from when it has connected until it is dropped.
+    pub control_block: Option<Arc<ControlBlock>>,
+    /// Whether it has said goodbye to the others.
     pub has_left: bool,
     /// By slot.
     pub windows: BTreeMap<usize, Window>,
-    /// By context, once that has an engine.
-    pub sockets: BTreeMap<u32, usize>,
-    /// By context, the tickets that have been taken.
-    pub tickets: BTreeMap<u32, u64>,
-    /// The contexts whose engines have a turn coming.
-    pub woken: BTreeSet<u32>,
-    /// How many it has begun.
-    pub exchanges: u64,
+    /// By context, how many ring tickets its kernels have taken.
+    pub tickets_taken: BTreeMap<u32, u64>,
+    /// How many exchanges it has begun.
+    pub exchanges_begun: u64,
     /// While it is in `shrink`, the ranks that it waits for.
     pub awaited_in_shrink: Vec<usize>,
 }
 
-impl State {
-    /// Returns the number of its first member. Each of them then connects by itself.
-    pub fn found_group(&mut self, processes: Vec<usize>) -> Result<usize> {
-        let world = processes.len();
+/// All the communicators of a run. The first has every process, and each `shrink` adds another.
+pub struct Communicators {
+    shared: Vec<SharedState>,
+    members: Vec<Member>,
+    /// By process, the numbers of its members.
+    members_by_process: Vec<Vec<usize>>,
+}
+
+impl Communicators {
+    pub fn new(processes: usize) -> Self {
+        Self {
+            shared: Vec::new(),
+            members: Vec::new(),
+            members_by_process: vec![Vec::new(); processes],
+        }
+    }
+
+    /// Adds a communicator of those processes, and returns the number of its first member.
+    pub fn add(
+        &mut self,
+        processes: Vec<usize>,
+        settings: &RunSettings,
+        clock: Arc<AtomicU64>,
+    ) -> Result<usize> {
+        let ranks = processes.len();
         let first_member = self.members.len();
-        // One word a sender will do, since nothing here runs at the same time.
-        let layout = SignalLayout::of_communicator(self.plan.config.signals, world, 1);
-        let region = |is_used: bool, bytes: u64| -> Result<Region> {
-            (0..if is_used { world } else { 0 }).map(|_| allocate(bytes).map(Arc::new)).collect()
+        // One word for each sender will do, since nothing here runs at the same time.
+        let layout = SignalLayout::of_communicator(settings.config.signals, ranks, 1);
+        let region_if = |is_used: bool, bytes: u64| -> Result<Region> {
+            let copies = if is_used { ranks } else { 0 };
+            (0..copies).map(|_| allocate(bytes).map(Arc::new)).collect()
         };
-        let group = Group {
+        let shared = SharedState {
             first_member,
+            processes: processes.into(),
             layout,
-            signals: region(true, layout.bytes() as u64)?,
-            direct_signals: region(self.plan.is_direct(0, 0), layout.cells() as u64 * 8)?,
-            mailboxes: region(self.plan.wires_collectives(), gin_proxy::mailbox_bytes(world))?,
-            offers: BTreeMap::new(),
+            signals: region_if(true, layout.bytes() as u64)?,
+            direct_signals: region_if(settings.nodes().has_direct_path, layout.cells() as u64 * 8)?,
+            mailboxes: region_if(settings.uses_real_allgather(), gin_proxy::mailbox_bytes(ranks))?,
+            offered_copies: BTreeMap::new(),
             exchanges: BTreeMap::new(),
             arrived: BTreeSet::new(),
-            processes,
         };
-        for (rank, &process) in group.processes.iter().enumerate() {
-            let health = Arc::new(Health::on_clock(self.agenda.clock.clone()));
-            self.processes[process].members.push(first_member + rank);
+        for (rank, &process) in shared.processes.iter().enumerate() {
+            let health = Arc::new(Health::on_clock(clock.clone()));
+            self.members_by_process[process].push(first_member + rank);
             self.members.push(Member {
-                group: self.groups.len(),
+                communicator: self.shared.len(),
                 rank,
                 process,
-                failures: Arc::new(FailureHandler::new(rank, world, health.clone())),
+                failures: Arc::new(FailureHandler::new(rank, ranks, health.clone())),
                 health,
-                board: None,
+                control_block: None,
                 has_left: false,
                 windows: BTreeMap::new(),
-                sockets: BTreeMap::new(),
-                tickets: BTreeMap::new(),
-                woken: BTreeSet::new(),
-                exchanges: 0,
+                tickets_taken: BTreeMap::new(),
+                exchanges_begun: 0,
                 awaited_in_shrink: Vec::new(),
             });
         }
-        self.groups.push(group);
+        self.shared.push(shared);
         Ok(first_member)
     }
 
-    pub fn group_of(&mut self, member: usize) -> &mut Group {
-        &mut self.groups[self.members[member].group]
+    pub fn member(&self, member: usize) -> &Member {
+        &self.members[member]
     }
 
-    /// The members of this one's communicator, in rank order.
-    pub fn fellows(&self, member: usize) -> std::ops::Range<usize> {
-        let Group { first_member, ref processes, .. } = self.groups[self.members[member].group];
-        first_member..first_member + processes.len()
+    pub fn member_mut(&mut self, member: usize) -> &mut Member {
+        &mut self.members[member]
     }
 
-    pub fn wake_engine(&mut self, member: usize, context: u32, delay: u64) {
-        if self.members[member].woken.insert(context) {
-            let delay = delay + self.turn_delay(self.members[member].process, None);
-            self.agenda.after(delay, Event::Engine(member, context));
-        }
+    /// What `member` shares with the rest of its communicator.
+    pub fn shared(&self, member: usize) -> &SharedState {
+        &self.shared[self.members[member].communicator]
     }
 
-    /// Whether the others can still hear from a member.
-    fn can_speak(&self, member: usize) -> bool {
-        let Member { process, has_left, .. } = self.members[member];
-        !self.has_ended && !has_left && !self.processes[process].is_dead
+    pub fn shared_mut(&mut self, member: usize) -> &mut SharedState {
+        &mut self.shared[self.members[member].communicator]
     }
 
-    /// Sends a member's gossip to the other members of its communicator.
-    pub fn broadcast(&mut self, member: usize, gossip: &Gossip) {
-        if !self.can_speak(member) {
-            return;
-        }
-        let origin = self.members[member].rank;
-        for to in self.fellows(member).filter(|&other| other != member) {
-            self.agenda.after(GOSSIP_NS, Event::Gossip(to, Box::new((origin, gossip.clone()))));
-        }
-        self.touch(self.members[member].process);
+    /// The process that has `rank` in the communicator of `member`.
+    pub fn process_of_rank(&self, member: usize, rank: usize) -> usize {
+        self.shared(member).processes[rank]
     }
 
-    /// Broadcasts what a member's failure handler has to say.
-    pub fn poll_handler(&mut self, member: usize) {
-        if self.can_speak(member) {
-            let handler = self.members[member].failures.clone();
-            handler.poll(&mut |gossip| self.broadcast(member, gossip));
-        }
+    /// All the members of the communicator of `member`, in rank order.
+    pub fn members_with(&self, member: usize) -> Range<usize> {
+        let SharedState { first_member, processes, .. } = self.shared(member);
+        *first_member..first_member + processes.len()
     }
 
-    /// Polls the failure handler of each of a process's communicators.
-    pub fn poll_handlers(&mut self, process: usize) {
-        for index in 0..self.processes[process].members.len() {
-            self.poll_handler(self.processes[process].members[index]);
-        }
-    }
-
-    /// Gives a member the gossip of rank `origin`.
-    pub fn deliver_gossip(&mut self, member: usize, origin: usize, gossip: Gossip) {
-        self.members[member].failures.on_gossip(origin, gossip);
-        self.make_progress();
-        self.touch(self.members[member].process);
-    }
-
-    pub fn strike(&mut self, blow: InjectedFaultKind, victim: usize) {
-        self.has_struck = true;
-        if blow == InjectedFaultKind::DropClearToSend {
-            (self.processes[victim].drops_clear_to_send, self.reports_hangs) = (true, false);
-            return;
-        }
-        if let Some(checker) = &mut self.checker {
-            checker.let_off(victim);
-        }
-        if blow == InjectedFaultKind::FailNic {
-            self.processes[victim].has_lost_nic = true;
-            return;
-        }
-        for member in self.processes[victim].members.clone() {
-            let rank = self.members[member].rank;
-            let death = Failure::of(
-                rank,
-                FailureKind::Died,
-                format_args!("rank {rank} was killed by the simulator"),
-            );
-            self.broadcast(member, &Gossip::Failure(death));
-        }
-        self.processes[victim].is_dead = true;
-        self.wake(victim, |_| true); // Their turns are skipped, and their alarms gone.
+    /// The members that live in a process, oldest first.
+    pub fn members_in(&self, process: usize) -> &[usize] {
+        &self.members_by_process[process]
     }
 }

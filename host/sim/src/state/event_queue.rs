@@ -1,23 +1,23 @@
-//! The virtual clock, and the events that are due.
+//! The simulated clock, and the queue of events that moves it.
 
 use std::cmp::Ordering;
 use std::collections::{BinaryHeap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+/// An event and its place in the queue. The earliest is the greatest, since the heap yields its greatest.
 struct Entry<E> {
-    /// The time, and then the order of entry.
-    key: (u64, u64),
+    time: u64,
+    /// Events with equal times come in the order in which they were pushed.
+    sequence: u64,
     event: E,
 }
 
-impl<E> PartialEq for Entry<E> {
-    fn eq(&self, other: &Self) -> bool {
-        self.key == other.key
+impl<E> Ord for Entry<E> {
+    fn cmp(&self, other: &Self) -> Ordering {
+        (other.time, other.sequence).cmp(&(self.time, self.sequence))
     }
 }
-
-impl<E> Eq for Entry<E> {}
 
 impl<E> PartialOrd for Entry<E> {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
@@ -25,28 +25,32 @@ impl<E> PartialOrd for Entry<E> {
     }
 }
 
-impl<E> Ord for Entry<E> {
-    fn cmp(&self, other: &Self) -> Ordering {
-        other.key.cmp(&self.key)
+impl<E> PartialEq for Entry<E> {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
     }
 }
 
+impl<E> Eq for Entry<E> {}
+
+/// The future events of a discrete-event simulation. Taking one moves the clock on to its time.
 pub struct EventQueue<E> {
-    /// In nanoseconds. It is never zero, which kernels take for a clock that they have not read.
+    /// In nanoseconds. It starts at 1, since kernels take zero for a clock that they have not read.
     pub clock: Arc<AtomicU64>,
-    entered: u64,
+    /// How many entries there have been.
+    pushed: u64,
     entries: BinaryHeap<Entry<E>>,
-    /// These come before all entries.
-    urgent: VecDeque<E>,
+    /// Events that come before all entries, and take no time.
+    immediate: VecDeque<E>,
 }
 
 impl<E> EventQueue<E> {
     pub fn new() -> Self {
         Self {
-            clock: Arc::new(1.into()),
-            entered: 0,
+            clock: Arc::new(AtomicU64::new(1)),
+            pushed: 0,
             entries: BinaryHeap::new(),
-            urgent: VecDeque::new(),
+            immediate: VecDeque::new(),
         }
     }
 
@@ -54,29 +58,31 @@ impl<E> EventQueue<E> {
         self.clock.load(Relaxed)
     }
 
-    pub fn at(&mut self, time: u64, event: E) {
-        self.entered += 1;
-        self.entries.push(Entry { key: (time.max(self.now()), self.entered), event });
+    /// Adds an event at `time`, or now if that has passed.
+    pub fn push(&mut self, time: u64, event: E) {
+        self.pushed += 1;
+        self.entries.push(Entry { time: time.max(self.now()), sequence: self.pushed, event });
     }
 
-    pub fn after(&mut self, delay: u64, event: E) {
-        self.at(self.now().saturating_add(delay), event);
+    pub fn push_immediate(&mut self, event: E) {
+        self.immediate.push_back(event);
     }
 
-    pub fn at_once(&mut self, event: E) {
-        self.urgent.push_back(event);
-    }
-
-    /// The next event, unless `limit` comes first.
-    pub fn next_by(&mut self, limit: u64) -> Option<E> {
-        if !self.urgent.is_empty() {
-            return self.urgent.pop_front();
+    /// Takes the next event, unless it is later than `limit`.
+    pub fn pop_until(&mut self, limit: u64) -> Option<E> {
+        if let Some(event) = self.immediate.pop_front() {
+            return Some(event);
         }
-        self.skip_to(self.entries.peek().map(|entry| entry.key.0).filter(|&time| time <= limit)?);
-        self.entries.pop().map(|entry| entry.event)
+        if self.entries.peek()?.time > limit {
+            return None;
+        }
+        let entry = self.entries.pop()?;
+        self.advance_to(entry.time);
+        Some(entry.event)
     }
 
-    pub fn skip_to(&mut self, time: u64) {
+    /// Moves the clock on to `time`, unless it is there already.
+    pub fn advance_to(&mut self, time: u64) {
         self.clock.store(self.now().max(time), Relaxed);
     }
 }
