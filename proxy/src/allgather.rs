@@ -255,6 +255,8 @@ impl<T: Transport> Allgather<T> {
             amount: 1,
             ..Default::default()
         };
+        // The descriptors that the dispatcher has yet to take, and the peers whose CTS, and whose
+        // piece, have yet to come.
         let mut to_post: Vec<_> = (0..world).map(|peer| (peer, clear_to_send)).collect();
         let mut not_clear: Vec<usize> = (0..world).collect();
         let mut not_arrived = not_clear.clone();
@@ -272,11 +274,14 @@ impl<T: Transport> Allgather<T> {
             to_post.retain(|&(peer, descriptor)| {
                 !turn.admit(0, &Descriptor { peer: peer as u32, ..descriptor })
             });
-            let moved = turn.finish() | self.dispatcher.collect(pace.now());
+            let mut moved = turn.finish();
+            moved |= self.dispatcher.collect(pace.now());
             if let Some(error) = self.dispatcher.discarded(0) {
                 return Err(self.first_cause(error.clone()));
             }
             not_arrived.retain(|&peer| !self.has_signal(ARRIVED, peer));
+            // Every descriptor here has ticket 0, so all are complete once ticket 1 is the first
+            // incomplete one.
             let all_sent = self.dispatcher.first_incomplete(0, 1) == 1
                 && to_post.is_empty()
                 && not_clear.is_empty();

@@ -50,7 +50,8 @@ impl Health {
     /// From now on, alarms reach the kernels that use `control_block`.
     pub fn attach(&self, control_block: &Arc<ControlBlock>) {
         self.control_block.get_or_init(|| Arc::downgrade(control_block));
-        // A read-modify-write, so that either this sees a racing `abort` or that sees the board.
+        // A read-modify-write, so that either this sees a racing `abort` or that sees the control
+        // block.
         if self.aborted.fetch_or(false, Ordering::AcqRel) {
             control_block.raise(alarm::ABORTED);
         }
@@ -58,7 +59,7 @@ impl Health {
     }
 
     fn control_block(&self) -> Option<Arc<ControlBlock>> {
-        // A forked child shares the board's memory with its parent, whose kernels it must not stop.
+        // A forked child shares the control block with its parent, whose kernels it must not stop.
         self.control_block.get().filter(|_| !self.creator.is_ancestor())?.upgrade()
     }
 

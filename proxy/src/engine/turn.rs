@@ -125,6 +125,8 @@ impl<T: Transport> Turn<'_, T> {
             Ok(_) if self.lanes[descriptor.peer as usize].backlog.len() >= BACKLOG => return false,
             Ok(operation) => self.start(descriptor.peer as usize, operation),
         }
+        // A refused descriptor keeps its receipt, so that a kernel which waits for it learns of the
+        // loss.
         if let (Some(receipt), Some(peer)) = (&mut receipt, peer) {
             receipt.counter = counter.filter(|_| counter_exists.is_ok());
             receipt.loss = self.issuer.channel.halted.then_some(Loss::Refused);

@@ -379,14 +379,17 @@ impl<N: Network> FailoverProtocol<N> {
             }
             &mut Stage::Probing { ref mut search, since, ref mut first_echo } => {
                 let choices = candidates(home, *nics, theirs, search.avoided);
-                for &path in choices.iter() {
+                for &path in &choices {
                     probe(path, RESEND_INTERVAL);
                 }
                 let works = |&path: &Path| paths.worked((peer, path), since).is_some();
                 let Some(best) = choices.iter().position(works) else { return true };
+                // The peer has answered, so it is alive, and the search gets more time.
                 let extended =
                     (now + search.move_limit + *search_timeout).min(search.latest_deadline);
                 search.deadline = search.deadline.max(extended);
+                // Offer the first choice at once, and another path only after waiting for a better
+                // one.
                 if (best == 0 || now >= *first_echo.get_or_insert(now) + FIRST_CHOICE_WAIT)
                     && let Some((connection, endpoint)) = network.open(choices[best].local, depth)
                 {
@@ -400,6 +403,7 @@ impl<N: Network> FailoverProtocol<N> {
             Stage::Asking { search, since, offer, .. }
                 if now >= *since + search.move_limit || nics.is_down(offer.path.local) =>
             {
+                // The offer has gone unanswered. Probe again, with this path as the last choice.
                 let move_limit = (2 * search.move_limit).min(search.latest_deadline);
                 let search = Search { move_limit, avoided: Some(offer.path), ..*search };
                 record.stage = Stage::Probing { search, since: now, first_echo: None };

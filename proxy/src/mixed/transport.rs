@@ -162,20 +162,26 @@ impl MixedTransport {
     /// Removes the fences' completions from `completions[first..]`. A fence that failed is reported
     /// as a failure of the request that waits for it.
     fn collect_fences(&mut self, completions: &mut Vec<Completion>, first: usize) {
-        let should_remove = |done: &mut Completion| {
+        let mut position = first;
+        while let Some(done) = completions.get_mut(position) {
+            let is_fence = done.id.0 as u32 == FENCE;
             let lane = self.router.lanes.get_mut((done.id.0 >> 32) as usize);
-            let Some(lane) = lane.filter(|lane| done.id.0 as u32 == FENCE && lane.fencing) else {
-                return false;
+            let Some(lane) = lane.filter(|lane| is_fence && lane.fencing) else {
+                position += 1;
+                continue;
             };
             self.fences -= 1;
+            // After a failure the lane stays fenced, so that it sends nothing more.
             lane.fencing = done.failure.is_some();
-            match lane.held.front() {
-                Some(&(id, _)) if lane.fencing => done.id = id,
-                _ => return true,
+            if lane.fencing
+                && let Some(&(waiting, _)) = lane.held.front()
+            {
+                done.id = waiting;
+                position += 1;
+            } else {
+                completions.remove(position);
             }
-            false
-        };
-        completions.extract_if(first.., should_remove).for_each(drop);
+        }
     }
 
     #[inline(never)]

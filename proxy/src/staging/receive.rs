@@ -82,8 +82,11 @@ impl Receiver<'_> {
             _ => 0,
         };
         let room = &mut room[skew..];
+        // The incomplete end of the last read goes in front of the new bytes.
         let (partial, kept) = self.link.partial;
         room[..kept].copy_from_slice(&partial[..kept]);
+        // The read fills `direct`, which is the rest of a long host payload's window, and then up
+        // to `wanted` bytes of the receive buffer.
         let (direct, wanted): (&mut [u8], _) = match &self.link.payload {
             Some(Payload { kind: kind::WRITE | kind::DATA, to: Some(to), .. })
                 if !to.on_gpu() && to.len() >= DIRECT_PAYLOAD =>
@@ -99,7 +102,8 @@ impl Receiver<'_> {
         let direct_len = direct.len();
         let end = room.len().min(kept + wanted);
         let mut slices = [IoSliceMut::new(direct), IoSliceMut::new(&mut room[kept..end])];
-        let count = streams.read(self.peer, &mut slices[usize::from(direct_len == 0)..])?;
+        let slices = if direct_len > 0 { &mut slices[..] } else { &mut slices[1..] };
+        let count = streams.read(self.peer, slices)?;
         if count == 0 {
             return Ok(false);
         } else if direct_len > 0 {
@@ -253,9 +257,15 @@ impl Receiver<'_> {
             return Err("more requests than it has credit for");
         }
         // After a refusal nothing more is applied, or a signal would announce data that is missing.
-        lane.refused = lane.refused.or(checked.as_ref().err().copied());
+        let span = match checked {
+            _ if lane.refused.is_some() => None,
+            Ok(span) => Some(span),
+            Err(refusal) => {
+                lane.refused = Some(refusal);
+                None
+            }
+        };
         self.link.owes_answers |= lane.refused.is_some();
-        let span = checked.ok().filter(|_| lane.refused.is_none());
         if matches!(kind, kind::WRITE | kind::PACKETS) {
             self.link.payload =
                 Some(Payload { kind, channel: header.channel, left: len, to: span });

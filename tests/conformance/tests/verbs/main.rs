@@ -229,9 +229,10 @@ fn a_signal_on_the_gpu_counts_both_the_nics_additions_and_the_agents() {
         let staged = comm.window::<u8>(8)?;
         assert_gives_both_reasons(staged.registration());
         assert_eq!(comm.placement().signal_memory, Memory::Device);
-        [&registered, &staged, &registered, &staged]
-            .into_iter()
-            .try_for_each(|window| exchange_a_value(&comm, window))
+        for window in [&registered, &staged, &registered, &staged] {
+            exchange_a_value(&comm, window)?;
+        }
+        Ok::<_, gin_rt::Error>(())
     })
     .unwrap();
 }
