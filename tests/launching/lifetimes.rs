@@ -299,6 +299,34 @@ fn only_one_side_of_a_split_network_shrinks() {
     finish(ranks);
 }
 
+#[test]
+#[ignore = "needs root: tests/run netns"]
+fn ranks_shrink_while_their_first_interface_is_down() {
+    if let Some(comm) = as_rank() {
+        report();
+        await_order();
+        let shrunk = comm.shrink().unwrap();
+        exchange_signals(&shrunk, 1 - shrunk.rank()).unwrap();
+        return shrunk.host_barrier().unwrap();
+    }
+    let hosts = Host::pair();
+    Host::join(&hosts, 1, ["10.78.0.1", "10.78.0.2"]);
+    let words = this_test();
+    let words = Vec::from_iter(words.iter().map(String::as_str));
+    let job = format!("GIN_WORLD_SIZE=2 GIN_ROOT={}:29400 GIN_TIMEOUT=20s", ADDRESSES[0]);
+    let mut ranks = [0, 1].map(|rank| {
+        Rank::start(hosts[rank].command(&words, &format!("GIN_RANK={rank} {job} GIN_TOKEN=t")))
+    });
+    for rank in &mut ranks {
+        rank.await_report();
+    }
+    hosts[1].shell("ip link set eth0 down");
+    for rank in &mut ranks {
+        rank.order();
+    }
+    finish(ranks);
+}
+
 /// Returns the child's id in the parent, and nothing in the child.
 fn fork() -> Option<Pid> {
     // SAFETY: the children below only drop values, read their input and exit.

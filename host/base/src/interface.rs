@@ -171,6 +171,27 @@ pub fn independent_pair(config: &Config) -> Vec<(String, IpAddr)> {
     pair.iter().flatten().map(|each| (each.device().into(), each.address)).collect()
 }
 
+/// Whether `address` belongs to an interface that is up.
+pub fn is_up(address: IpAddr) -> bool {
+    let interfaces = list_interfaces().unwrap_or_default();
+    interfaces.iter().any(|interface| interface.address == address && interface.up)
+}
+
+/// The address of the best allowed interface other than the one that has `address`, if there is one
+/// that other hosts can reach.
+pub fn alternative_to(address: IpAddr, config: &Config) -> Option<IpAddr> {
+    let all = list_interfaces().ok()?;
+    let avoided = all.iter().find(|interface| interface.address == address).map(Interface::device);
+    let others = all.iter().filter(|other| {
+        Some(other.device()) != avoided
+            && other.kind() <= Kind::Ordinary
+            && other.address.is_ipv6() == address.is_ipv6()
+    });
+    let others = Vec::from_iter(others.cloned());
+    let best = choose(&others, config.socket_ifname.as_deref(), "", &Reachability::default());
+    Some(best.ok()?.address)
+}
+
 /// The best interface and a second one. The second is of another kind if possible, since two ports of
 /// one kind may be on the same NIC.
 fn choose_pair(all: &[Interface], list: Option<&str>) -> Option<[Interface; 2]> {

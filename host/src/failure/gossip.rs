@@ -56,8 +56,9 @@ pub enum LinkState {
 /// The messages of `shrink`, in the order in which they are sent. Each attempt is a new *round*.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ShrinkMessage {
-    /// The origin has called `shrink`.
-    Join { round: u64 },
+    /// The origin has called `shrink`. It `needs_other_interface` if the one that the old communicator
+    /// was set up on is down.
+    Join { round: u64, needs_other_interface: bool },
     /// From the lowest survivor, once all have joined.
     Plan(ShrinkPlan),
     /// The origin has connected the new communicator, and has heard of no objection by this step of
@@ -76,6 +77,8 @@ pub struct ShrinkPlan {
     pub members: Vec<usize>,
     /// Where the first member listens.
     pub root: String,
+    /// Whether all members avoid the interface of the old communicator, since it is down on one.
+    pub uses_other_interface: bool,
 }
 
 /// The error that kept a survivor from connecting the new communicator.

@@ -30,8 +30,14 @@ pub trait ShrinkEnvironment {
     /// `shrink` times out unless those ranks speak by then.
     fn wait(&mut self, limit: Duration, awaited: &[usize]) -> Result<()>;
 
-    /// On the lowest of `members`: opens the place at which they meet, and returns its address.
-    fn listen(&mut self, members: &[usize]) -> Result<String>;
+    /// Whether the network interface on which the old communicator was set up is down on this host.
+    fn is_interface_down(&self) -> bool {
+        false
+    }
+
+    /// On the plan's first member: opens the place at which the members meet, and returns its
+    /// address, which becomes the plan's root.
+    fn listen(&mut self, plan: &ShrinkPlan) -> Result<String>;
 
     /// Collective among the plan's members: connects the new communicator, with this one as `rank`.
     /// It must fail soon after [`FailureHandler::shrink_obstacle`] has found one.
@@ -141,7 +147,8 @@ impl<E: ShrinkEnvironment> Shrink<'_, E> {
     fn agree_on_plan(&mut self) -> Result<ShrinkPlan> {
         let deadline = self.now() + self.timeout;
         let round = self.handler.membership().next_round();
-        self.announce(ShrinkMessage::Join { round });
+        let needs_other_interface = self.environment.is_interface_down();
+        self.announce(ShrinkMessage::Join { round, needs_other_interface });
         let mut has_planned = false;
         loop {
             let members = self.await_quorum(&[])?;
@@ -156,8 +163,7 @@ impl<E: ShrinkEnvironment> Shrink<'_, E> {
             if awaited.is_empty() {
                 if members.first() == Some(&self.handler.rank()) && !has_planned {
                     has_planned = true;
-                    let root = self.environment.listen(&members)?;
-                    self.announce(ShrinkMessage::Plan(ShrinkPlan { round, members, root }));
+                    self.announce_plan(round, members)?;
                     continue;
                 }
                 awaited.extend(members.first());
@@ -166,6 +172,14 @@ impl<E: ShrinkEnvironment> Shrink<'_, E> {
                 error.during(format_args!("waiting for {} to shrink", name_ranks(&awaited)))
             })?;
         }
+    }
+
+    fn announce_plan(&mut self, round: u64, members: Vec<usize>) -> Result<()> {
+        let uses_other_interface = self.handler.membership().needs_other_interface(&members);
+        let mut plan = ShrinkPlan { round, members, root: String::new(), uses_other_interface };
+        plan.root = self.environment.listen(&plan)?;
+        self.announce(ShrinkMessage::Plan(plan));
+        Ok(())
     }
 
     /// Step 4. It has the same outcome on all members that do not fail.

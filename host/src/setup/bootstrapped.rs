@@ -85,7 +85,8 @@ impl Bootstrapped {
         let mut address = if real_nodes.is_single() {
             Ok(Ipv4Addr::LOCALHOST.into())
         } else {
-            rendezvous.choose_address(config)?
+            let chosen = rendezvous.choose_address(config)?;
+            setup.address.map_or(chosen, Ok)
         };
         let is_remote = |peer: usize| real_nodes.node(peer) != real_nodes.node(job.rank);
         let is_other_process = |peer: usize| locations[peer].process != locations[job.rank].process;

@@ -30,6 +30,7 @@ use gin_base::config::{Config, Transport};
 use gin_base::error::Result;
 use gin_base::job::Job;
 use gin_proxy::Fabric;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 /// A communicator that is not connected yet. [`Communicator::connect`] is the short form, for
@@ -40,6 +41,8 @@ pub struct Setup {
     monitor: Monitor,
     /// Stands in for the configured backend.
     device: Option<Arc<dyn Device>>,
+    /// Stands in for the choice of an interface, if the job is on several hosts.
+    address: Option<IpAddr>,
 }
 
 impl Communicator {
@@ -52,7 +55,13 @@ impl Communicator {
 impl Setup {
     /// Prepares to connect. Nothing can fail or block before [`connect`](Self::connect).
     pub fn new(job: &Job, config: &Config) -> Self {
-        Self { job: job.clone(), config: config.clone(), monitor: Monitor::default(), device: None }
+        Self {
+            job: job.clone(),
+            config: config.clone(),
+            monitor: Monitor::default(),
+            device: None,
+            address: None,
+        }
     }
 
     /// The monitor that the communicator will have. It can abort `connect` from another thread.

@@ -6,7 +6,7 @@ use crate::failure::{self, FailureHandler, Quorum, ShrinkEnvironment, ShrinkPlan
 use crate::monitor::Monitor;
 use crate::runtime::Runtime;
 use gin_base::job::{Job, Token, listen_on_free_port};
-use gin_base::{Config, Result};
+use gin_base::{Config, Result, interface};
 use gin_proxy::SetupError;
 use std::net::{IpAddr, TcpListener};
 use std::sync::Arc;
@@ -40,6 +40,14 @@ struct RealEnvironment<'a> {
     listener: Option<Arc<TcpListener>>,
 }
 
+impl RealEnvironment<'_> {
+    /// This host's address on another interface, if the plan asks for that and there is one.
+    fn other_address(&self, plan: &ShrinkPlan) -> Option<IpAddr> {
+        let Origin { config, address, .. } = self.origin;
+        plan.uses_other_interface.then(|| interface::alternative_to(*address, config))?
+    }
+}
+
 impl ShrinkEnvironment for RealEnvironment<'_> {
     type Communicator = Communicator;
 
@@ -48,8 +56,13 @@ impl ShrinkEnvironment for RealEnvironment<'_> {
         Ok(())
     }
 
-    fn listen(&mut self, _: &[usize]) -> Result<String> {
-        let (root, listener) = listen_on_free_port(self.origin.address)?;
+    fn is_interface_down(&self) -> bool {
+        !interface::is_up(self.origin.address)
+    }
+
+    fn listen(&mut self, plan: &ShrinkPlan) -> Result<String> {
+        let address = self.other_address(plan).unwrap_or(self.origin.address);
+        let (root, listener) = listen_on_free_port(address)?;
         self.listener = Some(listener);
         Ok(root.to_string())
     }
@@ -58,7 +71,8 @@ impl ShrinkEnvironment for RealEnvironment<'_> {
         let Origin { config, token, .. } = self.origin;
         let mut job = Job::assemble(rank, plan.members.len(), plan.root.parse()?, token.clone())?;
         job.listener = self.listener.take();
-        let setup = Setup::new(&job, config).on_device(Arc::clone(&self.old.device));
+        let mut setup = Setup::new(&job, config).on_device(Arc::clone(&self.old.device));
+        setup.address = self.other_address(plan);
         let old = &*self.old.failures;
         let new = setup.monitor();
         let (connecting, done) = mpsc::channel();

@@ -90,10 +90,10 @@ impl ShrinkEnvironment for SimEnvironment<'_> {
     }
 
     /// The address of a new communicator is the number of its first member.
-    fn listen(&mut self, members: &[usize]) -> Result<String> {
+    fn listen(&mut self, plan: &ShrinkPlan) -> Result<String> {
         let mut state = self.world.state();
         let old = &state.communicators.shared(self.member).processes;
-        let processes = members.iter().map(|&rank| old[rank]).collect();
+        let processes = plan.members.iter().map(|&rank| old[rank]).collect();
         Ok(state.add_communicator(processes)?.to_string())
     }
 

@@ -20,6 +20,8 @@ pub struct Membership {
     round: u64,
     /// The round that each rank has joined.
     joined: BTreeMap<usize, u64>,
+    /// The ranks whose interface was down when they last joined.
+    interfaces_down: BTreeSet<usize>,
     /// The first plan that arrived for the latest round.
     plan: Option<ShrinkPlan>,
     vote: ShrinkVote,
@@ -67,8 +69,13 @@ impl Membership {
         health: &Health,
     ) {
         match message {
-            ShrinkMessage::Join { round } => {
+            ShrinkMessage::Join { round, needs_other_interface } => {
                 self.joined.insert(origin, round);
+                if needs_other_interface {
+                    self.interfaces_down.insert(origin);
+                } else {
+                    self.interfaces_down.remove(&origin);
+                }
                 // Until there is a plan, it waits for the others and makes no other collective call.
                 if !self.has_plan_for(round) {
                     health.withdraw(origin);
@@ -119,6 +126,11 @@ impl Membership {
 
     pub fn has_joined(&self, rank: usize, round: u64) -> bool {
         self.joined.get(&rank) >= Some(&round)
+    }
+
+    /// Whether any of `members` cannot use the interface that the old communicator was set up on.
+    pub fn needs_other_interface(&self, members: &[usize]) -> bool {
+        members.iter().any(|member| self.interfaces_down.contains(member))
     }
 
     /// The plan for `round` or a later one, which this rank then follows.

@@ -32,7 +32,7 @@ impl ShrinkEnvironment for Spy {
         Err(aborted())
     }
 
-    fn listen(&mut self, _: &[usize]) -> Result<String> {
+    fn listen(&mut self, _: &ShrinkPlan) -> Result<String> {
         unreachable!("rank 0 never joins")
     }
 
@@ -46,7 +46,12 @@ impl ShrinkEnvironment for Spy {
 fn is_followed(members: &[usize]) -> bool {
     let handler = Arc::new(FailureHandler::new(RANK, WORLD, Arc::default()));
     handler.set_channel(Box::new(Alone(Arc::downgrade(&handler))));
-    let plan = ShrinkPlan { round: 1, members: members.to_vec(), root: String::new() };
+    let plan = ShrinkPlan {
+        round: 1,
+        members: members.to_vec(),
+        root: String::new(),
+        uses_other_interface: false,
+    };
     handler.on_gossip(0, Gossip::Shrink(ShrinkMessage::Plan(plan)));
     let mut spy = Spy::default();
     let _ = shrink(&handler, &mut spy, Quorum::Required, Duration::from_secs(60));

@@ -107,8 +107,8 @@ impl ShrinkEnvironment for Environment<'_> {
         Ok(())
     }
 
-    fn listen(&mut self, members: &[usize]) -> Result<String> {
-        Ok(format!("{members:?}, {}", self.port.network().random.u64(..)))
+    fn listen(&mut self, _: &ShrinkPlan) -> Result<String> {
+        Ok(self.port.network().random.u64(..).to_string())
     }
 
     /// It may fail on a rank that is about to die, and on any rank once a member has died.

@@ -79,12 +79,17 @@ fn frame(case: &mut Case, number: u64) -> Frame {
     let [number, round, serial, epoch] = [number, 1, 0, 0].map(|usual| or_odd(Some(usual)));
     let cause = Cause { culprit, serial, text: "it failed".into(), at: SystemTime::UNIX_EPOCH };
     let failure = Failure { rank, kind, cause, epoch };
-    let plan = ShrinkPlan { round, members: vec![rank, culprit, to], root: "host:1".into() };
+    let plan = ShrinkPlan {
+        round,
+        members: vec![rank, culprit, to],
+        root: "host:1".into(),
+        uses_other_interface: false,
+    };
     let objection = Objection { rank, kind: ErrorKind::Setup, message: "no".into() };
     let gossip = match choice {
         0 => return Frame::Heartbeat,
         1 => Gossip::TransferLost { to, failure },
-        2 => Gossip::Shrink(ShrinkMessage::Join { round }),
+        2 => Gossip::Shrink(ShrinkMessage::Join { round, needs_other_interface: epoch != 0 }),
         3 => Gossip::Shrink(ShrinkMessage::Plan(plan)),
         4 => Gossip::Shrink(ShrinkMessage::Outcome { round, objection: Some(objection) }),
         10 => Gossip::Shrink(ShrinkMessage::Vote { round, step: rank }),
