@@ -62,6 +62,38 @@ fn survivors_blame_a_rank_that_is_killed_at_any_point_and_carry_on() {
     }
 }
 
+/// A rank's step 0 is the barrier, and its step 1 is the set-up of the new communicator.
+#[test]
+fn a_shrink_starts_again_without_a_rank_that_is_killed_while_it_connects() {
+    for (ranks, seeds) in [(4, 20), (200, 1)] {
+        let finished = RefCell::new(0);
+        let simulation = Simulation::new(ranks)
+            .seeds(0..seeds)
+            .kill_rank(0, Moment::Step(0))
+            .kill_rank(2, Moment::Step(1));
+        let ran = simulation.run(|comm| {
+            assert_eq!(comm.host_barrier().unwrap_err().culprit(), Some(0));
+            let shrunk = comm.shrink()?;
+            let survivors = Vec::from_iter([1].into_iter().chain(3..ranks));
+            assert_eq!(shrunk.placement().former_ranks, survivors);
+            *finished.borrow_mut() += 1;
+            shrunk.host_barrier()
+        });
+        ran.unwrap();
+        assert_eq!(finished.take(), seeds as usize * (ranks - 2));
+    }
+}
+
+#[test]
+fn a_rank_that_never_shrinks_is_named_in_the_deadlock() {
+    let ran = Simulation::new(3).seeds(0..1).run(|comm| match comm.rank() {
+        1 => Ok(()),
+        _ => comm.shrink().map(drop),
+    });
+    let report = ran.unwrap_err().to_string();
+    assert_eq!(report.matches("is waiting in `shrink` for rank 1").count(), 2, "{report}");
+}
+
 const SENT: Signal = Signal::new(0);
 
 /// Rank 0 signals rank 1 ten times, and waits for each to be complete. Rank 1 counts them.
