@@ -1,7 +1,6 @@
 //! Choosing the path between two ranks: direct, shm, verbs or tcp.
 
 use gin_base::config::Transport;
-pub use gin_base::topology::{Nodes, RankLocation};
 use serde::{Deserialize, Serialize};
 
 /// The paths that a rank can use towards one peer. Each error says why it cannot.

@@ -71,7 +71,7 @@ fn fuzz_set_up_messages() {
     let target = Target { name: "set-up", cost: 1, max_bytes: 64 << 10, least_percent: 20 };
     target.run(|case| {
         let job = &jobs[case.random.usize(..2)];
-        // The types that `setup` and `watch` exchange. Addresses are decoded and never called.
+        // The types that set-up and the failure detector exchange. Nothing connects to an address.
         match case.random.u8(..8) {
             0 | 1 => exchange(case, job, &introduction, |ranks| {
                 let places: Vec<_> = ranks.into_iter().map(|rank| rank.0).collect();
