@@ -140,7 +140,7 @@ impl FailureTable {
     /// The word that tells kernels about `rank`, which decides which of their waits end.
     ///
     /// The low bits are the culprit plus one. A word that is not zero ends the waits for that rank.
-    /// `NEWS` also ends the waits that name no sender, and stays set until the application has
+    /// `UNACKNOWLEDGED` also ends the waits that name no sender, and stays set until the application has
     /// acknowledged the failure.
     pub fn peer_state(&self, rank: usize) -> u64 {
         let Some(Failure { kind, cause, .. }) = self.of(rank) else { return 0 };
@@ -151,13 +151,13 @@ impl FailureTable {
         match kind {
             FailureKind::TimedOut => 0,
             FailureKind::Faulted if is_acknowledged => 0,
-            FailureKind::Faulted => blame | peer_state::NEWS,
+            FailureKind::Faulted => blame | peer_state::UNACKNOWLEDGED,
             FailureKind::Left if self.faults.contains_key(&rank) && !is_acknowledged => {
-                blame | peer_state::LEFT | peer_state::NEWS
+                blame | peer_state::LEFT | peer_state::UNACKNOWLEDGED
             }
             FailureKind::Left => blame | peer_state::LEFT,
             _ if self.acknowledged_ranks.contains(&rank) => blame | peer_state::FAILED,
-            _ => blame | peer_state::FAILED | peer_state::NEWS,
+            _ => blame | peer_state::FAILED | peer_state::UNACKNOWLEDGED,
         }
     }
 
@@ -270,8 +270,9 @@ impl FailureTable {
             let at = self.gone_at.get(&gone.rank);
             gone.kind.is_fatal() && at.is_some_and(|&at| now - at < GIVE_UP_WINDOW)
         });
-        let unacknowledged =
-            self.all().filter(|failure| self.peer_state(failure.rank) & peer_state::NEWS != 0);
+        let unacknowledged = self
+            .all()
+            .filter(|failure| self.peer_state(failure.rank) & peer_state::UNACKNOWLEDGED != 0);
         recent.chain(unacknowledged).min_by_key(|failure| failure.cause.at)
     }
 
@@ -315,7 +316,7 @@ impl FailureTable {
 mod tests {
     use super::FailureKind::*;
     use super::*;
-    use peer_state::{FAILED, NEWS};
+    use peer_state::{FAILED, UNACKNOWLEDGED};
 
     impl FailureTable {
         fn record_now(&mut self, failure: Failure) -> Option<&Failure> {
@@ -333,7 +334,7 @@ mod tests {
         table.record_now(fault(1, (2, 0), 0));
         let recorded = table.record_now(Failure::of(1, Died, "rank 1 died")).unwrap();
         assert_eq!(recorded.to_string(), "the cause, and rank 1 gave up after that");
-        assert_eq!(table.peer_state(1), 3 | FAILED | NEWS);
+        assert_eq!(table.peer_state(1), 3 | FAILED | UNACKNOWLEDGED);
     }
 
     #[test]
@@ -341,7 +342,7 @@ mod tests {
         let mut table = FailureTable::default();
         table.record_now(fault(1, (2, 0), 0));
         table.record_now(Failure::of(1, Left, ""));
-        assert_eq!(table.peer_state(1), 3 | peer_state::LEFT | NEWS);
+        assert_eq!(table.peer_state(1), 3 | peer_state::LEFT | UNACKNOWLEDGED);
     }
 
     #[test]
@@ -352,7 +353,7 @@ mod tests {
         table.record_now(fault(1, (2, 0), 0));
         assert_eq!([1, 2].map(|rank| table.peer_state(rank)), [0, 3 | FAILED]);
         table.record_now(fault(1, (1, 7), 0));
-        assert_eq!(table.peer_state(1), 2 | NEWS);
+        assert_eq!(table.peer_state(1), 2 | UNACKNOWLEDGED);
     }
 
     #[test]
@@ -364,7 +365,7 @@ mod tests {
             table.record(start, fault(1, (2, 0), 0));
             table.acknowledge(&[2]);
             table.record(start + after, Failure::of(1, Died, ""));
-            assert_eq!(table.peer_state(1), (culprit + 1) | FAILED | NEWS);
+            assert_eq!(table.peer_state(1), (culprit + 1) | FAILED | UNACKNOWLEDGED);
         }
     }
 
@@ -409,6 +410,6 @@ mod tests {
         table.record_now(fault(2, (2, 1), 1));
         assert_eq!(table.finish_collective(), [1, 2]);
         assert!(table.record_now(fault(3, (3, 1), 0)).is_none());
-        assert_eq!([1, 2, 3].map(|rank| table.peer_state(rank)), [0, 3 | NEWS, 0]);
+        assert_eq!([1, 2, 3].map(|rank| table.peer_state(rank)), [0, 3 | UNACKNOWLEDGED, 0]);
     }
 }

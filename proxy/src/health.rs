@@ -103,7 +103,7 @@ impl Health {
     }
 
     /// Records an error of the proxy. If it names a peer, that peer is unreachable from now on.
-    pub fn record(&self, error: &Arc<TransferError>) {
+    pub fn record_error(&self, error: &Arc<TransferError>) {
         tracing::error!("{error}");
         self.first_error.get_or_init(|| error.clone());
         if let Some(peer) = error.peer() {

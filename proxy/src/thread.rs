@@ -114,7 +114,7 @@ struct AbortOnPanic(Arc<Health>);
 impl Drop for AbortOnPanic {
     fn drop(&mut self) {
         if thread::panicking() {
-            self.0.record(&Arc::new(TransferError::Internal("its thread panicked".into())));
+            self.0.record_error(&Arc::new(TransferError::Internal("its thread panicked".into())));
             self.0.abort();
         }
     }

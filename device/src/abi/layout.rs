@@ -84,7 +84,7 @@ pub mod peer_state {
     /// The rank has failed permanently, as opposed to leaving in good order.
     pub const FAILED: u64 = 1 << 32;
     /// The application has not seen this failure yet, so it also ends waits for a sum of senders.
-    pub const NEWS: u64 = 1 << 33;
+    pub const UNACKNOWLEDGED: u64 = 1 << 33;
     /// The rank has dropped its communicator.
     pub const LEFT: u64 = 1 << 34;
 }

@@ -238,7 +238,7 @@ impl Gin {
             self.sender_failure(
                 site,
                 check,
-                ranks.find(|&rank| self.peer_state(rank) & peer_state::NEWS != 0)?,
+                ranks.find(|&rank| self.peer_state(rank) & peer_state::UNACKNOWLEDGED != 0)?,
             )
         };
         self.by_leader(

@@ -3,7 +3,7 @@
 use super::bootstrapped::Bootstrapped;
 use super::choose_paths::PathPlan;
 use super::transports::Connected;
-use super::{Origin, Setup};
+use super::{SavedSetup, Setup};
 use crate::communicator::Communicator;
 use crate::network::paths::PathChoice;
 use crate::network::registration::{Region, share_keys};
@@ -68,7 +68,7 @@ impl Bootstrapped {
                 .any(|path| matches!(path, Transport::Shm | Transport::Tcp)),
             uses_inbox: AtomicBool::new(false),
         });
-        let origin = Origin {
+        let saved = SavedSetup {
             config: config.clone(),
             token: self.setup.job.token.clone(),
             address: self.address,
@@ -83,7 +83,7 @@ impl Bootstrapped {
             timeout: config.timeout,
         };
         let runtime = Runtime::new(parts);
-        Ok(Communicator::new(runtime, queue, placement, Box::new(origin))
+        Ok(Communicator::new(runtime, queue, placement, Box::new(saved))
             .listed(config.dump_dir.as_deref()))
     }
 

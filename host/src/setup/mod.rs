@@ -19,7 +19,7 @@ mod signal_tables;
 mod transports;
 
 pub use choose_paths::FabricContext;
-pub(crate) use shrink::Origin;
+pub(crate) use shrink::SavedSetup;
 
 use crate::communicator::Communicator;
 use crate::monitor::Monitor;

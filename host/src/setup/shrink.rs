@@ -18,23 +18,23 @@ use std::time::Duration;
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 /// What a communicator keeps of its set-up, so as to set up a smaller one.
-pub(crate) struct Origin {
+pub(crate) struct SavedSetup {
     pub config: Config,
     pub token: Token,
     /// Where the other ranks reach this one.
     pub address: IpAddr,
 }
 
-impl Shrinker for Origin {
+impl Shrinker for SavedSetup {
     fn shrink(&self, runtime: &Runtime, quorum: Quorum) -> Result<Communicator> {
-        let mut environment = RealEnvironment { origin: self, old: runtime, listener: None };
+        let mut environment = RealEnvironment { saved: self, old: runtime, listener: None };
         failure::shrink(&runtime.failures, &mut environment, quorum, runtime.timeout)
     }
 }
 
 /// Connects the survivors through the ordinary set-up.
 struct RealEnvironment<'a> {
-    origin: &'a Origin,
+    saved: &'a SavedSetup,
     old: &'a Runtime,
     /// The socket at which the members meet, between `listen` and `connect`.
     listener: Option<Arc<TcpListener>>,
@@ -43,7 +43,7 @@ struct RealEnvironment<'a> {
 impl RealEnvironment<'_> {
     /// This host's address on another interface, if the plan asks for that and there is one.
     fn other_address(&self, plan: &ShrinkPlan) -> Option<IpAddr> {
-        let Origin { config, address, .. } = self.origin;
+        let SavedSetup { config, address, .. } = self.saved;
         plan.uses_other_interface.then(|| interface::alternative_to(*address, config))?
     }
 }
@@ -57,18 +57,18 @@ impl ShrinkEnvironment for RealEnvironment<'_> {
     }
 
     fn is_interface_down(&self) -> bool {
-        !interface::is_up(self.origin.address)
+        !interface::is_up(self.saved.address)
     }
 
     fn listen(&mut self, plan: &ShrinkPlan) -> Result<String> {
-        let address = self.other_address(plan).unwrap_or(self.origin.address);
+        let address = self.other_address(plan).unwrap_or(self.saved.address);
         let (root, listener) = listen_on_free_port(address)?;
         self.listener = Some(listener);
         Ok(root.to_string())
     }
 
     fn connect(&mut self, plan: &ShrinkPlan, rank: usize) -> Result<Communicator> {
-        let Origin { config, token, .. } = self.origin;
+        let SavedSetup { config, token, .. } = self.saved;
         let mut job = Job::assemble(rank, plan.members.len(), plan.root.parse()?, token.clone())?;
         job.listener = self.listener.take();
         let mut setup = Setup::new(&job, config).on_device(Arc::clone(&self.old.device));

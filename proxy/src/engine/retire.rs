@@ -139,7 +139,7 @@ impl<T: Transport> Dispatcher<T> {
     #[cold]
     fn report_stray(&self, index: usize, sequence: u32) {
         let lanes = self.lanes.len();
-        self.health.record(&Arc::new(TransferError::Internal(format!(
+        self.health.record_error(&Arc::new(TransferError::Internal(format!(
             "a completion names request {sequence} on lane {index} of {lanes}, which is not outstanding"
         ))));
     }
@@ -238,7 +238,7 @@ impl<T: Transport> Dispatcher<T> {
     fn fail(&mut self, index: usize, sequence: u32, cause: ErrorStatus) {
         let error = Arc::new(TransferError::from(self.store_failure(index, sequence, cause)));
         self.stop_lane(index, &error);
-        self.health.record(&error);
+        self.health.record_error(&error);
     }
 
     /// Builds the error for a request that fails its lane, and adds it to the process's error
