@@ -1,9 +1,10 @@
 //! The simulator, through its public API.
 
+mod contract;
 mod gallery;
-mod hostility;
-mod mishaps;
-mod precision;
+mod hostile_network;
+mod injected_faults;
 mod runs;
 mod scale;
+mod support;
 mod timelines;

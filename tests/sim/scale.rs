@@ -1,6 +1,6 @@
 //! Large jobs. `cargo bench --bench simulator` has their time and memory.
 
-use crate::mishaps::exchange;
+use crate::support::exchange;
 use gin_device::prelude::*;
 use gin_rt::sim::{FindingKind, Simulation};
 use gin_rt::{Communicator, Grid};

@@ -7,7 +7,7 @@ use gin_rt::sim::FindingKind::UncoveredRead;
 
 const ARRIVED: Signal = Signal::new(0);
 
-/// A weak signal vouches for the put that carries it, and may overtake the one before.
+/// A weak signal covers the put that carries it, and may overtake the one before.
 #[kernel]
 fn signals_weakly(gin: Gin, send: Window<u32>, recv: Window<u32>) -> Result<(), Fault> {
     let me = gin.thread();

@@ -1,9 +1,9 @@
 //! Broken kernels, each beside its fixed twin. The lines that a report must name end in `// <-`.
 
-mod accounts;
 mod barriers;
 mod deadlocks;
 mod destinations;
+mod incremental_waits;
 mod resets;
 mod sources;
 mod writes;
@@ -21,6 +21,7 @@ const ROUNDS: u32 = 3;
 /// What every kernel here takes: a window to send from and one to receive in, of `LEN` for each rank.
 type Windows = (Window<u32>, Window<u32>);
 
+/// A host that launches `K` once.
 fn launch<K: Kernel<Params = Windows>>(grid: Grid) -> impl Fn(&Communicator) -> Result<()> {
     move |comm| {
         let len = LEN * comm.world_size();
@@ -30,15 +31,15 @@ fn launch<K: Kernel<Params = Windows>>(grid: Grid) -> impl Fn(&Communicator) -> 
     }
 }
 
-/// `Broken` shows `kind` within 20 seeds, through the network and on the direct path, and the report
-/// names only marked lines. `Fixed` shows nothing in 500 seeds.
+/// Checks that `Broken` shows `kind` within 20 seeds, through the network and on the direct path, and that the
+/// report names only marked lines. `Fixed` must show nothing in 500 seeds. Returns the network's finding.
 fn check<Broken, Fixed>(ranks: usize, grid: Grid, kind: FindingKind) -> Finding
 where
     Broken: Kernel<Params = Windows>,
     Fixed: Kernel<Params = Windows>,
 {
-    let [direct, networked] = [Config::default().pretend_node_size(ranks), Config::default()]
-        .map(|config| Simulation::new(ranks).config(&config));
+    let networked = Simulation::new(ranks);
+    let direct = Simulation::new(ranks).config(&Config::default().pretend_node_size(ranks));
     networked.clone().seeds(0..500).run(launch::<Fixed>(grid)).unwrap();
     direct.clone().seeds(0..50).run(launch::<Fixed>(grid)).unwrap();
     let catch = |simulation: Simulation| {

@@ -1,33 +1,11 @@
-//! Failures that a test asks for.
+//! Killed ranks, failed NICs and lost messages.
 
+use crate::support::exchange;
 use gin_device::prelude::*;
-use gin_kernels::exchange::all_to_all;
 use gin_rt::sim::{Moment, Simulation};
-use gin_rt::{Communicator, Config, ErrorKind, Grid, Result};
+use gin_rt::{Config, ErrorKind, Grid};
 use std::cell::RefCell;
 use std::collections::BTreeSet;
-
-/// Three rounds of a verified all-to-all, and a barrier. `rounds` counts those that end.
-pub fn exchange(comm: &Communicator, grid: Grid, len: usize, rounds: &mut usize) -> Result<()> {
-    let me = comm.rank();
-    let world = comm.world_size();
-    let send = comm.window(world * len)?;
-    let recv = comm.window(world * len)?;
-    for round in 0..3 {
-        let value = |from: usize, to: usize, at: usize| {
-            (((round * 100 + from) * 100 + to) * 64 + at) as f32
-        };
-        send.write(0, &Vec::from_iter((0..world * len).map(|at| value(me, at / len, at % len))))?;
-        comm.run::<all_to_all>(grid, (&send, &recv, len))?;
-        assert!(recv.to_vec()?.into_iter().eq((0..world * len).map(|at| value(
-            at / len,
-            me,
-            at % len
-        ))));
-        *rounds += 1;
-    }
-    comm.host_barrier()
-}
 
 #[test]
 fn survivors_blame_a_rank_that_is_killed_at_any_point_and_carry_on() {
@@ -45,7 +23,7 @@ fn survivors_blame_a_rank_that_is_killed_at_any_point_and_carry_on() {
                 assert_eq!(error.culprit(), Some(2), "{error}");
                 reached.borrow_mut().insert(rounds);
             }
-            // Some may have finished before the blow, and it may even come during what follows.
+            // Some may have finished before the kill, which may even come during what follows.
             let mut comm = comm.shrink()?;
             while let Err(error) = exchange(&comm, Grid::new(1, 1), 1, &mut 0) {
                 assert_eq!(
@@ -55,7 +33,10 @@ fn survivors_blame_a_rank_that_is_killed_at_any_point_and_carry_on() {
                 );
                 comm = comm.shrink()?;
             }
-            comm.host_barrier().or_else(|error| error.culprit().map(drop).ok_or(error))
+            match comm.host_barrier() {
+                Err(error) if error.culprit().is_none() => Err(error),
+                _ => Ok(()),
+            }
         });
         ran.unwrap();
         assert!(seeds < 100 || reached.take() == [0, 1, 2, 3].into());
@@ -100,10 +81,16 @@ const SENT: Signal = Signal::new(0);
 #[kernel]
 fn count_signals(gin: Gin, count: Buffer<u32>) -> Result<(), Fault> {
     let me = gin.thread();
-    (1..=10).try_for_each(|seen| match gin.rank() {
-        0 => gin.signal(me, 1, SENT).and_then(|()| gin.flush(me)),
-        _ => gin.wait_next_from(me, 0, SENT).and_then(|()| count.store(0, seen)),
-    })
+    for seen in 1..=10 {
+        if gin.rank() == 0 {
+            gin.signal(me, 1, SENT)?;
+            gin.flush(me)?;
+        } else {
+            gin.wait_next_from(me, 0, SENT)?;
+            count.store(0, seen)?;
+        }
+    }
+    Ok(())
 }
 
 #[test]
@@ -137,10 +124,10 @@ fn a_failed_nic_is_a_completion_error_and_ends_the_peers_wait() {
 fn a_nic_that_fails_at_any_point_hangs_no_one() {
     let failures = RefCell::new(0);
     let ran = Simulation::new(3).seeds(0..60).fail_nic(1, Moment::Random).run(|comm| {
-        let outcome = exchange(comm, Grid::new(1, 4), 8, &mut 0);
-        *failures.borrow_mut() += outcome
-            .inspect_err(|error| assert!(error.culprit().is_some(), "{error}"))
-            .map_or(1, |()| 0);
+        if let Err(error) = exchange(comm, Grid::new(1, 4), 8, &mut 0) {
+            assert!(error.culprit().is_some(), "{error}");
+            *failures.borrow_mut() += 1;
+        }
         Ok(())
     });
     ran.unwrap();
@@ -150,19 +137,17 @@ fn a_nic_that_fails_at_any_point_hangs_no_one() {
 #[test]
 fn a_dropped_clear_to_send_times_out_and_names_its_sender() {
     for moment in [Moment::Step(0), Moment::Random] {
-        let messages = RefCell::new(Vec::new());
+        let timeouts_that_name_it = RefCell::new(0);
         let ran = Simulation::new(3).seeds(0..10).drop_clear_to_send(1, moment).run(|comm| {
-            let outcome = exchange(comm, Grid::new(1, 1), 1, &mut 0);
-            messages
-                .borrow_mut()
-                .extend(outcome.err().filter(|error| error.kind() == ErrorKind::Timeout));
+            if let Err(error) = exchange(comm, Grid::new(1, 1), 1, &mut 0)
+                && error.kind() == ErrorKind::Timeout
+                && error.to_string().contains("no clear-to-send came from rank 1")
+            {
+                *timeouts_that_name_it.borrow_mut() += 1;
+            }
             Ok(())
         });
         ran.unwrap();
-        let named = messages
-            .take()
-            .into_iter()
-            .filter(|error| error.to_string().contains("no clear-to-send came from rank 1"));
-        assert_eq!(named.count(), 10);
+        assert_eq!(timeouts_that_name_it.take(), 10, "one for each seed");
     }
 }

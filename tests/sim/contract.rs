@@ -8,7 +8,8 @@ use gin_rt::{Communicator, Grid, Result, simulate};
 
 const DONE: Signal = Signal::new(0);
 
-fn verdict(ranks: usize, body: impl Fn(&Communicator) -> Result<()>) -> Option<FindingKind> {
+/// The kind of bug that 20 seeds find, if they find one.
+fn finding_kind(ranks: usize, body: impl Fn(&Communicator) -> Result<()>) -> Option<FindingKind> {
     let found = Simulation::new(ranks).seeds(0..20).run(body).err();
     found.inspect(|finding| println!("{finding}")).map(|finding| finding.kind)
 }
@@ -18,13 +19,14 @@ fn edge<K: gin_device::Kernel<Params = (Window<u32>, Window<u32>, u32)>>(
     grid: Grid,
     kind: FindingKind,
 ) {
-    let verdicts = [0, 1].map(|is_wrong| {
-        verdict(3, |comm| comm.run::<K>(grid, (&comm.window(8)?, &comm.window(8)?, is_wrong)))
+    let findings = [0, 1].map(|is_wrong| {
+        finding_kind(3, |comm| comm.run::<K>(grid, (&comm.window(8)?, &comm.window(8)?, is_wrong)))
     });
-    assert_eq!(verdicts, [None, Some(kind)], "{}", K::NAME);
+    assert_eq!(findings, [None, Some(kind)], "{}", K::NAME);
 }
 
-/// Each case is a kernel whose `wrong` breaks it.
+/// Makes a test of each case, which is written `name: kind on grid |gin, thread, window, window, wrong| body`.
+/// The body is a kernel that is right, unless `wrong` is set. Then it must give a finding of that kind.
 macro_rules! edges {
     ($($name:ident: $kind:ident on $grid:tt |$gin:ident, $me:ident, $a:ident, $b:ident, $wrong:ident| $body:block)+) => {$(
         #[test]
@@ -32,7 +34,8 @@ macro_rules! edges {
             #[kernel]
             #[allow(unused_variables)]
             fn $name($gin: Gin, $a: Window<u32>, $b: Window<u32>, wrong: u32) -> Result<(), Fault> {
-                let ($me, $wrong) = ($gin.thread(), wrong != 0);
+                let $me = $gin.thread();
+                let $wrong = wrong != 0;
                 let () = $body;
                 Ok(())
             }
@@ -43,7 +46,8 @@ macro_rules! edges {
 
 edges! {
     senders_that_share_a_window_signal_are_all_needed_to_cover_their_puts: UncoveredRead on (1, 1) |gin, me, a, b, wrong| {
-        let (rank, words) = (gin.rank(), b.slice(4..)?.cast::<u64>()?);
+        let rank = gin.rank();
+        let words = b.slice(4..)?.cast::<u64>()?;
         if rank == 0 {
             gin.wait_word(me, 1, words, 0, if wrong { 1 } else { 2 })?;
             b.load_vector::<2>(1)?;
@@ -51,6 +55,7 @@ edges! {
             gin.put_signal(me, 0, b.chunk(rank, 1)?, a.chunk(0, 1)?, words.signal(0)?)?;
         }
     }
+
     a_signal_covers_only_its_own_context: UncoveredRead on (1, 1) |gin, me, a, b, wrong| {
         if gin.rank() == 0 {
             gin.context(1)?.put(me, 1, b, a)?;
@@ -61,7 +66,7 @@ edges! {
         }
     }
 
-    only_a_quiet_lets_a_third_rank_vouch: UncoveredRead on (1, 1) |gin, me, a, b, wrong| {
+    only_a_quiet_lets_a_third_ranks_signal_cover_a_put: UncoveredRead on (1, 1) |gin, me, a, b, wrong| {
         if gin.rank() == 0 {
             gin.put(me, 1, b, a)?;
             let pending = if wrong { gin.start_flush(me) } else { gin.start_quiet(me) }?;
@@ -75,7 +80,9 @@ edges! {
 
     a_flush_of_one_peer_frees_only_its_sources: SourceOverwritten on (1, 1) |gin, me, a, b, wrong| {
         if gin.rank() == 0 {
-            (1..3).try_for_each(|peer| gin.put(me, peer, b.chunk(0, 1)?, a.chunk(peer, 1)?))?;
+            for peer in 1..3 {
+                gin.put(me, peer, b.chunk(0, 1)?, a.chunk(peer, 1)?)?;
+            }
             gin.flush_peer(me, 1)?;
             a.store(if wrong { 2 } else { 1 }, 0)?;
         }
@@ -117,7 +124,9 @@ edges! {
 
     a_wait_covers_only_the_signals_that_it_needs: UncoveredRead on (1, 1) |gin, me, a, b, wrong| {
         if gin.rank() == 0 {
-            (0..2).try_for_each(|at| gin.put_signal(me, 1, b.chunk(at, 1)?, a.chunk(at, 1)?, DONE))?;
+            for at in 0..2 {
+                gin.put_signal(me, 1, b.chunk(at, 1)?, a.chunk(at, 1)?, DONE)?;
+            }
         } else if gin.rank() == 1 {
             // Both have long arrived.
             while gin.now_ns() < 20_000_000 {}
@@ -129,14 +138,17 @@ edges! {
     in_a_sum_a_fast_rank_stands_in_for_a_slow_one: UncoveredRead on (1, 1) |gin, me, a, b, wrong| {
         let rank = gin.rank();
         if rank != 0 {
-            (0..2).try_for_each(|at| gin.put_signal(me, 0, b.chunk(2 * rank + at, 1)?, a.chunk(0, 1)?, DONE))?;
+            for at in 0..2 {
+                gin.put_signal(me, 0, b.chunk(2 * rank + at, 1)?, a.chunk(0, 1)?, DONE)?;
+            }
         } else {
             gin.wait_total(me, DONE, if wrong { 2 } else { 4 })?;
-            b.load(2).and(b.load(4))?;
+            b.load(2)?;
+            b.load(4)?;
         }
     }
 
-    a_packet_vouches_for_no_put: UncoveredRead on (1, 1) |gin, me, a, b, wrong| {
+    a_packet_covers_no_put: UncoveredRead on (1, 1) |gin, me, a, b, wrong| {
         let packets = a.cast::<Packet>()?;
         if gin.rank() == 0 {
             gin.put(me, 1, b, b)?;
@@ -150,7 +162,7 @@ edges! {
         }
     }
 
-    a_value_that_counts_rounds_vouches_for_each_that_was_quiet: UncoveredRead on (1, 1) |gin, me, a, b, wrong| {
+    a_value_that_counts_rounds_covers_each_round_that_ended_in_a_quiet: UncoveredRead on (1, 1) |gin, me, a, b, wrong| {
         for round in 0..4 {
             if gin.rank() == 0 {
                 gin.put(me, 1, b.chunk(round, 1)?, b.chunk(round, 1)?)?;
@@ -195,7 +207,8 @@ edges! {
     }
 
     a_strided_put_leaves_its_gaps_alone: UnorderedWrites on (1, 4) |gin, me, a, b, wrong| {
-        let (rank, rows) = (gin.rank(), Strided::new(3, 1).destination_stride(2));
+        let rank = gin.rank();
+        let rows = Strided::new(3, 1).destination_stride(2);
         if rank != 0 {
             gin.put_strided(gin.warp(), 0, b.slice(if wrong { 2 * (rank - 1) } else { rank }..)?, a, rows)?;
         }
@@ -213,7 +226,8 @@ edges! {
     }
 
     shared_memory_needs_a_sync_of_the_whole_block: ThreadRace on (2, 33) |gin, me, a, b, wrong| {
-        let (block, shared) = (gin.block(), gin.block().shared::<u32>());
+        let block = gin.block();
+        let shared = block.shared::<u32>();
         if block.member() == 32 {
             shared.store(1, 5)?;
         }
@@ -230,8 +244,8 @@ fn send_on(gin: Gin, from: Window<u32>, to: Window<u32>, quiet: u32) -> Result<(
 
 #[test]
 fn a_host_barrier_does_not_deliver_puts() {
-    let verdicts = [1, 0].map(|quiet| {
-        verdict(2, |comm| {
+    let findings = [1, 0].map(|quiet| {
+        finding_kind(2, |comm| {
             let from = comm.window(8)?;
             let to = comm.window(8)?;
             comm.run::<send_on>(Grid::new(1, 1), (&from, &to, quiet))?;
@@ -240,7 +254,7 @@ fn a_host_barrier_does_not_deliver_puts() {
             to.to_vec().map(drop)
         })
     });
-    assert_eq!(verdicts, [None, Some(UncoveredRead)]);
+    assert_eq!(findings, [None, Some(UncoveredRead)]);
 }
 
 #[test]
@@ -285,7 +299,7 @@ fn a_collective_call_that_one_host_skips_is_a_deadlock() {
 
 #[test]
 fn deregistered_memory_has_all_its_puts() {
-    let found = verdict(2, |comm| {
+    let found = finding_kind(2, |comm| {
         let from = comm.window(8)?;
         let memory = comm.buffer::<u32>(8)?;
         // SAFETY: the buffer outlives the window.

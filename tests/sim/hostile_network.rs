@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 const SENT: Signal = Signal::new(0);
 const LEN: usize = 64;
 
-/// What rank 1's kernel noted, over 60 seeds. Each rank's `send` starts with ones.
+/// The values that rank 1's kernel has left in its buffer, over 60 seeds. Each rank's `send` starts with ones.
 fn outcomes<K>(ranks: usize, threads: usize) -> BTreeSet<u32>
 where
     K: gin_device::Kernel<Params = (Window<u32>, Window<u32>, Buffer<u32>)>,
@@ -21,8 +21,10 @@ where
         let noted = comm.buffer(1)?;
         send.write(0, &[1; LEN])?;
         comm.run::<K>(Grid::new(1, threads), (&send, &recv, &noted))?;
-        let noted = noted.to_vec()?.pop().filter(|_| comm.rank() == 1);
-        seen.borrow_mut().extend(noted);
+        let noted = noted.to_vec()?[0];
+        if comm.rank() == 1 {
+            seen.borrow_mut().insert(noted);
+        }
         Ok(())
     });
     ran.unwrap();
@@ -79,7 +81,7 @@ fn a_weak_signal_overtakes_other_puts_which_arrive_in_pieces() {
 }
 
 #[kernel]
-fn spoils_its_source(
+fn overwrites_its_source(
     gin: Gin,
     send: Window<u32>,
     recv: Window<u32>,
@@ -98,11 +100,11 @@ fn spoils_its_source(
 
 #[test]
 fn a_source_is_read_long_after_its_put() {
-    assert_eq!(outcomes::<spoils_its_source>(2, 1), [1, 2].into());
+    assert_eq!(outcomes::<overwrites_its_source>(2, 1), [1, 2].into());
 }
 
-/// Rank 2 passes on the news of rank 0's put to rank 1, after a flush or a quiet.
-fn tell_by_a_third(
+/// Rank 0 puts to rank 1, flushes or quiets, and signals rank 2, which signals rank 1. Returns what has arrived.
+fn relay_through_rank_2(
     gin: Gin,
     send: Window<u32>,
     recv: Window<u32>,
@@ -115,7 +117,10 @@ fn tell_by_a_third(
             if quiet { gin.quiet(me) } else { gin.flush(me) }?;
             gin.signal(me, 2, SENT)?;
         }
-        2 => gin.wait_next_from(me, 0, SENT).and_then(|()| gin.signal(me, 1, SENT))?,
+        2 => {
+            gin.wait_next_from(me, 0, SENT)?;
+            gin.signal(me, 1, SENT)?;
+        }
         _ => gin.wait_next_from(me, 2, SENT)?,
     }
     recv.load(0)
@@ -128,7 +133,7 @@ fn after_a_flush(
     recv: Window<u32>,
     noted: Buffer<u32>,
 ) -> Result<(), Fault> {
-    noted.store(0, tell_by_a_third(gin, send, recv, false)?)
+    noted.store(0, relay_through_rank_2(gin, send, recv, false)?)
 }
 
 #[kernel]
@@ -138,7 +143,7 @@ fn after_a_quiet(
     recv: Window<u32>,
     noted: Buffer<u32>,
 ) -> Result<(), Fault> {
-    noted.store(0, tell_by_a_third(gin, send, recv, true)?)
+    noted.store(0, relay_through_rank_2(gin, send, recv, true)?)
 }
 
 #[test]
@@ -156,10 +161,13 @@ fn race_of_warps(
     noted: Buffer<u32>,
 ) -> Result<(), Fault> {
     let (warp, turns) = (gin.warp(), |warp| recv.atomic(warp, Scope::Device));
-    for _ in (0..20).filter(|_| warp.member() == 0) {
+    if warp.member() != 0 {
+        return Ok(());
+    }
+    for _ in 0..20 {
         turns(warp.index())?.fetch_add(1, Ordering::Relaxed);
     }
-    if warp.member() == 0 && turns(1 - warp.index())?.load(Ordering::Relaxed) < 5 {
+    if turns(1 - warp.index())?.load(Ordering::Relaxed) < 5 {
         noted.store(0, 1 + warp.index() as u32)?;
     }
     Ok(())

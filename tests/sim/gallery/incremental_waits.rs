@@ -1,4 +1,4 @@
-//! Two groups wait for more of one count.
+//! Two groups make incremental waits on one count, and so can both consume the same update.
 
 use super::check;
 use gin_device::prelude::*;
