@@ -5,6 +5,7 @@ use gin_rt::sim::{FindingKind, LinkModel, Simulation};
 use gin_rt::{Backend, Communicator, Config, ErrorKind, Grid, Job, Result, run_local, simulate};
 use std::cell::RefCell;
 use std::collections::BTreeSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::Command;
 
 const SENT: Signal = Signal::new(0);
@@ -96,6 +97,24 @@ fn a_panic_unwinds_every_rank_while_their_kernels_wait() {
     });
     assert!(finding.unwrap_err().to_string().contains("rank 2 panicked"));
     assert_eq!(std::rc::Rc::strong_count(&owner), 1);
+}
+
+/// A launch that is dropped during a panic cannot wait for its kernel, so the run cannot go on.
+#[test]
+fn a_run_that_a_caught_panic_has_cut_short_does_not_pass() {
+    let rank = |comm: &Communicator| {
+        let times = comm.buffer(8)?;
+        _ = catch_unwind(AssertUnwindSafe(|| {
+            let _launch = comm.launch::<note_times>(Grid::new(1, 8), (&times,));
+            panic!("on purpose");
+        }));
+        comm.host_barrier()
+    };
+    let finding = simulate(1, rank).unwrap_err();
+    assert_eq!(finding.kind, FindingKind::Failed);
+    assert!(finding.to_string().contains("rank 0 caught a panic"), "{finding}");
+    let error = run_local(1, &Config::default().backend(Backend::Sim), rank).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Simulation);
 }
 
 #[test]

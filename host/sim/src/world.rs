@@ -89,7 +89,7 @@ impl World {
         let process = self.running_host()?;
         // The driver might later unwind the suspended coroutine, and to unwind twice aborts the program.
         if std::thread::panicking() {
-            self.state().outcome.has_ended = true;
+            self.state().outcome.end_during_panic(process);
             fail!(Aborted, "the simulation has ended with a panic");
         }
         Ok(process)

@@ -48,7 +48,7 @@ pub fn run(settings: RunSettings, stacks: &mut Stacks, body: HostBody) -> Result
 
         let mut state = world.state();
         Ok(RunResult {
-            finding: state.outcome.finding.take(),
+            finding: state.outcome.take_finding(panic.is_some()),
             panic,
             steps: state.injector.steps().to_vec(),
             timeline: state.timeline.take(),
