@@ -16,7 +16,7 @@ pub enum FindingKind {
     UnorderedWrites,
     /// A signal is reset while an update may be on its way.
     ResetRace,
-    /// Two groups wait for more of one signal or counter at once, so one update can end both waits.
+    /// Two groups make incremental waits on one signal or counter at once, so one update can end both waits.
     SharedAccount,
     /// No wait can end.
     Deadlock,
@@ -46,10 +46,10 @@ impl FindingKind {
             ),
             Self::ResetRace => (
                 "a signal is reset while an update may be on its way",
-                "use the waits for more, which need no reset, or have senders wait until after it",
+                "use incremental waits such as `wait_next_from`, which need no reset, or have senders wait until after it",
             ),
             Self::SharedAccount => (
-                "two groups wait for more of the same count at once",
+                "two groups make incremental waits on the same count at once",
                 "give each group a signal or counter of its own, as in `Signal::new(block.index())`",
             ),
             Self::Deadlock => (

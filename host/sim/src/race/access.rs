@@ -125,7 +125,7 @@ impl Access {
             Destination => "puts to them".into(),
             Signal => "sends an update".into(),
             Reset => "resets it".into(),
-            Consume => "waits for more of it".into(),
+            Consume => "makes an incremental wait on it".into(),
         }
     }
 }
