@@ -34,7 +34,7 @@ fn barrier(comm: &Communicator) -> Result<()> {
     Ok(())
 }
 
-/// Since the process began, in MiB.
+/// The most memory that this process has had resident, in MiB.
 fn peak_memory() -> Option<u64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let (_, rest) = status.split_once("VmHWM:")?;

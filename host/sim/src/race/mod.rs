@@ -65,6 +65,8 @@ mod counts;
 mod operation;
 mod proofs;
 mod shadow;
+#[cfg(test)]
+mod tests;
 
 pub use access::AccessKind;
 pub use checker::{
