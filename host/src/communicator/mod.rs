@@ -42,7 +42,7 @@ pub struct Communicator {
     windows: ExplicitDrop<Mutex<WindowTable>>,
     runtime: ExplicitDrop<Arc<Runtime>>,
     placement: Placement,
-    origin: Box<dyn Shrinker>,
+    shrinker: Box<dyn Shrinker>,
     signals: Mutex<Reservations>,
 }
 
@@ -51,7 +51,7 @@ impl Communicator {
         runtime: Runtime,
         queue: Arc<dyn Queue>,
         placement: Placement,
-        origin: Box<dyn Shrinker>,
+        shrinker: Box<dyn Shrinker>,
     ) -> Self {
         let runtime = Arc::new(runtime);
         Self {
@@ -59,7 +59,7 @@ impl Communicator {
             status_entry: ExplicitDrop::new(None),
             runtime: ExplicitDrop::new(runtime),
             placement,
-            origin,
+            shrinker,
             windows: ExplicitDrop::new(Mutex::default()),
             signals: Mutex::default(),
         }
@@ -76,7 +76,7 @@ impl Communicator {
         &self.runtime
     }
 
-    pub(crate) fn descended_from(mut self, former_ranks: Vec<usize>) -> Self {
+    pub(crate) fn with_former_ranks(mut self, former_ranks: Vec<usize>) -> Self {
         self.placement.former_ranks = former_ranks;
         self
     }
@@ -161,7 +161,7 @@ impl Communicator {
     fn shrink_with(&self, quorum: Quorum) -> Result<Self> {
         let _collective = self.begin_collective()?;
         let shrunk =
-            self.origin.shrink(&self.runtime, quorum).map_err(|error| error.during("shrink"));
+            self.shrinker.shrink(&self.runtime, quorum).map_err(|error| error.during("shrink"));
         shrunk.inspect_err(|error| self.runtime.record_error(error))
     }
 

@@ -84,7 +84,7 @@ impl ShrinkEnvironment for RealEnvironment<'_> {
                 .spawn_scoped(scope, move || relay_failures(old, plan, &new, &done))
                 .map_err(SetupError::during("starting a thread"))?;
             // A dump would mislead, since its ranks have other numbers than those in the other dumps.
-            Ok(setup.connect_without_dump()?.descended_from(plan.members.clone()))
+            Ok(setup.connect_without_dump()?.with_former_ranks(plan.members.clone()))
         })
     }
 }
