@@ -133,10 +133,12 @@ impl Gin {
         Self { is_best_effort: 1, ..self }
     }
 
-    /// A handle for a kernel whose peers are all direct and whose windows they all map. Any other
-    /// operation is `Rejected`, so the kernel has no code for the rings. It starts sooner and takes fewer
-    /// registers.
-    #[doc(hidden)]
+    /// A handle that uses only the direct path. An operation that would need the proxy fails with
+    /// [`FaultKind::Rejected`], so the compiler leaves out the code for the rings. The kernel then
+    /// starts sooner and takes fewer registers.
+    ///
+    /// The host's `Window::is_mapped` says whether a peer's copy of a window can be reached this
+    /// way.
     #[inline(always)]
     pub fn direct_only(self) -> Self {
         Self { is_direct_only: 1, view: LaunchView { uses_inbox: 0, ..self.view }, ..self }
@@ -229,8 +231,11 @@ impl Gin {
         WaitLimits { alarm, alarm_mirror, timeout_ns, inbox, expects_inbox: uses_inbox != 0 }
     }
 
-    /// For all threads of a block, after some of them have waited by themselves and before the barrier
-    /// that follows. Until the last has come, the others help with the inbox if that is needed.
+    /// Lets a block's idle threads serve the inbox while some of its threads wait by themselves.
+    /// Call it after those waits and before the barrier that follows.
+    ///
+    /// It is internal, because it spins until every thread of the block has called it or the launch
+    /// has faulted, with no deadline. The waits that take a `Block` call it safely.
     #[doc(hidden)]
     #[inline(always)]
     pub fn help_waiting_threads(self) {
@@ -276,8 +281,10 @@ impl Gin {
     #[inline(always)]
     pub(crate) fn check_alive(&self, site: CallSite) -> Result<(), Fault> {
         arch::preempt();
-        self.reason_to_stop(self.limits().status_without_waiting())
-            .map_or(Ok(()), |kind| Err(site.fault(kind, [0; 3])))
+        match self.reason_to_stop(self.limits().status_without_waiting()) {
+            Some(kind) => Err(site.fault(kind, [0; 3])),
+            None => Ok(()),
+        }
     }
 
     #[inline(always)]

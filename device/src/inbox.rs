@@ -126,7 +126,7 @@ pub unsafe fn execute_entry<const FEW_REGISTERS: bool>(entry: InboxEntry, copy_g
             _ if copy_group.member != 0 => {}
             entry_kind::STORE => store_value(to, operand, len.into()),
             _ => {
-                // The proxy has seen the data that this signal vouches for arrive.
+                // The proxy has seen the data that this signal covers arrive.
                 // Partner: the acquire fence that ends a wait for the word.
                 arch::fence_release(Scope::System);
                 arch::add_global(to as _, operand);

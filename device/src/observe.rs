@@ -43,7 +43,7 @@ pub enum Addend {
 pub struct Addition {
     pub to: Addend,
     pub amount: u64,
-    /// It vouches only for the put that it goes with.
+    /// It covers only the put that it goes with.
     pub is_weak: bool,
 }
 
@@ -111,7 +111,7 @@ pub enum Note {
     },
     /// Has made that addition by itself, to the word at this address.
     Added(u64),
-    /// A wait for more begins. It will take from the count's account.
+    /// An incremental wait begins, which will consume part of the count.
     Takes {
         count: Count,
         at: Line,

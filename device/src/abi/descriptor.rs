@@ -51,7 +51,7 @@ pub mod opcode {
 
 /// Bits of `Descriptor::flags`.
 pub mod flag {
-    /// The signal vouches only for this descriptor's own put.
+    /// The signal covers only this descriptor's own put.
     pub const WEAK: u8 = 1;
     /// Once it is complete, the proxy adds one to the counter in the operand.
     pub const COUNTED: u8 = 2;

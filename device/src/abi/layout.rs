@@ -108,7 +108,7 @@ pub struct LaunchState {
 /// are values of that count.
 #[repr(C, align(16))]
 pub struct Baseline {
-    /// The count up to which the waits for "n more" have consumed updates.
+    /// The count up to which incremental waits have consumed updates.
     pub taken: Word,
     /// The count at the last reset, which reads as zero.
     pub zero: Word,

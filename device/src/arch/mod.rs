@@ -110,7 +110,7 @@ pub unsafe fn load<T: Pod>(from: *const T, unit: usize) -> T {
     let mut value = MaybeUninit::<T>::uninit();
     let to = value.as_mut_ptr().cast::<u8>();
     for at in (0..size_of::<T>() / unit).map(|piece| piece * unit) {
-        // SAFETY: both sides hold a whole `T`, and the caller vouches for the alignment.
+        // SAFETY: both sides hold a whole `T`, and the caller guarantees the alignment.
         unsafe { load_unit(from.cast::<u8>().add(at), to.add(at), unit) };
     }
     // SAFETY: every byte was written, and any bytes make a `Pod`.
@@ -125,7 +125,7 @@ pub unsafe fn load<T: Pod>(from: *const T, unit: usize) -> T {
 pub unsafe fn store<T: Pod>(to: *mut T, value: T, unit: usize) {
     let from = (&raw const value).cast::<u8>();
     for at in (0..size_of::<T>() / unit).map(|piece| piece * unit) {
-        // SAFETY: both sides hold a whole `T`, and the caller vouches for the alignment.
+        // SAFETY: both sides hold a whole `T`, and the caller guarantees the alignment.
         unsafe { store_unit(to.cast::<u8>().add(at), from.add(at), unit) };
     }
 }

@@ -17,7 +17,7 @@ const QUICK_POLLS: u32 = 32;
 pub enum WaitGoal {
     /// This much since the last reset.
     Reach(u64),
-    /// This much beyond what such waits have taken.
+    /// This much beyond what earlier incremental waits have consumed.
     More(u64),
 }
 
@@ -60,7 +60,8 @@ fn awaited(site: CallSite, index: usize, sender: Option<usize>) -> Count {
     }
 }
 
-/// Lets the simulator see whether another group may be waiting on the same account.
+/// Tells the simulator of an incremental wait, so that it can check that no other group is
+/// consuming the same count.
 #[inline(always)]
 pub(super) fn note_take(site: CallSite, index: usize, sender: Option<usize>) {
     observe::note(|| Note::Takes { count: awaited(site, index, sender), at: site.line() });
@@ -150,7 +151,7 @@ impl Gin {
     }
 }
 
-/// Returns `count` after the fence that makes the data which it vouches for visible.
+/// Returns `count` after the fence that makes the data which it covers visible.
 #[inline(always)]
 pub(super) fn acquired(count: u64) -> u64 {
     // Partner: the release with which a transport or a direct sender updates the count.

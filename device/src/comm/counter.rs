@@ -62,7 +62,7 @@ impl Gin {
         Ok(seen)
     }
 
-    /// Makes `counter` read as zero, with nothing taken from it.
+    /// Makes `counter` read as zero, with nothing consumed.
     #[inline(always)]
     #[track_caller]
     pub fn reset_counter(self, group: impl Group, counter: Counter) -> Result<(), Fault> {
@@ -92,7 +92,8 @@ impl Gin {
         self.wait_for_counter(group, Call::WaitCounter.here(), counter, WaitGoal::Reach(count))
     }
 
-    /// Waits until `counter` is `count` more than such waits have taken so far, and takes that.
+    /// An incremental wait: waits until `counter` is `count` more than such waits have consumed so
+    /// far, and consumes that.
     #[inline(always)]
     #[track_caller]
     pub fn wait_counter_more(
@@ -113,12 +114,14 @@ impl Gin {
         goal: WaitGoal,
     ) -> Result<(), Fault> {
         let words @ (state, port) = self.counter_words(site, counter)?;
-        let find_failure =
-            |_| match if self.all_direct() { 0 } else { port.lost.load(Scope::System) } {
+        let find_failure = |_| {
+            let lost = if self.all_direct() { 0 } else { port.lost.load(Scope::System) };
+            match lost {
                 0 => None,
                 REJECTED => Some(site.fault(FaultKind::Rejected, [0; 3])),
                 cause => Some(self.peer_failed_fault(site, cause as usize - 1)),
-            };
+            }
+        };
         self.by_leader(
             group,
             site,

@@ -25,7 +25,7 @@ impl Gin {
 
     /// `peer`'s copy of `elements`, to load from and store to, or nothing if only the proxy reaches it.
     ///
-    /// A later signal to a direct peer, on any context, vouches for accesses through the view.
+    /// A later signal to a direct peer, on any context, covers accesses through the view.
     #[inline(always)]
     #[track_caller]
     pub fn peer_view<T: Pod>(
@@ -73,9 +73,7 @@ impl Gin {
     /// be in range.
     #[inline(always)]
     pub(super) fn direct_address(&self, peer: usize, window: WindowRef, offset: u64) -> u64 {
-        match if self.view.direct_peers == 0 { 0 } else { window.address(peer) } {
-            0 => 0,
-            start => start + offset,
-        }
+        let start = if self.view.direct_peers == 0 { 0 } else { window.address(peer) };
+        if start == 0 { 0 } else { start + offset }
     }
 }

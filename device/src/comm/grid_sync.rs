@@ -28,9 +28,12 @@ impl Gin {
                 observe::note(|| Note::ReachesGridBarrier);
                 // After a failed wait the count of arrivals is wrong, so the fault is raised even
                 // if the kernel ignores the result.
-                let passed =
-                    self.blocking().await_blocks(site).inspect_err(|&fault| self.raise(fault));
-                passed.inspect(|()| observe::note(|| Note::PassesGridBarrier))
+                if let Err(fault) = self.blocking().await_blocks(site) {
+                    self.raise(fault);
+                    return Err(fault);
+                }
+                observe::note(|| Note::PassesGridBarrier);
+                Ok(())
             },
         )
     }

@@ -55,7 +55,7 @@ impl<G: Group> IssueOps for G {
                 };
             }
             if shared && (operation.update.is_some() || gin.counter != NO_COUNTER) {
-                present = self.synchronize(site)?; // The leader is about to vouch for everyone's part.
+                present = self.synchronize(site)?; // The leader is about to cover everyone's part.
             }
         }
         self.share_outcome(
@@ -98,7 +98,7 @@ impl IssueOps for EachLane {
                 unsafe { everyone.copy(to, from, len as usize) };
                 waiting &= waiting - 1;
             }
-            warp.synchronize(site)?; // Each lane is about to vouch for the others' parts of its copy.
+            warp.synchronize(site)?; // Each lane is about to cover the others' parts of its copy.
         }
         warp.share_outcome(
             site,

@@ -328,7 +328,7 @@ impl Gin {
     }
 
     /// Sends a checked signal update that is not attached to a put's descriptor. `fenced` means
-    /// that the caller has already released all that the update must vouch for.
+    /// that the caller has already released all that the update must cover.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(super) fn send_update(
         &self,
@@ -345,7 +345,8 @@ impl Gin {
             false if direct => self.signal_address(peer, update.at as usize),
             false => 0,
         };
-        if if update.in_window { word != 0 } else { direct } {
+        let adds_directly = if update.in_window { word != 0 } else { direct };
+        if adds_directly {
             if !fenced {
                 // Partner: the acquire fence that ends the peer's wait.
                 arch::fence_release(Scope::System);
@@ -359,7 +360,7 @@ impl Gin {
         }
         let descriptor = Descriptor {
             opcode: if update.in_window { opcode::ADD } else { opcode::SIGNAL },
-            // An update that is sent apart from its put must be strong in order to vouch for that
+            // An update that is sent apart from its put must be strong in order to cover that
             // put.
             flags: if update.weak && !follows_put { flag::WEAK } else { 0 },
             peer: peer as u32,
@@ -405,7 +406,7 @@ impl Gin {
         release: bool,
     ) -> Result<u64, Fault> {
         if self.is_direct_only != 0 {
-            return Err(site.fault(FaultKind::Rejected, [0; 3]));
+            return Err(site.fault(FaultKind::Rejected, [1, 0, 0]));
         }
         observe::note(|| Note::Posts(self.context));
         let posted = self.ring().post(descriptor.encode(), release).map_err(|kind| {

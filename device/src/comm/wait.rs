@@ -42,7 +42,7 @@ impl Gin {
         Ok(acquired(seen))
     }
 
-    /// Makes this rank's `signal` read as zero, with nothing taken from it. An update that arrives
+    /// Makes this rank's `signal` read as zero, with nothing consumed. An update that arrives
     /// meanwhile may or may not be counted, so senders should be known to be quiet.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     #[track_caller]
@@ -79,8 +79,9 @@ impl Gin {
         self.wait_for_sum(group, Call::Wait.here(), signal, WaitGoal::Reach(total))
     }
 
-    /// Waits until the sum over all senders is `count` more than such waits have taken so far, and
-    /// takes that. The waits for single senders keep an account of their own.
+    /// An incremental wait: waits until the sum over all senders is `count` more than such waits
+    /// have consumed so far, and consumes that. The waits for single senders consume their counts
+    /// separately.
     #[inline(always)]
     #[track_caller]
     pub fn wait_more(self, group: impl Group, signal: Signal, count: u64) -> Result<(), Fault> {
@@ -100,11 +101,12 @@ impl Gin {
         self.wait_for_sender(group, Call::Wait.here(), sender, signal, WaitGoal::Reach(count))
     }
 
-    /// Waits until `sender` has added `count` more than has been taken from it so far, and takes that.
+    /// An incremental wait: waits until `sender` has added `count` more than such waits have
+    /// consumed so far, and consumes that.
     ///
-    /// The account of what was taken stays on the device, so the kernel can be launched again or
-    /// replayed as it is. One group at a time may wait this way for a signal and sender. A failed wait
-    /// takes nothing.
+    /// The consumed count stays on the device, so the kernel can be launched again or replayed as
+    /// it is. One group at a time may wait this way for a signal and sender. A failed wait consumes
+    /// nothing.
     #[inline(always)]
     #[track_caller]
     pub fn wait_more_from(
@@ -157,12 +159,12 @@ impl Gin {
         // senders may be waiting for that rank too.
         let find_failure = |check: WaitStatus| {
             let missing = |&rank: &usize| !reached(self.sent_by(signal, rank), next(rank));
-            let mut ranks = check.peer_failed.then(|| team.world_ranks())?;
-            self.sender_failure(
-                site,
-                check,
-                ranks.find(|rank| self.peer_state(*rank) != 0 && missing(rank))?,
-            )
+            if !check.peer_failed {
+                return None;
+            }
+            let failed =
+                team.world_ranks().find(|rank| self.peer_state(*rank) != 0 && missing(rank))?;
+            self.sender_failure(site, check, failed)
         };
         let mut arrived = Ok(());
         for sender in members.clone().map(|member| team.at(member)) {
@@ -234,12 +236,13 @@ impl Gin {
         let count = goal.count();
         let goal = (signal.index(), self.baseline(signal, self.world_size()), goal);
         let find_failure = |check: WaitStatus| {
-            let mut ranks = check.peer_failed.then(|| self.ranks())?;
-            self.sender_failure(
-                site,
-                check,
-                ranks.find(|&rank| self.peer_state(rank) & peer_state::UNACKNOWLEDGED != 0)?,
-            )
+            if !check.peer_failed {
+                return None;
+            }
+            let failed = self
+                .ranks()
+                .find(|&rank| self.peer_state(rank) & peer_state::UNACKNOWLEDGED != 0)?;
+            self.sender_failure(site, check, failed)
         };
         self.by_leader(
             group,

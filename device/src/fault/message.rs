@@ -170,6 +170,9 @@ impl fmt::Display for Fault {
             (FaultKind::BadCast, _) => {
                 write!(f, "{a} bytes at address {b:#x} cannot be cast to elements of {c} bytes")
             }
+            (FaultKind::Rejected, _) if a != 0 => {
+                write!(f, "{call} needs the proxy, but its handle is `direct_only`")
+            }
             (FaultKind::Rejected, _) => write!(f, "{call} ended: the proxy refused an operation"),
             (FaultKind::Poisoned, _) => {
                 write!(f, "{call} ended: an earlier operation gave up its place in context {a}")

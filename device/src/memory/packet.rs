@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable};
 ///
 /// The receiver knows a fresh packet by its flag, so each use of a place needs a flag that differs
 /// from the last, such as the round's number. The sender must know that the last one has been read.
-/// A packet vouches for nothing but itself. [`Gin::put_value`](crate::Gin::put_value) sends a single one.
+/// A packet covers nothing but itself. [`Gin::put_value`](crate::Gin::put_value) sends a single one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct Packet(pub(crate) u64);

@@ -91,7 +91,7 @@ impl Place {
 /// Executes the first `count` operations in order. A launch of several blocks has only transfers.
 ///
 /// Once an operation has failed, a word of `halted` stops the later ones until the host has
-/// reported it. Otherwise a signal could vouch for data that a failed wait was meant to hold back.
+/// reported it. Otherwise a signal could cover data that a failed wait was meant to hold back.
 /// The launch stops if its stream's word or `GRAPHS_WORD` is set, and a failure sets `word_to_set`,
 /// which is one of those.
 #[kernel]

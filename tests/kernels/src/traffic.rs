@@ -88,7 +88,7 @@ pub fn signalled_stream(
 }
 
 /// All threads write and put their own element in one released batch. After a grid barrier, a single
-/// signal vouches for them all.
+/// signal covers them all.
 #[kernel]
 pub fn one_signal_for_the_grid(
     gin: Gin,
