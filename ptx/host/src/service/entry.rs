@@ -39,7 +39,7 @@ extern "ptx-kernel" fn gin_serve_inbox(view: InboxView) {
             break;
         }
         // With few entries, several warps share each.
-        let group_size = (THREADS / count.next_power_of_two()).max(WARP);
+        let group_size = (THREADS >> count.next_power_of_two().trailing_zeros()).max(WARP);
         let copy_group = CopyGroup { member: thread % group_size, size: group_size };
         let mut index = thread / group_size;
         while index < count {
