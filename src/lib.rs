@@ -56,10 +56,10 @@ pub mod report;
 
 pub use gin_host::{
     AnyWindow, Arg, Args, Backend, Buffer, Bytes, Communicator, CompletionError, Config, DataType,
-    Dims, Error, ErrorKind, ErrorReader, ErrorRecord, ForeignKernel, Graph, Grid, HangReport, Job,
-    KernelFault, Kernels, Launch, LinkLayer, Memory, Monitor, Params, Placement, ProxyCpus,
-    RequestKind, Result, RingState, Route, Setup, SignalState, Signals, Status, Stream, Team,
-    Transport, UntypedBuffer, UntypedWindow, Window, include_kernels,
+    DeviceHandle, Dims, Error, ErrorKind, ErrorReader, ErrorRecord, ForeignKernel, Graph, Grid,
+    HangReport, Job, KernelFault, Kernels, Launch, LinkLayer, Memory, Monitor, Params, Placement,
+    ProxyCpus, RequestKind, Result, RingState, Route, Setup, SignalState, Signals, Status, Stream,
+    Team, Transport, UntypedBuffer, UntypedWindow, Window, include_kernels,
 };
 pub use gin_sim::simulate;
 pub use local::run_local;

@@ -1,12 +1,15 @@
 //! A kernel's entry point: the traits and functions that `#[kernel]` expands to.
 
+use crate::abi::{LaunchView, SharedHeader};
+use crate::arch;
 use crate::comm::Signal;
-use crate::fault::Fault;
+use crate::fault::{Fault, FaultKind};
 use crate::gin::Gin;
 use crate::memory::{Buffer, Window};
 use crate::team::Team;
 use bytemuck::Pod;
 use core::any::type_name;
+use core::ops::ControlFlow;
 
 /// A type that a kernel can take: a [`Window`], a [`Buffer`], a [`Team`], a [`Signal`] or any [`Pod`] value.
 ///
@@ -46,7 +49,7 @@ pub unsafe trait Kernel: 'static {
     type Params: Copy + 'static;
     /// The function's name.
     const NAME: &'static str;
-    #[doc(hidden)]
+    /// The name of its entry in the PTX, for an application that launches it with its own CUDA calls.
     const ENTRY: &'static str;
     #[doc(hidden)]
     const MAX_THREADS: usize;
@@ -108,22 +111,20 @@ impl ParamType {
 }
 
 /// Runs one thread of a kernel, and records its fault. `#[kernel]` calls this, and so must an entry
-/// that is written without it, before it uses its `Gin`.
+/// that is written without it: once, around all its uses of the `Gin`.
+///
+/// If the `Gin` comes from a device handle that has been released, `body` does not run.
 #[inline(always)]
 pub fn enter(gin: Gin, body: impl FnOnce(Gin) -> Result<(), Fault>) {
-    #[cfg(target_arch = "nvptx64")]
-    let mut note = core::mem::MaybeUninit::<crate::fault::Note>::uninit();
-    #[cfg(target_arch = "nvptx64")]
-    // SAFETY: every launch has room for the header, and all its threads store the same values.
-    unsafe {
-        let header = crate::abi::SharedHeader::of_block();
-        crate::arch::store(
-            &raw mut (*header).launch,
-            [gin.view.record as u64, gin.view.state as u64],
-            16,
-        );
-        // This zeroes `helping` too.
-        crate::arch::store((&raw mut (*header).note).cast(), [note.as_mut_ptr() as u64, 0], 16);
+    #[cfg(all(target_arch = "nvptx64", not(feature = "extern-calls")))]
+    let mut details = core::mem::MaybeUninit::<crate::fault::DetailsSlot>::uninit();
+    #[cfg(all(target_arch = "nvptx64", not(feature = "extern-calls")))]
+    let details_slot = details.as_mut_ptr() as u64;
+    #[cfg(any(not(target_arch = "nvptx64"), feature = "extern-calls"))]
+    let details_slot = 0;
+
+    if start_thread(&gin.view, details_slot).is_break() {
+        return;
     }
     // SAFETY: the same view. Making the handle again lets the compiler fold its other fields away.
     if let Err(fault) = body(unsafe { Gin::new(gin.view) }) {
@@ -131,23 +132,68 @@ pub fn enter(gin: Gin, body: impl FnOnce(Gin) -> Result<(), Fault>) {
     }
 }
 
+/// Fills the block's header, and stops the thread if the view is that of a released device handle.
+#[inline(always)]
+fn start_thread(view: &LaunchView, details_slot: u64) -> ControlFlow<()> {
+    if cfg!(target_arch = "nvptx64") {
+        let header = SharedHeader::of_block();
+        // SAFETY: every block has a header, and all its threads store the same values.
+        unsafe {
+            arch::store(&raw mut (*header).launch, [view.record as u64, view.state as u64], 16);
+            // This zeroes `helping` too.
+            arch::store((&raw mut (*header).details_slot).cast(), [details_slot, 0], 16);
+        }
+    }
+    // The first word is all that the record needs, and every thread stores the same.
+    let released = Fault::head_of_kernel(FaultKind::HandleReleased);
+    // SAFETY: the word is never freed. The host leaves in it the address of a record that lives as long
+    // as the communicator, and afterwards one that is never mapped, at which the device stops the kernel.
+    unsafe { arch::stop_if_redirected(view.release_word, released) }
+}
+
+/// The two halves of [`enter`], for a kernel in another language that calls Rust through
+/// `extern "C"` functions.
+///
+/// Each thread calls [`begin`](extern_calls::begin) once. After that, a function needs no set-up of
+/// its own: it makes its call on the `Gin`, and passes the outcome to
+/// [`record`](extern_calls::record).
+#[cfg(all(target_arch = "nvptx64", feature = "extern-calls"))]
+pub mod extern_calls {
+    use super::{Fault, FaultKind, Gin, start_thread};
+
+    /// Prepares the calling thread for its other calls. If `gin` comes from a device handle that has
+    /// been released, this records a fault and ends the thread.
+    #[inline(always)]
+    pub fn begin(gin: &Gin) {
+        _ = start_thread(&gin.view, 0); // On a GPU, it returns only to continue.
+    }
+
+    /// Records a fault as if the kernel had returned it, and gives its kind, for a status code.
+    #[inline(always)]
+    pub fn record<T>(gin: &Gin, outcome: Result<T, Fault>) -> Result<T, FaultKind> {
+        outcome.map_err(|fault| {
+            gin.raise(fault);
+            fault.kind()
+        })
+    }
+}
+
 #[cfg(all(target_arch = "nvptx64", gin_panic_handler))]
 #[panic_handler]
 fn record_and_exit(info: &core::panic::PanicInfo) -> ! {
-    use crate::abi::{FaultRecord, SharedHeader};
     let place = info.location().map_or(("", 0), |place| (place.file(), place.line()));
     // Formatting would put all of `core::fmt` into every kernel, so only plain text is kept.
     let message = info.message().as_str().unwrap_or("");
     // SAFETY: this thread's `enter` stored the pointers of the running launch.
     unsafe {
-        let [record, state] = crate::arch::load(&raw const (*SharedHeader::of_block()).launch, 16);
-        FaultRecord::raise(
+        let [record, state] = arch::load(&raw const (*SharedHeader::of_block()).launch, 16);
+        crate::abi::FaultRecord::raise(
             record as _,
             state as _,
-            Fault::of_kernel(crate::fault::FaultKind::Panic),
+            Fault::of_kernel(FaultKind::Panic),
             place,
             message,
         );
     }
-    crate::arch::exit()
+    arch::exit()
 }

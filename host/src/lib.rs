@@ -42,7 +42,7 @@ pub use gin_proxy::{
     CompletionError, ErrorReader, ErrorRecord, LinkLayer, Memory, RequestKind, Route, Status,
 };
 pub use launch::stream::{Graph, Stream};
-pub use launch::{AnyWindow, Arg, Args, Bytes, Dims, Grid, Launch};
+pub use launch::{AnyWindow, Arg, Args, Bytes, DeviceHandle, Dims, Grid, Launch};
 pub use local::run_local;
 #[doc(hidden)]
 pub use local::run_setups;

@@ -2,5 +2,6 @@
 
 fn main() {
     gin_build::compile("gin-test-kernels");
+    gin_build::compile("gin-handle-kernels");
     gin_build::compile("gin-plain-kernel");
 }

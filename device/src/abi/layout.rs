@@ -150,7 +150,7 @@ pub struct TeamView {
     pub rank: u32,
 }
 
-/// The start of each block's shared memory.
+/// The runtime's own part of each block's shared memory.
 #[repr(C, align(128))]
 pub struct SharedHeader {
     /// One value a warp for block reductions, or a fault on its way to the whole block.
@@ -158,7 +158,7 @@ pub struct SharedHeader {
     /// The launch's record and state, for the panic handler, which gets no arguments.
     pub launch: [u64; 2],
     /// Where each thread keeps the details of its latest fault.
-    pub note: u64,
+    pub details_slot: u64,
     /// The threads that are in `Gin::help_waiting_threads`.
     pub helping: u64,
 }
@@ -166,7 +166,7 @@ pub struct SharedHeader {
 impl SharedHeader {
     #[inline(always)]
     pub fn of_block() -> *mut Self {
-        crate::arch::shared_memory().0.cast()
+        crate::arch::block_header().cast()
     }
 }
 
@@ -268,6 +268,10 @@ pub struct LaunchView {
     pub state: *const LaunchState,
     /// Host memory.
     pub record: *mut FaultRecord,
+    /// Null, unless the view is that of a device handle. It then points to device memory that is never
+    /// freed, which holds zero until the handle is released. After that it holds the address of the
+    /// `FaultRecord` in which a kernel must report that it has a stale handle.
+    pub release_word: *const u64,
     pub timeout_ns: u64,
     pub layout: SignalLayout,
     pub rank: u32,
@@ -289,6 +293,6 @@ const _: () = {
     assert!(size_of::<Slot>() == 32);
     assert!(size_of::<RingPort>() == 640 && size_of::<RingCursor>() == 896);
     assert!(size_of::<LaunchState>() == 32);
-    assert!(size_of::<SharedHeader>() == 640);
-    assert!(size_of::<LaunchView>() == 232);
+    assert!(size_of::<SharedHeader>() == crate::arch::BLOCK_HEADER_BYTES);
+    assert!(size_of::<LaunchView>() == 240);
 };

@@ -19,6 +19,8 @@ pub use cpu::*;
 
 /// Threads in a warp.
 pub const WARP: u32 = 32;
+/// The shared memory that the runtime takes in each block, for its `SharedHeader`.
+pub const BLOCK_HEADER_BYTES: usize = 640;
 
 /// Which threads an atomic operation or a fence is coherent with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -39,9 +39,12 @@ impl<G: Group> IssueOps for G {
         checked?;
         gin.check(site, operation)?;
         let is_word = G::IS_ONE && gin.all_direct() && operation.puts_an_aligned_word();
-        // SAFETY: checked above.
-        let remote_address =
-            if is_word { unsafe { operation.put_word() } } else { gin.locate(operation) };
+        let remote_address = if is_word {
+            // SAFETY: checked above.
+            unsafe { operation.put_word() }
+        } else {
+            gin.locate(operation)
+        };
         let mut present =
             self.enter(site, |call| gin.list_options(operation.list_arguments(call)))?;
         if !is_word && operation.is_copy() && remote_address != 0 {

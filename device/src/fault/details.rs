@@ -4,6 +4,9 @@
 //! of a `Result` in a loop often stays in registers throughout the loop, and faults of five words
 //! made small kernels spill. So each GPU thread keeps the details of its latest fault in local
 //! memory.
+//!
+//! That memory lies in the frame of `enter`. With the `extern-calls` feature there is no such frame,
+//! and no `Result` passes through the caller's loops, so a fault holds its details as on the CPU.
 
 use core::panic::Location;
 
@@ -15,32 +18,34 @@ pub struct Details {
 }
 
 /// A fault's details, stored in the fault itself. The methods' `tag` identifies the fault.
-#[cfg(not(target_arch = "nvptx64"))]
+#[cfg(any(not(target_arch = "nvptx64"), feature = "extern-calls"))]
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct StoredDetails(Details);
 
-#[cfg(not(target_arch = "nvptx64"))]
+#[cfg(any(not(target_arch = "nvptx64"), feature = "extern-calls"))]
 impl StoredDetails {
+    #[inline(always)]
     pub fn new(_tag: u32, details: Details) -> Self {
         Self(details)
     }
 
+    #[inline(always)]
     pub fn get(self, _tag: u32) -> Option<Details> {
         Some(self.0)
     }
 }
 
-#[cfg(target_arch = "nvptx64")]
-pub use on_gpu::{Note, StoredDetails};
+#[cfg(all(target_arch = "nvptx64", not(feature = "extern-calls")))]
+pub use on_gpu::{DetailsSlot, StoredDetails};
 
-#[cfg(target_arch = "nvptx64")]
+#[cfg(all(target_arch = "nvptx64", not(feature = "extern-calls")))]
 mod on_gpu {
     use super::*;
     use crate::abi::SharedHeader;
     use crate::arch;
 
     /// A thread's latest fault: its tag, which is never zero, its values and its location.
-    pub type Note = [u64; 5];
+    pub type DetailsSlot = [u64; 5];
 
     /// A token for a fault's details, which are stored in the thread's local memory.
     #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,26 +54,28 @@ mod on_gpu {
     /// The calling thread's slot. Each thread sees its own local memory at the same addresses, so
     /// one pointer serves them all.
     #[inline(always)]
-    fn note() -> *mut Note {
+    fn slot() -> *mut DetailsSlot {
         // SAFETY: the kernel's entry has filled the header.
-        unsafe { arch::load(&raw const (*SharedHeader::of_block()).note, 8) as *mut Note }
+        unsafe {
+            arch::load(&raw const (*SharedHeader::of_block()).details_slot, 8) as *mut DetailsSlot
+        }
     }
 
     impl StoredDetails {
         #[inline(always)]
         pub fn new(tag: u32, Details { values: [a, b, c], location }: Details) -> Self {
             let words = [tag.into(), a, b, c, core::ptr::from_ref(location) as u64];
-            // SAFETY: the note lives in the entry's frame.
-            unsafe { arch::store(note(), words, 8) };
+            // SAFETY: the slot lives in the entry's frame.
+            unsafe { arch::store(slot(), words, 8) };
             Self
         }
 
         /// The details, unless the thread has had another fault since.
         #[inline(always)]
         pub fn get(self, tag: u32) -> Option<Details> {
-            // SAFETY: the note lives in the entry's frame, and making this fault filled it.
+            // SAFETY: the slot lives in the entry's frame, and making this fault filled it.
             unsafe {
-                let [latest, a, b, c, location] = arch::load(note(), 8);
+                let [latest, a, b, c, location] = arch::load(slot(), 8);
                 (latest == u64::from(tag))
                     .then(|| Details { values: [a, b, c], location: &*(location as *const _) })
             }

@@ -178,7 +178,8 @@ impl fmt::Display for Fault {
                 write!(f, "{call} ended: an earlier operation gave up its place in context {a}")
             }
             (FaultKind::NotResident, _) => f.write_str(
-                "a grid barrier needs all blocks to run together, but they are independent",
+                "a grid barrier needs all blocks to run together, but they are independent. \
+                 A device handle has `cooperative_gin` for this",
             ),
             (FaultKind::Divergence, _) => {
                 f.write_str("threads of one warp or block wait for each other in different calls")
@@ -192,6 +193,9 @@ impl fmt::Display for Fault {
                 }
                 write!(f, ": this thread gives {c}, and another {b}")
             }
+            (FaultKind::HandleReleased, _) => f.write_str(
+                "it was launched with a device handle that had been released, and did not run",
+            ),
             (FaultKind::Panic, _) => f.write_str("the kernel panicked"),
             (FaultKind::Custom, _) => write!(f, "the kernel returned fault code {}", head >> 32),
         }

@@ -5,8 +5,8 @@ mod fatal;
 mod message;
 mod record;
 
-#[cfg(target_arch = "nvptx64")]
-pub(crate) use details::Note;
+#[cfg(all(target_arch = "nvptx64", not(feature = "extern-calls")))]
+pub(crate) use details::DetailsSlot;
 
 pub use fatal::Fatal;
 
@@ -62,6 +62,8 @@ byte_enum! {
         Reported = 20,
         /// The members of a group gave one call different arguments. A GPU does not detect this.
         ArgumentMismatch = 21,
+        /// The kernel was launched with a device handle that had been released, and did not run.
+        HandleReleased = 22,
     } else Panic
 }
 
@@ -136,6 +138,12 @@ impl Fault {
     #[inline(always)]
     pub fn of_kernel(kind: FaultKind) -> Self {
         Call::Kernel.here().fault(kind, [0; 3])
+    }
+
+    /// The first word of such a fault, with no source line.
+    #[inline(always)]
+    pub(crate) fn head_of_kernel(kind: FaultKind) -> u64 {
+        kind as u64 | (Call::Kernel as u64) << 8 | u64::from(NO_PEER) << 32
     }
 
     /// For a wait on a signal that timed out: the signal, what was expected and what was seen.

@@ -38,10 +38,9 @@ impl Block {
     #[inline(always)]
     pub fn shared<T: Pod>(self) -> Buffer<T> {
         const { assert!(size_of::<T>() > 0 && align_of::<T>() <= align_of::<SharedHeader>()) };
-        let (start, bytes) = arch::shared_memory();
-        let len = bytes.saturating_sub(size_of::<SharedHeader>()) / size_of::<T>();
-        // SAFETY: the memory after the header is aligned, and the launch's for as long as it runs.
-        unsafe { Buffer::from_raw_parts(start.add(size_of::<SharedHeader>()).cast(), len) }
+        let (start, bytes) = arch::dynamic_shared_memory();
+        // SAFETY: the memory is aligned as the header is, and is the block's for as long as it runs.
+        unsafe { Buffer::from_raw_parts(start.cast(), bytes / size_of::<T>()) }
     }
 
     /// A mask of the warps in which some thread votes true. It takes one barrier for each warp, so
@@ -95,7 +94,7 @@ impl Block {
         read: impl FnOnce(&dyn Fn(u32) -> T) -> T,
     ) -> T {
         let unit = widest_unit(size_of::<T>());
-        let scratch = arch::shared_memory().0.cast::<[u64; 2]>();
+        let scratch = SharedHeader::of_block().cast::<[u64; 2]>();
         let at = |cell: u32| scratch.wrapping_add((cell % WARP) as usize).cast::<T>();
         if writes {
             // SAFETY: cells are aligned to 16, and callers put only what fits in the header.

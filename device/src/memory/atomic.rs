@@ -168,7 +168,7 @@ impl Atomic<u64> {
     pub fn add_without_waiting(self, value: u64) {
         #[cfg(target_arch = "nvptx64")]
         {
-            let (shared, shared_bytes) = arch::shared_memory();
+            let (shared, shared_bytes) = arch::dynamic_shared_memory();
             if self.at.addr().wrapping_sub(shared.addr()) >= shared_bytes {
                 // SAFETY: a live, aligned element. A buffer that is not in shared memory is global.
                 return unsafe { arch::add_global(self.at, value) };

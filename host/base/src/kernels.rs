@@ -38,6 +38,17 @@ impl Kernels {
         Self { name, portable: ptx, sm90: ptx, foreign: true }
     }
 
+    /// The PTX for sm_70 and up, for an application that loads it with its own CUDA calls. It is empty
+    /// without the `cuda` feature.
+    pub const fn ptx(&self) -> &'static str {
+        self.portable
+    }
+
+    /// As [`ptx`](Self::ptx), but faster on sm_90 and up. It needs a driver for CUDA 12.7.
+    pub const fn ptx_sm90(&self) -> &'static str {
+        self.sm90
+    }
+
     /// The name of the kernel crate, or the one that was given to `from_ptx`.
     #[doc(hidden)]
     pub const fn name(&self) -> &'static str {

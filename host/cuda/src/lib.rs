@@ -97,8 +97,12 @@ unsafe impl Device for Cuda {
         release::reclaim();
     }
 
-    fn await_application(&self, deadline: Duration) -> Result<()> {
+    fn await_application(&self, deadline: Duration) -> Result<bool> {
         self.gpu.await_application(deadline)
+    }
+
+    fn expect_application_kernels(&self) -> Keepsake {
+        Box::new(release::Outstanding::of_device_handle())
     }
 
     fn uses_host_cores(&self) -> bool {
@@ -170,12 +174,12 @@ unsafe impl Device for Cuda {
                 "{name} has registers for {} threads of it in a block, not {threads}",
                 function.max_threads
             );
-        } else if shape.shared_bytes > function.max_shared_bytes {
+        } else if shape.dynamic_shared_bytes() > function.max_shared_bytes {
             let most = function.max_shared_bytes;
-            let asked = shape.shared_bytes;
+            let asked = shape.dynamic_shared_bytes();
             fail!(
                 LaunchRefused,
-                "{name} gives a block {most} bytes of shared memory, and with gin-rt's own it needs {asked}"
+                "{name} gives a block {most} bytes of shared memory besides gin-rt's own, and it needs {asked}"
             );
         }
         let mut each = 0;
@@ -185,7 +189,7 @@ unsafe impl Device for Cuda {
                 &mut each,
                 function.raw,
                 threads as i32,
-                shape.shared_bytes
+                shape.dynamic_shared_bytes()
             ))
         })?;
         Ok(each as usize * self.gpu.multiprocessors)

@@ -70,7 +70,7 @@ impl CudaQueue {
     unsafe fn enqueue(&self, Request { entry, shape, addresses, .. }: Request) -> Result<()> {
         let function = self.gpu.modules.function(entry)?.raw;
         let parameters = addresses.as_ptr().cast_mut().cast();
-        let Shape { blocks: [bx, by, bz], threads: [tx, ty, tz], shared_bytes, .. } = shape;
+        let Shape { blocks: [bx, by, bz], threads: [tx, ty, tz], .. } = shape;
         // SAFETY: the caller's contract. The driver copies the parameters before it returns.
         unsafe {
             call!(cuLaunchKernel(
@@ -81,7 +81,7 @@ impl CudaQueue {
                 tx,
                 ty,
                 tz,
-                shared_bytes as u32,
+                shape.dynamic_shared_bytes() as u32,
                 self.raw,
                 parameters,
                 ptr::null_mut()

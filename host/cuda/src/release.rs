@@ -60,12 +60,15 @@ enum Work {
     Launch(Arc<dyn Running>),
     /// A graph that the application replays when it likes, and the thread that captured it.
     Graph(Arc<dyn Running>, ThreadId),
+    /// A device handle. Nothing shows when its kernels run, so no wait can include them.
+    DeviceHandle,
 }
 
 impl Work {
     fn is_finished(&self) -> bool {
         match self {
             Self::Starting => false,
+            Self::DeviceHandle => true,
             Self::Launch(running) | Self::Graph(running, _) => running.is_finished(),
         }
     }
@@ -114,10 +117,15 @@ impl Backlog {
         self.work.values().rev().all(Work::is_finished)
     }
 
-    /// Nothing holds back the application's own replays, so another thread could start one at any moment.
-    fn has_graph_of_another_thread(&self) -> bool {
+    /// Whether a kernel may be running although all work looks finished. That is so with a device handle,
+    /// and with another thread's graph, which that thread could replay at any moment.
+    fn may_have_unseen_kernels(&self) -> bool {
         let this_thread = thread::current().id();
-        self.work.values().any(|work| matches!(work, Work::Graph(_, by) if *by != this_thread))
+        self.work.values().any(|work| match work {
+            Work::DeviceHandle => true,
+            Work::Graph(_, captured_by) => *captured_by != this_thread,
+            Work::Starting | Work::Launch(_) => false,
+        })
     }
 }
 
@@ -162,7 +170,7 @@ fn release_if_idle(state: MutexGuard<'static, Backlog>) {
     if !state.releasing
         && !state.waiting.is_empty()
         && state.is_idle()
-        && !state.has_graph_of_another_thread()
+        && !state.may_have_unseen_kernels()
     {
         Releasing::begin(state).release_all();
     }
@@ -209,8 +217,14 @@ pub fn release_due() {
 }
 
 /// Whether none of the process's launches and replays is queued or running.
-pub fn is_idle() -> bool {
+fn is_idle() -> bool {
     backlog().is_idle()
+}
+
+/// Whether no gin-rt kernel of the process can be queued or running, even with a device handle.
+pub fn has_no_kernels() -> bool {
+    let state = backlog();
+    state.is_idle() && !state.work.values().any(|work| matches!(work, Work::DeviceHandle))
 }
 
 /// Whether all launches have ended within `limit`.
@@ -339,6 +353,10 @@ impl Outstanding {
 
     pub fn of_graph(replays: Arc<dyn Running>) -> Self {
         Self::new(Work::Graph(replays, thread::current().id()))
+    }
+
+    pub fn of_device_handle() -> Self {
+        Self::new(Work::DeviceHandle)
     }
 
     fn new(work: Work) -> Self {

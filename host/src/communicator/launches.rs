@@ -2,7 +2,7 @@
 
 use super::Communicator;
 use crate::launch::stream::Stream;
-use crate::launch::{Args, Grid, Launch};
+use crate::launch::{Args, DeviceHandle, Grid, Launch};
 use crate::network::Step;
 use crate::runtime::Runtime;
 use gin_base::error::Result;
@@ -42,6 +42,14 @@ impl Communicator {
     #[track_caller]
     pub fn run<K: Kernel>(&self, grid: Grid, args: impl Args<K::Params>) -> Result<()> {
         self.launch::<K>(grid, args)?.wait()
+    }
+
+    /// A handle for kernels that the application launches with its own CUDA calls. Errors and
+    /// `gin status` call those kernels `name`. It involves no other rank.
+    #[track_caller]
+    pub fn device_handle(&self, name: &'static str) -> Result<DeviceHandle> {
+        self.runtime.note_call();
+        DeviceHandle::new(&self.runtime, name)
     }
 
     /// This communicator's own stream, which [`launch`](Self::launch) uses.

@@ -51,7 +51,7 @@ impl Communicator {
     /// Collective: waits for every rank's kernels and operations that use `window`, and then frees it.
     /// When this succeeds, nothing reads or writes the memory any more, and the handle is left empty.
     ///
-    /// It fails, and may be called again, while a graph or an open group has the window. A stream
+    /// It fails, and may be called again, while a graph, a device handle or an open group has the window. A stream
     /// keeps a graph that it has replayed until it is synchronised. It also fails once a transfer of
     /// the communicator has been lost, since that may still be under way.
     #[track_caller]

@@ -112,7 +112,7 @@ impl<P: Copy + 'static> Call<P> {
 
         let captured = queue.is_capturing()?;
         let slot = LaunchSlot::take(runtime, entry.name, binder.kept, captured)?;
-        let view = runtime.shared.view(slot.index, shape.resident, runtime.network.uses_inbox());
+        let view = slot.view(shape.resident);
         // SAFETY: the slot keeps the runtime, and so all that the view points to, while the kernel can run.
         let gin = unsafe { Gin::new(view) };
         let addresses = [vec![(&raw const gin).cast()], A::addresses(&params)].concat();

@@ -2,10 +2,12 @@
 //!
 //! A launch binds its arguments (`args`), checks its shape (`grid`), takes a slot for its fault record
 //! (`slot`) and goes to a backend's queue (`call`). Waiting for it (`running`) ends in `outcome`.
+//! The application's own launches share one lasting slot (`handle`), and end there too.
 
 mod args;
 mod call;
 mod grid;
+mod handle;
 mod outcome;
 mod running;
 mod slot;
@@ -15,5 +17,6 @@ pub(crate) use args::Binder;
 pub use args::{AnyWindow, Arg, Args, Bytes};
 pub(crate) use call::{Call, Submitted};
 pub use grid::{Dims, Grid};
+pub use handle::DeviceHandle;
 pub use running::Launch;
 pub(crate) use running::{CapturedGraph, Work, finish_all};

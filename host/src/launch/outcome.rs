@@ -1,6 +1,7 @@
 //! Finding the error of kernels that have ended, and leaving their slots and the rings ready for
 //! the next.
 
+use crate::runtime::released_handles::ReleasedHandles;
 use crate::runtime::{Runtime, error_of_record};
 use gin_base::error::{Error, Result, fail};
 use gin_device::abi::FaultRecord;
@@ -14,9 +15,17 @@ const DRAIN_AFTER_FAULT: Duration = Duration::from_millis(500);
 /// A kernel's name, and the record of its fault.
 type KernelRecord = (&'static str, FaultRecord);
 
+/// What the caller of [`collect`] knows to have no kernel running.
+#[derive(Clone, Copy)]
+pub struct Ended {
+    /// This many of the outstanding launches, which no longer count afterwards.
+    pub launches: usize,
+    /// This many of the device handles.
+    pub handles: usize,
+}
+
 /// Waits for the operations of the ended kernels in `slots`, and returns the first one's error.
-/// They belong to `launches` of the outstanding launches, which no longer count afterwards.
-pub fn collect(runtime: &Runtime, slots: &[(usize, &'static str)], launches: usize) -> Result<()> {
+pub fn collect(runtime: &Runtime, slots: &[(usize, &'static str)], ended: Ended) -> Result<()> {
     let (mut first_fault, first_report) = take_records(runtime, slots);
     let mut hang_report = None;
     if let Ok(Some((_, record))) = &first_fault {
@@ -29,7 +38,7 @@ pub fn collect(runtime: &Runtime, slots: &[(usize, &'static str)], launches: usi
         Ok(None) => runtime.network.drain(runtime.timeout),
         _ => runtime.network.drain(runtime.timeout.min(DRAIN_AFTER_FAULT)),
     };
-    let recovered = recover_rings(runtime, launches, drained.is_err());
+    let recovered = recover_rings(runtime, ended, drained.is_err());
 
     let fault =
         first_fault?.and_then(|(kernel, record)| fault_in(runtime, kernel, &record, &drained));
@@ -83,16 +92,33 @@ pub fn take_record(runtime: &Runtime, slot: usize) -> Result<Option<FaultRecord>
     runtime.shared.slots.reset_state(&*runtime.device, slot).map(|()| Some(record))
 }
 
-/// Counts `ended` launches as finished. Then, if no kernel is running, it restarts the poisoned
+/// The slot and name for `collect` of a kernel that was launched with a released device handle, if one was.
+pub fn kernel_with_released_handle(runtime: &Runtime) -> Option<(usize, &'static str)> {
+    let slot = runtime.shared.released_handles().fault_slot?;
+    runtime.fault_poller.has_faulted(slot).then_some((slot, ReleasedHandles::KERNEL_NAME))
+}
+
+/// Counts the `ended` launches as finished. Then, if no kernel is running, it restarts the poisoned
 /// rings and has the proxies forget what they `discarded`. It fails if a ring was poisoned.
-fn recover_rings(runtime: &Runtime, ended: usize, discarded: bool) -> Result<()> {
+fn recover_rings(runtime: &Runtime, ended: Ended, discarded: bool) -> Result<()> {
     let Runtime { shared, device, network, .. } = runtime;
+    let poisoned_contexts = || -> Vec<usize> {
+        let contexts = 0..shared.board.shape().contexts;
+        contexts.filter(|&context| shared.board.poisoned(context)).collect()
+    };
     let mut slots = runtime.launches();
-    slots.outstanding -= ended;
-    let poisoned: Vec<_> = (0..shared.board.shape().contexts)
-        .filter(|&context| shared.board.poisoned(context))
-        .collect();
-    if (discarded || !poisoned.is_empty()) && slots.is_idle() {
+    slots.outstanding -= ended.launches;
+    let mut poisoned = poisoned_contexts();
+    let mut may_recover = (discarded || !poisoned.is_empty()) && slots.is_idle();
+    if may_recover && slots.handles > ended.handles {
+        // Only the device knows whether a handle has kernels running. If one has, a later call recovers.
+        drop(slots);
+        let has_ended = matches!(device.await_application(DRAIN_AFTER_FAULT), Ok(true));
+        slots = runtime.launches();
+        poisoned = poisoned_contexts();
+        may_recover = has_ended && slots.is_idle();
+    }
+    if may_recover {
         let mut restarts = Vec::new();
         for &context in &poisoned {
             restarts.push((context, shared.recover_cursor(&**device, context)?));

@@ -1,6 +1,6 @@
 //! [`Launch`]: a kernel or a graph replay that has been queued, and waiting for it.
 
-use super::outcome;
+use super::outcome::{self, Ended};
 use super::slot::LaunchSlot;
 use crate::memory::Storage;
 use crate::runtime::Runtime;
@@ -121,7 +121,7 @@ impl Launch {
 }
 
 /// Waits for `launches`, and returns the first error. With `graphs`, it also reports the faults in
-/// the application's own graphs that are not running.
+/// the application's own graphs that are not running, and a launch with a released device handle.
 pub(crate) fn finish_all(runtime: &Runtime, launches: &mut [Launch], graphs: bool) -> Result<()> {
     let mut ended = Ok(());
     let mut slots = Vec::new();
@@ -137,6 +137,7 @@ pub(crate) fn finish_all(runtime: &Runtime, launches: &mut [Launch], graphs: boo
         slots.extend(launch.slots());
     }
     if graphs {
+        slots.extend(outcome::kernel_with_released_handle(runtime));
         for (&slot, kernel) in &runtime.launches().captured {
             if runtime.fault_poller.has_faulted(slot) && kernel.replays.is_finished() {
                 slots.push((slot, kernel.name));
@@ -144,7 +145,7 @@ pub(crate) fn finish_all(runtime: &Runtime, launches: &mut [Launch], graphs: boo
         }
     }
     let ended = ended.inspect_err(|error| runtime.report_if_of_device(error));
-    ended.and(outcome::collect(runtime, &slots, counted))
+    ended.and(outcome::collect(runtime, &slots, Ended { launches: counted, handles: 0 }))
 }
 
 impl Drop for Launch {

@@ -4,12 +4,13 @@ use super::outcome::{fault_in, take_record};
 use crate::memory::{Hold, Storage};
 use crate::runtime::Runtime;
 use gin_base::error::Result;
+use gin_device::abi::LaunchView;
 use std::sync::Arc;
 
 /// One kernel's fault record and launch state, and the memory of its arguments. A launch or a graph
-/// owns it.
+/// owns it. A device handle owns one for all its kernels.
 pub(crate) struct LaunchSlot {
-    runtime: Arc<Runtime>,
+    pub runtime: Arc<Runtime>,
     /// The slot's number in the communicator's `SlotMemory`.
     pub index: usize,
     pub kernel: &'static str,
@@ -27,12 +28,23 @@ impl LaunchSlot {
         arguments: Vec<Arc<Storage>>,
         captured: bool,
     ) -> Result<Self> {
+        let index = Self::reserve(runtime, kernel)?;
+        let holds = captured.then(|| arguments.iter().map(Hold::new).collect());
+        Ok(Self { runtime: runtime.clone(), index, kernel, arguments, holds })
+    }
+
+    /// As `take`, but only returns the slot's number, and nothing gives it back.
+    pub fn reserve(runtime: &Runtime, kernel: &'static str) -> Result<usize> {
         let index = runtime.launches().take()?;
         let provided = runtime.shared.slots.provide(&*runtime.device, index);
         provided.inspect_err(|_| runtime.launches().give_back(index))?;
         runtime.fault_poller.add(index, kernel);
-        let holds = captured.then(|| arguments.iter().map(Hold::new).collect());
-        Ok(Self { runtime: runtime.clone(), index, kernel, arguments, holds })
+        Ok(index)
+    }
+
+    /// What a kernel in this slot gets. `resident` says whether all its blocks run together.
+    pub fn view(&self, resident: bool) -> LaunchView {
+        self.runtime.shared.view(self.index, resident, self.runtime.network.uses_inbox())
     }
 }
 

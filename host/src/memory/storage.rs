@@ -106,7 +106,7 @@ impl Storage {
         }
     }
 
-    /// Whether a graph or an open group may use it at any time.
+    /// Whether a graph, a device handle or an open group may use it at any time.
     pub fn is_held(&self) -> bool {
         self.holds.load(Relaxed) != 0
     }
@@ -162,7 +162,7 @@ impl Drop for Storage {
     }
 }
 
-/// A reference to storage from a graph or an open group. Those may run at any later time, so nobody can
+/// A reference to storage from a graph, a device handle or an open group. Those may run at any later time, so nobody can
 /// wait for them, and `deregister` refuses the window instead.
 pub(crate) struct Hold(pub Arc<Storage>);
 

@@ -126,7 +126,10 @@ impl WindowTable {
     ) -> Result<()> {
         let idle = window.and_then(|(id, storage)| {
             if storage.is_held() {
-                fail!(InvalidInput, "a graph or an open group still uses the window");
+                fail!(
+                    InvalidInput,
+                    "a graph, a device handle or an open group still uses the window"
+                );
             }
             storage.await_launches();
             runtime.network.settle().and(runtime.monitor.async_error()).map(|()| id)

@@ -4,6 +4,7 @@ mod errors;
 mod fault_poller;
 mod hang;
 mod placement;
+pub mod released_handles;
 pub mod shared;
 mod shutdown;
 pub mod slots;

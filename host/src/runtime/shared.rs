@@ -1,5 +1,6 @@
 //! The memory that a communicator's kernels share with each other, the proxy and the host.
 
+use crate::runtime::released_handles::ReleasedHandles;
 use crate::runtime::slots::SlotMemory;
 use bytemuck::Pod;
 use gin_base::backend::Device;
@@ -12,7 +13,7 @@ use gin_device::abi::{
 };
 use gin_proxy::{Allocation, Board, BoardShape, Memory};
 use std::mem::offset_of;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// The number of *halt words*, by which a failed host operation cancels the later ones. One is for
 /// graphs and the rest for streams, which share them if there are more.
@@ -41,6 +42,7 @@ pub struct SharedMemory {
     view: ViewTemplate,
     cursors: Allocation,
     pub slots: Arc<SlotMemory>,
+    released_handles: Mutex<ReleasedHandles>,
     waits: Allocation,
     baselines: Allocation,
     /// Only kernels use these.
@@ -121,6 +123,7 @@ impl SharedMemory {
             rail: team(rail, &wiring.teams[1]),
             state: launch_slots.state_address(0) as _,
             record: launch_slots.record_address(0) as _,
+            release_word: std::ptr::null(),
             timeout_ns: config.timeout.as_nanos() as u64,
             layout,
             rank: rank as u32,
@@ -137,6 +140,7 @@ impl SharedMemory {
             view: ViewTemplate(view),
             cursors,
             slots: Arc::new(launch_slots),
+            released_handles: Mutex::default(),
             waits,
             baselines,
             _tables: tables,
@@ -156,6 +160,11 @@ impl SharedMemory {
             uses_inbox: uses_inbox.into(),
             ..self.view.0
         }
+    }
+
+    /// What remains of the device handles that have been released.
+    pub fn released_handles(&self) -> MutexGuard<'_, ReleasedHandles> {
+        self.released_handles.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Clears a halt word, so that the host operations which check it run again.

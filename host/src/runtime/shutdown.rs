@@ -25,6 +25,8 @@ impl Runtime {
         self.failures.leave();
 
         // 3. Free the fault records, rings and signals, which no thread of this rank reads any more.
+        //    First, a kernel with a released device handle loses its way to those records.
+        self.shared.released_handles().words.clear();
         self.failures.drop_now();
         self.fault_poller.drop_now();
         self.shared.drop_now();

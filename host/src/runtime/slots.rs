@@ -1,5 +1,5 @@
-//! Launch slots. Each kernel that is outstanding or in a graph has one, which holds its `LaunchState`
-//! in device memory and its `FaultRecord` in host memory.
+//! Launch slots. A slot holds a `LaunchState` in device memory and a `FaultRecord` in host memory. Each
+//! kernel that is outstanding or in a graph has one, and so has each device handle.
 
 use gin_base::backend::{Device, Running};
 use gin_base::error::{Result, fail};
@@ -20,6 +20,8 @@ pub struct SlotTable {
     ever_used: usize,
     /// Launches and replays that have not been waited for.
     pub outstanding: usize,
+    /// The device handles that exist. Any of them may have kernels running.
+    pub handles: usize,
     /// The kernels in the application's own graphs, by slot.
     pub captured: BTreeMap<usize, CapturedKernel>,
 }
@@ -51,7 +53,7 @@ impl SlotTable {
         self.free.push(slot);
     }
 
-    /// Whether none of the communicator's kernels is queued or running.
+    /// Whether none of the communicator's kernels is queued or running, apart from those of handles.
     pub fn is_idle(&self) -> bool {
         self.outstanding == 0 && self.captured.values().all(|kernel| kernel.replays.is_finished())
     }

@@ -2,6 +2,7 @@
 //!
 //! Cases work on any number of ranks from two up, and check with assertions on every rank.
 
+mod application;
 mod cases;
 mod rank;
 mod script;
@@ -16,6 +17,8 @@ use gin_rt::{Backend, Communicator, Config, ForeignKernel, Kernels, Memory, Resu
 
 /// The PTX of the suite's kernels.
 pub static KERNELS: Kernels = gin_rt::include_kernels!("gin-test-kernels");
+/// The PTX of the kernels that the suite launches with a device handle.
+pub static HANDLE_KERNELS: Kernels = gin_rt::include_kernels!("gin-handle-kernels");
 /// The PTX of a kernel without `#[kernel]`, as plain text.
 pub static PLAIN_KERNEL: Kernels = Kernels::from_ptx(
     "plain",
@@ -38,6 +41,8 @@ pub struct Case {
     pub configure: fn(Config) -> Config,
     /// What it needs of the run.
     pub needs: Needs,
+    /// The file of `cases/` that has it.
+    pub module: &'static str,
     /// Runs on every rank.
     pub check: fn(&Rank) -> Result<()>,
 }
@@ -64,6 +69,11 @@ pub enum Needs {
 }
 
 impl Case {
+    /// Whether it launches its kernels itself, and needs none of the suite's others.
+    pub fn uses_device_handle(&self) -> bool {
+        self.module == "device_handle"
+    }
+
     /// Collective. Runs the case on this rank, with windows in `memory`. If the case does not apply to
     /// this run, it returns the reason instead. `large` allows the case that needs 8 GiB.
     pub fn run(
@@ -73,6 +83,12 @@ impl Case {
         large: bool,
     ) -> Result<Option<&'static str>> {
         let placement = comm.placement();
+        if self.uses_device_handle()
+            && placement.backend == Backend::Cuda
+            && !cfg!(feature = "cust")
+        {
+            return Ok(Some("it needs a build with --features cust"));
+        }
         match self.needs {
             Needs::LargeMemory if !large => return Ok(Some("--no-large was given")),
             Needs::LargeMemory

@@ -57,10 +57,6 @@ impl Options {
         if let Some(transport) = self.transport {
             config = config.transport(transport);
         }
-        for kernels in [KERNELS, gin_rt::SHIPPED_KERNELS] {
-            config =
-                config.kernels(if self.portable_ptx { kernels.portable_only() } else { kernels });
-        }
         Ok(config)
     }
 
@@ -91,7 +87,18 @@ struct Outcome {
 
 /// Runs `case` on this process's ranks, and returns the outcome of the first of them.
 fn run_case(case: &Case, options: &Options, config: &Config, ranks: &mut Ranks) -> Result<Outcome> {
-    let config = (case.configure)(config.clone());
+    let mut config = config.clone();
+    // The driver takes over a minute to compile these, which the device handle's cases do not need.
+    if !case.uses_device_handle() {
+        for kernels in [KERNELS, gin_rt::SHIPPED_KERNELS] {
+            config = config.kernels(if options.portable_ptx {
+                kernels.portable_only()
+            } else {
+                kernels
+            });
+        }
+    }
+    let config = (case.configure)(config);
     let run_rank = |comm: &Communicator| {
         let skipped = case.run(comm, options.memory(), !options.no_large)?;
         Ok(Outcome { skipped, placement: format!("{:?}", comm.placement()) })

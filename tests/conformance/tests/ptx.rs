@@ -11,7 +11,7 @@ fn texts() -> impl Iterator<Item = (&'static str, &'static str)> {
     [&gin_conformance::KERNELS, &gin_rt::SHIPPED_KERNELS, &gin_examples::KERNELS]
         .into_iter()
         .chain(gin_rt::collectives::KERNELS)
-        .chain([&gin_conformance::PLAIN_KERNEL])
+        .chain([&gin_conformance::PLAIN_KERNEL, &gin_conformance::HANDLE_KERNELS])
         .flat_map(|kernels| ["sm_75", "sm_90"].into_iter().zip(kernels.texts()))
 }
 

@@ -2,6 +2,9 @@
 //! PTX as built elsewhere.
 #![no_std]
 
+#[cfg(all(target_arch = "nvptx64", feature = "extern-calls"))]
+mod extern_calls;
+
 #[cfg(target_arch = "nvptx64")]
 use gin_device::{Gin, Group, Signal, Window};
 

@@ -1,9 +1,10 @@
 //! Thread identity, barriers and shuffles on the CPU. All are delegated to the [`Scheduler`] that
 //! is running the kernel's threads.
 
-use crate::arch::{Position, WARP};
+use crate::arch::{BLOCK_HEADER_BYTES, Position, WARP};
 pub use crate::call::GroupCall;
 use core::cell::Cell;
+use core::ops::ControlFlow;
 use core::ptr::NonNull;
 #[cfg(loom)]
 use loom::thread_local;
@@ -31,6 +32,7 @@ pub enum WarpCall {
 /// valid until the launch ends. The answers of warp and block calls are those that a GPU would give.
 pub unsafe trait Scheduler {
     fn position(&self) -> Position;
+    /// The start and length of the block's shared memory: the header, and then the dynamic part.
     fn shared_memory(&self) -> (*mut u8, usize);
     fn now_ns(&self) -> u64;
     /// The thread is waiting and has nothing to do.
@@ -87,8 +89,14 @@ pub fn lane() -> u32 {
 }
 
 #[inline]
-pub fn shared_memory() -> (*mut u8, usize) {
-    ask(|scheduler| scheduler.shared_memory())
+pub fn block_header() -> *mut u8 {
+    ask(|scheduler| scheduler.shared_memory()).0
+}
+
+#[inline]
+pub fn dynamic_shared_memory() -> (*mut u8, usize) {
+    let (start, bytes) = ask(|scheduler| scheduler.shared_memory());
+    (start.wrapping_add(BLOCK_HEADER_BYTES), bytes - BLOCK_HEADER_BYTES)
 }
 
 #[inline]
@@ -174,6 +182,22 @@ pub(crate) fn sleep_one_round_trip() {}
 #[inline]
 pub fn preempt() {
     ask(|scheduler| scheduler.preempt());
+}
+
+/// If `word` is not null and holds an address, stores `value` there and tells the caller to return.
+///
+/// # Safety
+/// `word` is null or readable. It holds zero, or an aligned address that is writable or unmapped.
+#[inline]
+pub(crate) unsafe fn stop_if_redirected(word: *const u64, value: u64) -> ControlFlow<()> {
+    // SAFETY: the caller's contract.
+    let to = if word.is_null() { 0 } else { unsafe { crate::arch::load(word, 8) } };
+    if to == 0 {
+        return ControlFlow::Continue(());
+    }
+    // SAFETY: the caller's contract.
+    unsafe { crate::arch::store(to as *mut u64, value, 8) };
+    ControlFlow::Break(())
 }
 
 pub fn print(line: &core::ffi::CStr) {

@@ -1,9 +1,13 @@
 //! Thread identity, warp and block cooperation, time and output.
 
-use crate::arch::Position;
+use crate::arch::{BLOCK_HEADER_BYTES, Position};
 use core::arch::{asm, global_asm};
+use core::ops::ControlFlow;
 
+// The header is static shared memory, so that a launch need not ask for any.
+global_asm!(".shared .align 128 .b8 gin_block_header[640];");
 global_asm!(".extern .shared .align 128 .b8 gin_shared_memory[];");
+const _: () = assert!(BLOCK_HEADER_BYTES == 640);
 
 /// Reads a special register, such as `%laneid`.
 macro_rules! special {
@@ -43,9 +47,21 @@ pub fn lane() -> u32 {
     special!("laneid")
 }
 
-/// The block's shared memory, the runtime's header included.
+/// The `BLOCK_HEADER_BYTES` of shared memory that the runtime keeps for itself.
 #[inline(always)]
-pub fn shared_memory() -> (*mut u8, usize) {
+pub fn block_header() -> *mut u8 {
+    let start: *mut u8;
+    // SAFETY: only computes an address.
+    unsafe {
+        asm!("cvta.shared.u64 {}, gin_block_header;", out(reg64) start,
+            options(pure, nomem, nostack));
+    }
+    start
+}
+
+/// The start and length of the shared memory that the launch asked for.
+#[inline(always)]
+pub fn dynamic_shared_memory() -> (*mut u8, usize) {
     let start: *mut u8;
     // SAFETY: only computes an address.
     unsafe {
@@ -206,6 +222,31 @@ pub fn preempt() {}
 pub fn exit() -> ! {
     // SAFETY: nothing runs afterwards, and the thread owns nothing that others rely on.
     unsafe { asm!("exit;", options(noreturn, nostack)) }
+}
+
+/// If `word` is not null and holds an address, stores `value` there and ends the thread.
+///
+/// The instructions are predicated, since the same check as a Rust branch at the start of a kernel
+/// made ptxas give it up to 50 more registers.
+///
+/// # Safety
+/// `word` is null or readable. It holds zero, or an aligned address that is writable or unmapped.
+#[inline(always)]
+pub(crate) unsafe fn stop_if_redirected(word: *const u64, value: u64) -> ControlFlow<()> {
+    // SAFETY: the caller's contract, and the thread owns nothing that others rely on.
+    unsafe {
+        asm!(
+            "{{ .reg .pred set; .reg .u64 to;",
+            "setp.ne.u64 set, {word}, 0;",
+            "mov.u64 to, 0;",
+            "@set ld.u64 to, [{word}];",
+            "setp.ne.u64 set, to, 0;",
+            "@set st.u64 [to], {value};",
+            "@set exit; }}",
+            word = in(reg64) word, value = in(reg64) value, options(nostack),
+        );
+    }
+    ControlFlow::Continue(())
 }
 
 /// Prints `line` when the launch ends.

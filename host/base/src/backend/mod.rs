@@ -39,7 +39,7 @@ pub struct Shape {
     pub blocks: [u32; 3],
     /// A block's threads in x, y and z.
     pub threads: [u32; 3],
-    /// A block's dynamic shared memory, including the header that gin-rt keeps there.
+    /// A block's shared memory: gin-rt's own header, and what the launch asked for.
     pub shared_bytes: usize,
     /// Whether all blocks must run at the same time, because they may wait for each other.
     pub resident: bool,
@@ -49,6 +49,11 @@ impl Shape {
     /// The blocks in the grid.
     pub fn block_count(&self) -> usize {
         self.blocks.iter().product::<u32>() as usize
+    }
+
+    /// The shared memory that the launch asked for. On a GPU, the header is static and not part of it.
+    pub fn dynamic_shared_bytes(&self) -> usize {
+        self.shared_bytes - gin_device::arch::BLOCK_HEADER_BYTES
     }
 
     /// The threads in a block.
@@ -191,9 +196,15 @@ pub unsafe trait Device: Send + Sync {
     fn release_dropped(&self) {}
     /// Releases the dropped memory that is held back by running launches, and waits briefly for them.
     fn reclaim(&self) {}
-    /// Waits for the work that the application has queued on the device with its own calls.
-    fn await_application(&self, _deadline: Duration) -> Result<()> {
-        Ok(())
+    /// Waits for the work that the application has queued on the device with its own calls. Returns
+    /// false if it gave up, because one of gin-rt's launches seems to be waiting for later work.
+    fn await_application(&self, _deadline: Duration) -> Result<bool> {
+        Ok(true)
+    }
+    /// While the result lives, the application may have gin-rt kernels running that it launched itself.
+    /// The backend then avoids the calls that would wait for them.
+    fn expect_application_kernels(&self) -> Keepsake {
+        Box::new(())
     }
     /// Fails if the kernels of that many ranks of one job, all threads of this process on this device,
     /// could not run at the same time.

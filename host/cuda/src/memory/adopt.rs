@@ -88,9 +88,9 @@ impl CudaGpu {
 
     /// Waits for the work on all streams of the context, unless one of our kernels is waiting for a call
     /// that has yet to be made.
-    pub fn await_application(&self, deadline: Duration) -> Result<()> {
+    pub fn await_application(&self, deadline: Duration) -> Result<bool> {
         if !release::await_launches() {
-            return Ok(());
+            return Ok(false);
         }
         // The driver's call has no deadline, so it gets a thread that can be left behind.
         let context = self.context;
@@ -99,7 +99,7 @@ impl CudaGpu {
         let synchronize = || unsafe { call!(cuCtxSynchronize()) };
         thread::Builder::new()
             .name("gin-register".into())
-            .spawn(move || sender.send(context.with(synchronize)))
+            .spawn(move || sender.send(context.with(synchronize).map(|()| true)))
             .map_err(SetupError::during("starting a thread"))?;
         receiver.recv_timeout(deadline).unwrap_or_else(|_| {
             fail!(

@@ -70,7 +70,7 @@ impl CudaGpu {
     /// # Safety
     /// `len` bytes at `to` are live GPU memory.
     pub unsafe fn zero(&self, to: u64, len: u64) -> Result<()> {
-        if release::is_idle() {
+        if release::has_no_kernels() {
             // SAFETY: the caller's contract.
             let memset = |stream| unsafe { call!(cuMemsetD8Async(to, 0, len as usize, stream)) };
             return self.utility.finish(memset);

@@ -19,7 +19,7 @@ const LEAST_BATCH_BYTES: u32 = 112 << 10;
 extern "ptx-kernel" fn gin_serve_inbox(view: InboxView) {
     // SAFETY: the host keeps the inbox until this launch has ended.
     let server = unsafe { InboxServer::new(view) };
-    let batch = arch::shared_memory().0.cast::<[u64; 2]>();
+    let batch = arch::dynamic_shared_memory().0.cast::<[u64; 2]>();
     let thread = arch::position().thread[0];
     let started = arch::now_ns();
     if thread == 0 {

@@ -3,6 +3,7 @@
 mod blocked_driver;
 mod completion;
 mod compute;
+mod device_handle;
 mod driver;
 mod faults;
 mod host;
@@ -34,6 +35,7 @@ macro_rules! cases {
             name: [$(stringify!($name),)? stringify!($check)][0],
             configure: cases!(@configure $($configure)?),
             needs: [$(Needs::$needs,)? Needs::Nothing][0],
+            module: stringify!($module),
             check: $module::$check $(::<$constant>)?,
         }),+]
     };
@@ -169,6 +171,19 @@ pub static CASES: &[Case] = cases! {
     interop::virtual_and_pooled_memory_is_taken_as_far_as_it_is_mapped [Gpu];
     interop::ptx_that_was_built_elsewhere_is_checked_and_launched with |c| c.kernels(*interop::FOREIGN);
     interop::a_kernel_without_the_attribute_communicates_and_reports_its_fault [Gpu];
+
+    device_handle::a_handle_serves_launches_of_any_shape_on_two_streams_at_once [Overlap];
+    device_handle::a_handle_serves_the_replays_of_the_applications_graph;
+    device_handle::a_handles_kernel_exchanges_signals_with_an_ordinary_launch;
+    device_handle::a_handles_wait_ends_at_the_deadline_and_the_handle_works_again;
+    device_handle::a_handles_fault_ends_the_peers_waits_before_it_is_checked;
+    device_handle::abort_ends_a_handles_waits;
+    device_handle::a_handles_grid_barrier_needs_a_cooperative_launch;
+    device_handle::a_handles_context_recovers_from_a_refused_put [Proxy];
+    device_handle::a_released_handle_frees_its_memory_and_its_kernels_do_not_run;
+    device_handle::releasing_a_handle_waits_for_its_queued_kernels [Gpu];
+    device_handle::memory_is_dropped_and_allocated_while_a_handles_kernel_waits [Overlap];
+    device_handle::a_handle_works_through_extern_c_functions [Gpu];
 
     lifecycle::a_hundred_cycles_leave_nothing_behind [Process];
     lifecycle::several_communicators_live_in_one_process [Process];
