@@ -3,7 +3,7 @@
 use crate::queue::CpuQueue;
 use crate::stacks::mapping_limit;
 use crate::worker::Worker;
-use gin_base::backend::{Device, Entry, Keepsake, Queue, Shape, allocate_host, host_memory};
+use gin_base::backend::{Device, Entry, KeepAlive, Queue, Shape, allocate_host, host_memory};
 use gin_base::error::{Result, fail};
 use gin_proxy::{Allocation, Gpu, Memory};
 use std::sync::{Arc, LazyLock};
@@ -43,7 +43,7 @@ unsafe impl Device for Cpu {
         address: u64,
         bytes: u64,
         _: Memory,
-        owner: Keepsake,
+        owner: KeepAlive,
     ) -> Result<Allocation> {
         // SAFETY: the caller's contract, and all memory here is the host's.
         Ok(unsafe { Allocation::new(address, address, bytes, Memory::Host, owner) })

@@ -1,7 +1,7 @@
 //! The CPU's twin of a CUDA stream, with capture into graphs.
 
 use crate::kernel::Kernel;
-use gin_base::backend::{Keepsake, Queue, Recording, Request, Running};
+use gin_base::backend::{KeepAlive, Queue, Recording, Request, Running};
 use gin_base::error::{Result, fail};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
@@ -33,7 +33,7 @@ struct QueueState {
 #[derive(Default)]
 struct CpuGraph {
     kernels: Vec<Kernel>,
-    owners: Vec<Keepsake>,
+    owners: Vec<KeepAlive>,
 }
 
 impl<R: Runner> CpuQueue<R> {
@@ -83,7 +83,7 @@ impl<R: Runner> Queue for CpuQueue<R> {
     unsafe fn capture(
         &self,
         request: Request,
-        owner: Keepsake,
+        owner: KeepAlive,
     ) -> Result<Option<Arc<dyn Running>>> {
         let Some(graph) = &mut self.state().capture else {
             fail!(InvalidInput, "the capture has ended")

@@ -7,7 +7,7 @@ use crate::driver::{Context, call};
 use crate::event::Event;
 use crate::release::Outstanding;
 use crate::sys::{self, CUgraph, CUgraphNode, CUstream};
-use gin_base::backend::{Keepsake, Running};
+use gin_base::backend::{KeepAlive, Running};
 use gin_base::error::{Result, fail};
 use gin_proxy::SetupError;
 use std::collections::BTreeMap;
@@ -19,7 +19,7 @@ use std::{ptr, thread};
 struct ApplicationGraph {
     /// Dropped before the memory, so that a destroyed graph does not hold back its release.
     _outstanding: Outstanding,
-    keepsakes: Vec<Keepsake>,
+    keep_alives: Vec<KeepAlive>,
     replays: Arc<Event>,
     /// The node that records `replays`. Nothing depends on it, so it delays none of the graph's work.
     event_node: CUgraphNode,
@@ -135,7 +135,7 @@ impl Graphs {
         }
         Ok(ApplicationGraph {
             _outstanding: Outstanding::of_graph(replays.clone()),
-            keepsakes: Vec::new(),
+            keep_alives: Vec::new(),
             replays,
             event_node,
             last_kernels: BTreeMap::new(),
@@ -143,7 +143,7 @@ impl Graphs {
     }
 }
 
-/// Has the graph that `stream` is being captured into keep `keepsake`, which belongs to the kernel that
+/// Has the graph that `stream` is being captured into keep `keep_alive`, which belongs to the kernel that
 /// was captured last. Returns what is finished whenever no replay of that graph is queued or running.
 ///
 /// # Safety
@@ -151,10 +151,10 @@ impl Graphs {
 pub unsafe fn keep(
     context: Context,
     stream: CUstream,
-    keepsake: Keepsake,
+    keep_alive: KeepAlive,
 ) -> Result<Arc<dyn Running>> {
     // The kernel is in the graph already. If this fails, its memory is leaked and not freed under it.
-    let keepsake = std::mem::ManuallyDrop::new(keepsake);
+    let keep_alive = std::mem::ManuallyDrop::new(keep_alive);
     // SAFETY: the caller's contract.
     let capture = unsafe { Capture::of(stream) }?;
     let mut graphs = graphs();
@@ -164,7 +164,7 @@ pub unsafe fn keep(
         None => unsafe { graphs.add(context, &capture) }?,
     };
     let graph = graphs.by_capture_id.entry(capture.id).or_insert(graph);
-    graph.keepsakes.push(std::mem::ManuallyDrop::into_inner(keepsake));
+    graph.keep_alives.push(std::mem::ManuallyDrop::into_inner(keep_alive));
     // SAFETY: nodes of a live graph, which may be edited while it is captured.
     unsafe {
         call!(cuGraphAddDependencies(capture.graph, &capture.kernel, &graph.event_node, 1))?;

@@ -23,7 +23,7 @@ mod vmm;
 pub use gpu::driver_version_and_gpu_count;
 
 use driver::call;
-use gin_base::backend::{Device, Entry, Keepsake, Queue, Shape, host_memory};
+use gin_base::backend::{Device, Entry, KeepAlive, Queue, Shape, host_memory};
 use gin_base::config::Config;
 use gin_base::error::{Result, fail};
 use gin_base::kernels::Kernels;
@@ -101,7 +101,7 @@ unsafe impl Device for Cuda {
         self.gpu.await_application(deadline)
     }
 
-    fn expect_application_kernels(&self) -> Keepsake {
+    fn expect_application_kernels(&self) -> KeepAlive {
         Box::new(release::Outstanding::of_device_handle())
     }
 
@@ -131,7 +131,7 @@ unsafe impl Device for Cuda {
         address: u64,
         bytes: u64,
         memory: Memory,
-        owner: Keepsake,
+        owner: KeepAlive,
     ) -> Result<Allocation> {
         release::limit_backlog();
         // SAFETY: the caller's contract.

@@ -7,7 +7,7 @@ use crate::gpu::CudaGpu;
 use crate::release::{Outstanding, release_due};
 use crate::stream::Stream;
 use crate::sys::{self, CUstream};
-use gin_base::backend::{Keepsake, Queue, Recording, Request, Running, Shape};
+use gin_base::backend::{KeepAlive, Queue, Recording, Request, Running, Shape};
 use gin_base::error::{Result, fail};
 use std::ffi::c_void;
 use std::ptr;
@@ -25,7 +25,7 @@ pub struct CudaQueue {
 /// A capture that we began, and that is under way.
 struct OwnCapture {
     /// The kernels' memory, which the graph will own.
-    keepsakes: Vec<Keepsake>,
+    keep_alives: Vec<KeepAlive>,
     /// Holds back the calls that synchronise the context, which would invalidate the capture.
     _outstanding: Outstanding,
 }
@@ -139,7 +139,7 @@ impl Queue for CudaQueue {
     fn begin_capture(&self) -> Result<()> {
         // The stricter modes would make the proxies' and other ranks' calls fail meanwhile.
         let mode = sys::CU_STREAM_CAPTURE_MODE_RELAXED;
-        let capture = OwnCapture { keepsakes: Vec::new(), _outstanding: Outstanding::starting() };
+        let capture = OwnCapture { keep_alives: Vec::new(), _outstanding: Outstanding::starting() };
         // SAFETY: a live stream.
         self.in_context(|| unsafe { call!(cuStreamBeginCapture_v2(self.raw, mode)) })?;
         *self.own_capture() = Some(capture);
@@ -149,17 +149,17 @@ impl Queue for CudaQueue {
     unsafe fn capture(
         &self,
         request: Request,
-        keepsake: Keepsake,
+        keep_alive: KeepAlive,
     ) -> Result<Option<Arc<dyn Running>>> {
         self.in_context(|| {
-            // SAFETY: the caller's contract. The graph cannot run before it has been given the keepsake.
+            // SAFETY: the caller's contract. The graph cannot run before it has been given `keep_alive`.
             unsafe { self.enqueue(request) }?;
             if let Some(capture) = &mut *self.own_capture() {
-                capture.keepsakes.push(keepsake);
+                capture.keep_alives.push(keep_alive);
                 return Ok(None);
             }
             // SAFETY: a live stream, whose context is current.
-            unsafe { application_graph::keep(self.gpu.context, self.raw, keepsake) }.map(Some)
+            unsafe { application_graph::keep(self.gpu.context, self.raw, keep_alive) }.map(Some)
         })
     }
 
@@ -173,8 +173,8 @@ impl Queue for CudaQueue {
             call!(cuStreamEndCapture(self.raw, &mut graph))?;
             call!(cuGraphInstantiateWithFlags(&mut raw, graph, 0)).and(call!(cuGraphDestroy(graph)))
         })?;
-        let keepsakes = capture.map(|capture| capture.keepsakes).unwrap_or_default();
-        Ok(Arc::new(Instance { raw: Mutex::new(raw), context, _keepsakes: keepsakes }))
+        let keep_alives = capture.map(|capture| capture.keep_alives).unwrap_or_default();
+        Ok(Arc::new(Instance { raw: Mutex::new(raw), context, _keep_alives: keep_alives }))
     }
 
     unsafe fn replay(&self, recording: &Recording) -> Result<Arc<dyn Running>> {
@@ -183,7 +183,7 @@ impl Queue for CudaQueue {
         };
         self.submit(|| {
             let raw = raw.lock().unwrap_or_else(PoisonError::into_inner);
-            // SAFETY: the caller keeps the instance, whose keepsakes keep the kernels' memory.
+            // SAFETY: the caller keeps the instance, whose `KeepAlive`s hold the kernels' memory.
             unsafe { call!(cuGraphLaunch(*raw, self.raw)) }
         })
     }
@@ -194,7 +194,7 @@ struct Instance {
     /// The driver lets only one thread at a time use it.
     raw: Mutex<sys::CUgraphExec>,
     context: Context,
-    _keepsakes: Vec<Keepsake>,
+    _keep_alives: Vec<KeepAlive>,
 }
 
 impl Drop for Instance {

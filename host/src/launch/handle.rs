@@ -10,7 +10,7 @@ use super::slot::LaunchSlot;
 use crate::memory::Hold;
 use crate::runtime::Runtime;
 use crate::runtime::released_handles::{ReleaseWord, ReleasedHandles};
-use gin_base::backend::Keepsake;
+use gin_base::backend::KeepAlive;
 use gin_base::error::{ErrorKind, Result};
 use gin_device::{Gin, Kernel};
 use std::collections::HashMap;
@@ -45,7 +45,7 @@ struct Resources {
     /// The memory of the bound arguments, by the address of its `Storage`.
     bound: Mutex<HashMap<usize, Hold>>,
     /// Keeps the backend from calls that would block behind a kernel which it does not know of.
-    _application_kernels: Keepsake,
+    _application_kernels: KeepAlive,
 }
 
 impl DeviceHandle {

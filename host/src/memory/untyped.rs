@@ -1,7 +1,7 @@
 //! Buffers and windows whose element type is a run-time value.
 
 use super::storage::Storage;
-use gin_base::backend::{Device, Keepsake};
+use gin_base::backend::{Device, KeepAlive};
 use gin_base::error::{Result, fail};
 use gin_device::abi::{MAX_WINDOW_BYTES, WindowId};
 use gin_proxy::{Allocation, Memory};
@@ -41,7 +41,7 @@ pub(crate) unsafe fn adopt(
     element: Layout,
     address: u64,
     bytes: u64,
-    owner: Keepsake,
+    owner: KeepAlive,
 ) -> Result<Allocation> {
     if bytes == 0 {
         return device.allocate(0, memory, true);

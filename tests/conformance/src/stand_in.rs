@@ -3,7 +3,7 @@
 //! another kernel, as when the application has blocked the driver.
 
 use crate::{CASES, Needs};
-use gin_base::backend::{Device, Entry, Keepsake, Queue, Recording, Request, Running, Shape};
+use gin_base::backend::{Device, Entry, KeepAlive, Queue, Recording, Request, Running, Shape};
 use gin_cpu::Cpu;
 use gin_device::abi::{InboxCursor, InboxEntry, InboxRing, InboxView};
 use gin_device::copy::CopyGroup;
@@ -152,10 +152,10 @@ impl Queue for CountingQueue {
     unsafe fn capture(
         &self,
         request: Request,
-        keepsake: Keepsake,
+        keep_alive: KeepAlive,
     ) -> Result<Option<Arc<dyn Running>>> {
         // SAFETY: the caller's contract.
-        unsafe { self.inner.capture(self.counted(request), keepsake) }
+        unsafe { self.inner.capture(self.counted(request), keep_alive) }
     }
 
     fn end_capture(&self) -> Result<Recording> {
@@ -237,7 +237,7 @@ unsafe impl Device for StandInDevice {
         address: u64,
         bytes: u64,
         memory: Memory,
-        owner: Keepsake,
+        owner: KeepAlive,
     ) -> Result<Allocation> {
         // SAFETY: the caller's contract, and kernels get the real memory.
         Ok(unsafe {

@@ -91,7 +91,7 @@ pub trait Running: Send + Sync {
 }
 
 /// Any value that owns some memory, which stays alive until the value is dropped.
-pub type Keepsake = Box<dyn Any + Send + Sync>;
+pub type KeepAlive = Box<dyn Any + Send + Sync>;
 /// A backend's form of a graph.
 pub type Recording = Arc<dyn Any + Send + Sync>;
 
@@ -117,11 +117,11 @@ pub trait Queue: Send + Sync {
     /// a [`Running`] that is finished whenever none of the graph's replays is queued or running.
     ///
     /// # Safety
-    /// As for `launch`, but the memory lives as long as `keepsake`, which the graph keeps.
+    /// As for `launch`, but the memory lives as long as `keep_alive`, which the graph keeps.
     unsafe fn capture(
         &self,
         request: Request,
-        keepsake: Keepsake,
+        keep_alive: KeepAlive,
     ) -> Result<Option<Arc<dyn Running>>>;
     /// Ends what `begin_capture` started, and returns the graph.
     fn end_capture(&self) -> Result<Recording>;
@@ -166,7 +166,7 @@ pub unsafe trait Device: Send + Sync {
         address: u64,
         bytes: u64,
         memory: Memory,
-        owner: Keepsake,
+        owner: KeepAlive,
     ) -> Result<Allocation>;
     /// Lets kernels use the memory of the device with that identity on this node, or says why not.
     fn reach(&self, _identity: &str) -> Result<(), String> {
@@ -203,7 +203,7 @@ pub unsafe trait Device: Send + Sync {
     }
     /// While the result lives, the application may have gin-rt kernels running that it launched itself.
     /// The backend then avoids the calls that would wait for them.
-    fn expect_application_kernels(&self) -> Keepsake {
+    fn expect_application_kernels(&self) -> KeepAlive {
         Box::new(())
     }
     /// Fails if the kernels of that many ranks of one job, all threads of this process on this device,

@@ -4,7 +4,7 @@ use crate::driver::call;
 use crate::gpu::CudaGpu;
 use crate::release::{self, Deferred};
 use crate::sys;
-use gin_base::backend::Keepsake;
+use gin_base::backend::KeepAlive;
 use gin_base::error::{Result, fail};
 use gin_proxy::{Allocation, Memory, SetupError};
 use std::collections::BTreeMap;
@@ -117,7 +117,7 @@ impl CudaGpu {
         address: u64,
         bytes: u64,
         memory: Memory,
-        owner: Keepsake,
+        owner: KeepAlive,
     ) -> Result<Allocation> {
         let end = address.saturating_add(bytes);
         if overlaps_pinned(address, end) {

@@ -5,7 +5,7 @@ use crate::memory::allocate;
 use crate::race::{AccessKind, MemoryLabel};
 use crate::report::report_if_race;
 use crate::world::WorldId;
-use gin_base::backend::{Device, Entry, Keepsake, Queue, Shape};
+use gin_base::backend::{Device, Entry, KeepAlive, Queue, Shape};
 use gin_base::error::Result;
 use gin_cpu::{Cpu, CpuQueue, refuse_foreign};
 use gin_device::observe::Line;
@@ -65,7 +65,7 @@ unsafe impl Device for SimDevice {
         address: u64,
         bytes: u64,
         memory: Memory,
-        owner: Keepsake,
+        owner: KeepAlive,
     ) -> Result<Allocation> {
         // SAFETY: the caller's contract.
         unsafe { Cpu.adopt(address, bytes, memory, owner) }

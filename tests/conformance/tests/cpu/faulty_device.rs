@@ -1,6 +1,6 @@
 //! A CPU backend that fails as a GPU's driver can, or holds up a set-up.
 
-use gin_base::backend::{Device, Entry, Keepsake, Queue, Recording, Request, Running, Shape};
+use gin_base::backend::{Device, Entry, KeepAlive, Queue, Recording, Request, Running, Shape};
 use gin_cpu::Cpu;
 use gin_proxy::{Allocation, Gpu};
 use gin_rt::{Error, ErrorKind, Memory, Result};
@@ -43,7 +43,7 @@ unsafe impl Device for FaultyDevice {
         at: u64,
         len: u64,
         memory: Memory,
-        owner: Keepsake,
+        owner: KeepAlive,
     ) -> Result<Allocation> {
         // SAFETY: the caller's contract.
         unsafe { Cpu.adopt(at, len, memory, owner) }
@@ -97,10 +97,10 @@ impl Queue for FaultyQueue {
     unsafe fn capture(
         &self,
         request: Request,
-        keepsake: Keepsake,
+        keep_alive: KeepAlive,
     ) -> Result<Option<Arc<dyn Running>>> {
         // SAFETY: the caller's contract.
-        unsafe { self.0.capture(request, keepsake) }
+        unsafe { self.0.capture(request, keep_alive) }
     }
 
     fn end_capture(&self) -> Result<Recording> {
