@@ -173,7 +173,7 @@ fn main() -> ExitCode {
     let options = Options::parse();
     // SAFETY: no other thread has been started.
     unsafe { reserve_cuda_queues(options.processes) };
-    // Some cases run three ranks in each process, and a client of MPS may get too few queues for that.
+    // Some cases run three ranks in one process, and a client of MPS has only two hardware queues.
     if std::env::var_os("CUDA_DEVICE_MAX_CONNECTIONS").is_none() {
         // SAFETY: as above.
         unsafe { std::env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", "8") };

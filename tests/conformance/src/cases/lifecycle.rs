@@ -2,8 +2,8 @@
 
 use super::streams::Pipeline;
 use crate::KERNELS;
-use crate::rank::Rank;
-use gin_rt::{Backend, Communicator, Config, Job, Result, Setup};
+use crate::rank::{Rank, assert_error};
+use gin_rt::{Backend, Communicator, Config, ErrorKind, Job, Result, Setup};
 use std::time::{Duration, Instant};
 
 /// The settings for a job inside this process, on the run's backend and path.
@@ -104,4 +104,14 @@ pub fn several_communicators_live_in_one_process(rank: &Rank) -> Result<()> {
         }
         Ok(())
     })
+}
+
+/// No setting gives a process more than 32 queues.
+pub fn more_thread_ranks_than_hardware_queues_are_refused(rank: &Rank) -> Result<()> {
+    if rank.rank() == 0 {
+        let config = Config::from_env()?.backend(Backend::Cuda).contexts(1);
+        let outcome = gin_rt::run_local(33, &config, |comm| comm.host_barrier());
+        assert_error(outcome, ErrorKind::Setup, "CUDA_DEVICE_MAX_CONNECTIONS");
+    }
+    Ok(())
 }

@@ -20,6 +20,7 @@ mod streams;
 mod teams;
 mod traffic;
 mod transfers;
+mod untyped;
 mod windows;
 
 use crate::{Case, Needs};
@@ -142,6 +143,8 @@ pub static CASES: &[Case] = cases! {
     windows::deregistering_waits_for_what_is_in_flight [Overlap];
     windows::gpu_memory_lasts_as_long_as_a_peer_maps_it [Gpu];
     windows::a_put_that_is_due_in_a_second_lands_in_a_dropped_window;
+    untyped::untyped_windows_move_elements_of_every_data_type;
+    untyped::an_untyped_handle_is_bytes_to_a_kernel_and_refuses_other_types;
 
     memory::the_host_reads_and_writes_after_the_launches_that_use_the_memory;
     memory::the_host_reads_after_the_transfers_of_an_ended_kernel;
@@ -152,6 +155,7 @@ pub static CASES: &[Case] = cases! {
     memory::dozens_of_graphs_hold_thousands_of_launches;
     memory::queued_launches_take_no_threads [Process];
     release::dropped_gpu_memory_comes_back_while_a_kernel_waits [Gpu];
+    release::windows_and_buffers_are_freed_while_the_applications_kernel_runs [GpuProcess];
     release::lent_memory_comes_back_while_launches_overlap [Gpu];
     release::deregistered_memory_comes_back_while_the_application_keeps_a_graph [Gpu];
     release::a_running_graph_of_the_application_holds_back_releases_and_reads [Gpu];
@@ -186,6 +190,7 @@ pub static CASES: &[Case] = cases! {
     device_handle::a_handle_works_through_extern_c_functions [Gpu];
 
     lifecycle::a_hundred_cycles_leave_nothing_behind [Process];
+    lifecycle::more_thread_ranks_than_hardware_queues_are_refused [Gpu];
     lifecycle::several_communicators_live_in_one_process [Process];
 
     compute::threads_know_their_indices;

@@ -5,6 +5,7 @@ use super::memory::{add_one, delay, while_rank_0_waits};
 use crate::rank::{Rank, assert_fault};
 use gin_rt::device::{FaultKind, Signal};
 use gin_rt::{Buffer, Memory, Result, Window};
+use std::ffi::{CStr, c_char};
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -88,6 +89,59 @@ pub fn dropped_gpu_memory_comes_back_while_a_kernel_waits(rank: &Rank) -> Result
         }
         Ok(())
     })
+}
+
+/// Spins until the word at `flag` is set or five seconds have passed, and then stores 2 there.
+const SPIN: &CStr = c".version 7.0
+.target sm_70
+.address_size 64
+.entry spin(.param .u64 flag) {
+    .reg .u64 address, end, now;
+    .reg .u32 value;
+    .reg .pred waiting;
+    ld.param.u64 address, [flag];
+    mov.u64 end, %globaltimer;
+    add.u64 end, end, 5000000000;
+again:
+    ld.volatile.u32 value, [address];
+    mov.u64 now, %globaltimer;
+    setp.lt.u64 waiting, now, end;
+    setp.eq.and.u32 waiting, value, 0, waiting;
+    @waiting bra again;
+    st.volatile.u32 [address], 2;
+    ret;
+}";
+
+/// The application's kernel stands for one of NCCL's, which waits for something that the host does later.
+pub fn windows_and_buffers_are_freed_while_the_applications_kernel_runs(rank: &Rank) -> Result<()> {
+    let flag = rank.buffer_in::<u32>(Memory::Host, 1)?;
+    let mut address = flag.as_ptr();
+    let mut parameters = [(&raw mut address).cast()];
+    let [mut module, mut function, mut stream] = [null_mut(); 3];
+    enter_context(rank);
+    cuda!(c"cuModuleLoadData"(&mut module => *mut Handle, SPIN.as_ptr() => *const c_char));
+    cuda!(c"cuModuleGetFunction"(&mut function => *mut Handle, module => Handle, c"spin".as_ptr() => *const c_char));
+    cuda!(c"cuStreamCreate"(&mut stream => *mut Handle, 1 => u32));
+    rank.host_barrier()?;
+    let before = used_gpu_bytes(rank);
+    cuda!(c"cuLaunchKernel"(function => Handle, 1 => u32, 1 => u32, 1 => u32, 1 => u32, 1 => u32, 1 => u32,
+        0 => u32, stream => Handle, parameters.as_mut_ptr() => *mut Handle, null_mut() => Handle));
+    for _ in 0..4 {
+        rank.deregister(&mut rank.window::<u8>(256 * MIB)?)?;
+        for bytes in [100, 3 * MIB] {
+            let buffer = rank.buffer_in::<u8>(Memory::Host, bytes)?;
+            assert_eq!(buffer.to_vec()?, vec![0; bytes]);
+            buffer.write(bytes - 1, &[1])?;
+        }
+    }
+    let after = used_gpu_bytes(rank);
+    assert_eq!(flag.to_vec()?, [0], "a release waited until the kernel gave up");
+    assert!(after < before + 256 * MIB, "{before} bytes in use became {after}");
+    flag.write(0, &[1])?;
+    cuda!(c"cuStreamSynchronize"(stream => Handle));
+    cuda!(c"cuStreamDestroy_v2"(stream => Handle));
+    assert_eq!(flag.to_vec()?, [2]);
+    Ok(())
 }
 
 /// Each step is queued before the last has ended, and the stream is never synchronised.
