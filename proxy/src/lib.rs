@@ -57,9 +57,7 @@ mod transport;
 pub mod verbs;
 
 pub use allgather::{Allgather, AllgatherError, Pace, is_clear_to_send, mailbox_bytes};
-pub use control_block::{
-    ControlBlock as Board, ControlBlock, ControlBlockLayout as BoardShape, ControlBlockLayout,
-};
+pub use control_block::{ControlBlock, ControlBlockLayout};
 pub use engine::{Dispatcher, Drain, Engine, Loss, Receipt, Settings, Traffic};
 pub use error::{
     CommunicatorId, CompletionError, ErrorReader, ErrorRecord, ErrorStatus, LinkLayer, Outcome,

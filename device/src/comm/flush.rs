@@ -282,7 +282,7 @@ impl Gin {
         // SAFETY: there is a word for every context and rank.
         let completed =
             unsafe { &*self.view.peer_completed.add(context * self.world_size() + peer) };
-        // Partner: the release in `Board::publish_peer_completion`.
+        // Partner: the release in `ControlBlock::publish_peer_completion`.
         let poll = || match completed.load_acquire(Scope::System) {
             word if reached(word, target) => Ok(word),
             _ => Err([context as u64, 1, 0]),

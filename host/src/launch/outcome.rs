@@ -103,8 +103,8 @@ pub fn kernel_with_released_handle(runtime: &Runtime) -> Option<(usize, &'static
 fn recover_rings(runtime: &Runtime, ended: Ended, discarded: bool) -> Result<()> {
     let Runtime { shared, device, network, .. } = runtime;
     let poisoned_contexts = || -> Vec<usize> {
-        let contexts = 0..shared.board.shape().contexts;
-        contexts.filter(|&context| shared.board.poisoned(context)).collect()
+        let contexts = 0..shared.control_block.shape().contexts;
+        contexts.filter(|&context| shared.control_block.poisoned(context)).collect()
     };
     let mut slots = runtime.launches();
     slots.outstanding -= ended.launches;
@@ -124,7 +124,7 @@ fn recover_rings(runtime: &Runtime, ended: Ended, discarded: bool) -> Result<()>
             restarts.push((context, shared.recover_cursor(&**device, context)?));
         }
         network.recover(restarts)?;
-        shared.board.forget_lost_counts();
+        shared.control_block.forget_lost_counts();
     }
     match poisoned.first() {
         Some(context) => fail!(

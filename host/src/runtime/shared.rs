@@ -11,7 +11,7 @@ use gin_device::abi::{
     Baseline, CounterState, InboxView, LaunchView, Mirror, RingCursor, SignalLayout, TeamView,
     WAIT_RECORDS, WaitRecord,
 };
-use gin_proxy::{Allocation, Board, BoardShape, Memory};
+use gin_proxy::{Allocation, ControlBlock, ControlBlockLayout, Memory};
 use std::mem::offset_of;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -34,7 +34,7 @@ pub struct Wiring {
 /// The allocations that a communicator's [`LaunchView`]s point to.
 pub struct SharedMemory {
     /// The rings and the other words in host memory that kernels share with the proxy.
-    pub board: Arc<Board>,
+    pub control_block: Arc<ControlBlock>,
     pub wiring: Wiring,
     /// `HALT_WORDS` words, one of which a failed host operation sets.
     pub halted: Allocation,
@@ -67,14 +67,15 @@ pub fn table<T: Pod>(device: &dyn Device, values: &[T]) -> Result<Allocation> {
 impl SharedMemory {
     pub fn new(device: &dyn Device, config: &Config, wiring: Wiring) -> Result<Self> {
         let Wiring { rank, layout, .. } = wiring;
-        let shape = BoardShape {
+        let shape = ControlBlockLayout {
             world: layout.senders as usize,
             contexts: config.contexts + 1, // The last is the host's.
             counters: layout.signals as usize,
             ring_shift: config.ring_depth.ilog2(),
         };
         let private = |bytes: usize, memory| device.allocate(bytes as u64, memory, false);
-        let board = Board::new(Arc::new(private(shape.bytes() as usize, Memory::Host)?), shape);
+        let control_block =
+            ControlBlock::new(Arc::new(private(shape.bytes() as usize, Memory::Host)?), shape);
         let cursors = private(shape.contexts * size_of::<RingCursor>(), Memory::Device)?;
         let launch_slots = SlotMemory::new(device)?;
         let waits = private(WAIT_RECORDS * size_of::<WaitRecord>(), Memory::Host)?;
@@ -101,7 +102,7 @@ impl SharedMemory {
             size: ranks.len() as u32,
             rank: ranks.partition_point(|&member| (member as usize) < rank) as u32,
         };
-        let start = board.kernel_address();
+        let start = control_block.kernel_address();
         let view = LaunchView {
             alarm: (start + shape.alarm()) as _,
             alarm_mirror: alarm_mirror as _,
@@ -134,7 +135,7 @@ impl SharedMemory {
             uses_inbox: 0,
         };
         let shared = Self {
-            board: Arc::new(board),
+            control_block: Arc::new(control_block),
             wiring,
             halted: private(4 * HALT_WORDS, Memory::Device)?,
             view: ViewTemplate(view),
@@ -215,10 +216,10 @@ impl SharedMemory {
 
     /// How full each context's ring is, for a hang report.
     pub fn rings(&self, device: &dyn Device) -> Result<Vec<RingState>> {
-        let shape = self.board.shape();
+        let shape = self.control_block.shape();
         let mut rings = Vec::new();
         for context in 0..shape.contexts {
-            let [consumed, completed] = self.board.progress(context);
+            let [consumed, completed] = self.control_block.progress(context);
             let queued = self.tail(device, context)?.wrapping_sub(consumed);
             // The completion word holds twice a ticket. It may be newer than `consumed`.
             let in_flight = (consumed << 1).wrapping_sub(completed & !1) as i64 >> 1;

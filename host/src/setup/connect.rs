@@ -44,7 +44,7 @@ impl Bootstrapped {
             let wiring =
                 Wiring { rank, layout, signals, direct_signals, teams: self.nodes.teams(rank) };
             let shared = SharedMemory::new(&*self.device, config, wiring)?;
-            monitor.0.attach(&shared.board);
+            monitor.0.attach(&shared.control_block);
             let trace = trace.as_deref();
             let proxies =
                 self.start_proxies::<F>(transports, &shared, region, &signal_memory, trace)?;
@@ -178,7 +178,7 @@ impl Bootstrapped {
                 signals.clone(),
                 signal_memory,
             );
-            let engine = Engine::new(dispatcher, shared.board.clone(), config.first_ticket);
+            let engine = Engine::new(dispatcher, shared.control_block.clone(), config.first_ticket);
             let engine = engine.traced(trace.map(TraceFile::open).transpose()?);
             let proxy = Proxy::spawn(format!("gin-proxy-{rank}.{thread}"), engine, idle, health)?;
             pinning.apply(&proxy, thread)?;

@@ -31,8 +31,9 @@ pub fn connect(
     drop(state);
 
     let shared = SharedMemory::new(&*device, &config, wiring)?;
-    failures.health().attach(&shared.board);
-    world.state().communicators.member_mut(member).control_block = Some(shared.board.clone());
+    failures.health().attach(&shared.control_block);
+    world.state().communicators.member_mut(member).control_block =
+        Some(shared.control_block.clone());
     // Only a ring whose tickets start at zero can do without its engine until it is used.
     if config.first_ticket != 0 {
         for context in 0..=config.contexts as u32 {
