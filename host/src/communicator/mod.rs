@@ -24,7 +24,7 @@ use gin_base::error::Result;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-/// What makes a new communicator of the ranks that are left.
+/// Builds a new communicator from the ranks that survive a failure. Set-up and the simulator each have one.
 pub trait Shrinker: Send + Sync {
     /// Agrees on the survivors with them, and connects to them.
     fn shrink(&self, runtime: &Runtime, quorum: Quorum) -> Result<Communicator>;
@@ -65,7 +65,7 @@ impl Communicator {
         }
     }
 
-    /// Shows it in `gin status` and in dumps.
+    /// Makes the communicator appear in `gin status` and in dumps.
     pub(crate) fn listed(mut self, dump_dir: Option<&Path>) -> Self {
         *self.status_entry = Some(StatusEntry::new(&self.runtime, &self.placement, dump_dir));
         self
@@ -91,7 +91,7 @@ impl Communicator {
         self.runtime.world_size()
     }
 
-    /// Tells this process's communicators apart, in an [`ErrorRecord`](crate::ErrorRecord) and in
+    /// A number that tells this process's communicators apart, in an [`ErrorRecord`](crate::ErrorRecord) and in
     /// `gin status`.
     pub fn id(&self) -> u64 {
         self.runtime.monitor.0.communicator.get()
@@ -165,6 +165,7 @@ impl Communicator {
         shrunk.inspect_err(|error| self.runtime.record_error(error))
     }
 
+    /// Takes the lock that keeps one rank's collective calls from overlapping.
     #[track_caller]
     fn begin_collective(&self) -> Result<MutexGuard<'_, WindowTable>> {
         self.runtime.note_call();
@@ -172,6 +173,7 @@ impl Communicator {
         Ok(self.windows.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
+    /// Runs a collective call under that lock, and reports its error to the failure handler.
     #[track_caller]
     fn collectively<T>(&self, call: impl FnOnce(&mut WindowTable) -> Result<T>) -> Result<T> {
         call(&mut *self.begin_collective()?).map_err(|error| self.runtime.collective_failed(error))
@@ -204,7 +206,9 @@ impl Communicator {
     #[track_caller]
     pub fn host_allgather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         let control = self.runtime.network.control();
-        Ok(self.collectively(|_| control.share(Step::Allgather, Ok(()), |()| bytes.to_vec()))?.1)
+        let ((), messages) =
+            self.collectively(|_| control.share(Step::Allgather, Ok(()), |()| bytes.to_vec()))?;
+        Ok(messages)
     }
 }
 

@@ -19,7 +19,7 @@ use std::sync::{Arc, Weak};
 /// They are free again once every rank has dropped them, and no launch or graph has them.
 pub struct Signals {
     indices: Range<usize>,
-    /// Launches keep it alive like any argument, which shows that the signals are in use.
+    /// An empty buffer that launches keep alive like any argument. The signals are in use while it lives.
     token: Buffer<u8>,
     communicator: u64,
 }
@@ -48,12 +48,12 @@ impl std::fmt::Debug for Signals {
     }
 }
 
+/// The ranges of signals that this rank has reserved, each with the token that shows it is still in use.
 #[derive(Default)]
 pub(crate) struct Reservations(Vec<(Range<usize>, Weak<Storage>)>);
 
 impl Reservations {
-    /// Collective. It takes no new stream, since a GPU deals its few hardware queues to streams in turn,
-    /// and ranks that come to share one can deadlock.
+    /// Collective: finds `count` signals that are free on every rank, and resets them by a launch on `stream`.
     #[track_caller]
     pub fn reserve(&mut self, runtime: &Runtime, stream: &Stream, count: usize) -> Result<Signals> {
         let control = runtime.network.control();
@@ -63,7 +63,8 @@ impl Reservations {
         let renew = |signals: &Signals| {
             stream.start::<renew_signals>(Grid::new(1, 1), (signals, signals.indices.len()))?.wait()
         };
-        // An update from the signals' last user may still be on its way. Renewing none waits for that.
+        // An update from the signals' last user may still be in flight. The kernel first waits for this
+        // rank's operations to complete, so launch it once with no signals to reset.
         let quiet = Buffer::from_values(&runtime.device, &[]).and_then(|token| {
             let none = Signals { indices: 0..0, token, communicator: runtime.serial };
             renew(&none).map(|()| none)
@@ -88,6 +89,7 @@ impl Reservations {
     }
 }
 
+/// The highest range of `count` indices below `end` that overlaps none of `held`.
 fn highest_gap(mut held: Vec<Range<usize>>, mut end: usize, count: usize) -> Option<Range<usize>> {
     held.sort_unstable_by_key(|indices| Reverse(indices.end));
     for indices in held {

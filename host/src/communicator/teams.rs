@@ -22,17 +22,18 @@ impl Communicator {
     /// The team of the ranks on this rank's node.
     #[track_caller]
     pub fn node(&self) -> Result<Team> {
-        self.wired_team(0)
+        self.built_in_team(0)
     }
 
     /// The team of the ranks that have the same place on their node as this one.
     #[track_caller]
     pub fn rail(&self) -> Result<Team> {
-        self.wired_team(1)
+        self.built_in_team(1)
     }
 
+    /// One of the two teams that set-up has worked out: the node or the rail.
     #[track_caller]
-    fn wired_team(&self, index: usize) -> Result<Team> {
+    fn built_in_team(&self, index: usize) -> Result<Team> {
         let ranks = &self.runtime.shared.wiring.teams[index];
         Team::new(&self.runtime, ranks.iter().map(|&rank| rank as usize).collect())
     }

@@ -1,17 +1,22 @@
-//! Work that runs in the order in which it was queued, while the host carries on.
+//! [`Stream`], which runs work in the order in which it was queued while the host carries on.
+//!
+//! A stream keeps each launch, and so its arguments' memory, until it has seen the launch end. It then
+//! *retires* the launch: it collects any error and drops the memory.
 
+mod graph;
 mod operations;
 
+pub use graph::Graph;
+
 use crate::failure::calls::StreamTicket;
-use crate::launch::{Args, Call, CapturedGraph, Grid, Launch, Submitted, Work, finish_all};
-use crate::memory::Storage;
+use crate::launch::{Args, Call, Grid, Launch, Submitted, finish_all};
 use crate::runtime::Runtime;
 use crate::runtime::shared::HALT_WORDS;
 use gin_base::backend::{Queue, Running};
 use gin_base::error::{Error, Result, fail};
 use gin_base::kernels::ForeignKernel;
 use gin_device::{FaultKind, Kernel};
-use gin_proxy::fork::LeakOnFork;
+use graph::Capture;
 use operations::Batch;
 use std::collections::HashMap;
 use std::ffi::c_void;
@@ -20,9 +25,9 @@ use std::thread::{self, ThreadId};
 
 /// With this many launches outstanding, a stream waits for the older half before it takes another.
 const MAX_PENDING: usize = 512;
-/// Launches that have ended are put away this many at a time, which frees their memory.
+/// Launches that have ended are retired this many at a time, which saves calls to the driver.
 const RETIRED_TOGETHER: usize = 16;
-/// A launch that keeps this much dropped memory is put away without waiting for a batch.
+/// A launch that keeps this much dropped memory is retired without waiting for a batch.
 const RETIRED_EARLY_BYTES: u64 = 16 << 20;
 
 /// A CUDA stream, or its twin on the CPU backend, on which this communicator queues kernels and the
@@ -43,35 +48,17 @@ pub struct Stream {
     state: Mutex<State>,
 }
 
+/// The part of a stream that changes as work is queued.
 #[derive(Default)]
 struct State {
+    /// The launches that have not been retired, oldest first.
     pending: Vec<Launch>,
-    /// That of a launch that has been put away.
+    /// The error of a retired launch, which the next `synchronize` returns.
     unreported: Option<Error>,
     /// The operations of each thread's open group.
     groups: HashMap<ThreadId, Batch>,
-    /// The capture that this stream began.
+    /// What `capture` has recorded so far, while it runs.
     captured: Option<Capture>,
-}
-
-/// The kernels that a capture has recorded so far: their slots and names, and their memory.
-#[derive(Default)]
-struct Capture {
-    kernels: Vec<(usize, &'static str)>,
-    arguments: Vec<Arc<Storage>>,
-}
-
-/// Work that was captured from a [`Stream`]. It keeps that work's memory alive.
-pub struct Graph {
-    work: LeakOnFork<Arc<CapturedGraph>>,
-    communicator: u64,
-    latest: Mutex<Option<Replay>>,
-}
-
-/// A graph's replay, and the queue that it is on.
-struct Replay {
-    queue: Weak<dyn Queue>,
-    running: Weak<dyn Running>,
 }
 
 /// Where a stream has put a kernel.
@@ -117,12 +104,13 @@ impl Stream {
         if self.queue.is_capturing()? { Ok(()) } else { launch.precede(&*self.queue) }
     }
 
-    /// Tells this stream from the communicator's others.
+    /// A number that no other stream of the communicator has.
     pub(crate) fn number(&self) -> u64 {
         self.ticket.number
     }
 
-    /// Which of the runtime's halt words this stream's failed host operation sets.
+    /// The index of this stream's halt word. A host operation that fails sets the word, and the stream's
+    /// later host operations are cancelled while it is set.
     fn halt_word(&self) -> usize {
         1 + self.number() as usize % (HALT_WORDS - 1)
     }
@@ -138,75 +126,6 @@ impl Stream {
         self.submit(Call::foreign(&self.runtime, kernel), grid, args).map(drop)
     }
 
-    /// Runs `body`, and returns all that was queued on this stream meanwhile as a graph, without
-    /// running it. Windows and buffers must be made beforehand.
-    pub fn capture(&self, body: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        /// Leaves the stream usable if `body` fails or panics.
-        struct Abandon<'a>(&'a Stream);
-        impl Drop for Abandon<'_> {
-            fn drop(&mut self) {
-                drop(self.0.end_capture());
-            }
-        }
-        {
-            let mut state = self.outside_capture("a capture")?;
-            self.queue.begin_capture()?;
-            state.captured = Some(Capture::default());
-        }
-        let unfinished = Abandon(self);
-        body()?;
-        std::mem::forget(unfinished);
-        self.end_capture()
-    }
-
-    fn end_capture(&self) -> Result<Graph> {
-        let mut state = self.state();
-        let Capture { kernels, mut arguments } = state.captured.take().unwrap_or_default();
-        arguments.sort_unstable_by_key(Arc::as_ptr);
-        arguments.dedup_by_key(|storage| Arc::as_ptr(storage));
-        let recording = self.queue.end_capture()?;
-        Ok(Graph {
-            work: LeakOnFork::new(Arc::new(CapturedGraph { recording, kernels, arguments })),
-            communicator: self.runtime.serial,
-            latest: Mutex::default(),
-        })
-    }
-
-    /// Queues all the work of `graph` again. If its last replay was on another stream, this call first
-    /// waits for that to end.
-    #[track_caller]
-    pub fn replay(&self, graph: &Graph) -> Result<()> {
-        self.runtime.note_call();
-        self.runtime.monitor.check_alive()?;
-        let mut state = self.outside_capture("a replay")?;
-        if graph.communicator != self.runtime.serial {
-            fail!(InvalidInput, "a graph was replayed on a stream of another communicator");
-        }
-        if let Some(count) = retirable(&state.pending) {
-            self.retire(&mut state, count);
-        }
-        // Replays share their kernels' slots, so they must not overlap.
-        let queue = Arc::downgrade(&self.queue);
-        let mut latest = graph.latest.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(replay) = &*latest
-            && !replay.queue.ptr_eq(&queue)
-            && let Some(running) = replay.running.upgrade()
-        {
-            _ = running.wait(); // Its own stream reports its error.
-        }
-        let arguments = &graph.work.arguments;
-        self.runtime.failures.calls().note_replay(self.number(), |memory| {
-            arguments.iter().any(|storage| Arc::as_ptr(&storage.allocation) == memory)
-        });
-        let mut launch = Launch::pending(&self.runtime, Work::Replay(graph.work.clone()));
-        // SAFETY: the launch keeps the recording until the replay has ended.
-        let running = unsafe { self.queue.replay(&graph.work.recording) }?;
-        *latest = Some(Replay { queue, running: Arc::downgrade(&running) });
-        launch.started(running);
-        state.pending.push(launch);
-        Ok(())
-    }
-
     /// Waits for all the stream's work and for the operations that it issued, and returns the first
     /// error since the last call.
     ///
@@ -217,23 +136,24 @@ impl Stream {
     pub fn synchronize(&self) -> Result<()> {
         self.runtime.note_call();
         self.runtime.monitor.check_not_inherited()?;
-        let (mut pending, unreported) = {
-            let mut state = self.outside_capture("`synchronize`")?;
-            (std::mem::take(&mut state.pending), state.unreported.take())
-        };
+        let mut state = self.outside_capture("`synchronize`")?;
+        let mut pending = std::mem::take(&mut state.pending);
+        let unreported = state.unreported.take();
+        drop(state);
         let runtime = &self.runtime;
         let ended =
             runtime.failures.calls().while_awaiting(self.number(), || self.queue.synchronize());
         let outcome = finish_all(runtime, &mut pending, true)
             .and_then(|()| ended.inspect_err(|error| runtime.report_if_of_device(error)))
             .and_then(|()| runtime.failures.check_for_mismatch());
-        let Some(error) = graver(unreported, outcome.err()) else { return Ok(()) };
+        let Some(error) = error_to_report(unreported, outcome.err()) else { return Ok(()) };
         self.resume_host_operations();
         runtime.failures.acknowledge(&error);
         Err(error)
     }
 
-    /// Called when an error is reported. If the device fails here too, that error says enough.
+    /// Clears the halt word once an error has been reported. That fails only if the device has, which the
+    /// reported error already says.
     fn resume_host_operations(&self) {
         _ = self.runtime.shared.clear_halt(&*self.runtime.device, self.halt_word());
     }
@@ -262,7 +182,7 @@ impl Stream {
         args: impl Args<P>,
     ) -> Result<Queued> {
         let mut state = self.state();
-        // A capture forbids waiting, and adds nothing.
+        // Retiring can wait, which a capture forbids. A captured kernel adds no pending launch anyway.
         if let Some(count) = retirable(&state.pending)
             && !self.queue.is_capturing()?
         {
@@ -275,7 +195,7 @@ impl Stream {
                 Ok(Queued::Running(running))
             }
             Submitted::Captured { slot, name, arguments, application_replays } => {
-                // Otherwise the graph is the application's.
+                // With no capture of ours under way, the graph is the application's.
                 if let Some(capture) = &mut state.captured {
                     capture.kernels.push((slot, name));
                     capture.arguments.extend(arguments);
@@ -285,7 +205,7 @@ impl Stream {
         }
     }
 
-    /// Puts away the oldest `count` launches if they have ended, or more if there are too many.
+    /// Retires the oldest `count` launches if they have ended, or more if there are too many.
     fn retire(&self, state: &mut State, mut count: usize) {
         let pending = &mut state.pending;
         if pending.len() >= MAX_PENDING {
@@ -294,7 +214,7 @@ impl Stream {
             return;
         }
         pending[count - 1].await_end();
-        // A fault's slot must not be cleared under a later replay of the same graph.
+        // Collecting a fault clears its launch slot, which a later replay of the same graph may be using.
         if pending[..count].iter().any(Launch::has_faulted) {
             if pending.len() < MAX_PENDING {
                 return;
@@ -302,9 +222,10 @@ impl Stream {
             count = pending.len();
         }
         let outcome = finish_all(&self.runtime, &mut Vec::from_iter(pending.drain(..count)), false);
-        state.unreported = graver(state.unreported.take(), outcome.err());
+        state.unreported = error_to_report(state.unreported.take(), outcome.err());
     }
 
+    /// Locks the state, or fails if the calling thread has a group open. `what` names the refused call.
     fn outside_group(&self, what: &str) -> Result<MutexGuard<'_, State>> {
         let state = self.state();
         if state.groups.contains_key(&thread::current().id()) {
@@ -316,6 +237,7 @@ impl Stream {
         Ok(state)
     }
 
+    /// As `outside_group`, and also fails while the stream is being captured.
     fn outside_capture(&self, what: &str) -> Result<MutexGuard<'_, State>> {
         let state = self.outside_group(what)?;
         if self.queue.is_capturing()? {
@@ -325,7 +247,7 @@ impl Stream {
     }
 }
 
-/// How many of the oldest launches are worth putting away together, once they have ended.
+/// How many of the oldest launches are worth retiring together, once they have ended.
 fn retirable(pending: &[Launch]) -> Option<usize> {
     if pending.len() >= RETIRED_TOGETHER {
         return Some(RETIRED_TOGETHER);
@@ -334,8 +256,8 @@ fn retirable(pending: &[Launch]) -> Option<usize> {
     Some(first + 1)
 }
 
-/// The earlier error, unless it is a kernel's report, which must not hide a failure.
-fn graver(earlier: Option<Error>, later: Option<Error>) -> Option<Error> {
+/// The earlier error, unless that is only a kernel's own `Gin::report`, which must not hide a failure.
+fn error_to_report(earlier: Option<Error>, later: Option<Error>) -> Option<Error> {
     let is_report = |error: &Error| {
         error.kernel_fault().is_some_and(|it| it.fault.kind() == FaultKind::Reported)
     };
@@ -355,7 +277,7 @@ impl Drop for Stream {
         } else {
             finish_all(&self.runtime, &mut pending, false)
         };
-        if let Some(error) = graver(unreported, outcome.err()) {
+        if let Some(error) = error_to_report(unreported, outcome.err()) {
             self.resume_host_operations();
             tracing::error!("a stream was dropped with an error: {error}");
         }
@@ -365,11 +287,5 @@ impl Drop for Stream {
 impl std::fmt::Debug for Stream {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "Stream({:?})", self.as_raw())
-    }
-}
-
-impl std::fmt::Debug for Graph {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Graph")
     }
 }

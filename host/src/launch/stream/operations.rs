@@ -18,19 +18,21 @@ const BYTES_PER_BLOCK: u64 = 64 << 10;
 const MAX_BLOCKS: u64 = 64;
 const COPYING_THREADS: usize = 256;
 
-/// Operations that are submitted together.
+/// Host operations that are submitted together: a group's, or a single one.
 #[derive(Default)]
 pub(super) struct Batch {
+    /// The puts and gets.
     transfers: Vec<Operation>,
-    /// They go after all the transfers, which is at least the order that they promise.
+    /// The signals and waits. They run after all the transfers, so a signal covers every put before it.
     others: Vec<Operation>,
+    /// The windows that the transfers use.
     windows: Vec<Hold>,
 }
 
 /// The runtime's halt words, as the kernel's argument.
-struct Halted<'a>(&'a Allocation);
+struct HaltWords<'a>(&'a Allocation);
 
-impl Arg<gin_device::Buffer<u32>> for Halted<'_> {
+impl Arg<gin_device::Buffer<u32>> for HaltWords<'_> {
     fn bind(self, _: &mut Binder) -> Result<gin_device::Buffer<u32>> {
         // SAFETY: aligned words, which every launch keeps with its runtime.
         Ok(unsafe { gin_device::Buffer::from_raw_parts(self.0.kernel_address() as _, HALT_WORDS) })
@@ -138,8 +140,8 @@ impl Stream {
         self.wait(kind::WAIT_FROM, sender, signal, count)
     }
 
-    /// Holds back later work until `sender` has added `count` more than has been taken from it, and
-    /// takes that. It shares its account with the kernels' waits, and suits a graph.
+    /// Holds back later work until `sender` has added `count` more than waits have consumed so far, and
+    /// consumes that. Kernels' incremental waits consume the same count. It suits a graph, since every replay waits anew.
     #[track_caller]
     pub fn wait_more_from(&self, sender: usize, signal: Signal, count: u64) -> Result<()> {
         self.wait(kind::WAIT_MORE_FROM, sender, signal, count)
@@ -151,8 +153,8 @@ impl Stream {
         self.wait(kind::WAIT_TOTAL, 0, signal, total)
     }
 
-    /// Holds back later work until the sum over all senders is `count` more than has been taken from
-    /// it, and takes that.
+    /// Holds back later work until the sum over all senders is `count` more than waits have
+    /// consumed so far, and consumes that.
     #[track_caller]
     pub fn wait_more(&self, signal: Signal, count: u64) -> Result<()> {
         self.wait(kind::WAIT_MORE, 0, signal, count)
@@ -170,9 +172,9 @@ impl Stream {
     ///
     /// A group, a wait or a launch inside it is an error.
     pub fn group(&self, body: impl FnOnce() -> Result<()>) -> Result<()> {
-        /// Closes the group even if `body` fails or panics.
-        struct Open<'a>(&'a Stream);
-        impl Drop for Open<'_> {
+        /// A guard that closes the group even if `body` fails or panics.
+        struct CloseOnDrop<'a>(&'a Stream);
+        impl Drop for CloseOnDrop<'_> {
             fn drop(&mut self) {
                 let _closed = self.0.close_group();
             }
@@ -180,7 +182,7 @@ impl Stream {
         self.outside_group("another group")?
             .groups
             .insert(thread::current().id(), Batch::default());
-        let _open = Open(self);
+        let _open = CloseOnDrop(self);
         body()?;
         self.submit_batch(self.close_group())
     }
@@ -212,7 +214,8 @@ impl Stream {
         Ok(Operation { signal: index as u64, ..operation(kind, peer, count) })
     }
 
-    /// Element `start` of the window, if `rank`'s copy has `len` elements from there.
+    /// Describes element `start` of the window for the kernel. Fails unless `rank`'s copy has `len`
+    /// elements from there.
     fn place(
         &self,
         window: &UntypedWindow,
@@ -239,6 +242,7 @@ impl Stream {
         })
     }
 
+    /// Adds the operation to the calling thread's open group, or submits it at once if there is none.
     #[track_caller]
     fn add(&self, operation: Operation, windows: &[&Arc<Storage>]) -> Result<()> {
         self.runtime.note_call();
@@ -248,7 +252,11 @@ impl Stream {
             .groups
             .get_mut(&thread::current().id())
             .unwrap_or_else(|| alone.insert(Batch::default()));
-        if windows.is_empty() { &mut batch.others } else { &mut batch.transfers }.push(operation);
+        if windows.is_empty() {
+            batch.others.push(operation);
+        } else {
+            batch.transfers.push(operation);
+        }
         for &window in windows {
             if !batch.windows.iter().any(|kept| Arc::ptr_eq(&kept.0, window)) {
                 batch.windows.push(Hold::new(window));
@@ -268,7 +276,7 @@ impl Stream {
         if !transfers.is_empty() {
             others.push(operation(kind::QUIET, 0, 0));
         }
-        // The end of a launch is what tells the signals that all blocks have copied their parts.
+        // A signal must follow the copies of all blocks, so then it goes in a launch of its own.
         if blocks > 1 {
             self.run(&std::mem::take(&mut transfers), Grid::new(blocks, threads), &windows)?;
             threads = 32;
@@ -277,11 +285,12 @@ impl Stream {
         self.run(&transfers, Grid::new(1, threads), &windows)
     }
 
+    /// Launches the host kernel as often as it takes to carry out `operations`.
     fn run(&self, operations: &[Operation], grid: Grid, windows: &[Hold]) -> Result<()> {
         let word_to_set = if self.queue.is_capturing()? { GRAPHS_WORD } else { self.halt_word() };
         for operations in operations.chunks(BATCH) {
             let call = Call::new::<host_operations>(&self.runtime);
-            let halted = Halted(&self.runtime.shared.halted);
+            let halted = HaltWords(&self.runtime.shared.halted);
             let words = [self.halt_word(), word_to_set];
             let arguments = (halted, words, operations.len(), Chunk { operations, windows });
             self.submit(call, grid.independent_blocks(), arguments)?;
@@ -303,7 +312,7 @@ fn operation(kind: u64, peer: usize, count: u64) -> Operation {
     Operation { kind, peer: peer as u64, count, ..Operation::default() }
 }
 
-/// The start and length of a range. One that runs backwards gets a length that fits no window.
+/// The start and length of a range. A range that runs backwards gets a huge length, which `place` refuses.
 fn resolve(range: impl RangeBounds<usize>, whole: usize) -> (usize, usize) {
     let start = match range.start_bound() {
         Bound::Included(&start) => start,
