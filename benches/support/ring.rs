@@ -96,9 +96,10 @@ impl Ring {
     fn producer(&self) -> Producer<'_> {
         let start = self.control_block.kernel_address();
         let port = self.control_block.shape().port(0);
-        // SAFETY: the control block holds the slots and then the port, and outlives the producer.
-        let (slots, port) =
-            unsafe { (Slots::new(start as _, RING_SHIFT), &*((start + port) as *const _)) };
+        // SAFETY: the control block starts with context 0's slots, and outlives the producer.
+        let slots = unsafe { Slots::new(start as _, RING_SHIFT) };
+        // SAFETY: the same block holds context 0's port at that offset.
+        let port = unsafe { &*((start + port) as *const _) };
         let limits = WaitLimits {
             alarm: &self.alarm,
             alarm_mirror: &self.alarm_mirror,

@@ -13,7 +13,8 @@ fn dependencies(project: &Path) -> Vec<Value> {
     let metadata: Value = printed(&cargo.output().unwrap()).parse().unwrap();
     let packages = metadata["packages"].as_array().unwrap().iter();
     let all = packages.flat_map(|package| package["dependencies"].as_array().unwrap().clone());
-    let ours: Vec<_> = all.filter(|it| it["name"].as_str().unwrap().starts_with("gin-")).collect();
+    let ours: Vec<_> =
+        all.filter(|entry| entry["name"].as_str().unwrap().starts_with("gin-")).collect();
     assert_eq!(ours.len(), 3, "{metadata}");
     ours
 }

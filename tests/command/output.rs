@@ -23,7 +23,8 @@ fn csv_has_the_fields_of_json() {
             for field in row.as_object().unwrap().keys() {
                 assert!(names.iter().any(|name| name.split('.').next() == Some(field)), "{field}");
             }
-            for (name, cell) in names.iter().zip(record).filter(|it| !it.0.ends_with("pid")) {
+            for (name, cell) in names.iter().zip(record).filter(|(name, _)| !name.ends_with("pid"))
+            {
                 match row.pointer(&format!("/{}", name.replace('.', "/"))).unwrap() {
                     Value::Null => assert_eq!(cell, "", "{name}"),
                     Value::String(text) => assert_eq!(cell, text, "{name}"),

@@ -52,7 +52,9 @@ impl Interrupt {
             signals.forever().next();
             thread::sleep(WAIT_FOR_PEERS);
             let ranks = for_thread.ranks().clone();
-            ranks.iter().for_each(Monitor::abort);
+            for rank in &ranks {
+                rank.abort();
+            }
             if !ranks.is_empty() {
                 thread::sleep(GRACE);
             }

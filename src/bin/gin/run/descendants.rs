@@ -53,10 +53,13 @@ pub fn adopt_orphans() -> io::Result<()> {
 pub fn reap(only: Option<Pid>) -> impl Iterator<Item = (Pid, Exit)> {
     std::iter::from_fn(move || {
         let options = WaitOptions::NOHANG;
-        let (pid, status) =
-            if only.is_some() { waitpid(only, options) } else { wait(options) }.ok()??;
-        let exited = status.exit_status().map(|code| Exit::Status(code as u8));
-        Some((pid, exited.or(status.terminating_signal().map(Exit::Killed))?))
+        let reaped = if only.is_some() { waitpid(only, options) } else { wait(options) };
+        let (pid, status) = reaped.ok()??;
+        let exit = match status.exit_status() {
+            Some(code) => Exit::Status(code as u8),
+            None => Exit::Killed(status.terminating_signal()?),
+        };
+        Some((pid, exit))
     })
 }
 
