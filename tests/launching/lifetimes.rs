@@ -1,12 +1,14 @@
-//! Processes that leave, pause, fork, freeze or are split from each other while a job runs.
+//! Processes that exit, pause, fork or freeze, and networks that split, while a job runs.
 //!
-//! Each test starts copies of this program, in which the same test plays a rank.
+//! Each test starts copies of this program, in which the same test acts as a rank: see [`as_rank`].
 
 use crate::hosts::{ADDRESSES, Host};
-use crate::support::{Finished, Running, command, eventually, finish_all, unique};
+use crate::support::{
+    Finished, Running, command, eventually, finish_all, test_command_line, this_test, unique,
+};
 use gin_device::prelude::*;
 use gin_rt::{Communicator, Config, ErrorKind, Grid, Job, Result};
-use rustix::process::{Pid, Signal as OsSignal, WaitOptions, kill_process, waitpid};
+use rustix::process::{Pid, Signal as OsSignal, WaitOptions, waitpid};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{ChildStdout, Command, Stdio};
 use std::time::Duration;
@@ -27,23 +29,23 @@ impl Rank {
         Self { process, output }
     }
 
-    /// Returns once the rank has called `report`.
-    fn await_report(&mut self) {
+    /// Returns once the rank has called `reach_checkpoint`.
+    fn wait_for_checkpoint(&mut self) {
         let mut lines = (&mut self.output).lines();
-        if !lines.any(|line| line.unwrap().ends_with("@report")) {
+        if !lines.any(|line| line.unwrap().ends_with("@checkpoint")) {
             let mut errors = String::new();
             self.process.child().stderr.take().unwrap().read_to_string(&mut errors).unwrap();
             panic!("a rank ended early: {errors}");
         }
     }
 
-    /// Ends the rank's `await_order`.
-    fn order(&mut self) {
+    /// Ends the rank's `wait_until_resumed`.
+    fn resume(&mut self) {
         self.process.child().stdin.as_mut().unwrap().write_all(b"\n").unwrap();
     }
 
-    fn signal(&mut self, signal: OsSignal) {
-        kill_process(Pid::from_child(self.process.child()), signal).unwrap();
+    fn signal(&self, signal: OsSignal) {
+        self.process.signal(signal);
     }
 }
 
@@ -53,17 +55,11 @@ fn finish(ranks: impl IntoIterator<Item = Rank>) -> Finished {
     finish_all(processes)
 }
 
-/// The command line that runs only the calling test.
-fn this_test() -> Vec<String> {
-    let program = std::env::current_exe().unwrap().to_str().unwrap().to_owned();
-    let name = std::thread::current().name().unwrap().to_owned();
-    vec![program, "--exact".into(), name, "--nocapture".into(), "--include-ignored".into()]
-}
-
+/// Starts the calling test again, once for each rank of a job.
 fn start_ranks(world: usize, variables: &str) -> Vec<Rank> {
     let job = format!("GIN_WORLD_SIZE={world} GIN_ROOT=@lifetimes-{} GIN_TOKEN=t", unique());
-    let words = this_test();
-    let words = Vec::from_iter(words.iter().map(String::as_str));
+    let test = this_test();
+    let words = test_command_line(&test);
     let start = |rank| Rank::start(command(&words, &format!("GIN_RANK={rank} {job} {variables}")));
     (0..world).map(start).collect()
 }
@@ -77,11 +73,13 @@ fn as_rank() -> Option<Communicator> {
     Some(comm)
 }
 
-fn report() {
-    println!("@report");
+/// In a rank: ends the test's `wait_for_checkpoint`.
+fn reach_checkpoint() {
+    println!("@checkpoint");
 }
 
-fn await_order() {
+/// In a rank: waits for the test's `resume`.
+fn wait_until_resumed() {
     std::io::stdin().read_line(&mut String::new()).unwrap();
 }
 
@@ -95,13 +93,13 @@ fn exchange_signals(comm: &Communicator, peer: usize) -> Result<()> {
     wait_for(comm, peer, 1)
 }
 
-/// The two that stay are not neighbours, and so have to find each other.
+/// The two that stay are not neighbours in the failure detector, and so have to connect to each other.
 #[test]
 fn two_of_64_go_on_after_the_others_have_exited_cleanly() {
     const STAYING: [usize; 2] = [0, 21];
     if let Some(comm) = as_rank() {
         if STAYING.contains(&comm.rank()) {
-            await_order();
+            wait_until_resumed();
             assert_eq!(comm.failed_ranks(), [0; 0]);
             exchange_signals(&comm, STAYING[0] + STAYING[1] - comm.rank()).unwrap();
             let shrunk = comm.shrink().unwrap();
@@ -115,7 +113,7 @@ fn two_of_64_go_on_after_the_others_have_exited_cleanly() {
     let mut staying = [ranks.remove(STAYING[1]), ranks.remove(STAYING[0])];
     finish(ranks);
     for rank in &mut staying {
-        rank.order();
+        rank.resume();
     }
     finish(staying);
 }
@@ -129,11 +127,11 @@ fn a_rank_whose_neighbours_have_all_left_still_learns_of_a_death() {
         return;
     }
     let mut ranks = start_ranks(12, NO_TIMERS);
-    let mut victim = ranks.remove(6);
+    let victim = ranks.remove(6);
     let mut survivor = ranks.remove(0);
     finish(ranks);
     victim.signal(OsSignal::KILL);
-    eventually(|| survivor.process.child().try_wait().unwrap().is_some());
+    eventually(|| survivor.process.has_exited());
     finish([survivor]);
 }
 
@@ -141,22 +139,22 @@ fn a_rank_whose_neighbours_have_all_left_still_learns_of_a_death() {
 fn a_pause_shorter_than_the_deadline_does_no_harm() {
     if let Some(comm) = as_rank() {
         if comm.rank() == 1 {
-            report();
-            await_order();
+            reach_checkpoint();
+            wait_until_resumed();
         }
         exchange_signals(&comm, 1 - comm.rank()).unwrap();
         return comm.host_barrier().unwrap();
     }
     let mut jobs = ["direct", "tcp"].map(|path| start_ranks(2, &format!("GIN_TRANSPORT={path}")));
     for job in &mut jobs {
-        job[1].await_report();
+        job[1].wait_for_checkpoint();
         job[1].signal(OsSignal::STOP);
     }
-    // A lost host would have been given up after 10 s.
+    // A lost host would have been declared failed after 10 s.
     std::thread::sleep(Duration::from_secs(12));
     for mut job in jobs {
         job[1].signal(OsSignal::CONT);
-        job[1].order();
+        job[1].resume();
         finish(job);
     }
 }
@@ -170,20 +168,20 @@ fn a_short_pause_does_no_harm_under_a_short_deadline_either() {
         // A loaded machine may miss so short a deadline.
         let connect = |_| Communicator::connect(&job, &config).ok();
         let comm = (0..10).find_map(connect).unwrap();
-        report();
-        await_order();
+        reach_checkpoint();
+        wait_until_resumed();
         return assert_eq!(comm.failed_ranks(), [0; 0]);
     }
     let mut ranks = start_ranks(2, "GIN_TIMEOUT=2s");
     for rank in &mut ranks {
-        rank.await_report();
+        rank.wait_for_checkpoint();
     }
     ranks[1].signal(OsSignal::STOP);
     std::thread::sleep(Duration::from_secs(4));
     assert_eq!(ranks[1].process.child().try_wait().unwrap(), None, "it was killed");
     ranks[1].signal(OsSignal::CONT);
     for rank in &mut ranks {
-        rank.order();
+        rank.resume();
     }
     finish(ranks);
 }
@@ -201,41 +199,41 @@ fn count_in_rank_0(gin: Gin, window: Window<u64>) -> Result<(), Fault> {
 }
 
 #[test]
-fn a_frozen_rank_that_was_given_up_cannot_change_a_survivors_window() {
-    wake_a_writer_that_was_given_up(&["direct", "shm", "tcp"]);
+fn a_frozen_rank_that_was_declared_failed_cannot_change_a_survivors_window() {
+    wake_a_writer_that_was_declared_failed(&["direct", "shm", "tcp"]);
 }
 
 #[cfg(feature = "verbs")]
 #[test]
 #[ignore = "needs Soft-RoCE: tests/run long"]
-fn on_soft_roce_a_frozen_rank_that_was_given_up_cannot_change_a_survivors_window() {
-    wake_a_writer_that_was_given_up(&["verbs"]);
+fn on_soft_roce_a_frozen_rank_that_was_declared_failed_cannot_change_a_survivors_window() {
+    wake_a_writer_that_was_declared_failed(&["verbs"]);
 }
 
-fn wake_a_writer_that_was_given_up(paths: &[&str]) {
+fn wake_a_writer_that_was_declared_failed(paths: &[&str]) {
     if let Some(comm) = as_rank() {
         let window = comm.window::<u64>(1).unwrap();
         if comm.rank() == 1 {
             return comm.run::<count_in_rank_0>(Grid::new(1, 1), (&window,)).unwrap();
         }
         eventually(|| window.to_vec().unwrap() != [0]);
-        report();
+        reach_checkpoint();
         assert_eq!(wait_for(&comm, 1, 1).unwrap_err().culprit(), Some(1));
         window.write(0, &[0]).unwrap();
-        report();
-        await_order();
+        reach_checkpoint();
+        wait_until_resumed();
         assert_eq!(window.to_vec().unwrap(), [0]);
         return;
     }
     for path in paths {
         let variables = format!("GIN_TIMEOUT=1day GIN_PEER_TIMEOUT=2s GIN_TRANSPORT={path}");
         let mut ranks = start_ranks(2, &variables);
-        ranks[0].await_report();
+        ranks[0].wait_for_checkpoint();
         ranks[1].signal(OsSignal::STOP);
-        ranks[0].await_report();
+        ranks[0].wait_for_checkpoint();
         ranks[1].signal(OsSignal::CONT);
         std::thread::sleep(Duration::from_millis(500));
-        ranks[0].order();
+        ranks[0].resume();
         finish([ranks.remove(0)]);
     }
 }
@@ -244,7 +242,7 @@ fn wake_a_writer_that_was_given_up(paths: &[&str]) {
 #[test]
 fn one_of_two_shrinks_after_the_other_has_died_or_frozen() {
     if let Some(comm) = as_rank() {
-        report();
+        reach_checkpoint();
         assert_eq!(wait_for(&comm, 0, 1).unwrap_err().culprit(), Some(0));
         assert_eq!(comm.shrink().unwrap().placement().former_ranks, [1]);
         return;
@@ -254,7 +252,7 @@ fn one_of_two_shrinks_after_the_other_has_died_or_frozen() {
         let variables = format!("GIN_TIMEOUT=1day GIN_PEER_TIMEOUT=2s GIN_TRANSPORT={path}");
         let mut ranks = start_ranks(2, &variables);
         for rank in &mut ranks {
-            rank.await_report();
+            rank.wait_for_checkpoint();
         }
         ranks[0].signal(signal);
         ranks
@@ -268,7 +266,7 @@ fn one_of_two_shrinks_after_the_other_has_died_or_frozen() {
 #[ignore = "needs root: tests/run netns"]
 fn only_one_side_of_a_split_network_shrinks() {
     if let Some(comm) = as_rank() {
-        report();
+        reach_checkpoint();
         eventually(|| comm.failed_ranks().len() == 2);
         if comm.rank() < 2 {
             return comm.shrink().unwrap().host_barrier().unwrap();
@@ -281,8 +279,8 @@ fn only_one_side_of_a_split_network_shrinks() {
         return shrunk.host_barrier().unwrap();
     }
     let hosts = Host::pair();
-    let words = this_test();
-    let words = Vec::from_iter(words.iter().map(String::as_str));
+    let test = this_test();
+    let words = test_command_line(&test);
     // The deadline is far off, and the lost host has to be noticed long before it.
     let job = format!("GIN_WORLD_SIZE=4 GIN_ROOT={}:29400 GIN_TIMEOUT=1day", ADDRESSES[0]);
     let start = |rank: usize| {
@@ -290,7 +288,7 @@ fn only_one_side_of_a_split_network_shrinks() {
     };
     let mut ranks = Vec::from_iter((0..4).map(start));
     for rank in &mut ranks {
-        rank.await_report();
+        rank.wait_for_checkpoint();
     }
     // The addresses stay, and every packet between the hosts is dropped.
     for (host, other) in hosts.iter().zip([ADDRESSES[1], ADDRESSES[0]]) {
@@ -303,26 +301,26 @@ fn only_one_side_of_a_split_network_shrinks() {
 #[ignore = "needs root: tests/run netns"]
 fn ranks_shrink_while_their_first_interface_is_down() {
     if let Some(comm) = as_rank() {
-        report();
-        await_order();
+        reach_checkpoint();
+        wait_until_resumed();
         let shrunk = comm.shrink().unwrap();
         exchange_signals(&shrunk, 1 - shrunk.rank()).unwrap();
         return shrunk.host_barrier().unwrap();
     }
     let hosts = Host::pair();
     Host::join(&hosts, 1, ["10.78.0.1", "10.78.0.2"]);
-    let words = this_test();
-    let words = Vec::from_iter(words.iter().map(String::as_str));
+    let test = this_test();
+    let words = test_command_line(&test);
     let job = format!("GIN_WORLD_SIZE=2 GIN_ROOT={}:29400 GIN_TIMEOUT=20s", ADDRESSES[0]);
     let mut ranks = [0, 1].map(|rank| {
         Rank::start(hosts[rank].command(&words, &format!("GIN_RANK={rank} {job} GIN_TOKEN=t")))
     });
     for rank in &mut ranks {
-        rank.await_report();
+        rank.wait_for_checkpoint();
     }
     hosts[1].shell("ip link set eth0 down");
     for rank in &mut ranks {
-        rank.order();
+        rank.resume();
     }
     finish(ranks);
 }
@@ -377,21 +375,21 @@ fn a_forked_child_drops_what_it_inherited_and_the_parent_goes_on() {
 }
 
 #[test]
-fn a_rank_with_a_forked_worker_is_missed_as_soon_as_it_is_killed() {
+fn a_rank_with_a_forked_worker_is_declared_failed_as_soon_as_it_is_killed() {
     if let Some(comm) = as_rank() {
         if comm.rank() == 0 {
-            report();
+            reach_checkpoint();
             return eventually(|| comm.failed_ranks() == [1]);
         }
         if fork().is_some() {
-            report();
+            reach_checkpoint();
         }
-        await_order();
+        wait_until_resumed();
         std::process::exit(0);
     }
     let mut ranks = start_ranks(2, NO_TIMERS);
     for rank in &mut ranks {
-        rank.await_report();
+        rank.wait_for_checkpoint();
     }
     ranks[1].signal(OsSignal::KILL);
     finish([ranks.remove(0)]);
