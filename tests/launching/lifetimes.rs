@@ -225,11 +225,16 @@ fn wake_a_writer_that_was_declared_failed(paths: &[&str]) {
         assert_eq!(window.to_vec().unwrap(), [0]);
         return;
     }
+    // The jobs wait out their peer timeouts at the same time.
+    let mut jobs = Vec::new();
     for path in paths {
         let variables = format!("GIN_TIMEOUT=1day GIN_PEER_TIMEOUT=2s GIN_TRANSPORT={path}");
         let mut ranks = start_ranks(2, &variables);
         ranks[0].wait_for_checkpoint();
         ranks[1].signal(OsSignal::STOP);
+        jobs.push(ranks);
+    }
+    for mut ranks in jobs {
         ranks[0].wait_for_checkpoint();
         ranks[1].signal(OsSignal::CONT);
         std::thread::sleep(Duration::from_millis(500));
