@@ -47,9 +47,9 @@ struct Options {
     /// The gin command, if the programs were built on another machine
     #[arg(long, default_value = env!("CARGO_BIN_EXE_gin"))]
     gin: PathBuf,
-    /// `cargo bench` gives this, and `cargo test` does not
-    #[arg(long, hide = true)]
-    bench: bool,
+    /// `cargo bench` passes this
+    #[arg(long = "bench", hide = true)]
+    _bench: bool,
 }
 
 /// Runs the chosen parts, and prints their samples as they come.
@@ -86,11 +86,14 @@ fn measure(options: &Options) -> Results {
 }
 
 fn main() -> Result<ExitCode, Box<dyn Error>> {
-    let options = Options::parse();
-    if !options.bench {
-        println!("skipped: targets (it runs under `cargo bench`, or with --bench)");
+    // `cargo test` runs this program too, with the test harness's flags, which must not be parsed.
+    if !std::env::args().any(|argument| argument == "--bench") {
+        eprintln!(
+            "skipped: targets (it runs under `cargo bench --bench targets`, or with --bench)"
+        );
         return Ok(ExitCode::SUCCESS);
     }
+    let options = Options::parse();
     fs::create_dir_all(&options.out)?;
     let results = match &options.from {
         Some(file) => serde_json::from_slice(&fs::read(file)?)?,
