@@ -27,7 +27,7 @@ pub fn measure(
     }
     let mut command = child::command(Some(RUNNER), settings, part)?;
     let seconds = 300 * (1 + settings.repeats);
-    command.env("SOFTROCE_ENV", "LD_LIBRARY_PATH").env("SOFTROCE_TIMEOUT", seconds.to_string());
+    command.env("SOFTROCE_TIMEOUT", seconds.to_string());
     let output = command.output().map_err(|why| PartError::Needs(format!("{RUNNER}: {why}")))?;
     if output.status.code() == Some(NO_GUEST) {
         let stderr = String::from_utf8_lossy(&output.stderr);
