@@ -1,7 +1,7 @@
 //! Summing the experts' outputs: for this rank's own tokens, or in prefill for those that it carries.
 
 use crate::chunk::{self, Chunk, VALUES};
-use crate::plan::{Peer, Plan, Shape, divide};
+use crate::plan::{KernelPlan, Peer, Shape, divide};
 use crate::route::{Route, kind};
 use crate::state::{in_phase, phase};
 use bytemuck::{Pod, Zeroable};
@@ -35,7 +35,7 @@ pub fn moe_combine(
     gin: Gin,
     shape: Shape,
     peers: Buffer<Peer>,
-    wire: Window<u8>,
+    staging: Window<u8>,
     state: Buffer<u32>,
     own_phase: u32,
     count: usize,
@@ -46,9 +46,9 @@ pub fn moe_combine(
     sums: Buffer<Bf16>,
     lost: Buffer<u32>,
 ) -> Result<(), Fatal> {
-    let plan = Plan { gin, shape, peers, wire };
-    let is_relayed = own_phase == phase::REDUCING;
-    let combine = Combine { plan, is_relayed, weights, senders, routes, outputs, sums };
+    let plan = KernelPlan { gin, shape, peers, staging };
+    let is_forwarding = own_phase == phase::REDUCING;
+    let combine = Combine { plan, is_forwarding, weights, senders, routes, outputs, sums };
     in_phase(
         gin,
         state,
@@ -60,7 +60,7 @@ pub fn moe_combine(
 
 /// How many of a token's terms add something, and how many are lost.
 #[inline(always)]
-fn tally(terms: Buffer<Term>) -> Result<(u32, u32), Fatal> {
+fn count_terms(terms: Buffer<Term>) -> Result<(u32, u32), Fatal> {
     (0..terms.len()).try_fold((0, 0), |(used, lost), choice| {
         let Term { source, is_lost, .. } = terms.load(choice)?;
         Ok((used + u32::from(source != source::NONE), lost + u32::from(is_lost)))
@@ -68,8 +68,8 @@ fn tally(terms: Buffer<Term>) -> Result<(u32, u32), Fatal> {
 }
 
 struct Combine {
-    plan: Plan,
-    is_relayed: bool,
+    plan: KernelPlan,
+    is_forwarding: bool,
     weights: Buffer<f32>,
     senders: Buffer<u32>,
     routes: Buffer<Route>,
@@ -80,7 +80,7 @@ struct Combine {
 impl Combine {
     #[inline(always)]
     fn run(&self, count: usize, lost: Buffer<u32>) -> Result<(), Fatal> {
-        let Self { plan, is_relayed, .. } = *self;
+        let Self { plan, is_forwarding, .. } = *self;
         let block = plan.gin.block();
         let topk = plan.shape.topk;
         let batch = block.shared::<Term>();
@@ -92,8 +92,8 @@ impl Combine {
             for (token, pieces) in plan.runs(tokens, plan.shape.pitch.div_ceil(PIECE * VALUES)) {
                 self.sum(first + token, pieces, batch.chunk(token, topk)?)?;
             }
-            for token in block.stride(if is_relayed { 0 } else { tokens }) {
-                lost.store(first + token, tally(batch.chunk(token, topk)?)?.1)?;
+            for token in block.stride(if is_forwarding { 0 } else { tokens }) {
+                lost.store(first + token, count_terms(batch.chunk(token, topk)?)?.1)?;
             }
             block.sync()?;
         }
@@ -107,7 +107,7 @@ impl Combine {
         let shape = &self.plan.shape;
         let token = divide(index, shape.topk).0;
         let mut weights = self.weights;
-        if self.is_relayed {
+        if self.is_forwarding {
             if plan.sender(self.senders, divide(token, shape.tokens).0)?.is_none() {
                 return Ok(Term::default());
             }
@@ -126,7 +126,7 @@ impl Combine {
         let mut term = Term { rank: route.rank, row: route.row, weight, ..Term::default() };
         match route.kind {
             kind::NOTHING => {}
-            _ if route.kind == kind::LOST || peer.is_absent != 0 => term.is_lost = 1,
+            _ if route.kind == kind::LOST || peer.is_masked != 0 => term.is_lost = 1,
             kind::ROW => term.source = source::OUTPUTS,
             _ => {
                 let served =
@@ -134,13 +134,13 @@ impl Combine {
                 term.is_lost = u16::from(served.load(first)? == 0);
                 if shape.is_prefill == 0 && term.is_lost == 0 {
                     (term.source, term.row) = (source::RETURNS, first as u32);
-                } else if shape.is_prefill != 0 && route.kind == kind::CARRIED && first == index {
+                } else if shape.is_prefill != 0 && route.kind == kind::FORWARDED && first == index {
                     let row = peer.link * shape.tokens as u32 + token as u32;
                     (term.source, term.row, term.weight) = (source::RETURNS, row, 1.0);
                 }
             }
         }
-        if self.is_relayed {
+        if self.is_forwarding {
             plan.area(shape.served_out)?.store(index, u8::from(term.source != source::NONE))?;
         }
         Ok(term)
@@ -151,10 +151,10 @@ impl Combine {
     fn sum(&self, token: usize, pieces: Range<usize>, terms: Buffer<Term>) -> Result<(), Fatal> {
         let plan = &self.plan;
         let shape = &self.plan.shape;
-        if self.is_relayed && tally(terms)? == (0, 0) {
+        if self.is_forwarding && count_terms(terms)? == (0, 0) {
             return Ok(());
         }
-        let row = match self.is_relayed {
+        let row = match self.is_forwarding {
             true => *plan.area(shape.sums_out)?.chunk(token, shape.pitch)?,
             false => self.sums.chunk(token, shape.hidden)?,
         };

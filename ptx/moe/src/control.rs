@@ -1,8 +1,8 @@
 //! The signals and waits between the kernels that move rows. One block runs them, a thread for each member.
 
 use crate::holes::Rows;
-use crate::layout::Segments;
-use crate::plan::{Area, NEAR, NONE, Peer, Plan, Shape, code};
+use crate::plan::{Area, DIRECT, KernelPlan, NONE, Peer, Shape, code};
+use crate::segments::Segments;
 use crate::state::{CALLS, HAS_MASKED, MASKS_TO_COMPARE, PHASE, ROUND, UNFINISHED, phase};
 use bytemuck::{Pod, Zeroable};
 use gin_device::collective::{CallLabel, CollectiveCall, Needs, opaque};
@@ -17,9 +17,9 @@ pub mod message {
     /// To near members and carriers: the tokens are there. Carriers also get their ids.
     pub const SENT: u8 = 2;
     /// In prefill, to near members: so are the tokens that the sender carries.
-    pub const RELAYED: u8 = 3;
+    pub const FORWARDING_DONE: u8 = 3;
     /// To near members: the outputs can be read. In prefill also to carriers, with the weights.
-    pub const OFFERED: u8 = 4;
+    pub const OUTPUTS_READY: u8 = 4;
     /// From carriers: the outputs or their sums are there, and which choices they cover.
     pub const RETURNED: u8 = 5;
     /// To all, in the first call after the host has masked a rank. The signal's amount is a hash of the
@@ -28,14 +28,14 @@ pub mod message {
     pub const ALL: usize = 7;
 }
 
-/// One step of a program. `TELL` and `HEAR` are added to a message.
+/// One step of a program. `SEND` and `WAIT` are added to a message.
 pub mod step {
     pub const MASK_FAILED: u8 = 1;
-    pub const TAKE_TALLY: u8 = 2;
+    pub const TAKE_COUNTS: u8 = 2;
     pub const PACK: u8 = 3;
     pub const CLOSE: u8 = 4;
-    pub const TELL: u8 = 0x10;
-    pub const HEAR: u8 = 0x20;
+    pub const SEND: u8 = 0x10;
+    pub const WAIT: u8 = 0x20;
 }
 
 /// What one launch of [`moe_control()`] does.
@@ -59,12 +59,12 @@ macro_rules! entry {
             gin: Gin,
             shape: Shape,
             peers: Buffer<Peer>,
-            wire: Window<u8>,
+            staging: Window<u8>,
             state: Window<u32>,
             program: Program,
             stall_record: Buffer<u64>,
             signals: Signal,
-            tally: Buffer<u32>,
+            send_counts: Buffer<u32>,
             counts: Buffer<u32>,
             offsets: Buffer<u32>,
             received: Buffer<u8>,
@@ -78,23 +78,28 @@ macro_rules! entry {
             let memory = Memory {
                 state,
                 stall_record,
-                tally,
+                send_counts,
                 segments: Segments { counts, offsets },
                 rows: Rows { tokens: received, scales, origins, outputs },
             };
-            run::<$has_network>(&Plan { gin, shape, peers, wire }, program, signals, memory)
+            run::<$has_network>(
+                &KernelPlan { gin, shape, peers, staging },
+                program,
+                signals,
+                memory,
+            )
         }
     };
 }
 
 entry!(moe_control, network: true);
-entry!(moe_control_near, network: false);
+entry!(moe_control_direct, network: false);
 
 /// This rank's buffers that the steps use.
 struct Memory {
     state: Window<u32>,
     stall_record: Buffer<u64>,
-    tally: Buffer<u32>,
+    send_counts: Buffer<u32>,
     segments: Segments,
     rows: Rows,
 }
@@ -103,12 +108,12 @@ struct Memory {
 /// up for that as a combine begins.
 #[inline(always)]
 fn run<const HAS_NETWORK: bool>(
-    plan: &Plan,
+    plan: &KernelPlan,
     program: Program,
     signals: Signal,
-    Memory { state, stall_record, tally, segments, rows }: Memory,
+    Memory { state, stall_record, send_counts, segments, rows }: Memory,
 ) -> Result<(), Fatal> {
-    let Plan { gin, shape, .. } = plan;
+    let KernelPlan { gin, shape, .. } = plan;
     let block = gin.block();
     let Program { mut steps, after, next, label } = program;
     let words = state.load_vector::<4>(0)?;
@@ -140,7 +145,7 @@ fn run<const HAS_NETWORK: bool>(
         if block.member() == 0 {
             state.store(MASKS_TO_COMPARE, 0)?;
         }
-        steps = steps << 8 | u64::from(step::TELL + step::HEAR + message::MASKS);
+        steps = steps << 8 | u64::from(step::SEND + step::WAIT + message::MASKS);
     }
     while steps != 0 && steps != step::CLOSE.into() {
         // Otherwise the compiler works out every step's addresses before the loop, in every launch.
@@ -148,7 +153,7 @@ fn run<const HAS_NETWORK: bool>(
         let step = steps as u8;
         let message = steps as u8 & 0xf;
         match step {
-            step::TAKE_TALLY => plan.take_tally(tally, round as usize)?,
+            step::TAKE_COUNTS => plan.take_counts(send_counts, round as usize)?,
             step::PACK => plan.pack(segments, round as usize)?,
             // In decode, a combine has said as much.
             _ if step > 0xf
@@ -157,7 +162,7 @@ fn run<const HAS_NETWORK: bool>(
                 && before == phase::IDLE => {}
             _ => {
                 for member in block.stride(shape.members).filter(|&member| member != shape.member) {
-                    has_masked |= plan.converse::<HAS_NETWORK>(
+                    has_masked |= plan.step_with_member::<HAS_NETWORK>(
                         &call,
                         member,
                         step,
@@ -168,7 +173,7 @@ fn run<const HAS_NETWORK: bool>(
                 }
             }
         }
-        if step & step::HEAR != 0 {
+        if step & step::WAIT != 0 {
             gin.help_waiting_threads();
         }
         if shape.masks_failures != 0 {
@@ -200,10 +205,10 @@ fn run<const HAS_NETWORK: bool>(
     Ok(())
 }
 
-impl Plan {
+impl KernelPlan {
     /// Does a step with one member. Returns whether it has masked that member.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn converse<const HAS_NETWORK: bool>(
+    fn step_with_member<const HAS_NETWORK: bool>(
         &self,
         call: &CollectiveCall,
         member: usize,
@@ -217,22 +222,25 @@ impl Plan {
         let message = step & 0xf;
         let peer = match HAS_NETWORK {
             true => peer,
-            false => Peer { carrier: NEAR, link: NONE, its_inbox: NONE, ..peer },
+            false => Peer { forwarder: DIRECT, link: NONE, its_inbox: NONE, ..peer },
         };
         let rank = peer.rank as usize;
-        let is_near = peer.carrier == NEAR;
-        let is_carrier = peer.link != NONE;
-        let is_carried = peer.its_inbox != NONE;
-        if peer.is_absent != 0 {
+        let is_direct = peer.forwarder == DIRECT;
+        let is_our_forwarder = peer.link != NONE;
+        let is_our_sender = peer.its_inbox != NONE;
+        if peer.is_masked != 0 {
             return Ok(false);
         }
-        if step & step::TELL != 0 && self.concerns(message, is_near, is_carrier, is_carried) {
+        if step & step::SEND != 0
+            && self.is_sent_between(message, is_direct, is_our_forwarder, is_our_sender)
+        {
             let [from, to] = self.payload(message, member, peer, round)?;
-            self.tell(peer.rank, to, from, signal, amount)?;
+            self.send_message(peer.rank, to, from, signal, amount)?;
         }
         let has_failed = if step == step::MASK_FAILED {
             gin.has_failed(rank)
-        } else if step & step::HEAR != 0 && self.concerns(message, is_near, is_carried, is_carrier)
+        } else if step & step::WAIT != 0
+            && self.is_sent_between(message, is_direct, is_our_sender, is_our_forwarder)
         {
             let waited = call.wait_after_trying(
                 gin,
@@ -252,7 +260,7 @@ impl Plan {
             // Loading the entry again is cheaper than the registers that would hold it during a wait.
             let member = opaque(member as u64) as usize;
             let peer = self.peers.load(member)?;
-            self.peers.store(member, Peer { is_absent: 1, ..peer })?;
+            self.peers.store(member, Peer { is_masked: 1, ..peer })?;
             // In prefill, its tokens may have reached a carrier although its counts have not arrived
             // here. They have no room then, so the carrier must not pass them on.
             let cursors = self.area::<u64>(self.shape.cursors)?;
@@ -263,7 +271,7 @@ impl Plan {
     }
 
     #[inline(always)]
-    fn tell(
+    fn send_message(
         &self,
         rank: u32,
         to: Window<u8>,
@@ -271,7 +279,7 @@ impl Plan {
         signal: Signal,
         amount: u32,
     ) -> Result<(), Fatal> {
-        let gin = self.towards(rank)?;
+        let gin = self.context_for(rank)?;
         let thread = self.gin.thread();
         if from.is_empty() {
             gin.signal(thread, rank as usize, signal.by(amount.into()))?;
@@ -283,15 +291,21 @@ impl Plan {
 
     /// Whether `message` goes from one member to another that is near, carries for it, or has it carry.
     #[inline(always)]
-    fn concerns(&self, message: u8, is_near: bool, to_carrier: bool, from_carrier: bool) -> bool {
+    fn is_sent_between(
+        &self,
+        message: u8,
+        is_direct: bool,
+        to_forwarder: bool,
+        from_forwarder: bool,
+    ) -> bool {
         let is_prefill = self.shape.is_prefill != 0;
         match message {
             message::COUNTS | message::MASKS => true,
-            message::READY => is_near || from_carrier && !is_prefill,
-            message::SENT => is_near || to_carrier,
-            message::RELAYED => is_near,
-            message::OFFERED => is_near || to_carrier && is_prefill,
-            _ => from_carrier,
+            message::READY => is_direct || from_forwarder && !is_prefill,
+            message::SENT => is_direct || to_forwarder,
+            message::FORWARDING_DONE => is_direct,
+            message::OUTPUTS_READY => is_direct || to_forwarder && is_prefill,
+            _ => from_forwarder,
         }
     }
 
@@ -311,9 +325,11 @@ impl Plan {
                 let [from, to] = self.counts(shape.member, member, round)?;
                 return Ok([from.cast()?, to.cast()?]);
             }
-            _ if peer.carrier == NEAR => Default::default(),
+            _ if peer.forwarder == DIRECT => Default::default(),
             message::SENT => (shape.ids_out, 0, shape.ids_in, peer.inbox, 4 * choices),
-            message::OFFERED => (shape.weights_out, 0, shape.weights_in, peer.inbox, 4 * choices),
+            message::OUTPUTS_READY => {
+                (shape.weights_out, 0, shape.weights_in, peer.inbox, 4 * choices)
+            }
             message::RETURNED => {
                 (shape.served_out, peer.its_inbox, shape.served_in, peer.its_link, choices)
             }

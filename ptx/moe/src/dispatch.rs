@@ -1,21 +1,21 @@
 //! Sending tokens to their experts: this rank's own, or those that it carries for far members.
 
 use crate::encode::{Part, Row};
-use crate::plan::{Peer, Plan, Shape, divide};
-use crate::route::{Route, has, kind};
+use crate::plan::{KernelPlan, Peer, Shape, divide};
+use crate::route::{Route, any_route, kind};
 use crate::state::{in_phase, phase};
 use gin_device::prelude::*;
 
 macro_rules! entry {
     ($name:ident, fp8: $is_fp8:literal, network: $has_network:literal) => {
-        /// In the phase `SENDING` it sends this rank's `count` tokens, and in `RELAYING` the `count`
+        /// In the phase `SENDING` it sends this rank's `count` tokens, and in `FORWARDING` the `count`
         /// places of its inboxes. Shared memory has a `Route` for each thread or choice, whichever are more.
         #[kernel(max_threads = 512)]
         pub fn $name(
             gin: Gin,
             shape: Shape,
             peers: Buffer<Peer>,
-            wire: Window<u8>,
+            staging: Window<u8>,
             state: Buffer<u32>,
             own_phase: u32,
             count: usize,
@@ -29,9 +29,9 @@ macro_rules! entry {
         ) -> Result<(), Fatal> {
             // Without the network's code, there are the registers for wide parts of FP8 too.
             let dispatch = Dispatch::<$is_fp8, { !($is_fp8 && $has_network) }> {
-                plan: Plan { gin, shape, peers, wire },
+                plan: KernelPlan { gin, shape, peers, staging },
                 has_network: $has_network && shape.inboxes != 0,
-                is_relayed: $has_network && own_phase == phase::RELAYING,
+                is_forwarding: $has_network && own_phase == phase::FORWARDING,
                 state,
                 tokens,
                 ids,
@@ -54,12 +54,12 @@ macro_rules! entry {
 
 entry!(moe_dispatch_bf16, fp8: false, network: true);
 entry!(moe_dispatch_fp8, fp8: true, network: true);
-entry!(moe_dispatch_fp8_near, fp8: true, network: false);
+entry!(moe_dispatch_fp8_direct, fp8: true, network: false);
 
 struct Dispatch<const FP8: bool, const WIDE: bool> {
-    plan: Plan,
+    plan: KernelPlan,
     has_network: bool,
-    is_relayed: bool,
+    is_forwarding: bool,
     state: Buffer<u32>,
     tokens: Buffer<Bf16>,
     ids: Buffer<i32>,
@@ -73,11 +73,11 @@ struct Dispatch<const FP8: bool, const WIDE: bool> {
 impl<const FP8: bool, const WIDE: bool> Dispatch<FP8, WIDE> {
     #[inline(always)]
     fn run(&self, count: usize) -> Result<(), Fatal> {
-        let Plan { gin, shape, .. } = &self.plan;
+        let KernelPlan { gin, shape, .. } = &self.plan;
         let block = gin.block();
         let topk = shape.topk;
         let batch = block.shared::<Route>();
-        let uses_network = self.has_network && !self.is_relayed;
+        let uses_network = self.has_network && !self.is_forwarding;
         for (first, tokens) in self.plan.batches(count) {
             for index in block.stride(tokens * topk) {
                 let route = self.route(first * topk + index)?;
@@ -111,25 +111,26 @@ impl<const FP8: bool, const WIDE: bool> Dispatch<FP8, WIDE> {
         let (token, choice) = divide(index, shape.topk);
         let mut ids = self.ids;
         let mut origin = [shape.member as u32, token as u32];
-        if self.is_relayed {
+        if self.is_forwarding {
             let (inbox, token) = divide(token, shape.tokens);
             let Some((sender, _)) = plan.sender(self.senders, inbox)? else {
                 return Ok(Route::of(kind::NOTHING));
             };
             (ids, origin) = (*plan.area(shape.ids_in)?, [sender, token as u32]);
         }
-        let (route, is_far) = plan.route(
+        let (route, is_remote) = plan.route(
             ids.chunk(token, shape.topk)?,
             choice,
             origin[0] as usize,
-            self.is_relayed,
+            self.is_forwarding,
             self.state,
         )?;
         if route.kind == kind::ROW {
             plan.view(route.rank, self.origins)?.store(route.row as usize, origin)?;
         }
-        if self.has_network && !self.is_relayed {
-            plan.area(shape.ids_out)?.store(index, if is_far { ids.load(index)? } else { -1 })?;
+        if self.has_network && !self.is_forwarding {
+            plan.area(shape.ids_out)?
+                .store(index, if is_remote { ids.load(index)? } else { -1 })?;
         }
         Ok(route)
     }
@@ -140,17 +141,17 @@ impl<const FP8: bool, const WIDE: bool> Dispatch<FP8, WIDE> {
         let plan = &self.plan;
         let shape = &self.plan.shape;
         let warp = self.plan.gin.warp();
-        let part = if !self.is_relayed {
+        let part = if !self.is_forwarding {
             Part::<FP8, WIDE>::encode(warp, self.tokens.chunk(token, shape.hidden)?, piece)?
-        } else if has(routes, |kind| kind == kind::ROW)? {
+        } else if any_route(routes, |kind| kind == kind::ROW)? {
             Part::load(warp, self.record(*plan.area(shape.records_in)?, token)?, piece)?
         } else {
             return Ok(());
         };
-        let mut is_carried = false;
+        let mut is_forwarded = false;
         for choice in 0..routes.len() {
             let Route { kind, rank, row, .. } = routes.load(choice)?;
-            is_carried |= kind == kind::CARRIED;
+            is_forwarded |= kind == kind::FORWARDED;
             if kind == kind::ROW {
                 let chunks =
                     plan.view(rank, self.rows)?.chunk(row as usize, self.row_bytes())?.cast()?;
@@ -161,7 +162,7 @@ impl<const FP8: bool, const WIDE: bool> Dispatch<FP8, WIDE> {
                 part.store(warp, Row { chunks, scales }, piece)?;
             }
         }
-        if self.has_network && is_carried {
+        if self.has_network && is_forwarded {
             part.store(warp, self.record(*plan.area(shape.records_out)?, token)?, piece)?;
         }
         Ok(())
@@ -170,7 +171,7 @@ impl<const FP8: bool, const WIDE: bool> Dispatch<FP8, WIDE> {
     /// Sends a token to a carrier, if `route` is the one that does so.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn post(&self, token: usize, route: Route) -> Result<(), Fatal> {
-        if route.kind != kind::CARRIED {
+        if route.kind != kind::FORWARDED {
             return Ok(());
         }
         let plan = &self.plan;
@@ -181,7 +182,7 @@ impl<const FP8: bool, const WIDE: bool> Dispatch<FP8, WIDE> {
             .chunk(inbox as usize * shape.tokens + token, shape.record)?;
         let from = plan.area(shape.records_out)?.chunk(token, shape.record)?;
         // The signal that follows the rows reports their loss, unless the plan masks failures.
-        Ok(plan.towards(rank)?.best_effort().put(plan.gin.thread(), rank as usize, to, from)?)
+        Ok(plan.context_for(rank)?.best_effort().put(plan.gin.thread(), rank as usize, to, from)?)
     }
 
     #[inline(always)]

@@ -4,8 +4,8 @@
 //! others' rows. The expert's last rows are moved into them. Their owners still look for the outputs
 //! in the old places, so a combine copies those back.
 
-use crate::layout::Segments;
-use crate::plan::{CURSOR_STRIDE, Plan};
+use crate::plan::{CURSOR_STRIDE, KernelPlan};
+use crate::segments::Segments;
 use gin_device::prelude::*;
 
 /// Marks a claim that holds a row's new place, instead of the member that wrote it.
@@ -28,7 +28,7 @@ pub struct Rows {
     pub outputs: Buffer<Bf16>,
 }
 
-impl Plan {
+impl KernelPlan {
     /// The block leaves each expert only the rows that members which are not masked wrote in `round`.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(crate) fn fill_holes(
@@ -42,7 +42,7 @@ impl Plan {
         let is_whole = |row: usize| -> Result<bool, Fatal> {
             let claim = claims.load(row)?;
             let is_fresh = (claim >> 32) as u32 == round;
-            Ok(is_fresh && self.peers.load(claim as u32 as usize)?.is_absent == 0)
+            Ok(is_fresh && self.peers.load(claim as u32 as usize)?.is_masked == 0)
         };
         for expert in self.experts_of_warp(segments) {
             let start = segments.offsets.load(expert)? as usize;

@@ -8,7 +8,7 @@ use gin_device::prelude::*;
 /// No member, link or inbox.
 pub const NONE: u32 = u32::MAX;
 /// The carrier of a member that needs none.
-pub const NEAR: u32 = u32::MAX - 1;
+pub const DIRECT: u32 = u32::MAX - 1;
 /// Cursors are this many words apart, so that claims for different experts do not take turns.
 pub const CURSOR_STRIDE: usize = 16;
 /// The channels that share a scale.
@@ -22,7 +22,7 @@ pub mod code {
     pub const UNMAPPED: u32 = 4;
 }
 
-/// Bytes of the plan's `wire` window, which is laid out alike on all members.
+/// Bytes of the plan's `staging` window, which is laid out alike on all members.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Area {
@@ -85,9 +85,9 @@ pub struct Shape {
 pub struct Peer {
     pub rank: u32,
     /// Non-zero once it is masked.
-    pub is_absent: u32,
-    /// The member that takes this rank's tokens to it, or `NEAR` or `NONE`.
-    pub carrier: u32,
+    pub is_masked: u32,
+    /// The member that takes this rank's tokens to it, or `DIRECT` or `NONE`.
+    pub forwarder: u32,
     /// If it is one of this rank's carriers: its number among them, and this rank's inbox there.
     pub link: u32,
     pub inbox: u32,
@@ -113,7 +113,7 @@ impl Shape {
 
     /// The member that has `expert`, and the expert's number there.
     #[inline(always)]
-    pub(crate) fn home_of(&self, expert: usize) -> (usize, usize) {
+    pub(crate) fn owner_of(&self, expert: usize) -> (usize, usize) {
         let (each, extra) = divide(self.experts, self.members);
         match expert.checked_sub(extra * (each + 1)) {
             None => divide(expert, each + 1),
@@ -133,20 +133,20 @@ impl Shape {
 
 /// The arguments that all the kernels have.
 #[derive(Clone, Copy)]
-pub(crate) struct Plan {
+pub(crate) struct KernelPlan {
     pub gin: Gin,
     pub shape: Shape,
     pub peers: Buffer<Peer>,
-    pub wire: Window<u8>,
+    pub staging: Window<u8>,
 }
 
-impl Plan {
+impl KernelPlan {
     #[inline(always)]
     #[track_caller]
     pub fn area<T: Pod>(&self, Area { start, len }: Area) -> Result<Window<T>, Fatal> {
         // Or every area that a kernel uses would be found at its start, and kept in registers.
         let start = opaque(start as u64) as usize;
-        Ok(self.wire.slice(start..start + len)?.cast()?)
+        Ok(self.staging.slice(start..start + len)?.cast()?)
     }
 
     /// The copy of `window` at the near `rank`.
@@ -164,7 +164,7 @@ impl Plan {
 
     /// All traffic to one rank takes one context, so that a signal vouches for it.
     #[inline(always)]
-    pub fn towards(&self, rank: u32) -> Result<Gin, Fatal> {
+    pub fn context_for(&self, rank: u32) -> Result<Gin, Fatal> {
         Ok(self.gin.context(divide(self.gin.rank() + rank as usize, self.gin.contexts()).1)?)
     }
 
@@ -176,7 +176,7 @@ impl Plan {
             return Ok(None);
         }
         let peer = self.peers.load(member as usize)?;
-        Ok((peer.is_absent == 0).then_some((member, peer)))
+        Ok((peer.is_masked == 0).then_some((member, peer)))
     }
 
     /// The calling block's share of `tokens`, in batches that have about a thread for each choice.

@@ -1,7 +1,7 @@
 //! What a carrier sends back to the owners of the tokens that it took.
 
-use crate::plan::{Peer, Plan, Shape, divide};
-use crate::route::{Route, has, kind};
+use crate::plan::{KernelPlan, Peer, Shape, divide};
+use crate::route::{Route, any_route, kind};
 use crate::state::{ROUND, in_phase};
 use gin_device::prelude::*;
 
@@ -11,7 +11,7 @@ pub fn moe_return(
     gin: Gin,
     shape: Shape,
     peers: Buffer<Peer>,
-    wire: Window<u8>,
+    staging: Window<u8>,
     state: Buffer<u32>,
     own_phase: u32,
     senders: Buffer<u32>,
@@ -19,7 +19,7 @@ pub fn moe_return(
     outputs: Window<Bf16>,
 ) -> Result<(), Fatal> {
     // The signal that follows the rows reports their loss, unless the plan masks failures.
-    let plan = Plan { gin: gin.already_released().best_effort(), shape, peers, wire };
+    let plan = KernelPlan { gin: gin.already_released().best_effort(), shape, peers, staging };
     in_phase(
         gin,
         state,
@@ -31,7 +31,7 @@ pub fn moe_return(
 
 #[inline(always)]
 fn send_rows(
-    plan: &Plan,
+    plan: &KernelPlan,
     round: u32,
     senders: Buffer<u32>,
     routes: Buffer<Route>,
@@ -44,7 +44,7 @@ fn send_rows(
         let (inbox, place) = divide(index, of_inbox);
         let Some((_, Peer { rank, its_link, .. })) = plan.sender(senders, inbox)? else { continue };
         let (rows, row, place) = if shape.is_prefill != 0 {
-            if !has(routes.chunk(index, shape.topk)?, |kind| kind != kind::NOTHING)? {
+            if !any_route(routes.chunk(index, shape.topk)?, |kind| kind != kind::NOTHING)? {
                 continue;
             }
             (plan.area(shape.sums_out)?, index, its_link as usize * shape.tokens + place)
@@ -57,7 +57,7 @@ fn send_rows(
             (outputs, plan.place_of(route.row as usize, round)?, place)
         };
         let to = plan.area(shape.returns)?.chunk(place, shape.pitch)?;
-        plan.towards(rank)?.put(thread, rank as usize, to, rows.chunk(row, shape.pitch)?)?;
+        plan.context_for(rank)?.put(thread, rank as usize, to, rows.chunk(row, shape.pitch)?)?;
     }
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! Where each of a token's choices goes.
 
 use crate::holes;
-use crate::plan::{CURSOR_STRIDE, NEAR, NONE, Plan, Shape, code, divide};
+use crate::plan::{CURSOR_STRIDE, DIRECT, KernelPlan, NONE, Shape, code, divide};
 use crate::state::{IS_EVICTED, ROUND};
 use bytemuck::{Pod, Zeroable};
 use gin_device::collective::opaque;
@@ -17,9 +17,9 @@ pub(crate) mod kind {
     /// The token has that expert as its earlier choice number `row` too.
     pub const REPEAT: u32 = 3;
     /// Through the carrier `member`, with the token's first choice to need that one.
-    pub const CARRIED: u32 = 4;
+    pub const FORWARDED: u32 = 4;
     /// Through the carrier `member`, which gets the token for an earlier choice.
-    pub const SHARED: u32 = 5;
+    pub const FORWARDED_EARLIER: u32 = 5;
 }
 
 /// Dispatch leaves one for each choice, by which combine finds the expert's output.
@@ -42,7 +42,10 @@ impl Route {
 
 /// Whether one of a token's `routes` is of a `wanted` kind.
 #[inline(always)]
-pub(crate) fn has(routes: Buffer<Route>, wanted: impl Fn(u32) -> bool) -> Result<bool, Fatal> {
+pub(crate) fn any_route(
+    routes: Buffer<Route>,
+    wanted: impl Fn(u32) -> bool,
+) -> Result<bool, Fatal> {
     (0..routes.len()).try_fold(false, |found, choice| Ok(found | wanted(routes.load(choice)?.kind)))
 }
 
@@ -56,7 +59,7 @@ fn repeated(ids: Buffer<i32>, choice: usize, id: i32) -> Result<Option<usize>, F
     Ok(first)
 }
 
-impl Plan {
+impl KernelPlan {
     /// The route of a token's `choice`, for which it claims a row if the expert is near. `ids` are that token's, and `owner` is the member that has it.
     /// It also says whether the choice is a carrier's business.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
@@ -65,7 +68,7 @@ impl Plan {
         ids: Buffer<i32>,
         choice: usize,
         owner: usize,
-        is_relayed: bool,
+        is_forwarding: bool,
         state: Buffer<u32>,
     ) -> Result<(Route, bool), Fatal> {
         let shape = &self.shape;
@@ -78,32 +81,35 @@ impl Plan {
             }
             return Ok((Route::of(if id == -1 { kind::NOTHING } else { kind::LOST }), false));
         }
-        let (member, expert) = shape.home_of(id as usize);
+        let (member, expert) = shape.owner_of(id as usize);
         let peer = self.peers.load(member)?;
-        let is_carried_here =
-            if shape.is_prefill != 0 { peer.carrier == NEAR } else { member == shape.member };
-        if is_relayed && !is_carried_here {
+        let is_delivered_here =
+            if shape.is_prefill != 0 { peer.forwarder == DIRECT } else { member == shape.member };
+        if is_forwarding && !is_delivered_here {
             return Ok((Route::of(kind::NOTHING), false));
         }
-        let carrier = self.carrier_to(member)?;
-        if carrier == NONE {
+        let forwarder = self.forwarder_to(member)?;
+        if forwarder == NONE {
             return Ok((Route::of(kind::LOST), false));
         } else if let Some(first) = repeated(ids, choice, id)? {
-            return Ok((Route { row: first as u32, ..Route::of(kind::REPEAT) }, carrier != NEAR));
-        } else if carrier != NEAR {
-            let mut kind = kind::CARRIED;
+            return Ok((
+                Route { row: first as u32, ..Route::of(kind::REPEAT) },
+                forwarder != DIRECT,
+            ));
+        } else if forwarder != DIRECT {
+            let mut kind = kind::FORWARDED;
             for earlier in 0..choice {
                 let id = ids.load(earlier)? as usize;
-                if id < shape.experts && self.carrier_to(shape.home_of(id).0)? == carrier {
-                    kind = kind::SHARED;
+                if id < shape.experts && self.forwarder_to(shape.owner_of(id).0)? == forwarder {
+                    kind = kind::FORWARDED_EARLIER;
                 }
             }
-            return Ok((Route { member: carrier, ..Route::of(kind) }, true));
+            return Ok((Route { member: forwarder, ..Route::of(kind) }, true));
         }
         let cursors = self.view(peer.rank, self.area::<u64>(shape.cursors)?)?;
-        // Partner: `Plan::evict_masked`.
+        // Partner: `KernelPlan::evict_masked`.
         let mut is_refused = state.atomic(IS_EVICTED, Scope::System)?.load(Ordering::Relaxed) != 0;
-        if is_relayed && shape.masks_failures != 0 {
+        if is_forwarding && shape.masks_failures != 0 {
             let refusal = cursors
                 .atomic(opaque(shape.first_refusal as u64) as usize + owner, Scope::System)?;
             is_refused |= refusal.load(Ordering::Relaxed) != 0;
@@ -123,24 +129,24 @@ impl Plan {
         Ok((Route { kind, member: member as u32, rank: peer.rank, row }, false))
     }
 
-    /// `NEAR`, a member, or `NONE` if either of the two is masked.
+    /// `DIRECT`, a member, or `NONE` if either of the two is masked.
     #[inline(always)]
-    fn carrier_to(&self, member: usize) -> Result<u32, Fatal> {
+    fn forwarder_to(&self, member: usize) -> Result<u32, Fatal> {
         let peer = self.peers.load(member)?;
-        let is_cut_off = peer.is_absent != 0
-            || peer.carrier < NEAR && self.peers.load(peer.carrier as usize)?.is_absent != 0;
-        Ok(if is_cut_off { NONE } else { peer.carrier })
+        let is_cut_off = peer.is_masked != 0
+            || peer.forwarder < DIRECT && self.peers.load(peer.forwarder as usize)?.is_masked != 0;
+        Ok(if is_cut_off { NONE } else { peer.forwarder })
     }
 }
 
-/// Adds to `tally` the tokens that each expert will get from this rank.
+/// Adds to `send_counts` the tokens that each expert will get from this rank.
 #[kernel]
 pub fn moe_count(
     gin: Gin,
     shape: Shape,
     count: usize,
     ids: Buffer<i32>,
-    tally: Buffer<u32>,
+    send_counts: Buffer<u32>,
 ) -> Result<(), Fatal> {
     for index in gin.thread().grid_stride(count * shape.topk) {
         let (token, choice) = divide(index, shape.topk);
@@ -148,7 +154,7 @@ pub fn moe_count(
         if (id as usize) < shape.experts
             && repeated(ids.chunk(token, shape.topk)?, choice, id)?.is_none()
         {
-            tally.atomic(id as usize, Scope::Device)?.fetch_add(1, Ordering::Relaxed);
+            send_counts.atomic(id as usize, Scope::Device)?.fetch_add(1, Ordering::Relaxed);
         }
     }
     Ok(())

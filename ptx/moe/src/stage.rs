@@ -14,7 +14,7 @@ const TILE: usize = 8 * 32;
 pub fn moe_stage(
     gin: Gin,
     shape: Shape,
-    wire: Window<u8>,
+    staging: Window<u8>,
     state: Buffer<u32>,
     experts: usize,
     counts: Buffer<u32>,
@@ -47,7 +47,7 @@ pub fn moe_stage(
                 }
                 tile -= tiles;
             }
-            let weights_out = wire.slice(shape.weights_out.start..)?.cast::<f32>()?;
+            let weights_out = staging.slice(shape.weights_out.start..)?.cast::<f32>()?;
             for at in gin.thread().grid_stride(choices) {
                 weights_out.store(at, weights.load(at)?)?;
             }

@@ -20,10 +20,10 @@ pub mod phase {
     pub const IDLE: u32 = 0;
     pub const SENDING: u32 = 1;
     pub const SENT: u32 = 2;
-    pub const RELAYING: u32 = 3;
+    pub const FORWARDING: u32 = 3;
     pub const RECEIVED: u32 = 4;
     pub const REDUCING: u32 = 5;
-    pub const OFFERED: u32 = 6;
+    pub const OUTPUTS_READY: u32 = 6;
     pub const BROKEN: u32 = 7;
 }
 

@@ -1,10 +1,10 @@
 //! The bandwidth algorithm: plain data and a signal, a slot at a time.
 
 use crate::call::{Call, Hop};
-use crate::channel::{Channel, PlanState};
 use crate::reduce::{Reduction, VECTOR_BYTES};
+use crate::slot_channel::{PlanState, SlotChannel};
 use crate::spans::{Span, copy_each};
-use crate::windows;
+use crate::zero_copy;
 use gin_device::prelude::*;
 
 macro_rules! entry {
@@ -26,11 +26,12 @@ macro_rules! entry {
         ) -> Result<(), Fatal> {
             let gin = if $is_direct { gin.direct_only() } else { gin };
             let state = PlanState { signals, scratch, tickets, stall_record };
-            let Some(mut channel) = Channel::open(gin, team, state, call.slot, call.label)? else {
+            let Some(mut channel) = SlotChannel::open(gin, team, state, call.slot, call.label)?
+            else {
                 return Ok(());
             };
             if call.tries_windows == 0
-                || !windows::settle_call(&mut channel, &call, to_window, from_window)?
+                || !zero_copy::try_between_windows(&mut channel, &call, to_window, from_window)?
             {
                 call_by_slots(&mut channel, &call, to, from)?;
             }
@@ -45,12 +46,12 @@ entry!(in_direct_bulk, is_direct: true);
 
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn call_by_slots(
-    channel: &mut Channel,
+    channel: &mut SlotChannel,
     call: &Call,
     to: Buffer<u8>,
     from: Buffer<u8>,
 ) -> Result<(), Fatal> {
-    let share = Span::of_lane(channel.lane, call.share);
+    let share = Span::of_channel(channel.index, call.share);
     let mut done = 0;
     while done < share.len {
         for index in 0..call.hops {
@@ -67,7 +68,7 @@ fn call_by_slots(
 /// Moves `span` of every piece in one round. Returns whether the call goes on.
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn hop_by_slots(
-    channel: &mut Channel,
+    channel: &mut SlotChannel,
     hop: Hop,
     span: Span,
     to: Buffer<u8>,
@@ -103,7 +104,7 @@ fn hop_by_slots(
 /// Combines what the other members sent with this rank's `own`.
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn reduce_slots(
-    channel: &Channel,
+    channel: &SlotChannel,
     reduction: Reduction,
     to: Buffer<u8>,
     own: Buffer<u8>,

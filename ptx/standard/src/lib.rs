@@ -11,24 +11,24 @@
 
 mod bulk;
 mod call;
-mod channel;
 mod mailboxes;
 mod packets;
 mod reduce;
+mod slot_channel;
 mod spans;
 mod tickets;
-mod varying;
-mod windows;
+mod variable_counts;
+mod zero_copy;
 
 pub use bulk::{in_bulk, in_direct_bulk};
 pub use call::{Call, Hop, Pieces};
-pub use channel::HEADER_BYTES;
 pub use mailboxes::MAILBOXES_PER_MEMBER;
 pub use packets::{by_direct_packets, by_packets};
-pub use reduce::{Reduction, VECTOR_BYTES, number, operator};
+pub use reduce::{Reduction, VECTOR_BYTES, data_type, operator};
+pub use slot_channel::HEADER_BYTES;
 pub use spans::{LINE_BYTES, Split};
 pub use tickets::TICKET_BYTES;
-pub use varying::{Varying, all_to_all_v};
+pub use variable_counts::{VariableCall, all_to_all_v};
 
 /// The codes of the errors that these kernels report.
 pub mod error {
@@ -37,7 +37,7 @@ pub mod error {
     /// More was sent to this rank than its destination holds.
     pub const NO_ROOM: u32 = 3;
     /// A window that all members could see has no view, which would be a defect in gin-rt.
-    pub const HIDDEN_WINDOW: u32 = 4;
+    pub const UNMAPPED_WINDOW: u32 = 4;
     /// An earlier call left the members out of step.
     pub const BROKEN_PLAN: u32 = 5;
 }

@@ -15,11 +15,11 @@ pub struct Mailboxes<T> {
 }
 
 impl<T: Pod> Mailboxes<T> {
-    /// Those of `lane`, of `len` elements each.
+    /// Those of `channel`, of `len` elements each.
     #[inline(always)]
-    pub fn new(lane: usize, team: Team, scratch: Window<T>, len: usize) -> Result<Self, Fatal> {
+    pub fn new(channel: usize, team: Team, scratch: Window<T>, len: usize) -> Result<Self, Fatal> {
         let members = team.size();
-        let window = scratch.chunk(lane, MAILBOXES_PER_MEMBER * members * len)?;
+        let window = scratch.chunk(channel, MAILBOXES_PER_MEMBER * members * len)?;
         Ok(Self { window, members, len })
     }
 
@@ -45,7 +45,7 @@ pub fn check_mapped<T: Pod>(gin: Gin, team: Team, scratch: Window<T>) -> Result<
     let member = gin.block().size() - 1 - gin.block().member();
     if member < team.size().min(32) && member != team.rank() {
         let view = gin.peer_view(team.world_rank(member)?, scratch.slice(..0)?)?;
-        view.ok_or_else(|| Fault::custom(error::HIDDEN_WINDOW))?;
+        view.ok_or_else(|| Fault::custom(error::UNMAPPED_WINDOW))?;
     }
     Ok(())
 }

@@ -3,7 +3,7 @@
 use crate::call::{Call, Hop, Pieces};
 use crate::mailboxes::{Mailboxes, check_mapped};
 use crate::reduce::{Reduction, VECTOR_BYTES, Vector};
-use crate::spans::{Span, deal};
+use crate::spans::{Span, warp_parts};
 use crate::tickets::{self, Ticket};
 use gin_device::collective::{CollectiveCall, Needs};
 use gin_device::prelude::*;
@@ -60,30 +60,34 @@ fn exchange(
 ) -> Result<(), Fatal> {
     let block = gin.block();
     let Some(ticket) = tickets::take(gin, tickets, false)? else { return Ok(()) };
-    let lane = Lane { gin, team, scratch, call, to, from, ticket, stall_record };
+    let channel = PacketChannel { gin, team, scratch, call, to, from, ticket, stall_record };
     let words = call.share / WORD_BYTES;
 
-    for (member, part) in deal(gin, team, call.send_split) {
-        if member == team.rank() { lane.keep_own(part)? } else { lane.send(member, part)? }
+    for (member, part) in warp_parts(gin, team, call.send_split) {
+        if member == team.rank() {
+            channel.copy_own_piece(part)?
+        } else {
+            channel.send(member, part)?
+        }
     }
     block.sync()?; // In place, what arrives replaces what was sent.
 
-    for (member, part) in deal(gin, team, call.receive_split) {
+    for (member, part) in warp_parts(gin, team, call.receive_split) {
         if member != team.rank() {
-            lane.receive(member, part)?;
+            channel.receive(member, part)?;
         }
     }
     block.sync()?;
     let Hop { received, reduction, .. } = call.first;
     if reduction.is_some() {
-        let own = lane.piece(to, received, team.rank())?;
+        let own = channel.piece(to, received, team.rank())?;
         reduce_staged(block, team, reduction, own, words / VECTOR_WORDS)?;
     }
     ticket.finish(gin, tickets, None)
 }
 
 /// One block's part of a call. Its methods' `part` is the calling warp's words of a member's share.
-struct Lane<'a> {
+struct PacketChannel<'a> {
     gin: Gin,
     team: Team,
     scratch: Window<Packet>,
@@ -94,7 +98,7 @@ struct Lane<'a> {
     stall_record: Buffer<u64>,
 }
 
-impl Lane<'_> {
+impl PacketChannel<'_> {
     /// Its flag keeps members that made different calls from taking each other's data.
     #[inline(always)]
     fn collective(&self) -> CollectiveCall {
@@ -107,7 +111,7 @@ impl Lane<'_> {
 
     #[inline(always)]
     fn mailboxes(&self) -> Result<Mailboxes<Packet>, Fatal> {
-        Mailboxes::new(self.ticket.lane(), self.team, self.scratch, self.call.slot / WORD_BYTES)
+        Mailboxes::new(self.ticket.channel(), self.team, self.scratch, self.call.slot / WORD_BYTES)
     }
 
     #[inline(always)]
@@ -117,7 +121,7 @@ impl Lane<'_> {
 
     #[inline(always)]
     fn share(&self) -> Span {
-        Span::of_lane(self.ticket.lane(), self.call.share)
+        Span::of_channel(self.ticket.channel(), self.call.share)
     }
 
     /// This lane's share of `member`'s piece of `buffer`.
@@ -133,7 +137,7 @@ impl Lane<'_> {
 
     /// Where `member`'s words go: shared memory, if they are to be reduced or only show that it is there.
     #[inline(always)]
-    fn landing(&self, member: usize) -> Result<Buffer<u32>, Fatal> {
+    fn destination(&self, member: usize) -> Result<Buffer<u32>, Fatal> {
         let data = self.piece(self.to, self.call.first.received, member)?;
         if !self.call.first.reduction.is_some() && !data.is_empty() {
             return Ok(data);
@@ -145,9 +149,9 @@ impl Lane<'_> {
 
     /// Moves this rank's own piece, unless it is in place already.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn keep_own(&self, part: Span) -> Result<(), Fatal> {
+    fn copy_own_piece(&self, part: Span) -> Result<(), Fatal> {
         let me = self.team.rank();
-        let to = self.landing(me)?;
+        let to = self.destination(me)?;
         let from = self.piece(self.from, self.call.first.sent, me)?;
         let part = part.within(if to.as_ptr() == from.as_ptr() { 0 } else { from.len() });
         for index in self.gin.warp().stride(part.len()).map(|index| part.start + index) {
@@ -172,7 +176,7 @@ impl Lane<'_> {
         let peer = self.team.world_rank(member)?;
         let flag = self.collective().flag();
         let gin = match self.call.is_direct {
-            0 => self.gin.context(self.ticket.lane() % self.gin.contexts())?,
+            0 => self.gin.context(self.ticket.channel() % self.gin.contexts())?,
             _ => self.gin,
         };
         Ok(gin.put_packets(gin.warp(), peer, inbox, data.slice(part)?, outbox, flag)?)
@@ -180,14 +184,14 @@ impl Lane<'_> {
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn receive(&self, member: usize, part: Span) -> Result<(), Fatal> {
-        let data = self.landing(member)?;
+        let data = self.destination(member)?;
         let inbox = self.inbox(member)?;
         let peer = self.team.world_rank(member)?;
         let collective = self.collective();
         let part = part.within(data.len());
         for index in self.gin.warp().stride(part.len()).map(|index| part.start + index) {
             // One thread for each member shows the host if it stalls.
-            let shows_stall = index == 0 && self.ticket.lane() == 0;
+            let shows_stall = index == 0 && self.ticket.channel() == 0;
             let word = collective.wait(
                 self.gin,
                 (peer, Needs::ThisCall),

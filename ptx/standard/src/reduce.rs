@@ -5,9 +5,9 @@
 use bytemuck::{Pod, Zeroable, cast};
 use gin_device::prelude::*;
 
-/// The values of [`Reduction::number`].
+/// The values of [`Reduction::data_type`].
 #[allow(missing_docs)]
-pub mod number {
+pub mod data_type {
     pub const F32: u32 = 1;
     pub const F64: u32 = 2;
     pub const F16: u32 = 3;
@@ -34,14 +34,14 @@ const BATCH: usize = 4;
 pub struct Vector([u64; 2]);
 
 /// A vector's numbers while they are combined. Small floats become `f32`, and fill both halves.
-type Wide = [Vector; 2];
+type Accumulator = [Vector; 2];
 
 /// A type and an operator. The default is no reduction.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Reduction {
     /// The elements' type.
-    pub number: u32,
+    pub data_type: u32,
     /// What combines two of them.
     pub operator: u32,
 }
@@ -50,7 +50,7 @@ impl Reduction {
     /// Whether there is anything to combine.
     #[inline(always)]
     pub fn is_some(self) -> bool {
-        self.number != 0
+        self.data_type != 0
     }
 
     /// The block combines `len` vectors of each of `sources`, and stores the results in each of
@@ -95,7 +95,7 @@ impl Reduction {
         members: usize,
         load: impl Fn(usize) -> Result<[Vector; N], Fatal>,
     ) -> Result<[Vector; N], Fatal> {
-        let mut totals = [Wide::zeroed(); N];
+        let mut totals = [Accumulator::zeroed(); N];
         for member in 0..members {
             let next = self.widen(load(member)?);
             totals = if member == 0 { next } else { self.combine(totals, next) };
@@ -104,41 +104,49 @@ impl Reduction {
     }
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn widen<const N: usize>(self, vectors: [Vector; N]) -> [Wide; N] {
-        match self.number {
-            number::F16 => each(vectors, |it| cast(each(cast::<_, [_; 8]>(it), F16::to_f32))),
-            number::BF16 => each(vectors, |it| cast(each(cast::<_, [_; 8]>(it), Bf16::to_f32))),
-            _ => each(vectors, |it| [it, Vector([0; 2])]),
+    fn widen<const N: usize>(self, vectors: [Vector; N]) -> [Accumulator; N] {
+        match self.data_type {
+            data_type::F16 => {
+                map_array(vectors, |it| cast(map_array(cast::<_, [_; 8]>(it), F16::to_f32)))
+            }
+            data_type::BF16 => {
+                map_array(vectors, |it| cast(map_array(cast::<_, [_; 8]>(it), Bf16::to_f32)))
+            }
+            _ => map_array(vectors, |it| [it, Vector([0; 2])]),
         }
     }
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn narrow<const N: usize>(self, totals: [Wide; N]) -> [Vector; N] {
-        match self.number {
-            number::F16 => each(totals, |it| cast(each(cast::<_, [_; 8]>(it), F16::from_f32))),
-            number::BF16 => each(totals, |it| cast(each(cast::<_, [_; 8]>(it), Bf16::from_f32))),
-            _ => each(totals, |it| it[0]),
+    fn narrow<const N: usize>(self, totals: [Accumulator; N]) -> [Vector; N] {
+        match self.data_type {
+            data_type::F16 => {
+                map_array(totals, |it| cast(map_array(cast::<_, [_; 8]>(it), F16::from_f32)))
+            }
+            data_type::BF16 => {
+                map_array(totals, |it| cast(map_array(cast::<_, [_; 8]>(it), Bf16::from_f32)))
+            }
+            _ => map_array(totals, |it| it[0]),
         }
     }
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn combine<const N: usize>(self, a: [Wide; N], b: [Wide; N]) -> [Wide; N] {
-        match self.number {
-            number::F64 => self.combine_as::<f64, 4, 2, N>(a, b, |a, b| a + b),
-            number::I32 => self.combine_as::<i32, 8, 4, N>(a, b, i32::wrapping_add),
-            number::I64 => self.combine_as::<i64, 4, 2, N>(a, b, i64::wrapping_add),
+    fn combine<const N: usize>(self, a: [Accumulator; N], b: [Accumulator; N]) -> [Accumulator; N] {
+        match self.data_type {
+            data_type::F64 => self.combine_as::<f64, 4, 2, N>(a, b, |a, b| a + b),
+            data_type::I32 => self.combine_as::<i32, 8, 4, N>(a, b, i32::wrapping_add),
+            data_type::I64 => self.combine_as::<i64, 4, 2, N>(a, b, i64::wrapping_add),
             _ => self.combine_as::<f32, 8, 8, N>(a, b, |a, b| a + b),
         }
     }
 
-    /// A `Wide` has room for `LANES` of `T`, of which the first `USED` count.
+    /// A `Accumulator` has room for `LANES` of `T`, of which the first `USED` count.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn combine_as<T: Pod + PartialOrd, const LANES: usize, const USED: usize, const N: usize>(
         self,
-        a: [Wide; N],
-        b: [Wide; N],
+        a: [Accumulator; N],
+        b: [Accumulator; N],
         add: impl Fn(T, T) -> T,
-    ) -> [Wide; N] {
+    ) -> [Accumulator; N] {
         // The first NaN wins, and so does the first of equal numbers.
         let is_nan = |it: T| it.partial_cmp(&it).is_none();
         let pick = |a, b, keeps: bool| if keeps | is_nan(a) { a } else { b };
@@ -152,10 +160,10 @@ impl Reduction {
 
 #[inline(always)]
 fn lanewise<T: Pod, const LANES: usize, const USED: usize, const N: usize>(
-    a: [Wide; N],
-    b: [Wide; N],
+    a: [Accumulator; N],
+    b: [Accumulator; N],
     op: impl Fn(T, T) -> T,
-) -> [Wide; N] {
+) -> [Accumulator; N] {
     let mut results = a;
     for index in 0..N {
         let [mut a, b]: [[T; LANES]; 2] = [cast(a[index]), cast(b[index])];
@@ -169,7 +177,7 @@ fn lanewise<T: Pod, const LANES: usize, const USED: usize, const N: usize>(
 
 /// As `map`, which is not always inlined and would then keep the arrays in memory.
 #[inline(always)]
-fn each<A: Copy, B: Pod, const N: usize>(values: [A; N], convert: impl Fn(A) -> B) -> [B; N] {
+fn map_array<A: Copy, B: Pod, const N: usize>(values: [A; N], convert: impl Fn(A) -> B) -> [B; N] {
     let mut results = [B::zeroed(); N];
     for index in 0..N {
         results[index] = convert(values[index]);

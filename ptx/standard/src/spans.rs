@@ -17,10 +17,10 @@ pub struct Span {
 }
 
 impl Span {
-    /// Those of `lane`, when each lane has `share` bytes.
+    /// Those of `channel`, when each lane has `share` bytes.
     #[inline(always)]
-    pub fn of_lane(lane: usize, share: usize) -> Self {
-        Self { start: lane * share, len: share }
+    pub fn of_channel(channel: usize, share: usize) -> Self {
+        Self { start: channel * share, len: share }
     }
 
     /// At most `len` of these bytes, after the first `skipped`.
@@ -65,7 +65,7 @@ impl Split {
 /// The members and parts that the calling warp works on. Each rank starts with the member after
 /// itself, so that the ranks do not all write to the same one at once.
 #[inline(always)]
-pub fn deal(gin: Gin, team: Team, split: Split) -> impl Iterator<Item = (usize, Span)> {
+pub fn warp_parts(gin: Gin, team: Team, split: Split) -> impl Iterator<Item = (usize, Span)> {
     let warps = gin.block().size().div_ceil(32) as u32;
     let size = team.size() as u32;
     let parts = (split.parts as u32).max(1);
@@ -91,7 +91,7 @@ pub fn copy_each(
     ends: impl Fn(usize) -> Result<[Buffer<u8>; 2], Fatal>,
 ) -> Result<(), Fatal> {
     let split = Split::new(len, COPY_GRAIN, gin.block().size().div_ceil(32));
-    for (member, part) in deal(gin, team, split) {
+    for (member, part) in warp_parts(gin, team, split) {
         let [to, from] = ends(member)?;
         let to = part.of(to);
         let from = part.of(from);

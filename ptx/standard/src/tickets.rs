@@ -11,7 +11,7 @@ use gin_device::prelude::*;
 /// would add a trip to the L2 cache to a short call. They are the lanes handed out in this call, three
 /// bits for the rounds of calls through slots, the blocks that have started and not finished, and
 /// the calls so far.
-const LANE: u64 = 1;
+const CHANNEL: u64 = 1;
 /// Calls through slots take turns between two bits, each of which holds the parity of a call's first
 /// round. This bit says whose turn it is. A call sets the other bit for the next, and leaves its own
 /// alone, which its late blocks have yet to read.
@@ -39,15 +39,15 @@ pub fn take(gin: Gin, counter: Buffer<u64>, uses_slots: bool) -> Result<Option<T
     let shared_word = shared.len().wrapping_sub(1);
     let is_leader = block.member() == 0;
     if is_leader {
-        shared.store(shared_word, counter.fetch_add(LANE + UNFINISHED, Ordering::Relaxed))?;
+        shared.store(shared_word, counter.fetch_add(CHANNEL + UNFINISHED, Ordering::Relaxed))?;
     }
     block.sync()?;
     let before = shared.load(shared_word)?;
-    let lane = before % TURN;
+    let channel = before % TURN;
     // A block that failed stays unfinished, and so do this call's if they find one.
-    let is_broken = before % CALL / UNFINISHED > lane || lane >= blocks;
-    if is_leader && lane == blocks - 1 {
-        let returned = blocks * if is_broken { LANE + UNFINISHED } else { LANE };
+    let is_broken = before % CALL / UNFINISHED > channel || channel >= blocks;
+    if is_leader && channel == blocks - 1 {
+        let returned = blocks * if is_broken { CHANNEL + UNFINISHED } else { CHANNEL };
         let turn = if uses_slots { flip(before, TURN) } else { 0 };
         counter.add_without_waiting((CALL - returned).wrapping_add(turn));
     }
@@ -68,7 +68,7 @@ fn flip(word: u64, bit: u64) -> u64 {
 impl Ticket {
     /// Below the number of blocks.
     #[inline(always)]
-    pub fn lane(self) -> usize {
+    pub fn channel(self) -> usize {
         (self.0 % TURN) as usize
     }
 
@@ -103,7 +103,7 @@ impl Ticket {
         if gin.block().member() == 0 {
             let bit = self.round_bits()[1];
             let is_stale = next_round.is_some_and(|round| (round % 2 == 1) != (self.0 & bit != 0));
-            let change = if is_stale && self.lane() == 0 { flip(self.0, bit) } else { 0 };
+            let change = if is_stale && self.channel() == 0 { flip(self.0, bit) } else { 0 };
             counter.atomic(0, Scope::Device)?.add_without_waiting(change.wrapping_sub(UNFINISHED));
         }
         Ok(())

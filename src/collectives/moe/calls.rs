@@ -1,6 +1,6 @@
 //! The calls of a MoE plan, and the handles that keep them in order.
 
-use super::launches::Launches;
+use super::launches::LaunchBuilder;
 use super::{Moe, TokenFormat};
 use crate::collectives::plan::invalid;
 use crate::{Buffer, Result, Stream};
@@ -33,9 +33,9 @@ enum Half {
 /// The only handle that may be used, and the half that is due. The device checks the order too, since
 /// graphs are replayed without the host. A handle holds its dispatch's number of tokens.
 #[derive(Default)]
-pub(super) struct Latest(Mutex<(Weak<usize>, Option<Half>)>);
+pub(super) struct CallOrder(Mutex<(Weak<usize>, Option<Half>)>);
 
-impl Latest {
+impl CallOrder {
     fn lock(&self) -> MutexGuard<'_, (Weak<usize>, Option<Half>)> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -173,7 +173,7 @@ impl<T: TokenFormat> Moe<T> {
         tokens: &Buffer<Bf16>,
         ids: &Buffer<i32>,
         count: usize,
-    ) -> Result<Launches<'a, T>> {
+    ) -> Result<LaunchBuilder<'a, T>> {
         let abandoned = self.latest.abandoned()?;
         let most = self.shape.tokens;
         if count > most {

@@ -5,10 +5,12 @@ use crate::{Args, Buffer, Bytes, Grid, Result, Stream};
 use gin_device::{Bf16, Kernel};
 use gin_host::DescribedCall;
 use gin_moe_kernels::combine::moe_combine;
-use gin_moe_kernels::control::message::{COUNTS, OFFERED, READY, RELAYED, RETURNED, SENT};
-use gin_moe_kernels::control::step::{CLOSE, HEAR, MASK_FAILED, PACK, TAKE_TALLY, TELL};
-use gin_moe_kernels::control::{Program, moe_control, moe_control_near};
-use gin_moe_kernels::dispatch::{moe_dispatch_bf16, moe_dispatch_fp8, moe_dispatch_fp8_near};
+use gin_moe_kernels::control::message::{
+    COUNTS, FORWARDING_DONE, OUTPUTS_READY, READY, RETURNED, SENT,
+};
+use gin_moe_kernels::control::step::{CLOSE, MASK_FAILED, PACK, SEND, TAKE_COUNTS, WAIT};
+use gin_moe_kernels::control::{Program, moe_control, moe_control_direct};
+use gin_moe_kernels::dispatch::{moe_dispatch_bf16, moe_dispatch_fp8, moe_dispatch_fp8_direct};
 use gin_moe_kernels::returns::moe_return;
 use gin_moe_kernels::route::{Route, moe_count};
 use gin_moe_kernels::stage::moe_stage;
@@ -18,7 +20,7 @@ use gin_moe_kernels::state::phase;
 pub(super) const THREADS: usize = 512;
 
 /// Control steps wait here until a kernel has to follow them, so that neighbours share a launch.
-pub(super) struct Launches<'a, T> {
+pub(super) struct LaunchBuilder<'a, T> {
     moe: &'a Moe<T>,
     stream: &'a Stream,
     steps: Vec<u8>,
@@ -28,8 +30,8 @@ pub(super) struct Launches<'a, T> {
 }
 
 impl<T: TokenFormat> Moe<T> {
-    pub(super) fn launches<'a>(&'a self, stream: &'a Stream) -> Launches<'a, T> {
-        Launches { moe: self, stream, steps: Vec::new(), after: 0, next: 0 }
+    pub(super) fn launches<'a>(&'a self, stream: &'a Stream) -> LaunchBuilder<'a, T> {
+        LaunchBuilder { moe: self, stream, steps: Vec::new(), after: 0, next: 0 }
     }
 
     /// Whether any member is far from another.
@@ -38,7 +40,7 @@ impl<T: TokenFormat> Moe<T> {
     }
 
     /// Whether carriers take tokens for their whole node.
-    fn relays_within_nodes(&self) -> bool {
+    fn forwards_within_nodes(&self) -> bool {
         self.uses_network() && self.shape.is_prefill != 0
     }
 
@@ -51,7 +53,7 @@ impl<T: TokenFormat> Moe<T> {
     }
 }
 
-impl<T: TokenFormat> Launches<'_, T> {
+impl<T: TokenFormat> LaunchBuilder<'_, T> {
     pub fn dispatch_send(
         &mut self,
         tokens: &Buffer<Bf16>,
@@ -63,26 +65,31 @@ impl<T: TokenFormat> Launches<'_, T> {
         steps.extend((shape.masks_failures != 0).then_some(MASK_FAILED));
         if shape.is_prefill != 0 {
             let grid = self.moe.grid((count * shape.topk).div_ceil(self.moe.threads));
-            self.launch::<moe_count>(grid, (*shape, count, ids, &own.tally))?;
-            steps.extend([TAKE_TALLY, TELL + COUNTS, HEAR + COUNTS, PACK]);
+            self.launch::<moe_count>(grid, (*shape, count, ids, &own.send_counts))?;
+            steps.extend([TAKE_COUNTS, SEND + COUNTS, WAIT + COUNTS, PACK]);
         }
-        steps.extend([TELL + READY, HEAR + READY]);
+        steps.extend([SEND + READY, WAIT + READY]);
         self.control(&[phase::IDLE, phase::RECEIVED], &steps, phase::SENDING);
         self.deliver(count, tokens, ids, &own.routes)?;
-        self.control(&[phase::SENDING], &[TELL + SENT], phase::SENT);
+        self.control(&[phase::SENDING], &[SEND + SENT], phase::SENT);
         Ok(())
     }
 
     pub fn dispatch_receive(&mut self) -> Result<()> {
         let Moe { shape, own, outputs, .. } = self.moe;
-        self.control(&[phase::SENT], &[HEAR + SENT], phase::RELAYING);
+        self.control(&[phase::SENT], &[WAIT + SENT], phase::FORWARDING);
         if self.moe.uses_network() {
             // The tokens and their ids are in the inboxes.
-            self.deliver(shape.inboxes * shape.tokens, outputs, &own.no_ids, &own.carried_routes)?;
+            self.deliver(
+                shape.inboxes * shape.tokens,
+                outputs,
+                &own.no_ids,
+                &own.forwarded_routes,
+            )?;
         }
-        let steps = [TELL + RELAYED, HEAR + RELAYED, CLOSE];
-        let steps = if self.moe.relays_within_nodes() { &steps } else { &steps[2..] };
-        self.control(&[phase::RELAYING], steps, phase::RECEIVED);
+        let steps = [SEND + FORWARDING_DONE, WAIT + FORWARDING_DONE, CLOSE];
+        let steps = if self.moe.forwards_within_nodes() { &steps } else { &steps[2..] };
+        self.control(&[phase::FORWARDING], steps, phase::RECEIVED);
         Ok(())
     }
 
@@ -94,10 +101,10 @@ impl<T: TokenFormat> Launches<'_, T> {
         count: usize,
         keeps_weights: bool,
     ) -> Result<()> {
-        let Moe { shape, own, wire, outputs: staged, .. } = self.moe;
+        let Moe { shape, own, staging, outputs: staged, .. } = self.moe;
         let experts = if outputs.as_ptr() == staged.as_ptr() { 0 } else { own.counts.len() };
         let choices =
-            if keeps_weights || self.moe.relays_within_nodes() { count * shape.topk } else { 0 };
+            if keeps_weights || self.moe.forwards_within_nodes() { count * shape.topk } else { 0 };
         if experts + choices != 0 {
             let grid = self.moe.grid(if experts == 0 {
                 choices.div_ceil(self.moe.threads)
@@ -106,7 +113,7 @@ impl<T: TokenFormat> Launches<'_, T> {
             });
             let args = (
                 *shape,
-                wire,
+                staging,
                 &self.moe.state,
                 experts,
                 &own.counts,
@@ -118,19 +125,23 @@ impl<T: TokenFormat> Launches<'_, T> {
             );
             self.launch::<moe_stage>(grid, args)?;
         }
-        if self.moe.relays_within_nodes() {
-            self.control(&[phase::RECEIVED], &[TELL + OFFERED, HEAR + OFFERED], phase::REDUCING);
-            self.sum(shape.inboxes * shape.tokens, None, &own.carried_routes, staged)?;
+        if self.moe.forwards_within_nodes() {
+            self.control(
+                &[phase::RECEIVED],
+                &[SEND + OUTPUTS_READY, WAIT + OUTPUTS_READY],
+                phase::REDUCING,
+            );
+            self.sum(shape.inboxes * shape.tokens, None, &own.forwarded_routes, staged)?;
             self.send_back(phase::REDUCING)?;
-            self.control(&[phase::REDUCING], &[TELL + RETURNED], phase::OFFERED);
+            self.control(&[phase::REDUCING], &[SEND + RETURNED], phase::OUTPUTS_READY);
             return Ok(());
         }
-        let mut steps = vec![TELL + OFFERED];
+        let mut steps = vec![SEND + OUTPUTS_READY];
         if self.moe.uses_network() {
             self.send_back(phase::RECEIVED)?;
-            steps.push(TELL + RETURNED);
+            steps.push(SEND + RETURNED);
         }
-        self.control(&[phase::RECEIVED], &steps, phase::OFFERED);
+        self.control(&[phase::RECEIVED], &steps, phase::OUTPUTS_READY);
         Ok(())
     }
 
@@ -141,9 +152,10 @@ impl<T: TokenFormat> Launches<'_, T> {
         sums: &Buffer<Bf16>,
         count: usize,
     ) -> Result<()> {
-        let mut steps = Vec::from_iter((!self.moe.relays_within_nodes()).then_some(HEAR + OFFERED));
-        steps.extend(self.moe.uses_network().then_some(HEAR + RETURNED));
-        self.control(&[phase::OFFERED], &steps, phase::IDLE);
+        let mut steps =
+            Vec::from_iter((!self.moe.forwards_within_nodes()).then_some(WAIT + OUTPUTS_READY));
+        steps.extend(self.moe.uses_network().then_some(WAIT + RETURNED));
+        self.control(&[phase::OUTPUTS_READY], &steps, phase::IDLE);
         self.sum(count, weights, &self.moe.own.routes, sums)
     }
 
@@ -162,12 +174,13 @@ impl<T: TokenFormat> Launches<'_, T> {
 
     /// Launches the steps that are waiting, of which there are never more than eight.
     pub fn finish(&mut self) -> Result<()> {
-        let Moe { shape, own, wire, signals, threads, calls, .. } = self.moe;
+        let Moe { shape, own, staging, signals, threads, calls, .. } = self.moe;
         let steps = self.steps.drain(..).rev().fold(0, |steps, step| steps << 8 | u64::from(step));
         if steps == 0 {
             return Ok(());
         }
-        let busy = shape.members.max(own.counts.len()).max(own.tally.len()).next_multiple_of(32);
+        let busy =
+            shape.members.max(own.counts.len()).max(own.send_counts.len()).next_multiple_of(32);
         // Threads with no member to wait for help to move what arrives through the proxy.
         let useful = if self.moe.uses_network() { usize::MAX } else { busy };
         let grid = Grid::new(1, useful.min(moe_control::MAX_THREADS).min(*threads));
@@ -176,12 +189,12 @@ impl<T: TokenFormat> Launches<'_, T> {
         let args = (
             *shape,
             &own.peers,
-            wire,
+            staging,
             &self.moe.state,
             program,
             calls.record(),
             signals,
-            &own.tally,
+            &own.send_counts,
             &own.counts,
             &own.offsets,
             Bytes(&self.moe.received),
@@ -191,7 +204,7 @@ impl<T: TokenFormat> Launches<'_, T> {
         );
         match self.moe.uses_network() {
             true => calls.launch::<moe_control>(self.stream, call, grid, args),
-            false => calls.launch::<moe_control_near>(self.stream, call, grid, args),
+            false => calls.launch::<moe_control_direct>(self.stream, call, grid, args),
         }
     }
 
@@ -202,7 +215,7 @@ impl<T: TokenFormat> Launches<'_, T> {
         match self.after.trailing_zeros() {
             phase::IDLE => dispatch,
             phase::RECEIVED => combine,
-            first @ (phase::REDUCING | phase::OFFERED) => combine.part(first as u16),
+            first @ (phase::REDUCING | phase::OUTPUTS_READY) => combine.part(first as u16),
             first => dispatch.part(first as u16),
         }
     }
@@ -215,13 +228,13 @@ impl<T: TokenFormat> Launches<'_, T> {
         routes: &Buffer<Route>,
     ) -> Result<()> {
         self.finish()?;
-        let Moe { shape, own, wire, received, scales, origins, .. } = self.moe;
+        let Moe { shape, own, staging, received, scales, origins, .. } = self.moe;
         let grid = self.moe.grid(count);
         let rows = Bytes(received);
         let args = (
             *shape,
             &own.peers,
-            wire,
+            staging,
             &self.moe.state,
             self.next,
             count,
@@ -235,22 +248,22 @@ impl<T: TokenFormat> Launches<'_, T> {
         );
         match T::IS_FP8 {
             true if self.moe.uses_network() => self.launch::<moe_dispatch_fp8>(grid, args),
-            true => self.launch::<moe_dispatch_fp8_near>(grid, args),
+            true => self.launch::<moe_dispatch_fp8_direct>(grid, args),
             false => self.launch::<moe_dispatch_bf16>(grid, args),
         }
     }
 
     fn send_back(&self, phase: u32) -> Result<()> {
-        let Moe { shape, own, wire, outputs, threads, .. } = self.moe;
-        let grid = self.moe.grid(own.carried_routes.len().div_ceil(*threads));
+        let Moe { shape, own, staging, outputs, threads, .. } = self.moe;
+        let grid = self.moe.grid(own.forwarded_routes.len().div_ceil(*threads));
         let args = (
             *shape,
             &own.peers,
-            wire,
+            staging,
             &self.moe.state,
             phase,
             &own.senders,
-            &own.carried_routes,
+            &own.forwarded_routes,
             outputs,
         );
         self.launch::<moe_return>(grid, args)
@@ -264,12 +277,12 @@ impl<T: TokenFormat> Launches<'_, T> {
         sums: &Buffer<Bf16>,
     ) -> Result<()> {
         self.finish()?;
-        let Moe { shape, own, wire, outputs, .. } = self.moe;
+        let Moe { shape, own, staging, outputs, .. } = self.moe;
         let weights = weights.unwrap_or(&own.no_weights);
         let args = (
             *shape,
             &own.peers,
-            wire,
+            staging,
             &self.moe.state,
             self.next,
             count,
@@ -286,7 +299,7 @@ impl<T: TokenFormat> Launches<'_, T> {
 
 #[cfg(test)]
 mod tests {
-    use super::{COUNTS, TELL, phase};
+    use super::{COUNTS, SEND, phase};
     use crate::collectives::{Moe, MoeOptions};
     use gin_device::Bf16;
 
@@ -321,7 +334,7 @@ mod tests {
             let ids = comm.buffer_from(&[1])?;
             if comm.rank() == 1 {
                 let mut launches = moe.launches(stream);
-                launches.control(&[phase::IDLE], &[TELL + COUNTS], phase::IDLE);
+                launches.control(&[phase::IDLE], &[SEND + COUNTS], phase::IDLE);
                 launches.finish()?;
                 while comm.failed_ranks().is_empty() {
                     std::thread::yield_now();

@@ -47,10 +47,10 @@ impl MoeOptions {
 
         let on_network = usize::from(inboxes != 0);
         let prefill = usize::from(is_prefill);
-        let mut wire = 0;
+        let mut staging = 0;
         let mut area = |len: usize| {
-            let start = wire;
-            wire = (start + len).next_multiple_of(128);
+            let start = staging;
+            staging = (start + len).next_multiple_of(128);
             Area { start, len }
         };
         let shape = Shape {
@@ -87,7 +87,7 @@ impl MoeOptions {
                 if is_prefill { links * tokens } else { on_network * choices } * 2 * pitch,
             ),
         };
-        Ok(Layout { shape, rows, wire })
+        Ok(Layout { shape, rows, staging })
     }
 }
 
@@ -95,5 +95,5 @@ pub(super) struct Layout {
     pub shape: Shape,
     pub rows: usize,
     /// The bytes of the window that the shape's areas are in.
-    pub wire: usize,
+    pub staging: usize,
 }

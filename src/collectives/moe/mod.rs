@@ -1,7 +1,7 @@
 //! MoE dispatch and combine: the plan and its memory.
 
 mod calls;
-mod carriers;
+mod forwarders;
 mod launches;
 mod layout;
 mod options;
@@ -12,7 +12,7 @@ pub use options::MoeOptions;
 use super::MOE_KERNELS;
 use super::plan::{self, invalid};
 use crate::{Buffer, Communicator, Result, Signals, Team, Transport, Window};
-use carriers::Carriers;
+use forwarders::Forwarders;
 use gin_device::{Bf16, F8E4M3, Pod};
 use gin_host::{CallCounter, DescribedCall, PlanCalls};
 use gin_moe_kernels::control::message;
@@ -55,8 +55,8 @@ pub struct Moe<T> {
     blocks: usize,
     threads: usize,
     team: Team,
-    carriers: Carriers,
-    latest: calls::Latest,
+    forwarders: Forwarders,
+    latest: calls::CallOrder,
     calls: PlanCalls,
     /// Those of a dispatch and of a combine.
     described: [DescribedCall; 2],
@@ -67,29 +67,29 @@ pub struct Moe<T> {
     scales: Window<f32>,
     origins: Window<[u32; 2]>,
     outputs: Window<Bf16>,
-    wire: Window<u8>,
+    staging: Window<u8>,
     state: Window<u32>,
-    own: Own,
+    own: LocalBuffers,
 }
 
 /// The memory that no peer reaches.
-struct Own {
+struct LocalBuffers {
     peers: Buffer<Peer>,
     senders: Buffer<u32>,
-    tally: Buffer<u32>,
+    send_counts: Buffer<u32>,
     counts: Buffer<u32>,
     offsets: Buffer<u32>,
     lost: Buffer<u32>,
     routes: Buffer<Route>,
-    carried_routes: Buffer<Route>,
-    /// Empty, for the kernels that have these in `wire`.
+    forwarded_routes: Buffer<Route>,
+    /// Empty, for the kernels that have these in `staging`.
     no_ids: Buffer<i32>,
     no_weights: Buffer<f32>,
 }
 
-impl Own {
+impl LocalBuffers {
     /// It also gives each expert its rows, which in prefill every dispatch does anew.
-    fn new(comm: &Communicator, shape: &Shape, wire: &Window<u8>) -> Result<Self> {
+    fn new(comm: &Communicator, shape: &Shape, staging: &Window<u8>) -> Result<Self> {
         let experts = shape.experts_of(shape.member);
         let room = shape.capacity * (1 - shape.is_prefill);
         let offsets = (0..experts).map(|expert| expert * room.next_multiple_of(shape.alignment));
@@ -97,16 +97,16 @@ impl Own {
         for (cursor, offset) in cursors.iter_mut().step_by(CURSOR_STRIDE).zip(offsets.clone()) {
             *cursor = ((offset + room) << 32 | offset) as u64;
         }
-        wire.write(shape.cursors.start, bytemuck::cast_slice(&cursors))?;
+        staging.write(shape.cursors.start, bytemuck::cast_slice(&cursors))?;
         Ok(Self {
             peers: comm.buffer(shape.members)?,
             senders: comm.buffer(shape.inboxes)?,
-            tally: comm.buffer(shape.is_prefill * shape.experts)?,
+            send_counts: comm.buffer(shape.is_prefill * shape.experts)?,
             counts: comm.buffer(experts)?,
             offsets: comm.buffer_from(&Vec::from_iter(offsets.map(|offset| offset as u32)))?,
             lost: comm.buffer(shape.tokens)?,
             routes: comm.buffer(shape.choices())?,
-            carried_routes: comm.buffer(shape.inboxes * shape.choices())?,
+            forwarded_routes: comm.buffer(shape.inboxes * shape.choices())?,
             no_ids: comm.buffer(0)?,
             no_weights: comm.buffer(0)?,
         })
@@ -127,18 +127,18 @@ impl<T: TokenFormat> Moe<T> {
             comm.placement().paths[team.world_ranks()[member]] == Transport::Direct
         };
         let direct: Vec<_> = (0..team.size()).filter(is_direct).collect();
-        let carriers = Carriers::new(&plan::gather(comm, team, &direct)?, options.is_prefill);
+        let forwarders = Forwarders::new(&plan::gather(comm, team, &direct)?, options.is_prefill);
         let layout = options.lay_out(
             [team.size(), team.rank()],
-            carriers.extent(),
+            forwarders.extent(),
             T::IS_FP8,
             comm.timeout(),
         );
-        let Layout { shape, rows, wire } = plan::confirm(comm, layout)?;
+        let Layout { shape, rows, staging } = plan::confirm(comm, layout)?;
 
         comm.load_kernels(&MOE_KERNELS)?;
         let signals = comm.reserve_signals(message::ALL)?;
-        let wire = comm.window(wire)?;
+        let staging = comm.window(staging)?;
         let state = comm.window(state::WORDS)?;
         // The count of calls is the high half of a 64-bit word.
         let counter = CallCounter::word(&state, 4 * (state::CALLS - 1));
@@ -148,7 +148,7 @@ impl<T: TokenFormat> Moe<T> {
             scales: comm.window(rows * shape.scales)?,
             origins: comm.window(rows)?,
             outputs: comm.window(rows * shape.pitch)?,
-            own: plan::confirm(comm, Own::new(comm, &shape, &wire))?,
+            own: plan::confirm(comm, LocalBuffers::new(comm, &shape, &staging))?,
             threads: plan::threads(comm, launches::THREADS),
             team: team.clone(),
             latest: Default::default(),
@@ -160,9 +160,9 @@ impl<T: TokenFormat> Moe<T> {
             shape,
             rows,
             blocks,
-            carriers,
+            forwarders,
             signals,
-            wire,
+            staging,
         };
         moe.write_tables()?;
         Ok(moe)
@@ -186,7 +186,7 @@ impl<T: TokenFormat> Moe<T> {
                 && !self.masked.contains(&rank)
             {
                 self.masked.push(rank);
-                self.carriers.mask(member);
+                self.forwarders.mask(member);
             }
         }
         if self.masked.len() == masked_before {
@@ -203,13 +203,13 @@ impl<T: TokenFormat> Moe<T> {
     /// Gives the kernels the carriers and the masked members. Those that kernels have masked stay so.
     fn write_tables(&self) -> Result<()> {
         let me = self.team.rank();
-        let mut peers = self.carriers.peers(me, self.team.world_ranks());
+        let mut peers = self.forwarders.peers(me, self.team.world_ranks());
         for (peer, on_device) in peers.iter_mut().zip(self.own.peers.to_vec()?) {
-            peer.is_absent |= on_device.is_absent;
+            peer.is_masked |= on_device.is_masked;
             peer.is_evicted = on_device.is_evicted;
         }
         self.own.peers.write(0, &peers)?;
-        self.own.senders.write(0, &self.carriers.senders(me))
+        self.own.senders.write(0, &self.forwarders.senders(me))
     }
 
     /// The experts that this rank has.
@@ -268,9 +268,9 @@ impl<T: TokenFormat> Moe<T> {
 
     /// The device memory that the plan takes on this rank, less its small tables.
     pub fn bytes(&self) -> usize {
-        let routes = self.own.routes.len() + self.own.carried_routes.len();
+        let routes = self.own.routes.len() + self.own.forwarded_routes.len();
         let row = self.shape.pitch * (size_of::<T>() + 2) + 4 * self.shape.scales + 8;
-        self.rows * row + self.wire.len() + routes * size_of::<Route>()
+        self.rows * row + self.staging.len() + routes * size_of::<Route>()
     }
 }
 

@@ -2,10 +2,10 @@
 
 mod checks;
 mod description;
-mod geometry;
 mod operands;
 mod options;
 mod schedule;
+mod sizes;
 
 pub use operands::{Number, Operand, ReduceOp};
 pub use options::StandardOptions;
@@ -17,13 +17,14 @@ use crate::{
     Window,
 };
 use description::Description;
-use geometry::Geometry;
 use gin_device::{Kernel, Packet, Pod};
 use gin_host::{CallCounter, PlanCalls, TypeName};
 use gin_standard_kernels::{
-    TICKET_BYTES, Varying, all_to_all_v, by_direct_packets, by_packets, in_bulk, in_direct_bulk,
+    TICKET_BYTES, VariableCall, all_to_all_v, by_direct_packets, by_packets, in_bulk,
+    in_direct_bulk,
 };
 use schedule::{Collective, Request, Schedule};
+use sizes::PlanSizes;
 
 /// More blocks than these would only take more signals, or send more messages.
 const MOST_DIRECT_BLOCKS: usize = 64;
@@ -55,7 +56,7 @@ const MOST_PROXIED_BLOCKS: usize = 8;
 #[derive(Debug)]
 pub struct Standard {
     team: Team,
-    geometry: Geometry,
+    sizes: PlanSizes,
     /// The most that a block has on this backend.
     threads: usize,
     signals: Signals,
@@ -75,7 +76,7 @@ impl Standard {
     /// Collective among all ranks of `comm`, each of which gives its own `team`.
     pub fn new(comm: &Communicator, team: &Team, options: &StandardOptions) -> Result<Self> {
         let StandardOptions { sms, scratch_bytes, low_latency_limit } = *options;
-        let checked = Geometry::check(team.size(), scratch_bytes).and(plan::blocks(comm, sms));
+        let checked = PlanSizes::check(team.size(), scratch_bytes).and(plan::blocks(comm, sms));
         let own_blocks =
             plan::agree(comm, team, StandardOptions { sms: None, ..*options }, checked)?;
         let reaches = |&rank: &usize| {
@@ -89,18 +90,18 @@ impl Standard {
             if is_chosen { blocks } else { blocks.min(usual) }
         };
         let blocks = members.iter().map(budget).min().unwrap_or(1);
-        let geometry = Geometry::new(team, is_direct, blocks, scratch_bytes, low_latency_limit);
+        let sizes = PlanSizes::new(team, is_direct, blocks, scratch_bytes, low_latency_limit);
 
         comm.load_kernels(&STANDARD_KERNELS)?;
-        let signals = comm.reserve_signals(geometry.blocks)?;
+        let signals = comm.reserve_signals(sizes.blocks)?;
         // Sockets reach only host memory, so mailboxes there save a copy at each end. All ranks'
         // copies of a window are in the same kind of memory.
         let is_over_tcp =
             |&rank: &usize| rank != comm.rank() && comm.placement().paths[rank] == Transport::Tcp;
         let uses_tcp = plan::on_any_rank(comm, team.world_ranks().iter().any(is_over_tcp))?;
         let memory = if uses_tcp { Memory::Host } else { Memory::Device };
-        let scratch = comm.window_in(memory, geometry.scratch_bytes())?;
-        let packets = comm.window_in(memory, geometry.packets())?;
+        let scratch = comm.window_in(memory, sizes.scratch_bytes())?;
+        let packets = comm.window_in(memory, sizes.packets())?;
         let maps_mailboxes = team
             .world_ranks()
             .iter()
@@ -112,7 +113,7 @@ impl Standard {
         let threads = plan::threads(comm, usize::MAX);
         Ok(Self {
             team,
-            geometry,
+            sizes,
             threads,
             signals,
             scratch,
@@ -151,22 +152,22 @@ impl Standard {
         from: &Buffer<T>,
         from_counts: &Buffer<u64>,
     ) -> Result<()> {
-        let Self { team, geometry, signals, scratch, tickets, calls, .. } = self;
-        checks::varying(team.size(), (to, to_counts), (from, from_counts))?;
+        let Self { team, sizes, signals, scratch, tickets, calls, .. } = self;
+        checks::check_variable_counts(team.size(), (to, to_counts), (from, from_counts))?;
         let described = calls.describe(format_args!(
             "`all_to_all_v` of {} ({} bytes each)",
             TypeName::<T>::default(),
             size_of::<T>()
         ));
-        let call = Varying {
+        let call = VariableCall {
             element_bytes: size_of::<T>(),
-            slot: geometry.slot,
-            least_share: geometry.least_bulk_share(),
+            slot: sizes.slot,
+            least_share: sizes.least_bulk_share(),
             label: described.label(),
         };
         let grid = self
-            .grid::<all_to_all_v>(geometry.blocks)
-            .shared_bytes(Varying::shared_bytes(team.size()));
+            .grid::<all_to_all_v>(sizes.blocks)
+            .shared_bytes(VariableCall::shared_bytes(team.size()));
         let record = calls.record();
         let to = Bytes(to);
         let from = Bytes(from);
@@ -244,11 +245,12 @@ impl Standard {
         let Self { team, signals, scratch, packets, tickets, filler, calls, .. } = self;
         let (to, to_window) = to.views();
         let (from, from_window) = from.views();
-        let is_in_place = checks::fixed(collective, team.size(), count, to.into(), from.into())?;
+        let is_in_place =
+            checks::check_fixed_counts(collective, team.size(), count, to.into(), from.into())?;
         let windows = to_window.zip(from_window);
         let len = count * size_of::<T>();
         let request = Request { collective, len, is_in_place, has_windows: windows.is_some() };
-        let Schedule { uses_packets, blocks, mut call } = request.schedule(&self.geometry);
+        let Schedule { uses_packets, blocks, mut call } = request.schedule(&self.sizes);
         let windows = windows.filter(|_| call.tries_windows != 0);
         let label = &calls.describe(format_args!("{}", Description { collective, count, windows }));
         call.label = label.label();

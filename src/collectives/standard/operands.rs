@@ -2,7 +2,7 @@
 
 use crate::{Buffer, Window};
 use gin_device::{Bf16, F16, Pod};
-use gin_standard_kernels::{Reduction, number, operator};
+use gin_standard_kernels::{Reduction, data_type, operator};
 
 /// How a reduction combines two numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +23,7 @@ impl ReduceOp {
             Self::Min => operator::MIN,
             Self::Max => operator::MAX,
         };
-        Reduction { number: T::CODE, operator }
+        Reduction { data_type: T::CODE, operator }
     }
 }
 
@@ -34,7 +34,7 @@ macro_rules! numbers {
     ($($type:ty: $code:ident),+) => {$(
         impl Number for $type {}
         impl sealed::Number for $type {
-            const CODE: u32 = number::$code;
+            const CODE: u32 = data_type::$code;
         }
     )+};
 }

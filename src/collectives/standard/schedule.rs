@@ -1,6 +1,6 @@
 //! Choosing a call's algorithm, and describing it to the kernel. Lengths are in bytes.
 
-use super::geometry::Geometry;
+use super::sizes::PlanSizes;
 use gin_standard_kernels::{Call, Hop, LINE_BYTES, Pieces, Reduction, VECTOR_BYTES};
 
 /// Up to this many times the low-latency limit, a second round costs more than the copies it saves.
@@ -55,26 +55,26 @@ impl Collective {
 }
 
 impl Request {
-    pub fn schedule(&self, geometry: &Geometry) -> Schedule {
+    pub fn schedule(&self, sizes: &PlanSizes) -> Schedule {
         let Self { collective, len, .. } = *self;
-        let uses_packets = len <= geometry.packet_limit && len.is_multiple_of(size_of::<u32>());
-        let is_long = len > ONE_ROUND_FACTOR * geometry.packet_limit;
+        let uses_packets = len <= sizes.packet_limit && len.is_multiple_of(size_of::<u32>());
+        let is_long = len > ONE_ROUND_FACTOR * sizes.packet_limit;
         let tries_windows =
-            self.has_windows && is_long && geometry.is_direct && self.suits_windows(geometry);
+            self.has_windows && is_long && sizes.is_direct && self.suits_windows(sizes);
         // Between two members, scattering and gathering moves as much as one hop does.
-        let scatters = is_long && geometry.size > 2;
+        let scatters = is_long && sizes.size > 2;
         let (first, second) = match collective {
             Collective::AllReduce(reduction) if scatters || tries_windows => {
-                scattered_reduction(geometry, len, reduction)
+                scattered_reduction(sizes, len, reduction)
             }
-            Collective::Broadcast { root } if scatters => scattered_broadcast(geometry, len, root),
-            _ => (self.single_hop(geometry), None),
+            Collective::Broadcast { root } if scatters => scattered_broadcast(sizes, len, root),
+            _ => (self.single_hop(sizes), None),
         };
         // A call of no elements still takes a block, which hears that the others make it too.
         let piece = second.map_or(len, |second| second.received.len).max(1);
         let (share, slot) = match uses_packets {
-            true => (geometry.packet_share(piece), geometry.packet_slot),
-            false => (geometry.bulk_share(piece), geometry.slot),
+            true => (sizes.packet_share(piece), sizes.packet_slot),
+            false => (sizes.bulk_share(piece), sizes.slot),
         };
         let call = Call {
             first,
@@ -82,18 +82,18 @@ impl Request {
             hops: 1 + usize::from(second.is_some()),
             share,
             slot,
-            is_direct: geometry.is_direct.into(),
+            is_direct: sizes.is_direct.into(),
             tries_windows: tries_windows.into(),
             ..Call::default()
         };
         Schedule { uses_packets, blocks: piece.div_ceil(share), call }
     }
 
-    fn suits_windows(&self, geometry: &Geometry) -> bool {
+    fn suits_windows(&self, sizes: &PlanSizes) -> bool {
         match self.collective {
             Collective::AllToAll => !self.is_in_place,
             Collective::AllGather => true,
-            Collective::Broadcast { .. } => geometry.size <= 2,
+            Collective::Broadcast { .. } => sizes.size <= 2,
             Collective::ReduceScatter(_) | Collective::AllReduce(_) => {
                 self.len.is_multiple_of(VECTOR_BYTES)
             }
@@ -101,7 +101,7 @@ impl Request {
     }
 
     /// Every member sends each of the others all that it needs.
-    fn single_hop(&self, &Geometry { size, rank, .. }: &Geometry) -> Hop {
+    fn single_hop(&self, &PlanSizes { size, rank, .. }: &PlanSizes) -> Hop {
         let each = cut(size * self.len, self.len, 0, size);
         let all = repeat(each, 0);
         let none = Reduction::default();
@@ -121,7 +121,7 @@ impl Request {
 
 /// A reduce-scatter and then an allgather.
 fn scattered_reduction(
-    &Geometry { size, rank, .. }: &Geometry,
+    &PlanSizes { size, rank, .. }: &PlanSizes,
     len: usize,
     reduction: Reduction,
 ) -> (Hop, Option<Hop>) {
@@ -133,7 +133,7 @@ fn scattered_reduction(
 
 /// The root sends each byte once, and the others pass their pieces on to each other.
 fn scattered_broadcast(
-    &Geometry { size, rank, .. }: &Geometry,
+    &PlanSizes { size, rank, .. }: &PlanSizes,
     len: usize,
     root: usize,
 ) -> (Hop, Option<Hop>) {

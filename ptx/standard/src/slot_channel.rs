@@ -15,7 +15,7 @@ const NEVER: u64 = 1 << 62;
 /// A header's words.
 const SIGNATURE: usize = 0;
 const VOTE: usize = 1;
-const NOTE: usize = 2;
+const EXTRA: usize = 2;
 
 /// What a plan keeps from one call to the next.
 pub struct PlanState {
@@ -27,10 +27,10 @@ pub struct PlanState {
 }
 
 /// One block's connection to its lane on the other members.
-pub struct Channel {
+pub struct SlotChannel {
     pub gin: Gin,
     pub team: Team,
-    pub lane: usize,
+    pub index: usize,
     call: CollectiveCall,
     mailboxes: Mailboxes<u8>,
     signal: Signal,
@@ -40,7 +40,7 @@ pub struct Channel {
     round: u32,
 }
 
-impl Channel {
+impl SlotChannel {
     /// There is no channel if an earlier call has failed.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub fn open(
@@ -52,15 +52,15 @@ impl Channel {
     ) -> Result<Option<Self>, Fatal> {
         let PlanState { signals, scratch, tickets, stall_record } = state;
         let Some(ticket) = tickets::take(gin, tickets, true)? else { return Ok(None) };
-        let lane = ticket.lane();
+        let index = ticket.channel();
         Ok(Some(Self {
             gin: gin
-                .context((lane as u32).checked_rem(gin.contexts() as u32).unwrap_or(0) as usize)?,
+                .context((index as u32).checked_rem(gin.contexts() as u32).unwrap_or(0) as usize)?,
             team,
-            lane,
+            index,
             call: CollectiveCall { label, number: ticket.call(), record: stall_record },
-            mailboxes: Mailboxes::new(lane, team, scratch, HEADER_BYTES + slot)?,
-            signal: signals.at(lane),
+            mailboxes: Mailboxes::new(index, team, scratch, HEADER_BYTES + slot)?,
+            signal: signals.at(index),
             tickets,
             ticket,
             round: ticket.first_round(),
@@ -100,8 +100,8 @@ impl Channel {
 
     /// The note that came with it.
     #[inline(always)]
-    pub fn note_from(&self, member: usize) -> Result<u64, Fatal> {
-        Ok(self.mailboxes.inbox(self.round.wrapping_sub(1), member)?.cast::<u64>()?.load(NOTE)?)
+    pub fn extra_from(&self, member: usize) -> Result<u64, Fatal> {
+        Ok(self.mailboxes.inbox(self.round.wrapping_sub(1), member)?.cast::<u64>()?.load(EXTRA)?)
     }
 
     /// The block ends a round. For each member, `sent` gives the bytes in its slot, and a note.
@@ -118,8 +118,8 @@ impl Channel {
         let mut greatest = vote;
         block.sync()?;
         for member in block.stride(self.team.size()) {
-            let (len, note) = sent(member)?;
-            self.send(member, len, [self.call.signature(), vote, note, 0])?;
+            let (len, extra) = sent(member)?;
+            self.send(member, len, [self.call.signature(), vote, extra, 0])?;
         }
         for member in block.stride(self.team.size()) {
             if member != self.team.rank() {
@@ -159,7 +159,7 @@ impl Channel {
             self.call.wait_after_trying(
                 gin,
                 (peer, Needs::ThisCall),
-                self.lane == 0,
+                self.index == 0,
                 #[inline(always)]
                 |gin| gin.wait_more_from(gin.thread(), peer, self.signal, count),
             )?;

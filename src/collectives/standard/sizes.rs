@@ -16,7 +16,7 @@ const LEAST_BULK_BYTES: usize = 8 << 10;
 const LEAST_PROXIED_SHARE: usize = 32 << 10;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Geometry {
+pub struct PlanSizes {
     pub size: usize,
     pub rank: usize,
     pub is_direct: bool,
@@ -28,7 +28,7 @@ pub struct Geometry {
     pub packet_limit: usize,
 }
 
-impl Geometry {
+impl PlanSizes {
     /// Refuses scratch memory that is too small for even one block.
     pub fn check(size: usize, scratch_bytes: usize) -> Result<()> {
         let least = least_scratch(size);

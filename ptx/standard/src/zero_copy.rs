@@ -1,9 +1,9 @@
 //! The shortest way for a long call: one pass, straight between the members' own windows.
 
 use crate::call::{Call, Hop};
-use crate::channel::Channel;
 use crate::error;
 use crate::reduce::VECTOR_BYTES;
+use crate::slot_channel::SlotChannel;
 use crate::spans::{Span, copy_each};
 use gin_device::prelude::*;
 
@@ -12,8 +12,8 @@ use gin_device::prelude::*;
 ///
 /// The call is one hop of copies, or a reduction of whole vectors.
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
-pub fn settle_call(
-    channel: &mut Channel,
+pub fn try_between_windows(
+    channel: &mut SlotChannel,
     call: &Call,
     to: Window<u8>,
     from: Window<u8>,
@@ -21,14 +21,14 @@ pub fn settle_call(
     let gin = channel.gin;
     let team = channel.team;
     let block = channel.gin.block();
-    let mut hidden = 0;
+    let mut is_unmapped = 0;
     for member in block.stride(team.size()) {
         let peer = team.world_rank(member)?;
-        let sees = |window: Window<u8>| gin.peer_view(peer, window.slice(..0)?);
-        hidden |= u64::from(sees(to)?.is_none() || sees(from)?.is_none());
+        let view_of = |window: Window<u8>| gin.peer_view(peer, window.slice(..0)?);
+        is_unmapped |= u64::from(view_of(to)?.is_none() || view_of(from)?.is_none());
     }
     // After this, every member's source is ready and its destination is free.
-    match channel.exchange(block.max(hidden)?, |_| Ok((0, 0)))? {
+    match channel.exchange(block.max(is_unmapped)?, |_| Ok((0, 0)))? {
         Some(0) => move_share(channel, call, to, from)?,
         Some(_) => return Ok(false),
         None => return Ok(true),
@@ -40,25 +40,25 @@ pub fn settle_call(
 
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn move_share(
-    channel: &Channel,
+    channel: &SlotChannel,
     call: &Call,
     to: Window<u8>,
     from: Window<u8>,
 ) -> Result<(), Fatal> {
-    let Channel { gin, team, lane, .. } = *channel;
+    let SlotChannel { gin, team, index, .. } = *channel;
     let Hop { sent, received, reduction } = call.first;
     let me = team.rank();
     let size = team.size();
-    let share = Span::of_lane(lane, call.share);
+    let share = Span::of_channel(index, call.share);
     let view = |member, window: Window<u8>, bytes: Span| -> Result<_, Fatal> {
         let view =
             gin.peer_view(team.world_rank(member)?, window.slice(bytes.within(window.len()))?)?;
-        Ok(view.ok_or_else(|| Fault::custom(error::HIDDEN_WINDOW))?)
+        Ok(view.ok_or_else(|| Fault::custom(error::UNMAPPED_WINDOW))?)
     };
-    let landing = received.locate(me, size, share);
+    let own_place = received.locate(me, size, share);
     if !reduction.is_some() {
         return copy_each(gin, team, share.len, |member| {
-            Ok([view(member, to, landing)?, sent.locate(member, size, share).of(*from)])
+            Ok([view(member, to, own_place)?, sent.locate(member, size, share).of(*from)])
         });
     }
     let mine = sent.locate(me, size, share);
@@ -66,7 +66,7 @@ fn move_share(
     // Storing the results on every member saves the second hop.
     let destination = |turn| {
         let member = if me + turn < size { me + turn } else { me + turn - size };
-        view(member, to, landing)
+        view(member, to, own_place)
     };
     let len = mine.len / VECTOR_BYTES;
     let destinations = if call.hops == 2 { size } else { 1 };

@@ -1,6 +1,6 @@
 //! Where each local expert's rows lie, and how many it got.
 
-use crate::plan::{CURSOR_STRIDE, Plan, code, divide};
+use crate::plan::{CURSOR_STRIDE, KernelPlan, code, divide};
 use gin_device::prelude::*;
 
 /// For each local expert.
@@ -10,15 +10,15 @@ pub struct Segments {
     pub offsets: Buffer<u32>,
 }
 
-impl Plan {
-    /// Takes `tally` as what this rank will send in `round`, and clears it. A member can be one round
+impl KernelPlan {
+    /// Takes `send_counts` as what this rank will send in `round`, and clears it. A member can be one round
     /// ahead of another that it does not carry for, so the counts alternate between two places.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub(crate) fn take_tally(&self, tally: Buffer<u32>, round: usize) -> Result<(), Fatal> {
-        let counts = self.area(self.shape.counts_out)?.chunk(round % 2, tally.len())?;
-        for expert in self.gin.block().stride(tally.len()) {
-            counts.store(expert, tally.load(expert)?)?;
-            tally.store(expert, 0)?;
+    pub(crate) fn take_counts(&self, send_counts: Buffer<u32>, round: usize) -> Result<(), Fatal> {
+        let counts = self.area(self.shape.counts_out)?.chunk(round % 2, send_counts.len())?;
+        for expert in self.gin.block().stride(send_counts.len()) {
+            counts.store(expert, send_counts.load(expert)?)?;
+            send_counts.store(expert, 0)?;
         }
         Ok(())
     }
@@ -55,7 +55,7 @@ impl Plan {
             let mut due = 0;
             for member in 0..shape.members {
                 let [own, theirs] = self.counts(member, shape.member, round)?;
-                if self.peers.load(member)?.is_absent == 0 {
+                if self.peers.load(member)?.is_masked == 0 {
                     due += if member == shape.member { own } else { theirs }.load(expert)?;
                 }
             }

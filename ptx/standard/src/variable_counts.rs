@@ -2,8 +2,8 @@
 //!
 //! The first round carries the counts along with the first slots, so a short call takes no other.
 
-use crate::channel::{Channel, PlanState, STOP};
 use crate::error;
+use crate::slot_channel::{PlanState, STOP, SlotChannel};
 use crate::spans::{LINE_BYTES, Span, copy_each};
 use bytemuck::{Pod, Zeroable};
 use gin_device::collective::CallLabel;
@@ -15,7 +15,7 @@ const REFUSED: u64 = u64::MAX;
 /// What the host knows of a call of [`all_to_all_v()`].
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct Varying {
+pub struct VariableCall {
     /// The size of an element.
     pub element_bytes: usize,
     /// The most bytes that a block sends to a member in a round.
@@ -26,33 +26,33 @@ pub struct Varying {
     pub label: CallLabel,
 }
 
-impl Varying {
+impl VariableCall {
     /// What a block needs in a team of `size`.
     pub fn shared_bytes(size: usize) -> usize {
         4 * size * size_of::<u64>() + crate::tickets::TICKET_BYTES
     }
 
-    /// The share that `lane` has of a piece of `len` bytes.
+    /// The share that `channel_index` has of a piece of `len` bytes.
     #[inline(always)]
-    fn share(self, gin: Gin, lane: usize, len: usize) -> Span {
+    fn share(self, gin: Gin, channel_index: usize, len: usize) -> Span {
         let even = len.div_ceil(gin.block().count()).next_multiple_of(LINE_BYTES);
-        Span::of_lane(lane, even.max(self.least_share))
+        Span::of_channel(channel_index, even.max(self.least_share))
     }
 }
 
 /// A buffer that holds a piece for each member, one after another.
 #[derive(Clone, Copy)]
-struct Packed {
+struct PackedPieces {
     bytes: Buffer<u8>,
     /// In shared memory: each member's count, and then where its piece starts.
     counts: Buffer<u64>,
     starts: Buffer<u64>,
 }
 
-impl Packed {
+impl PackedPieces {
     /// Lays the pieces out. Returns the sum of the counts, which saturates, and the greatest.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn measure(
+    fn lay_out(
         self,
         block: Block,
         count_of: impl Fn(usize) -> Result<u64, Fatal>,
@@ -78,21 +78,24 @@ impl Packed {
     fn part(
         self,
         gin: Gin,
-        lane: usize,
-        call: Varying,
+        channel_index: usize,
+        call: VariableCall,
         member: usize,
         done: usize,
     ) -> Result<Buffer<u8>, Fatal> {
         let start = self.starts.load(member)? as usize * call.element_bytes;
         let len = self.counts.load(member)? as usize * call.element_bytes;
-        Ok(call.share(gin, lane, len).part(done, call.slot).of(Span { start, len }.of(self.bytes)))
+        Ok(call
+            .share(gin, channel_index, len)
+            .part(done, call.slot)
+            .of(Span { start, len }.of(self.bytes)))
     }
 }
 
 /// Sends the next `from_counts[m]` elements of `from` to each member `m`. Packs what arrives into
 /// `to`, in the members' order, and stores its counts in `to_counts`.
 ///
-/// A block needs [`Varying::shared_bytes`].
+/// A block needs [`VariableCall::shared_bytes`].
 #[kernel(max_threads = 256)]
 pub fn all_to_all_v(
     gin: Gin,
@@ -101,7 +104,7 @@ pub fn all_to_all_v(
     scratch: Window<u8>,
     tickets: Buffer<u64>,
     stall_record: Buffer<u64>,
-    call: Varying,
+    call: VariableCall,
     to: Buffer<u8>,
     to_counts: Buffer<u64>,
     from: Buffer<u8>,
@@ -110,31 +113,35 @@ pub fn all_to_all_v(
     let block = gin.block();
     let me = team.rank();
     let state = PlanState { signals, scratch, tickets, stall_record };
-    let Some(mut channel) = Channel::open(gin, team, state, call.slot, call.label)? else {
+    let Some(mut channel) = SlotChannel::open(gin, team, state, call.slot, call.label)? else {
         return Ok(());
     };
-    let lane = channel.lane;
+    let channel_index = channel.index;
     let table = |index| block.shared::<u64>().chunk(index, team.size());
-    let from = Packed { bytes: from, counts: table(0)?, starts: table(1)? };
-    let to = Packed { bytes: to, counts: table(2)?, starts: table(3)? };
+    let from = PackedPieces { bytes: from, counts: table(0)?, starts: table(1)? };
+    let to = PackedPieces { bytes: to, counts: table(2)?, starts: table(3)? };
 
-    let [total, greatest] = from.measure(block, |member| Ok(from_counts.load(member)?))?;
-    let held = (from.bytes.len() / call.element_bytes) as u64;
-    let is_sound = total <= held;
-    if !is_sound && block.member() == 0 {
+    let [total, greatest] = from.lay_out(block, |member| Ok(from_counts.load(member)?))?;
+    let source_len = (from.bytes.len() / call.element_bytes) as u64;
+    let are_counts_valid = total <= source_len;
+    if !are_counts_valid && block.member() == 0 {
         let text =
             "the counts of an all-to-all-v add up to {} or more, but its source has {} elements";
-        gin.report(error::BAD_COUNTS, text, [total.min(i64::MAX as u64) as usize, held as usize]);
+        gin.report(
+            error::BAD_COUNTS,
+            text,
+            [total.min(i64::MAX as u64) as usize, source_len as usize],
+        );
     }
-    let sent = |member, done| match is_sound {
-        true => from.part(gin, lane, call, member, done),
+    let sent = |member, done| match are_counts_valid {
+        true => from.part(gin, channel_index, call, member, done),
         false => Ok(from.bytes.slice(..0)?),
     };
-    let count_for = |member| if is_sound { from.counts.load(member) } else { Ok(REFUSED) };
-    let vote = if is_sound { greatest } else { STOP };
+    let count_for = |member| if are_counts_valid { from.counts.load(member) } else { Ok(REFUSED) };
+    let vote = if are_counts_valid { greatest } else { STOP };
 
     let mut done = 0;
-    let mut keeps = false;
+    let mut has_room = false;
     loop {
         copy_each(gin, team, call.slot, |member| {
             let part = sent(member, done)?;
@@ -148,18 +155,18 @@ pub fn all_to_all_v(
         };
         if done == 0 {
             // A rank with no room still sends, and keeps step with the others.
-            keeps = accept(&channel, call, to, to_counts)?;
+            has_room = read_counts(&channel, call, to, to_counts)?;
         }
-        if keeps {
+        if has_room {
             copy_each(gin, team, call.slot, |member| {
-                let part = to.part(gin, lane, call, member, done)?;
+                let part = to.part(gin, channel_index, call, member, done)?;
                 let source =
                     if member == me { sent(me, done)? } else { channel.incoming(member)? };
                 Ok([part, source])
             })?;
         }
         done += call.slot;
-        if done >= call.share(gin, lane, longest as usize * call.element_bytes).len {
+        if done >= call.share(gin, channel_index, longest as usize * call.element_bytes).len {
             break;
         }
     }
@@ -168,17 +175,17 @@ pub fn all_to_all_v(
 
 /// Takes the counts from the first round's notes. Returns whether `to` has room for them.
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
-fn accept(
-    channel: &Channel,
-    call: Varying,
-    to: Packed,
+fn read_counts(
+    channel: &SlotChannel,
+    call: VariableCall,
+    to: PackedPieces,
     to_counts: Buffer<u64>,
 ) -> Result<bool, Fatal> {
     let gin = channel.gin;
     let block = channel.gin.block();
-    let [total, _] = to.measure(block, |member| {
-        let count = channel.note_from(member)?;
-        if channel.lane == 0 {
+    let [total, _] = to.lay_out(block, |member| {
+        let count = channel.extra_from(member)?;
+        if channel.index == 0 {
             to_counts.store(member, count)?;
         }
         Ok(count)
@@ -192,10 +199,10 @@ fn accept(
 }
 
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
-fn report_refusals(channel: &Channel) -> Result<(), Fatal> {
-    let Channel { gin, team, .. } = *channel;
+fn report_refusals(channel: &SlotChannel) -> Result<(), Fatal> {
+    let SlotChannel { gin, team, .. } = *channel;
     for member in gin.block().stride(team.size()) {
-        if channel.note_from(member)? == REFUSED {
+        if channel.extra_from(member)? == REFUSED {
             let text =
                 "the counts of an all-to-all-v on rank {} add up to more than its source has";
             gin.report(error::BAD_COUNTS, text, [team.world_rank(member)?]);
