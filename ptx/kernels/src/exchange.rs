@@ -1,4 +1,4 @@
-//! An all-to-all exchange.
+//! A simple all-to-all, written on puts and signals.
 
 use gin_device::prelude::*;
 

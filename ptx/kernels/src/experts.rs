@@ -1,4 +1,5 @@
-//! What the MoE benchmark runs beside dispatch and combine.
+//! Kernels that the MoE benchmark runs beside dispatch and combine: stand-in experts, and a plain
+//! copy.
 
 use gin_device::prelude::*;
 
@@ -8,7 +9,8 @@ pub fn gain(expert: usize) -> f32 {
     (1 + expert % 5) as f32
 }
 
-/// Runs stand-in experts, from `first` on, over rows of `pitch`. These are FP8 if there are `scales`.
+/// Runs the stand-in experts from number `first` on. Rows have `pitch` elements, which are FP8 if
+/// there are `scales`.
 #[kernel]
 pub fn apply_gains(
     gin: Gin,

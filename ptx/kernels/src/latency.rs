@@ -1,15 +1,17 @@
-//! One operation at a time, from one thread, or from a block that shares a direct copy.
+//! The kernels of the latency benchmarks. One thread has one operation in flight, or a block shares
+//! one direct copy.
 //!
-//! Each kernel runs one round for each element of `times`, and stores its nanoseconds there.
+//! Each kernel runs one round for each element of `times`, and stores the round's nanoseconds
+//! there.
 
 use crate::stamp;
 use gin_device::prelude::*;
 
-const BALL: Signal = Signal::new(0);
+const ARRIVED: Signal = Signal::new(0);
 const BARRIER: Signal = Signal::new(4);
 
-/// Runs `$body` with `$group` as the block, or as the thread if that is all of it, which spares its
-/// barriers.
+/// Runs `$body` with the block as `$group`. A block of one thread uses that thread instead, which
+/// saves the barriers.
 macro_rules! as_one_group {
     ($gin:ident, |$group:ident| $body:block) => {
         if $gin.block().size() == 1 {
@@ -22,13 +24,13 @@ macro_rules! as_one_group {
     };
 }
 
-/// Two ranks put `send` into each other's `recv` in turn. The one with a non-zero `serves` starts,
+/// Two ranks put `send` into each other's `recv` in turn. The one with a non-zero `starts` starts,
 /// and its times are round trips.
 #[kernel]
 pub fn ping_pong(
     gin: Gin,
     peer: usize,
-    serves: u32,
+    starts: u32,
     send: Window<u8>,
     recv: Window<u8>,
     first_round: u64,
@@ -37,21 +39,22 @@ pub fn ping_pong(
 ) -> Result<(), Fault> {
     as_one_group!(gin, |group| {
         for index in 0..times.len() {
-            let (round, start) = (first_round + index as u64, gin.now_ns());
-            if serves == 0 {
-                gin.wait_next_from(group, peer, BALL)?;
-                check(group, *recv, round, wrong)?;
+            let round = first_round + index as u64;
+            let start = gin.now_ns();
+            if starts == 0 {
+                gin.wait_next_from(group, peer, ARRIVED)?;
+                check_stamp(group, *recv, round, wrong)?;
             }
             // The peer has answered the last put, so `send` is free without a flush.
             if group.member() == 0 {
                 stamp::write(*send, round)?;
             }
-            gin.put_signal(group, peer, recv, send, BALL)?;
-            if serves != 0 {
-                gin.wait_next_from(group, peer, BALL)?;
-                check(group, *recv, round, wrong)?;
+            gin.put_signal(group, peer, recv, send, ARRIVED)?;
+            if starts != 0 {
+                gin.wait_next_from(group, peer, ARRIVED)?;
+                check_stamp(group, *recv, round, wrong)?;
             }
-            note(group, times, index, gin.now_ns() - start)?;
+            store_time(group, times, index, gin.now_ns() - start)?;
         }
         gin.flush(group)
     })
@@ -76,8 +79,8 @@ pub fn get_and_flush(
             let start = gin.now_ns();
             gin.get(group, peer, recv, from)?;
             gin.flush(group)?;
-            note(group, times, index, gin.now_ns() - start)?;
-            check(group, *recv, half, wrong)?;
+            store_time(group, times, index, gin.now_ns() - start)?;
+            check_stamp(group, *recv, half, wrong)?;
         }
         Ok(())
     })
@@ -107,14 +110,15 @@ pub fn put_and_barrier(
             gin.put(block, next, half, send)?;
         }
         gin.barrier(block, gin.world(), BARRIER)?;
-        check(block, *half, round, wrong)?;
-        note(block, times, index, gin.now_ns() - start)?;
+        check_stamp(block, *half, round, wrong)?;
+        store_time(block, times, index, gin.now_ns() - start)?;
     }
     Ok(())
 }
 
+/// The group's first member adds the wrongly stamped bytes of `message` to `wrong`.
 #[inline(always)]
-fn check(
+fn check_stamp(
     group: impl Group,
     message: Buffer<u8>,
     round: u64,
@@ -128,7 +132,7 @@ fn check(
 }
 
 #[inline(always)]
-fn note(
+fn store_time(
     group: impl Group,
     times: Buffer<u64>,
     index: usize,

@@ -1,4 +1,4 @@
-//! Kernels that measure the hardware's floor and the ceilings of each path.
+//! Kernels that measure the hardware's least latency, and the most that each path can carry.
 
 use gin_device::prelude::*;
 
@@ -16,9 +16,9 @@ pub mod mailbox {
     pub const LEN: usize = 64;
 }
 
-/// The least that a round trip through two proxies must do, with no gin-rt in the way: twice, fence,
-/// raise a flag in host memory, see the host's flag, and read its payload. With a non-zero `writes`,
-/// it first stores a payload of its own.
+/// Measures the PCIe crossings of a round trip through two proxies, with none of gin-rt's code. It
+/// does this twice for each time: fence, raise a flag in host memory, wait for the host's flag, and
+/// read the host's payload. If `writes` is not zero, it first stores a payload of its own.
 #[kernel]
 pub fn bare_crossings(
     gin: Gin,

@@ -1,7 +1,7 @@
-//! How the benchmarks know that each round's data is that round's.
+//! Stamps, by which the benchmarks check that each round's data belongs to that round.
 //!
-//! A message is a fixed pattern, which the host checks in full, with the round's number over its
-//! first eight bytes and its last, which the kernel checks every time.
+//! A message is a fixed pattern, which the host checks in full. The round's number is written over
+//! its first eight bytes and its last byte, and the kernel checks those in every round.
 
 use gin_device::prelude::*;
 

@@ -1,4 +1,4 @@
-//! Timing the launches between two kernels, on the device's clock.
+//! A stopwatch on the device's clock, which times the launches between two small kernels.
 
 use gin_device::prelude::*;
 

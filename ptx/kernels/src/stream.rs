@@ -1,7 +1,8 @@
-//! Many puts in flight, from all the threads of a launch.
+//! The kernels of the bandwidth and message-rate benchmarks, in which all threads of a launch have
+//! puts in flight.
 //!
-//! A round is `messages` puts of `bytes` each, then a signal and the receiver's answer. The kernels
-//! run one round for each element of `times`.
+//! A round is `messages` puts of `bytes` each, then a signal, and then the receiver's answer. The
+//! kernels run one round for each element of `times`.
 
 use crate::stamp;
 use gin_device::prelude::*;

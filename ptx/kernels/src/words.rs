@@ -1,11 +1,12 @@
-//! The latency of one word, from one thread, with no more work than the floors do.
+//! Kernels that time one word from one thread. They do no more work than the probes of the hardware
+//! do.
 //!
-//! Each kernel runs one round for each element of `times`, and stores its nanoseconds there. A wrong
-//! word is a fault, with the round as its code.
+//! Each kernel runs one round for each element of `times`, and stores the round's nanoseconds
+//! there. A wrong word is a fault, with the round as its code.
 
 use gin_device::prelude::*;
 
-const BALL: Signal = Signal::new(0);
+const ARRIVED: Signal = Signal::new(0);
 
 /// Two ranks put element `round` of `send`, which holds that number, to each other's `recv` in turn.
 ///
@@ -15,7 +16,7 @@ const BALL: Signal = Signal::new(0);
 pub fn relay(
     gin: Gin,
     peer: usize,
-    serves: u32,
+    starts: u32,
     send: Window<u64>,
     recv: Window<u64>,
     bulk: Window<u8>,
@@ -39,11 +40,11 @@ pub fn relay(
     }
     for round in 0..times.len() {
         let start = gin.now_ns();
-        for sends in [serves != 0, serves == 0] {
+        for sends in [starts != 0, starts == 0] {
             if sends {
-                gin.put_signal(me, peer, recv, send.chunk(round, 1)?, BALL)?;
+                gin.put_signal(me, peer, recv, send.chunk(round, 1)?, ARRIVED)?;
             } else {
-                gin.wait_next_from(me, peer, BALL)?;
+                gin.wait_next_from(me, peer, ARRIVED)?;
                 expect(recv.load(0)?, round)?;
             }
         }
@@ -78,7 +79,7 @@ pub fn fetch(
 pub fn relay_packets(
     gin: Gin,
     peer: usize,
-    serves: u32,
+    starts: u32,
     inbox: Window<Packet>,
     times: Buffer<u64>,
 ) -> Result<(), Fatal> {
@@ -86,7 +87,7 @@ pub fn relay_packets(
     for round in 0..times.len() {
         let flag = round as u32 + 1;
         let start = gin.now_ns();
-        for sends in [serves != 0, serves == 0] {
+        for sends in [starts != 0, starts == 0] {
             if sends {
                 gin.put_value(me, peer, inbox, 0, Packet::new(round as u32, flag))?;
             } else {

@@ -1,4 +1,4 @@
-//! Rows, sixteen bytes at a time.
+//! Loads and stores of rows in 16-byte chunks.
 
 use bytemuck::{Pod, Zeroable};
 use gin_device::prelude::*;
@@ -6,6 +6,7 @@ use gin_device::prelude::*;
 /// The BF16 values in a chunk.
 pub const VALUES: usize = 8;
 
+/// Sixteen aligned bytes of a row.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C, align(16))]
 pub struct Chunk(pub [u32; 4]);
@@ -29,14 +30,14 @@ impl Chunk {
     }
 }
 
-/// Zeros beyond the end.
+/// Chunk `index`, or zeros if that is beyond the end.
 #[inline(always)]
 #[track_caller]
 pub fn load(chunks: Buffer<Chunk>, index: usize) -> Result<Chunk, Fatal> {
     Ok(if index < chunks.len() { chunks.load(index)? } else { Chunk::default() })
 }
 
-/// Nothing beyond the end.
+/// Stores chunk `index`, unless that is beyond the end.
 #[inline(always)]
 #[track_caller]
 pub fn store(chunks: Buffer<Chunk>, index: usize, chunk: Chunk) -> Result<(), Fatal> {
@@ -67,7 +68,7 @@ fn load_ragged(row: Buffer<Bf16>, index: usize) -> Result<Chunk, Fatal> {
     Ok(bytemuck::cast(bits))
 }
 
-/// A chunk of one of the caller's rows, as far as the row goes.
+/// Stores a chunk in one of the caller's rows, as far as the row goes.
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub fn store_in_row(row: Buffer<Bf16>, index: usize, chunk: Chunk) -> Result<(), Fatal> {
     if row.len().is_multiple_of(VALUES) {

@@ -1,4 +1,5 @@
-//! Summing the experts' outputs: for this rank's own tokens, or in prefill for those that it carries.
+//! The combine kernel, which sums the experts' outputs: for this rank's own tokens, or in prefill
+//! for those that it forwards.
 
 use crate::chunk::{self, Chunk, VALUES};
 use crate::plan::{KernelPlan, Peer, Shape, divide};
@@ -11,6 +12,8 @@ use gin_device::prelude::*;
 /// The chunks of a row that a warp sums at a time.
 const PIECE: usize = 32;
 
+/// Where a term's row is: nowhere, in a direct member's outputs, or among the rows that forwarders
+/// sent back.
 mod source {
     pub const NONE: u16 = 0;
     pub const OUTPUTS: u16 = 1;
@@ -61,12 +64,17 @@ pub fn moe_combine(
 /// How many of a token's terms add something, and how many are lost.
 #[inline(always)]
 fn count_terms(terms: Buffer<Term>) -> Result<(u32, u32), Fatal> {
-    (0..terms.len()).try_fold((0, 0), |(used, lost), choice| {
+    let mut used = 0;
+    let mut lost = 0;
+    for choice in 0..terms.len() {
         let Term { source, is_lost, .. } = terms.load(choice)?;
-        Ok((used + u32::from(source != source::NONE), lost + u32::from(is_lost)))
-    })
+        used += u32::from(source != source::NONE);
+        lost += u32::from(is_lost);
+    }
+    Ok((used, lost))
 }
 
+/// The arguments of the combine kernel.
 struct Combine {
     plan: KernelPlan,
     is_forwarding: bool,
@@ -167,7 +175,8 @@ impl Combine {
             // All their loads are under way before the first is used.
             macro_rules! sum {
                 ($($choice:literal)+) => {{
-                    let (chunks, mut sum) = ([$(chunk::load(first[$choice].1, at)?),+], [0.0; VALUES]);
+                    let chunks = [$(chunk::load(first[$choice].1, at)?),+];
+                    let mut sum = [0.0; VALUES];
                     $(sum = add(sum, first[$choice].0, chunks[$choice]);)+
                     sum
                 }};

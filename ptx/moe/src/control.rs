@@ -1,4 +1,5 @@
-//! The signals and waits between the kernels that move rows. One block runs them, a thread for each member.
+//! The control kernel, which does the signals and waits between the kernels that move rows. It is
+//! one block, with a thread for each member.
 
 use crate::holes::Rows;
 use crate::plan::{Area, DIRECT, KernelPlan, NONE, Peer, Shape, code};
@@ -8,33 +9,44 @@ use bytemuck::{Pod, Zeroable};
 use gin_device::collective::{CallLabel, CollectiveCall, Needs, opaque};
 use gin_device::prelude::*;
 
-/// What one member tells another. Each is a signal, some with a put before it.
+/// The messages between members. Each is a signal, and some have a put before it.
 pub mod message {
-    /// In prefill, to all: how many tokens their experts will get. The sender is done with the last round.
+    /// In prefill, to all members: how many tokens their experts will get. It also shows that the
+    /// sender has finished the last round.
     pub const COUNTS: u8 = 0;
-    /// To those who write here: the rows and the inbox are free.
+    /// To the members that write to this rank: its rows and its inboxes are free.
     pub const READY: u8 = 1;
-    /// To near members and carriers: the tokens are there. Carriers also get their ids.
+    /// To direct members and forwarders: the tokens have been sent. Forwarders also get the tokens'
+    /// ids.
     pub const SENT: u8 = 2;
-    /// In prefill, to near members: so are the tokens that the sender carries.
+    /// In prefill, to direct members: the tokens that the sender forwards have been delivered too.
     pub const FORWARDING_DONE: u8 = 3;
-    /// To near members: the outputs can be read. In prefill also to carriers, with the weights.
+    /// To direct members: the sender's outputs can be read. In prefill it also goes to forwarders,
+    /// with the weights.
     pub const OUTPUTS_READY: u8 = 4;
-    /// From carriers: the outputs or their sums are there, and which choices they cover.
+    /// From forwarders: the outputs or their sums have been sent back. It says which choices they
+    /// cover.
     pub const RETURNED: u8 = 5;
     /// To all, in the first call after the host has masked a rank. The signal's amount is a hash of the
     /// masked ranks, so of two members that differ, one waits here and the other then waits for it.
     pub const MASKS: u8 = 6;
+    /// The number of messages, each of which has a signal.
     pub const ALL: usize = 7;
 }
 
-/// One step of a program. `SEND` and `WAIT` are added to a message.
+/// The steps of a [`Program`].
 pub mod step {
+    /// Masks the members that are known to have failed.
     pub const MASK_FAILED: u8 = 1;
+    /// In prefill, moves the counts of this rank's tokens to where they are sent from.
     pub const TAKE_COUNTS: u8 = 2;
+    /// In prefill, gives each local expert its rows.
     pub const PACK: u8 = 3;
+    /// Ends a dispatch, and counts each local expert's rows. No step follows it.
     pub const CLOSE: u8 = 4;
+    /// Added to a message: sends it.
     pub const SEND: u8 = 0x10;
+    /// Added to a message: waits for it.
     pub const WAIT: u8 = 0x20;
 }
 
@@ -42,10 +54,11 @@ pub mod step {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Program {
-    /// From the low byte up.
+    /// Up to eight steps, one in each byte from the lowest up.
     pub steps: u64,
-    /// The bits of the phases that the steps may start from, and the phase that they lead to.
+    /// A bit for each phase that the steps may start from.
     pub after: u32,
+    /// The phase that they lead to.
     pub next: u32,
     /// The dispatch or combine that they are part of.
     pub label: CallLabel,
@@ -104,8 +117,8 @@ struct Memory {
     rows: Rows,
 }
 
-/// Runs the steps. Once a member is masked, it also fills that one's holes as a dispatch ends, and makes
-/// up for that as a combine begins.
+/// Runs the steps. Once a member is masked, a dispatch also ends by filling the holes among the
+/// rows, and a combine begins by undoing that for the outputs.
 #[inline(always)]
 fn run<const HAS_NETWORK: bool>(
     plan: &KernelPlan,
@@ -134,7 +147,8 @@ fn run<const HAS_NETWORK: bool>(
         gin.report(code::OUT_OF_STEP, text, []);
         return Ok(());
     }
-    // The rare work stays outside the loop, or its addresses would be worked out in every launch.
+    // Rare work stays outside the loop of steps, or the compiler would work out its addresses in
+    // every launch.
     if has_masked && after == 1 << phase::RECEIVED {
         plan.restore_outputs(segments, rows, round)?;
         block.sync()?;
@@ -155,7 +169,7 @@ fn run<const HAS_NETWORK: bool>(
         match step {
             step::TAKE_COUNTS => plan.take_counts(send_counts, round as usize)?,
             step::PACK => plan.pack(segments, round as usize)?,
-            // In decode, a combine has said as much.
+            // In decode, the last combine has already shown that the rows are free.
             _ if step > 0xf
                 && message == message::READY
                 && shape.is_prefill == 0
@@ -206,7 +220,8 @@ fn run<const HAS_NETWORK: bool>(
 }
 
 impl KernelPlan {
-    /// Does a step with one member. Returns whether it has masked that member.
+    /// Does a step with one member, whose signal adds `amount`. Returns whether it has masked that
+    /// member.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn step_with_member<const HAS_NETWORK: bool>(
         &self,
@@ -261,8 +276,8 @@ impl KernelPlan {
             let member = opaque(member as u64) as usize;
             let peer = self.peers.load(member)?;
             self.peers.store(member, Peer { is_masked: 1, ..peer })?;
-            // In prefill, its tokens may have reached a carrier although its counts have not arrived
-            // here. They have no room then, so the carrier must not pass them on.
+            // In prefill, its tokens may have reached a forwarder although its counts have not arrived
+            // here. They have no room then, so the forwarder must not pass them on.
             let cursors = self.area::<u64>(self.shape.cursors)?;
             let word = self.shape.first_refusal + member;
             cursors.atomic(word, Scope::System)?.store(1, Ordering::Relaxed);
@@ -289,7 +304,8 @@ impl KernelPlan {
         Ok(())
     }
 
-    /// Whether `message` goes from one member to another that is near, carries for it, or has it carry.
+    /// Whether a member sends `message` to a receiver that is direct, is its forwarder, or is one
+    /// that it forwards for.
     #[inline(always)]
     fn is_sent_between(
         &self,

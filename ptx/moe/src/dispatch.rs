@@ -1,4 +1,5 @@
-//! Sending tokens to their experts: this rank's own, or those that it carries for far members.
+//! The dispatch kernels, which send tokens to their experts: this rank's own, or those that it
+//! forwards.
 
 use crate::encode::{Part, Row};
 use crate::plan::{KernelPlan, Peer, Shape, divide};
@@ -8,8 +9,9 @@ use gin_device::prelude::*;
 
 macro_rules! entry {
     ($name:ident, fp8: $is_fp8:literal, network: $has_network:literal) => {
-        /// In the phase `SENDING` it sends this rank's `count` tokens, and in `FORWARDING` the `count`
-        /// places of its inboxes. Shared memory has a `Route` for each thread or choice, whichever are more.
+        /// In the phase `SENDING` it sends this rank's `count` tokens. In `FORWARDING` it delivers
+        /// the tokens in the `count` places of its inboxes. Shared memory needs a `Route` for each
+        /// thread or for each of a token's choices, whichever are more.
         #[kernel(max_threads = 512)]
         pub fn $name(
             gin: Gin,
@@ -56,6 +58,8 @@ entry!(moe_dispatch_bf16, fp8: false, network: true);
 entry!(moe_dispatch_fp8, fp8: true, network: true);
 entry!(moe_dispatch_fp8_direct, fp8: true, network: false);
 
+/// The arguments of a dispatch kernel. With `WIDE`, each thread has four chunks in flight instead
+/// of two.
 struct Dispatch<const FP8: bool, const WIDE: bool> {
     plan: KernelPlan,
     has_network: bool,
@@ -168,7 +172,7 @@ impl<const FP8: bool, const WIDE: bool> Dispatch<FP8, WIDE> {
         Ok(())
     }
 
-    /// Sends a token to a carrier, if `route` is the one that does so.
+    /// Puts a token to a forwarder, if `route` is the choice that is responsible for that.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn post(&self, token: usize, route: Route) -> Result<(), Fatal> {
         if route.kind != kind::FORWARDED {

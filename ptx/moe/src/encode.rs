@@ -1,4 +1,4 @@
-//! A warp's piece of a token, in the form in which experts get it.
+//! Converts a token to the form in which experts get it, BF16 or FP8, one warp's piece at a time.
 
 use crate::chunk::{self, Chunk};
 use gin_device::prelude::*;
@@ -27,14 +27,16 @@ impl<const FP8: bool, const WIDE: bool> Part<FP8, WIDE> {
     /// The channels of a piece.
     pub const PIECE: usize = 32 * Self::CHUNKS * if FP8 { 16 } else { 8 };
 
-    /// Of a part's chunks in a row. Neighbouring lanes have neighbouring chunks.
+    /// The places of a part's chunks in a row. Neighbouring lanes have neighbouring chunks.
     #[inline(always)]
     fn places(warp: Warp, piece: usize) -> [usize; 4] {
         let first = piece * 32 * Self::CHUNKS + warp.member();
         [first, first + 32, first + 64, first + 96]
     }
 
-    /// Eight lanes share a group. The first keeps the scale of their first chunks, and so on.
+    /// Where this lane's scale goes, if it has one. Eight lanes share each group of 128 channels.
+    /// The first of them keeps the scale of their first chunks, the second that of their second
+    /// chunks, and so on.
     #[inline(always)]
     fn scale_place(warp: Warp, piece: usize, row: Row) -> Option<usize> {
         let group = warp.member() / 8;
@@ -43,7 +45,7 @@ impl<const FP8: bool, const WIDE: bool> Part<FP8, WIDE> {
         (FP8 && chunk < Self::CHUNKS && at < row.scales.len()).then_some(at)
     }
 
-    /// The whole warp calls.
+    /// Reads and converts the calling lane's part of `piece`. The whole warp calls this.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub fn encode(warp: Warp, token: Buffer<Bf16>, piece: usize) -> Result<Self, Fatal> {
         let places = Self::places(warp, piece);

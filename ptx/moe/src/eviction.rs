@@ -1,16 +1,17 @@
 //! Stops a masked member from writing rows here.
 //!
-//! A near member writes its tokens straight into this rank's rows, and in decode it needs no permission
-//! for that. One that was aborted, or that is masked while it still runs, may have a dispatch queued
-//! that starts at any later time. So this rank sets a word in that member's state, after which its
-//! kernels claim no rows, and waits for a kernel that may have started before that.
+//! A direct member writes its tokens straight into this rank's rows, and in decode it needs no
+//! permission for that. One that was aborted, or that is masked while it still runs, may have a
+//! dispatch queued that starts at any later time. So this rank sets a word in that member's state,
+//! after which its kernels claim no rows. It then waits for a kernel that may have started before
+//! that.
 
 use crate::plan::{DIRECT, KernelPlan, Peer};
 use crate::state::{IS_EVICTED, PHASE, phase};
 use gin_device::prelude::*;
 
 impl KernelPlan {
-    /// The block evicts each near member that has been masked since the last time.
+    /// The block evicts each direct member that has been masked since the last time.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(crate) fn evict_masked(&self, state: Window<u32>) -> Result<(), Fatal> {
         for member in self.gin.block().stride(self.shape.members) {

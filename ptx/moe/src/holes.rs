@@ -1,8 +1,8 @@
-//! Dropping the rows that a failed member claimed, and may not have written.
+//! Removes the rows that a masked member claimed, and may not have written.
 //!
-//! Near members claim an expert's rows one after another, so a failed one leaves holes among the
-//! others' rows. The expert's last rows are moved into them. Their owners still look for the outputs
-//! in the old places, so a combine copies those back.
+//! Direct members claim an expert's rows one after another, so a failed one leaves holes among the
+//! others' rows. The expert's last rows are moved into those holes. The owners of the moved tokens
+//! still look for their outputs in the old places, so a combine first copies the outputs back.
 
 use crate::plan::{CURSOR_STRIDE, KernelPlan};
 use crate::segments::Segments;
@@ -13,7 +13,7 @@ const MOVED: u32 = 1 << 31;
 /// The word beside an expert's cursor that holds the end of its rows before they were moved.
 const OLD_END: usize = 1;
 
-/// What a row's writer leaves among the claims.
+/// A row's claim, which says who wrote the row and in which round.
 #[inline(always)]
 pub fn claim(round: u32, writer: u32) -> u64 {
     u64::from(round) << 32 | u64::from(writer)

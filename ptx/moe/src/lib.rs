@@ -1,11 +1,16 @@
-//! The kernels of gin-rt's MoE dispatch and combine. They use only the public device API.
+//! The kernels of gin-rt's MoE dispatch and combine. They are safe code on the device API.
 //!
-//! The kernels that move rows never wait. All signals and waits are in [`control`], a single block
-//! that runs between them, so a rank that waits for its peers holds no more than that.
+//! The kernels that move rows never wait. All signals and waits are in [`control`], a kernel of one
+//! block that runs between them. So a rank that waits for its peers holds a single SM.
 //!
-//! A member is *near* if kernels reach its memory. Its rows are written and read in place. A *far*
-//! member's tokens go through a *carrier*: in decode that member itself, and in prefill one member of
-//! its node. The carrier then treats them as it does its own.
+//! | Term | Means |
+//! |---|---|
+//! | Choice | One of a token's `topk` expert ids |
+//! | Direct member | One whose memory this rank's kernels reach. Tokens are written straight into its rows, and its outputs are read where they lie. |
+//! | Remote member | Any other. Tokens for it go to a forwarder. |
+//! | Forwarder | The member that takes a remote rank's tokens from the network, and delivers them as it does its own. In decode that is the expert's own rank. In prefill it is one member of the expert's node. |
+//! | Link, inbox | A sender numbers its forwarders by link. A forwarder has an inbox for each of its senders. |
+//! | Masked member | One that is left out, since it has failed or the host said so |
 //!
 //! This crate is internal and changes between releases. Copy from it freely.
 #![no_std]

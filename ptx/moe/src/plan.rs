@@ -1,4 +1,4 @@
-//! What the host has worked out, and every kernel goes by.
+//! The parameters and tables that the host works out once, and that every kernel takes.
 
 use bytemuck::{Pod, Zeroable};
 use core::ops::Range;
@@ -7,9 +7,10 @@ use gin_device::prelude::*;
 
 /// No member, link or inbox.
 pub const NONE: u32 = u32::MAX;
-/// The carrier of a member that needs none.
+/// In place of the forwarder of a direct member.
 pub const DIRECT: u32 = u32::MAX - 1;
-/// Cursors are this many words apart, so that claims for different experts do not take turns.
+/// The distance between experts' cursors in words, so that atomics for different experts do not
+/// contend.
 pub const CURSOR_STRIDE: usize = 16;
 /// The channels that share a scale.
 pub const SCALE_GROUP: usize = 128;
@@ -22,7 +23,7 @@ pub mod code {
     pub const UNMAPPED: u32 = 4;
 }
 
-/// Bytes of the plan's `staging` window, which is laid out alike on all members.
+/// A range of bytes of the plan's `staging` window, which has the same layout on all members.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Area {
@@ -30,8 +31,8 @@ pub struct Area {
     pub len: usize,
 }
 
-/// A *choice* is one of a token's `topk` ids. Areas named `_out` are sources of puts, and those named
-/// `_in` have a part for each inbox, link or member.
+/// The plan's sizes, and the layout of its staging window. Areas named `_out` are the sources of
+/// puts. Those named `_in` have a part for each inbox, link or member.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Shape {
@@ -44,11 +45,12 @@ pub struct Shape {
     /// The elements of a received row, which is padded.
     pub pitch: usize,
     pub topk: usize,
-    /// A row's scales.
+    /// The number of scales of a row.
     pub scales: usize,
     /// The bytes of a token on the network: its row and then its scales.
     pub record: usize,
-    /// In decode for each expert, and in prefill for all of a member's.
+    /// The most rows that can be received: in decode by each expert, and in prefill by all of a
+    /// member's experts.
     pub capacity: usize,
     pub alignment: usize,
     pub inboxes: usize,
@@ -56,12 +58,14 @@ pub struct Shape {
     pub masks_failures: usize,
     /// How long to wait for a masked member's kernel to stop writing rows. A dead member's never says so.
     pub eviction_ns: u64,
+    /// From this word of `cursors` on, each row has a *claim*: which member wrote it, and in which
+    /// round.
     pub first_claim: usize,
-    /// From this word of `cursors` on, each member has one that is non-zero once a kernel has masked it.
-    /// Carriers read it.
+    /// From this word of `cursors` on, each member has a word that is non-zero once a kernel has
+    /// masked it. Forwarders read it.
     pub first_refusal: usize,
-    /// For each local expert, the end of its room and, in the low half, its next free row. From
-    /// word `first_claim` on, for each row, which member wrote it and in which round.
+    /// It starts with a cursor for each local expert: the end of its rows in the high half, and its
+    /// next free row in the low half. Senders claim rows by adding to it.
     pub cursors: Area,
     pub counts_out: Area,
     pub counts_in: Area,
@@ -71,11 +75,13 @@ pub struct Shape {
     pub records_in: Area,
     pub weights_out: Area,
     pub weights_in: Area,
-    /// A byte for each choice that a carrier got, which says whether an expert's output is in its answer.
+    /// A byte for each choice that a forwarder got, which says whether its answer includes that
+    /// expert's output.
     pub served_out: Area,
     pub served_in: Area,
     pub sums_out: Area,
-    /// A row for each choice in decode, and for each link and token in prefill.
+    /// What forwarders send back: a row for each choice in decode, and for each link and token in
+    /// prefill.
     pub returns: Area,
 }
 
@@ -88,11 +94,13 @@ pub struct Peer {
     pub is_masked: u32,
     /// The member that takes this rank's tokens to it, or `DIRECT` or `NONE`.
     pub forwarder: u32,
-    /// If it is one of this rank's carriers: its number among them, and this rank's inbox there.
+    /// If it is one of this rank's forwarders, its number among them.
     pub link: u32,
+    /// If it is one of this rank's forwarders, this rank's inbox there.
     pub inbox: u32,
-    /// The same the other way round, if this rank carries for it.
+    /// If this rank forwards for it, this rank's number among its forwarders.
     pub its_link: u32,
+    /// If this rank forwards for it, its inbox here.
     pub its_inbox: u32,
     /// Non-zero once it is masked and known to write no more rows here.
     pub is_evicted: u32,
@@ -144,12 +152,13 @@ impl KernelPlan {
     #[inline(always)]
     #[track_caller]
     pub fn area<T: Pod>(&self, Area { start, len }: Area) -> Result<Window<T>, Fatal> {
-        // Or every area that a kernel uses would be found at its start, and kept in registers.
+        // Otherwise the compiler finds every area at the kernel's start, and keeps them all in
+        // registers.
         let start = opaque(start as u64) as usize;
         Ok(self.staging.slice(start..start + len)?.cast()?)
     }
 
-    /// The copy of `window` at the near `rank`.
+    /// The copy of `window` on the direct member `rank`.
     #[inline(always)]
     #[track_caller]
     pub fn view<T: Pod>(&self, rank: u32, window: Window<T>) -> Result<Buffer<T>, Fatal> {
@@ -162,7 +171,8 @@ impl KernelPlan {
         }
     }
 
-    /// All traffic to one rank takes one context, so that a signal vouches for it.
+    /// The handle for operations with `rank`. They all use one context, so that a signal covers the
+    /// puts before it.
     #[inline(always)]
     pub fn context_for(&self, rank: u32) -> Result<Gin, Fatal> {
         Ok(self.gin.context(divide(self.gin.rank() + rank as usize, self.gin.contexts()).1)?)
@@ -202,7 +212,7 @@ impl KernelPlan {
         every(warp, warps, tokens * pieces).map(move |item| divide(item, pieces))
     }
 
-    /// The same, but the warp's pieces follow each other, and come in a run for each token.
+    /// As `pieces`, but the warp's pieces are consecutive, and come as one range for each token.
     #[inline(always)]
     pub fn runs(
         &self,
@@ -232,7 +242,8 @@ pub(crate) fn divide(value: usize, by: usize) -> (usize, usize) {
     ((value / by) as usize, (value % by) as usize)
 }
 
-/// `step_by` would divide, and with the saturating add of `Stride`, a combine spills registers.
+/// The numbers from `next` to `end`, `step` apart. `step_by` would divide, and with the saturating
+/// add of `Stride`, the combine kernel spills registers.
 #[inline(always)]
 pub(crate) fn every(mut next: usize, step: usize, end: usize) -> impl Iterator<Item = usize> {
     core::iter::from_fn(move || {

@@ -1,4 +1,4 @@
-//! What a carrier sends back to the owners of the tokens that it took.
+//! The kernel with which a forwarder sends outputs back to the tokens' owners.
 
 use crate::plan::{KernelPlan, Peer, Shape, divide};
 use crate::route::{Route, any_route, kind};

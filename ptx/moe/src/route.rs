@@ -1,4 +1,4 @@
-//! Where each of a token's choices goes.
+//! Routing: where each of a token's choices goes.
 
 use crate::holes;
 use crate::plan::{CURSOR_STRIDE, DIRECT, KernelPlan, NONE, Shape, code, divide};
@@ -7,22 +7,24 @@ use bytemuck::{Pod, Zeroable};
 use gin_device::collective::opaque;
 use gin_device::prelude::*;
 
+/// The kinds of [`Route`].
 pub(crate) mod kind {
-    /// The id is -1, or another carrier's business.
+    /// The id is -1, or another forwarder delivers it.
     pub const NOTHING: u32 = 0;
     /// The expert does not exist, is masked, or is full.
     pub const LOST: u32 = 1;
-    /// To `row` of a near member.
+    /// It goes to `row` of a direct member.
     pub const ROW: u32 = 2;
     /// The token has that expert as its earlier choice number `row` too.
     pub const REPEAT: u32 = 3;
-    /// Through the carrier `member`, with the token's first choice to need that one.
+    /// It goes through the forwarder `member`, and is the token's first choice that does. This
+    /// choice sends the token.
     pub const FORWARDED: u32 = 4;
-    /// Through the carrier `member`, which gets the token for an earlier choice.
+    /// It goes through the forwarder `member`, which gets the token for an earlier choice.
     pub const FORWARDED_EARLIER: u32 = 5;
 }
 
-/// Dispatch leaves one for each choice, by which combine finds the expert's output.
+/// Where one choice went. A dispatch stores it, and the combine finds the expert's output by it.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C, align(16))]
 pub struct Route {
@@ -46,7 +48,11 @@ pub(crate) fn any_route(
     routes: Buffer<Route>,
     wanted: impl Fn(u32) -> bool,
 ) -> Result<bool, Fatal> {
-    (0..routes.len()).try_fold(false, |found, choice| Ok(found | wanted(routes.load(choice)?.kind)))
+    let mut is_found = false;
+    for choice in 0..routes.len() {
+        is_found |= wanted(routes.load(choice)?.kind);
+    }
+    Ok(is_found)
 }
 
 /// The number of the first of a token's `ids` before `choice` that is `id`. An expert gets a token once.
@@ -60,8 +66,9 @@ fn repeated(ids: Buffer<i32>, choice: usize, id: i32) -> Result<Option<usize>, F
 }
 
 impl KernelPlan {
-    /// The route of a token's `choice`, for which it claims a row if the expert is near. `ids` are that token's, and `owner` is the member that has it.
-    /// It also says whether the choice is a carrier's business.
+    /// The route of a token's `choice`, and whether that goes through a forwarder. If the expert is
+    /// on a direct member, this claims a row there. `ids` are that token's, and `owner` is the
+    /// member that has the token.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(crate) fn route(
         &self,
@@ -129,7 +136,8 @@ impl KernelPlan {
         Ok((Route { kind, member: member as u32, rank: peer.rank, row }, false))
     }
 
-    /// `DIRECT`, a member, or `NONE` if either of the two is masked.
+    /// The forwarder for `member`'s experts. It is `DIRECT` if they need none, and `NONE` if either
+    /// member is masked.
     #[inline(always)]
     fn forwarder_to(&self, member: usize) -> Result<u32, Fatal> {
         let peer = self.peers.load(member)?;

@@ -1,9 +1,9 @@
-//! Where each local expert's rows lie, and how many it got.
+//! Each local expert's segment of the rows: where it starts, and how many tokens it got.
 
 use crate::plan::{CURSOR_STRIDE, KernelPlan, code, divide};
 use gin_device::prelude::*;
 
-/// For each local expert.
+/// The number of rows and the first row of each local expert.
 #[derive(Clone, Copy)]
 pub struct Segments {
     pub counts: Buffer<u32>,
@@ -11,8 +11,8 @@ pub struct Segments {
 }
 
 impl KernelPlan {
-    /// Takes `send_counts` as what this rank will send in `round`, and clears it. A member can be one round
-    /// ahead of another that it does not carry for, so the counts alternate between two places.
+    /// Moves `send_counts` to where they are sent from in `round`, and clears them. A member can be
+    /// one round ahead of another, so even and odd rounds use different places.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(crate) fn take_counts(&self, send_counts: Buffer<u32>, round: usize) -> Result<(), Fatal> {
         let counts = self.area(self.shape.counts_out)?.chunk(round % 2, send_counts.len())?;

@@ -1,4 +1,4 @@
-//! Putting the experts' outputs where their tokens' owners can get them.
+//! The kernel that copies the caller's outputs and weights to where other members can get them.
 
 use crate::chunk::{self, Chunk, VALUES};
 use crate::plan::Shape;
@@ -8,8 +8,9 @@ use gin_device::prelude::*;
 /// The chunks that a warp copies at a time.
 const TILE: usize = 8 * 32;
 
-/// Copies the first `experts` experts' rows of the caller's `outputs` to the plan's own, and
-/// the first `choices` of `weights` to where carriers' copies are sent from, and later kernels find them.
+/// Copies the rows of the first `experts` experts from the caller's `outputs` to the plan's own. It
+/// also copies the first `choices` of `weights` to the staging window, from which they are sent to
+/// forwarders and read by later kernels.
 #[kernel(max_threads = 512)]
 pub fn moe_stage(
     gin: Gin,

@@ -1,4 +1,5 @@
-//! The bandwidth algorithm: plain data and a signal, a slot at a time.
+//! The algorithm for bandwidth. In each round, a block copies one slot of data to each member and
+//! signals it.
 
 use crate::call::{Call, Hop};
 use crate::reduce::{Reduction, VECTOR_BYTES};
@@ -9,7 +10,8 @@ use gin_device::prelude::*;
 
 macro_rules! entry {
     ($name:ident, is_direct: $is_direct:literal) => {
-        /// Does a call of any length. If it tries windows, they are the same memory as `to` and `from`.
+        /// Runs a call of any length. If it `tries_windows`, then `to_window` and `from_window` are
+        /// the same memory as `to` and `from`.
         #[kernel(max_threads = 256)]
         pub fn $name(
             gin: Gin,
@@ -41,9 +43,10 @@ macro_rules! entry {
 }
 
 entry!(in_bulk, is_direct: false);
-// For a rank that maps every member's `scratch`.
+// The same kernel without the proxy's code, for a rank that maps every member's `scratch`.
 entry!(in_direct_bulk, is_direct: true);
 
+/// Moves the channel's share of the call through the mailboxes, one slot at a time.
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn call_by_slots(
     channel: &mut SlotChannel,
@@ -113,7 +116,8 @@ fn reduce_slots(
     let team = channel.team;
     let spare = channel.incoming(team.rank())?;
     let len = to.len().div_ceil(VECTOR_BYTES);
-    // What is not whole, aligned vectors goes by way of this rank's slot, which is otherwise unused.
+    // The reduction works on whole, aligned vectors. Other data takes a detour through this rank's
+    // own slot, which is otherwise unused.
     let is_ragged =
         !(to.as_ptr().addr() | own.as_ptr().addr() | to.len()).is_multiple_of(VECTOR_BYTES);
     if is_ragged {

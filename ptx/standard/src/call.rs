@@ -5,19 +5,20 @@ use crate::spans::{Span, Split};
 use bytemuck::{Pod, Zeroable};
 use gin_device::collective::CallLabel;
 
-/// Which bytes of a buffer go with each member. The default gives none to any.
+/// The division of a buffer into one piece for each member. By default no member has a piece.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Pieces {
     /// Where the first piece starts.
     pub start: usize,
-    /// From one piece to the next. With zero, all are the same bytes.
+    /// The distance from one piece to the next. If it is zero, all members have the same bytes.
     pub stride: usize,
-    /// Of each piece.
+    /// The length of each piece.
     pub len: usize,
     /// Pieces are cut off here.
     pub end: usize,
-    /// Whose the first piece is. The others follow, going round the team.
+    /// The member that has the first piece. The next members have the next pieces, wrapping round
+    /// the team.
     pub first_member: u32,
     /// How many members have a piece.
     pub count: u32,
@@ -36,7 +37,7 @@ impl Pieces {
     }
 }
 
-/// Every member sends a piece to every member.
+/// One phase of a collective, in which every member sends a piece to every member.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Hop {
@@ -48,17 +49,18 @@ pub struct Hop {
     pub reduction: Reduction,
 }
 
-/// A collective whose lengths the host knows.
+/// The parameters of a call whose counts the host knows.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Call {
-    /// From the source to the destination.
+    /// The first hop, from the source to the destination.
     pub first: Hop,
-    /// Within the destination, to gather what the first hop left scattered.
+    /// The second hop, if there is one. It gathers, within the destination, what the first left
+    /// scattered.
     pub second: Hop,
-    /// One or two.
+    /// The number of hops: one or two.
     pub hops: usize,
-    /// Of every piece, lane `l` moves this many bytes from `l` times as many on.
+    /// The bytes of each piece that one channel moves. Channel `c` starts at `c * share`.
     pub share: usize,
     /// The most that a block sends to a member in a round.
     pub slot: usize,
@@ -66,7 +68,7 @@ pub struct Call {
     pub send_split: Split,
     /// With packets, how it is cut up to be received.
     pub receive_split: Split,
-    /// The same on members that make the same call.
+    /// The call's hash, for the check that all members make the same call.
     pub label: CallLabel,
     /// Non-zero if all members reach each other without a proxy.
     pub is_direct: u32,

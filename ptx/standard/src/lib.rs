@@ -1,9 +1,18 @@
-//! The kernels of gin-rt's standard collectives. They are safe code on the device API.
+//! The kernels of gin-rt's standard collectives: all-to-all, allgather, broadcast and the
+//! reductions. They are safe code on the device API.
 //!
-//! Each block of a launch takes a *lane*, and works only with that lane of the other members.
-//! In every *round* it hears from all of them. Rounds take turns between two sets of mailboxes, so
-//! a block that has finished one round knows that the mailboxes of the next are free, and nothing
-//! needs to be acknowledged or flushed.
+//! As in NCCL, a call is divided into *channels*. Each block runs one channel, and talks only to
+//! the same channel on the other members. It works in *rounds*: it sends to every member, and then
+//! waits for every member. Even and odd rounds use different mailboxes. A block that has finished a
+//! round therefore knows that the mailboxes of the next are free, and nothing has to be
+//! acknowledged or flushed.
+//!
+//! | Kernel | Algorithm | File |
+//! |---|---|---|
+//! | [`by_packets()`] | One round of packets that carry their own flag, like NCCL's LL protocol | `packets` |
+//! | [`in_bulk()`] | Rounds of plain data and a signal, like NCCL's Simple protocol | `bulk`, `slot_channel` |
+//! | [`in_bulk()`] on windows | One pass straight between the members' own buffers | `zero_copy` |
+//! | [`all_to_all_v()`] | As in bulk, with counts that only the device knows | `variable_counts` |
 //!
 //! This crate is internal and changes between releases. Copy from it freely.
 #![no_std]
@@ -36,7 +45,7 @@ pub mod error {
     pub const BAD_COUNTS: u32 = 2;
     /// More was sent to this rank than its destination holds.
     pub const NO_ROOM: u32 = 3;
-    /// A window that all members could see has no view, which would be a defect in gin-rt.
+    /// A window that should be mapped is not, which would be a defect in gin-rt.
     pub const UNMAPPED_WINDOW: u32 = 4;
     /// An earlier call left the members out of step.
     pub const BROKEN_PLAN: u32 = 5;

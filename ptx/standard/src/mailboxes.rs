@@ -1,12 +1,14 @@
-//! A lane's part of a scratch window.
+//! The layout of the scratch window, in which each channel has mailboxes for each member.
 
 use crate::error;
 use bytemuck::Pod;
 use gin_device::prelude::*;
 
-/// A lane has an inbox and an outbox for even rounds, and the same for odd ones.
+/// For each member, a channel has an inbox and an outbox for even rounds, and the same for odd
+/// ones.
 pub const MAILBOXES_PER_MEMBER: usize = 4;
 
+/// One channel's mailboxes.
 #[derive(Clone, Copy)]
 pub struct Mailboxes<T> {
     window: Window<T>,
@@ -15,7 +17,7 @@ pub struct Mailboxes<T> {
 }
 
 impl<T: Pod> Mailboxes<T> {
-    /// Those of `channel`, of `len` elements each.
+    /// The mailboxes of `channel`, which have `len` elements each.
     #[inline(always)]
     pub fn new(channel: usize, team: Team, scratch: Window<T>, len: usize) -> Result<Self, Fatal> {
         let members = team.size();
@@ -23,7 +25,7 @@ impl<T: Pod> Mailboxes<T> {
         Ok(Self { window, members, len })
     }
 
-    /// Where what `sender` sends in `round` arrives, on any member.
+    /// The place, on any member, where `sender`'s data of `round` arrives.
     #[inline(always)]
     pub fn inbox(self, round: u32, sender: usize) -> Result<Window<T>, Fatal> {
         Ok(self.window.chunk(round as usize % 2 * self.members + sender, self.len)?)

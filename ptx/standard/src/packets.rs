@@ -1,4 +1,5 @@
-//! The low-latency algorithm: one round of packets, with no fence and no signal.
+//! The algorithm for latency: one round of packets. Each carries its own flag, so it needs no fence
+//! and no signal.
 
 use crate::call::{Call, Hop, Pieces};
 use crate::mailboxes::{Mailboxes, check_mapped};
@@ -43,11 +44,11 @@ entry!(
     by_direct_packets, is_direct: true, max_threads: 512
 );
 
-/// Does a call of one hop, whose pieces are whole words and whose share fits a slot. A block needs
-/// a share of shared memory for each member.
+/// Runs a call of one hop, whose pieces are whole words and whose share fits in a slot. A block
+/// needs shared memory for one share for each member, and for its ticket.
 ///
-/// Calls take turns between two sets of mailboxes. In each call of any algorithm a member hears from
-/// all others, which shows that they have finished the one before.
+/// Even and odd calls use different mailboxes. In every call, of any algorithm, a member hears from
+/// all the others, which shows that they have finished the call before.
 #[inline(always)]
 fn exchange(
     gin: Gin,
@@ -86,7 +87,8 @@ fn exchange(
     ticket.finish(gin, tickets, None)
 }
 
-/// One block's part of a call. Its methods' `part` is the calling warp's words of a member's share.
+/// One block's part of a call by packets. In its methods, `part` is the calling warp's words of a
+/// member's share.
 struct PacketChannel<'a> {
     gin: Gin,
     team: Team,
@@ -99,7 +101,7 @@ struct PacketChannel<'a> {
 }
 
 impl PacketChannel<'_> {
-    /// Its flag keeps members that made different calls from taking each other's data.
+    /// The call. Its flag keeps members that made different calls from taking each other's data.
     #[inline(always)]
     fn collective(&self) -> CollectiveCall {
         CollectiveCall {
@@ -124,7 +126,7 @@ impl PacketChannel<'_> {
         Span::of_channel(self.ticket.channel(), self.call.share)
     }
 
-    /// This lane's share of `member`'s piece of `buffer`.
+    /// This channel's share of `member`'s piece of `buffer`.
     #[inline(always)]
     fn piece(
         &self,
@@ -135,7 +137,8 @@ impl PacketChannel<'_> {
         Ok(pieces.locate(member, self.team.size(), self.share()).of(buffer).cast()?)
     }
 
-    /// Where `member`'s words go: shared memory, if they are to be reduced or only show that it is there.
+    /// Where `member`'s words go. That is shared memory if they are to be reduced, or if the member
+    /// sends no data but a word that shows that it has made the call.
     #[inline(always)]
     fn destination(&self, member: usize) -> Result<Buffer<u32>, Fatal> {
         let data = self.piece(self.to, self.call.first.received, member)?;
@@ -200,7 +203,7 @@ impl PacketChannel<'_> {
                 |gin| gin.wait_packet(peer, inbox, index, collective.flag()),
             )?;
             data.store(index, word)?;
-            // Flags come round again, and the calls between may not reach this far.
+            // Flags wrap, and the calls until then may all be too short to overwrite this packet.
             inbox.store(index, Packet::default())?;
         }
         Ok(())

@@ -1,6 +1,7 @@
-//! Combining the members' numbers, always in the members' order.
+//! Reductions, which always combine the members' numbers in the members' order.
 //!
-//! Data moves as untyped vectors, and only the arithmetic on them looks at the type and operator.
+//! Data moves as untyped 16-byte vectors, and only the arithmetic looks at the data type and the
+//! operator.
 
 use bytemuck::{Pod, Zeroable, cast};
 use gin_device::prelude::*;
@@ -29,14 +30,16 @@ pub const VECTOR_BYTES: usize = size_of::<Vector>();
 /// The vectors that a thread loads from a source before it waits for the first.
 const BATCH: usize = 4;
 
+/// Sixteen bytes of numbers of any type.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(16))]
 pub struct Vector([u64; 2]);
 
-/// A vector's numbers while they are combined. Small floats become `f32`, and fill both halves.
+/// A vector's numbers while they are being combined. 16-bit floats become `f32`, and then fill both
+/// halves.
 type Accumulator = [Vector; 2];
 
-/// A type and an operator. The default is no reduction.
+/// A data type and an operator. The default is no reduction.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Reduction {
@@ -139,7 +142,7 @@ impl Reduction {
         }
     }
 
-    /// A `Accumulator` has room for `LANES` of `T`, of which the first `USED` count.
+    /// An accumulator has room for `LANES` values of `T`, of which the first `USED` count.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn combine_as<T: Pod + PartialOrd, const LANES: usize, const USED: usize, const N: usize>(
         self,

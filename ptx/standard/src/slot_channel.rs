@@ -1,4 +1,5 @@
-//! Rounds in which a block fills a slot for each member, signals it, and waits for its signal.
+//! A channel that works in rounds: a block fills a slot for each member, signals it, and waits for
+//! its signal.
 
 use crate::mailboxes::Mailboxes;
 use crate::tickets::{self, Ticket};
@@ -7,41 +8,44 @@ use gin_device::prelude::*;
 
 /// A mailbox starts with a header, and its slot follows a line later.
 pub const HEADER_BYTES: usize = crate::spans::LINE_BYTES;
-/// The vote with which a member ends the call for all.
+/// Each header has a *vote*, and every member learns the greatest. This vote ends the call on all
+/// members.
 pub const STOP: u64 = u64::MAX;
-/// A signal never gets this far.
+/// A count that no signal ever reaches.
 const NEVER: u64 = 1 << 62;
 
-/// A header's words.
+/// The words of a header: the call's signature, the sender's vote, and a value for this receiver
+/// alone.
 const SIGNATURE: usize = 0;
 const VOTE: usize = 1;
 const EXTRA: usize = 2;
 
-/// What a plan keeps from one call to the next.
+/// The plan's memory and signals, which last from one call to the next.
 pub struct PlanState {
-    /// One for each lane.
+    /// The first of the signals, of which each channel has one.
     pub signals: Signal,
     pub scratch: Window<u8>,
     pub tickets: Buffer<u64>,
     pub stall_record: Buffer<u64>,
 }
 
-/// One block's connection to its lane on the other members.
+/// One block's connection to the same channel on the other members.
 pub struct SlotChannel {
     pub gin: Gin,
     pub team: Team,
+    /// The channel's number.
     pub index: usize,
     call: CollectiveCall,
     mailboxes: Mailboxes<u8>,
     signal: Signal,
     tickets: Buffer<u64>,
     ticket: Ticket,
-    /// The one being prepared.
+    /// The round that is being prepared.
     round: u32,
 }
 
 impl SlotChannel {
-    /// There is no channel if an earlier call has failed.
+    /// Takes the block's ticket. There is no channel if an earlier call has failed.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub fn open(
         gin: Gin,
@@ -67,13 +71,15 @@ impl SlotChannel {
         }))
     }
 
-    /// Leaves the round's number for the next launch. There has been an exchange.
+    /// Ends the channel after at least one exchange, and leaves the next round's parity for the
+    /// next call.
     #[inline(always)]
     pub fn close(self) -> Result<(), Fatal> {
         self.ticket.finish(self.gin, self.tickets, Some(self.round))
     }
 
-    /// The member's own inbox if this rank can store to it, and otherwise the outbox.
+    /// The mailbox to fill for `member`: its own inbox if this rank can store to that, and
+    /// otherwise an outbox.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn mailbox_for(&self, member: usize) -> Result<Buffer<u8>, Fatal> {
         let inbox = self.mailboxes.inbox(self.round, self.team.rank())?;
@@ -98,16 +104,17 @@ impl SlotChannel {
         Ok(*self.mailboxes.inbox(self.round.wrapping_sub(1), member)?.slice(HEADER_BYTES..)?)
     }
 
-    /// The note that came with it.
+    /// The extra value in the header that the last exchange brought from `member`.
     #[inline(always)]
     pub fn extra_from(&self, member: usize) -> Result<u64, Fatal> {
         Ok(self.mailboxes.inbox(self.round.wrapping_sub(1), member)?.cast::<u64>()?.load(EXTRA)?)
     }
 
-    /// The block ends a round. For each member, `sent` gives the bytes in its slot, and a note.
+    /// The whole block calls this to end a round: it sends each member its slot, and waits for each
+    /// member's. For each member, `sent` gives the bytes in its slot and the header's extra value.
     ///
-    /// Returns the greatest `vote` of all members, or nothing if one has voted to stop. All get the
-    /// same answer.
+    /// Returns the greatest `vote` of all members, or nothing if one has voted to stop. All members
+    /// get the same answer.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub fn exchange(
         &mut self,
@@ -150,6 +157,7 @@ impl SlotChannel {
         Ok(gin.put_signal(gin.thread(), peer, to, from, self.signal)?)
     }
 
+    /// Waits for `member`'s slot of this round, and returns the vote in its header.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn await_vote(&self, member: usize) -> Result<u64, Fatal> {
         let gin = self.gin;

@@ -1,4 +1,4 @@
-//! Dividing bytes among a block's warps.
+//! Ranges of bytes, and their division among a block's warps.
 
 use bytemuck::{Pod, Zeroable};
 use core::ops::Range;
@@ -9,7 +9,7 @@ pub const LINE_BYTES: usize = 128;
 /// What a warp copies with one batch of loads.
 const COPY_GRAIN: usize = 2048;
 
-/// Some bytes or words of a piece, which may reach past its end.
+/// A range of bytes or words within a piece. It may reach past the piece's end.
 #[derive(Clone, Copy)]
 pub struct Span {
     pub start: usize,
@@ -17,7 +17,7 @@ pub struct Span {
 }
 
 impl Span {
-    /// Those of `channel`, when each lane has `share` bytes.
+    /// The range of `channel`, when each channel has `share` bytes.
     #[inline(always)]
     pub fn of_channel(channel: usize, share: usize) -> Self {
         Self { start: channel * share, len: share }
@@ -29,13 +29,13 @@ impl Span {
         Self { start: self.start + skipped, len: len.min(self.len.saturating_sub(skipped)) }
     }
 
-    /// Those that a piece of `len` has.
+    /// The part of this range that lies within a piece of `len`.
     #[inline(always)]
     pub fn within(self, len: usize) -> Range<usize> {
         self.start.min(len)..(self.start + self.len).min(len)
     }
 
-    /// Those that `piece` has.
+    /// The elements of `piece` that lie in this range.
     #[inline(always)]
     pub fn of<T: Pod>(self, piece: Buffer<T>) -> Buffer<T> {
         // In two steps, so that the compiler sees that neither can fail.
@@ -81,8 +81,9 @@ pub fn warp_parts(gin: Gin, team: Team, split: Split) -> impl Iterator<Item = (u
     })
 }
 
-/// The block copies up to `len` bytes for each member. `ends` gives a destination, and a source, of
-/// which the shorter counts. Warps work by themselves, so the block is not synchronised.
+/// The block copies up to `len` bytes for each member. `ends` gives a member's destination and
+/// source, and the shorter of the two sets the length. Each warp works by itself, so the block is
+/// not synchronised.
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub fn copy_each(
     gin: Gin,

@@ -1,34 +1,45 @@
-//! Numbers a plan's calls, and gives each block of a launch its *lane*.
+//! Tickets, which number a plan's calls and give each block of a launch its channel.
 //!
-//! Blocks get their lanes in the order in which they start, not by their index. So every member
-//! works through the lanes in the same order, and the lowest unfinished one is running, or free to
-//! start, on all of them. A call therefore finishes however few of its blocks fit on the GPU.
+//! A block's channel is its place in the order in which the blocks start, and not its index in the
+//! grid. So every member works through the channels in the same order, and the lowest unfinished
+//! channel is running, or free to start, on all of them. A call therefore finishes however few of
+//! its blocks fit on the GPU at once.
+//!
+//! All of this is one 64-bit counter, since each further access would add a trip to the L2 cache to
+//! a short call. Its fields are:
+//!
+//! | Bits | Hold |
+//! |---|---|
+//! | 0-11 | The channels handed out in this call |
+//! | 12-14 | The parity of the first round of a call through slots |
+//! | 16-31 | The blocks that have started and not finished |
+//! | 32-63 | The calls that have begun, which the host's call log reads too |
 
 use crate::error;
 use gin_device::prelude::*;
 
-/// The fields of the plan's counter. One atomic gives a block all of them, since each further access
-/// would add a trip to the L2 cache to a short call. They are the lanes handed out in this call, three
-/// bits for the rounds of calls through slots, the blocks that have started and not finished, and
-/// the calls so far.
+/// One in the field of channels.
 const CHANNEL: u64 = 1;
-/// Calls through slots take turns between two bits, each of which holds the parity of a call's first
-/// round. This bit says whose turn it is. A call sets the other bit for the next, and leaves its own
-/// alone, which its late blocks have yet to read.
+/// Says which of the two `FIRST_ROUNDS` bits holds the parity of this call's first round. A call
+/// through slots writes the other bit for the next call. It leaves its own alone, since its late
+/// blocks have yet to read that.
 const TURN: u64 = 1 << 12;
 const FIRST_ROUNDS: [u64; 2] = [1 << 13, 1 << 14];
+/// One in the field of unfinished blocks.
 const UNFINISHED: u64 = 1 << 16;
+/// One in the field of calls.
 const CALL: u64 = 1 << 32;
 
 /// A launch needs this much shared memory for the ticket, after all that the kernel uses itself.
 pub const TICKET_BYTES: usize = size_of::<u64>();
 
-/// A block's part in a call: the counter as the block found it.
+/// A block's ticket: the value of the plan's counter before the block added to it.
 #[derive(Clone, Copy)]
 pub struct Ticket(u64);
 
-/// The block takes its ticket. If an earlier call has left the members out of step, it reports an
-/// error instead, so that no call mistakes old data for its own.
+/// The whole block calls this to take its ticket. If an earlier call has failed and left the
+/// members out of step, it reports an error and returns nothing, so that no call mistakes old data
+/// for its own.
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub fn take(gin: Gin, counter: Buffer<u64>, uses_slots: bool) -> Result<Option<Ticket>, Fatal> {
     let block = gin.block();
@@ -44,7 +55,8 @@ pub fn take(gin: Gin, counter: Buffer<u64>, uses_slots: bool) -> Result<Option<T
     block.sync()?;
     let before = shared.load(shared_word)?;
     let channel = before % TURN;
-    // A block that failed stays unfinished, and so do this call's if they find one.
+    // More unfinished blocks than this call has started mean that an earlier block has failed. This
+    // call's blocks then take themselves out of the count, and that one stays in it.
     let is_broken = before % CALL / UNFINISHED > channel || channel >= blocks;
     if is_leader && channel == blocks - 1 {
         let returned = blocks * if is_broken { CHANNEL + UNFINISHED } else { CHANNEL };
@@ -66,7 +78,7 @@ fn flip(word: u64, bit: u64) -> u64 {
 }
 
 impl Ticket {
-    /// Below the number of blocks.
+    /// The block's channel, which is below the number of blocks.
     #[inline(always)]
     pub fn channel(self) -> usize {
         (self.0 % TURN) as usize
@@ -85,14 +97,16 @@ impl Ticket {
         if self.0 & TURN == 0 { [even, odd] } else { [odd, even] }
     }
 
-    /// The parity of the first round of a call through slots. All its lanes take the same rounds.
+    /// The parity of the first round of a call through slots. All its channels run the same number
+    /// of rounds.
     #[inline(always)]
     pub fn first_round(self) -> u32 {
         u32::from(self.0 & self.round_bits()[0] != 0)
     }
 
-    /// For a block that has been synchronised since its last wait, which shows that none failed. A
-    /// call through slots gives the number of the round that would come next.
+    /// Marks the block as finished. It must have passed a barrier since its last wait, which shows
+    /// that none of its threads failed. A call through slots gives the number of the round that
+    /// would come next.
     #[inline(always)]
     pub fn finish(
         self,

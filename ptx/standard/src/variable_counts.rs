@@ -1,6 +1,7 @@
-//! An all-to-all whose counts only the device knows.
+//! All-to-all-v, whose counts only the device knows.
 //!
-//! The first round carries the counts along with the first slots, so a short call takes no other.
+//! The first round carries the counts in its headers, along with the first slots of data. So a
+//! short call takes only that round.
 
 use crate::error;
 use crate::slot_channel::{PlanState, STOP, SlotChannel};
@@ -9,10 +10,10 @@ use bytemuck::{Pod, Zeroable};
 use gin_device::collective::CallLabel;
 use gin_device::prelude::*;
 
-/// In place of a count, from a member whose counts are bad.
+/// What a member whose counts are bad sends in place of a count.
 const REFUSED: u64 = u64::MAX;
 
-/// What the host knows of a call of [`all_to_all_v()`].
+/// The parameters of a call of [`all_to_all_v()`].
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct VariableCall {
@@ -20,14 +21,15 @@ pub struct VariableCall {
     pub element_bytes: usize,
     /// The most bytes that a block sends to a member in a round.
     pub slot: usize,
-    /// A piece goes to fewer blocks sooner than give them fewer bytes than this. It fits a slot.
+    /// The fewest bytes of a piece that a channel takes. A short piece uses fewer channels. It fits
+    /// in a slot.
     pub least_share: usize,
-    /// The same on members that make the same call.
+    /// The call's hash, for the check that all members make the same call.
     pub label: CallLabel,
 }
 
 impl VariableCall {
-    /// What a block needs in a team of `size`.
+    /// The shared memory that a block needs in a team of `size`.
     pub fn shared_bytes(size: usize) -> usize {
         4 * size * size_of::<u64>() + crate::tickets::TICKET_BYTES
     }
@@ -50,7 +52,8 @@ struct PackedPieces {
 }
 
 impl PackedPieces {
-    /// Lays the pieces out. Returns the sum of the counts, which saturates, and the greatest.
+    /// Fills in the counts and the starts. Returns the sum of the counts, which saturates, and the
+    /// greatest count.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn lay_out(
         self,
@@ -173,7 +176,7 @@ pub fn all_to_all_v(
     channel.close()
 }
 
-/// Takes the counts from the first round's notes. Returns whether `to` has room for them.
+/// Reads the counts from the first round's headers. Returns whether `to` has room for them.
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn read_counts(
     channel: &SlotChannel,
@@ -198,6 +201,7 @@ fn read_counts(
     Ok(total <= room)
 }
 
+/// Reports the members whose counts were bad.
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn report_refusals(channel: &SlotChannel) -> Result<(), Fatal> {
     let SlotChannel { gin, team, .. } = *channel;

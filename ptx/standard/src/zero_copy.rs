@@ -1,4 +1,5 @@
-//! The shortest way for a long call: one pass, straight between the members' own windows.
+//! The fastest way for a long call: one pass straight between the members' own windows, with no
+//! mailboxes.
 
 use crate::call::{Call, Hop};
 use crate::error;
@@ -7,8 +8,8 @@ use crate::slot_channel::SlotChannel;
 use crate::spans::{Span, copy_each};
 use gin_device::prelude::*;
 
-/// Does the call or finds it refused, and returns true, unless some member cannot see another's
-/// windows. All members get the same answer.
+/// Runs the call if every member maps all the others' windows. Returns false if some do not, and
+/// the call must go through slots. All members get the same answer.
 ///
 /// The call is one hop of copies, or a reduction of whole vectors.
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
@@ -38,6 +39,7 @@ pub fn try_between_windows(
     Ok(true)
 }
 
+/// Copies or reduces this channel's share, with loads and stores to the other members' windows.
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn move_share(
     channel: &SlotChannel,
