@@ -1,13 +1,9 @@
-//! Compiles the kernels that ship.
+//! Compiles the kernels of the `gin` command, and tells dependents whether PTX is needed.
 
 fn main() {
     if std::env::var_os("CARGO_FEATURE_CUDA").is_some() {
         // Dependents' build scripts see this as DEP_GIN_RT_CUDA.
         println!("cargo::metadata=cuda=1");
     }
-    // A crate for each family, so that a program has the driver compile only those that it uses.
-    for package in ["gin-kernels", "gin-moe-kernels", "gin-region-kernels", "gin-standard-kernels"]
-    {
-        gin_build::compile(package);
-    }
+    gin_build::compile("gin-kernels");
 }

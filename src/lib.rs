@@ -46,7 +46,6 @@
 //! | `cuda` | [`Backend::Cuda`]. Without it, kernels run on the CPU. |
 //! | `verbs` | [`Transport::Verbs`]. Without it, nodes talk over TCP. |
 
-pub mod collectives;
 #[doc(hidden)]
 pub mod launcher;
 mod local;
@@ -63,6 +62,21 @@ pub use gin_host::{
 };
 pub use gin_sim::simulate;
 pub use local::run_local;
+
+/// Collectives, written as kernels on the public device API.
+///
+/// Each has a *plan*, which all ranks of a communicator make together, each for its own [`Team`].
+/// A plan's calls only queue work on a [`Stream`], so they can be captured in a graph, and they
+/// need no barrier between them.
+pub mod collectives {
+    #[doc(hidden)]
+    pub use gin_collectives::KERNELS;
+    pub use gin_collectives::{
+        Axis, Combining, Dispatched, Dispatching, Domain, Halo, HaloOptions, Moe, MoeOptions,
+        Neighbour, Number, Operand, PencilOptions, Pencils, PendingHalo, Receive, ReduceOp,
+        Standard, StandardOptions, TokenFormat, Transpose, TransposeReport, TransposeTimes,
+    };
+}
 
 /// A deterministic simulator that finds the bugs in a collective.
 pub mod sim {

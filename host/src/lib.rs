@@ -26,7 +26,7 @@ pub use communicator::Communicator;
 pub use communicator::signals::Signals;
 pub use communicator::team::Team;
 #[doc(hidden)]
-pub use communicator::{PlanCalls, team::CallCounter, team::DescribedCall};
+pub use communicator::{CallCounter, DescribedCall, PlanCalls};
 #[doc(hidden)]
 pub use failure::calls::TypeName;
 #[doc(hidden)]

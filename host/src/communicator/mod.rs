@@ -9,7 +9,7 @@ pub mod team;
 mod teams;
 mod untyped;
 
-pub use plan_calls::PlanCalls;
+pub use plan_calls::{CallCounter, DescribedCall, PlanCalls};
 
 use crate::communicator::signals::{Reservations, Signals};
 use crate::failure::Quorum;

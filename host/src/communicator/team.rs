@@ -7,8 +7,6 @@ use gin_base::backend::Device;
 use gin_base::error::{Result, fail};
 use std::sync::Arc;
 
-pub use super::plan_calls::{CallCounter, DescribedCall};
-
 /// Some of a communicator's ranks, this one among them, numbered from zero in the order in which
 /// they were listed. Making one involves no other rank. A kernel takes it as a `Team`.
 #[derive(Clone)]

@@ -22,9 +22,13 @@ const FILES: [(&str, &str); 6] = [
 ];
 
 /// Names with which the project or its `NAME-kernels` would clash with one of gin-rt's packages.
-const GIN_PACKAGES: [&str; 15] = [
+const GIN_PACKAGES: &[&str] = &[
     "gin",
+    "gin-base",
     "gin-build",
+    "gin-collectives",
+    "gin-cpu",
+    "gin-cuda",
     "gin-device",
     "gin-host",
     "gin-host-kernel",
@@ -36,6 +40,7 @@ const GIN_PACKAGES: [&str; 15] = [
     "gin-region",
     "gin-region-kernels",
     "gin-rt",
+    "gin-sim",
     "gin-standard",
     "gin-standard-kernels",
 ];

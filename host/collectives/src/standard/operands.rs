@@ -1,7 +1,7 @@
 //! What the calls take: memory, numbers and operators.
 
-use crate::{Buffer, Window};
 use gin_device::{Bf16, F16, Pod};
+use gin_host::{Buffer, Window};
 use gin_standard_kernels::{Reduction, data_type, operator};
 
 /// How a reduction combines two numbers.

@@ -1,7 +1,7 @@
 //! Which part of the grid each member has, for each direction of the pencils.
 
-use crate::collectives::regions::{Domain, Geometry, Part, Pattern, part_of, refuse};
-use crate::{Result, Team};
+use crate::regions::{Domain, Geometry, Part, Pattern, part_of, refuse};
+use gin_host::{Result, Team};
 use std::fmt;
 
 /// The direction in which a pencil spans the whole grid.

@@ -1,7 +1,7 @@
 //! What a MoE plan is made from.
 
-use crate::Result;
-use crate::collectives::plan::invalid;
+use crate::plan::invalid;
+use gin_host::Result;
 
 /// A batch's routes are in shared memory.
 const MAX_TOPK: usize = 2048;

@@ -2,9 +2,9 @@
 
 use super::launches::LaunchBuilder;
 use super::{Moe, TokenFormat};
-use crate::collectives::plan::invalid;
-use crate::{Buffer, Result, Stream};
+use crate::plan::invalid;
 use gin_device::Bf16;
+use gin_host::{Buffer, Result, Stream};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 /// A dispatch that has been sent. [`Moe::dispatch_receive`] finishes it. If it is dropped, the next

@@ -3,14 +3,14 @@
 mod structured;
 mod unstructured;
 
-use super::plan::{agree, gather};
-use super::regions::{
+use crate::plan::{agree, gather};
+use crate::regions::{
     Domain, Exchanges, Field, Lengths, Link, MAX_BYTES, Pattern, Phase, Receive, Settings, overlap,
     refuse,
 };
-use crate::{AnyWindow, Communicator, Result, Stream, Team};
 use bytemuck::Pod;
 use gin_host::TypeName;
+use gin_host::{AnyWindow, Communicator, Result, Stream, Team};
 use gin_region_kernels::tables::FIELDS;
 use unstructured::Mesh;
 

@@ -3,7 +3,7 @@
 use super::copies::End;
 use super::pattern::{Link, Part, Pattern};
 use super::refuse;
-use crate::Result;
+use gin_host::Result;
 use gin_region_kernels::tables::STAGING;
 
 /// Where the data from other ranks first lands.

@@ -1,8 +1,8 @@
 //! The memory that follows from a MoE plan's options.
 
 use super::options::{MAX_COUNT, MoeOptions};
-use crate::Result;
-use crate::collectives::plan::invalid;
+use crate::plan::invalid;
+use gin_host::Result;
 use gin_moe_kernels::plan::{Area, CURSOR_STRIDE, SCALE_GROUP, Shape};
 use std::time::Duration;
 

@@ -1,8 +1,8 @@
 //! A call in words. Members compare a hash of them, and errors quote them.
 
 use super::schedule::Collective;
-use crate::Window;
 use gin_host::TypeName;
+use gin_host::Window;
 use gin_standard_kernels::operator;
 use std::fmt;
 

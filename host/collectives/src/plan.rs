@@ -1,7 +1,7 @@
 //! What making any plan involves.
 
-use crate::{Communicator, Error, ErrorKind, Result, Team};
 use gin_host::name_ranks;
+use gin_host::{Communicator, Error, ErrorKind, Result, Team};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::fmt::{Debug, Display};

@@ -1,7 +1,7 @@
 //! Collectives, written as kernels on the public device API.
 //!
-//! Each has a *plan*, which all ranks of a communicator make together, each for its own [`Team`](crate::Team).
-//! A plan's calls only queue work on a [`Stream`](crate::Stream), so they can be captured in a graph, and they
+//! Each has a *plan*, which all ranks of a communicator make together, each for its own [`Team`](gin_host::Team).
+//! A plan's calls only queue work on a [`Stream`](gin_host::Stream), so they can be captured in a graph, and they
 //! need no barrier between them.
 
 mod halo;
@@ -17,7 +17,7 @@ pub use pencil::{Axis, PencilOptions, Pencils, Transpose, TransposeReport, Trans
 pub use regions::{Domain, Receive};
 pub use standard::{Number, Operand, ReduceOp, Standard, StandardOptions};
 
-use crate::{Kernels, include_kernels};
+use gin_host::{Kernels, include_kernels};
 
 static MOE_KERNELS: Kernels = include_kernels!("gin-moe-kernels");
 static REGION_KERNELS: Kernels = include_kernels!("gin-region-kernels");

@@ -2,7 +2,7 @@
 
 use super::pattern::View;
 use super::{MAX_BYTES, refuse};
-use crate::Result;
+use gin_host::Result;
 use std::array::from_fn;
 
 /// The box of a grid of `D` dimensions, 1 to 3, that one rank owns, and the array that holds it.
@@ -17,7 +17,7 @@ use std::array::from_fn;
 /// # Ok::<(), gin_rt::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Domain<const D: usize>(pub(in crate::collectives) Geometry);
+pub struct Domain<const D: usize>(pub(crate) Geometry);
 
 /// A [`Domain`] in three dimensions. Those that it lacks have one point.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]

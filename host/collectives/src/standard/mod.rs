@@ -10,14 +10,14 @@ mod sizes;
 pub use operands::{Number, Operand, ReduceOp};
 pub use options::StandardOptions;
 
-use super::STANDARD_KERNELS;
-use super::plan::{self, invalid};
-use crate::{
+use crate::STANDARD_KERNELS;
+use crate::plan::{self, invalid};
+use description::Description;
+use gin_device::{Kernel, Packet, Pod};
+use gin_host::{
     AnyWindow, Buffer, Bytes, Communicator, Grid, Memory, Result, Signals, Stream, Team, Transport,
     Window,
 };
-use description::Description;
-use gin_device::{Kernel, Packet, Pod};
 use gin_host::{CallCounter, PlanCalls, TypeName};
 use gin_standard_kernels::{
     TICKET_BYTES, VariableCall, all_to_all_v, by_direct_packets, by_packets, in_bulk,
@@ -33,7 +33,7 @@ const MOST_PROXIED_BLOCKS: usize = 8;
 /// A plan for the standard collectives on one team, of any length and type.
 ///
 /// Each call queues one kernel. All members make the same calls in the same order, with the same
-/// counts, or [`Stream::synchronize`] fails with [`Mismatch`](crate::ErrorKind::Mismatch). A plan's
+/// counts, or [`Stream::synchronize`] fails with [`Mismatch`](gin_host::ErrorKind::Mismatch). A plan's
 /// calls run one after another, so use one plan for each stream that runs at once.
 ///
 /// Buffers may be longer than a call needs. If `to` and `from` are the same one, the call works in

@@ -1,8 +1,8 @@
 //! Who owns each point of a mesh's halo.
 
-use crate::collectives::plan::{confirm, gather};
-use crate::collectives::regions::{Part, Pattern, View, refuse};
-use crate::{Communicator, Result, Team};
+use crate::plan::{confirm, gather};
+use crate::regions::{Part, Pattern, View, refuse};
+use gin_host::{Communicator, Result, Team};
 use std::collections::HashMap;
 
 /// So that a rank's list, as text, fits in one `host_allgather`.

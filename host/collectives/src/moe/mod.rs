@@ -9,11 +9,11 @@ mod options;
 pub use calls::{Combining, Dispatched, Dispatching};
 pub use options::MoeOptions;
 
-use super::MOE_KERNELS;
-use super::plan::{self, invalid};
-use crate::{Buffer, Communicator, Result, Signals, Team, Transport, Window};
+use crate::MOE_KERNELS;
+use crate::plan::{self, invalid};
 use forwarders::Forwarders;
 use gin_device::{Bf16, F8E4M3, Pod};
+use gin_host::{Buffer, Communicator, Result, Signals, Team, Transport, Window};
 use gin_host::{CallCounter, DescribedCall, PlanCalls};
 use gin_moe_kernels::control::message;
 use gin_moe_kernels::plan::{CURSOR_STRIDE, Peer, Shape};
@@ -173,7 +173,7 @@ impl<T: TokenFormat> Moe<T> {
     ///
     /// Every other member calls this with the same ranks between the same two steps, once its stream
     /// has been synchronised. It needs no word from any rank. Ranks outside the team are ignored.
-    /// If the members' lists differ, their next call fails with [`Mismatch`](crate::ErrorKind::Mismatch).
+    /// If the members' lists differ, their next call fails with [`Mismatch`](gin_host::ErrorKind::Mismatch).
     pub fn mask(&mut self, ranks: &[usize]) -> Result<()> {
         let members = self.team.world_ranks();
         let me = self.team.rank();

@@ -12,8 +12,8 @@ pub(super) use pattern::{Link, Part, Pattern, View};
 pub(super) use routes::Field;
 pub use routes::Receive;
 
-use super::{REGION_KERNELS, plan};
-use crate::{
+use crate::{REGION_KERNELS, plan};
+use gin_host::{
     AnyWindow, Buffer, Communicator, Grid, Result, Signals, Stream, Team, Transport, Window,
 };
 use gin_host::{CallCounter, PlanCalls};
@@ -32,7 +32,7 @@ const WARP: usize = 32;
 /// Returns an error for bad input.
 macro_rules! refuse {
     ($($message:tt)+) => {
-        return Err($crate::collectives::plan::invalid(format_args!($($message)+)))
+        return Err($crate::plan::invalid(format_args!($($message)+)))
     };
 }
 pub(super) use refuse;

@@ -1,9 +1,9 @@
 //! What the host can find wrong with a call's buffers.
 
 use super::schedule::Collective;
-use crate::collectives::plan::invalid;
-use crate::{Buffer, Result};
+use crate::plan::invalid;
 use gin_device::Pod;
+use gin_host::{Buffer, Result};
 
 /// Where a buffer is. Registered windows can overlap without being the same.
 #[derive(Clone, Copy)]

@@ -1,7 +1,7 @@
 //! Who owns each point of a box's halo.
 
-use crate::collectives::regions::{Geometry, Part, Pattern, refuse};
-use crate::{Result, Team};
+use crate::regions::{Geometry, Part, Pattern, refuse};
+use gin_host::{Result, Team};
 use std::array::from_fn;
 
 /// Only a halo that wraps round its grid many times comes near this.

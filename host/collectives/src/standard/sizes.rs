@@ -1,7 +1,7 @@
 //! How a plan divides its blocks and scratch memory. It is the same on every member but for `rank`.
 
-use crate::collectives::plan::invalid;
-use crate::{Result, Team};
+use crate::plan::invalid;
+use gin_host::{Result, Team};
 use gin_standard_kernels::{HEADER_BYTES, LINE_BYTES, MAILBOXES_PER_MEMBER, VECTOR_BYTES};
 
 /// The data that a block takes by packets from all members together: by default, and at most. Packets

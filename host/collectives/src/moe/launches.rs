@@ -1,9 +1,9 @@
 //! The kernels that make up each half of a dispatch and a combine.
 
 use super::{Moe, TokenFormat};
-use crate::{Args, Buffer, Bytes, Grid, Result, Stream};
 use gin_device::{Bf16, Kernel};
 use gin_host::DescribedCall;
+use gin_host::{Args, Buffer, Bytes, Grid, Result, Stream};
 use gin_moe_kernels::combine::moe_combine;
 use gin_moe_kernels::control::message::{
     COUNTS, FORWARDING_DONE, OUTPUTS_READY, READY, RETURNED, SENT,
@@ -300,12 +300,12 @@ impl<T: TokenFormat> LaunchBuilder<'_, T> {
 #[cfg(test)]
 mod tests {
     use super::{COUNTS, SEND, phase};
-    use crate::collectives::{Moe, MoeOptions};
+    use crate::{Moe, MoeOptions};
     use gin_device::Bf16;
 
     #[test]
     fn no_peer_is_told_of_tokens_whose_kernel_faulted() {
-        let culprits = crate::run_local(2, &crate::Config::default(), |comm| {
+        let culprits = gin_host::run_local(2, &gin_host::Config::default(), |comm| {
             let options = MoeOptions::decode().tokens(2).hidden(8).topk(1).experts(2);
             let moe = Moe::<Bf16>::new(comm, &comm.world()?, &options)?;
             let stream = comm.stream();
@@ -315,7 +315,7 @@ mod tests {
             let mut launches = moe.launches(stream);
             launches.dispatch_send(&tokens, &ids, 2)?;
             launches.dispatch_receive().and_then(|()| launches.finish())?;
-            Ok::<_, crate::Error>(stream.synchronize().err().map(|error| error.culprit()))
+            Ok::<_, gin_host::Error>(stream.synchronize().err().map(|error| error.culprit()))
         });
         assert_eq!(culprits.unwrap(), [Some(Some(1)), Some(None)]);
     }
@@ -325,8 +325,8 @@ mod tests {
     #[test]
     fn a_carrier_passes_on_no_token_that_its_expert_has_not_counted() {
         let turn = std::sync::Barrier::new(3);
-        let config = crate::Config::default().pretend_node_size(2);
-        let counts = crate::run_local(3, &config, |comm| {
+        let config = gin_host::Config::default().pretend_node_size(2);
+        let counts = gin_host::run_local(3, &config, |comm| {
             let options = MoeOptions::prefill().tokens(1).hidden(8).topk(1).experts(3);
             let moe = Moe::<Bf16>::new(comm, &comm.world()?, &options.mask_failures(true))?;
             let stream = comm.stream();

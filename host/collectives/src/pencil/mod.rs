@@ -6,13 +6,13 @@ mod report;
 pub use layout::{Axis, Transpose};
 pub use report::{TransposeReport, TransposeTimes};
 
-use super::plan::agree;
-use super::regions::{
+use crate::plan::agree;
+use crate::regions::{
     Domain, Exchanges, Field, Lengths, Link, Phase, Receive, Settings, overlap, refuse,
 };
-use crate::{Communicator, Result, Stream, Team, Window};
 use bytemuck::Pod;
 use gin_host::TypeName;
+use gin_host::{Communicator, Result, Stream, Team, Window};
 use gin_region_kernels::tables::state::SAMPLES;
 use layout::Layout;
 use std::marker::PhantomData;
