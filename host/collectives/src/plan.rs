@@ -24,7 +24,7 @@ fn share<T: Serialize + DeserializeOwned>(comm: &Communicator, value: &T) -> Res
 }
 
 /// Collective: the `value` of each member of `team`, in order.
-pub(super) fn gather<T: Serialize + DeserializeOwned>(
+pub(super) fn allgather<T: Serialize + DeserializeOwned>(
     comm: &Communicator,
     team: &Team,
     value: &T,
@@ -39,7 +39,7 @@ pub(super) fn on_any_rank(comm: &Communicator, condition: bool) -> Result<bool> 
 }
 
 /// Collective: passes on this rank's `outcome`, but fails on every rank if it has on any.
-pub(super) fn confirm<T>(comm: &Communicator, outcome: Result<T>) -> Result<T> {
+pub(super) fn share_outcome<T>(comm: &Communicator, outcome: Result<T>) -> Result<T> {
     let own = outcome.as_ref().err().map(|error| (error.kind(), error.to_string()));
     let all = share(comm, &own);
     let value = outcome?;
@@ -51,14 +51,14 @@ pub(super) fn confirm<T>(comm: &Communicator, outcome: Result<T>) -> Result<T> {
 
 /// Collective: fails on every rank unless the members of each team name that same team and give the
 /// same `options`, and every rank's own `checked` has succeeded.
-pub(super) fn agree<T>(
+pub(super) fn check_members_agree<T>(
     comm: &Communicator,
     team: &Team,
     options: impl Debug,
     checked: Result<T>,
 ) -> Result<T> {
     let own = (team.world_ranks().to_vec(), format!("{options:?}"));
-    let members = gather(comm, team, &own)?;
+    let members = allgather(comm, team, &own)?;
     let mismatch = |message: String| Err(Error::new(ErrorKind::Mismatch, message));
     let differing = team.world_ranks().iter().zip(members).find(|(_, theirs)| *theirs != own);
     let me = comm.rank();
@@ -74,7 +74,7 @@ pub(super) fn agree<T>(
         )),
         None => Ok(()),
     };
-    confirm(comm, checked.and_then(|value| comm.check_team(team).and(agreed).map(|()| value)))
+    share_outcome(comm, checked.and_then(|value| comm.check_team(team).and(agreed).map(|()| value)))
 }
 
 /// The blocks of a launch, one to a multiprocessor: `sms`, or else this rank's share of the GPU.

@@ -1,6 +1,6 @@
 //! A warp's copy of rows, which are evenly spaced or listed.
 
-use crate::tables::{Job, NONE, Place};
+use crate::tables::{CopyJob, NONE, RowLayout};
 use bytemuck::{Pod, Zeroable};
 use gin_device::prelude::*;
 
@@ -23,7 +23,7 @@ pub struct Rows<U> {
 impl Rows<u8> {
     /// The stride stays in the job's units.
     #[inline(always)]
-    pub fn new(array: Buffer<u8>, place: Place, unit: u32, round: u64) -> Result<Self, Fatal> {
+    pub fn new(array: Buffer<u8>, place: RowLayout, unit: u32, round: u64) -> Result<Self, Fatal> {
         let unit = unit as usize;
         let units = array.slice(place.start_in(round) * unit..array.len() & !(unit - 1))?;
         Ok(Self { units, stride: place.stride, list: place.list })
@@ -68,7 +68,7 @@ pub(crate) use unrolled;
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub fn copy(
     warp: Warp,
-    job: &Job,
+    job: &CopyJob,
     to: Rows<u8>,
     from: Rows<u8>,
     indices: Buffer<u32>,
@@ -86,7 +86,7 @@ pub fn copy(
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn long_rows(
     warp: Warp,
-    job: &Job,
+    job: &CopyJob,
     to: Rows<u8>,
     from: Rows<u8>,
     indices: Buffer<u32>,
@@ -108,7 +108,7 @@ fn long_rows(
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn short_rows<U: Pod>(
     warp: Warp,
-    &Job { rows, width, .. }: &Job,
+    &CopyJob { rows, width, .. }: &CopyJob,
     to: Rows<U>,
     from: Rows<U>,
     indices: Buffer<u32>,

@@ -12,7 +12,7 @@ mod copy;
 mod protocol;
 mod stopwatch;
 pub mod tables;
-mod tickets;
+mod task_queue;
 mod transpose;
 mod unmapped;
 

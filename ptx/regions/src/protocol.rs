@@ -7,28 +7,30 @@
 //! 3. The warp that finishes a message's last job sends it, while the others go on to the next peer's.
 //! 4. In each stage, one block waits for some senders, and then all unpack what those sent.
 //!
-//! The blocks draw [tickets](crate::tickets) for this work. The tasks are a share of the sends for
+//! The blocks draw [tickets](crate::task_queue) for this work. The tasks are a share of the sends for
 //! each block, and then for each stage its wait and a share of its jobs for each block.
 
 use crate::copy::{Rows, copy, unrolled};
 use crate::stopwatch::Stopwatch;
 use crate::tables::state::{JOBS_DONE, LAST_FLAG, ROUND, UNDER_WAY};
-use crate::tables::{FIELDS, Job, Message, NONE, Peer, Span, Stage, Step, header};
-use crate::tickets::Tickets;
+use crate::tables::{
+    CopyJob, FIELDS, LaunchParams, Message, NONE, Peer, ReceiveStage, TableRange, header,
+};
+use crate::task_queue::TaskQueue;
 use crate::transpose::transpose;
 use crate::unmapped::{pieces, put_piece};
 use gin_device::collective::{CollectiveCall, Needs, opaque};
 use gin_device::prelude::*;
 
-const OUT_OF_TURN: u32 = 1;
+const OUT_OF_ORDER: u32 = 1;
 
-/// Does one [`Step`] of an exchange. Blocks are whole warps, and fields that no job names are not touched.
+/// Does one [`LaunchParams`] of an exchange. Blocks are whole warps, and fields that no job names are not touched.
 #[kernel(max_threads = 384)]
 pub fn exchange(
     gin: Gin,
     arrived: Signal,
-    step: Step,
-    jobs: Buffer<Job>,
+    params: LaunchParams,
+    jobs: Buffer<CopyJob>,
     messages: Buffer<Message>,
     peers_and_stages: Buffer<u8>,
     indices: Buffer<u32>,
@@ -43,10 +45,10 @@ pub fn exchange(
     field5: Window<u8>,
     field6: Window<u8>,
 ) -> Result<(), Fatal> {
-    let launch = Launch {
+    let launch = Exchange {
         gin,
-        step,
-        stopwatch: Stopwatch { gin, state, is_on: step.timed != 0 },
+        params,
+        stopwatch: Stopwatch { gin, state, is_on: params.is_timed != 0 },
         messages,
         peers_and_stages,
         indices,
@@ -57,62 +59,62 @@ pub fn exchange(
         staging,
         fields: [field0, field1, field2, field3, field4, field5, field6],
     };
-    let tickets =
-        Tickets { gin, counter: launch.header()?.atomic(header::TICKETS, Scope::Device)? };
-    let has_stages = !step.stages.range().is_empty();
-    let has_last_task = has_stages || step.closes != 0;
-    let Some(task) = tickets.first(has_last_task)? else {
+    let queue =
+        TaskQueue { gin, counter: launch.header()?.atomic(header::TASK_COUNTER, Scope::Device)? };
+    let has_stages = !params.stages.range().is_empty();
+    let has_last_task = has_stages || params.is_last_launch != 0;
+    let Some(task) = queue.first_task(has_last_task)? else {
         let text = "an earlier call of this plan has failed or is still running; make a new plan";
-        gin.report(OUT_OF_TURN, text, []);
+        gin.report(OUT_OF_ORDER, text, []);
         return Ok(());
     };
     // The compiler would otherwise make a second copy of the sends for this task.
     if opaque(task as u64) == 0 {
-        if step.opens != 0 {
-            launch.open()?;
+        if params.is_first_launch != 0 {
+            launch.begin_exchange()?;
         }
         launch.check_peers()?;
     }
     launch.send_share(jobs, task)?;
     if !has_last_task {
-        return tickets.leave();
+        return queue.leave();
     }
-    let mut progress = tickets.finish_first(has_stages)?;
+    let mut progress = queue.finish_first(has_stages)?;
 
     // The longer deadline leaves the error to the block that knows which rank is missing.
-    let patience = Duration::from_secs(step.patience_s);
+    let block_timeout = Duration::from_secs(params.block_timeout_s);
     let blocks = gin.block().count() as u32;
     // The tasks before the current stage.
     let mut tasks = blocks;
-    for number in step.stages.range() {
+    for number in params.stages.range() {
         let stage = launch.stage(number)?;
         let shares = if stage.jobs.range().is_empty() { 0 } else { blocks };
         while progress.next <= tasks + shares {
             // A signal may be in host memory, where pollers take turns. So one block watches for all.
-            let watches = progress.next == tasks;
-            if watches {
+            let is_wait_task = progress.next == tasks;
+            if is_wait_task {
                 launch.await_senders(stage.senders)?;
             }
-            let is_last_task = shares == 0 && number + 1 == step.stages.end;
-            if !is_last_task || step.timed != 0 {
-                tickets.await_tasks(tasks + u32::from(!watches), patience)?;
+            let is_last_task = shares == 0 && number + 1 == params.stages.end;
+            if !is_last_task || params.is_timed != 0 {
+                queue.await_tasks(tasks + u32::from(!is_wait_task), block_timeout)?;
             }
-            if !watches {
+            if !is_wait_task {
                 for job in share(gin, stage.jobs, (progress.next - tasks - 1) as usize) {
                     launch.unpack(&jobs.load(job)?)?;
                 }
             } else if gin.block().member() == 0 {
                 launch.stopwatch.lap()?;
             }
-            progress = tickets.finish_later(progress.next)?;
+            progress = queue.finish_later(progress.next)?;
         }
         tasks += 1 + shares;
     }
     if progress.done == tasks {
-        if step.closes != 0 {
-            launch.close()?;
+        if params.is_last_launch != 0 {
+            launch.end_exchange()?;
         }
-        tickets.reset();
+        queue.reset();
     }
     Ok(())
 }
@@ -120,7 +122,7 @@ pub fn exchange(
 /// This warp's part of share `number` of `jobs`. Neighbouring jobs are in different shares, so that
 /// a few use many SMs.
 #[inline(always)]
-fn share(gin: Gin, jobs: Span, number: usize) -> impl Iterator<Item = usize> {
+fn share(gin: Gin, jobs: TableRange, number: usize) -> impl Iterator<Item = usize> {
     jobs.every(first_job(gin, number), gin.warp().count())
 }
 
@@ -130,9 +132,9 @@ fn first_job(gin: Gin, share: usize) -> usize {
     opaque(gin.warp().index_in_block() as u64) as usize * gin.block().count() + share
 }
 
-struct Launch {
+struct Exchange {
     gin: Gin,
-    step: Step,
+    params: LaunchParams,
     stopwatch: Stopwatch,
     messages: Buffer<Message>,
     peers_and_stages: Buffer<u8>,
@@ -145,7 +147,7 @@ struct Launch {
     fields: [Window<u8>; FIELDS],
 }
 
-impl Launch {
+impl Exchange {
     /// Spelled out, since a computed index would move all the fields from parameters to the stack.
     #[inline(always)]
     fn array(&self, number: u32) -> Window<u8> {
@@ -159,7 +161,7 @@ impl Launch {
 
     /// A peer keeps to one context, so that no signal overtakes the last round's puts.
     #[inline(always)]
-    fn towards(&self, peer: usize) -> Result<Gin, Fatal> {
+    fn context_for(&self, peer: usize) -> Result<Gin, Fatal> {
         Ok(self.gin.context((peer as u32 % self.gin.contexts() as u32) as usize)?)
     }
 
@@ -170,33 +172,33 @@ impl Launch {
 
     #[inline(always)]
     fn peers(&self) -> Result<Buffer<Peer>, Fatal> {
-        Ok(self.peers_and_stages.slice(..self.step.peer_bytes)?.cast()?)
+        Ok(self.peers_and_stages.slice(..self.params.peer_bytes)?.cast()?)
     }
 
     #[inline(always)]
-    fn stage(&self, number: usize) -> Result<Stage, Fatal> {
-        Ok(self.peers_and_stages.slice(self.step.peer_bytes..)?.cast()?.load(number)?)
+    fn stage(&self, number: usize) -> Result<ReceiveStage, Fatal> {
+        Ok(self.peers_and_stages.slice(self.params.peer_bytes..)?.cast()?.load(number)?)
     }
 
     /// Loading the call's number for each use is cheaper than a register that holds it.
     #[inline(always)]
     fn call(&self) -> Result<CollectiveCall, Fatal> {
         let number = self.header()?.load(header::CALLS)? as u32;
-        Ok(CollectiveCall { label: self.step.label, number, record: self.stall_record })
+        Ok(CollectiveCall { label: self.params.label, number, record: self.stall_record })
     }
 
     /// The element of the staging window that says that `rank` is ready for `round`.
     #[inline(always)]
     fn ready_place(&self, rank: usize, round: u64) -> usize {
-        let row = self.step.pattern as usize * self.gin.world_size() + rank;
+        let row = self.params.pattern as usize * self.gin.world_size() + rank;
         header::READY + row * header::READY_DEPTH + round as usize % header::READY_DEPTH
     }
 
-    /// The calling thread waits until `peer` has started this same call, or with `slack` the last one.
+    /// The calling thread waits until `peer` has started this same call, or with `rounds_ahead` the last one.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn await_ready(&self, peer: usize, slack: u32, shows_stall: bool) -> Result<(), Fatal> {
+    fn await_ready(&self, peer: usize, rounds_ahead: u32, shows_stall: bool) -> Result<(), Fatal> {
         let call = self.call()?;
-        let (needs, flag) = match slack {
+        let (needs, flag) = match rounds_ahead {
             0 => (Needs::ThisCall, call.flag()),
             _ => (Needs::PreviousCall, self.state.load(LAST_FLAG)? as u32),
         };
@@ -204,7 +206,7 @@ impl Launch {
             return Ok(()); // There was no last call.
         }
         let packets = self.staging.cast::<Packet>()?;
-        let place = self.ready_place(peer, self.round - u64::from(slack));
+        let place = self.ready_place(peer, self.round - u64::from(rounds_ahead));
         call.wait(
             self.gin,
             (peer, needs),
@@ -216,7 +218,7 @@ impl Launch {
     }
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn open(&self) -> Result<(), Fatal> {
+    fn begin_exchange(&self) -> Result<(), Fatal> {
         let gin = self.gin;
         let block = self.gin.block();
         if block.member() == 0 {
@@ -230,14 +232,14 @@ impl Launch {
         for peer in block.stride(peers.len()) {
             let rank = peers.load(peer)?.rank;
             let ready = Packet::new(0, self.call()?.flag());
-            let towards = self.towards(rank)?.already_released();
-            towards.put_value(gin.thread(), rank, words, place, bytemuck::cast(ready))?;
+            let sender = self.context_for(rank)?.already_released();
+            sender.put_value(gin.thread(), rank, words, place, bytemuck::cast(ready))?;
         }
         if block.member() == 0 {
             if self.state.load(UNDER_WAY)? != 0 {
                 let text =
                     "an exchange was started, but the plan's last one has not been waited for";
-                gin.report(OUT_OF_TURN, text, []);
+                gin.report(OUT_OF_ORDER, text, []);
             }
             self.state.store(UNDER_WAY, 1)?;
             let (index, entry) = self.call()?.history_entry();
@@ -248,7 +250,7 @@ impl Launch {
 
     /// The array that `job` writes to, unless it is a peer's and cannot be mapped.
     #[inline(always)]
-    fn view(&self, job: &Job) -> Result<Option<Buffer<u8>>, Fatal> {
+    fn view(&self, job: &CopyJob) -> Result<Option<Buffer<u8>>, Fatal> {
         let gin = self.gin;
         let array = self.array(job.to.array);
         let peer = job.peer as usize;
@@ -260,16 +262,16 @@ impl Launch {
     }
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn send_share(&self, jobs: Buffer<Job>, number: usize) -> Result<(), Fatal> {
+    fn send_share(&self, jobs: Buffer<CopyJob>, number: usize) -> Result<(), Fatal> {
         let gin = self.gin;
-        let sends = self.step.sends;
+        let sends = self.params.sends;
         self.await_receivers(jobs, number)?;
         let mut is_done = true;
         for job in share(gin, sends, number) {
             is_done &= self.send(&jobs.load(job)?)?;
         }
         // A loop of its own, so that this rare case takes no registers from the usual one.
-        for job in share(gin, if is_done { Span::default() } else { sends }, number) {
+        for job in share(gin, if is_done { TableRange::default() } else { sends }, number) {
             self.send_if_unmapped(jobs.chunk(job, 1)?)?;
         }
         Ok(())
@@ -278,17 +280,17 @@ impl Launch {
     /// The warp waits for the receivers of its jobs in share `number`, a lane for each job. Among the
     /// copies, these waits would take too many registers.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn await_receivers(&self, jobs: Buffer<Job>, number: usize) -> Result<(), Fatal> {
+    fn await_receivers(&self, jobs: Buffer<CopyJob>, number: usize) -> Result<(), Fatal> {
         let warp = self.gin.warp();
         let first = first_job(self.gin, number) + warp.member() * warp.count();
-        for job in self.step.sends.every(first, warp.size() * warp.count()) {
-            let Job { mut peer, mut slack, message, .. } = jobs.load(job)?;
+        for job in self.params.sends.every(first, warp.size() * warp.count()) {
+            let CopyJob { mut peer, mut rounds_ahead, message, .. } = jobs.load(job)?;
             if peer == NONE && message != NONE {
-                Message { peer, slack, .. } = self.messages.load(message as usize)?;
+                Message { peer, rounds_ahead, .. } = self.messages.load(message as usize)?;
             }
             if peer != NONE {
                 self.stopwatch.note_contact()?;
-                self.await_ready(peer as usize, slack, false)?;
+                self.await_ready(peer as usize, rounds_ahead, false)?;
             }
         }
         Ok(warp.sync()?)
@@ -296,7 +298,7 @@ impl Launch {
 
     /// False if it has left the job for later.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn send(&self, job: &Job) -> Result<bool, Fatal> {
+    fn send(&self, job: &CopyJob) -> Result<bool, Fatal> {
         let gin = self.gin;
         let warp = self.gin.warp();
         let Some(view) = self.view(job)? else { return Ok(false) };
@@ -307,20 +309,20 @@ impl Launch {
             _ => transpose(gin, job, to, from)?,
         }
         if job.message != NONE && self.completes_message(job)? {
-            self.deliver(self.messages.load(job.message as usize)?)?;
+            self.send_message(self.messages.load(job.message as usize)?)?;
         }
         Ok(true)
     }
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn send_if_unmapped(&self, job: Buffer<Job>) -> Result<(), Fatal> {
+    fn send_if_unmapped(&self, job: Buffer<CopyJob>) -> Result<(), Fatal> {
         if self.view(&job.load(0)?)?.is_some() {
             return Ok(());
         }
         // Loading the job again is cheaper than the registers that would hold it during a put.
         for piece in self.gin.warp().stride(pieces(&job.load(0)?)) {
             let job = job.load(0)?;
-            let gin = self.towards(job.peer as usize)?;
+            let gin = self.context_for(job.peer as usize)?;
             let to = gin.remote(job.peer as usize, self.array(job.to.array))?;
             put_piece(
                 gin,
@@ -335,14 +337,14 @@ impl Launch {
         let job = job.load(0)?;
         if self.completes_message(&job)? {
             let peer = job.peer as usize;
-            self.towards(peer)?.signal(self.gin.thread(), peer, self.arrived)?;
+            self.context_for(peer)?.signal(self.gin.thread(), peer, self.arrived)?;
         }
         Ok(())
     }
 
     /// What is packed is already in its destination's order.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn unpack(&self, job: &Job) -> Result<(), Fatal> {
+    fn unpack(&self, job: &CopyJob) -> Result<(), Fatal> {
         let to = Rows::new(*self.array(job.to.array), job.to, job.unit, self.round)?;
         let from = Rows::new(*self.staging, job.from, job.unit, self.round)?;
         copy(self.gin.warp(), job, to, from, self.indices)
@@ -350,21 +352,22 @@ impl Launch {
 
     /// The warp has done `job`. True for one lane, if that was the last that its message waits for.
     #[inline(always)]
-    fn completes_message(&self, job: &Job) -> Result<bool, Fatal> {
+    fn completes_message(&self, job: &CopyJob) -> Result<bool, Fatal> {
         let warp = self.gin.warp();
         warp.sync()?;
-        if warp.member() != 0 || job.siblings == 1 {
+        if warp.member() != 0 || job.message_jobs == 1 {
             return Ok(warp.member() == 0);
         }
         let done = self.state.atomic(JOBS_DONE + job.message as usize, Scope::Device)?;
-        Ok(done.fetch_add(1, Ordering::AcqRel) + 1 == (self.round + 1) * u64::from(job.siblings))
+        Ok(done.fetch_add(1, Ordering::AcqRel) + 1
+            == (self.round + 1) * u64::from(job.message_jobs))
     }
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn deliver(&self, message: Message) -> Result<(), Fatal> {
+    fn send_message(&self, message: Message) -> Result<(), Fatal> {
         let peer = message.peer as usize;
         let bytes = message.bytes;
-        let gin = self.towards(peer)?;
+        let gin = self.context_for(peer)?;
         let me = self.gin.thread();
         if bytes == 0 {
             return Ok(gin.signal(me, peer, self.arrived)?);
@@ -385,17 +388,17 @@ impl Launch {
         let peers = self.peers()?;
         let is_last = (warp.index_in_block() + 1) * warp.size() == self.gin.block().size();
         for peer in warp.stride(if is_last { peers.len() } else { 0 }) {
-            let Peer { rank, messages, slack } = peers.load(peer)?;
-            let is_awaited = messages != 0 && self.step.awaits_senders != 0;
-            if is_awaited || slack != NONE && self.step.opens != 0 {
-                self.await_ready(rank, if is_awaited { 0 } else { slack }, true)?;
+            let Peer { rank, messages, rounds_ahead } = peers.load(peer)?;
+            let is_awaited = messages != 0 && self.params.awaits_senders != 0;
+            if is_awaited || rounds_ahead != NONE && self.params.is_first_launch != 0 {
+                self.await_ready(rank, if is_awaited { 0 } else { rounds_ahead }, true)?;
             }
         }
         Ok(())
     }
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn await_senders(&self, senders: Span) -> Result<(), Fatal> {
+    fn await_senders(&self, senders: TableRange) -> Result<(), Fatal> {
         let gin = self.gin;
         let block = self.gin.block();
         for sender in senders.every(block.member(), block.size()) {
@@ -416,7 +419,7 @@ impl Launch {
 
     /// For one block, once every task is done.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn close(&self) -> Result<(), Fatal> {
+    fn end_exchange(&self) -> Result<(), Fatal> {
         let gin = self.gin;
         let block = self.gin.block();
         if !self.messages.is_empty() {

@@ -14,7 +14,7 @@ pub const NONE: u32 = u32::MAX;
 /// The words at the start of the staging window, which all of a plan's patterns share.
 pub mod header {
     /// The counter that hands out a launch's tasks.
-    pub const TICKETS: usize = 0;
+    pub const TASK_COUNTER: usize = 0;
     /// The number of the plan's calls that have ended.
     pub const CALLS: usize = 1;
     /// From here on, the history of the calls that have begun, which the host reads if a call stalls.
@@ -61,14 +61,14 @@ pub mod state {
 /// Consecutive entries of a table.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
-pub struct Span {
+pub struct TableRange {
     /// The first.
     pub start: usize,
     /// The one after the last.
     pub end: usize,
 }
 
-impl Span {
+impl TableRange {
     /// Every `step`th entry, from the `first` on.
     #[inline(always)]
     pub(crate) fn every(self, first: usize, step: usize) -> impl Iterator<Item = usize> {
@@ -90,34 +90,34 @@ impl Span {
 /// Rows in one of a launch's arrays.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
-pub struct Place {
+pub struct RowLayout {
     /// Where row 0 starts.
     pub start: usize,
     /// The distance between rows.
     pub stride: usize,
     /// Added to `start` in odd rounds, for an inbox that has two halves.
-    pub flip: usize,
+    pub odd_round_offset: usize,
     /// A field's number, or [`STAGING`].
     pub array: u32,
     /// Where the rows' numbers start in the table of indices. With [`NONE`], they are 0, 1, 2 and so on.
     pub list: u32,
 }
 
-impl Place {
+impl RowLayout {
     #[inline(always)]
     pub(crate) fn start_in(self, round: u64) -> usize {
-        self.start + if round & 1 == 0 { 0 } else { self.flip }
+        self.start + if round & 1 == 0 { 0 } else { self.odd_round_offset }
     }
 }
 
 /// A copy that one warp makes. Its places and its width are in units.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C, align(16))]
-pub struct Job {
+pub struct CopyJob {
     /// The destination.
-    pub to: Place,
+    pub to: RowLayout,
     /// The source, which is this rank's.
-    pub from: Place,
+    pub from: RowLayout,
     /// The number of the source's rows.
     pub rows: u32,
     /// The length of each, which is not zero.
@@ -128,12 +128,12 @@ pub struct Job {
     pub transposes: u32,
     /// The direct peer that has the destination, or [`NONE`] for this rank.
     pub peer: u32,
-    /// As [`Message::slack`], for that peer.
-    pub slack: u32,
+    /// As [`Message::rounds_ahead`], for that peer.
+    pub rounds_ahead: u32,
     /// The message that waits for this job, or [`NONE`].
     pub message: u32,
     /// How many jobs that message waits for.
-    pub siblings: u32,
+    pub message_jobs: u32,
 }
 
 /// What a peer is sent once some jobs are done: a put with a signal, or the signal alone. It is in bytes.
@@ -141,15 +141,15 @@ pub struct Job {
 #[repr(C, align(16))]
 pub struct Message {
     /// The destination, at the peer.
-    pub to: Place,
+    pub to: RowLayout,
     /// The source.
-    pub from: Place,
+    pub from: RowLayout,
     /// Zero if the jobs have written to the peer by themselves.
     pub bytes: usize,
     /// The receiver.
     pub peer: u32,
     /// How many rounds the receiver may be behind: 1 for an inbox with two halves, and otherwise 0.
-    pub slack: u32,
+    pub rounds_ahead: u32,
 }
 
 /// A rank that sends to this one, or else receives from it.
@@ -160,42 +160,42 @@ pub struct Peer {
     pub rank: usize,
     /// How many messages it sends to this one in a round.
     pub messages: u32,
-    /// As [`Message::slack`] for what this rank sends to it, or [`NONE`] if that is nothing.
-    pub slack: u32,
+    /// As [`Message::rounds_ahead`] for what this rank sends to it, or [`NONE`] if that is nothing.
+    pub rounds_ahead: u32,
 }
 
 /// Some senders to wait for, and the jobs that then unpack what they sent.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
-pub struct Stage {
+pub struct ReceiveStage {
     /// Entries of the table of peers.
-    pub senders: Span,
+    pub senders: TableRange,
     /// Entries of the table of jobs.
-    pub jobs: Span,
+    pub jobs: TableRange,
 }
 
 /// The part of an exchange that one launch does.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
-pub struct Step {
+pub struct LaunchParams {
     /// The jobs that need no data from a peer.
-    pub sends: Span,
+    pub sends: TableRange,
     /// The stages that follow them.
-    pub stages: Span,
+    pub stages: TableRange,
     /// The call that this launch is part of.
     pub label: CallLabel,
     /// The bytes of the table of peers, which the table of stages follows in one buffer.
     pub peer_bytes: usize,
     /// The deadline of the blocks that wait for another, which may be waiting for a peer.
-    pub patience_s: u64,
+    pub block_timeout_s: u64,
     /// Which of the plan's patterns this is.
     pub pattern: u32,
     /// Non-zero in an exchange's first launch.
-    pub opens: u32,
+    pub is_first_launch: u32,
     /// Non-zero in the one whose stages wait for the senders.
     pub awaits_senders: u64,
     /// Non-zero in its last.
-    pub closes: u32,
+    pub is_last_launch: u32,
     /// Non-zero to add the exchange's times to the state. It is then one launch, whose last stage is empty.
-    pub timed: u32,
+    pub is_timed: u32,
 }

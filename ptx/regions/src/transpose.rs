@@ -2,7 +2,7 @@
 //! written in whole cache lines.
 
 use crate::copy::{Rows, Vector, unrolled};
-use crate::tables::Job;
+use crate::tables::CopyJob;
 use bytemuck::Pod;
 use gin_device::prelude::*;
 
@@ -17,7 +17,7 @@ pub const fn tile_side(unit: usize) -> usize {
 }
 
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
-pub fn transpose(gin: Gin, job: &Job, to: Rows<u8>, from: Rows<u8>) -> Result<(), Fatal> {
+pub fn transpose(gin: Gin, job: &CopyJob, to: Rows<u8>, from: Rows<u8>) -> Result<(), Fatal> {
     match job.unit {
         4 => tiles::<u32, 8>(gin, job, to.cast()?, from.cast()?),
         8 => tiles::<u64, 8>(gin, job, to.cast()?, from.cast()?),
@@ -29,7 +29,7 @@ pub fn transpose(gin: Gin, job: &Job, to: Rows<u8>, from: Rows<u8>) -> Result<()
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn tiles<U: Pod, const N: usize>(
     gin: Gin,
-    &Job { rows, width, .. }: &Job,
+    &CopyJob { rows, width, .. }: &CopyJob,
     to: Rows<U>,
     from: Rows<U>,
 ) -> Result<(), Fatal> {

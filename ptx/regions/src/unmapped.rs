@@ -1,18 +1,18 @@
 //! The slow way to a direct peer's window that cannot be mapped, such as another process's own host memory.
 
 use crate::copy::look_up;
-use crate::tables::Job;
+use crate::tables::CopyJob;
 use gin_device::prelude::*;
 
 /// The puts of each row of a job: one, or one for each element if it transposes.
 #[inline(always)]
-fn pieces_per_row(job: &Job) -> u32 {
+fn pieces_per_row(job: &CopyJob) -> u32 {
     if job.transposes == 0 { 1 } else { job.width.max(1) }
 }
 
 /// The number of puts that a job takes.
 #[inline(always)]
-pub fn pieces(job: &Job) -> usize {
+pub fn pieces(job: &CopyJob) -> usize {
     (job.rows * pieces_per_row(job)) as usize
 }
 
@@ -20,7 +20,7 @@ pub fn pieces(job: &Job) -> usize {
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub fn put_piece(
     gin: Gin,
-    job: &Job,
+    job: &CopyJob,
     piece: u32,
     to: Remote<u8>,
     from: Window<u8>,

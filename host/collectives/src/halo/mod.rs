@@ -3,10 +3,10 @@
 mod structured;
 mod unstructured;
 
-use crate::plan::{agree, gather};
+use crate::plan::{allgather, check_members_agree};
 use crate::regions::{
-    Domain, Exchanges, Field, Lengths, Link, MAX_BYTES, Pattern, Phase, Receive, Settings, overlap,
-    refuse,
+    Domain, Field, MAX_BYTES, Pattern, Phase, Receive, RegionExchange, RequiredLengths, Settings,
+    Transfer, overlap, refuse,
 };
 use bytemuck::Pod;
 use gin_host::TypeName;
@@ -96,9 +96,9 @@ impl HaloOptions {
 /// # Ok::<(), gin_rt::Error>(())
 /// ```
 pub struct Halo {
-    exchanges: Exchanges,
+    regions: RegionExchange,
     fields: Vec<FieldType>,
-    lengths: Lengths,
+    lengths: RequiredLengths,
     /// Those of this rank's array.
     points: usize,
     neighbours: Vec<Neighbour>,
@@ -129,9 +129,14 @@ impl Halo {
         let grid = &own.grid[..D];
         let periodic = &own.periodic[..D];
         let common = format!("a grid of {grid:?}, periodic: {periodic:?}, {}", options.common());
-        agree(comm, team, format_args!("{common}"), own.check(D, options.point_bytes()))?;
-        let domains = gather(comm, team, &own)?;
-        let lengths = Lengths::new(team, domains.iter().map(|domain| domain.len()));
+        check_members_agree(
+            comm,
+            team,
+            format_args!("{common}"),
+            own.check(D, options.point_bytes()),
+        )?;
+        let domains = allgather(comm, team, &own)?;
+        let lengths = RequiredLengths::new(team, domains.iter().map(|domain| domain.len()));
         Self::new(comm, team, structured::pattern(team, &domains), lengths, options)
     }
 
@@ -152,8 +157,9 @@ impl Halo {
                 refuse!("{} points of {bytes} bytes are not below the limit of 1 TiB", ids.len())
             }
         });
-        let mesh = agree(comm, team, format_args!("a mesh, {}", options.common()), mesh)?;
-        let lengths = Lengths::new(team, gather(comm, team, &ids.len())?);
+        let mesh =
+            check_members_agree(comm, team, format_args!("a mesh, {}", options.common()), mesh)?;
+        let lengths = RequiredLengths::new(team, allgather(comm, team, &ids.len())?);
         Self::new(comm, team, Ok(mesh.pattern(comm, team)?), lengths, options)
     }
 
@@ -161,7 +167,7 @@ impl Halo {
         comm: &Communicator,
         team: &Team,
         pattern: Result<Pattern>,
-        lengths: Lengths,
+        lengths: RequiredLengths,
         options: &HaloOptions,
     ) -> Result<Self> {
         let field = |(number, field): (usize, &FieldType)| {
@@ -171,20 +177,20 @@ impl Halo {
         };
         let mut fields: Vec<_> = options.fields.iter().enumerate().map(field).collect();
         fields.retain(|field| field.point_bytes != 0);
-        let links = pattern.as_ref().map_or(Vec::new(), |pattern| pattern.receives.clone());
+        let transfers = pattern.as_ref().map_or(Vec::new(), |pattern| pattern.receives.clone());
         let patterns =
             pattern.map(|it| vec![if fields.is_empty() { Pattern::default() } else { it }]);
         let HaloOptions { receive, sms, .. } = *options;
         let settings = Settings { fields, receive, is_split: true, is_timed: false, sms };
-        let exchanges = Exchanges::new(comm, team, settings, patterns)?;
-        let neighbour = |link: &Link| Neighbour {
-            member: team.rank_of(link.peer).expect("a pattern links only members"),
-            points: link.points(),
-            is_in_place: !exchanges.unpacks(0, link.peer),
+        let regions = RegionExchange::new(comm, team, settings, patterns)?;
+        let neighbour = |transfer: &Transfer| Neighbour {
+            member: team.rank_of(transfer.peer).expect("a pattern links only members"),
+            points: transfer.points(),
+            is_in_place: !regions.unpacks(0, transfer.peer),
         };
-        let neighbours = links.iter().map(neighbour).collect();
+        let neighbours = transfers.iter().map(neighbour).collect();
         let points = lengths.of(comm.rank());
-        Ok(Self { exchanges, fields: options.fields.clone(), lengths, points, neighbours })
+        Ok(Self { regions, fields: options.fields.clone(), lengths, points, neighbours })
     }
 
     /// Queues the first half of an exchange, which sends this rank's points. Later work may change them,
@@ -197,18 +203,14 @@ impl Halo {
         fields: &[&'a dyn AnyWindow],
     ) -> Result<PendingHalo<'a>> {
         self.check(fields)?;
-        queue(&self.exchanges, stream, Phase::Send, fields)?;
-        Ok(PendingHalo {
-            exchanges: &self.exchanges,
-            fields: fields.to_vec(),
-            stream: Some(stream),
-        })
+        queue(&self.regions, stream, Phase::Send, fields)?;
+        Ok(PendingHalo { regions: &self.regions, fields: fields.to_vec(), stream: Some(stream) })
     }
 
     /// Queues both halves of an exchange, as one launch for up to seven fields.
     pub fn exchange(&self, stream: &Stream, fields: &[&dyn AnyWindow]) -> Result<()> {
         self.check(fields)?;
-        queue(&self.exchanges, stream, Phase::Both, fields)
+        queue(&self.regions, stream, Phase::Both, fields)
     }
 
     /// The ranks that this one receives from, in the team's order.
@@ -218,7 +220,7 @@ impl Halo {
 
     /// The device memory that this rank keeps for packed data.
     pub fn staging_bytes(&self) -> usize {
-        self.exchanges.staging_bytes()
+        self.regions.staging_bytes()
     }
 
     fn check(&self, windows: &[&dyn AnyWindow]) -> Result<()> {
@@ -253,13 +255,13 @@ impl Halo {
 
 /// Members may differ in whether they split an exchange, so its description does not say.
 fn queue(
-    exchanges: &Exchanges,
+    regions: &RegionExchange,
     stream: &Stream,
     phase: Phase,
     fields: &[&dyn AnyWindow],
 ) -> Result<()> {
     let description = format_args!("a halo exchange of windows {}", WindowIds(fields));
-    exchanges.queue(stream, 0, phase, fields, description)
+    regions.queue(stream, 0, phase, fields, description)
 }
 
 /// Displays the numbers by which all ranks know some windows.
@@ -274,7 +276,7 @@ impl std::fmt::Display for WindowIds<'_> {
 /// An exchange that has been started. Dropping it queues the wait on the stream that started it.
 #[must_use = "dropping it waits at once, so nothing overlaps the exchange"]
 pub struct PendingHalo<'a> {
-    exchanges: &'a Exchanges,
+    regions: &'a RegionExchange,
     fields: Vec<&'a dyn AnyWindow>,
     /// Until the wait has been queued.
     stream: Option<&'a Stream>,
@@ -285,7 +287,7 @@ impl PendingHalo<'_> {
     /// the one that started it.
     pub fn wait(mut self, stream: &Stream) -> Result<()> {
         self.stream = None;
-        queue(self.exchanges, stream, Phase::Receive, &self.fields)
+        queue(self.regions, stream, Phase::Receive, &self.fields)
     }
 }
 
@@ -293,7 +295,7 @@ impl Drop for PendingHalo<'_> {
     fn drop(&mut self) {
         if let Some(stream) = self.stream {
             // If it cannot be queued, the plan's next exchange reports that.
-            drop(queue(self.exchanges, stream, Phase::Receive, &self.fields));
+            drop(queue(self.regions, stream, Phase::Receive, &self.fields));
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Who owns each point of a box's halo.
 
-use crate::regions::{Geometry, Part, Pattern, refuse};
+use crate::regions::{Domain3, Pattern, Region, refuse};
 use gin_host::{Result, Team};
 use std::array::from_fn;
 
@@ -17,7 +17,7 @@ struct Overlap {
 }
 
 /// It stops a little beyond [`MAX_PARTS`].
-fn overlaps(receiver: &Geometry, sender: &Geometry, at: usize) -> Vec<Overlap> {
+fn overlaps(receiver: &Domain3, sender: &Domain3, at: usize) -> Vec<Overlap> {
     let [below, above] = receiver.halo[at].map(|width| width as isize);
     let origin = receiver.origin[at] as isize;
     let period = receiver.grid[at] as isize;
@@ -36,7 +36,7 @@ fn overlaps(receiver: &Geometry, sender: &Geometry, at: usize) -> Vec<Overlap> {
     images.filter_map(overlap).take(MAX_PARTS + 2).collect()
 }
 
-fn parts(receiver: &Geometry, sender: &Geometry, is_self: bool) -> Result<Vec<Part>> {
+fn parts(receiver: &Domain3, sender: &Domain3, is_self: bool) -> Result<Vec<Region>> {
     if receiver.is_empty() || sender.is_empty() {
         return Ok(Vec::new());
     }
@@ -55,7 +55,7 @@ fn parts(receiver: &Geometry, sender: &Geometry, is_self: bool) -> Result<Vec<Pa
                 if !is_self || to != from {
                     let to = receiver.view(to);
                     let from = sender.view(from);
-                    parts.push(Part { extent: runs.map(|run| run.len), to, from });
+                    parts.push(Region { extent: runs.map(|run| run.len), to, from });
                 }
             }
         }
@@ -64,7 +64,7 @@ fn parts(receiver: &Geometry, sender: &Geometry, is_self: bool) -> Result<Vec<Pa
 }
 
 /// `domains` has each member's, and they have been checked.
-pub fn pattern(team: &Team, domains: &[Geometry]) -> Result<Pattern> {
+pub fn pattern(team: &Team, domains: &[Domain3]) -> Result<Pattern> {
     let own = &domains[team.rank()];
     let me = team.world_ranks()[team.rank()];
     let mut pattern = Pattern::default();
@@ -72,7 +72,7 @@ pub fn pattern(team: &Team, domains: &[Geometry]) -> Result<Pattern> {
         if peer != me && own.shared_with(theirs).is_some() {
             refuse!("the domains of ranks {me} and {peer} overlap");
         }
-        pattern.link(peer, parts(theirs, own, peer == me)?, parts(own, theirs, peer == me)?);
+        pattern.add_peer(peer, parts(theirs, own, peer == me)?, parts(own, theirs, peer == me)?);
     }
     Ok(pattern)
 }

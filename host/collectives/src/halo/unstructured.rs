@@ -1,7 +1,7 @@
 //! Who owns each point of a mesh's halo.
 
-use crate::plan::{confirm, gather};
-use crate::regions::{Part, Pattern, View, refuse};
+use crate::plan::{allgather, share_outcome};
+use crate::regions::{Pattern, Region, RegionView, refuse};
 use gin_host::{Communicator, Result, Team};
 use std::collections::HashMap;
 
@@ -47,7 +47,7 @@ impl Mesh {
 
     /// Collective. Each member says which ids it needs, and then which of the others' it has.
     pub fn pattern(&self, comm: &Communicator, team: &Team) -> Result<Pattern> {
-        let halos = gather(comm, team, &self.halo)?;
+        let halos = allgather(comm, team, &self.halo)?;
         let mut pattern = Pattern::default();
         let mut offers = Vec::new();
         for (member, halo) in halos.iter().enumerate() {
@@ -64,13 +64,13 @@ impl Mesh {
             if !positions.is_empty() {
                 let to = pattern.list(&to);
                 let from = pattern.list(&from);
-                let part = Part { extent: [positions.len(), 1, 1], to, from };
-                pattern.link(team.world_ranks()[member], vec![part], Vec::new());
+                let part = Region { extent: [positions.len(), 1, 1], to, from };
+                pattern.add_peer(team.world_ranks()[member], vec![part], Vec::new());
                 offers.push((member, positions));
             }
         }
-        let offers = gather(comm, team, &offers)?;
-        confirm(comm, self.accept(team, &offers, pattern))
+        let offers = allgather(comm, team, &offers)?;
+        share_outcome(comm, self.accept(team, &offers, pattern))
     }
 
     /// Adds the receives. Each member has offered, to some members, positions in their halos.
@@ -95,9 +95,12 @@ impl Mesh {
                 }
                 to.push(index);
             }
-            let part =
-                Part { extent: [to.len(), 1, 1], to: pattern.list(&to), from: View::default() };
-            pattern.link(peer, Vec::new(), vec![part]);
+            let part = Region {
+                extent: [to.len(), 1, 1],
+                to: pattern.list(&to),
+                from: RegionView::default(),
+            };
+            pattern.add_peer(peer, Vec::new(), vec![part]);
         }
         match self.halo.iter().zip(owners).find(|(_, owner)| owner.is_none()) {
             Some(((id, index), _)) => {

@@ -121,20 +121,21 @@ impl<T: TokenFormat> Moe<T> {
         common.sms = None;
         let format = if T::IS_FP8 { "FP8" } else { "BF16" };
         let checked = options.check().and_then(|()| plan::blocks(comm, options.sms));
-        let blocks = plan::agree(comm, team, (common, format), checked)?;
+        let blocks = plan::check_members_agree(comm, team, (common, format), checked)?;
 
         let is_direct = |&member: &usize| {
             comm.placement().paths[team.world_ranks()[member]] == Transport::Direct
         };
         let direct: Vec<_> = (0..team.size()).filter(is_direct).collect();
-        let forwarders = Forwarders::new(&plan::gather(comm, team, &direct)?, options.is_prefill);
+        let forwarders =
+            Forwarders::new(&plan::allgather(comm, team, &direct)?, options.is_prefill);
         let layout = options.lay_out(
             [team.size(), team.rank()],
             forwarders.extent(),
             T::IS_FP8,
             comm.timeout(),
         );
-        let Layout { shape, rows, staging } = plan::confirm(comm, layout)?;
+        let Layout { shape, rows, staging } = plan::share_outcome(comm, layout)?;
 
         comm.load_kernels(&MOE_KERNELS)?;
         let signals = comm.reserve_signals(message::ALL)?;
@@ -142,13 +143,13 @@ impl<T: TokenFormat> Moe<T> {
         let state = comm.window(state::WORDS)?;
         // The count of calls is the high half of a 64-bit word.
         let counter = CallCounter::word(&state, 4 * (state::CALLS - 1));
-        let calls = plan::confirm(comm, comm.plan_calls(team, counter))?;
+        let calls = plan::share_outcome(comm, comm.plan_calls(team, counter))?;
         let moe = Self {
             received: comm.window(rows * shape.pitch)?,
             scales: comm.window(rows * shape.scales)?,
             origins: comm.window(rows)?,
             outputs: comm.window(rows * shape.pitch)?,
-            own: plan::confirm(comm, LocalBuffers::new(comm, &shape, &staging))?,
+            own: plan::share_outcome(comm, LocalBuffers::new(comm, &shape, &staging))?,
             threads: plan::threads(comm, launches::THREADS),
             team: team.clone(),
             latest: Default::default(),

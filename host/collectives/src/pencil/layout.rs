@@ -1,6 +1,6 @@
 //! Which part of the grid each member has, for each direction of the pencils.
 
-use crate::regions::{Domain, Geometry, Part, Pattern, part_of, refuse};
+use crate::regions::{Domain, Domain3, Pattern, Region, part_of, refuse};
 use gin_host::{Result, Team};
 use std::fmt;
 
@@ -88,15 +88,15 @@ impl Layout {
     /// Members whose pencils have no point in common get no link.
     pub fn pattern(&self, transpose: Transpose, team: &Team) -> Pattern {
         let parts = |receiver: usize, sender: usize| {
-            let to: Geometry = self.pencil(transpose.output(), receiver).0;
-            let from: Geometry = self.pencil(transpose.input(), sender).0;
+            let to: Domain3 = self.pencil(transpose.output(), receiver).0;
+            let from: Domain3 = self.pencil(transpose.input(), sender).0;
             let part =
-                |(corner, extent)| Part { extent, to: to.view(corner), from: from.view(corner) };
+                |(corner, extent)| Region { extent, to: to.view(corner), from: from.view(corner) };
             Vec::from_iter(to.shared_with(&from).map(part))
         };
         let mut pattern = Pattern::default();
         for (member, &peer) in team.world_ranks().iter().enumerate() {
-            pattern.link(peer, parts(member, team.rank()), parts(team.rank(), member));
+            pattern.add_peer(peer, parts(member, team.rank()), parts(team.rank(), member));
         }
         pattern
     }

@@ -6,9 +6,10 @@ mod report;
 pub use layout::{Axis, Transpose};
 pub use report::{TransposeReport, TransposeTimes};
 
-use crate::plan::agree;
+use crate::plan::check_members_agree;
 use crate::regions::{
-    Domain, Exchanges, Field, Lengths, Link, Phase, Receive, Settings, overlap, refuse,
+    Domain, Field, Phase, Receive, RegionExchange, RequiredLengths, Settings, Transfer, overlap,
+    refuse,
 };
 use bytemuck::Pod;
 use gin_host::TypeName;
@@ -94,11 +95,11 @@ impl PencilOptions {
 /// # Ok::<(), gin_rt::Error>(())
 /// ```
 pub struct Pencils<T> {
-    exchanges: Exchanges,
+    regions: RegionExchange,
     options: PencilOptions,
     member: usize,
     /// For each axis.
-    lengths: [Lengths; 3],
+    lengths: [RequiredLengths; 3],
     /// For each transpose, the points that go to other ranks.
     sent: [usize; 4],
     element: PhantomData<fn(T)>,
@@ -112,7 +113,7 @@ impl<T: Pod> Pencils<T> {
         let checked = layout.check(team.size(), size_of::<T>());
         let size = size_of::<T>();
         let element = TypeName::<T>::default();
-        agree(
+        check_members_agree(
             comm,
             team,
             format_args!(
@@ -123,7 +124,12 @@ impl<T: Pod> Pencils<T> {
 
         let patterns = Transpose::ALL.map(|transpose| layout.pattern(transpose, team));
         let sent = patterns.each_ref().map(|pattern| {
-            pattern.sends.iter().filter(|link| link.peer != comm.rank()).map(Link::points).sum()
+            pattern
+                .sends
+                .iter()
+                .filter(|transfer| transfer.peer != comm.rank())
+                .map(Transfer::points)
+                .sum()
         });
         let settings = Settings {
             fields: vec![Field { point_bytes: size, launch: 0, to: 0, from: 1 }],
@@ -133,11 +139,14 @@ impl<T: Pod> Pencils<T> {
             sms,
         };
         let lengths = [Axis::X, Axis::Y, Axis::Z].map(|axis| {
-            Lengths::new(team, (0..team.size()).map(|member| layout.pencil(axis, member).len()))
+            RequiredLengths::new(
+                team,
+                (0..team.size()).map(|member| layout.pencil(axis, member).len()),
+            )
         });
-        let exchanges = Exchanges::new(comm, team, settings, Ok(patterns.into()))?;
+        let regions = RegionExchange::new(comm, team, settings, Ok(patterns.into()))?;
         Ok(Self {
-            exchanges,
+            regions,
             options: *options,
             member: team.rank(),
             lengths,
@@ -193,7 +202,7 @@ impl<T: Pod> Pencils<T> {
         let from_id = from.id();
         let description =
             format_args!("`transpose` {transpose} from window {from_id} to window {to_id}");
-        self.exchanges.queue(stream, transpose as usize, phase, &[to, from], description)
+        self.regions.queue(stream, transpose as usize, phase, &[to, from], description)
     }
 
     /// The times of this rank's transposes. Synchronise their stream first.
@@ -203,7 +212,7 @@ impl<T: Pod> Pencils<T> {
         }
         let mut sums = [[0; 3]; 4];
         for (number, sums) in sums.iter_mut().enumerate() {
-            self.exchanges.state(number).read(SAMPLES, sums)?;
+            self.regions.state(number).read(SAMPLES, sums)?;
         }
         Ok(TransposeReport(Transpose::ALL.map(|it| {
             TransposeTimes::new(it, self.sent[it as usize] * size_of::<T>(), sums[it as usize])
@@ -213,14 +222,14 @@ impl<T: Pod> Pencils<T> {
     /// Forgets the samples so far, such as those of a warm-up. Synchronise their stream first.
     pub fn reset_report(&self) -> Result<()> {
         for number in 0..4 {
-            self.exchanges.state(number).write(SAMPLES, &[0; 3])?;
+            self.regions.state(number).write(SAMPLES, &[0; 3])?;
         }
         Ok(())
     }
 
     /// The device memory that this rank keeps for packed data.
     pub fn staging_bytes(&self) -> usize {
-        self.exchanges.staging_bytes()
+        self.regions.staging_bytes()
     }
 }
 

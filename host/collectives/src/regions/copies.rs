@@ -1,32 +1,32 @@
 //! From a part and its two ends to the kernel's jobs.
 
-use super::pattern::View;
-use gin_region_kernels::tables::{Job, NONE, Place};
+use super::pattern::RegionView;
+use gin_region_kernels::tables::{CopyJob, NONE, RowLayout};
 use gin_region_kernels::{LONG_ROW, tile_side};
 
 /// A warp's loads in one turn of its loop.
-pub const TURN: usize = 128;
+pub const LOADS_PER_PASS: usize = 128;
 
 /// A part's points in one of a launch's arrays.
 #[derive(Clone, Copy)]
-pub struct End {
+pub struct CopyOperand {
     pub array: u32,
     /// The byte at which the view's point 0 is.
     pub base: usize,
-    /// As [`Place::flip`], in bytes.
-    pub flip: usize,
-    pub view: View,
+    /// As [`RowLayout::odd_round_offset`], in bytes.
+    pub odd_round_offset: usize,
+    pub view: RegionView,
 }
 
-impl End {
+impl CopyOperand {
     /// In bytes.
-    pub fn place(self, point_bytes: usize, stride: usize) -> Place {
-        let View { start, is_listed, .. } = self.view;
+    pub fn place(self, point_bytes: usize, stride: usize) -> RowLayout {
+        let RegionView { start, is_listed, .. } = self.view;
         let (start, list) = if is_listed { (0, start as u32) } else { (start, NONE) };
-        Place {
+        RowLayout {
             start: self.base + start * point_bytes,
             stride,
-            flip: self.flip,
+            odd_round_offset: self.odd_round_offset,
             array: self.array,
             list,
         }
@@ -44,9 +44,9 @@ struct Dimension {
 const FLAT: Dimension = Dimension { len: 1, to: 0, from: 0 };
 
 /// Rows to copy, perhaps in many planes. All is in bytes.
-pub struct Copy {
-    to: Place,
-    from: Place,
+pub struct StridedCopy {
+    to: RowLayout,
+    from: RowLayout,
     rows: usize,
     width: usize,
     planes: [Dimension; 2],
@@ -54,11 +54,11 @@ pub struct Copy {
     transposes: bool,
 }
 
-impl Copy {
+impl StridedCopy {
     /// Makes the rows as long as both ends allow, and the accesses as wide.
-    pub fn new(extent: [usize; 3], point_bytes: usize, to: End, from: End) -> Self {
+    pub fn new(extent: [usize; 3], point_bytes: usize, to: CopyOperand, from: CopyOperand) -> Self {
         let is_listed = to.view.is_listed || from.view.is_listed;
-        let stride = |end: End, at: usize| end.view.strides[at] * point_bytes;
+        let stride = |end: CopyOperand, at: usize| end.view.strides[at] * point_bytes;
         let mut dimensions: Vec<_> = (0..3)
             .filter(|&at| extent[at] > 1)
             .map(|at| Dimension { len: extent[at], to: stride(to, at), from: stride(from, at) })
@@ -94,7 +94,9 @@ impl Copy {
         let from = from.place(point_bytes, rows.from);
         let planes = [0, 1].map(|at| dimensions.get(at).copied().unwrap_or(FLAT));
         let steps = planes.iter().fold(width | 16, |bits, plane| bits | plane.to | plane.from);
-        let bits = [to, from].iter().fold(steps, |bits, at| bits | at.start | at.stride | at.flip);
+        let bits = [to, from]
+            .iter()
+            .fold(steps, |bits, at| bits | at.start | at.stride | at.odd_round_offset);
         let unit = if across.is_some() { point_bytes } else { 1 << bits.trailing_zeros() };
         Self { to, from, rows: rows.len, width, planes, unit, transposes: across.is_some() }
     }
@@ -111,11 +113,12 @@ impl Copy {
             * self.planes[1].len
     }
 
-    /// Adds jobs of about `quota` loads each, which are otherwise `like` that one.
-    pub fn cut(&self, quota: usize, like: Job, jobs: &mut Vec<Job>) {
+    /// Adds jobs of about `quota` loads each, which are otherwise `template` that one.
+    pub fn cut(&self, quota: usize, template: CopyJob, jobs: &mut Vec<CopyJob>) {
         let unit = self.unit;
         let side = tile_side(self.unit);
-        let (least_rows, least_width) = if self.transposes { (side, side) } else { (1, TURN) };
+        let (least_rows, least_width) =
+            if self.transposes { (side, side) } else { (1, LOADS_PER_PASS) };
         let quota = quota * self.bytes_per_load() / unit;
         let width = self.width / unit;
         let even_cut = |len: usize, most: usize, multiple: usize| {
@@ -124,13 +127,19 @@ impl Copy {
         let job_width = even_cut(width, quota / least_rows.min(self.rows), least_width);
         let job_rows = even_cut(self.rows, quota / job_width, least_rows);
 
-        let corner = |place: Place, plane: usize, row: usize, column: usize| {
+        let corner = |place: RowLayout, plane: usize, row: usize, column: usize| {
             let (skipped, list) = match place.list {
                 NONE => (row * place.stride, NONE),
                 list => (0, list + row as u32),
             };
             let start = (place.start + plane + skipped) / unit + column;
-            Place { start, stride: place.stride / unit, flip: place.flip / unit, list, ..place }
+            RowLayout {
+                start,
+                stride: place.stride / unit,
+                odd_round_offset: place.odd_round_offset / unit,
+                list,
+                ..place
+            }
         };
         let [inner, outer] = self.planes;
         for plane in 0..inner.len * outer.len {
@@ -139,14 +148,14 @@ impl Copy {
             for row in (0..self.rows).step_by(job_rows) {
                 for column in (0..width).step_by(job_width) {
                     let there = if self.transposes { (column, row) } else { (row, column) };
-                    jobs.push(Job {
+                    jobs.push(CopyJob {
                         to: corner(self.to, near * inner.to + far * outer.to, there.0, there.1),
                         from: corner(self.from, near * inner.from + far * outer.from, row, column),
                         rows: job_rows.min(self.rows - row) as u32,
                         width: job_width.min(width - column) as u32,
                         unit: unit as u32,
                         transposes: self.transposes.into(),
-                        ..like
+                        ..template
                     });
                 }
             }

@@ -1,6 +1,6 @@
 //! A rank's box of a structured grid, and how it lies in memory.
 
-use super::pattern::View;
+use super::pattern::RegionView;
 use super::{MAX_BYTES, refuse};
 use gin_host::Result;
 use std::array::from_fn;
@@ -17,11 +17,11 @@ use std::array::from_fn;
 /// # Ok::<(), gin_rt::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Domain<const D: usize>(pub(crate) Geometry);
+pub struct Domain<const D: usize>(pub(crate) Domain3);
 
 /// A [`Domain`] in three dimensions. Those that it lacks have one point.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Geometry {
+pub struct Domain3 {
     pub grid: [usize; 3],
     pub origin: [usize; 3],
     pub extent: [usize; 3],
@@ -46,7 +46,7 @@ pub fn part_of(len: usize, parts: usize, index: usize) -> (usize, usize) {
 impl<const D: usize> Domain<D> {
     /// The `extent` points from `origin` on, in a grid of `grid` points. It has no halo yet.
     pub fn new(grid: [usize; D], origin: [usize; D], extent: [usize; D]) -> Self {
-        Self(Geometry {
+        Self(Domain3 {
             grid: widen(grid, |_| 1),
             origin: widen(origin, |_| 0),
             extent: widen(extent, |_| 1),
@@ -85,26 +85,26 @@ impl<const D: usize> Domain<D> {
     /// A halo with these widths below and above the box, for each dimension.
     #[must_use]
     pub fn halo_widths(self, widths: [[usize; 2]; D]) -> Self {
-        Self(Geometry { halo: widen(widths, |_| [0; 2]), ..self.0 })
+        Self(Domain3 { halo: widen(widths, |_| [0; 2]), ..self.0 })
     }
 
     /// Which dimensions wrap round. By default none does, and halo points outside the grid are left alone.
     #[must_use]
     pub fn periodic(self, periodic: [bool; D]) -> Self {
-        Self(Geometry { periodic: widen(periodic, |_| false), ..self.0 })
+        Self(Domain3 { periodic: widen(periodic, |_| false), ..self.0 })
     }
 
     /// How many points the array has below and above the box, for each dimension, if that is more
     /// than the halo.
     #[must_use]
     pub fn margins(self, margins: [[usize; 2]; D]) -> Self {
-        Self(Geometry { margins: Some(widen(margins, |_| [0; 2])), ..self.0 })
+        Self(Domain3 { margins: Some(widen(margins, |_| [0; 2])), ..self.0 })
     }
 
     /// The array's dimensions, from the fastest to the slowest.
     #[must_use]
     pub fn order(self, order: [usize; D]) -> Self {
-        Self(Geometry { order: widen(order, |at| at), ..self.0 })
+        Self(Domain3 { order: widen(order, |at| at), ..self.0 })
     }
 
     /// The box's first point in the grid.
@@ -139,7 +139,7 @@ impl<const D: usize> Domain<D> {
     }
 }
 
-impl Geometry {
+impl Domain3 {
     pub fn is_empty(&self) -> bool {
         self.extent.contains(&0)
     }
@@ -181,9 +181,9 @@ impl Geometry {
     }
 
     /// The array from `corner` on, which is a point that it has. It has been checked.
-    pub fn view(&self, corner: [isize; 3]) -> View {
+    pub fn view(&self, corner: [isize; 3]) -> RegionView {
         let start = self.index(corner).unwrap_or_default();
-        View { start, strides: self.strides(), is_listed: false }
+        RegionView { start, strides: self.strides(), is_listed: false }
     }
 
     /// The corner and the extent of the points that both boxes have, if any. Both have been checked.

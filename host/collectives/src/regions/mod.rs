@@ -3,23 +3,25 @@
 mod copies;
 mod domain;
 mod pattern;
-mod routes;
+mod routing;
 mod schedule;
 
 pub use domain::Domain;
-pub(super) use domain::{Geometry, part_of};
-pub(super) use pattern::{Link, Part, Pattern, View};
-pub(super) use routes::Field;
-pub use routes::Receive;
+pub(super) use domain::{Domain3, part_of};
+pub(super) use pattern::{Pattern, Region, RegionView, Transfer};
+pub(super) use routing::Field;
+pub use routing::Receive;
 
 use crate::{REGION_KERNELS, plan};
 use gin_host::{
     AnyWindow, Buffer, Communicator, Grid, Result, Signals, Stream, Team, Transport, Window,
 };
 use gin_host::{CallCounter, PlanCalls};
-use gin_region_kernels::tables::{FIELDS, Job, Message, Span, Stage, Step, header, state};
+use gin_region_kernels::tables::{
+    CopyJob, FIELDS, LaunchParams, Message, ReceiveStage, TableRange, header, state,
+};
 use gin_region_kernels::{SHARED_BYTES_PER_WARP, exchange};
-use routes::Rules;
+use routing::Routing;
 use schedule::Schedule;
 use std::ops::Range;
 
@@ -59,18 +61,18 @@ pub(super) enum Phase {
 }
 
 /// Patterns that take turns, and so share their staging memory.
-pub(super) struct Exchanges {
+pub(super) struct RegionExchange {
     /// It counts each sender's messages.
     signal: Signals,
     staging: Window<u8>,
     header_bytes: usize,
     calls: PlanCalls,
-    programs: Vec<Program>,
+    patterns_on_device: Vec<PatternTables>,
 }
 
 /// One pattern, on the device.
-struct Program {
-    jobs: Buffer<Job>,
+struct PatternTables {
+    jobs: Buffer<CopyJob>,
     messages: Buffer<Message>,
     /// A kernel has no parameter to spare for the second table.
     peers_and_stages: Buffer<u8>,
@@ -85,14 +87,14 @@ struct Program {
 #[derive(Clone, Copy)]
 struct Launch {
     grid: Grid,
-    step: Step,
+    params: LaunchParams,
     /// Its first array among the caller's.
     first_array: usize,
     /// Its place among the launches of an exchange.
     part: u16,
 }
 
-impl Exchanges {
+impl RegionExchange {
     /// Collective. It fails on every rank if one has no `patterns`.
     pub fn new(
         comm: &Communicator,
@@ -104,45 +106,54 @@ impl Exchanges {
         let is_direct =
             comm.placement().paths.iter().map(|&path| path == Transport::Direct).collect();
         let header_bytes = header::bytes(patterns.as_ref().map_or(0, Vec::len), comm.world_size());
-        let rules = Rules { rank: comm.rank(), is_direct, fields, receive, is_split, header_bytes };
+        let routing =
+            Routing { rank: comm.rank(), is_direct, fields, receive, is_split, header_bytes };
         let checked = patterns.and_then(|patterns| {
             for pattern in patterns.iter() {
-                rules.check(pattern)?;
+                routing.check(pattern)?;
             }
             Ok((patterns, plan::blocks(comm, sms)?))
         });
-        let (patterns, blocks) = plan::confirm(comm, checked)?;
+        let (patterns, blocks) = plan::share_outcome(comm, checked)?;
         let warps = plan::threads(comm, THREADS) / WARP;
 
-        let inboxes = Vec::from_iter(patterns.iter().map(|pattern| rules.inboxes(pattern).0));
-        let inboxes = plan::gather(comm, team, &inboxes)?;
+        let inboxes = Vec::from_iter(patterns.iter().map(|pattern| routing.inboxes(pattern).0));
+        let inboxes = plan::allgather(comm, team, &inboxes)?;
         let mut staging_bytes = 0;
         // A member that has no peer in one pattern may have some in the next, whose number must agree.
         let counts_idle_calls = is_timed || patterns.len() > 1 && team.size() > 1;
-        let programs = patterns.iter().enumerate().map(|(number, pattern)| {
+        let patterns_on_device = patterns.iter().enumerate().map(|(number, pattern)| {
             let inbox = |receiver, sender| {
                 let member = team.rank_of(receiver).expect("a pattern links only members");
                 let inboxes = &inboxes[member];
                 inboxes[number].iter().find(|inbox| inbox.0 == sender).map_or(0, |inbox| inbox.1)
             };
-            let schedule = Schedule::new(&rules, pattern, blocks * warps, inbox);
+            let schedule = Schedule::new(&routing, pattern, blocks * warps, inbox);
             staging_bytes = schedule.staging_bytes.max(staging_bytes);
-            let step = Step {
-                patience_s: comm.timeout().as_secs().saturating_add(1).saturating_mul(2),
+            let params = LaunchParams {
+                block_timeout_s: comm.timeout().as_secs().saturating_add(1).saturating_mul(2),
                 pattern: number as u32,
-                timed: is_timed.into(),
-                ..Step::default()
+                is_timed: is_timed.into(),
+                ..LaunchParams::default()
             };
-            Program::new(comm, &rules, pattern, schedule, step, (blocks, warps), counts_idle_calls)
+            PatternTables::new(
+                comm,
+                &routing,
+                pattern,
+                schedule,
+                params,
+                (blocks, warps),
+                counts_idle_calls,
+            )
         });
-        let programs = plan::confirm(comm, programs.collect())?;
+        let patterns_on_device = plan::share_outcome(comm, patterns_on_device.collect())?;
         comm.load_kernels(&REGION_KERNELS)?;
         let signal = comm.reserve_signals(1)?;
         // The kernel sees the whole window as words.
         let staging = comm.window(staging_bytes.next_multiple_of(8))?;
         let counter = CallCounter::history(&staging, 8 * header::HISTORY);
-        let calls = plan::confirm(comm, comm.plan_calls(team, counter))?;
-        Ok(Self { signal, staging, header_bytes, calls, programs })
+        let calls = plan::share_outcome(comm, comm.plan_calls(team, counter))?;
+        Ok(Self { signal, staging, header_bytes, calls, patterns_on_device })
     }
 
     /// `description` has all that the members of the call must agree on.
@@ -155,17 +166,17 @@ impl Exchanges {
         description: std::fmt::Arguments,
     ) -> Result<()> {
         let Self { signal, staging, calls, .. } = self;
-        let program = &self.programs[pattern];
+        let tables = &self.patterns_on_device[pattern];
         let call = calls.describe(description);
-        for &Launch { grid, mut step, first_array, part } in &program.launches[phase as usize] {
+        for &Launch { grid, mut params, first_array, part } in &tables.launches[phase as usize] {
             let call = call.part(part);
-            step.label = call.label();
+            params.label = call.label();
             let [a, b, c, d, e, f, g]: [&dyn AnyWindow; FIELDS] =
                 std::array::from_fn(|at| arrays.get(first_array + at).copied().unwrap_or(staging));
-            let Program { jobs, messages, peers_and_stages, indices, state, .. } = program;
+            let PatternTables { jobs, messages, peers_and_stages, indices, state, .. } = tables;
             let args = (
                 signal,
-                step,
+                params,
                 jobs,
                 messages,
                 peers_and_stages,
@@ -188,12 +199,12 @@ impl Exchanges {
 
     /// Whether this rank has to unpack what comes from the world rank `sender`.
     pub fn unpacks(&self, pattern: usize, sender: usize) -> bool {
-        self.programs[pattern].packed.contains(&sender)
+        self.patterns_on_device[pattern].packed.contains(&sender)
     }
 
     /// The words that the kernel keeps between launches.
     pub fn state(&self, pattern: usize) -> &Buffer<u64> {
-        &self.programs[pattern].state
+        &self.patterns_on_device[pattern].state
     }
 
     pub fn staging_bytes(&self) -> usize {
@@ -201,35 +212,35 @@ impl Exchanges {
     }
 }
 
-impl Program {
+impl PatternTables {
     fn new(
         comm: &Communicator,
-        rules: &Rules,
+        routing: &Routing,
         pattern: &Pattern,
         mut schedule: Schedule,
-        step: Step,
+        params: LaunchParams,
         (blocks, warps): (usize, usize),
         counts_idle_calls: bool,
     ) -> Result<Self> {
-        if step.timed != 0 {
-            schedule.stages.push(Stage::default());
+        if params.is_timed != 0 {
+            schedule.stages.push(ReceiveStage::default());
             schedule.receives[0].end += 1;
         }
         let peers: &[u8] = bytemuck::cast_slice(&schedule.peers);
         let last = schedule.sends.len() - 1;
         let launch = |number: usize, sends: bool, receives: bool| {
             let part = if sends { number } else { last + 1 + number };
-            let step = Step {
+            let params = LaunchParams {
                 peer_bytes: peers.len(),
-                sends: if sends { schedule.sends[number] } else { Span::default() },
-                stages: if receives { schedule.receives[number] } else { Span::default() },
+                sends: if sends { schedule.sends[number] } else { TableRange::default() },
+                stages: if receives { schedule.receives[number] } else { TableRange::default() },
                 awaits_senders: (receives && number == 0).into(),
-                opens: (sends && number == 0).into(),
-                closes: (receives && number == last).into(),
-                ..step
+                is_first_launch: (sends && number == 0).into(),
+                is_last_launch: (receives && number == last).into(),
+                ..params
             };
-            let unpacks = schedule.stages[step.stages.range()].iter().map(|stage| stage.jobs);
-            let spans = unpacks.chain([step.sends]).map(|jobs| &schedule.jobs[jobs.range()]);
+            let unpacks = schedule.stages[params.stages.range()].iter().map(|stage| stage.jobs);
+            let spans = unpacks.chain([params.sends]).map(|jobs| &schedule.jobs[jobs.range()]);
             // An SM has four schedulers, so up to four warps do not slow each other.
             let busy = spans.clone().map(|jobs| jobs.len().div_ceil(warps.min(4))).max();
             let transposes = spans.flatten().any(|job| job.transposes != 0);
@@ -238,7 +249,7 @@ impl Program {
                 .independent_blocks();
             Launch {
                 grid,
-                step,
+                params,
                 first_array: number * FIELDS,
                 part: part.try_into().unwrap_or(u16::MAX),
             }
@@ -248,17 +259,19 @@ impl Program {
         let second_half = each(false);
         let whole = launch(0, true, true);
         let both = if last == 0 { vec![whole] } else { [&first_half[..], &second_half].concat() };
-        let timed_stages = usize::from(step.timed != 0);
-        let empty_stage = Span { start: whole.step.stages.end - timed_stages, ..whole.step.stages };
-        let count_only = Step { sends: Span::default(), stages: empty_stage, ..whole.step };
+        let timed_stages = usize::from(params.is_timed != 0);
+        let empty_stage =
+            TableRange { start: whole.params.stages.end - timed_stages, ..whole.params.stages };
         let count_only =
-            Launch { grid: Grid::new(1, WARP), step: count_only, first_array: 0, part: 0 };
+            LaunchParams { sends: TableRange::default(), stages: empty_stage, ..whole.params };
+        let count_only =
+            Launch { grid: Grid::new(1, WARP), params: count_only, first_array: 0, part: 0 };
         let launches = match counts_idle_calls {
             true => [first_half, second_half, both, vec![count_only]],
             false if schedule.jobs.is_empty() && peers.is_empty() => Default::default(),
             false => [first_half, second_half, both, Vec::new()],
         };
-        let packed = pattern.receives.iter().filter(|link| rules.is_packed(link));
+        let packed = pattern.receives.iter().filter(|transfer| routing.is_packed(transfer));
         Ok(Self {
             jobs: comm.buffer_from(&schedule.jobs)?,
             messages: comm.buffer_from(&schedule.messages)?,
@@ -267,7 +280,7 @@ impl Program {
             indices: comm.buffer_from(&pattern.indices)?,
             state: comm.buffer(state::JOBS_DONE + schedule.messages.len())?,
             launches,
-            packed: packed.map(|link| link.peer).collect(),
+            packed: packed.map(|transfer| transfer.peer).collect(),
         })
     }
 }
@@ -279,9 +292,9 @@ pub(super) fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
 
 /// The points that each member's array must have, by world rank. Every member checks them all, so that
 /// they fail together.
-pub(super) struct Lengths(Vec<usize>);
+pub(super) struct RequiredLengths(Vec<usize>);
 
-impl Lengths {
+impl RequiredLengths {
     pub fn new(team: &Team, points: impl IntoIterator<Item = usize>) -> Self {
         let mut by_rank = vec![0; team.world_ranks().iter().max().map_or(0, |last| last + 1)];
         for (&rank, points) in team.world_ranks().iter().zip(points) {

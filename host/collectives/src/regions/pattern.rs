@@ -1,8 +1,8 @@
 //! Which points go where, whatever they hold and whichever path they take.
 
-/// Where a [`Part`]'s points are in an array.
+/// Where a [`Region`]'s points are in an array.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct View {
+pub struct RegionView {
     /// The first point. With `is_listed`, it is the first of the pattern's indices instead.
     pub start: usize,
     /// The distance between neighbours in each of the part's dimensions.
@@ -12,21 +12,21 @@ pub struct View {
 
 /// A box of points, or a list of them with the extent `[len, 1, 1]`.
 #[derive(Clone, Copy, Debug)]
-pub struct Part {
+pub struct Region {
     /// No dimension is zero.
     pub extent: [usize; 3],
-    pub to: View,
+    pub to: RegionView,
     /// A receiver need not know it.
-    pub from: View,
+    pub from: RegionView,
 }
 
-impl Part {
+impl Region {
     pub fn points(&self) -> usize {
         self.extent.iter().product()
     }
 
     /// The points with no gaps between them, in the order that the destination has.
-    pub fn packed(&self) -> View {
+    pub fn packed(&self) -> RegionView {
         let mut order = [0, 1, 2];
         order.sort_by_key(|&dimension| self.to.strides[dimension]);
         let mut strides = [0; 3];
@@ -35,11 +35,11 @@ impl Part {
             strides[dimension] = stride;
             stride *= self.extent[dimension];
         }
-        View { start: 0, strides, is_listed: false }
+        RegionView { start: 0, strides, is_listed: false }
     }
 
     /// Whether `view` has the points just as they are [packed](Self::packed).
-    pub fn is_packed_in(&self, view: View) -> bool {
+    pub fn is_packed_in(&self, view: RegionView) -> bool {
         let packed = self.packed().strides;
         !view.is_listed && (0..3).all(|at| self.extent[at] == 1 || view.strides[at] == packed[at])
     }
@@ -47,50 +47,50 @@ impl Part {
 
 /// All that one rank sends to another, or to itself. Both have the parts in the same order.
 #[derive(Clone, Debug)]
-pub struct Link {
+pub struct Transfer {
     /// A world rank.
     pub peer: usize,
     /// There is at least one.
-    pub parts: Vec<Part>,
+    pub parts: Vec<Region>,
 }
 
-impl Link {
+impl Transfer {
     /// Whether each part is one run of the receiver's memory.
     pub fn is_contiguous(&self) -> bool {
         self.parts.iter().all(|part| part.is_packed_in(part.to))
     }
 
     pub fn points(&self) -> usize {
-        self.parts.iter().map(Part::points).sum()
+        self.parts.iter().map(Region::points).sum()
     }
 }
 
 /// One rank's side of an exchange.
 #[derive(Clone, Debug, Default)]
 pub struct Pattern {
-    pub sends: Vec<Link>,
-    pub receives: Vec<Link>,
+    pub sends: Vec<Transfer>,
+    pub receives: Vec<Transfer>,
     pub indices: Vec<u32>,
 }
 
 impl Pattern {
     /// Adds what goes to `peer` and what comes from it. Either may be nothing.
-    pub fn link(&mut self, peer: usize, sent: Vec<Part>, received: Vec<Part>) {
-        for (links, parts) in [(&mut self.sends, sent), (&mut self.receives, received)] {
+    pub fn add_peer(&mut self, peer: usize, sent: Vec<Region>, received: Vec<Region>) {
+        for (transfers, parts) in [(&mut self.sends, sent), (&mut self.receives, received)] {
             if !parts.is_empty() {
-                links.push(Link { peer, parts });
+                transfers.push(Transfer { peer, parts });
             }
         }
     }
 
     /// A view of `points`. It is a list only if they are not consecutive.
-    pub fn list(&mut self, points: &[u32]) -> View {
+    pub fn list(&mut self, points: &[u32]) -> RegionView {
         let is_listed = points.windows(2).any(|pair| pair[1].wrapping_sub(pair[0]) != 1);
         let mut start = points.first().map_or(0, |&first| first as usize);
         if is_listed {
             start = self.indices.len();
             self.indices.extend(points);
         }
-        View { start, strides: [1, 0, 0], is_listed }
+        RegionView { start, strides: [1, 0, 0], is_listed }
     }
 }

@@ -77,13 +77,17 @@ impl Standard {
     pub fn new(comm: &Communicator, team: &Team, options: &StandardOptions) -> Result<Self> {
         let StandardOptions { sms, scratch_bytes, low_latency_limit } = *options;
         let checked = PlanSizes::check(team.size(), scratch_bytes).and(plan::blocks(comm, sms));
-        let own_blocks =
-            plan::agree(comm, team, StandardOptions { sms: None, ..*options }, checked)?;
+        let own_blocks = plan::check_members_agree(
+            comm,
+            team,
+            StandardOptions { sms: None, ..*options },
+            checked,
+        )?;
         let reaches = |&rank: &usize| {
             rank == comm.rank() || comm.placement().paths[rank] == Transport::Direct
         };
         let own = (own_blocks, sms.is_some(), team.world_ranks().iter().all(reaches));
-        let members = plan::gather(comm, team, &own)?;
+        let members = plan::allgather(comm, team, &own)?;
         let is_direct = members.iter().all(|&(.., is_direct)| is_direct);
         let usual = if is_direct { MOST_DIRECT_BLOCKS } else { MOST_PROXIED_BLOCKS };
         let budget = |&(blocks, is_chosen, _): &(usize, bool, _)| {
@@ -107,8 +111,9 @@ impl Standard {
             .iter()
             .all(|&rank| packets.is_mapped(rank) && scratch.is_mapped(rank));
         let own_memory = || Ok((comm.buffer(1)?, comm.buffer(1)?));
-        let (tickets, filler) = plan::confirm(comm, own_memory())?;
-        let calls = plan::confirm(comm, comm.plan_calls(team, CallCounter::word(&tickets, 0)))?;
+        let (tickets, filler) = plan::share_outcome(comm, own_memory())?;
+        let calls =
+            plan::share_outcome(comm, comm.plan_calls(team, CallCounter::word(&tickets, 0)))?;
         let team = team.clone();
         let threads = plan::threads(comm, usize::MAX);
         Ok(Self {

@@ -19,7 +19,7 @@ const POLLS_BEFORE_LEAVING: u32 = 32;
 
 /// A plan's counter, which is zero between launches unless one has failed.
 #[derive(Clone, Copy)]
-pub struct Tickets {
+pub struct TaskQueue {
     pub gin: Gin,
     pub counter: Atomic<u64>,
 }
@@ -33,7 +33,7 @@ pub struct Progress {
     pub next: u32,
 }
 
-impl Tickets {
+impl TaskQueue {
     /// The thread that acts for the block. Its warp has the fewest jobs.
     #[inline(always)]
     fn leader(self) -> usize {
@@ -43,7 +43,7 @@ impl Tickets {
     /// The block's first task, or nothing if an earlier launch has not finished. A launch that
     /// `has_last_task` ends with [`reset`](Self::reset), and any other with [`leave`](Self::leave).
     #[inline(always)]
-    pub fn first(self, has_last_task: bool) -> Result<Option<usize>, Fatal> {
+    pub fn first_task(self, has_last_task: bool) -> Result<Option<usize>, Fatal> {
         let block = self.gin.block();
         let blocks = block.count() as u64;
         let mut task = ALL_STARTED;

@@ -1,7 +1,7 @@
 //! How each link's data travels, and where it is staged.
 
-use super::copies::End;
-use super::pattern::{Link, Part, Pattern};
+use super::copies::CopyOperand;
+use super::pattern::{Pattern, Region, Transfer};
 use super::refuse;
 use gin_host::Result;
 use gin_region_kernels::tables::STAGING;
@@ -32,7 +32,7 @@ pub struct Field {
 }
 
 /// Both ends of a link come to the same choices from these.
-pub struct Rules {
+pub struct Routing {
     pub rank: usize,
     /// For each world rank.
     pub is_direct: Vec<bool>,
@@ -48,44 +48,51 @@ pub struct Rules {
 /// One field's part, and where it is among its link's packed bytes.
 pub struct Segment<'a> {
     pub field: Field,
-    pub part: &'a Part,
+    pub part: &'a Region,
     pub offset: usize,
     pub bytes: usize,
 }
 
 impl Segment<'_> {
-    pub fn source(&self) -> End {
-        End { array: self.field.from, base: 0, flip: 0, view: self.part.from }
+    pub fn source(&self) -> CopyOperand {
+        CopyOperand { array: self.field.from, base: 0, odd_round_offset: 0, view: self.part.from }
     }
 
-    pub fn destination(&self) -> End {
-        End { array: self.field.to, base: 0, flip: 0, view: self.part.to }
+    pub fn destination(&self) -> CopyOperand {
+        CopyOperand { array: self.field.to, base: 0, odd_round_offset: 0, view: self.part.to }
     }
 
     /// In an inbox or an outbox that starts at `start`.
-    pub fn staged(&self, start: usize, flip: usize) -> End {
-        End { array: STAGING, base: start + self.offset, flip, view: self.part.packed() }
+    pub fn staged(&self, start: usize, odd_round_offset: usize) -> CopyOperand {
+        CopyOperand {
+            array: STAGING,
+            base: start + self.offset,
+            odd_round_offset,
+            view: self.part.packed(),
+        }
     }
 }
 
 /// Each packed sender's world rank, with the start of its inbox.
 pub type Inboxes = Vec<(usize, usize)>;
 
-impl Rules {
+impl Routing {
     /// Whether a kernel can write to `peer`'s memory.
-    pub fn reaches(&self, peer: usize) -> bool {
+    pub fn is_reachable(&self, peer: usize) -> bool {
         peer == self.rank || self.is_direct[peer]
     }
 
     /// Whether the link's data goes through the receiver's inbox.
-    pub fn is_packed(&self, link: &Link) -> bool {
-        self.receive == Receive::Packed || !(self.reaches(link.peer) || link.is_contiguous())
+    pub fn is_packed(&self, transfer: &Transfer) -> bool {
+        self.receive == Receive::Packed
+            || !(self.is_reachable(transfer.peer) || transfer.is_contiguous())
     }
 
     pub fn check(&self, pattern: &Pattern) -> Result<()> {
-        let mut others = pattern.receives.iter().filter(|link| link.peer != self.rank);
-        match others.find(|link| self.receive == Receive::InPlace && !link.is_contiguous()) {
-            Some(Link { peer, .. }) => refuse!(
+        let mut others = pattern.receives.iter().filter(|transfer| transfer.peer != self.rank);
+        match others.find(|transfer| self.receive == Receive::InPlace && !transfer.is_contiguous())
+        {
+            Some(Transfer { peer, .. }) => refuse!(
                 "what rank {} gets from rank {peer} is not contiguous, so it cannot be received in place",
                 self.rank
             ),
@@ -94,11 +101,11 @@ impl Rules {
     }
 
     /// Each starts at a multiple of 16 bytes, so that it can be copied in vectors.
-    pub fn segments<'a>(&self, link: &'a Link) -> Vec<Segment<'a>> {
+    pub fn segments<'a>(&self, transfer: &'a Transfer) -> Vec<Segment<'a>> {
         let mut segments = Vec::new();
         let mut offset = 0;
         for &field in &self.fields {
-            for part in &link.parts {
+            for part in &transfer.parts {
                 let bytes = part.points() * field.point_bytes;
                 segments.push(Segment { field, part, offset, bytes });
                 offset += bytes.next_multiple_of(16);
@@ -107,20 +114,22 @@ impl Rules {
         segments
     }
 
-    pub fn packed_bytes(&self, link: &Link) -> usize {
-        self.segments(link).last().map_or(0, |last| last.offset + last.bytes.next_multiple_of(16))
+    pub fn packed_bytes(&self, transfer: &Transfer) -> usize {
+        self.segments(transfer)
+            .last()
+            .map_or(0, |last| last.offset + last.bytes.next_multiple_of(16))
     }
 
     /// The distance between the halves of the link's inbox, or zero if it has one.
-    pub fn flip(&self, link: &Link) -> usize {
-        if self.is_split && link.peer != self.rank { self.packed_bytes(link) } else { 0 }
+    pub fn odd_round_offset(&self, transfer: &Transfer) -> usize {
+        if self.is_split && transfer.peer != self.rank { self.packed_bytes(transfer) } else { 0 }
     }
 
     /// How many signals the receiver gets in a round.
-    pub fn messages(&self, link: &Link) -> usize {
-        match self.reaches(link.peer) || self.is_packed(link) {
+    pub fn messages(&self, transfer: &Transfer) -> usize {
+        match self.is_reachable(transfer.peer) || self.is_packed(transfer) {
             true => 1,
-            false => self.fields.len() * link.parts.len(),
+            false => self.fields.len() * transfer.parts.len(),
         }
     }
 
@@ -128,9 +137,9 @@ impl Rules {
     pub fn inboxes(&self, pattern: &Pattern) -> (Inboxes, usize) {
         let mut inboxes = Vec::new();
         let mut end = self.header_bytes;
-        for link in pattern.receives.iter().filter(|link| self.is_packed(link)) {
-            inboxes.push((link.peer, end));
-            end += self.packed_bytes(link) + self.flip(link);
+        for transfer in pattern.receives.iter().filter(|transfer| self.is_packed(transfer)) {
+            inboxes.push((transfer.peer, end));
+            end += self.packed_bytes(transfer) + self.odd_round_offset(transfer);
         }
         (inboxes, end)
     }
