@@ -75,6 +75,7 @@ pub mod collectives {
         Axis, Combining, Dispatched, Dispatching, Domain, Halo, HaloOptions, Moe, MoeOptions,
         Neighbour, Number, Operand, PencilOptions, Pencils, PendingHalo, Receive, ReduceOp,
         Standard, StandardOptions, TokenFormat, Transpose, TransposeReport, TransposeTimes,
+        UntypedMoe, UntypedOperand, UntypedPencils,
     };
 }
 

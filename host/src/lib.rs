@@ -25,10 +25,7 @@ pub mod status;
 pub use communicator::Communicator;
 pub use communicator::signals::Signals;
 pub use communicator::team::Team;
-#[doc(hidden)]
 pub use communicator::{CallCounter, DescribedCall, PlanCalls};
-#[doc(hidden)]
-pub use failure::calls::TypeName;
 #[doc(hidden)]
 pub use gin_base::logging::{init_logging, mute_logging};
 #[doc(hidden)]

@@ -15,3 +15,4 @@ mod pencil_cases;
 mod rounds;
 mod standard;
 mod support;
+mod untyped_grids;

@@ -1,92 +1,132 @@
-//! What making any plan involves.
+//! The steps that making any plan involves.
+//!
+//! Every rank of the communicator makes its plan at the same time, each for its own team. The functions
+//! that are marked *collective* exchange messages among all those ranks, so every rank must call them in
+//! the same order. A step that can fail on one rank goes through [`share_outcome`], so that no rank goes
+//! on alone and waits for the others.
 
-use gin_host::name_ranks;
-use gin_host::{Communicator, Error, ErrorKind, Result, Team};
-use serde::Serialize;
+use gin_base::rank_names::name_ranks;
+use gin_base::{fail, outcome};
+use gin_host::{Communicator, Result, Team};
 use serde::de::DeserializeOwned;
-use std::fmt::{Debug, Display};
+use serde::{Deserialize, Serialize};
+use std::fmt::Display;
 
 /// Two blocks of two warps show every kind of race, and cost the CPU backend little.
 const BLOCKS_ON_CPU: usize = 2;
 const THREADS_ON_CPU: usize = 64;
 
-pub(super) fn invalid(message: impl Display) -> Error {
-    Error::new(ErrorKind::InvalidInput, message)
+/// Collective: the `value` of every rank of the communicator, in rank order.
+fn allgather_world<T: Serialize + DeserializeOwned>(
+    comm: &Communicator,
+    value: T,
+) -> Result<Vec<T>> {
+    let ((), values) = outcome::share(Ok(()), |()| value, |bytes| comm.host_allgather(&bytes))?;
+    Ok(values)
 }
 
-/// Collective: every rank's `value`, in rank order.
-fn share<T: Serialize + DeserializeOwned>(comm: &Communicator, value: &T) -> Result<Vec<T>> {
-    let malformed = |why| {
-        Error::new(ErrorKind::Mismatch, format_args!("the ranks are making different plans: {why}"))
-    };
-    let gathered = comm.host_allgather(&serde_json::to_vec(value).map_err(malformed)?)?;
-    gathered.iter().map(|bytes| serde_json::from_slice(bytes).map_err(malformed)).collect()
-}
-
-/// Collective: the `value` of each member of `team`, in order.
-pub(super) fn allgather<T: Serialize + DeserializeOwned>(
+/// Collective: the `value` of each member of `team`, in the team's order.
+pub fn allgather<T: Serialize + DeserializeOwned>(
     comm: &Communicator,
     team: &Team,
-    value: &T,
+    value: T,
 ) -> Result<Vec<T>> {
-    let mut all: Vec<_> = share(comm, value)?.into_iter().map(Some).collect();
-    Ok(team.world_ranks().iter().filter_map(|&rank| all.get_mut(rank)?.take()).collect())
+    let mut by_rank = Vec::from_iter(allgather_world(comm, value)?.into_iter().map(Some));
+    Ok(team.world_ranks().iter().filter_map(|&rank| by_rank.get_mut(rank)?.take()).collect())
 }
 
 /// Collective: whether `condition` holds on any rank of the communicator.
-pub(super) fn on_any_rank(comm: &Communicator, condition: bool) -> Result<bool> {
-    Ok(share(comm, &condition)?.contains(&true))
+pub fn on_any_rank(comm: &Communicator, condition: bool) -> Result<bool> {
+    Ok(allgather_world(comm, condition)?.contains(&true))
 }
 
-/// Collective: passes on this rank's `outcome`, but fails on every rank if it has on any.
-pub(super) fn share_outcome<T>(comm: &Communicator, outcome: Result<T>) -> Result<T> {
-    let own = outcome.as_ref().err().map(|error| (error.kind(), error.to_string()));
-    let all = share(comm, &own);
-    let value = outcome?;
-    match all?.into_iter().enumerate().find_map(|(rank, error)| Some((rank, error?))) {
-        Some((rank, (kind, why))) => Err(Error::new(kind, format_args!("on rank {rank}, {why}"))),
-        None => Ok(value),
-    }
+/// Collective: returns this rank's `outcome`, but fails on every rank if it has failed on any.
+pub fn share_outcome<T>(comm: &Communicator, outcome: Result<T>) -> Result<T> {
+    let (value, _) = outcome::share(outcome, |_| (), |bytes| comm.host_allgather(&bytes))?;
+    Ok(value)
 }
 
-/// Collective: fails on every rank unless the members of each team name that same team and give the
-/// same `options`, and every rank's own `checked` has succeeded.
-pub(super) fn check_members_agree<T>(
+/// What one rank has asked for.
+#[derive(Serialize, Deserialize)]
+struct PlanRequest {
+    kind: String,
+    team: Vec<usize>,
+    options: String,
+}
+
+/// Collective, and the first step of every plan. It fails on every rank unless:
+///
+/// - all ranks are making the same `kind` of plan, since they go through its steps together;
+/// - each team's members name that same team, and give the same `options`;
+/// - every rank's own check of its arguments, `checked`, has succeeded.
+pub fn check_members_agree<T>(
     comm: &Communicator,
     team: &Team,
-    options: impl Debug,
+    kind: &str,
+    options: impl Display,
     checked: Result<T>,
 ) -> Result<T> {
-    let own = (team.world_ranks().to_vec(), format!("{options:?}"));
-    let members = allgather(comm, team, &own)?;
-    let mismatch = |message: String| Err(Error::new(ErrorKind::Mismatch, message));
-    let differing = team.world_ranks().iter().zip(members).find(|(_, theirs)| *theirs != own);
-    let me = comm.rank();
-    let (own_team, options) = own;
-    let agreed = match differing {
-        Some((rank, (theirs, _))) if theirs != own_team => mismatch(format!(
-            "the team of rank {me} is {}, but that of rank {rank} is {}",
-            name_ranks(&own_team),
-            name_ranks(&theirs)
-        )),
-        Some((rank, (_, theirs))) => mismatch(format!(
-            "a team's members must give the same options, but rank {me} gave {options} and rank {rank} gave {theirs}"
-        )),
-        None => Ok(()),
+    let own = PlanRequest {
+        kind: kind.to_owned(),
+        team: team.world_ranks().to_vec(),
+        options: options.to_string(),
     };
-    share_outcome(comm, checked.and_then(|value| comm.check_team(team).and(agreed).map(|()| value)))
+    let requests = allgather_world(comm, own)?;
+    let agreed = checked.and_then(|value| {
+        comm.check_team(team)?;
+        compare_requests(comm.rank(), &requests)?;
+        Ok(value)
+    });
+    share_outcome(comm, agreed)
 }
 
-/// The blocks of a launch, one to a multiprocessor: `sms`, or else this rank's share of the GPU.
-pub(super) fn blocks(comm: &Communicator, sms: Option<usize>) -> Result<usize> {
+/// Compares the request of rank `me` with the others. `requests` is by world rank.
+fn compare_requests(me: usize, requests: &[PlanRequest]) -> Result<()> {
+    let own = &requests[me];
+    for (rank, theirs) in requests.iter().enumerate() {
+        if theirs.kind != own.kind {
+            fail!(
+                Mismatch,
+                "the ranks are making different plans: rank {me} {}, but rank {rank} {}",
+                own.kind,
+                theirs.kind
+            );
+        }
+    }
+    for &rank in &own.team {
+        let theirs = &requests[rank];
+        if theirs.team != own.team {
+            fail!(
+                Mismatch,
+                "the team of rank {me} is {}, but that of rank {rank} is {}",
+                name_ranks(&own.team),
+                name_ranks(&theirs.team)
+            );
+        }
+        if theirs.options != own.options {
+            fail!(
+                Mismatch,
+                "a team's members must give the same options, but rank {me} gave {} and rank {rank} gave {}",
+                own.options,
+                theirs.options
+            );
+        }
+    }
+    Ok(())
+}
+
+/// The number of blocks for a launch, one for each SM: `sms`, or else this rank's share of its GPU.
+pub fn blocks(comm: &Communicator, sms: Option<usize>) -> Result<usize> {
     match (sms, comm.sms()) {
-        (Some(0), _) => Err(invalid("a collective needs at least one SM")),
-        (sms, Some(share)) => Ok(sms.map_or(share, |sms| sms.min(share))),
-        (sms, None) => Ok(sms.map_or(BLOCKS_ON_CPU, |sms| sms.min(2 * BLOCKS_ON_CPU))),
+        (Some(0), _) => fail!(InvalidInput, "a collective needs at least one SM"),
+        (Some(sms), Some(share)) => Ok(sms.min(share)),
+        (None, Some(share)) => Ok(share),
+        (Some(sms), None) => Ok(sms.min(2 * BLOCKS_ON_CPU)),
+        (None, None) => Ok(BLOCKS_ON_CPU),
     }
 }
 
-/// The threads of a block that has `on_gpu` of them on a GPU.
-pub(super) fn threads(comm: &Communicator, on_gpu: usize) -> usize {
-    comm.sms().map_or(on_gpu.min(THREADS_ON_CPU), |_| on_gpu)
+/// The number of threads for a block that has `on_gpu` of them on a GPU.
+pub fn threads(comm: &Communicator, on_gpu: usize) -> usize {
+    if comm.sms().is_some() { on_gpu } else { on_gpu.min(THREADS_ON_CPU) }
 }

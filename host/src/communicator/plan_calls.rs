@@ -1,13 +1,13 @@
 //! The way in which a collective's plan describes its calls to the call log, and queues their kernels.
 
+use crate::communicator::Communicator;
 use crate::communicator::team::Team;
 use crate::failure::calls::{
     ApplicationGraph, CallLog, Description, DeviceCounter, PlanId, PlanLog, StallLimits,
 };
 use crate::launch::stream::{Queued, Stream};
 use crate::launch::{Args, Grid};
-use crate::memory::Buffer;
-use crate::runtime::Runtime;
+use crate::memory::{Buffer, UntypedBuffer};
 use gin_base::Backend;
 use gin_base::backend::Running;
 use gin_base::error::{Result, fail};
@@ -32,18 +32,18 @@ pub struct CallCounter(DeviceCounter);
 impl CallCounter {
     /// The 64-bit word at `byte_offset` of `buffer`, whose high half is the number of calls that have
     /// begun. It is enough for a plan in whose calls every member waits for every other.
-    pub fn word<T>(buffer: &Buffer<T>, byte_offset: usize) -> Self {
+    pub fn word(buffer: &UntypedBuffer, byte_offset: usize) -> Self {
         Self::new(buffer, byte_offset, false)
     }
 
     /// The `HISTORY_WORDS` words from `byte_offset` of `buffer` on, in which each call leaves its
     /// `CollectiveCall::history_entry`. With these, the host can also tell what a captured plan called
     /// on a member that waited for nobody.
-    pub fn history<T>(buffer: &Buffer<T>, byte_offset: usize) -> Self {
+    pub fn history(buffer: &UntypedBuffer, byte_offset: usize) -> Self {
         Self::new(buffer, byte_offset, true)
     }
 
-    fn new<T>(buffer: &Buffer<T>, byte_offset: usize, is_history: bool) -> Self {
+    fn new(buffer: &UntypedBuffer, byte_offset: usize, is_history: bool) -> Self {
         Self(DeviceCounter {
             memory: Arc::downgrade(&buffer.storage.allocation),
             offset: byte_offset as u64,
@@ -99,13 +99,10 @@ struct LatestLaunch {
 }
 
 impl PlanCalls {
-    /// All ranks make theirs in the same order.
-    pub(crate) fn new(
-        runtime: &Runtime,
-        backend: Backend,
-        team: &Team,
-        counter: CallCounter,
-    ) -> Result<Self> {
+    /// Makes the place of a new plan on `team`. All ranks call this in the same order, but it involves no
+    /// other rank. The plan keeps the memory of `counter`, which starts as zeros.
+    pub fn new(comm: &Communicator, team: &Team, counter: CallCounter) -> Result<Self> {
+        let runtime = &comm.runtime;
         let log = runtime.failures.calls().clone();
         let serial = log.next_serial();
         counter.check()?;
@@ -115,7 +112,7 @@ impl PlanCalls {
         let timeout = runtime.timeout;
         let stall = (STALL_STEP * world_size.div_ceil(RANKS_PER_STEP) as u32).min(timeout / 4);
         let grace = GRACE.min(timeout / 4);
-        let limits = match backend {
+        let limits = match comm.placement().backend {
             // A simulated host takes no time between its calls, and a run must not depend on the clock.
             Backend::Sim => {
                 StallLimits { single_stream: Duration::ZERO, near_deadline: Duration::MAX }

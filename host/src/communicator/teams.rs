@@ -1,7 +1,6 @@
 //! A communicator's teams.
 
 use super::Communicator;
-use crate::communicator::plan_calls::{CallCounter, PlanCalls};
 use crate::communicator::team::Team;
 use gin_base::error::Result;
 
@@ -36,12 +35,6 @@ impl Communicator {
     fn built_in_team(&self, index: usize) -> Result<Team> {
         let ranks = &self.runtime.shared.wiring.teams[index];
         Team::new(&self.runtime, ranks.iter().map(|&rank| rank as usize).collect())
-    }
-
-    /// What a new plan on `team` queues its calls through. All ranks call this in the same order.
-    #[doc(hidden)]
-    pub fn plan_calls(&self, team: &Team, counter: CallCounter) -> Result<PlanCalls> {
-        PlanCalls::new(&self.runtime, self.placement().backend, team, counter)
     }
 
     /// Fails if `team` was made by another communicator.

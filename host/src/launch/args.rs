@@ -36,8 +36,9 @@ impl<T: Pod> Arg<T> for T {
     }
 }
 
-impl Arg<gin_device::Buffer<u8>> for &UntypedBuffer {
-    fn bind(self, binder: &mut Binder) -> Result<gin_device::Buffer<u8>> {
+/// The kernel sees as many whole elements of its own type as the buffer's bytes hold.
+impl<T: Pod> Arg<gin_device::Buffer<T>> for &UntypedBuffer {
+    fn bind(self, binder: &mut Binder) -> Result<gin_device::Buffer<T>> {
         if self.storage.device.identity() != binder.device {
             fail!(
                 InvalidInput,
@@ -47,8 +48,15 @@ impl Arg<gin_device::Buffer<u8>> for &UntypedBuffer {
         }
         binder.kept.push(self.storage.clone());
         let address = self.storage.allocation.kernel_address();
-        // SAFETY: the allocation holds the elements, and the launch keeps it.
-        Ok(unsafe { gin_device::Buffer::from_raw_parts(address as _, self.byte_len()) })
+        if !address.is_multiple_of(align_of::<T>() as u64) {
+            fail!(
+                InvalidInput,
+                "a buffer at {address:#x} is not aligned for the kernel's elements"
+            );
+        }
+        let len = self.byte_len().checked_div(size_of::<T>()).unwrap_or(0);
+        // SAFETY: the allocation is aligned and holds the elements, and the launch keeps it.
+        Ok(unsafe { gin_device::Buffer::from_raw_parts(address as _, len) })
     }
 }
 
@@ -73,8 +81,7 @@ impl Arg<gin_device::Window<u8>> for &UntypedWindow {
 
 impl<T: Pod> Arg<gin_device::Buffer<T>> for &Buffer<T> {
     fn bind(self, binder: &mut Binder) -> Result<gin_device::Buffer<T>> {
-        let bytes: gin_device::Buffer<u8> = self.untyped().bind(binder)?;
-        bytes.cast().map_err(|fault| Error::new(ErrorKind::Internal, fault))
+        self.untyped().bind(binder)
     }
 }
 

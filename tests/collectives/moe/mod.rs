@@ -5,6 +5,7 @@ mod layer;
 mod masking;
 mod reference;
 mod traffic;
+mod untyped;
 
 use crate::support::{Paths, run, simulate, simulate_on_a_busy_gpu};
 use gin_device::{Bf16, F8E4M3};

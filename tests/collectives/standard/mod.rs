@@ -6,6 +6,7 @@ mod numbers;
 mod reference;
 mod registered;
 mod trial;
+mod untyped;
 
 use crate::support::{Paths, on_gpu, run, simulate, simulate_on_a_busy_gpu};
 use gin_rt::collectives::{ReduceOp, Standard, StandardOptions};

@@ -1,6 +1,7 @@
 //! Who owns each point of a box's halo.
 
-use crate::regions::{Domain3, Pattern, Region, refuse};
+use crate::regions::{Domain3, Pattern, Region};
+use gin_base::fail;
 use gin_host::{Result, Team};
 use std::array::from_fn;
 
@@ -42,7 +43,8 @@ fn parts(receiver: &Domain3, sender: &Domain3, is_self: bool) -> Result<Vec<Regi
     }
     let [xs, ys, zs] = from_fn(|at| overlaps(receiver, sender, at));
     if xs.len() * ys.len() * zs.len() > MAX_PARTS {
-        refuse!(
+        fail!(
+            InvalidInput,
             "a halo wraps round its grid so often that it has over {MAX_PARTS} copies of one domain"
         );
     }
@@ -70,7 +72,7 @@ pub fn pattern(team: &Team, domains: &[Domain3]) -> Result<Pattern> {
     let mut pattern = Pattern::default();
     for (&peer, theirs) in team.world_ranks().iter().zip(domains) {
         if peer != me && own.shared_with(theirs).is_some() {
-            refuse!("the domains of ranks {me} and {peer} overlap");
+            fail!(InvalidInput, "the domains of ranks {me} and {peer} overlap");
         }
         pattern.add_peer(peer, parts(theirs, own, peer == me)?, parts(own, theirs, peer == me)?);
     }

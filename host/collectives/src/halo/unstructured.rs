@@ -1,7 +1,8 @@
 //! Who owns each point of a mesh's halo.
 
 use crate::plan::{allgather, share_outcome};
-use crate::regions::{Pattern, Region, RegionView, refuse};
+use crate::regions::{Pattern, Region, RegionView};
+use gin_base::fail;
 use gin_host::{Communicator, Result, Team};
 use std::collections::HashMap;
 
@@ -19,16 +20,26 @@ pub struct Mesh {
 impl Mesh {
     pub fn new(ids: &[u64], halo: &[usize]) -> Result<Self> {
         if ids.len() >= u32::MAX as usize {
-            refuse!("{} points on one rank are not below the limit of 2^32 - 1", ids.len());
+            fail!(
+                InvalidInput,
+                "{} points on one rank are not below the limit of 2^32 - 1",
+                ids.len()
+            );
         }
         if halo.len() > MAX_HALO {
-            refuse!("a halo of {} points is more than the limit of {MAX_HALO}", halo.len());
+            fail!(
+                InvalidInput,
+                "a halo of {} points is more than the limit of {MAX_HALO}",
+                halo.len()
+            );
         }
         let mut is_halo = vec![false; ids.len()];
         for &index in halo {
             match is_halo.get_mut(index) {
-                None => refuse!("the halo names point {index}, but there are {}", ids.len()),
-                Some(true) => refuse!("the halo names point {index} twice"),
+                None => {
+                    fail!(InvalidInput, "the halo names point {index}, but there are {}", ids.len())
+                }
+                Some(true) => fail!(InvalidInput, "the halo names point {index} twice"),
                 Some(is_halo) => *is_halo = true,
             }
         }
@@ -37,7 +48,8 @@ impl Mesh {
             if is_halo {
                 mesh.halo.push((id, index));
             } else if let Some(first) = mesh.owned.insert(id, index) {
-                refuse!(
+                fail!(
+                    InvalidInput,
                     "points {first} and {index} both have the id {id}, and neither is in the halo"
                 );
             }
@@ -47,7 +59,7 @@ impl Mesh {
 
     /// Collective. Each member says which ids it needs, and then which of the others' it has.
     pub fn pattern(&self, comm: &Communicator, team: &Team) -> Result<Pattern> {
-        let halos = allgather(comm, team, &self.halo)?;
+        let halos = allgather(comm, team, self.halo.clone())?;
         let mut pattern = Pattern::default();
         let mut offers = Vec::new();
         for (member, halo) in halos.iter().enumerate() {
@@ -69,7 +81,7 @@ impl Mesh {
                 offers.push((member, positions));
             }
         }
-        let offers = allgather(comm, team, &offers)?;
+        let offers = allgather(comm, team, offers)?;
         share_outcome(comm, self.accept(team, &offers, pattern))
     }
 
@@ -88,10 +100,10 @@ impl Mesh {
             let mut to = Vec::new();
             for &position in positions {
                 let Some(&(id, index)) = self.halo.get(position) else {
-                    refuse!("rank {peer} offered a point that nobody asked it for");
+                    fail!(InvalidInput, "rank {peer} offered a point that nobody asked it for");
                 };
                 if let Some(first) = owners[position].replace(peer) {
-                    refuse!("ranks {first} and {peer} both own the id {id}");
+                    fail!(InvalidInput, "ranks {first} and {peer} both own the id {id}");
                 }
                 to.push(index);
             }
@@ -104,7 +116,7 @@ impl Mesh {
         }
         match self.halo.iter().zip(owners).find(|(_, owner)| owner.is_none()) {
             Some(((id, index), _)) => {
-                refuse!("no member owns the id {id}, which halo point {index} has")
+                fail!(InvalidInput, "no member owns the id {id}, which halo point {index} has")
             }
             None => Ok(pattern),
         }

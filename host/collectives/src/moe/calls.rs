@@ -1,215 +1,157 @@
-//! The calls of a MoE plan, and the handles that keep them in order.
+//! The calls of a MoE plan, and the checks of their arguments.
 
+use super::handles::{Combining, Dispatched, Dispatching, Half};
 use super::launches::LaunchBuilder;
-use super::{Moe, TokenFormat};
-use crate::plan::invalid;
-use gin_device::Bf16;
-use gin_host::{Buffer, Result, Stream};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use super::plan::UntypedMoe;
+use crate::element::ElementType;
+use gin_base::fail;
+use gin_host::{DataType, Result, Stream, UntypedBuffer};
 
-/// A dispatch that has been sent. [`Moe::dispatch_receive`] finishes it. If it is dropped, the next
-/// dispatch does that and discards the result.
-#[derive(Debug)]
-#[must_use = "a dispatch that is sent must be received"]
-pub struct Dispatching(Arc<usize>);
-
-/// A dispatch that has been received, which [`Moe::combine`] sends back. It may be dropped instead.
-#[derive(Debug)]
-pub struct Dispatched(Arc<usize>);
-
-/// A combine that has been sent. [`Moe::combine_receive`] finishes it. If it is dropped, the next
-/// dispatch does that and discards the result.
-#[derive(Debug)]
-#[must_use = "a combine that is sent must be received"]
-pub struct Combining(Arc<usize>);
-
-/// The second half of a call whose first has been queued.
-#[derive(Clone, Copy)]
-enum Half {
-    DispatchReceive,
-    CombineReceive,
-}
-
-/// The only handle that may be used, and the half that is due. The device checks the order too, since
-/// graphs are replayed without the host. A handle holds its dispatch's number of tokens.
-#[derive(Default)]
-pub(super) struct CallOrder(Mutex<(Weak<usize>, Option<Half>)>);
-
-impl CallOrder {
-    fn lock(&self) -> MutexGuard<'_, (Weak<usize>, Option<Half>)> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn issue(&self, tokens: usize, due: Option<Half>) -> Arc<usize> {
-        let handle = Arc::new(tokens);
-        *self.lock() = (Arc::downgrade(&handle), due);
-        handle
-    }
-
-    /// The tokens of the handle's dispatch.
-    fn check(&self, handle: &Arc<usize>) -> Result<usize> {
-        match self.lock().0.as_ptr() == Arc::as_ptr(handle) {
-            true => Ok(**handle),
-            false => Err(invalid(
-                "the handle has been used, or is not of this MoE plan's latest dispatch",
-            )),
-        }
-    }
-
-    /// The half that is due but whose handle was dropped. One whose handle lives is an error.
-    fn abandoned(&self) -> Result<Option<Half>> {
-        let call = match &*self.lock() {
-            (handle, due) if handle.strong_count() == 0 || due.is_none() => return Ok(*due),
-            (_, Some(Half::DispatchReceive)) => "dispatch_receive",
-            _ => "combine_receive",
-        };
-        Err(invalid(format_args!("a dispatch cannot start before `{call}`; use two plans")))
-    }
-}
-
-fn check_len(what: &str, len: usize, rows: usize, width: usize) -> Result<()> {
+/// Fails unless the argument `name` holds `rows` rows of `width` elements of `data_type`.
+fn check_rows(
+    name: &str,
+    buffer: &UntypedBuffer,
+    data_type: DataType,
+    rows: usize,
+    width: usize,
+) -> Result<()> {
+    let len = ElementType::from(data_type).len_of(buffer, format_args!("`{name}`"))?;
     if len < rows * width {
-        return Err(invalid(format_args!(
-            "`{what}` has {len} elements, but needs {rows} rows of {width}"
-        )));
+        fail!(InvalidInput, "`{name}` has {len} elements, but needs {rows} rows of {width}");
     }
     Ok(())
 }
 
-impl<T: TokenFormat> Moe<T> {
-    /// Queues the dispatch of this rank's `count` tokens. `tokens` has a row of `hidden` for each, and
-    /// `topk_ids` a row of `topk` experts, where -1 is none.
-    ///
-    /// An id that is out of range, or more tokens than the capacity, is an error of the stream on the
-    /// rank that finds it. Those tokens are left out, and the plan stays usable.
+impl UntypedMoe {
+    /// As [`Moe::dispatch`](crate::Moe::dispatch).
     pub fn dispatch(
         &self,
         stream: &Stream,
-        tokens: &Buffer<Bf16>,
-        topk_ids: &Buffer<i32>,
+        tokens: &UntypedBuffer,
+        topk_ids: &UntypedBuffer,
         count: usize,
     ) -> Result<Dispatched> {
         let mut launches = self.start_dispatch(stream, tokens, topk_ids, count)?;
         launches.dispatch_receive()?;
-        launches.finish().map(|()| Dispatched(self.latest.issue(count, None)))
+        launches.finish()?;
+        Ok(Dispatched(self.order.issue(count, None)))
     }
 
-    /// The first half of a [`dispatch`](Self::dispatch), after which its arguments may be changed and
-    /// the network works with no SM. In decode, after a combine, it waits for no other member.
+    /// As [`Moe::dispatch_send`](crate::Moe::dispatch_send).
     pub fn dispatch_send(
         &self,
         stream: &Stream,
-        tokens: &Buffer<Bf16>,
-        topk_ids: &Buffer<i32>,
+        tokens: &UntypedBuffer,
+        topk_ids: &UntypedBuffer,
         count: usize,
     ) -> Result<Dispatching> {
         let mut launches = self.start_dispatch(stream, tokens, topk_ids, count)?;
-        launches
-            .finish()
-            .map(|()| Dispatching(self.latest.issue(count, Some(Half::DispatchReceive))))
+        launches.finish()?;
+        Ok(Dispatching(self.order.issue(count, Some(Half::DispatchReceive))))
     }
 
-    /// The second half of a [`dispatch`](Self::dispatch).
+    /// As [`Moe::dispatch_receive`](crate::Moe::dispatch_receive).
     pub fn dispatch_receive(&self, stream: &Stream, sent: &Dispatching) -> Result<Dispatched> {
-        let count = self.latest.check(&sent.0)?;
-        let mut launches = self.launches(stream);
+        let count = self.order.check(&sent.0)?;
+        let mut launches = LaunchBuilder::new(self, stream);
         launches.dispatch_receive()?;
-        launches.finish().map(|()| Dispatched(self.latest.issue(count, None)))
+        launches.finish()?;
+        Ok(Dispatched(self.order.issue(count, None)))
     }
 
-    /// Queues the combine of a dispatch. `outputs` has the experts' rows, laid out as they were
-    /// received, and `topk_weights` a weight for each id. `sums` gets a row of `hidden` for each token.
-    ///
-    /// Each sum is accumulated in `f32`, in the order of the token's ids. In prefill, another node's part
-    /// of it is summed there in the same way, rounded to BF16, and added at its first id.
+    /// As [`Moe::combine`](crate::Moe::combine).
     pub fn combine(
         &self,
         stream: &Stream,
-        outputs: &Buffer<Bf16>,
-        topk_weights: &Buffer<f32>,
+        outputs: &UntypedBuffer,
+        topk_weights: &UntypedBuffer,
         dispatched: &Dispatched,
-        sums: &Buffer<Bf16>,
+        sums: &UntypedBuffer,
     ) -> Result<()> {
         let count = self.check_combine(outputs, topk_weights, dispatched)?;
         self.check_sums(sums, count)?;
-        let mut launches = self.launches(stream);
+        let mut launches = LaunchBuilder::new(self, stream);
         launches.combine_send(outputs, topk_weights, count, false)?;
         launches.combine_receive(Some(topk_weights), sums, count)?;
-        launches.finish().map(|()| drop(self.latest.issue(count, None)))
+        launches.finish()?;
+        self.order.finish();
+        Ok(())
     }
 
-    /// The first half of a [`combine`](Self::combine), after which its arguments may be changed, but for the
-    /// plan's own [`outputs`](Self::outputs). It waits for other members only in prefill across nodes.
+    /// As [`Moe::combine_send`](crate::Moe::combine_send).
     pub fn combine_send(
         &self,
         stream: &Stream,
-        outputs: &Buffer<Bf16>,
-        topk_weights: &Buffer<f32>,
+        outputs: &UntypedBuffer,
+        topk_weights: &UntypedBuffer,
         dispatched: &Dispatched,
     ) -> Result<Combining> {
         let count = self.check_combine(outputs, topk_weights, dispatched)?;
-        let mut launches = self.launches(stream);
+        let mut launches = LaunchBuilder::new(self, stream);
         launches.combine_send(outputs, topk_weights, count, true)?;
-        launches.finish().map(|()| Combining(self.latest.issue(count, Some(Half::CombineReceive))))
+        launches.finish()?;
+        Ok(Combining(self.order.issue(count, Some(Half::CombineReceive))))
     }
 
-    /// The second half of a [`combine`](Self::combine).
+    /// As [`Moe::combine_receive`](crate::Moe::combine_receive).
     pub fn combine_receive(
         &self,
         stream: &Stream,
         sent: &Combining,
-        sums: &Buffer<Bf16>,
+        sums: &UntypedBuffer,
     ) -> Result<()> {
-        let count = self.latest.check(&sent.0)?;
+        let count = self.order.check(&sent.0)?;
         self.check_sums(sums, count)?;
-        let mut launches = self.launches(stream);
+        let mut launches = LaunchBuilder::new(self, stream);
         launches.combine_receive(None, sums, count)?;
-        launches.finish().map(|()| drop(self.latest.issue(count, None)))
+        launches.finish()?;
+        self.order.finish();
+        Ok(())
     }
 
     fn start_dispatch<'a>(
         &'a self,
         stream: &'a Stream,
-        tokens: &Buffer<Bf16>,
-        ids: &Buffer<i32>,
+        tokens: &UntypedBuffer,
+        ids: &UntypedBuffer,
         count: usize,
-    ) -> Result<LaunchBuilder<'a, T>> {
-        let abandoned = self.latest.abandoned()?;
+    ) -> Result<LaunchBuilder<'a>> {
+        let abandoned = self.order.abandoned()?;
         let most = self.shape.tokens;
         if count > most {
-            return Err(invalid(format_args!(
-                "{count} tokens were given, but the plan was made for {most}"
-            )));
-        } else if tokens.as_ptr() == self.received.as_ptr().cast() {
-            return Err(invalid("`tokens` cannot be the rows that the same plan receives into"));
+            fail!(InvalidInput, "{count} tokens were given, but the plan was made for {most}");
+        } else if tokens.as_ptr() == self.received.as_ptr() {
+            fail!(InvalidInput, "`tokens` cannot be the rows that the same plan receives into");
         }
-        check_len("tokens", tokens.len(), count, self.shape.hidden)?;
-        check_len("topk_ids", ids.len(), count, self.shape.topk)?;
-        let mut launches = self.launches(stream);
+        check_rows("tokens", tokens, DataType::Bf16, count, self.shape.hidden)?;
+        check_rows("topk_ids", ids, DataType::I32, count, self.shape.topk)?;
+        let mut launches = LaunchBuilder::new(self, stream);
         match abandoned {
             Some(Half::DispatchReceive) => launches.dispatch_receive()?,
             Some(Half::CombineReceive) => launches.combine_receive(None, &self.outputs, 0)?,
             None => {}
         }
         launches.finish()?;
-        launches.dispatch_send(tokens, ids, count).map(|()| launches)
+        launches.dispatch_send(tokens, ids, count)?;
+        Ok(launches)
     }
 
-    fn check_sums(&self, sums: &Buffer<Bf16>, count: usize) -> Result<()> {
-        if [self.outputs.as_ptr(), self.received.as_ptr().cast()].contains(&sums.as_ptr()) {
-            return Err(invalid("`sums` cannot be the plan's own rows, which peers may be using"));
+    fn check_sums(&self, sums: &UntypedBuffer, count: usize) -> Result<()> {
+        if [self.outputs.as_ptr().cast(), self.received.as_ptr()].contains(&sums.as_ptr()) {
+            fail!(InvalidInput, "`sums` cannot be the plan's own rows, which peers may be using");
         }
-        check_len("sums", sums.len(), count, self.shape.hidden)
+        check_rows("sums", sums, DataType::Bf16, count, self.shape.hidden)
     }
 
     fn check_combine(
         &self,
-        outputs: &Buffer<Bf16>,
-        weights: &Buffer<f32>,
+        outputs: &UntypedBuffer,
+        weights: &UntypedBuffer,
         dispatched: &Dispatched,
     ) -> Result<usize> {
-        let count = self.latest.check(&dispatched.0)?;
-        check_len("outputs", outputs.len(), self.rows, self.shape.pitch)?;
-        check_len("topk_weights", weights.len(), count, self.shape.topk).map(|()| count)
+        let count = self.order.check(&dispatched.0)?;
+        check_rows("outputs", outputs, DataType::Bf16, self.rows, self.shape.pitch)?;
+        check_rows("topk_weights", weights, DataType::F32, count, self.shape.topk)?;
+        Ok(count)
     }
 }

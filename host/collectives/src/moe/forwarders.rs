@@ -87,9 +87,14 @@ impl Forwarders {
         self.connect();
     }
 
-    /// The most links, and the most inboxes, that a member has.
-    pub fn extent(&self) -> [usize; 2] {
-        [if self.inboxes == 0 { 0 } else { self.destinations.len() - 1 }, self.inboxes]
+    /// The most links that a member has: one to each destination but its own.
+    pub fn most_links(&self) -> usize {
+        if self.inboxes == 0 { 0 } else { self.destinations.len() - 1 }
+    }
+
+    /// The number of inboxes, which is the same on every member.
+    pub fn most_inboxes(&self) -> usize {
+        self.inboxes
     }
 
     /// The number of `member`'s link to `destination`. Its own region needs no number.

@@ -1,9 +1,8 @@
 //! The kernels that make up each half of a dispatch and a combine.
 
-use super::{Moe, TokenFormat};
-use gin_device::{Bf16, Kernel};
-use gin_host::DescribedCall;
-use gin_host::{Args, Buffer, Bytes, Grid, Result, Stream};
+use super::plan::UntypedMoe;
+use gin_device::Kernel;
+use gin_host::{Args, Buffer, DescribedCall, Grid, Result, Stream, UntypedBuffer};
 use gin_moe_kernels::combine::moe_combine;
 use gin_moe_kernels::control::message::{
     COUNTS, FORWARDING_DONE, OUTPUTS_READY, READY, RETURNED, SENT,
@@ -16,12 +15,9 @@ use gin_moe_kernels::route::{Route, moe_count};
 use gin_moe_kernels::stage::moe_stage;
 use gin_moe_kernels::state::phase;
 
-/// Of the kernels that move rows, on a GPU.
-pub(super) const THREADS: usize = 512;
-
 /// Control steps wait here until a kernel has to follow them, so that neighbours share a launch.
-pub(super) struct LaunchBuilder<'a, T> {
-    moe: &'a Moe<T>,
+pub(super) struct LaunchBuilder<'a> {
+    moe: &'a UntypedMoe,
     stream: &'a Stream,
     steps: Vec<u8>,
     /// The bits of the phases that the steps may start from, and the phase that they lead to.
@@ -29,11 +25,7 @@ pub(super) struct LaunchBuilder<'a, T> {
     next: u32,
 }
 
-impl<T: TokenFormat> Moe<T> {
-    pub(super) fn launches<'a>(&'a self, stream: &'a Stream) -> LaunchBuilder<'a, T> {
-        LaunchBuilder { moe: self, stream, steps: Vec::new(), after: 0, next: 0 }
-    }
-
+impl UntypedMoe {
     /// Whether any member is far from another.
     fn uses_network(&self) -> bool {
         self.shape.inboxes != 0
@@ -53,14 +45,18 @@ impl<T: TokenFormat> Moe<T> {
     }
 }
 
-impl<T: TokenFormat> LaunchBuilder<'_, T> {
+impl<'a> LaunchBuilder<'a> {
+    pub fn new(moe: &'a UntypedMoe, stream: &'a Stream) -> Self {
+        Self { moe, stream, steps: Vec::new(), after: 0, next: 0 }
+    }
+
     pub fn dispatch_send(
         &mut self,
-        tokens: &Buffer<Bf16>,
-        ids: &Buffer<i32>,
+        tokens: &UntypedBuffer,
+        ids: &UntypedBuffer,
         count: usize,
     ) -> Result<()> {
-        let Moe { shape, own, .. } = self.moe;
+        let UntypedMoe { shape, own, .. } = self.moe;
         let mut steps = Vec::new();
         steps.extend((shape.masks_failures != 0).then_some(MASK_FAILED));
         if shape.is_prefill != 0 {
@@ -76,14 +72,14 @@ impl<T: TokenFormat> LaunchBuilder<'_, T> {
     }
 
     pub fn dispatch_receive(&mut self) -> Result<()> {
-        let Moe { shape, own, outputs, .. } = self.moe;
+        let UntypedMoe { shape, own, outputs, .. } = self.moe;
         self.control(&[phase::SENT], &[WAIT + SENT], phase::FORWARDING);
         if self.moe.uses_network() {
             // The tokens and their ids are in the inboxes.
             self.deliver(
                 shape.inboxes * shape.tokens,
                 outputs,
-                &own.no_ids,
+                &own.nothing,
                 &own.forwarded_routes,
             )?;
         }
@@ -96,13 +92,13 @@ impl<T: TokenFormat> LaunchBuilder<'_, T> {
     /// With `keeps_weights`, the second half does not need them from the caller.
     pub fn combine_send(
         &mut self,
-        outputs: &Buffer<Bf16>,
-        weights: &Buffer<f32>,
+        outputs: &UntypedBuffer,
+        weights: &UntypedBuffer,
         count: usize,
         keeps_weights: bool,
     ) -> Result<()> {
-        let Moe { shape, own, staging, outputs: staged, .. } = self.moe;
-        let experts = if outputs.as_ptr() == staged.as_ptr() { 0 } else { own.counts.len() };
+        let UntypedMoe { shape, own, staging, outputs: staged, .. } = self.moe;
+        let experts = if outputs.as_ptr() == staged.as_ptr().cast() { 0 } else { own.counts.len() };
         let choices =
             if keeps_weights || self.moe.forwards_within_nodes() { count * shape.topk } else { 0 };
         if experts + choices != 0 {
@@ -148,8 +144,8 @@ impl<T: TokenFormat> LaunchBuilder<'_, T> {
     /// With no `weights`, it uses those that the first half kept.
     pub fn combine_receive(
         &mut self,
-        weights: Option<&Buffer<f32>>,
-        sums: &Buffer<Bf16>,
+        weights: Option<&UntypedBuffer>,
+        sums: &UntypedBuffer,
         count: usize,
     ) -> Result<()> {
         let mut steps =
@@ -174,7 +170,7 @@ impl<T: TokenFormat> LaunchBuilder<'_, T> {
 
     /// Launches the steps that are waiting, of which there are never more than eight.
     pub fn finish(&mut self) -> Result<()> {
-        let Moe { shape, own, staging, signals, threads, calls, .. } = self.moe;
+        let UntypedMoe { shape, own, staging, signals, threads, calls, .. } = self.moe;
         let steps = self.steps.drain(..).rev().fold(0, |steps, step| steps << 8 | u64::from(step));
         if steps == 0 {
             return Ok(());
@@ -197,7 +193,7 @@ impl<T: TokenFormat> LaunchBuilder<'_, T> {
             &own.send_counts,
             &own.counts,
             &own.offsets,
-            Bytes(&self.moe.received),
+            &self.moe.received,
             &self.moe.scales,
             &self.moe.origins,
             &self.moe.outputs,
@@ -223,14 +219,13 @@ impl<T: TokenFormat> LaunchBuilder<'_, T> {
     fn deliver(
         &mut self,
         count: usize,
-        tokens: &Buffer<Bf16>,
-        ids: &Buffer<i32>,
+        tokens: &UntypedBuffer,
+        ids: &UntypedBuffer,
         routes: &Buffer<Route>,
     ) -> Result<()> {
         self.finish()?;
-        let Moe { shape, own, staging, received, scales, origins, .. } = self.moe;
+        let UntypedMoe { shape, own, staging, received, scales, origins, .. } = self.moe;
         let grid = self.moe.grid(count);
-        let rows = Bytes(received);
         let args = (
             *shape,
             &own.peers,
@@ -242,11 +237,11 @@ impl<T: TokenFormat> LaunchBuilder<'_, T> {
             ids,
             &own.senders,
             routes,
-            rows,
+            received,
             scales,
             origins,
         );
-        match T::IS_FP8 {
+        match self.moe.is_fp8 {
             true if self.moe.uses_network() => self.launch::<moe_dispatch_fp8>(grid, args),
             true => self.launch::<moe_dispatch_fp8_direct>(grid, args),
             false => self.launch::<moe_dispatch_bf16>(grid, args),
@@ -254,7 +249,7 @@ impl<T: TokenFormat> LaunchBuilder<'_, T> {
     }
 
     fn send_back(&self, phase: u32) -> Result<()> {
-        let Moe { shape, own, staging, outputs, threads, .. } = self.moe;
+        let UntypedMoe { shape, own, staging, outputs, threads, .. } = self.moe;
         let grid = self.moe.grid(own.forwarded_routes.len().div_ceil(*threads));
         let args = (
             *shape,
@@ -272,13 +267,13 @@ impl<T: TokenFormat> LaunchBuilder<'_, T> {
     fn sum(
         &mut self,
         count: usize,
-        weights: Option<&Buffer<f32>>,
+        weights: Option<&UntypedBuffer>,
         routes: &Buffer<Route>,
-        sums: &Buffer<Bf16>,
+        sums: &UntypedBuffer,
     ) -> Result<()> {
         self.finish()?;
-        let Moe { shape, own, staging, outputs, .. } = self.moe;
-        let weights = weights.unwrap_or(&own.no_weights);
+        let UntypedMoe { shape, own, staging, outputs, .. } = self.moe;
+        let weights = weights.unwrap_or(&own.nothing);
         let args = (
             *shape,
             &own.peers,
@@ -299,20 +294,21 @@ impl<T: TokenFormat> LaunchBuilder<'_, T> {
 
 #[cfg(test)]
 mod tests {
-    use super::{COUNTS, SEND, phase};
-    use crate::{Moe, MoeOptions};
+    use super::{COUNTS, LaunchBuilder, SEND, phase};
+    use crate::{MoeOptions, UntypedMoe};
     use gin_device::Bf16;
+    use gin_host::DataType;
 
     #[test]
     fn no_peer_is_told_of_tokens_whose_kernel_faulted() {
         let culprits = gin_host::run_local(2, &gin_host::Config::default(), |comm| {
             let options = MoeOptions::decode().tokens(2).hidden(8).topk(1).experts(2);
-            let moe = Moe::<Bf16>::new(comm, &comm.world()?, &options)?;
+            let moe = UntypedMoe::new(comm, &comm.world()?, &options, DataType::Bf16)?;
             let stream = comm.stream();
             // The public calls would refuse rank 1's, which are too short.
-            let tokens = comm.buffer(16 - 8 * comm.rank())?;
-            let ids = comm.buffer(2)?;
-            let mut launches = moe.launches(stream);
+            let tokens = comm.buffer::<Bf16>(16 - 8 * comm.rank())?;
+            let ids = comm.buffer::<i32>(2)?;
+            let mut launches = LaunchBuilder::new(&moe, stream);
             launches.dispatch_send(&tokens, &ids, 2)?;
             launches.dispatch_receive().and_then(|()| launches.finish())?;
             Ok::<_, gin_host::Error>(stream.synchronize().err().map(|error| error.culprit()))
@@ -320,20 +316,25 @@ mod tests {
         assert_eq!(culprits.unwrap(), [Some(Some(1)), Some(None)]);
     }
 
-    /// Rank 2's token reaches its carrier, rank 0. But rank 1, which has the expert, finds rank 2 failed
+    /// Rank 2's token reaches its forwarder, rank 0. But rank 1, which has the expert, finds rank 2 failed
     /// before it has that rank's counts.
     #[test]
-    fn a_carrier_passes_on_no_token_that_its_expert_has_not_counted() {
+    fn a_forwarder_passes_on_no_token_that_its_expert_has_not_counted() {
         let turn = std::sync::Barrier::new(3);
         let config = gin_host::Config::default().pretend_node_size(2);
         let counts = gin_host::run_local(3, &config, |comm| {
             let options = MoeOptions::prefill().tokens(1).hidden(8).topk(1).experts(3);
-            let moe = Moe::<Bf16>::new(comm, &comm.world()?, &options.mask_failures(true))?;
+            let moe = UntypedMoe::new(
+                comm,
+                &comm.world()?,
+                &options.mask_failures(true),
+                DataType::Bf16,
+            )?;
             let stream = comm.stream();
-            let tokens = comm.buffer(8)?;
+            let tokens = comm.buffer::<Bf16>(8)?;
             let ids = comm.buffer_from(&[1])?;
             if comm.rank() == 1 {
-                let mut launches = moe.launches(stream);
+                let mut launches = LaunchBuilder::new(&moe, stream);
                 launches.control(&[phase::IDLE], &[SEND + COUNTS], phase::IDLE);
                 launches.finish()?;
                 while comm.failed_ranks().is_empty() {

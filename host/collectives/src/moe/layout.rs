@@ -1,8 +1,9 @@
-//! The memory that follows from a MoE plan's options.
+//! The sizes and the layout of memory that follow from a MoE plan's options.
 
+use super::forwarders::Forwarders;
 use super::options::{MAX_COUNT, MoeOptions};
-use crate::plan::invalid;
-use gin_host::Result;
+use gin_base::fail;
+use gin_host::{Result, Team};
 use gin_moe_kernels::plan::{Area, CURSOR_STRIDE, SCALE_GROUP, Shape};
 use std::time::Duration;
 
@@ -11,46 +12,58 @@ const EVICTION_WAIT: Duration = Duration::from_millis(500);
 /// Rows are padded to this many elements, so that each starts on 16 bytes.
 const PITCH: usize = 16;
 
-impl MoeOptions {
-    /// The layout for a team in which a member has at most `links` carriers and `inboxes` inboxes.
-    /// The settings have been checked.
-    pub(super) fn lay_out(
-        &self,
-        team: [usize; 2],
-        [links, inboxes]: [usize; 2],
+/// The sizes of a plan's memory on one member.
+pub(super) struct Layout {
+    pub shape: Shape,
+    /// The rows that this member can receive.
+    pub rows: usize,
+    /// The length of the window that holds the shape's areas.
+    pub staging_bytes: usize,
+}
+
+/// Fails if the kernels cannot count that many of `what`.
+fn check_count(what: &str, count: usize) -> Result<()> {
+    if count > MAX_COUNT {
+        fail!(InvalidInput, "the MoE plan would have {count} {what}, but the limit is {MAX_COUNT}");
+    }
+    Ok(())
+}
+
+impl Layout {
+    /// `options` have been checked, and `timeout` is the communicator's.
+    pub fn new(
+        options: &MoeOptions,
+        team: &Team,
+        forwarders: &Forwarders,
         is_fp8: bool,
         timeout: Duration,
-    ) -> Result<Layout> {
-        let Self { tokens, hidden, topk, experts, alignment, is_prefill, .. } = *self;
-        let [members, member] = team;
-        let count = |what: &str, count: usize| match count {
-            ..=MAX_COUNT => Ok(count),
-            _ => Err(invalid(format_args!(
-                "the MoE plan would have {count} {what}, but the limit is {MAX_COUNT}"
-            ))),
-        };
+    ) -> Result<Self> {
+        let MoeOptions { tokens, hidden, topk, experts, alignment, is_prefill, .. } = *options;
+        let members = team.size();
+        let member = team.rank();
+        let links = forwarders.most_links();
+        let inboxes = forwarders.most_inboxes();
         let choices = tokens * topk;
         let local = experts.div_ceil(members);
-        count("choices of experts on all members", members * choices)?;
-        let worst = members * tokens * if is_prefill { topk.min(local) } else { 1 };
-        let capacity = self.capacity.map_or(worst, |capacity| capacity.min(worst));
-        let rows = count(
-            "rows",
-            match is_prefill {
-                true => (capacity + local * (alignment - 1)).next_multiple_of(alignment),
-                false => local * capacity.next_multiple_of(alignment),
-            },
-        )?;
+        check_count("choices of experts on all members", members * choices)?;
+        let worst_case = members * tokens * if is_prefill { topk.min(local) } else { 1 };
+        let capacity = options.capacity.map_or(worst_case, |capacity| capacity.min(worst_case));
+        let rows = if is_prefill {
+            (capacity + local * (alignment - 1)).next_multiple_of(alignment)
+        } else {
+            local * capacity.next_multiple_of(alignment)
+        };
+        check_count("rows", rows)?;
         let pitch = hidden.next_multiple_of(PITCH);
         let scales = if is_fp8 { hidden.div_ceil(SCALE_GROUP) } else { 0 };
         let record = if is_fp8 { pitch + (4 * scales).next_multiple_of(16) } else { 2 * pitch };
 
         let on_network = usize::from(inboxes != 0);
         let prefill = usize::from(is_prefill);
-        let mut staging = 0;
+        let mut staging_bytes = 0;
         let mut area = |len: usize| {
-            let start = staging;
-            staging = (start + len).next_multiple_of(128);
+            let start = staging_bytes;
+            staging_bytes = (start + len).next_multiple_of(128);
             Area { start, len }
         };
         let shape = Shape {
@@ -67,7 +80,7 @@ impl MoeOptions {
             alignment,
             inboxes,
             is_prefill: prefill,
-            masks_failures: self.mask_failures.into(),
+            masks_failures: options.mask_failures.into(),
             eviction_ns: EVICTION_WAIT.min(timeout / 4).as_nanos() as u64,
             first_claim: CURSOR_STRIDE * local,
             first_refusal: CURSOR_STRIDE * local + rows,
@@ -87,13 +100,6 @@ impl MoeOptions {
                 if is_prefill { links * tokens } else { on_network * choices } * 2 * pitch,
             ),
         };
-        Ok(Layout { shape, rows, staging })
+        Ok(Self { shape, rows, staging_bytes })
     }
-}
-
-pub(super) struct Layout {
-    pub shape: Shape,
-    pub rows: usize,
-    /// The bytes of the window that the shape's areas are in.
-    pub staging: usize,
 }

@@ -1,6 +1,6 @@
 //! What a MoE plan is made from.
 
-use crate::plan::invalid;
+use gin_base::fail;
 use gin_host::Result;
 
 /// A batch's routes are in shared memory.
@@ -100,11 +100,11 @@ impl MoeOptions {
             ("experts", experts, 1 << 24),
             ("alignment", alignment, 1 << 16),
         ];
-        match limits.into_iter().find(|&(_, value, most)| !(1..=most).contains(&value)) {
-            Some((name, value, most)) => Err(invalid(format_args!(
-                "a MoE plan's `{name}` is {value}, but must be 1 to {most}"
-            ))),
-            None => Ok(()),
+        for (name, value, most) in limits {
+            if !(1..=most).contains(&value) {
+                fail!(InvalidInput, "a MoE plan's `{name}` is {value}, but must be 1 to {most}");
+            }
         }
+        Ok(())
     }
 }

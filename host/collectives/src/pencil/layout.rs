@@ -1,6 +1,7 @@
 //! Which part of the grid each member has, for each direction of the pencils.
 
-use crate::regions::{Domain, Domain3, Pattern, Region, part_of, refuse};
+use crate::regions::{Domain, Domain3, Pattern, Region, part_of};
+use gin_base::fail;
 use gin_host::{Result, Team};
 use std::fmt;
 
@@ -61,9 +62,15 @@ pub struct Layout {
 
 impl Layout {
     pub fn check(&self, members: usize, element_size: usize) -> Result<()> {
+        if element_size == 0 {
+            fail!(InvalidInput, "an element needs at least one component");
+        }
         let [rows, columns] = self.process_grid;
         if rows.checked_mul(columns) != Some(members) {
-            refuse!("a process grid of {rows} by {columns} does not suit a team of {members}");
+            fail!(
+                InvalidInput,
+                "a process grid of {rows} by {columns} does not suit a team of {members}"
+            );
         }
         // The first member's pencils are the largest.
         let axes = [Axis::X, Axis::Y, Axis::Z];

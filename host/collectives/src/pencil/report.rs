@@ -1,6 +1,6 @@
 //! How long a plan's transposes have taken.
 
-use super::Transpose;
+use super::layout::Transpose;
 use std::fmt;
 use std::time::Duration;
 

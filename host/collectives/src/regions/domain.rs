@@ -1,9 +1,12 @@
 //! A rank's box of a structured grid, and how it lies in memory.
 
 use super::pattern::RegionView;
-use super::{MAX_BYTES, refuse};
+use gin_base::fail;
 use gin_host::Result;
 use std::array::from_fn;
+
+/// No window is this large.
+pub const MAX_BYTES: usize = 1 << 40;
 
 /// The box of a grid of `D` dimensions, 1 to 3, that one rank owns, and the array that holds it.
 ///
@@ -64,14 +67,14 @@ impl<const D: usize> Domain<D> {
         let mut extent = [0; D];
         let mut rest = member;
         if parts.contains(&0) {
-            refuse!("a grid cannot be cut into {parts:?} parts");
+            fail!(InvalidInput, "a grid cannot be cut into {parts:?} parts");
         }
         for at in (0..D).rev() {
             (origin[at], extent[at]) = part_of(grid[at], parts[at], rest % parts[at]);
             rest /= parts[at];
         }
         if rest != 0 {
-            refuse!("a grid in {parts:?} parts has none for member {member}");
+            fail!(InvalidInput, "a grid in {parts:?} parts has none for member {member}");
         }
         Ok(Self::new(grid, origin, extent))
     }
@@ -202,21 +205,25 @@ impl Domain3 {
         let [grid, origin, extent, order] =
             [self.grid, self.origin, self.extent, self.order].map(shown);
         if grid.iter().any(|&len| len > MAX_BYTES) {
-            refuse!("a grid of {grid:?} has more than 2^40 points in a dimension");
+            fail!(InvalidInput, "a grid of {grid:?} has more than 2^40 points in a dimension");
         }
         if (0..dimensions).any(|at| origin[at].saturating_add(extent[at]) > grid[at]) {
-            refuse!("a domain of {extent:?} at {origin:?} is not inside its grid of {grid:?}");
+            fail!(
+                InvalidInput,
+                "a domain of {extent:?} at {origin:?} is not inside its grid of {grid:?}"
+            );
         }
         if !(0..dimensions).all(|dimension| order.contains(&dimension)) {
-            refuse!("the order {order:?} does not name each dimension once");
+            fail!(InvalidInput, "the order {order:?} does not name each dimension once");
         }
         let halo = &self.halo[..dimensions];
         let margins = &self.margins()[..dimensions];
         if halo.as_flattened().iter().zip(margins.as_flattened()).any(|(halo, room)| halo > room) {
-            refuse!("a halo of {halo:?} does not fit in margins of {margins:?}");
+            fail!(InvalidInput, "a halo of {halo:?} does not fit in margins of {margins:?}");
         }
         if self.len().saturating_mul(point_bytes.max(1)) >= MAX_BYTES {
-            refuse!(
+            fail!(
+                InvalidInput,
                 "a domain of {extent:?} with margins of {margins:?}, at {point_bytes} bytes a point, is not below the limit of 1 TiB"
             );
         }

@@ -2,9 +2,10 @@
 
 use super::copies::CopyOperand;
 use super::pattern::{Pattern, Region, Transfer};
-use super::refuse;
+use gin_base::fail;
 use gin_host::Result;
 use gin_region_kernels::tables::STAGING;
+use std::collections::BTreeMap;
 
 /// Where the data from other ranks first lands.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -74,7 +75,7 @@ impl Segment<'_> {
 }
 
 /// Each packed sender's world rank, with the start of its inbox.
-pub type Inboxes = Vec<(usize, usize)>;
+pub type Inboxes = BTreeMap<usize, usize>;
 
 impl Routing {
     /// Whether a kernel can write to `peer`'s memory.
@@ -92,7 +93,8 @@ impl Routing {
         let mut others = pattern.receives.iter().filter(|transfer| transfer.peer != self.rank);
         match others.find(|transfer| self.receive == Receive::InPlace && !transfer.is_contiguous())
         {
-            Some(Transfer { peer, .. }) => refuse!(
+            Some(Transfer { peer, .. }) => fail!(
+                InvalidInput,
                 "what rank {} gets from rank {peer} is not contiguous, so it cannot be received in place",
                 self.rank
             ),
@@ -135,10 +137,10 @@ impl Routing {
 
     /// The inboxes follow the staging window's header. It also gives their end.
     pub fn inboxes(&self, pattern: &Pattern) -> (Inboxes, usize) {
-        let mut inboxes = Vec::new();
+        let mut inboxes = Inboxes::new();
         let mut end = self.header_bytes;
         for transfer in pattern.receives.iter().filter(|transfer| self.is_packed(transfer)) {
-            inboxes.push((transfer.peer, end));
+            inboxes.insert(transfer.peer, end);
             end += self.packed_bytes(transfer) + self.odd_round_offset(transfer);
         }
         (inboxes, end)

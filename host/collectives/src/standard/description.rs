@@ -1,39 +1,41 @@
-//! A call in words. Members compare a hash of them, and errors quote them.
+//! A standard call in words. The members compare a hash of them, and errors quote them.
 
 use super::schedule::Collective;
-use gin_host::TypeName;
-use gin_host::Window;
+use crate::element::ElementType;
+use gin_host::UntypedWindow;
 use gin_standard_kernels::operator;
 use std::fmt;
 
-/// All that the members of a call with elements of type `T` must agree on.
-pub struct Description<'a, T> {
+/// Everything that the members of a call must agree on.
+pub struct Description<'a> {
     pub collective: Collective,
     pub count: usize,
+    pub element: ElementType,
     /// The destination and the source, if the call works on the other members' copies of them.
-    pub windows: Option<(&'a Window<T>, &'a Window<T>)>,
+    pub windows: Option<(&'a UntypedWindow, &'a UntypedWindow)>,
 }
 
-impl<T> fmt::Display for Description<'_, T> {
+impl fmt::Display for Description<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { collective, count, windows } = self;
-        write!(f, "`{}` of {count} {}", collective.name(), TypeName::<T>::default())?;
-        match collective {
-            Collective::ReduceScatter(reduction) | Collective::AllReduce(reduction) => f
-                .write_str(match reduction.operator {
-                    operator::MIN => " by Min",
-                    operator::MAX => " by Max",
-                    _ => " by Sum",
-                })?,
-            // The application's own types may share a name, but not a size.
-            _ => write!(f, " ({} bytes)", count * size_of::<T>())?,
+        let Self { collective, count, element, windows } = self;
+        write!(f, "`{}` of {count} {element}", collective.name())?;
+        if let Collective::ReduceScatter(reduction) | Collective::AllReduce(reduction) = collective
+        {
+            f.write_str(match reduction.operator {
+                operator::MIN => " by Min",
+                operator::MAX => " by Max",
+                _ => " by Sum",
+            })?;
+        } else {
+            // Two of the application's own types may have one name and different sizes.
+            write!(f, " ({} bytes)", count * element.size())?;
         }
         if let Collective::Broadcast { root } = collective {
             write!(f, " with root {root}")?;
         }
-        match windows {
-            Some((to, from)) => write!(f, " from window {} to window {}", from.id(), to.id()),
-            None => Ok(()),
+        if let Some((to, from)) = windows {
+            write!(f, " from window {} to window {}", from.id(), to.id())?;
         }
+        Ok(())
     }
 }

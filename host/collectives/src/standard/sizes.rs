@@ -1,6 +1,6 @@
 //! How a plan divides its blocks and scratch memory. It is the same on every member but for `rank`.
 
-use crate::plan::invalid;
+use gin_base::fail;
 use gin_host::{Result, Team};
 use gin_standard_kernels::{HEADER_BYTES, LINE_BYTES, MAILBOXES_PER_MEMBER, VECTOR_BYTES};
 
@@ -32,12 +32,13 @@ impl PlanSizes {
     /// Refuses scratch memory that is too small for even one block.
     pub fn check(size: usize, scratch_bytes: usize) -> Result<()> {
         let least = least_scratch(size);
-        if scratch_bytes >= least {
-            return Ok(());
+        if scratch_bytes < least {
+            fail!(
+                InvalidInput,
+                "{scratch_bytes} bytes of scratch memory are too few: a team of {size} needs {least}"
+            );
         }
-        Err(invalid(format_args!(
-            "{scratch_bytes} bytes of scratch memory are too few: a team of {size} needs {least}"
-        )))
+        Ok(())
     }
 
     /// It takes fewer than `blocks` if the scratch memory, which has been checked, is short.

@@ -1,7 +1,6 @@
 //! A collective call in words, such as "`all_reduce` of 4 f32 by Sum".
 
 use std::fmt::{self, Write};
-use std::marker::PhantomData;
 
 const WORDS: usize = 12;
 const BYTES: usize = 8 * WORDS;
@@ -72,25 +71,6 @@ fn mix(hash: u64, word: u64) -> u64 {
     (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
 }
 
-/// Displays the name of `T` without its module paths, which differ between programs.
-pub struct TypeName<T>(PhantomData<T>);
-
-impl<T> Default for TypeName<T> {
-    fn default() -> Self {
-        Self(PhantomData)
-    }
-}
-
-impl<T> fmt::Display for TypeName<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ends_path = |letter: char| "<>[]();, ".contains(letter);
-        for path in std::any::type_name::<T>().split_inclusive(ends_path) {
-            f.write_str(path.rsplit(':').next().unwrap_or(path))?;
-        }
-        Ok(())
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -101,11 +81,5 @@ mod tests {
             |at: usize| Description::new(format_args!("{:at$}x{:1$}", "", 150 - at)).to_string();
         let texts: std::collections::BTreeSet<_> = (0..150).map(with_mark_at).collect();
         assert_eq!(texts.len(), 150);
-    }
-
-    #[test]
-    fn type_names_lose_their_paths() {
-        let name = TypeName::<[Option<gin_device::Bf16>; 2]>::default();
-        assert_eq!(name.to_string(), "[Option<Bf16>; 2]");
     }
 }

@@ -30,7 +30,6 @@ mod tests;
 
 pub(crate) use counters::DeviceCounter;
 pub(crate) use description::Description;
-pub use description::TypeName;
 pub(crate) use log::{Announcement, CallLog, StreamTicket};
 pub(crate) use mismatch::{Call, PlanId, Stall};
 pub(crate) use plan::{ApplicationGraph, PlanLog, StallLimits};

@@ -1,0 +1,245 @@
+//! The plan of the standard collectives: its memory, and the launch of a call.
+
+use super::checks::{check_fixed_counts, check_variable_counts};
+use super::description::Description;
+use super::operands::UntypedOperand;
+use super::options::StandardOptions;
+use super::schedule::{Collective, Request, Schedule};
+use super::sizes::PlanSizes;
+use crate::element::ElementType;
+use crate::kernels::STANDARD_KERNELS;
+use crate::plan;
+use gin_base::fail;
+use gin_device::{Kernel, Packet};
+use gin_host::{
+    Buffer, CallCounter, Communicator, DescribedCall, Grid, Memory, PlanCalls, Result, Signals,
+    Stream, Team, Transport, UntypedBuffer, Window,
+};
+use gin_standard_kernels::{
+    TICKET_BYTES, VariableCall, all_to_all_v, by_direct_packets, by_packets, in_bulk,
+    in_direct_bulk,
+};
+use serde::{Deserialize, Serialize};
+
+/// More blocks than these would only take more signals, or send more messages.
+const MOST_DIRECT_BLOCKS: usize = 64;
+const MOST_PROXIED_BLOCKS: usize = 8;
+
+/// A plan for the standard collectives on one team, of any length and type.
+///
+/// Each call queues one kernel. All members make the same calls in the same order, with the same
+/// counts, or [`Stream::synchronize`] fails with [`Mismatch`](gin_host::ErrorKind::Mismatch). A plan's
+/// calls run one after another, so use one plan for each stream that runs at once.
+///
+/// Buffers may be longer than a call needs. If `to` and `from` are the same one, the call works in
+/// place. Reductions combine the members in order, so all members, runs, algorithms and paths give
+/// the same bits.
+///
+/// ```
+/// use gin_rt::collectives::{ReduceOp, Standard, StandardOptions};
+///
+/// let sums = gin_rt::run_local(3, &gin_rt::Config::default(), |comm| {
+///     let plan = Standard::new(comm, &comm.world()?, &StandardOptions::default())?;
+///     let values = comm.buffer_from(&[1.0, comm.rank() as f32])?;
+///     plan.all_reduce(comm.stream(), &values, &values, 2, ReduceOp::Sum)?;
+///     comm.stream().synchronize()?;
+///     values.to_vec()
+/// })?;
+/// assert_eq!(sums, [[3.0, 3.0]; 3]);
+/// # Ok::<(), gin_rt::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Standard {
+    team: Team,
+    sizes: PlanSizes,
+    /// The most that a block has on this backend.
+    threads: usize,
+    signals: Signals,
+    /// Each algorithm has mailboxes of its own.
+    scratch: Window<u8>,
+    packets: Window<Packet>,
+    /// Whether this rank's kernels store to every member's mailboxes by themselves.
+    maps_mailboxes: bool,
+    /// The kernels count their calls and blocks here.
+    tickets: Buffer<u64>,
+    /// What a call of no elements sends, since each member must still hear from this one.
+    filler: Buffer<u32>,
+    calls: PlanCalls,
+}
+
+/// What a member tells the others, so that all use the same number of blocks and the same algorithms.
+#[derive(Serialize, Deserialize)]
+struct MemberLimits {
+    blocks: usize,
+    /// Whether the application has chosen that number, which the defaults then do not limit.
+    is_chosen: bool,
+    /// Whether it reaches every other member on the direct path.
+    is_direct: bool,
+}
+
+impl Standard {
+    /// Collective among all ranks of `comm`, each of which gives its own `team`.
+    pub fn new(comm: &Communicator, team: &Team, options: &StandardOptions) -> Result<Self> {
+        let StandardOptions { sms, scratch_bytes, low_latency_limit } = *options;
+        let checked = PlanSizes::check(team.size(), scratch_bytes).and(plan::blocks(comm, sms));
+        let common = format!("{:?}", StandardOptions { sms: None, ..*options });
+        let own_blocks = plan::check_members_agree(comm, team, "`Standard`", common, checked)?;
+
+        let mut paths = Vec::new();
+        for &rank in team.world_ranks().iter().filter(|&&rank| rank != comm.rank()) {
+            paths.push(comm.placement().paths[rank]);
+        }
+        let own_limits = MemberLimits {
+            blocks: own_blocks,
+            is_chosen: sms.is_some(),
+            is_direct: paths.iter().all(|&path| path == Transport::Direct),
+        };
+        let members = plan::allgather(comm, team, own_limits)?;
+        let is_direct = members.iter().all(|member| member.is_direct);
+        let most_by_default = if is_direct { MOST_DIRECT_BLOCKS } else { MOST_PROXIED_BLOCKS };
+        let mut blocks = own_blocks;
+        for member in &members {
+            blocks = blocks.min(member.blocks);
+            if !member.is_chosen {
+                blocks = blocks.min(most_by_default);
+            }
+        }
+        let sizes = PlanSizes::new(team, is_direct, blocks, scratch_bytes, low_latency_limit);
+
+        comm.load_kernels(&STANDARD_KERNELS)?;
+        let signals = comm.reserve_signals(sizes.blocks)?;
+        // Sockets reach only host memory, so mailboxes there save a copy at each end. All ranks'
+        // copies of a window must be in the same kind of memory.
+        let uses_tcp = plan::on_any_rank(comm, paths.contains(&Transport::Tcp))?;
+        let memory = if uses_tcp { Memory::Host } else { Memory::Device };
+        let scratch = comm.window_in(memory, sizes.scratch_bytes())?;
+        let packets = comm.window_in(memory, sizes.packets())?;
+        let is_mapped = |&rank: &usize| packets.is_mapped(rank) && scratch.is_mapped(rank);
+        let maps_mailboxes = team.world_ranks().iter().all(is_mapped);
+        let own_memory = || Ok((comm.buffer(1)?, comm.buffer(1)?));
+        let (tickets, filler): (Buffer<u64>, _) = plan::share_outcome(comm, own_memory())?;
+        let counter = CallCounter::word(&tickets, 0);
+        let calls = plan::share_outcome(comm, PlanCalls::new(comm, team, counter))?;
+        Ok(Self {
+            team: team.clone(),
+            sizes,
+            threads: plan::threads(comm, usize::MAX),
+            signals,
+            scratch,
+            packets,
+            maps_mailboxes,
+            tickets,
+            filler,
+            calls,
+        })
+    }
+
+    /// Checks and queues any call but all-to-all-v.
+    pub(super) fn queue(
+        &self,
+        stream: &Stream,
+        collective: Collective,
+        to: UntypedOperand,
+        from: UntypedOperand,
+        count: usize,
+        element: ElementType,
+    ) -> Result<()> {
+        let Self { team, signals, scratch, tickets, calls, .. } = self;
+        let size = team.size();
+        if let Collective::Broadcast { root } = collective
+            && root >= size
+        {
+            fail!(
+                InvalidInput,
+                "the root of a broadcast is member {root}, but the team has {size} members"
+            );
+        }
+        let windows = to.window().zip(from.window());
+        let to = to.buffer();
+        let from = from.buffer();
+        let is_in_place = check_fixed_counts(collective, size, count, element, to, from)?;
+        let len = count * element.size();
+        let request = Request { collective, len, is_in_place, has_windows: windows.is_some() };
+        let mut schedule = request.schedule(&self.sizes);
+        let windows = windows.filter(|_| schedule.call.tries_windows != 0);
+        let description = Description { collective, count, element, windows };
+        let described = calls.describe(format_args!("{description}"));
+        schedule.call.label = described.label();
+
+        if schedule.uses_packets {
+            let buffers = (count != 0).then_some([to, from]);
+            return self.launch_by_packets(stream, &described, schedule, buffers);
+        }
+        // A kernel that does not try windows ignores these.
+        let (to_window, from_window) = windows.unwrap_or((scratch.untyped(), scratch.untyped()));
+        let record = calls.record();
+        let call = schedule.call;
+        let args =
+            (team, signals, scratch, tickets, record, call, to, from, to_window, from_window);
+        let threads = self.threads.min(in_bulk::MAX_THREADS);
+        let grid = grid(schedule.blocks, threads, TICKET_BYTES);
+        if self.maps_mailboxes {
+            calls.launch::<in_direct_bulk>(stream, &described, grid, args)
+        } else {
+            calls.launch::<in_bulk>(stream, &described, grid, args)
+        }
+    }
+
+    /// `buffers` are the destination and the source. A call of no elements has none.
+    fn launch_by_packets(
+        &self,
+        stream: &Stream,
+        described: &DescribedCall,
+        Schedule { blocks, mut call, .. }: Schedule,
+        buffers: Option<[&UntypedBuffer; 2]>,
+    ) -> Result<()> {
+        let Self { team, packets, tickets, filler, calls, .. } = self;
+        let [to, from] = buffers.unwrap_or([filler.untyped(); 2]);
+        let most_threads = if self.maps_mailboxes {
+            by_direct_packets::MAX_THREADS
+        } else {
+            by_packets::MAX_THREADS
+        };
+        let threads = self.threads.min(most_threads);
+        call.split_packets(team.size(), threads);
+        let grid = grid(blocks, threads, team.size() * call.share + TICKET_BYTES);
+        let args = (team, packets, tickets, calls.record(), call, to, from);
+        if self.maps_mailboxes {
+            calls.launch::<by_direct_packets>(stream, described, grid, args)
+        } else {
+            calls.launch::<by_packets>(stream, described, grid, args)
+        }
+    }
+
+    /// Checks and queues an all-to-all-v. Each pair is the data and its counts.
+    pub(super) fn queue_all_to_all_v(
+        &self,
+        stream: &Stream,
+        [to, to_counts]: [&UntypedBuffer; 2],
+        [from, from_counts]: [&UntypedBuffer; 2],
+        element: ElementType,
+    ) -> Result<()> {
+        let Self { team, sizes, signals, scratch, tickets, calls, .. } = self;
+        check_variable_counts(team.size(), element, [to, to_counts], [from, from_counts])?;
+        let element_bytes = element.size();
+        let described = calls
+            .describe(format_args!("`all_to_all_v` of {element} ({element_bytes} bytes each)"));
+        let call = VariableCall {
+            element_bytes,
+            slot: sizes.slot,
+            least_share: sizes.least_bulk_share(),
+            label: described.label(),
+        };
+        let threads = self.threads.min(all_to_all_v::MAX_THREADS);
+        let grid = grid(sizes.blocks, threads, VariableCall::shared_bytes(team.size()));
+        let record = calls.record();
+        let args =
+            (team, signals, scratch, tickets, record, call, to, to_counts, from, from_counts);
+        calls.launch::<all_to_all_v>(stream, &described, grid, args)
+    }
+}
+
+/// The blocks take their channels by ticket, so they need not all fit on the GPU at once.
+fn grid(blocks: usize, threads: usize, shared_bytes: usize) -> Grid {
+    Grid::new(blocks, threads).shared_bytes(shared_bytes).independent_blocks()
+}
