@@ -1,4 +1,5 @@
-//! What collectives are built on. These kernels have no PTX, so they run on the CPU.
+//! The parts of the host and device APIs that collectives are built on. These kernels have no PTX,
+//! so they run on the CPU.
 
 use crate::support::{Paths, simulate};
 use gin_device::prelude::*;

@@ -63,6 +63,7 @@ fn small_fields_of_three_types_may_change_between_start_and_wait() {
     });
 }
 
+/// A check of a random case, from its seed and its scale.
 type Case = fn(&Communicator, u64, usize) -> Result<()>;
 
 fn on_1_to_9_ranks(case: Case, seeds: Range<u64>, scale: usize) {

@@ -350,7 +350,7 @@ enum Family {
 const FAMILIES: [Family; 5] =
     [Family::Sum, Family::OtherSum, Family::Halo, Family::Transpose, Family::Moe];
 
-/// A plan of each family on four ranks.
+/// A plan of each family, on four ranks.
 struct Program<'a> {
     comm: &'a Communicator,
     sums: [Standard; 2],

@@ -10,6 +10,7 @@ use std::ops::Range;
 
 pub const AXES: [Axis; 3] = [Axis::X, Axis::Y, Axis::Z];
 
+/// A grid, its division into pencils, and how it is transposed.
 #[derive(Clone, Copy, Debug)]
 pub struct Case {
     pub grid: [usize; 3],

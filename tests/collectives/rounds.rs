@@ -1,4 +1,5 @@
-//! Checking exchanges that run back to back, with nothing but the stream's order between them.
+//! Helpers that check exchanges which run back to back, with nothing but the stream's order between
+//! them.
 
 use bytemuck::Pod;
 use fastrand::Rng;

@@ -7,12 +7,12 @@ use gin_device::prelude::*;
 /// From this many bytes on, a row that is poorly aligned is worth a call of `Group::copy`.
 pub const LONG_ROW: usize = 4096;
 
-/// The widest access.
+/// Sixteen aligned bytes, which are the widest load or store.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(16))]
 pub struct Vector([u64; 2]);
 
-/// One side of a job.
+/// The source or the destination of a job.
 #[derive(Clone, Copy)]
 pub struct Rows<U> {
     units: Buffer<U>,
@@ -21,7 +21,7 @@ pub struct Rows<U> {
 }
 
 impl Rows<u8> {
-    /// The stride stays in the job's units.
+    /// The rows of `place` in `round`, as bytes. Their stride stays in the job's units.
     #[inline(always)]
     pub fn new(array: Buffer<u8>, place: RowLayout, unit: u32, round: u64) -> Result<Self, Fatal> {
         let unit = unit as usize;
@@ -124,7 +124,7 @@ fn short_rows<U: Pod>(
     };
     let mut next = (lane / width, lane % width);
     while next.0 < rows {
-        // Each line starts all its loads before the next line needs one.
+        // Each statement starts all four of its loads before the next statement needs one.
         let cells = [next, after(next), after(after(next)), after(after(after(next)))];
         let listed = unrolled!(turn in [0, 1, 2, 3] => {
             let row = cells[turn].0.min(rows - 1);

@@ -1,8 +1,8 @@
 //! The kernel behind gin-rt's halo exchanges and pencil transposes.
 //!
-//! Both move parts of arrays between ranks in a pattern that never changes. So the host works the
-//! pattern out once, as [`tables`], and one kernel, [`exchange()`], follows them. It uses only
-//! the public device API.
+//! Both copy parts of arrays between ranks in a pattern that never changes. So the host works the
+//! pattern out once, as [`tables`] of copy jobs and messages, and one kernel, [`exchange()`],
+//! follows them. It is safe code on the device API, and its protocol is described in `protocol`.
 //!
 //! This crate is internal and changes between releases. Copy from it freely.
 #![no_std]

@@ -1,14 +1,18 @@
-//! The protocol.
+//! The kernel, and the protocol of one exchange, which is also called a *round*.
 //!
 //! 1. A rank that starts an exchange tells its peers that it is *ready*: its stream has finished
-//!    with what they wrote the last time. That is a packet whose flag names the call, so a rank that
-//!    makes another call is neither written to nor believed.
-//! 2. Warps take the jobs in turn, once those jobs' receivers are ready. A job writes straight to a direct peer, or packs for the proxy.
-//! 3. The warp that finishes a message's last job sends it, while the others go on to the next peer's.
-//! 4. In each stage, one block waits for some senders, and then all unpack what those sent.
+//!    with what they wrote the last time. It says so with a packet whose flag is a hash of the
+//!    call. So no peer writes to a rank that makes another call, or takes its data.
+//! 2. The warps share out the send jobs, and wait until those jobs' receivers are ready. A job
+//!    either writes straight to a direct peer, or packs data for the proxy.
+//! 3. The warp that finishes a message's last job sends that message, while the others go on to the
+//!    next peer's jobs.
+//! 4. In each receive stage, one block waits for some senders. Then all blocks unpack what those
+//!    sent.
 //!
-//! The blocks draw [tickets](crate::task_queue) for this work. The tasks are a share of the sends for
-//! each block, and then for each stage its wait and a share of its jobs for each block.
+//! The blocks take this work from a [task queue](crate::task_queue). First comes one share of the
+//! sends for each block. Then each stage has a task for its wait, and one share of its jobs for
+//! each block.
 
 use crate::copy::{Rows, copy, unrolled};
 use crate::stopwatch::Stopwatch;
@@ -22,9 +26,11 @@ use crate::unmapped::{pieces, put_piece};
 use gin_device::collective::{CollectiveCall, Needs, opaque};
 use gin_device::prelude::*;
 
+/// The code of the error for a call that the plan's state does not allow.
 const OUT_OF_ORDER: u32 = 1;
 
-/// Does one [`LaunchParams`] of an exchange. Blocks are whole warps, and fields that no job names are not touched.
+/// Runs one launch of an exchange. Its blocks are whole warps. It does not touch a field that no
+/// job names.
 #[kernel(max_threads = 384)]
 pub fn exchange(
     gin: Gin,
@@ -81,16 +87,18 @@ pub fn exchange(
     }
     let mut progress = queue.finish_first(has_stages)?;
 
-    // The longer deadline leaves the error to the block that knows which rank is missing.
+    // Blocks that wait for another block have a longer deadline. That leaves the error to the block
+    // that waits for a peer, which knows which rank is missing.
     let block_timeout = Duration::from_secs(params.block_timeout_s);
     let blocks = gin.block().count() as u32;
-    // The tasks before the current stage.
+    // The number of tasks before the current stage.
     let mut tasks = blocks;
     for number in params.stages.range() {
         let stage = launch.stage(number)?;
         let shares = if stage.jobs.range().is_empty() { 0 } else { blocks };
         while progress.next <= tasks + shares {
-            // A signal may be in host memory, where pollers take turns. So one block watches for all.
+            // A signal may be in host memory, whose loads cross PCIe one at a time. So one block
+            // waits for all.
             let is_wait_task = progress.next == tasks;
             if is_wait_task {
                 launch.await_senders(stage.senders)?;
@@ -119,19 +127,21 @@ pub fn exchange(
     Ok(())
 }
 
-/// This warp's part of share `number` of `jobs`. Neighbouring jobs are in different shares, so that
-/// a few use many SMs.
+/// The calling warp's jobs in share `number` of `jobs`. Neighbouring jobs are in different shares,
+/// so that even a few jobs use many SMs.
 #[inline(always)]
 fn share(gin: Gin, jobs: TableRange, number: usize) -> impl Iterator<Item = usize> {
     jobs.every(first_job(gin, number), gin.warp().count())
 }
 
-/// Each loop works this out for itself, so that it takes no registers in between.
+/// The calling warp's first job in a share. Each loop computes this anew, so that it takes no
+/// registers in between.
 #[inline(always)]
 fn first_job(gin: Gin, share: usize) -> usize {
     opaque(gin.warp().index_in_block() as u64) as usize * gin.block().count() + share
 }
 
+/// The arguments of one launch, and the steps of the protocol.
 struct Exchange {
     gin: Gin,
     params: LaunchParams,
@@ -148,7 +158,8 @@ struct Exchange {
 }
 
 impl Exchange {
-    /// Spelled out, since a computed index would move all the fields from parameters to the stack.
+    /// The array with that `number`. The cases are spelled out, since a computed index would move
+    /// all the fields from the kernel's parameters to the stack.
     #[inline(always)]
     fn array(&self, number: u32) -> Window<u8> {
         let mut array = self.staging;
@@ -159,7 +170,8 @@ impl Exchange {
         array
     }
 
-    /// A peer keeps to one context, so that no signal overtakes the last round's puts.
+    /// The handle for operations with `peer`. They all use one context, so that no signal overtakes
+    /// the last round's puts.
     #[inline(always)]
     fn context_for(&self, peer: usize) -> Result<Gin, Fatal> {
         Ok(self.gin.context((peer as u32 % self.gin.contexts() as u32) as usize)?)
@@ -194,7 +206,8 @@ impl Exchange {
         header::READY + row * header::READY_DEPTH + round as usize % header::READY_DEPTH
     }
 
-    /// The calling thread waits until `peer` has started this same call, or with `rounds_ahead` the last one.
+    /// The calling thread waits until `peer` has started this same call. If this rank may be a
+    /// round ahead of it, the call before is enough.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn await_ready(&self, peer: usize, rounds_ahead: u32, shows_stall: bool) -> Result<(), Fatal> {
         let call = self.call()?;
@@ -217,6 +230,8 @@ impl Exchange {
         Ok(())
     }
 
+    /// Tells the peers that this rank is ready, and notes that the call has begun. One block does
+    /// this.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn begin_exchange(&self) -> Result<(), Fatal> {
         let gin = self.gin;
@@ -261,6 +276,7 @@ impl Exchange {
         })
     }
 
+    /// The calling warp does its send jobs in share `number`.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn send_share(&self, jobs: Buffer<CopyJob>, number: usize) -> Result<(), Fatal> {
         let gin = self.gin;
@@ -277,8 +293,8 @@ impl Exchange {
         Ok(())
     }
 
-    /// The warp waits for the receivers of its jobs in share `number`, a lane for each job. Among the
-    /// copies, these waits would take too many registers.
+    /// The warp waits for the receivers of its jobs in share `number`, with a lane for each job.
+    /// These waits come before all the copies, since among them they would take too many registers.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn await_receivers(&self, jobs: Buffer<CopyJob>, number: usize) -> Result<(), Fatal> {
         let warp = self.gin.warp();
@@ -296,7 +312,7 @@ impl Exchange {
         Ok(warp.sync()?)
     }
 
-    /// False if it has left the job for later.
+    /// Does a send job. Returns false, having done nothing, if its destination is not mapped.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn send(&self, job: &CopyJob) -> Result<bool, Fatal> {
         let gin = self.gin;
@@ -314,6 +330,7 @@ impl Exchange {
         Ok(true)
     }
 
+    /// Does a job that `send` has left, with puts through the proxy.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn send_if_unmapped(&self, job: Buffer<CopyJob>) -> Result<(), Fatal> {
         if self.view(&job.load(0)?)?.is_some() {
@@ -342,7 +359,8 @@ impl Exchange {
         Ok(())
     }
 
-    /// What is packed is already in its destination's order.
+    /// Copies from an inbox to a field. Packed data is already in its destination's order, so this
+    /// never transposes.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn unpack(&self, job: &CopyJob) -> Result<(), Fatal> {
         let to = Rows::new(*self.array(job.to.array), job.to, job.unit, self.round)?;
@@ -350,7 +368,8 @@ impl Exchange {
         copy(self.gin.warp(), job, to, from, self.indices)
     }
 
-    /// The warp has done `job`. True for one lane, if that was the last that its message waits for.
+    /// The warp calls this when it has done `job`. It returns true in one lane if that was the last
+    /// job of its message.
     #[inline(always)]
     fn completes_message(&self, job: &CopyJob) -> Result<bool, Fatal> {
         let warp = self.gin.warp();
@@ -379,9 +398,10 @@ impl Exchange {
         Ok(gin.put_signal(me, peer, to, from, self.arrived)?)
     }
 
-    /// The block's last warp, which has the fewest jobs, waits until each peer that the launch needs
-    /// has got far enough. So nothing is taken from a sender that makes another call. It is also the
-    /// one wait for a receiver that shows a stall, since too many threads make the others.
+    /// Waits until each peer that this launch needs has got far enough, so that nothing is taken
+    /// from a sender that makes another call. The block's last warp does this, since it has the
+    /// fewest jobs. Of all the waits for a receiver, only this one shows a stall to the host, since
+    /// too many threads make the others.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn check_peers(&self) -> Result<(), Fatal> {
         let warp = self.gin.warp();
@@ -397,6 +417,7 @@ impl Exchange {
         Ok(())
     }
 
+    /// The block waits for all the messages of `senders`.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn await_senders(&self, senders: TableRange) -> Result<(), Fatal> {
         let gin = self.gin;
@@ -417,7 +438,7 @@ impl Exchange {
         Ok(())
     }
 
-    /// For one block, once every task is done.
+    /// Flushes the puts and ends the round. One block does this, once every task is done.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn end_exchange(&self) -> Result<(), Fatal> {
         let gin = self.gin;

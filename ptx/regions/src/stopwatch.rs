@@ -1,12 +1,13 @@
-//! An exchange's times. They are taken and summed on the device, so that replays of a graph count too.
+//! The timing of an exchange. Times are taken and summed on the device, so that replays of a graph
+//! count too.
 
 use crate::tables::state::{
     EXCHANGE_NS, FIRST_CONTACT, LAP, LAP_BEFORE, SAMPLES, STARTED, TOTAL_NS,
 };
 use gin_device::prelude::*;
 
-/// It keeps its readings in the plan's state, which costs the kernel no registers. Any thread may note a
-/// contact, and one makes all the other calls.
+/// A stopwatch that keeps its readings in the plan's state, which costs the kernel no registers.
+/// Any thread may call `note_contact`. A single thread makes all the other calls.
 #[derive(Clone, Copy)]
 pub struct Stopwatch {
     pub gin: Gin,
@@ -33,7 +34,7 @@ impl Stopwatch {
         Ok(())
     }
 
-    /// A stage's data is here, and every block has done the jobs before it.
+    /// Notes that a stage's data has arrived, and that every block has done the jobs before it.
     #[inline(always)]
     pub fn lap(&self) -> Result<(), Fatal> {
         if self.is_on {
@@ -44,7 +45,7 @@ impl Stopwatch {
         Ok(())
     }
 
-    /// It comes after the empty last stage and the flush.
+    /// Adds this exchange to the sums. It is called after the empty last stage and the flush.
     #[inline(always)]
     pub fn stop(&self) -> Result<(), Fatal> {
         if !self.is_on {

@@ -1,4 +1,5 @@
-//! What the host tells the kernel.
+//! The tables and parameters that the host works out for the kernel, and the layout of the state
+//! that the kernel keeps.
 
 use bytemuck::{Pod, Zeroable};
 use core::ops::Range;
@@ -19,8 +20,8 @@ pub mod header {
     pub const CALLS: usize = 1;
     /// From here on, the history of the calls that have begun, which the host reads if a call stalls.
     pub const HISTORY: usize = 8;
-    /// From here on, the packets with which ranks say that they have started an exchange: by pattern,
-    /// world rank and round. They keep off the counter's line of the cache.
+    /// From here on, the packets with which ranks say that they are ready: by pattern, world rank
+    /// and round. They start on another cache line than the counter.
     pub const READY: usize = HISTORY + gin_device::collective::HISTORY_WORDS;
     /// A rank is at most two rounds ahead of one that reads its packets, so with this many places
     /// for them none is overwritten too soon.
@@ -87,7 +88,7 @@ impl TableRange {
     }
 }
 
-/// Rows in one of a launch's arrays.
+/// Where some rows lie in one of a launch's arrays.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct RowLayout {
@@ -110,7 +111,7 @@ impl RowLayout {
     }
 }
 
-/// A copy that one warp makes. Its places and its width are in units.
+/// A copy that one warp makes. Its layouts and its width are counted in `unit`s.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C, align(16))]
 pub struct CopyJob {
@@ -136,7 +137,8 @@ pub struct CopyJob {
     pub message_jobs: u32,
 }
 
-/// What a peer is sent once some jobs are done: a put with a signal, or the signal alone. It is in bytes.
+/// What a peer is sent once some jobs are done: a put with a signal, or only the signal. Its
+/// layouts are counted in bytes.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C, align(16))]
 pub struct Message {
@@ -148,7 +150,8 @@ pub struct Message {
     pub bytes: usize,
     /// The receiver.
     pub peer: u32,
-    /// How many rounds the receiver may be behind: 1 for an inbox with two halves, and otherwise 0.
+    /// How many rounds the sender may be ahead of the receiver: 1 for an inbox with two halves, and
+    /// otherwise 0.
     pub rounds_ahead: u32,
 }
 
@@ -174,7 +177,7 @@ pub struct ReceiveStage {
     pub jobs: TableRange,
 }
 
-/// The part of an exchange that one launch does.
+/// The parameters of one launch, which does part or all of an exchange.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct LaunchParams {
@@ -192,10 +195,11 @@ pub struct LaunchParams {
     pub pattern: u32,
     /// Non-zero in an exchange's first launch.
     pub is_first_launch: u32,
-    /// Non-zero in the one whose stages wait for the senders.
+    /// Non-zero in the launch whose stages wait for the senders.
     pub awaits_senders: u64,
-    /// Non-zero in its last.
+    /// Non-zero in an exchange's last launch.
     pub is_last_launch: u32,
-    /// Non-zero to add the exchange's times to the state. It is then one launch, whose last stage is empty.
+    /// Non-zero to add the exchange's times to the state. The exchange is then a single launch,
+    /// whose last stage is empty.
     pub is_timed: u32,
 }

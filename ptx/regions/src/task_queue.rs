@@ -1,23 +1,29 @@
-//! Hands a launch's tasks to its blocks, so that it finishes however few of them fit on the GPU.
+//! The queue that hands a launch's tasks to its blocks, so that the launch finishes however few of
+//! them fit on the GPU at once.
 //!
-//! The first tasks are one for each block, in the order in which blocks start. They wait for nothing
-//! but peers' first blocks. The later tasks are drawn in order, and may wait for earlier ones. A
-//! block draws those only once all blocks have started, and otherwise leaves to make room.
+//! Each block gets one first task, in the order in which the blocks start. Those tasks wait for
+//! nothing but the peers' first blocks. The later tasks are drawn in order, and may wait for
+//! earlier ones. So a block draws a later task only once all blocks have started. Otherwise it
+//! exits, to make room for them.
 
 use gin_device::Atomic;
 use gin_device::prelude::*;
 
-/// The fields of the counter: the blocks that have started, whether that is all of them, the tasks
-/// that are done, and the later tasks that have been drawn.
+/// The fields of the 64-bit counter, from the lowest up. This one counts the blocks that have
+/// started.
 const STARTED: u64 = 1;
+/// Set once all blocks have started.
 const ALL_STARTED: u64 = 1 << 15;
+/// Counts the tasks that are done.
 const DONE: u64 = 1 << 16;
+/// Counts the later tasks that have been drawn.
 const DRAWN: u64 = 1 << 40;
 
 /// How often a block looks whether the others have started, before it leaves: about 10 µs on a GPU.
 const POLLS_BEFORE_LEAVING: u32 = 32;
 
-/// A plan's counter, which is zero between launches unless one has failed.
+/// A plan's task queue, which is a single counter. It is zero between launches, unless one has
+/// failed.
 #[derive(Clone, Copy)]
 pub struct TaskQueue {
     pub gin: Gin,
@@ -49,7 +55,8 @@ impl TaskQueue {
         let mut task = ALL_STARTED;
         if block.member() == self.leader() {
             let before = self.counter.fetch_add(STARTED, Ordering::Relaxed);
-            // A launch that failed has left it sealed, or short of the tasks that were not done.
+            // A launch that failed has left `ALL_STARTED` set, or has left the counter negative by
+            // the tasks that it did not do.
             if before & ALL_STARTED != 0 || (before as i64) < 0 {
                 self.counter.add_without_waiting(STARTED.wrapping_neg());
             } else {

@@ -1,4 +1,5 @@
-//! The slow way to a direct peer's window that cannot be mapped, such as another process's own host memory.
+//! The slow path to a direct peer's window that cannot be mapped, such as another process's own
+//! host memory.
 
 use crate::copy::look_up;
 use crate::tables::CopyJob;
@@ -16,7 +17,7 @@ pub fn pieces(job: &CopyJob) -> usize {
     (job.rows * pieces_per_row(job)) as usize
 }
 
-/// The calling thread makes one of them.
+/// The calling thread makes put number `piece` of a job.
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub fn put_piece(
     gin: Gin,

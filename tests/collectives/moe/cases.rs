@@ -1,4 +1,4 @@
-//! Particular inputs, good and bad.
+//! MoE calls with particular inputs, good and bad.
 
 use super::layer::{Layer, Shape};
 use super::reference::Batch;

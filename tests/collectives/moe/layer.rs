@@ -5,6 +5,7 @@ use gin_device::{Bf16, F8E4M3};
 use gin_rt::collectives::{Dispatched, Moe, MoeOptions, TokenFormat};
 use gin_rt::{Buffer, Communicator, Result, Team, Transport};
 
+/// The sizes and the mode of a MoE layer.
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
     pub is_prefill: bool,
@@ -46,6 +47,7 @@ impl Shape {
     }
 }
 
+/// A token format whose values the reference can read.
 pub trait Format: TokenFormat {
     const IS_QUANTISED: bool;
     fn value(self) -> f32;
@@ -75,6 +77,7 @@ fn narrow<'a>(values: impl IntoIterator<Item = &'a f32>) -> Vec<Bf16> {
 /// A token's origin, and its values.
 pub type Arrival = ([u32; 2], Vec<f32>);
 
+/// One rank's MoE plan, with the buffers of its arguments.
 pub struct Layer<'a, T> {
     pub comm: &'a Communicator,
     pub moe: Moe<T>,

@@ -1,4 +1,4 @@
-//! Carrying on without a rank.
+//! MoE plans that carry on without a rank.
 
 use super::layer::{Layer, Shape};
 use super::reference::Batch;
@@ -66,7 +66,7 @@ fn step_despite_victim(
     let batches = shape.batches(comm.world_size(), seed);
     let dispatched = layer.dispatch(&batches, false)?;
     comm.stream().synchronize()?;
-    // In prefill, the victim may have been the carrier from its rail to its whole node.
+    // In prefill, the victim may have been the forwarder from its rail to its whole node.
     let on_rail = |rank: &usize| shape.is_prefill && rank % node_size == VICTIM % node_size;
     let rail = (0..comm.world_size()).filter(on_rail);
     layer.check_arrivals_despite(

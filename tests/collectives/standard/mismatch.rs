@@ -1,6 +1,7 @@
-//! Members that make different calls of the standard set.
+//! Members that make different calls of the standard collectives.
 //!
-//! A deadline gives an error of another kind, so a `Mismatch` also shows that nobody waited for one.
+//! A deadline gives an error of another kind, so a `Mismatch` also shows that nobody waited for
+//! one.
 
 use super::numbers::{OPS, Type};
 use super::reference::{Call, Kind};

@@ -1,4 +1,4 @@
-//! The standard set.
+//! The standard collectives.
 
 mod errors;
 mod mismatch;

@@ -7,6 +7,7 @@ use half::{bf16, f16};
 
 pub const OPS: [ReduceOp; 3] = [ReduceOp::Sum, ReduceOp::Min, ReduceOp::Max];
 
+/// The element type of a test's call.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Type {
     F32,

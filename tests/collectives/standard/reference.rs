@@ -8,6 +8,7 @@ use gin_rt::collectives::ReduceOp;
 const SPARE: usize = 3;
 const UNWRITTEN: u8 = 0xa5;
 
+/// Which collective a call is.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     AllToAll,
@@ -33,6 +34,7 @@ impl Kind {
     }
 }
 
+/// The arguments of one call.
 #[derive(Clone, Copy, Debug)]
 pub struct Call {
     pub kind: Kind,

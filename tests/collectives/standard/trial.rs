@@ -8,6 +8,7 @@ use gin_rt::collectives::{Number, Operand, Standard, StandardOptions};
 use gin_rt::device::{Bf16, F16};
 use gin_rt::{Buffer, Communicator, Result, Stream, Team, Window};
 
+/// How a trial divides the ranks into teams.
 #[derive(Clone, Debug)]
 pub enum Teams {
     World,
@@ -15,6 +16,7 @@ pub enum Teams {
     Coloured(Vec<usize>),
 }
 
+/// A plan's options, and the calls that are made on it.
 #[derive(Debug)]
 pub struct Trial {
     pub seed: u64,
@@ -146,6 +148,7 @@ pub fn prepare(
 #[repr(C)]
 struct Triple([u8; 3]);
 
+/// An element type, with its way to call the reductions if it is a number.
 trait Element: Pod {
     fn reduce<M: Operand<Self>>(_: &Standard, _: &Stream, _: &Call, _: [&M; 2]) -> Result<()> {
         unreachable!("only numbers are reduced")
@@ -174,6 +177,7 @@ enum Memory<T> {
     Windows([Window<T>; 2]),
 }
 
+/// A call through the generic methods, with its memory.
 struct Typed<T> {
     call: Call,
     size: usize,

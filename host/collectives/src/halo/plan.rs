@@ -37,7 +37,7 @@ pub struct Halo {
     regions: RegionExchange,
     fields: Vec<FieldType>,
     lengths: RequiredLengths,
-    /// Those of this rank's array.
+    /// The points of this rank's array.
     points: usize,
     neighbours: Vec<Neighbour>,
 }
@@ -206,7 +206,8 @@ impl Halo {
     }
 }
 
-/// Members may differ in whether they split an exchange, so its description does not say.
+/// Queues a phase of an exchange. Members may differ in whether they split an exchange, so its
+/// description does not say.
 fn queue(
     regions: &RegionExchange,
     stream: &Stream,
@@ -231,7 +232,7 @@ impl std::fmt::Display for WindowIds<'_> {
 pub struct PendingHalo<'a> {
     regions: &'a RegionExchange,
     fields: Vec<&'a dyn AnyWindow>,
-    /// Until the wait has been queued.
+    /// The stream that started the exchange, until the wait has been queued.
     stream: Option<&'a Stream>,
 }
 

@@ -1,4 +1,4 @@
-//! Who owns each point of a box's halo.
+//! Works out a structured grid's pattern: which member owns each point of each member's halo.
 
 use crate::regions::{Domain3, Pattern, Region};
 use gin_base::fail;
@@ -17,7 +17,8 @@ struct Overlap {
     len: usize,
 }
 
-/// It stops a little beyond [`MAX_PARTS`].
+/// The runs of dimension `at` in which the sender's box, or a periodic image of it, meets the
+/// receiver's box and halo. It stops a little beyond [`MAX_PARTS`].
 fn overlaps(receiver: &Domain3, sender: &Domain3, at: usize) -> Vec<Overlap> {
     let [below, above] = receiver.halo[at].map(|width| width as isize);
     let origin = receiver.origin[at] as isize;
@@ -37,6 +38,7 @@ fn overlaps(receiver: &Domain3, sender: &Domain3, at: usize) -> Vec<Overlap> {
     images.filter_map(overlap).take(MAX_PARTS + 2).collect()
 }
 
+/// The regions that `sender` sends to `receiver`.
 fn parts(receiver: &Domain3, sender: &Domain3, is_self: bool) -> Result<Vec<Region>> {
     if receiver.is_empty() || sender.is_empty() {
         return Ok(Vec::new());
@@ -65,7 +67,7 @@ fn parts(receiver: &Domain3, sender: &Domain3, is_self: bool) -> Result<Vec<Regi
     Ok(parts)
 }
 
-/// `domains` has each member's, and they have been checked.
+/// This rank's pattern. `domains` has each member's, and they have been checked.
 pub fn pattern(team: &Team, domains: &[Domain3]) -> Result<Pattern> {
     let own = &domains[team.rank()];
     let me = team.world_ranks()[team.rank()];

@@ -1,4 +1,4 @@
-//! Who owns each point of a mesh's halo.
+//! Works out a mesh's pattern: which member owns each point of each member's halo.
 
 use crate::plan::{allgather, share_outcome};
 use crate::regions::{Pattern, Region, RegionView};
@@ -6,10 +6,10 @@ use gin_base::fail;
 use gin_host::{Communicator, Result, Team};
 use std::collections::HashMap;
 
-/// So that a rank's list, as text, fits in one `host_allgather`.
+/// The limit that lets a rank's list fit in one `host_allgather`.
 const MAX_HALO: usize = 1_900_000;
 
-/// One rank's points.
+/// One rank's points of a mesh.
 pub struct Mesh {
     /// From the ids of the points that it owns to their indices.
     owned: HashMap<u64, u32>,

@@ -1,22 +1,26 @@
-//! Which member takes whose tokens across the network. Every member works out the same table.
+//! Chooses which member takes whose tokens from the network. Every member works out the same table.
 
 use gin_moe_kernels::plan::{DIRECT, NONE, Peer};
 
-/// A member's way to some far members.
+/// A member's route to one destination: the forwarder there, and the inbox that the forwarder keeps
+/// for it.
 #[derive(Clone, Copy)]
 struct Link {
     forwarder: usize,
     inbox: usize,
 }
 
+/// The links of all members of a team.
 pub(super) struct Forwarders {
-    /// Each member's island: the members whose kernels all reach each other's memory.
+    /// Each member's *group*, named by its first member. A group's kernels all reach each other's
+    /// memory, so it is usually a node.
     group_of: Vec<usize>,
-    /// The sets of members that one link serves: islands in prefill, and single members in decode.
+    /// The sets of members that one link serves: groups in prefill, and single members in decode.
     destinations: Vec<Vec<usize>>,
-    /// By member and then by region. A member has none to its own island, or once no carrier is left.
+    /// By member and then by destination. There is no link within a group, or to a destination that
+    /// has no forwarder left.
     links: Vec<Vec<Option<Link>>>,
-    /// For each member, whose tokens its inboxes take. None is ever taken back, since a masked
+    /// For each member, whose tokens its inboxes take. An inbox is never reused, since a masked
     /// member's puts may still be on their way.
     senders: Vec<Vec<usize>>,
     masked: Vec<bool>,
@@ -39,10 +43,12 @@ impl Forwarders {
             destinations[if is_prefill { group_of[member] } else { member }].push(member);
         }
         destinations.retain(|destination| !destination.is_empty());
-        // Spare inboxes let a region carry for everyone after it has lost one member.
+        // Spare inboxes let a destination go on forwarding for everyone after it has lost one
+        // member.
         let needed = |destination: &Vec<usize>| {
-            let far = group_of.iter().filter(|&&group| group != group_of[destination[0]]).count();
-            far.div_ceil((destination.len() - 1).max(1))
+            let remote =
+                group_of.iter().filter(|&&group| group != group_of[destination[0]]).count();
+            remote.div_ceil((destination.len() - 1).max(1))
         };
         let mut forwarders = Self {
             inboxes: destinations.iter().map(needed).max().unwrap_or(0),
@@ -56,32 +62,33 @@ impl Forwarders {
         forwarders
     }
 
-    /// Gives each member that lacks a link a carrier: the one on its own rail, or else the least busy.
+    /// Gives a forwarder to each link that lacks one: the member on the sender's own rail, or else
+    /// the least busy.
     fn connect(&mut self) {
-        for (member, links) in self.links.iter_mut().enumerate().filter(|it| !self.masked[it.0]) {
+        for member in 0..self.links.len() {
             let group = self.group_of[member];
-            let place = self.group_of[..member].iter().filter(|&&other| other == group).count();
-            for (link, destination) in links.iter_mut().zip(&self.destinations) {
+            let rail = self.group_of[..member].iter().filter(|&&other| other == group).count();
+            for (link, destination) in self.links[member].iter_mut().zip(&self.destinations) {
                 let is_served = link.is_some_and(|link| !self.masked[link.forwarder]);
-                if is_served || self.group_of[destination[0]] == group {
+                if is_served || self.masked[member] || self.group_of[destination[0]] == group {
                     continue;
                 }
-                let free = destination
-                    .iter()
-                    .filter(|&&it| !self.masked[it] && self.senders[it].len() < self.inboxes);
-                let rail = destination[place % destination.len()];
-                *link = free.min_by_key(|&&it| (it != rail, self.senders[it].len())).map(
-                    |&forwarder| {
-                        self.senders[forwarder].push(member);
-                        Link { forwarder, inbox: self.senders[forwarder].len() - 1 }
-                    },
-                );
+                let on_rail = destination[rail % destination.len()];
+                let has_room =
+                    |&it: &usize| !self.masked[it] && self.senders[it].len() < self.inboxes;
+                let candidates = destination.iter().copied().filter(has_room);
+                let best = candidates.min_by_key(|&it| (it != on_rail, self.senders[it].len()));
+                *link =
+                    best.map(|forwarder| Link { forwarder, inbox: self.senders[forwarder].len() });
+                if let Some(forwarder) = best {
+                    self.senders[forwarder].push(member);
+                }
             }
         }
     }
 
-    /// Leaves `member` out, and finds other carriers for those that used it. The result depends on the
-    /// order in which members are masked.
+    /// Leaves `member` out, and finds other forwarders for the members that used it. The result
+    /// depends on the order in which members are masked.
     pub fn mask(&mut self, member: usize) {
         self.masked[member] = true;
         self.connect();
@@ -97,7 +104,8 @@ impl Forwarders {
         self.inboxes
     }
 
-    /// The number of `member`'s link to `destination`. Its own region needs no number.
+    /// The number of `member`'s link to `destination`. The numbers skip the destination that it is
+    /// in itself.
     fn link_number(&self, member: usize, destination: usize) -> u32 {
         let own = self.destinations.iter().position(|destination| destination.contains(&member));
         (destination - usize::from(own.is_some_and(|own| own < destination))) as u32
@@ -121,14 +129,14 @@ impl Forwarders {
                 for &member in members.iter() {
                     peers[member].forwarder = forwarder as u32;
                 }
-                (peers[forwarder].link, peers[forwarder].inbox) =
-                    (self.link_number(me, destination), inbox as u32);
+                peers[forwarder].link = self.link_number(me, destination);
+                peers[forwarder].inbox = inbox as u32;
             }
-            for (inbox, &sender) in
-                self.senders[me].iter().enumerate().filter(|_| members.contains(&me))
-            {
-                (peers[sender].its_link, peers[sender].its_inbox) =
-                    (self.link_number(sender, destination), inbox as u32);
+            if members.contains(&me) {
+                for (inbox, &sender) in self.senders[me].iter().enumerate() {
+                    peers[sender].its_link = self.link_number(sender, destination);
+                    peers[sender].its_inbox = inbox as u32;
+                }
             }
         }
         peers
@@ -154,7 +162,7 @@ mod tests {
     }
 
     #[test]
-    fn tokens_keep_to_their_rail_until_its_carrier_is_masked() {
+    fn tokens_keep_to_their_rail_until_its_forwarder_is_masked() {
         let direct: Vec<_> =
             (0..12).map(|member| Vec::from_iter(member / 4 * 4..member / 4 * 4 + 4)).collect();
         let mut forwarders = Forwarders::new(&direct, true);

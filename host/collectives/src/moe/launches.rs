@@ -1,4 +1,7 @@
-//! The kernels that make up each half of a dispatch and a combine.
+//! The launches that make up each half of a dispatch and of a combine.
+//!
+//! Kernels that move rows alternate with the control kernel, which signals and waits. A decode
+//! dispatch within one node is three launches: control, dispatch, control.
 
 use super::plan::UntypedMoe;
 use gin_device::Kernel;
@@ -15,28 +18,30 @@ use gin_moe_kernels::route::{Route, moe_count};
 use gin_moe_kernels::stage::moe_stage;
 use gin_moe_kernels::state::phase;
 
-/// Control steps wait here until a kernel has to follow them, so that neighbours share a launch.
+/// Queues the launches of a call. It holds control steps back until another kernel has to follow
+/// them, so that consecutive steps share one launch of the control kernel.
 pub(super) struct LaunchBuilder<'a> {
     moe: &'a UntypedMoe,
     stream: &'a Stream,
     steps: Vec<u8>,
-    /// The bits of the phases that the steps may start from, and the phase that they lead to.
+    /// A bit for each phase that the held steps may start from.
     after: u32,
+    /// The phase that they lead to.
     next: u32,
 }
 
 impl UntypedMoe {
-    /// Whether any member is far from another.
+    /// Whether any two members need the network.
     fn uses_network(&self) -> bool {
         self.shape.inboxes != 0
     }
 
-    /// Whether carriers take tokens for their whole node.
+    /// Whether forwarders take tokens for their whole node.
     fn forwards_within_nodes(&self) -> bool {
         self.uses_network() && self.shape.is_prefill != 0
     }
 
-    /// For a kernel whose blocks divide `tokens` tokens.
+    /// The grid of a kernel whose blocks share out `tokens` tokens.
     fn grid(&self, tokens: usize) -> Grid {
         let batch = self.threads.max(self.shape.topk) * size_of::<Route>();
         Grid::new(self.blocks.min(tokens).max(1), self.threads)
@@ -58,7 +63,9 @@ impl<'a> LaunchBuilder<'a> {
     ) -> Result<()> {
         let UntypedMoe { shape, own, .. } = self.moe;
         let mut steps = Vec::new();
-        steps.extend((shape.masks_failures != 0).then_some(MASK_FAILED));
+        if shape.masks_failures != 0 {
+            steps.push(MASK_FAILED);
+        }
         if shape.is_prefill != 0 {
             let grid = self.moe.grid((count * shape.topk).div_ceil(self.moe.threads));
             self.launch::<moe_count>(grid, (*shape, count, ids, &own.send_counts))?;
@@ -83,8 +90,11 @@ impl<'a> LaunchBuilder<'a> {
                 &own.forwarded_routes,
             )?;
         }
-        let steps = [SEND + FORWARDING_DONE, WAIT + FORWARDING_DONE, CLOSE];
-        let steps = if self.moe.forwards_within_nodes() { &steps } else { &steps[2..] };
+        let steps: &[u8] = if self.moe.forwards_within_nodes() {
+            &[SEND + FORWARDING_DONE, WAIT + FORWARDING_DONE, CLOSE]
+        } else {
+            &[CLOSE]
+        };
         self.control(&[phase::FORWARDING], steps, phase::RECEIVED);
         Ok(())
     }
@@ -148,9 +158,13 @@ impl<'a> LaunchBuilder<'a> {
         sums: &UntypedBuffer,
         count: usize,
     ) -> Result<()> {
-        let mut steps =
-            Vec::from_iter((!self.moe.forwards_within_nodes()).then_some(WAIT + OUTPUTS_READY));
-        steps.extend(self.moe.uses_network().then_some(WAIT + RETURNED));
+        let mut steps = Vec::new();
+        if !self.moe.forwards_within_nodes() {
+            steps.push(WAIT + OUTPUTS_READY);
+        }
+        if self.moe.uses_network() {
+            steps.push(WAIT + RETURNED);
+        }
         self.control(&[phase::OUTPUTS_READY], &steps, phase::IDLE);
         self.sum(count, weights, &self.moe.own.routes, sums)
     }
@@ -160,6 +174,7 @@ impl<'a> LaunchBuilder<'a> {
         self.moe.calls.launch_without_waits::<K>(self.stream, grid, args)
     }
 
+    /// Adds control `steps`, which start from one of the phases `after` and lead to `next`.
     fn control(&mut self, after: &[u32], steps: &[u8], next: u32) {
         if self.steps.is_empty() {
             self.after = after.iter().map(|phase| 1 << phase).sum();
@@ -168,7 +183,8 @@ impl<'a> LaunchBuilder<'a> {
         self.next = next;
     }
 
-    /// Launches the steps that are waiting, of which there are never more than eight.
+    /// Launches the held control steps. There are at most seven, which leaves the kernel room for
+    /// one of its own.
     pub fn finish(&mut self) -> Result<()> {
         let UntypedMoe { shape, own, staging, signals, threads, calls, .. } = self.moe;
         let steps = self.steps.drain(..).rev().fold(0, |steps, step| steps << 8 | u64::from(step));
@@ -204,8 +220,9 @@ impl<'a> LaunchBuilder<'a> {
         }
     }
 
-    /// The label of the steps that are waiting. The phase that they start from tells a call's
-    /// launches apart. Members may differ in whether they split a call, so the text does not say.
+    /// The call that the held steps belong to. The phase that they start from tells its launches
+    /// apart. Members may differ in whether they split a call into halves, so its description does
+    /// not say.
     fn described(&self) -> DescribedCall {
         let [dispatch, combine] = self.moe.described;
         match self.after.trailing_zeros() {
@@ -216,6 +233,7 @@ impl<'a> LaunchBuilder<'a> {
         }
     }
 
+    /// Launches the dispatch kernel, for this rank's tokens or for those in its inboxes.
     fn deliver(
         &mut self,
         count: usize,
@@ -248,6 +266,7 @@ impl<'a> LaunchBuilder<'a> {
         }
     }
 
+    /// Launches the kernel that returns outputs, or their sums, to remote members.
     fn send_back(&self, phase: u32) -> Result<()> {
         let UntypedMoe { shape, own, staging, outputs, threads, .. } = self.moe;
         let grid = self.moe.grid(own.forwarded_routes.len().div_ceil(*threads));
@@ -264,6 +283,7 @@ impl<'a> LaunchBuilder<'a> {
         self.launch::<moe_return>(grid, args)
     }
 
+    /// Launches the combine kernel, for this rank's tokens or for those in its inboxes.
     fn sum(
         &mut self,
         count: usize,

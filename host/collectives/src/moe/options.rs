@@ -1,11 +1,11 @@
-//! What a MoE plan is made from.
+//! The settings of a MoE plan.
 
 use gin_base::fail;
 use gin_host::Result;
 
-/// A batch's routes are in shared memory.
+/// The limit that lets a token's routes fit in shared memory.
 const MAX_TOPK: usize = 2048;
-/// Kernels count in 32 bits.
+/// The limit on rows and choices, which the kernels count in 32 bits.
 pub(super) const MAX_COUNT: usize = i32::MAX as usize;
 
 /// The settings of a [`Moe`](super::Moe). All but the SMs must be the same on every member.

@@ -50,12 +50,13 @@ impl fmt::Display for Transpose {
     }
 }
 
+/// The grid, its division among the members, and the shape of each pencil's array.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
     pub grid: [usize; 3],
     /// Rows and columns.
     pub process_grid: [usize; 2],
-    /// For each axis.
+    /// For the pencils of each axis, their dimensions from the fastest to the slowest.
     pub orders: [[usize; 3]; 3],
     pub margins: [[usize; 3]; 3],
 }
@@ -92,7 +93,8 @@ impl Layout {
             .margins(self.margins[axis as usize].map(|width| [width; 2]))
     }
 
-    /// Members whose pencils have no point in common get no link.
+    /// This rank's pattern in `transpose`. Members whose pencils have no point in common exchange
+    /// nothing.
     pub fn pattern(&self, transpose: Transpose, team: &Team) -> Pattern {
         let parts = |receiver: usize, sender: usize| {
             let to: Domain3 = self.pencil(transpose.output(), receiver).0;

@@ -27,7 +27,8 @@ impl TransposeTimes {
     pub(super) fn new(operation: Transpose, bytes: usize, sums: [u64; 3]) -> Self {
         let [samples, total, exchange] = sums;
         let mean = |sum: u64| Duration::from_nanos(sum.checked_div(samples).unwrap_or(0));
-        let (total, exchange) = (mean(total), mean(exchange.min(total)));
+        let exchange = mean(exchange.min(total));
+        let total = mean(total);
         Self { operation, samples, total, exchange, local: total - exchange, bytes }
     }
 

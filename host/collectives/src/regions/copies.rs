@@ -1,13 +1,13 @@
-//! From a part and its two ends to the kernel's jobs.
+//! Cuts the copy of one region into jobs for the kernel's warps.
 
 use super::pattern::RegionView;
 use gin_region_kernels::tables::{CopyJob, NONE, RowLayout};
 use gin_region_kernels::{LONG_ROW, tile_side};
 
-/// A warp's loads in one turn of its loop.
+/// The loads that a warp makes in one pass of its copy loop.
 pub const LOADS_PER_PASS: usize = 128;
 
-/// A part's points in one of a launch's arrays.
+/// The source or the destination of a copy: a region's points in one of a launch's arrays.
 #[derive(Clone, Copy)]
 pub struct CopyOperand {
     pub array: u32,
@@ -19,7 +19,7 @@ pub struct CopyOperand {
 }
 
 impl CopyOperand {
-    /// In bytes.
+    /// The layout of its rows, counted in bytes.
     pub fn place(self, point_bytes: usize, stride: usize) -> RowLayout {
         let RegionView { start, is_listed, .. } = self.view;
         let (start, list) = if is_listed { (0, start as u32) } else { (start, NONE) };
@@ -43,7 +43,8 @@ struct Dimension {
 
 const FLAT: Dimension = Dimension { len: 1, to: 0, from: 0 };
 
-/// Rows to copy, perhaps in many planes. All is in bytes.
+/// A copy of rows, which may be repeated over planes in two more dimensions. All is counted in
+/// bytes.
 pub struct StridedCopy {
     to: RowLayout,
     from: RowLayout,
@@ -82,7 +83,8 @@ impl StridedCopy {
             width *= across.len;
             (dimensions.remove(0), across.to)
         } else {
-            // Each plane is at least one job, so thin ones are turned to have many rows.
+            // Each plane takes at least one job. So if planes are thin, the longest dimension
+            // becomes the rows.
             if down.len * width < LONG_ROW {
                 dimensions.sort_by_key(|dimension| std::cmp::Reverse(dimension.len));
             }
@@ -105,7 +107,7 @@ impl StridedCopy {
         if self.width >= LONG_ROW && !self.transposes { 16 } else { self.unit }
     }
 
-    /// The measure of its work.
+    /// The number of loads that it takes, which is the measure of its work.
     pub fn loads(&self) -> usize {
         self.width.div_ceil(self.bytes_per_load())
             * self.rows
@@ -113,7 +115,7 @@ impl StridedCopy {
             * self.planes[1].len
     }
 
-    /// Adds jobs of about `quota` loads each, which are otherwise `template` that one.
+    /// Adds jobs of about `quota` loads each. Their other fields are those of `template`.
     pub fn cut(&self, quota: usize, template: CopyJob, jobs: &mut Vec<CopyJob>) {
         let unit = self.unit;
         let side = tile_side(self.unit);

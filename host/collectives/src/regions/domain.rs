@@ -22,7 +22,7 @@ pub const MAX_BYTES: usize = 1 << 40;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Domain<const D: usize>(pub(crate) Domain3);
 
-/// A [`Domain`] in three dimensions. Those that it lacks have one point.
+/// A [`Domain`] of any number of dimensions. Each of the three that it lacks has one point.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Domain3 {
     pub grid: [usize; 3],
@@ -183,7 +183,7 @@ impl Domain3 {
         })
     }
 
-    /// The array from `corner` on, which is a point that it has. It has been checked.
+    /// The view of the array from `corner` on. The domain has been checked, and has that point.
     pub fn view(&self, corner: [isize; 3]) -> RegionView {
         let start = self.index(corner).unwrap_or_default();
         RegionView { start, strides: self.strides(), is_listed: false }
@@ -199,7 +199,8 @@ impl Domain3 {
         (!extent.contains(&0)).then_some((corner.map(|at| at as isize), extent))
     }
 
-    /// After this, no sum of its coordinates overflows. Messages show the first `dimensions`.
+    /// Checks the domain, after which no sum of its coordinates overflows. Errors show the first
+    /// `dimensions`.
     pub fn check(&self, dimensions: usize, point_bytes: usize) -> Result<()> {
         let shown = |values: [usize; 3]| values[..dimensions].to_vec();
         let [grid, origin, extent, order] =

@@ -1,12 +1,14 @@
-//! Which points go where, whatever they hold and whichever path they take.
+//! A pattern: which points go to which rank, whatever they hold and whichever path they take.
 
 /// Where a [`Region`]'s points are in an array.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RegionView {
-    /// The first point. With `is_listed`, it is the first of the pattern's indices instead.
+    /// The index of the first point. With `is_listed`, it is where the list starts among the
+    /// pattern's indices.
     pub start: usize,
-    /// The distance between neighbours in each of the part's dimensions.
+    /// The distance between neighbouring points in each of the region's dimensions.
     pub strides: [usize; 3],
+    /// Whether the points are listed one by one, as a mesh's are.
     pub is_listed: bool,
 }
 
@@ -16,7 +18,7 @@ pub struct Region {
     /// No dimension is zero.
     pub extent: [usize; 3],
     pub to: RegionView,
-    /// A receiver need not know it.
+    /// Only the sender needs to know this.
     pub from: RegionView,
 }
 
@@ -25,7 +27,8 @@ impl Region {
         self.extent.iter().product()
     }
 
-    /// The points with no gaps between them, in the order that the destination has.
+    /// The view of the points when they are packed with no gaps, in the order that the destination
+    /// has.
     pub fn packed(&self) -> RegionView {
         let mut order = [0, 1, 2];
         order.sort_by_key(|&dimension| self.to.strides[dimension]);
@@ -45,17 +48,17 @@ impl Region {
     }
 }
 
-/// All that one rank sends to another, or to itself. Both have the parts in the same order.
+/// All that one rank sends to another, or to itself. Both ranks have the regions in the same order.
 #[derive(Clone, Debug)]
 pub struct Transfer {
-    /// A world rank.
+    /// The other rank's world rank.
     pub peer: usize,
     /// There is at least one.
     pub parts: Vec<Region>,
 }
 
 impl Transfer {
-    /// Whether each part is one run of the receiver's memory.
+    /// Whether each region is contiguous in the receiver's memory.
     pub fn is_contiguous(&self) -> bool {
         self.parts.iter().all(|part| part.is_packed_in(part.to))
     }

@@ -1,4 +1,5 @@
-//! How each link's data travels, and where it is staged.
+//! Decides how each transfer travels: into its final place or through an inbox. It also lays out
+//! the inboxes.
 
 use super::copies::CopyOperand;
 use super::pattern::{Pattern, Region, Transfer};
@@ -21,18 +22,18 @@ pub enum Receive {
     Packed,
 }
 
-/// What is kept at each point of a pattern.
+/// One of the arrays that an exchange moves.
 #[derive(Clone, Copy, Debug)]
 pub struct Field {
     pub point_bytes: usize,
-    /// Which launch has its arrays.
+    /// The launch that has its arrays, since one launch takes only a few.
     pub launch: usize,
-    /// Their numbers in that launch.
+    /// The numbers of its destination and of its source among that launch's arrays.
     pub to: u32,
     pub from: u32,
 }
 
-/// Both ends of a link come to the same choices from these.
+/// The facts from which a transfer's sender and its receiver both make the same choices.
 pub struct Routing {
     pub rank: usize,
     /// For each world rank.
@@ -42,11 +43,11 @@ pub struct Routing {
     /// Whether the caller's work lies between the sends and the receives. Sources are then always
     /// copied, and inboxes have two halves so that a sender need not wait for the receiver to start.
     pub is_split: bool,
-    /// The start of the staging window, which the kernel keeps for itself.
+    /// The bytes at the start of the staging window that the kernel keeps for itself.
     pub header_bytes: usize,
 }
 
-/// One field's part, and where it is among its link's packed bytes.
+/// One region of one field, and where it lies among its transfer's packed bytes.
 pub struct Segment<'a> {
     pub field: Field,
     pub part: &'a Region,
@@ -63,7 +64,7 @@ impl Segment<'_> {
         CopyOperand { array: self.field.to, base: 0, odd_round_offset: 0, view: self.part.to }
     }
 
-    /// In an inbox or an outbox that starts at `start`.
+    /// Its place in an inbox or an outbox that starts at `start`.
     pub fn staged(&self, start: usize, odd_round_offset: usize) -> CopyOperand {
         CopyOperand {
             array: STAGING,
@@ -74,7 +75,7 @@ impl Segment<'_> {
     }
 }
 
-/// Each packed sender's world rank, with the start of its inbox.
+/// The start of each sender's inbox, by world rank.
 pub type Inboxes = BTreeMap<usize, usize>;
 
 impl Routing {
@@ -83,7 +84,7 @@ impl Routing {
         peer == self.rank || self.is_direct[peer]
     }
 
-    /// Whether the link's data goes through the receiver's inbox.
+    /// Whether the transfer goes through the receiver's inbox.
     pub fn is_packed(&self, transfer: &Transfer) -> bool {
         self.receive == Receive::Packed
             || !(self.is_reachable(transfer.peer) || transfer.is_contiguous())
@@ -102,7 +103,8 @@ impl Routing {
         }
     }
 
-    /// Each starts at a multiple of 16 bytes, so that it can be copied in vectors.
+    /// The transfer's segments. Each starts at a multiple of 16 bytes, so that it can be copied in
+    /// vectors.
     pub fn segments<'a>(&self, transfer: &'a Transfer) -> Vec<Segment<'a>> {
         let mut segments = Vec::new();
         let mut offset = 0;
@@ -122,7 +124,8 @@ impl Routing {
             .map_or(0, |last| last.offset + last.bytes.next_multiple_of(16))
     }
 
-    /// The distance between the halves of the link's inbox, or zero if it has one.
+    /// The distance between the halves of the transfer's inbox, which odd and even rounds use in
+    /// turn. It is zero if the inbox has no halves.
     pub fn odd_round_offset(&self, transfer: &Transfer) -> usize {
         if self.is_split && transfer.peer != self.rank { self.packed_bytes(transfer) } else { 0 }
     }
@@ -135,7 +138,8 @@ impl Routing {
         }
     }
 
-    /// The inboxes follow the staging window's header. It also gives their end.
+    /// Lays out this rank's inboxes after the staging window's header, and also returns where they
+    /// end.
     pub fn inboxes(&self, pattern: &Pattern) -> (Inboxes, usize) {
         let mut inboxes = Inboxes::new();
         let mut end = self.header_bytes;

@@ -1,4 +1,4 @@
-//! From a pattern to the kernel's tables.
+//! Turns a pattern into the kernel's tables of jobs, messages, peers and stages.
 
 use super::copies::{CopyOperand, LOADS_PER_PASS, StridedCopy};
 use super::pattern::{Pattern, Transfer};
@@ -13,7 +13,7 @@ const FEWEST_LOADS_WHEN_BUSY: usize = 8 * LOADS_PER_PASS;
 /// Beyond this many jobs for each warp, they grow instead, which bounds the table.
 const MOST_JOBS_PER_WARP: usize = 64;
 
-/// A copy that is yet to be cut into jobs.
+/// A copy that has not been cut into jobs yet.
 struct PendingCopy {
     launch: usize,
     /// None for a message that is sent from where its data already is.
@@ -36,6 +36,7 @@ fn local_job() -> CopyJob {
     CopyJob { peer: NONE, message: NONE, width: 1, unit: 1, ..CopyJob::default() }
 }
 
+/// One pattern's tables, on the host.
 pub struct Schedule<'a> {
     routing: &'a Routing,
     warps: usize,
@@ -74,8 +75,9 @@ impl<'a> Schedule<'a> {
         let world = routing.is_direct.len();
         let distance = |from: usize, to: usize| (to + world - from) % world;
 
-        // The network gets its work first, and then comes the rank's own part.
-        // Each rank begins with the next one, so that they do not all send to the same.
+        // The transfers through the proxy come first, since they take longest, and then the rank's
+        // own. Each rank starts with the one after it, so that the ranks do not all send to the
+        // same one at once.
         let mut sends = Vec::from_iter(&pattern.sends);
         sends.sort_by_key(|transfer| {
             (routing.is_reachable(transfer.peer), distance(me, transfer.peer))
@@ -86,7 +88,8 @@ impl<'a> Schedule<'a> {
             .collect();
         schedule.add_sends(sends);
 
-        // In the order in which they are likely to come, but those with nothing to unpack last.
+        // Senders are waited for in the order in which their data is likely to arrive, but those
+        // with nothing to unpack come last.
         let mut receives = Vec::from_iter(&pattern.receives);
         receives.sort_by_key(|transfer| {
             (
@@ -123,7 +126,7 @@ impl<'a> Schedule<'a> {
         self.routing.fields.last().map_or(1, |field| field.launch + 1)
     }
 
-    /// Adds the link's messages, and gives the work that leads to them.
+    /// Adds the transfer's messages, and returns the copies that they wait for.
     fn send(&mut self, transfer: &Transfer, inbox: usize) -> Vec<PendingCopy> {
         let routing = self.routing;
         let segments = routing.segments(transfer);
@@ -184,7 +187,7 @@ impl<'a> Schedule<'a> {
         tasks
     }
 
-    /// Gives a job that it waits for.
+    /// Returns a template for the jobs that the message waits for.
     fn add_message(&mut self, message: Message) -> CopyJob {
         self.messages.push(message);
         CopyJob { message: self.messages.len() as u32 - 1, ..local_job() }
@@ -251,7 +254,8 @@ impl<'a> Schedule<'a> {
         }
     }
 
-    /// Each link is spread over all the warps, so that it is done, and can be sent, before the next.
+    /// Cuts the copies of one launch into jobs. Each transfer is spread over all the warps, so that
+    /// it is done, and can be sent, before the next.
     fn add_jobs(&mut self, transfers: &[Vec<PendingCopy>], launch: usize) -> TableRange {
         let start = self.jobs.len();
         let per_warp =

@@ -1,4 +1,4 @@
-//! What a plan for the standard set can be told.
+//! The settings of a plan for the standard collectives.
 
 /// The settings of a [`Standard`](super::Standard) plan. A team's members give the same.
 #[derive(Clone, Debug)]

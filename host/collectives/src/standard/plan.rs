@@ -21,7 +21,7 @@ use gin_standard_kernels::{
 };
 use serde::{Deserialize, Serialize};
 
-/// More blocks than these would only take more signals, or send more messages.
+/// The default limits on a call's blocks. More would only take more signals, or send more messages.
 const MOST_DIRECT_BLOCKS: usize = 64;
 const MOST_PROXIED_BLOCKS: usize = 8;
 
@@ -52,15 +52,17 @@ const MOST_PROXIED_BLOCKS: usize = 8;
 pub struct Standard {
     team: Team,
     sizes: PlanSizes,
-    /// The most that a block has on this backend.
+    /// The most threads that a block has on this backend.
     threads: usize,
+    /// One for each channel.
     signals: Signals,
-    /// Each algorithm has mailboxes of its own.
+    /// The mailboxes of calls in bulk.
     scratch: Window<u8>,
+    /// The mailboxes of calls by packets.
     packets: Window<Packet>,
     /// Whether this rank's kernels store to every member's mailboxes by themselves.
     maps_mailboxes: bool,
-    /// The kernels count their calls and blocks here.
+    /// The counter from which the kernels' blocks take their tickets.
     tickets: Buffer<u64>,
     /// What a call of no elements sends, since each member must still hear from this one.
     filler: Buffer<u32>,

@@ -1,4 +1,4 @@
-//! Choosing a call's algorithm, and describing it to the kernel. Lengths are in bytes.
+//! Chooses a call's algorithm, and lays out its pieces for the kernel. All lengths are in bytes.
 
 use super::sizes::PlanSizes;
 use gin_standard_kernels::{Call, Hop, LINE_BYTES, Pieces, Reduction, VECTOR_BYTES};
@@ -6,6 +6,7 @@ use gin_standard_kernels::{Call, Hop, LINE_BYTES, Pieces, Reduction, VECTOR_BYTE
 /// Up to this many times the low-latency limit, a second round costs more than the copies it saves.
 const ONE_ROUND_FACTOR: usize = 4;
 
+/// The kind of a call whose counts the host knows.
 #[derive(Clone, Copy, Debug)]
 pub enum Collective {
     AllToAll,
@@ -18,17 +19,18 @@ pub enum Collective {
 /// A call whose arguments have been checked.
 pub struct Request {
     pub collective: Collective,
-    /// What the call's count comes to.
+    /// The bytes of the call's count of elements.
     pub len: usize,
     pub is_in_place: bool,
     /// Whether the destination and the source are both windows.
     pub has_windows: bool,
 }
 
+/// A call's algorithm, its number of blocks, and its kernel's parameters.
 pub struct Schedule {
     pub uses_packets: bool,
     pub blocks: usize,
-    /// It has no label yet.
+    /// Its label is not set yet.
     pub call: Call,
 }
 
@@ -61,7 +63,7 @@ impl Request {
         let is_long = len > ONE_ROUND_FACTOR * sizes.packet_limit;
         let tries_windows =
             self.has_windows && is_long && sizes.is_direct && self.suits_windows(sizes);
-        // Between two members, scattering and gathering moves as much as one hop does.
+        // With two members, a scatter and a gather move as much as one hop does.
         let scatters = is_long && sizes.size > 2;
         let (first, second) = match collective {
             Collective::AllReduce(reduction) if scatters || tries_windows => {
@@ -100,7 +102,7 @@ impl Request {
         }
     }
 
-    /// Every member sends each of the others all that it needs.
+    /// The call as one hop, in which every member sends each of the others all that that one needs.
     fn single_hop(&self, &PlanSizes { size, rank, .. }: &PlanSizes) -> Hop {
         let each = cut(size * self.len, self.len, 0, size);
         let all = repeat(each, 0);
@@ -119,7 +121,7 @@ impl Request {
     }
 }
 
-/// A reduce-scatter and then an allgather.
+/// An allreduce as two hops: a reduce-scatter, and then an allgather.
 fn scattered_reduction(
     &PlanSizes { size, rank, .. }: &PlanSizes,
     len: usize,
@@ -131,7 +133,8 @@ fn scattered_reduction(
     (Hop { sent: each, received: own, reduction }, Some(gather))
 }
 
-/// The root sends each byte once, and the others pass their pieces on to each other.
+/// A broadcast as two hops. The root sends each byte once, and the other members pass their pieces
+/// on to each other.
 fn scattered_broadcast(
     &PlanSizes { size, rank, .. }: &PlanSizes,
     len: usize,

@@ -1,28 +1,35 @@
-//! How a plan divides its blocks and scratch memory. It is the same on every member but for `rank`.
+//! How a plan divides its scratch memory among blocks, and a call's bytes among those blocks.
 
 use gin_base::fail;
 use gin_host::{Result, Team};
 use gin_standard_kernels::{HEADER_BYTES, LINE_BYTES, MAILBOXES_PER_MEMBER, VECTOR_BYTES};
 
-/// The data that a block takes by packets from all members together: by default, and at most. Packets
-/// double the bytes, which a network feels sooner.
+/// The bytes that a block takes by packets from all members together: by default on the direct
+/// path, by default through the proxy, and at most. Packets double the bytes, which costs more on a
+/// network.
 const DIRECT_PACKET_BYTES: usize = 8 << 10;
 const PROXIED_PACKET_BYTES: usize = 4 << 10;
 const MOST_PACKET_BYTES: usize = 16 << 10;
-/// On the direct path, another block joins in for each this many bytes of all pieces together.
+/// On the direct path, a call gets one more block for each this many bytes of all its pieces
+/// together.
 const LEAST_PACKET_BYTES: usize = 2 << 10;
 const LEAST_BULK_BYTES: usize = 8 << 10;
-/// Through the proxy each block costs a message a member, so it needs this much of each piece.
+/// Through the proxy, each block costs a message for each member. So it takes at least this much of
+/// each piece.
 const LEAST_PROXIED_SHARE: usize = 32 << 10;
 
+/// The sizes of a plan. They are the same on every member, except for `rank`.
 #[derive(Clone, Copy, Debug)]
 pub struct PlanSizes {
+    /// The number of members.
     pub size: usize,
     pub rank: usize,
+    /// Whether all members reach each other on the direct path.
     pub is_direct: bool,
     pub blocks: usize,
-    /// The bytes that a block can send to a member in a round, in bulk and by packets.
+    /// The bytes that a block can send to a member in one round in bulk.
     pub slot: usize,
+    /// The same by packets.
     pub packet_slot: usize,
     /// The longest piece that goes by packets.
     pub packet_limit: usize,
@@ -41,7 +48,8 @@ impl PlanSizes {
         Ok(())
     }
 
-    /// It takes fewer than `blocks` if the scratch memory, which has been checked, is short.
+    /// `scratch_bytes` has been checked. If it is too little for all the `blocks`, the plan has
+    /// fewer.
     pub fn new(
         team: &Team,
         is_direct: bool,
@@ -80,13 +88,13 @@ impl PlanSizes {
         MAILBOXES_PER_MEMBER * self.size * self.blocks
     }
 
-    /// A block's bytes of a `piece` that is within the limit for packets.
+    /// One block's bytes of a `piece` that goes by packets.
     pub fn packet_share(&self, piece: usize) -> usize {
         let least = if self.is_direct { LEAST_PACKET_BYTES / self.size } else { piece };
         self.share(piece, least).min(self.packet_slot)
     }
 
-    /// A block's bytes of any other.
+    /// One block's bytes of a `piece` that goes in bulk.
     pub fn bulk_share(&self, piece: usize) -> usize {
         self.share(piece, self.least_bulk_share())
     }
