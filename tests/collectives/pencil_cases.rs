@@ -146,7 +146,9 @@ pub fn check_random(comm: &Communicator, seed: u64, longest: usize) -> Result<()
     if rng.u8(..3) == 0 {
         case.margins = from_fn(|_| from_fn(|_| rng.usize(..2)));
     }
-    (case.in_place, case.report, case.sms) = (rng.u8(..4) == 0, rng.bool(), rng.usize(1..4));
+    case.in_place = rng.u8(..4) == 0;
+    case.report = rng.bool();
+    case.sms = rng.usize(1..4);
     case.replays = (rng.u8(..3) == 0).then_some(2);
     // Windows are made by all ranks, so all teams have the same type.
     match seed % 5 {

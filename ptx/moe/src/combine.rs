@@ -141,10 +141,13 @@ impl Combine {
                     plan.area::<u8>(shape.served_in)?.chunk(peer.link as usize, shape.choices())?;
                 term.is_lost = u16::from(served.load(first)? == 0);
                 if shape.is_prefill == 0 && term.is_lost == 0 {
-                    (term.source, term.row) = (source::RETURNS, first as u32);
+                    term.source = source::RETURNS;
+                    term.row = first as u32;
                 } else if shape.is_prefill != 0 && route.kind == kind::FORWARDED && first == index {
                     let row = peer.link * shape.tokens as u32 + token as u32;
-                    (term.source, term.row, term.weight) = (source::RETURNS, row, 1.0);
+                    term.source = source::RETURNS;
+                    term.row = row;
+                    term.weight = 1.0;
                 }
             }
         }

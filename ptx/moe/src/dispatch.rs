@@ -120,7 +120,8 @@ impl<const FP8: bool, const WIDE: bool> Dispatch<FP8, WIDE> {
             let Some((sender, _)) = plan.sender(self.senders, inbox)? else {
                 return Ok(Route::of(kind::NOTHING));
             };
-            (ids, origin) = (*plan.area(shape.ids_in)?, [sender, token as u32]);
+            ids = *plan.area(shape.ids_in)?;
+            origin = [sender, token as u32];
         }
         let (route, is_remote) = plan.route(
             ids.chunk(token, shape.topk)?,

@@ -69,7 +69,8 @@ impl KernelPlan {
             for earlier in 0..=expert {
                 offset += divide(room + shape.alignment - 1, shape.alignment).0 * shape.alignment;
                 let due = counts.load(earlier)? as usize;
-                (room, all) = (due.min(shape.capacity.saturating_sub(all)), all + due);
+                room = due.min(shape.capacity.saturating_sub(all));
+                all += due;
             }
             offsets.store(expert, offset as u32)?;
             self.area(shape.cursors)?

@@ -70,7 +70,8 @@ impl PackedPieces {
             for member in 0..self.counts.len() {
                 let count = self.counts.load(member)?;
                 self.starts.store(member, total)?;
-                (total, greatest) = (total.saturating_add(count), count.max(greatest));
+                total = total.saturating_add(count);
+                greatest = count.max(greatest);
             }
         }
         Ok(block.broadcast([total, greatest], 0)?)

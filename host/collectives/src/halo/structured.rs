@@ -6,7 +6,7 @@ use gin_host::{Result, Team};
 use std::array::from_fn;
 
 /// Only a halo that wraps round its grid many times comes near this.
-const MAX_PARTS: usize = 1 << 16;
+const MAX_REGIONS: usize = 1 << 16;
 
 /// A run of one dimension that a receiver has and a sender owns.
 #[derive(Clone, Copy)]
@@ -18,7 +18,7 @@ struct Overlap {
 }
 
 /// The runs of dimension `at` in which the sender's box, or a periodic image of it, meets the
-/// receiver's box and halo. It stops a little beyond [`MAX_PARTS`].
+/// receiver's box and halo. It stops a little beyond [`MAX_REGIONS`].
 fn overlaps(receiver: &Domain3, sender: &Domain3, at: usize) -> Vec<Overlap> {
     let [below, above] = receiver.halo[at].map(|width| width as isize);
     let origin = receiver.origin[at] as isize;
@@ -35,22 +35,22 @@ fn overlaps(receiver: &Domain3, sender: &Domain3, at: usize) -> Vec<Overlap> {
         let end = (first + sender.extent[at] as isize).min(high);
         (to < end).then(|| Overlap { to, from: to - image * period, len: (end - to) as usize })
     };
-    images.filter_map(overlap).take(MAX_PARTS + 2).collect()
+    images.filter_map(overlap).take(MAX_REGIONS + 2).collect()
 }
 
 /// The regions that `sender` sends to `receiver`.
-fn parts(receiver: &Domain3, sender: &Domain3, is_self: bool) -> Result<Vec<Region>> {
+fn regions(receiver: &Domain3, sender: &Domain3, is_self: bool) -> Result<Vec<Region>> {
     if receiver.is_empty() || sender.is_empty() {
         return Ok(Vec::new());
     }
     let [xs, ys, zs] = from_fn(|at| overlaps(receiver, sender, at));
-    if xs.len() * ys.len() * zs.len() > MAX_PARTS {
+    if xs.len() * ys.len() * zs.len() > MAX_REGIONS {
         fail!(
             InvalidInput,
-            "a halo wraps round its grid so often that it has over {MAX_PARTS} copies of one domain"
+            "a halo wraps round its grid so often that it has over {MAX_REGIONS} copies of one domain"
         );
     }
-    let mut parts = Vec::new();
+    let mut regions = Vec::new();
     for &z in &zs {
         for &y in &ys {
             for runs in xs.iter().map(|&x| [x, y, z]) {
@@ -59,12 +59,12 @@ fn parts(receiver: &Domain3, sender: &Domain3, is_self: bool) -> Result<Vec<Regi
                 if !is_self || to != from {
                     let to = receiver.view(to);
                     let from = sender.view(from);
-                    parts.push(Region { extent: runs.map(|run| run.len), to, from });
+                    regions.push(Region { extent: runs.map(|run| run.len), to, from });
                 }
             }
         }
     }
-    Ok(parts)
+    Ok(regions)
 }
 
 /// This rank's pattern. `domains` has each member's, and they have been checked.
@@ -76,7 +76,11 @@ pub fn pattern(team: &Team, domains: &[Domain3]) -> Result<Pattern> {
         if peer != me && own.shared_with(theirs).is_some() {
             fail!(InvalidInput, "the domains of ranks {me} and {peer} overlap");
         }
-        pattern.add_peer(peer, parts(theirs, own, peer == me)?, parts(own, theirs, peer == me)?);
+        pattern.add_peer(
+            peer,
+            regions(theirs, own, peer == me)?,
+            regions(own, theirs, peer == me)?,
+        );
     }
     Ok(pattern)
 }

@@ -76,8 +76,8 @@ impl Mesh {
             if !positions.is_empty() {
                 let to = pattern.list(&to);
                 let from = pattern.list(&from);
-                let part = Region { extent: [positions.len(), 1, 1], to, from };
-                pattern.add_peer(team.world_ranks()[member], vec![part], Vec::new());
+                let region = Region { extent: [positions.len(), 1, 1], to, from };
+                pattern.add_peer(team.world_ranks()[member], vec![region], Vec::new());
                 offers.push((member, positions));
             }
         }
@@ -107,12 +107,12 @@ impl Mesh {
                 }
                 to.push(index);
             }
-            let part = Region {
+            let region = Region {
                 extent: [to.len(), 1, 1],
                 to: pattern.list(&to),
                 from: RegionView::default(),
             };
-            pattern.add_peer(peer, Vec::new(), vec![part]);
+            pattern.add_peer(peer, Vec::new(), vec![region]);
         }
         match self.halo.iter().zip(owners).find(|(_, owner)| owner.is_none()) {
             Some(((id, index), _)) => {

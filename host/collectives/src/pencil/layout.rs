@@ -96,16 +96,16 @@ impl Layout {
     /// This rank's pattern in `transpose`. Members whose pencils have no point in common exchange
     /// nothing.
     pub fn pattern(&self, transpose: Transpose, team: &Team) -> Pattern {
-        let parts = |receiver: usize, sender: usize| {
+        let regions = |receiver: usize, sender: usize| {
             let to: Domain3 = self.pencil(transpose.output(), receiver).0;
             let from: Domain3 = self.pencil(transpose.input(), sender).0;
-            let part =
+            let region =
                 |(corner, extent)| Region { extent, to: to.view(corner), from: from.view(corner) };
-            Vec::from_iter(to.shared_with(&from).map(part))
+            Vec::from_iter(to.shared_with(&from).map(region))
         };
         let mut pattern = Pattern::default();
         for (member, &peer) in team.world_ranks().iter().enumerate() {
-            pattern.add_peer(peer, parts(member, team.rank()), parts(team.rank(), member));
+            pattern.add_peer(peer, regions(member, team.rank()), regions(team.rank(), member));
         }
         pattern
     }

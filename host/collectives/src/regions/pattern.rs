@@ -54,17 +54,17 @@ pub struct Transfer {
     /// The other rank's world rank.
     pub peer: usize,
     /// There is at least one.
-    pub parts: Vec<Region>,
+    pub regions: Vec<Region>,
 }
 
 impl Transfer {
     /// Whether each region is contiguous in the receiver's memory.
     pub fn is_contiguous(&self) -> bool {
-        self.parts.iter().all(|part| part.is_packed_in(part.to))
+        self.regions.iter().all(|region| region.is_packed_in(region.to))
     }
 
     pub fn points(&self) -> usize {
-        self.parts.iter().map(Region::points).sum()
+        self.regions.iter().map(Region::points).sum()
     }
 }
 
@@ -79,9 +79,9 @@ pub struct Pattern {
 impl Pattern {
     /// Adds what goes to `peer` and what comes from it. Either may be nothing.
     pub fn add_peer(&mut self, peer: usize, sent: Vec<Region>, received: Vec<Region>) {
-        for (transfers, parts) in [(&mut self.sends, sent), (&mut self.receives, received)] {
-            if !parts.is_empty() {
-                transfers.push(Transfer { peer, parts });
+        for (transfers, regions) in [(&mut self.sends, sent), (&mut self.receives, received)] {
+            if !regions.is_empty() {
+                transfers.push(Transfer { peer, regions });
             }
         }
     }

@@ -50,18 +50,18 @@ pub struct Routing {
 /// One region of one field, and where it lies among its transfer's packed bytes.
 pub struct Segment<'a> {
     pub field: Field,
-    pub part: &'a Region,
+    pub region: &'a Region,
     pub offset: usize,
     pub bytes: usize,
 }
 
 impl Segment<'_> {
     pub fn source(&self) -> CopyOperand {
-        CopyOperand { array: self.field.from, base: 0, odd_round_offset: 0, view: self.part.from }
+        CopyOperand { array: self.field.from, base: 0, odd_round_offset: 0, view: self.region.from }
     }
 
     pub fn destination(&self) -> CopyOperand {
-        CopyOperand { array: self.field.to, base: 0, odd_round_offset: 0, view: self.part.to }
+        CopyOperand { array: self.field.to, base: 0, odd_round_offset: 0, view: self.region.to }
     }
 
     /// Its place in an inbox or an outbox that starts at `start`.
@@ -70,7 +70,7 @@ impl Segment<'_> {
             array: STAGING,
             base: start + self.offset,
             odd_round_offset,
-            view: self.part.packed(),
+            view: self.region.packed(),
         }
     }
 }
@@ -109,9 +109,9 @@ impl Routing {
         let mut segments = Vec::new();
         let mut offset = 0;
         for &field in &self.fields {
-            for part in &transfer.parts {
-                let bytes = part.points() * field.point_bytes;
-                segments.push(Segment { field, part, offset, bytes });
+            for region in &transfer.regions {
+                let bytes = region.points() * field.point_bytes;
+                segments.push(Segment { field, region, offset, bytes });
                 offset += bytes.next_multiple_of(16);
             }
         }
@@ -134,7 +134,7 @@ impl Routing {
     pub fn messages(&self, transfer: &Transfer) -> usize {
         match self.is_reachable(transfer.peer) || self.is_packed(transfer) {
             true => 1,
-            false => self.fields.len() * transfer.parts.len(),
+            false => self.fields.len() * transfer.regions.len(),
         }
     }
 

@@ -23,7 +23,7 @@ struct PendingCopy {
 
 impl PendingCopy {
     fn new(segment: &Segment, to: CopyOperand, from: CopyOperand, template: CopyJob) -> Self {
-        let copy = StridedCopy::new(segment.part.extent, segment.field.point_bytes, to, from);
+        let copy = StridedCopy::new(segment.region.extent, segment.field.point_bytes, to, from);
         Self { launch: segment.field.launch, copy: Some(copy), template }
     }
 }
@@ -166,7 +166,7 @@ impl<'a> Schedule<'a> {
             let bytes = last.offset + last.bytes - first.offset;
             let point_bytes = first.field.point_bytes;
             let put = Message { to: target(first).place(point_bytes, 0), bytes, ..signal };
-            if keeps_sources && message.len() == 1 && first.part.is_packed_in(first.part.from) {
+            if keeps_sources && message.len() == 1 && first.region.is_packed_in(first.region.from) {
                 let template =
                     self.add_message(Message { from: first.source().place(point_bytes, 0), ..put });
                 tasks.push(PendingCopy { launch: first.field.launch, copy: None, template });
@@ -216,7 +216,9 @@ impl<'a> Schedule<'a> {
             if routing.is_packed(transfer) {
                 if work >= self.warps * LOADS_PER_PASS {
                     stages.push((senders, staged));
-                    (senders.start, staged.start, work) = (senders.end, staged.end, 0);
+                    senders.start = senders.end;
+                    staged.start = staged.end;
+                    work = 0;
                 }
                 let inbox = inbox(transfer.peer);
                 let odd_round_offset = routing.odd_round_offset(transfer);
@@ -239,7 +241,8 @@ impl<'a> Schedule<'a> {
                     rounds_ahead: NONE,
                 });
             }
-            (senders.end, staged.end) = (self.peers.len(), unpacks.len());
+            senders.end = self.peers.len();
+            staged.end = unpacks.len();
         }
         stages.push((senders, staged));
 
