@@ -187,7 +187,7 @@ fn batches_without_victim(shape: Shape) -> Vec<Batch> {
 }
 
 #[test]
-fn a_rank_that_is_masked_while_it_runs_overwrites_no_row() {
+fn a_rank_that_is_masked_while_it_runs_overwrites_no_row_and_alone_gets_an_error() {
     let turn = Barrier::new(3);
     run(3, Paths::Direct, |comm| {
         let shape = Shape { experts: 3, ..SHAPE };
@@ -196,10 +196,11 @@ fn a_rank_that_is_masked_while_it_runs_overwrites_no_row() {
         if comm.rank() == VICTIM {
             aim_at_the_survivors(&layer)?;
             turn.wait();
-            let _sent = layer.moe.dispatch_send(comm.stream(), &layer.tokens, &layer.ids, 2)?;
+            let _ = layer.moe.dispatch(comm.stream(), &layer.tokens, &layer.ids, 2)?;
             let outcome = comm.stream().synchronize();
             turn.wait();
-            return outcome;
+            assert_mismatch(outcome, &["called MoE `dispatch` with rank 1 masked"]);
+            return Ok(());
         }
         layer.moe.mask(&[VICTIM])?;
         let batches = batches_without_victim(shape);

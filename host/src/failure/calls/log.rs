@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 /// The number of the communicator's own stream, which is opened first.
 const OWN_STREAM: u64 = 0;
 
-/// Something that this rank has to tell all others.
+/// Something that this rank has to tell all others, or to act on itself.
 pub enum Announcement {
     /// One of its calls has stalled, or that stall has changed or ended.
     Stall(Stall),
@@ -21,6 +21,8 @@ pub enum Announcement {
     Call(Call),
     /// It has found a mismatch, and this is the failure of one of the ranks in it.
     Failure(Failure),
+    /// A failure that is applied on this rank alone, to end its waits for a rank that has masked it.
+    LocalFailure(Failure),
 }
 
 /// A stream's number in the log. The log counts the tickets to know how many streams there are.
@@ -296,7 +298,7 @@ impl State {
         if let Some(failures) = failures
             && plan.failed_in.replace(epoch) != Some(epoch)
         {
-            news.extend(failures.into_iter().map(Announcement::Failure));
+            news.extend(failures);
         }
         if plan.announced.as_ref() != Some(&stall) {
             plan.announced = Some(stall.clone());
@@ -337,10 +339,17 @@ impl State {
 }
 
 /// The failures of the ranks that disagree, which end all waits for those ranks.
-fn failures(mismatch: &Mismatch, epoch: u64) -> Vec<Failure> {
+fn failures(mismatch: &Mismatch, epoch: u64) -> Vec<Announcement> {
     let Call { plan, number, .. } = *mismatch.named_by;
     let name = description::hash(&[plan.serial, number.into()]);
     let cause = Cause::of_mismatch(plan.lowest_rank, name, &mismatch.text);
-    let failure = |&rank| Failure { rank, kind: FailureKind::Faulted, cause: cause.clone(), epoch };
-    mismatch.ranks.iter().map(failure).collect()
+    let failure = |rank| Failure { rank, kind: FailureKind::Faulted, cause: cause.clone(), epoch };
+    let mut failures = Vec::new();
+    for &rank in &mismatch.ranks {
+        failures.push(Announcement::Failure(failure(rank)));
+    }
+    if let Some(rank) = mismatch.masked_by {
+        failures.push(Announcement::LocalFailure(failure(rank)));
+    }
+    failures
 }

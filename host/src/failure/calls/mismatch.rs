@@ -48,6 +48,8 @@ pub struct Mismatch<'a> {
     pub named_by: &'a Call,
     /// The ranks whose calls fail.
     pub ranks: Vec<usize>,
+    /// A rank that has masked this one. It goes on undisturbed, but this rank's waits for it must end.
+    pub masked_by: Option<usize>,
     pub text: String,
 }
 
@@ -121,9 +123,11 @@ pub fn different_call<'a>(
     let other = others.find(|it| own.conflicts_with(it) && !own.masked.contains(&it.rank))?;
     let [a, b] = if own.rank < other.rank { [own, other] } else { [other, own] };
     let text = format!("the ranks made different collective calls: as {}, {a}, but {b}", a.place());
-    let ranks =
-        if other.masked.contains(&own.rank) { vec![own.rank] } else { vec![a.rank, b.rank] };
-    Some(Mismatch { named_by: own, ranks, text })
+    if other.masked.contains(&own.rank) {
+        let masked_by = Some(other.rank);
+        return Some(Mismatch { named_by: own, ranks: vec![own.rank], masked_by, text });
+    }
+    Some(Mismatch { named_by: own, ranks: vec![a.rank, b.rank], masked_by: None, text })
 }
 
 /// A node of the wait-for graph: a stall, with every call that has to begin before it can end.
@@ -201,5 +205,5 @@ fn describe_cycle(mut cycle: Vec<&Stall>) -> Mismatch<'_> {
         "the ranks made their collective calls in different orders, and wait for each other: {}",
         sides.join(", while ")
     );
-    Mismatch { named_by, ranks, text }
+    Mismatch { named_by, ranks, masked_by: None, text }
 }

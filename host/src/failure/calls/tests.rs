@@ -78,7 +78,7 @@ impl Rank {
             match announcement {
                 Announcement::Stall(stall) => other.log.hear_stall(stall),
                 Announcement::Call(call) => other.log.hear_call(call),
-                Announcement::Failure(_) => has_found = true,
+                Announcement::Failure(_) | Announcement::LocalFailure(_) => has_found = true,
             }
         }
         has_found

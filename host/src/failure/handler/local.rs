@@ -24,6 +24,9 @@ impl FailureHandler {
                 Announcement::Failure(failure) => {
                     self.broadcast_and_apply(Gossip::Failure(failure), broadcast);
                 }
+                Announcement::LocalFailure(failure) => {
+                    self.on_gossip(self.rank, Gossip::Failure(failure))
+                }
             }
         }
         self.broadcast_abort(broadcast);
