@@ -32,7 +32,7 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 /// Dropping it waits for all work on the GPU, as `cudaFree` does, and logs an error that has not been
 /// checked. A kernel that is launched with the handle afterwards does not run. While the communicator
 /// lives, its next `synchronize` or `check` reports that. After that, the launch fails with an illegal
-/// address.
+/// address. If the GPU stays busy, the drop returns early, and the handle is released once that work has ended.
 pub struct DeviceHandle {
     /// Only `drop` takes it.
     resources: ManuallyDrop<Resources>,
@@ -191,12 +191,22 @@ impl Resources {
         runtime.shared.released_handles().words.push(self.release_word);
     }
 
+    /// Lets the queued kernels run, and refuses later ones. Returns whether all have ended.
+    fn retire_kernels(&self) -> bool {
+        if !self.await_kernels() {
+            return false;
+        }
+        self.refuse_new_kernels();
+        // Another thread may have launched one meanwhile.
+        self.await_kernels()
+    }
+
     /// Releases everything on a thread of its own, once the device has finished its work.
     fn release_later(self) {
         // If no thread can be started, the memory is leaked and not freed under a kernel.
         let resources = ManuallyDrop::new(self);
         let release = move || {
-            while !resources.await_kernels() {
+            while !resources.retire_kernels() {
                 thread::sleep(RETRY_INTERVAL);
             }
             ManuallyDrop::into_inner(resources).release();
@@ -216,11 +226,7 @@ impl Drop for DeviceHandle {
         }
         // SAFETY: the field is not used again.
         let resources = unsafe { ManuallyDrop::take(&mut self.resources) };
-        // The kernels that are queued get to run. The second wait is for one that another thread has
-        // launched meanwhile.
-        let was_idle = resources.await_kernels();
-        resources.refuse_new_kernels();
-        if was_idle && resources.await_kernels() {
+        if resources.retire_kernels() {
             resources.release();
         } else {
             resources.release_later();
@@ -233,3 +239,6 @@ impl std::fmt::Debug for DeviceHandle {
         write!(f, "DeviceHandle({})", self.resources.slot.kernel)
     }
 }
+
+#[cfg(test)]
+mod tests;
