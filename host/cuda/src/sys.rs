@@ -115,6 +115,8 @@ enumerators! {
     cudaError_enum {
         CUDA_ERROR_NOT_READY = 600;
         CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED = 704;
+        CUDA_ERROR_STREAM_CAPTURE_INVALIDATED = 901;
+        CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED = 900;
         CUDA_ERROR_STUB_LIBRARY = 34;
     }
     CUdevice_attribute_enum {

@@ -1,6 +1,6 @@
 //! Memory that the application allocated.
 
-use crate::driver::call;
+use crate::driver::{call, check, code_of};
 use crate::gpu::CudaGpu;
 use crate::release::{self, Deferred};
 use crate::sys;
@@ -39,6 +39,18 @@ struct PinnedRange(u64);
 impl Drop for PinnedRange {
     fn drop(&mut self) {
         pinned().remove(&self.0);
+    }
+}
+
+/// Waits for the current context. Callers take an error of kind `Device` to mean that no kernel is running
+/// any more, so a refusal because of a capture has another kind.
+fn synchronize_context() -> Result<()> {
+    // SAFETY: it takes no arguments.
+    match unsafe { code_of!(cuCtxSynchronize()) }? {
+        sys::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED | sys::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED => {
+            fail!(InvalidInput, "the GPU cannot be synchronised while a graph is being captured")
+        }
+        code => check(code, "cuCtxSynchronize"),
     }
 }
 
@@ -95,11 +107,9 @@ impl CudaGpu {
         // The driver's call has no deadline, so it gets a thread that can be left behind.
         let context = self.context;
         let (sender, receiver) = mpsc::channel();
-        // SAFETY: it takes no arguments.
-        let synchronize = || unsafe { call!(cuCtxSynchronize()) };
         thread::Builder::new()
             .name("gin-register".into())
-            .spawn(move || sender.send(context.with(synchronize).map(|()| true)))
+            .spawn(move || sender.send(context.with(synchronize_context).map(|()| true)))
             .map_err(SetupError::during("starting a thread"))?;
         receiver.recv_timeout(deadline).unwrap_or_else(|_| {
             fail!(
