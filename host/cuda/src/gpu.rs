@@ -29,6 +29,8 @@ pub struct CudaGpu {
     pub multiprocessors: usize,
     /// Whether a running kernel sees a NIC's writes in the order in which they were made.
     pub orders_rdma_writes: bool,
+    /// Whether it has the stream-ordered allocator, which some virtual GPUs lack.
+    pub frees_in_stream_order: bool,
     pub modules: Modules,
     /// The allocator of VMM memory, if the GPU can share that with other processes.
     pub vmm: Option<Vmm>,
@@ -145,6 +147,7 @@ impl CudaGpu {
             pci_address: pci_address(device),
             multiprocessors: ask(sys::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
             orders_rdma_writes: rdma_ordering >= sys::CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER,
+            frees_in_stream_order: ask(sys::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0,
             modules: Modules::new(context, runs_sm90, shared_bytes),
             vmm: shares_vmm.then_some(vmm),
             pinned_pool: PinnedPool::default(),

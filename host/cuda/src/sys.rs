@@ -126,6 +126,7 @@ enumerators! {
         CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED = 103;
         CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID = 134;
         CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97;
+        CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED = 115;
         CU_DEVICE_ATTRIBUTE_MPS_ENABLED = 133;
         CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16;
         CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED = 102;
@@ -294,6 +295,7 @@ functions! {
     cuMemExportToShareableHandle(
         shareable_handle: *mut c_void, handle: CUmemGenericAllocationHandle, handle_type: c_uint, flags: u64
     );
+    cuMemFree_v2(address: CUdeviceptr);
     cuMemFreeAsync(address: CUdeviceptr, stream: CUstream);
     cuMemGetAddressRange_v2(base: *mut CUdeviceptr, size: *mut usize, address: CUdeviceptr);
     cuMemGetAllocationGranularity(granularity: *mut usize, prop: *const CUmemAllocationProp, option: c_uint);

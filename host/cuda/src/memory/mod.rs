@@ -41,12 +41,18 @@ impl CudaGpu {
         let mut address = 0;
         // SAFETY: room for the address.
         self.context.with(|| unsafe { call!(cuMemAlloc_v2(&mut address, len as usize)) })?;
-        // Unlike `cuMemFree`, this waits for no kernel. The memory comes back when the stream is synchronised.
-        let utility = self.utility.clone();
-        let owner = Deferred::non_blocking(address..address + len, self.context, move || {
+        let range = address..address + len;
+        let owner = if self.frees_in_stream_order {
+            // Unlike `cuMemFree`, this waits for no kernel. The memory comes back when the stream is synchronised.
+            let utility = self.utility.clone();
+            Deferred::non_blocking(range, self.context, move || {
+                // SAFETY: the release runs once, after the allocation's last use.
+                utility.finish(|stream| unsafe { call!(cuMemFreeAsync(address, stream)) })
+            })
+        } else {
             // SAFETY: the release runs once, after the allocation's last use.
-            utility.finish(|stream| unsafe { call!(cuMemFreeAsync(address, stream)) })
-        });
+            Deferred::blocking(range, self.context, move || unsafe { call!(cuMemFree_v2(address)) })
+        };
         // SAFETY: the driver's allocations are aligned to 256, and this one lives until its release.
         Ok(unsafe { Allocation::new(address, address, len, Memory::Device, owner) })
     }
