@@ -5,6 +5,7 @@
 
 use gin_base::credentials::peer_credentials;
 use gin_proxy::fork::CloseOnFork;
+use rustix::io::Errno;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
@@ -15,7 +16,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// The longest reply, which is the text of an error.
 const REPLY_BYTES: usize = 512;
@@ -81,19 +82,25 @@ pub fn fetch(name: &str, id: u64, timeout: Duration) -> io::Result<OwnedFd> {
     if !is_same_user(&socket)? {
         return Err(io::Error::other("its process belongs to another user"));
     }
-    socket.set_read_timeout(Some(timeout))?;
+    let deadline = Instant::now() + timeout;
     send(&socket, &id.to_ne_bytes(), &mut SendAncillaryBuffer::default())?;
 
     let mut reply = [0; REPLY_BYTES];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let received = rustix::io::retry_on_intr(|| {
-        recvmsg(&socket, &mut [IoSliceMut::new(&mut reply)], &mut control, RecvFlags::CMSG_CLOEXEC)
-    });
-    let len = match received {
-        Ok(received) => received.bytes,
-        Err(rustix::io::Errno::AGAIN) => return Err(ErrorKind::TimedOut.into()),
-        Err(errno) => return Err(errno.into()),
+    let len = loop {
+        // A signal would restart the socket's own timeout.
+        let left = deadline.saturating_duration_since(Instant::now());
+        if left.is_zero() {
+            return Err(ErrorKind::TimedOut.into());
+        }
+        socket.set_read_timeout(Some(left))?;
+        let buffers = &mut [IoSliceMut::new(&mut reply)];
+        match recvmsg(&socket, buffers, &mut control, RecvFlags::CMSG_CLOEXEC) {
+            Ok(received) => break received.bytes,
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            Err(errno) => return Err(errno.into()),
+        }
     };
     if let Some(RecvAncillaryMessage::ScmRights(mut descriptors)) = control.drain().next()
         && let Some(descriptor) = descriptors.next()
@@ -111,6 +118,7 @@ pub fn fetch(name: &str, id: u64, timeout: Duration) -> io::Result<OwnedFd> {
 mod tests {
     use super::*;
     use std::io::Write;
+    use std::os::unix::thread::JoinHandleExt;
 
     /// A pipe that holds the id's digits.
     fn open(id: u64) -> Result<OwnedFd, String> {
@@ -135,5 +143,23 @@ mod tests {
         let file = std::fs::File::from(fetch(&name, 42, timeout).unwrap());
         assert_eq!(io::read_to_string(file).unwrap(), "42");
         assert_eq!(fetch(&name, 0, timeout).unwrap_err().to_string(), "there is no 0");
+    }
+
+    /// A sampling profiler sends signals like this.
+    #[test]
+    fn signals_do_not_extend_the_timeout() {
+        extern "C" fn do_nothing(_: i32) {}
+        // SAFETY: the handler does nothing, and no other test uses this signal.
+        unsafe { libc::signal(libc::SIGURG, do_nothing as *const () as _) };
+        let name = serve(open).unwrap();
+        let fetching = thread::spawn(move || fetch(&name, 1, Duration::from_millis(300)));
+        let started = Instant::now();
+        while !fetching.is_finished() {
+            assert!(started.elapsed() < Duration::from_secs(10), "it is still waiting");
+            // SAFETY: the thread has not been joined.
+            unsafe { libc::pthread_kill(fetching.as_pthread_t(), libc::SIGURG) };
+            thread::sleep(Duration::from_millis(1));
+        }
+        assert_eq!(fetching.join().unwrap().unwrap_err().kind(), ErrorKind::TimedOut);
     }
 }
