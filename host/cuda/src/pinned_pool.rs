@@ -3,7 +3,8 @@
 //! Unpinning waits for every kernel on the GPU, and VMM memory comes only in pages of 2 MiB. So, like a
 //! heap, the pool keeps as many blocks of each size as were ever in use at once.
 
-use gin_base::error::Result;
+use gin_base::error::{Result, fail};
+use gin_proxy::fork::Creator;
 use gin_proxy::{Allocation, Memory};
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -13,7 +14,11 @@ pub const LARGEST_BLOCK: u64 = 1 << 20;
 
 /// One GPU's unused blocks, by their size, which is a power of two.
 #[derive(Clone, Default)]
-pub struct PinnedPool(Arc<Mutex<BTreeMap<u64, Vec<Allocation>>>>);
+pub struct PinnedPool {
+    unused: Arc<Mutex<BTreeMap<u64, Vec<Allocation>>>>,
+    /// A forked child shares the blocks with this process, which may have reused them since.
+    creator: Creator,
+}
 
 /// A block that is in use. Dropping it returns it to the pool, and calls no driver.
 struct InUse {
@@ -30,7 +35,7 @@ impl Drop for InUse {
 
 impl PinnedPool {
     fn unused(&self) -> MutexGuard<'_, BTreeMap<u64, Vec<Allocation>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.unused.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// At least `bytes` of zeroed memory. `pin` makes a new block of a given size if none is unused.
@@ -39,6 +44,9 @@ impl PinnedPool {
         bytes: u64,
         pin: impl FnOnce(u64) -> Result<Allocation>,
     ) -> Result<Allocation> {
+        if self.creator.is_ancestor() {
+            fail!(InvalidInput, "this process was forked, and the GPU is its parent's");
+        }
         let size = bytes.max(SMALLEST_BLOCK).next_power_of_two();
         let unused = self.unused().get_mut(&size).and_then(Vec::pop);
         let block = match unused {
@@ -57,6 +65,7 @@ impl PinnedPool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use std::sync::atomic::Ordering::SeqCst;
 
     #[test]
     fn a_dropped_block_is_reused_zeroed_and_a_live_one_is_not() {
@@ -74,5 +83,27 @@ mod tests {
         let mut byte = [1];
         reused.read_host(8000, &mut byte);
         assert_eq!(byte, [0]);
+    }
+
+    #[test]
+    fn a_forked_child_leaves_its_parents_blocks_alone() {
+        let pool = PinnedPool::default();
+        let block = pool.allocate(8, |size| Ok(Allocation::private(size, None)?)).unwrap();
+        // SAFETY: the pool keeps the block mapped.
+        let word = unsafe { std::sync::atomic::AtomicU64::from_ptr(block.address() as _) };
+        drop(block);
+        // As if the parent had reused the block since the fork.
+        word.store(7, SeqCst);
+        // SAFETY: the child takes no lock that another thread can hold, and then exits.
+        unsafe {
+            let child = libc::fork();
+            assert!(child >= 0);
+            if child == 0 {
+                _ = pool.allocate(8, |size| Ok(Allocation::private(size, None)?));
+                libc::_exit(0);
+            }
+            assert_eq!(libc::waitpid(child, std::ptr::null_mut(), 0), child);
+        }
+        assert_eq!(word.load(SeqCst), 7);
     }
 }

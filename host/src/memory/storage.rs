@@ -2,7 +2,7 @@
 
 use crate::runtime::Runtime;
 use gin_base::backend::{Device, Running};
-use gin_base::error::Result;
+use gin_base::error::{Result, fail};
 use gin_proxy::fork::Creator;
 use gin_proxy::{Allocation, Memory};
 use std::collections::BTreeMap;
@@ -104,6 +104,15 @@ impl Storage {
             // A forked child must not call the driver, or drop the application's owner.
             std::mem::forget(self.clone());
         }
+    }
+
+    /// Fails in a forked child if this is a GPU's buffer. The parent may have reused its pinned memory for
+    /// something else, and the driver's own mappings may be missing from the child.
+    pub fn check_host_access(&self) -> Result<()> {
+        if self.creator.is_ancestor() && self.copies.is_none() && self.device.gpu().is_some() {
+            fail!(InvalidInput, "this process was forked, and the buffer is its parent's");
+        }
+        Ok(())
     }
 
     /// Whether a graph, a device handle or an open group may use it at any time.

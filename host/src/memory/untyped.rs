@@ -152,6 +152,7 @@ impl UntypedBuffer {
         if start > self.len || len > self.len - start {
             fail!(InvalidInput, "{len} elements from {start} are outside a length of {}", self.len);
         }
+        self.storage.check_host_access()?;
         self.storage.await_users()?;
         Ok((start * size) as u64)
     }
