@@ -1,12 +1,22 @@
 //! The host side of gin-rt: communicators, windows and kernel launch. Depend on `gin-rt`, which
 //! re-exports it.
+//!
+//! | To find | Start at |
+//! |---|---|
+//! | How ranks connect | `setup`, whose first stage uses `bootstrap` |
+//! | Which path a pair of ranks takes | `network/paths.rs` |
+//! | How windows and buffers are made and freed | `memory` |
+//! | How a kernel is launched, and how its error comes back | `launch` |
+//! | How a put becomes a work request, and how to add a transport | The crate `gin-proxy` |
+//! | Who decides that a rank has failed | `failure` |
+//! | What happens at shutdown | `communicator/shutdown.rs`, and then `runtime/shutdown.rs` |
+//! | What a backend must implement | `gin_base::backend` |
 
 mod backends;
 mod bootstrap;
 mod communicator;
 #[doc(hidden)]
 pub mod doctor;
-#[allow(missing_docs, reason = "mostly public only through `internals`")]
 mod failure;
 #[doc(hidden)]
 pub mod internals;
@@ -14,9 +24,7 @@ mod launch;
 mod local;
 mod memory;
 mod monitor;
-#[allow(missing_docs, reason = "mostly public only through `internals`")]
 mod network;
-#[allow(missing_docs, reason = "mostly public only through `internals`")]
 mod runtime;
 mod setup;
 #[doc(hidden)]

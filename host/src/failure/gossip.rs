@@ -23,13 +23,26 @@ pub enum Gossip {
     /// A rank has failed or left. That may be the origin itself.
     Failure(Failure),
     /// The origin's transfers to rank `to` were lost. Only that rank acts on it.
-    TransferLost { to: usize, failure: Failure },
+    TransferLost {
+        /// The rank that they were for.
+        to: usize,
+        /// What that rank records of the origin.
+        failure: Failure,
+    },
     /// The state of the origin's link to `neighbour` has changed.
-    Link { neighbour: usize, state: LinkState },
+    Link {
+        /// The rank at the other end.
+        neighbour: usize,
+        /// The new state.
+        state: LinkState,
+    },
     /// No chain of working links leads from the origin to these ranks.
     Silent(Vec<usize>),
     /// This silent rank cannot go on by itself: it was killed, or will read that it was declared failed.
-    Fenced { rank: usize },
+    Fenced {
+        /// The silent rank.
+        rank: usize,
+    },
     /// A collective call on the host has failed on the origin, which can make no other.
     Withdrawn,
     /// A step of `shrink`.

@@ -91,6 +91,9 @@ impl<T: Pod> Buffer<T> {
     }
 
     /// The first element's address, for other libraries. In GPU memory it is a device pointer.
+    ///
+    /// Dropping the handle does not wait for work that uses the pointer. Synchronise after a `cudaMemcpy`
+    /// to it before a peer reads the data, since that call can return before the copy has landed.
     pub fn as_ptr(&self) -> *mut T {
         self.untyped.as_ptr().cast()
     }

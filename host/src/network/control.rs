@@ -11,12 +11,19 @@ use std::sync::{Mutex, PoisonError};
 /// made different calls get an error that names both.
 #[derive(Clone, Copy, Debug)]
 pub enum Step {
+    /// Setting the communicator up.
     Connect,
+    /// Allocating or registering a window.
     Window,
+    /// The hosts' barrier.
     Barrier,
+    /// The application's allgather among the hosts.
     Allgather,
+    /// Freeing a window at once.
     Deregister,
+    /// Reserving signals.
     Signals,
+    /// Loading kernels after set-up.
     Load,
 }
 

@@ -54,12 +54,19 @@ pub struct Runtime {
 
 /// What set-up makes a [`Runtime`] from. The fields become those of the same names.
 pub struct Parts {
+    /// The transports and their proxy threads.
     pub network: Box<dyn Network>,
+    /// The failure handler, whose `Health` also becomes the monitor.
     pub failures: Arc<FailureHandler>,
+    /// The same on all ranks of the communicator, and on no others.
     pub identity: String,
+    /// The memory that kernels share with the proxy and the host.
     pub shared: SharedMemory,
+    /// What runs the kernels.
     pub device: Arc<dyn Device>,
+    /// The deadline of each wait.
     pub timeout: Duration,
+    /// How many ranks, this one included, run their kernels on the device.
     pub sharers: usize,
 }
 

@@ -21,7 +21,9 @@ pub const HALT_WORDS: usize = 1 << 14;
 
 /// The inputs of a `SharedMemory` that set-up has agreed with the other ranks.
 pub struct Wiring {
+    /// This rank.
     pub rank: usize,
+    /// The shape of every rank's signal tables.
     pub layout: SignalLayout,
     /// The table of the signals that arrive through a proxy.
     pub signals: Arc<Allocation>,
@@ -35,12 +37,14 @@ pub struct Wiring {
 pub struct SharedMemory {
     /// The rings and the other words in host memory that kernels share with the proxy.
     pub control_block: Arc<ControlBlock>,
+    /// What set-up has agreed with the other ranks.
     pub wiring: Wiring,
     /// `HALT_WORDS` words, one of which a failed host operation sets.
     pub halted: Allocation,
     /// The view of launch slot 0, from which the others are made.
     view: ViewTemplate,
     cursors: Allocation,
+    /// The launch states and fault records of all launch slots.
     pub slots: Arc<SlotMemory>,
     released_handles: Mutex<ReleasedHandles>,
     waits: Allocation,
@@ -65,6 +69,7 @@ pub fn table<T: Pod>(device: &dyn Device, values: &[T]) -> Result<Allocation> {
 }
 
 impl SharedMemory {
+    /// Allocates and initialises all of it on `device`.
     pub fn new(device: &dyn Device, config: &Config, wiring: Wiring) -> Result<Self> {
         let Wiring { rank, layout, .. } = wiring;
         let shape = ControlBlockLayout {
@@ -173,10 +178,12 @@ impl SharedMemory {
         device.write(&self.halted, 4 * word as u64, &[0; 4])
     }
 
+    /// Whether this rank's kernels reach `peer` with their own loads and stores.
     pub fn is_direct(&self, peer: usize) -> bool {
         self.wiring.direct_signals[peer].is_some()
     }
 
+    /// Whether every rank is a direct peer.
     pub fn all_direct(&self) -> bool {
         self.view.0.direct_peers == self.wiring.layout.senders
     }

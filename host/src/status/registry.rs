@@ -85,7 +85,7 @@ impl Drop for StatusEntry {
     fn drop(&mut self) {
         let mut registry = lock_registry();
         let Some(index) = registry.index_of(self.0) else { return };
-        // A peer's failure is has_dumped on another thread, which the process's exit could overtake.
+        // A peer's failure is dumped on another thread, which the process's exit could overtake.
         let Entry { communicator, has_dumped, .. } = &registry.entries[index];
         if !has_dumped && communicator.runtime.monitor.0.first_error().is_some() {
             registry.dump(self.0);

@@ -1,7 +1,7 @@
 //! The set-up side of the shm transport: mapping the other ranks' memory.
 //!
 //! A rank in the same process shares the allocation itself. A rank in another process maps host
-//! memory through its memfd, and GPU memory through CUDA IPC.
+//! memory through its memfd, and GPU memory through [`Gpu::import`].
 
 use super::file::SharedFile;
 use super::region::Region;

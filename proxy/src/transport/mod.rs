@@ -26,7 +26,10 @@
 //! [`crate::staging::Streams`], as [`crate::tcp::TcpStreams`] does, and the staging agent does the
 //! rest.
 //!
-//! To use either kind beside the others in a job, add a [`crate::mixed::Carrier`] for it.
+//! To use either kind beside the others in a job, add a [`crate::mixed::Carrier`] for it. Then, in
+//! `host/`, name it in the `Transport` setting (`base/src/config/choices.rs`), say which pairs of ranks
+//! take it (`src/network/paths.rs`), and open it (`src/setup/choose_paths.rs`). To try a [`Fabric`] by
+//! itself before that, pass it to `Setup::connect_over`.
 
 mod data_path;
 mod fabric;
