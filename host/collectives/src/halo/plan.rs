@@ -192,8 +192,8 @@ impl Halo {
         for (number, field) in self.fields.iter().enumerate() {
             let window = windows[number].untyped();
             field.check_elements(number, window)?;
-            for earlier in 0..number {
-                if std::ptr::eq(windows[earlier].untyped(), window) {
+            for (earlier, other) in windows[..number].iter().enumerate() {
+                if std::ptr::eq(other.untyped(), window) {
                     fail!(InvalidInput, "fields {earlier} and {number} are the same window");
                 }
                 if overlap(&used(earlier), &used(number)) {

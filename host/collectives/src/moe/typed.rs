@@ -123,7 +123,8 @@ impl<T: TokenFormat> Moe<T> {
     ///
     /// Every other member calls this with the same ranks between the same two steps, once its stream
     /// has been synchronised. It needs no word from any rank. Ranks outside the team are ignored.
-    /// If the members' lists differ, their next call fails with [`Mismatch`](gin_host::ErrorKind::Mismatch).
+    /// The next call waits for all members, even where it otherwise would not. If their lists differ,
+    /// it fails with [`Mismatch`](gin_host::ErrorKind::Mismatch).
     pub fn mask(&mut self, ranks: &[usize]) -> Result<()> {
         self.untyped.mask(ranks)
     }
