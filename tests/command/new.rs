@@ -72,3 +72,21 @@ fn a_bad_name_or_a_folder_in_use_is_refused_and_nothing_changes() {
     assert_eq!(fs::read_dir(&scratch).unwrap().count(), 1);
     assert_eq!(fs::read_to_string(scratch.path().join("notes")).unwrap(), "mine");
 }
+
+#[test]
+fn a_project_cannot_take_the_name_of_any_of_our_packages() {
+    let scratch = tempfile::tempdir().unwrap();
+    // Those that are published have a version.
+    let published = include_str!("../../Cargo.toml").lines().filter_map(|line| {
+        let (name, _) = line.split_once(" = { version = \"=")?;
+        Some(name)
+    });
+    let published: Vec<_> = published.collect();
+    assert!(published.contains(&"gin-device"), "{published:?}");
+    for package in published {
+        // A project's kernel crate is named `NAME-kernels`.
+        for name in [package, package.trim_end_matches("-kernels")] {
+            assert_fails(gin("new").arg(name).current_dir(&scratch), 2, "gin-rt's own packages");
+        }
+    }
+}
