@@ -90,11 +90,13 @@ pub mod sim {
 /// What a kernel calls: all of the `gin-device` crate, for a program that does not depend on it.
 pub mod device {
     pub use gin_device::kernel_of_gin_rt as kernel;
+    #[doc(no_inline)] // Inlined, it would list names that `gin-device` hides.
     pub use gin_device::*;
 
     /// Everything that a typical kernel needs.
     pub mod prelude {
         pub use super::kernel;
+        #[doc(no_inline)]
         pub use gin_device::prelude::*;
     }
 }
