@@ -4,6 +4,7 @@
 mod config;
 mod discard_fabric;
 mod gin_bench;
+mod host_time;
 mod peers;
 mod ring_rate;
 mod rows;
@@ -33,4 +34,5 @@ pub const PARTS: &[Part] = &[
         measure: |settings| peers::measure(settings, "nvshmem-collectives"),
     },
     Part { name: "collectives", measure: gin_bench::collectives },
+    Part { name: "host-time", measure: host_time::measure },
 ];

@@ -120,4 +120,6 @@ pub const TARGETS: &[Target] = &[
     .relative_to("nvshmem.allreduce"),
     Target::new("All-to-all, likewise", "gin.alltoall", AtMost(1.0))
         .relative_to("nvshmem.alltoall"),
+    Target::new("Host time to queue an allreduce", "gin.host.allreduce", AtMost(5.0)),
+    Target::new("The same for a MoE dispatch or combine", "gin.host.moe", AtMost(5.0)),
 ];
