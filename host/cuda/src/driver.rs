@@ -100,15 +100,21 @@ impl Context {
     /// on every thread and invalidate the capture. Ours touch no captured stream, so `body` runs in
     /// the relaxed capture mode, which allows them.
     pub fn with<T>(self, body: impl FnOnce() -> Result<T>) -> Result<T> {
-        // SAFETY: a live context.
-        unsafe { call!(cuCtxPushCurrent_v2(self.0)) }?;
-        let mut mode = sys::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: a valid mode, and room for the old one.
-        let mut swap_mode = || unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) };
-        let result = swap_mode().and_then(|()| {
+        self.with_for_launch(|| {
+            let mut mode = sys::CU_STREAM_CAPTURE_MODE_RELAXED;
+            // SAFETY: a valid mode, and room for the old one.
+            let mut swap_mode = || unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) };
+            swap_mode()?;
             let result = body();
             swap_mode().and(result)
-        });
+        })
+    }
+
+    /// A cheaper `with`, for the calls that queue work. Every capture mode allows those.
+    pub fn with_for_launch<T>(self, body: impl FnOnce() -> Result<T>) -> Result<T> {
+        // SAFETY: a live context.
+        unsafe { call!(cuCtxPushCurrent_v2(self.0)) }?;
+        let result = body();
         // SAFETY: pops what was pushed above.
         unsafe { call!(cuCtxPopCurrent_v2(&mut CUcontext::default())) }?;
         result

@@ -1,6 +1,6 @@
 //! A CUDA event that marks the end of a launch.
 
-use crate::driver::{Context, call, code_of, log_failure};
+use crate::driver::{Context, call, check, code_of, log_failure};
 use crate::sys;
 use gin_base::backend::{Queue, Running};
 use gin_base::error::Result;
@@ -19,13 +19,20 @@ impl Event {
         context.with(|| unsafe { call!(cuEventCreate(&mut raw, flags)) })?;
         Ok(Self { raw, context })
     }
+
+    /// Whether the work before its latest record has ended. It fails if the context has.
+    pub fn query(&self) -> Result<bool> {
+        // SAFETY: a live event.
+        match self.context.with(|| unsafe { code_of!(cuEventQuery(self.raw)) })? {
+            sys::CUDA_ERROR_NOT_READY => Ok(false),
+            code => check(code, "cuEventQuery").map(|()| true),
+        }
+    }
 }
 
 impl Running for Event {
     fn is_finished(&self) -> bool {
-        // SAFETY: a live event.
-        let code = self.context.with(|| unsafe { code_of!(cuEventQuery(self.raw)) });
-        !code.is_ok_and(|code| code == sys::CUDA_ERROR_NOT_READY)
+        self.query().unwrap_or(true)
     }
 
     fn wait(&self) -> Result<()> {

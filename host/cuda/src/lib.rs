@@ -14,6 +14,7 @@ mod lease;
 mod memory;
 mod modules;
 mod pinned_pool;
+mod progress;
 mod queue;
 mod release;
 mod stream;
@@ -181,6 +182,9 @@ unsafe impl Device for Cuda {
                 LaunchRefused,
                 "{name} gives a block {most} bytes of shared memory besides gin-rt's own, and it needs {asked}"
             );
+        }
+        if !shape.resident {
+            return Ok(usize::MAX);
         }
         let mut each = 0;
         // SAFETY: a loaded function, and room for the answer.

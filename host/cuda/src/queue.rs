@@ -2,8 +2,8 @@
 
 use crate::application_graph;
 use crate::driver::{Context, call, log_failure};
-use crate::event::Event;
 use crate::gpu::CudaGpu;
+use crate::progress::{Launched, StreamProgress};
 use crate::release::{Outstanding, release_due};
 use crate::stream::Stream;
 use crate::sys::{self, CUstream};
@@ -19,6 +19,7 @@ pub struct CudaQueue {
     raw: CUstream,
     /// The stream, unless it is the application's.
     pooled: Option<Stream>,
+    progress: Arc<StreamProgress>,
     own_capture: Mutex<Option<OwnCapture>>,
 }
 
@@ -33,12 +34,12 @@ struct OwnCapture {
 impl CudaQueue {
     pub fn open(gpu: &Arc<CudaGpu>) -> Result<Self> {
         let stream = gpu.streams.take()?;
-        Ok(Self {
-            gpu: gpu.clone(),
-            raw: stream.raw,
-            pooled: Some(stream),
-            own_capture: Mutex::default(),
-        })
+        Ok(Self::new(gpu, stream.raw, Some(stream)))
+    }
+
+    fn new(gpu: &Arc<CudaGpu>, raw: CUstream, pooled: Option<Stream>) -> Self {
+        let progress = StreamProgress::new(gpu.context, raw);
+        Self { gpu: gpu.clone(), raw, pooled, progress, own_capture: Mutex::default() }
     }
 
     /// # Safety
@@ -54,7 +55,7 @@ impl CudaQueue {
                 gpu.name
             );
         }
-        Ok(Self { gpu: gpu.clone(), raw, pooled: None, own_capture: Mutex::default() })
+        Ok(Self::new(gpu, raw, None))
     }
 
     fn in_context<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -91,14 +92,9 @@ impl CudaQueue {
 
     /// Queues what `work` does, and an event behind it.
     fn submit(&self, work: impl FnOnce() -> Result<()>) -> Result<Arc<dyn Running>> {
-        let ended = Arc::new(Event::new(self.gpu.context)?);
         let outstanding = Outstanding::starting();
-        self.in_context(|| {
-            work()?;
-            // SAFETY: a live event and stream. Without the event, the work would outlive its memory.
-            unsafe { call!(cuEventRecord(ended.raw, self.raw)) }
-                .inspect_err(|_| log_failure(self.synchronize()))
-        })?;
+        // SAFETY: the stream outlives its queue.
+        let ended = Arc::new(unsafe { self.progress.launch(work) }?);
         outstanding.until(ended.clone());
         Ok(Arc::new(QueuedWork { ended, _outstanding: outstanding }))
     }
@@ -123,8 +119,8 @@ impl Queue for CudaQueue {
     }
 
     fn synchronize(&self) -> Result<()> {
-        // SAFETY: a live stream.
-        self.in_context(|| unsafe { call!(cuStreamSynchronize(self.raw)) })?;
+        // SAFETY: the stream outlives its queue.
+        unsafe { self.progress.synchronize() }?;
         release_due();
         Ok(())
     }
@@ -132,7 +128,9 @@ impl Queue for CudaQueue {
     fn is_capturing(&self) -> Result<bool> {
         let mut status = sys::CU_STREAM_CAPTURE_STATUS_NONE;
         // SAFETY: a live stream, and room for the answer.
-        self.in_context(|| unsafe { call!(cuStreamIsCapturing(self.raw, &mut status)) })?;
+        self.gpu
+            .context
+            .with_for_launch(|| unsafe { call!(cuStreamIsCapturing(self.raw, &mut status)) })?;
         Ok(status != sys::CU_STREAM_CAPTURE_STATUS_NONE)
     }
 
@@ -207,7 +205,7 @@ impl Drop for Instance {
 
 /// A launch or replay that is on a stream. It holds back blocking releases until it has ended.
 struct QueuedWork {
-    ended: Arc<Event>,
+    ended: Arc<Launched>,
     _outstanding: Outstanding,
 }
 

@@ -3,21 +3,29 @@
 use crate::memory::{Buffer, Storage, UntypedBuffer, UntypedWindow, Window};
 use crate::runtime::Runtime;
 use bytemuck::Pod;
+use gin_base::backend::Device;
 use gin_base::error::{Error, ErrorKind, Result, fail};
 use gin_proxy::Memory;
 use std::ffi::c_void;
 use std::sync::Arc;
 
+/// Room for this many arguments' memory saves most launches from growing their list.
+const USUAL_ARGUMENTS: usize = 16;
+
 /// Collects the memory that a launch must keep alive. Users cannot name it, so the traits are sealed.
 pub struct Binder {
     pub(crate) communicator: u64,
-    device: String,
+    device: Arc<dyn Device>,
     pub(crate) kept: Vec<Arc<Storage>>,
 }
 
 impl Binder {
     pub(super) fn new(runtime: &Runtime) -> Self {
-        Self { communicator: runtime.serial, device: runtime.device.identity(), kept: Vec::new() }
+        Self {
+            communicator: runtime.serial,
+            device: runtime.device.clone(),
+            kept: Vec::with_capacity(USUAL_ARGUMENTS),
+        }
     }
 }
 
@@ -39,7 +47,8 @@ impl<T: Pod> Arg<T> for T {
 /// The kernel sees as many whole elements of its own type as the buffer's bytes hold.
 impl<T: Pod> Arg<gin_device::Buffer<T>> for &UntypedBuffer {
     fn bind(self, binder: &mut Binder) -> Result<gin_device::Buffer<T>> {
-        if self.storage.device.identity() != binder.device {
+        let device = &self.storage.device;
+        if !Arc::ptr_eq(device, &binder.device) && device.identity() != binder.device.identity() {
             fail!(
                 InvalidInput,
                 "a buffer of {} was passed to a kernel on another device",

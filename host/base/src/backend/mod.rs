@@ -176,7 +176,8 @@ pub unsafe trait Device: Send + Sync {
     fn write(&self, to: &Allocation, offset: u64, from: &[u8]) -> Result<()>;
     /// As `write`, but to the host.
     fn read(&self, from: &Allocation, offset: u64, to: &mut [u8]) -> Result<()>;
-    /// How many such blocks can run at the same time. Fails if not even one can.
+    /// How many such blocks can run at the same time. Fails if not even one can. For a shape that is not
+    /// `resident`, the number is not used.
     fn resident_blocks(&self, entry: Entry, shape: Shape) -> Result<usize>;
     /// Advice for a grid that does not fit, as the end of a sentence.
     fn residency_hint(&self) -> &'static str {

@@ -205,7 +205,8 @@ impl Stream {
         }
     }
 
-    /// Retires the oldest `count` launches if they have ended, or more if there are too many.
+    /// Retires the oldest `count` launches if they have ended, and any further batches that have. If
+    /// there are too many, it waits for the older half.
     fn retire(&self, state: &mut State, mut count: usize) {
         let pending = &mut state.pending;
         if pending.len() >= MAX_PENDING {
@@ -214,6 +215,9 @@ impl Stream {
             return;
         }
         pending[count - 1].await_end();
+        while pending.get(count + RETIRED_TOGETHER - 1).is_some_and(Launch::is_finished) {
+            count += RETIRED_TOGETHER;
+        }
         // Collecting a fault clears its launch slot, which a later replay of the same graph may be using.
         if pending[..count].iter().any(Launch::has_faulted) {
             if pending.len() < MAX_PENDING {
@@ -249,10 +253,14 @@ impl Stream {
 
 /// How many of the oldest launches are worth retiring together, once they have ended.
 fn retirable(pending: &[Launch]) -> Option<usize> {
-    if pending.len() >= RETIRED_TOGETHER {
+    // While the device lags behind the host, asking at every launch would only slow the host.
+    if !pending.is_empty() && pending.len().is_multiple_of(RETIRED_TOGETHER) {
         return Some(RETIRED_TOGETHER);
     }
-    let first = pending.iter().position(|launch| launch.dropped_bytes() >= RETIRED_EARLY_BYTES)?;
+    let first = pending
+        .iter()
+        .take(RETIRED_TOGETHER)
+        .position(|launch| launch.dropped_bytes() >= RETIRED_EARLY_BYTES)?;
     Some(first + 1)
 }
 
