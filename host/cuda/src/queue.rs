@@ -128,9 +128,8 @@ impl Queue for CudaQueue {
     fn is_capturing(&self) -> Result<bool> {
         let mut status = sys::CU_STREAM_CAPTURE_STATUS_NONE;
         // SAFETY: a live stream, and room for the answer.
-        self.gpu
-            .context
-            .with_for_launch(|| unsafe { call!(cuStreamIsCapturing(self.raw, &mut status)) })?;
+        let ask = || unsafe { call!(cuStreamIsCapturing(self.raw, &mut status)) };
+        self.gpu.context.with_for_launch(ask)?;
         Ok(status != sys::CU_STREAM_CAPTURE_STATUS_NONE)
     }
 
