@@ -5,7 +5,7 @@ use crate::sys;
 use gin_base::backend::Entry;
 use gin_base::error::{Result, fail};
 use gin_base::kernels::Kernels;
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::{CStr, CString, c_void};
 use std::sync::{Mutex, PoisonError};
 
@@ -26,8 +26,6 @@ struct LoadedEntry {
     function: Function,
     /// The fingerprint of each parameter's type, as the PTX gives it.
     fingerprints: Vec<u64>,
-    /// The address of the host's list of types that was last found to match them.
-    checked_types: usize,
 }
 
 /// The PTX modules that are loaded on one GPU. They are never unloaded, since that would wait for every
@@ -49,6 +47,17 @@ struct Loaded {
     foreign_texts: HashMap<&'static str, &'static str>,
     /// The kernels by symbol. Each foreign text has a namespace of its own, and gin-build's share `None`.
     functions: HashMap<Option<&'static str>, HashMap<String, LoadedEntry>>,
+    /// The entries that have been looked up and checked, by `identity_of`. It saves a launch from hashing
+    /// the kernel's name.
+    checked: BTreeMap<[usize; 6], Function>,
+}
+
+/// The addresses and lengths of an entry's static data. Entries that agree in these are the same.
+fn identity_of(Entry { symbol, foreign, param_types, .. }: Entry) -> [usize; 6] {
+    let [text, text_len] = foreign.map_or([0; 2], |name| [name.as_ptr().addr(), name.len()]);
+    let [types, types_len] =
+        param_types.map_or([0; 2], |types| [types.as_ptr().addr(), types.len()]);
+    [symbol.as_ptr().addr(), symbol.len(), text, text_len, types, types_len]
 }
 
 impl Modules {
@@ -87,13 +96,14 @@ impl Modules {
             for (symbol, _) in gin_base::ptx::entries(text) {
                 let function = self.prepare(module, &symbol, spare_stack)?;
                 let fingerprints = all_fingerprints.remove(&*symbol).unwrap_or_default();
-                functions.insert(symbol, LoadedEntry { function, fingerprints, checked_types: 0 });
+                functions.insert(symbol, LoadedEntry { function, fingerprints });
             }
             Ok(())
         });
         done.map_err(|error| {
             error.during(format_args!("loading the kernels of `{}`", kernels.name()))
         })?;
+        loaded.checked.clear(); // The new text may have replaced an entry of the same name.
         if kernels.is_foreign() {
             loaded.foreign_texts.insert(kernels.name(), text);
         } else {
@@ -136,20 +146,22 @@ impl Modules {
     /// Fails if the entry is not loaded, or if its PTX has other types of parameters than the host.
     pub fn function(&self, entry: Entry) -> Result<Function> {
         let mut loaded = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
-        let functions = loaded.functions.get_mut(&entry.foreign);
-        let Some(found) = functions.and_then(|functions| functions.get_mut(entry.symbol)) else {
+        if let Some(&function) = loaded.checked.get(&identity_of(entry)) {
+            return Ok(function);
+        }
+        let functions = loaded.functions.get(&entry.foreign);
+        let Some(found) = functions.and_then(|functions| functions.get(entry.symbol)) else {
             fail!(
                 LaunchRefused,
                 "its PTX is not loaded; pass its `Kernels`, such as its crate's `include_kernels!`, to `Config::kernels`"
             );
         };
-        if let Some(types) = entry.param_types
-            && types.as_ptr().addr() != found.checked_types
-        {
+        if let Some(types) = entry.param_types {
             gin_base::ptx::check_parameters(types, &found.fingerprints)?;
-            found.checked_types = types.as_ptr().addr();
         }
-        Ok(found.function)
+        let function = found.function;
+        loaded.checked.insert(identity_of(entry), function);
+        Ok(function)
     }
 }
 
