@@ -58,7 +58,7 @@ pub(crate) unsafe fn adopt(
 }
 
 /// A [`Buffer`](crate::Buffer) whose element type is known only at run time, as in a binding to another
-/// language. A kernel takes it as a `Buffer<u8>`.
+/// language. A kernel takes it as a `Buffer` of any type, such as `u8`.
 ///
 /// Lengths and positions count elements, as they do in a `Buffer`.
 pub struct UntypedBuffer {

@@ -4,7 +4,7 @@ use gin_device::prelude::*;
 
 /// Each thread stores where it is.
 #[kernel]
-pub fn whereabouts(gin: Gin, out: Buffer<[usize; 19]>) -> Result<(), Fault> {
+pub fn thread_positions(gin: Gin, out: Buffer<[usize; 19]>) -> Result<(), Fault> {
     let me = gin.thread();
     let warp = gin.warp();
     let block = gin.block();

@@ -1,7 +1,7 @@
 //! Fuzz tests of an exchange, with mutated set-up messages both to rank 0 and from it.
 
 use super::*;
-use crate::network::paths::{PeerCapabilities, choose};
+use crate::network::paths::{PeerCapcapabilities, choose};
 use gin_base::config::{SharedSettings, Transport};
 use gin_base::error::{Error, ErrorKind};
 use gin_base::topology::{Nodes, RankLocation};
@@ -64,7 +64,7 @@ fn fuzz_set_up_messages() {
     let jobs = Job::local_processes(2).unwrap();
     let settings = SharedSettings::of(&Config::default());
     let introduction = (RankLocation::of_process(), settings, [7u8; 16], Duration::from_secs(10));
-    let abilities = PeerCapabilities { direct: Ok(()), verbs: Err("no NIC".into()) };
+    let capabilities = PeerCapabilities { direct: Ok(()), verbs: Err("no NIC".into()) };
     let address = Listener::bind(Ipv4Addr::LOCALHOST.into(), vec![1]).unwrap().address_for(0);
     let key = vec![1u8; 30];
 

@@ -93,6 +93,7 @@ impl GossipChannel for Port {
     fn close(&self) {}
 }
 
+/// One rank's surroundings in a test, where the rank is a coroutine that yields whenever it waits.
 struct Environment<'a> {
     port: Port,
     yielder: &'a Yielder<(), ()>,

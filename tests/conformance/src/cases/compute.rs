@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 pub fn threads_know_their_indices(rank: &Rank) -> Result<()> {
     let out = rank.buffer(12 * 70)?;
-    rank.run::<whereabouts>(Grid::new([3, 2, 2], [5, 7, 2]), (&out,))?;
+    rank.run::<thread_positions>(Grid::new([3, 2, 2], [5, 7, 2]), (&out,))?;
     let points = |[x, y, z]: [usize; 3]| {
         (0..z).flat_map(move |k| (0..y).flat_map(move |j| (0..x).map(move |i| [i, j, k])))
     };

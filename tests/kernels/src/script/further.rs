@@ -6,6 +6,7 @@ use super::action::*;
 use gin_device::PendingFlush;
 use gin_device::prelude::*;
 
+/// What a step of a script works on.
 pub struct State {
     pub gin: Gin,
     pub step: Step,
