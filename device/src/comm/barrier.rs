@@ -4,10 +4,10 @@ use super::count::WaitGoal;
 use super::operation::Operation;
 use super::signal::Signal;
 use crate::arch::{self, Scope};
-use crate::call::{Argument, Call};
+use crate::call::{Argument, Call, CallSite};
 use crate::fault::Fault;
 use crate::gin::Gin;
-use crate::group::Group;
+use crate::group::{Group, Stride};
 use crate::observe;
 use crate::team::Team;
 
@@ -42,7 +42,6 @@ impl Gin {
     pub fn sync_team(self, group: impl Group, team: Team, signal: Signal) -> Result<(), Fault> {
         let site = Call::Barrier.here();
         let gin = self.blocking();
-        let rank = team.rank();
         let size = team.size();
         gin.check_signal(site, signal)?;
         let present = group.enter(site, |call| {
@@ -50,33 +49,45 @@ impl Gin {
                 .with(Argument::Signal, signal.index() as u64)
                 .with(Argument::Context, gin.context.into())
         })?;
-        let member_at = |place: usize| team.at(if place < size { place } else { place - size });
         let mut distance = 1;
         while distance < size {
             let steps = ((size - 1) as u32 / distance as u32).min(RADIX as u32 - 1) as usize;
-            let mine = present.share(group, steps).map(|step| (step + 1) * distance);
-            let round = || {
-                if mine.clone().next().is_some() {
-                    // Partner: the acquire fence that ends each peer's wait.
-                    arch::fence_release(Scope::System);
-                }
-                for ahead in mine.clone() {
-                    let peer = member_at(rank + ahead);
-                    gin.note_issue(site, &Operation::signal(peer, signal.weak()));
-                    gin.send_update(site, peer, signal.into(), false, true)?;
-                }
-                for behind in mine.clone() {
-                    gin.await_sender(
-                        site,
-                        member_at(rank + size - behind),
-                        signal,
-                        WaitGoal::More(1),
-                    )?;
-                }
-                Ok(())
-            };
-            gin.share_outcome_after_waits(group, present, site, round())?;
+            let outcome =
+                gin.barrier_round(site, team, signal, distance, present.share(group, steps));
+            gin.share_outcome_after_waits(group, present, site, outcome)?;
             distance *= RADIX;
+        }
+        Ok(())
+    }
+
+    /// The calling thread's part of one round. For each of its `steps`, it signals the member that is
+    /// `(step + 1) * distance` places ahead, and then waits for the one as far behind.
+    ///
+    /// As a closure this was not inlined for a GPU, and read the whole `Gin` from the stack.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn barrier_round(
+        &self,
+        site: CallSite,
+        team: Team,
+        signal: Signal,
+        distance: usize,
+        steps: Stride,
+    ) -> Result<(), Fault> {
+        let rank = team.rank();
+        let size = team.size();
+        let member_at = |place: usize| team.at(if place < size { place } else { place - size });
+        if steps.clone().next().is_some() {
+            // Partner: the acquire fence that ends each peer's wait.
+            arch::fence_release(Scope::System);
+        }
+        for step in steps.clone() {
+            let peer = member_at(rank + (step + 1) * distance);
+            self.note_issue(site, &Operation::signal(peer, signal.weak()));
+            self.send_update(site, peer, signal.into(), false, true)?;
+        }
+        for step in steps {
+            let sender = member_at(rank + size - (step + 1) * distance);
+            self.await_sender(site, sender, signal, WaitGoal::More(1))?;
         }
         Ok(())
     }
