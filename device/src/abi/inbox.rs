@@ -28,6 +28,10 @@ pub struct InboxCursor {
     pub service_blocks: Word,
     /// When a waiting thread first left a long copy to the service kernel, or zero if that has run since.
     pub passed_over_ns: Word,
+    /// The entries that one block of the service kernel has claimed, and offers to the others.
+    pub offer: Word,
+    /// Copies of those entries, in the same slots as in the ring.
+    pub offered: [Half; INBOX_SLOTS as usize],
 }
 
 /// A kernel's pointers to its GPU's inbox. Both are null if there is none, as on the CPU.

@@ -8,8 +8,10 @@ pub const ENTRY: &str = "gin_serve_inbox";
 /// Enough loads in flight to fill a PCIe link, on few SMs.
 pub const BLOCKS: u32 = 8;
 pub const THREADS: u32 = 256;
-/// Room for the entry that each lane of a warp claims.
-pub const SHARED_BYTES: u32 = 32 * 16;
+/// Room for the entry that each lane of a warp claims, and for the first one's ticket.
+pub const SHARED_BYTES: u32 = 32 * 16 + 8;
 
 #[cfg(target_arch = "nvptx64")]
 mod entry;
+#[cfg(target_arch = "nvptx64")]
+mod shares;

@@ -1,8 +1,8 @@
 //! The service kernel's code. Each block's first warp claims a batch of entries, and all its warps
 //! execute them.
 
-use super::THREADS;
-use gin_device::abi::{InboxEntry, InboxView};
+use super::{THREADS, shares};
+use gin_device::abi::{InboxCursor, InboxEntry, InboxView};
 use gin_device::arch::{self, WARP};
 use gin_device::copy::CopyGroup;
 use gin_device::inbox::{InboxServer, execute_entry};
@@ -19,22 +19,30 @@ const LEAST_BATCH_BYTES: u32 = 112 << 10;
 extern "ptx-kernel" fn gin_serve_inbox(view: InboxView) {
     // SAFETY: the host keeps the inbox until this launch has ended.
     let server = unsafe { InboxServer::new(view) };
+    // SAFETY: as above.
+    let cursor = unsafe { &*view.cursor };
     let batch = arch::dynamic_shared_memory().0.cast::<[u64; 2]>();
+    // In shared memory, the batch's first ticket takes no registers during the copies.
+    let first_ticket = batch.wrapping_add(WARP as usize).cast::<u64>();
     let thread = arch::position().thread[0];
     let started = arch::now_ns();
     if thread == 0 {
         server.count_service_blocks(1);
     }
     loop {
-        let mut ticket = None;
+        let mut has_entry = false;
         if thread < WARP
-            && let Some((claimed, words)) = claim_batch(server, started)
+            && let Some((ticket, words)) = claim_batch(server, cursor, started)
         {
-            ticket = Some(claimed);
+            has_entry = true;
             // SAFETY: the launch has a slot of shared memory for each lane.
             unsafe { arch::store(batch.add(thread as usize), words, 16) };
+            if thread == 0 {
+                // SAFETY: the launch has a word of shared memory after those.
+                unsafe { arch::store(first_ticket, ticket, 8) };
+            }
         }
-        let count = arch::block_count(ticket.is_some());
+        let count = arch::block_count(has_entry);
         if count == 0 {
             break;
         }
@@ -54,9 +62,11 @@ extern "ptx-kernel" fn gin_serve_inbox(view: InboxView) {
             index += THREADS / group_size;
         }
         arch::block_count(true);
-        if let Some(ticket) = ticket {
-            server.finish(ticket);
+        if thread < count {
+            // SAFETY: thread 0 stored it before the barriers, and stores the next only after the warp barrier below.
+            server.finish(unsafe { arch::load(first_ticket, 8) } + u64::from(thread));
         }
+        arch::warp_sync(ALL_LANES);
     }
     if thread == 0 {
         server.count_service_blocks(-1);
@@ -66,7 +76,7 @@ extern "ptx-kernel" fn gin_serve_inbox(view: InboxView) {
 /// Called by a whole warp. Waits for entries, and gives its first lanes a ticket and an entry each.
 /// It gives no lane any when it is time for the kernel to end.
 #[inline(always)]
-fn claim_batch(server: InboxServer, started: u64) -> Option<(u64, [u64; 2])> {
+fn claim_batch(server: InboxServer, cursor: &InboxCursor, started: u64) -> Option<(u64, [u64; 2])> {
     let lane = arch::lane();
     let mut idle_since = arch::now_ns();
     let is_over = |idle_since: u64| {
@@ -78,6 +88,9 @@ fn claim_batch(server: InboxServer, started: u64) -> Option<(u64, [u64; 2])> {
 
     let mut last_head = server.head();
     let head = loop {
+        if let Some(share) = shares::take(cursor, last_head) {
+            return share;
+        }
         if is_over(idle_since) {
             return None;
         }
@@ -97,12 +110,23 @@ fn claim_batch(server: InboxServer, started: u64) -> Option<(u64, [u64; 2])> {
     loop {
         let words = server.read(ticket);
         let bytes = sum_up_to_lane(words.map_or(0, |words| InboxEntry::decode(words).len));
-        let limit = (arch::shuffle(ALL_LANES, bytes, WARP - 1) / 2).max(LEAST_BATCH_BYTES);
+        let all_bytes = arch::shuffle(ALL_LANES, bytes, WARP - 1);
+        let posted = arch::ballot(ALL_LANES, words.is_some()).trailing_ones();
+        let limit = (all_bytes / 2).max(LEAST_BATCH_BYTES);
         let fits = words.is_some() && (lane == 0 || bytes <= limit);
-        let count = arch::ballot(ALL_LANES, fits).trailing_ones();
+        let mut count = arch::ballot(ALL_LANES, fits).trailing_ones();
+        let mut claimed = count;
+        // With a longer queue, the other blocks are busy, and their claims overlap with copying.
+        if count < posted
+            && posted < WARP
+            && let Some(share_len) = shares::offer(cursor, head, posted, words.unwrap_or_default())
+        {
+            count = share_len;
+            claimed = posted;
+        }
         if count > 0 || is_over(idle_since) {
             if lane == 0 {
-                server.unlock(head + u64::from(count));
+                server.unlock(head + u64::from(claimed));
             }
             return words.filter(|_| lane < count).map(|words| (ticket, words));
         }
