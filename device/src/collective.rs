@@ -139,7 +139,7 @@ impl CollectiveCall {
                 continue;
             }
             if shows_stall && !is_brief {
-                store(self.record, awaited, 0)?;
+                store(self.record, opaque(awaited as u64) as usize, 0)?;
             }
             return outcome;
         }
@@ -167,10 +167,11 @@ impl CollectiveCall {
     /// Writes the call to the stall record, and marks word `awaited` as being waited for.
     #[inline(always)]
     fn show_stall(&self, awaited: usize) -> Result<(), Fault> {
-        let launch = launch_id(self.number, self.label.part);
+        // `opaque` keeps these values from being computed before the wait, and held in registers.
+        let launch = launch_id(opaque(self.number.into()) as u32, self.label.part);
         store(self.record, record::CHECKSUM, launch ^ self.label.signature)?;
         store(self.record, record::LAUNCH, launch)?;
-        store(self.record, awaited, launch)
+        store(self.record, opaque(awaited as u64) as usize, launch)
     }
 }
 

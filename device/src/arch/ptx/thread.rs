@@ -62,13 +62,17 @@ pub fn block_header() -> *mut u8 {
 /// The start and length of the shared memory that the launch asked for.
 #[inline(always)]
 pub fn dynamic_shared_memory() -> (*mut u8, usize) {
-    let start: *mut u8;
-    // SAFETY: only computes an address.
+    let distance: u64;
+    // SAFETY: only computes with addresses.
     unsafe {
-        asm!("cvta.shared.u64 {}, gin_shared_memory;", out(reg64) start,
-            options(pure, nomem, nostack));
+        asm!(
+            "{{ .reg .u64 header; mov.u64 header, gin_block_header;",
+            "mov.u64 {0}, gin_shared_memory; sub.u64 {0}, {0}, header; }}",
+            out(reg64) distance, options(pure, nomem, nostack),
+        );
     }
-    (start, special!("dynamic_smem_size") as usize)
+    // The distance is a constant, so a kernel keeps one generic address in registers and not two.
+    (block_header().wrapping_add(distance as usize), special!("dynamic_smem_size") as usize)
 }
 
 /// Keeps ptxas from unrolling the loop that starts with it.
