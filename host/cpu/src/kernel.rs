@@ -47,6 +47,15 @@ impl Kernel {
         Self { name: entry.name, shape, body, view }
     }
 
+    /// A kernel that uses no gin-rt call, and must not panic.
+    #[cfg(test)]
+    pub(crate) fn of_one_thread(body: impl Fn() + Send + Sync + 'static) -> Self {
+        let shared_bytes = gin_device::arch::BLOCK_HEADER_BYTES;
+        let shape = Shape { blocks: [1; 3], threads: [1; 3], shared_bytes, resident: false };
+        // SAFETY: a view has only integers and raw pointers.
+        Self { name: "test", shape, body: Arc::new(body), view: unsafe { std::mem::zeroed() } }
+    }
+
     /// How many of its blocks run at the same time. Each further block starts when one has ended.
     pub fn blocks_at_once(&self) -> usize {
         let blocks = self.shape.block_count();

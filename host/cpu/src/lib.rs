@@ -1,7 +1,7 @@
 //! The CPU backend, which runs kernels with no GPU. Depend on `gin-rt`, which uses it.
 //!
-//! Each stream has one OS thread. Every GPU thread of the stream's running kernel is a coroutine on that
-//! thread, and gives way at waits, at barriers and, now and then, at atomics.
+//! A kernel runs on one OS thread: its stream's, or one that waits for it. Every GPU thread is a coroutine on
+//! that thread, and gives way at waits, at barriers and, now and then, at atomics.
 //!
 //! | Module | Holds | The simulator |
 //! |---|---|---|
@@ -9,7 +9,7 @@
 //! | `queue` | A stream's order, and graphs | Shares it |
 //! | `kernel`, `coroutine`, `panics` | One launch, and one turn of one of its threads | Shares them |
 //! | `block` | A block's barriers, shuffles and votes | Shares it |
-//! | `worker`, `scheduler` | The stream's OS thread, on which threads take turns in a fixed order | Has its own |
+//! | `worker`, `scheduler` | The OS thread of a launch, on which threads take turns in a fixed order | Has its own |
 //! | `stacks` | A pool of coroutine stacks | Has its own, for far more threads |
 
 mod block;

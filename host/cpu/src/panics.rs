@@ -30,7 +30,8 @@ pub fn record_panic_locations() {
 
 /// The file and line of this OS thread's last panic. The line is 0 if it is not known.
 pub fn take_panic_location() -> (String, u32) {
-    LOCATION.take()
+    // A thread may run a kernel while its own thread-local values are being dropped.
+    LOCATION.try_with(RefCell::take).unwrap_or_default()
 }
 
 /// The text of a caught panic. It is empty if the panic's payload is not a string.
