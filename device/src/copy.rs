@@ -1,7 +1,7 @@
 //! The cooperative memory copy that the direct path, the inbox and `Group::copy` use.
 //!
 //! It copies an unaligned head, then a body in 16-byte stores, and then a tail, however the two
-//! sides are aligned.
+//! sides are aligned. On the CPU backend a group's threads share one core, so one of them copies it all.
 
 use crate::arch::{self, Scope, WARP, atomic32, atomic64};
 use bytemuck::Pod;
@@ -97,6 +97,25 @@ impl CopyGroup {
     /// `len` bytes are readable at `from` and writable at `to`.
     #[inline(never)]
     pub unsafe fn copy(self, to: u64, from: u64, len: usize) {
+        // The simulator runs the code that a GPU runs.
+        #[cfg(not(target_arch = "nvptx64"))]
+        if len >= LEAST_WITH_BODY && !crate::observe::is_on() {
+            if self.member == 0 {
+                // SAFETY: the caller's contract.
+                unsafe { arch::copy_bytes(to as _, from as _, len) };
+            }
+            return;
+        }
+        // SAFETY: the caller's contract.
+        unsafe { self.copy_share(to, from, len) }
+    }
+
+    /// `copy` as a GPU does it, with a share for each member. It stores each byte once.
+    ///
+    /// # Safety
+    /// As for `copy`.
+    #[inline(always)]
+    pub(crate) unsafe fn copy_share(self, to: u64, from: u64, len: usize) {
         let mut head = 0;
         let mut body = 0;
         if len >= LEAST_WITH_BODY {
@@ -237,6 +256,11 @@ mod tests {
 
     #[test]
     fn every_alignment_and_length_copies_exactly_its_bytes() {
+        check_every_alignment_and_length(CopyGroup::copy);
+        check_every_alignment_and_length(CopyGroup::copy_share);
+    }
+
+    fn check_every_alignment_and_length(copy: unsafe fn(CopyGroup, u64, u64, usize)) {
         #[derive(Clone, Copy)]
         #[repr(align(16))]
         struct Memory([u8; 9024]);
@@ -254,7 +278,8 @@ mod tests {
                 for member in 0..size {
                     // SAFETY: both ranges lie inside their arrays.
                     unsafe {
-                        CopyGroup { member, size }.copy(
+                        copy(
+                            CopyGroup { member, size },
                             remote_address + to as u64,
                             here + from as u64,
                             len,

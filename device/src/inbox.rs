@@ -122,6 +122,10 @@ pub unsafe fn execute_entry<const FEW_REGISTERS: bool>(entry: InboxEntry, copy_g
     unsafe {
         match kind {
             entry_kind::COPY if FEW_REGISTERS => copy_group.copy_in_few_registers(to, operand, len),
+            // The entry may hold packets, which the CPU's quicker copy could store twice.
+            #[cfg(not(target_arch = "nvptx64"))]
+            entry_kind::COPY => copy_group.copy_share(to, operand, len as usize),
+            #[cfg(target_arch = "nvptx64")]
             entry_kind::COPY => copy_group.copy(to, operand, len as usize),
             _ if copy_group.member != 0 => {}
             entry_kind::STORE => store_value(to, operand, len.into()),

@@ -1,8 +1,9 @@
-//! Access to a kernel's data. Every access is atomic, so a racing kernel reads stale or mixed
-//! values and the compiler assumes nothing.
+//! Access to a kernel's data. Every access is atomic or hidden from the compiler, so a racing kernel
+//! reads stale or mixed values and the compiler assumes nothing.
 
 use crate::arch::{Scope, Update};
 use bytemuck::Pod;
+use core::ffi::c_void;
 use core::sync::atomic::Ordering::{Acquire, Relaxed};
 use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
@@ -54,6 +55,51 @@ pub unsafe fn store_unit(to: *mut u8, from: *const u8, unit: usize) {
             (*to.add(at).cast::<Atomic>()).store(value, Relaxed);
         })
     }
+}
+
+/// Copies `len` bytes at the speed of the C library's `memmove`. A race gives unspecified bytes, as if
+/// each were copied by a relaxed atomic load and store. A byte may be stored more than once.
+///
+/// Rust has no atomics as wide as a vector register, and a race on a plain copy is undefined, because
+/// the compiler may drop the copy and read its source again later. So this calls through a pointer that the
+/// compiler cannot follow. As with inline assembly, only the machine's own loads and stores remain.
+///
+/// # Safety
+/// `len` bytes are readable at `from` and writable at `to`. They may overlap.
+#[inline]
+pub unsafe fn copy_bytes(to: *mut u8, from: *const u8, len: usize) {
+    unsafe extern "C" {
+        fn memmove(to: *mut c_void, from: *const c_void, len: usize) -> *mut c_void;
+    }
+    static MEMMOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void =
+        memmove;
+    // SAFETY: a static is readable, and the ranges are the caller's contract.
+    unsafe { (&raw const MEMMOVE).read_volatile()(to.cast(), from.cast(), len) };
+}
+
+/// Runs `body`. What is inlined into it is also compiled for AVX2 and AVX-512, and the widest that the CPU
+/// has is used.
+#[inline(always)]
+pub fn with_wide_vectors<R>(body: impl FnOnce() -> R) -> R {
+    #[cfg(target_arch = "x86_64")]
+    {
+        #[target_feature(enable = "avx512bw")]
+        fn with_avx512<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        #[target_feature(enable = "avx2")]
+        fn with_avx2<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        if std::is_x86_feature_detected!("avx512bw") {
+            // SAFETY: the CPU has that feature.
+            return unsafe { with_avx512(body) };
+        } else if std::is_x86_feature_detected!("avx2") {
+            // SAFETY: likewise.
+            return unsafe { with_avx2(body) };
+        }
+    }
+    body()
 }
 
 /// # Safety
