@@ -5,6 +5,8 @@ mod buffer;
 mod packet;
 mod range;
 mod remote;
+#[cfg(not(target_arch = "nvptx64"))]
+mod slices;
 mod window;
 
 pub use atomic::{Atomic, AtomicInteger, AtomicValue};

@@ -23,6 +23,8 @@ mod call;
 mod mailboxes;
 mod packets;
 mod reduce;
+#[cfg(not(target_arch = "nvptx64"))]
+mod reduce_on_cpu;
 mod slot_channel;
 mod spans;
 mod tickets;

@@ -66,6 +66,15 @@ impl Reduction {
         (sources, source): (usize, impl Fn(usize) -> Result<Buffer<u8>, Fatal>),
         (destinations, destination): (usize, impl Fn(usize) -> Result<Buffer<u8>, Fatal>),
     ) -> Result<(), Fatal> {
+        #[cfg(not(target_arch = "nvptx64"))]
+        if block.size() == 1 {
+            let operands = crate::reduce_on_cpu::Operands {
+                bytes: len * VECTOR_BYTES,
+                sources: (sources, &source),
+                destinations: (destinations, &destination),
+            };
+            return operands.reduce(self);
+        }
         let mut first = block.member();
         while first < len {
             let place = |turn: usize| Some(first + turn * block.size()).filter(|&at| at < len);
@@ -150,15 +159,29 @@ impl Reduction {
         b: [Accumulator; N],
         add: impl Fn(T, T) -> T,
     ) -> [Accumulator; N] {
-        // The first NaN wins, and so does the first of equal numbers.
-        let is_nan = |it: T| it.partial_cmp(&it).is_none();
-        let pick = |a, b, keeps: bool| if keeps | is_nan(a) { a } else { b };
         match self.operator {
-            operator::MIN => lanewise::<T, LANES, USED, N>(a, b, |a, b| pick(a, b, a <= b)),
-            operator::MAX => lanewise::<T, LANES, USED, N>(a, b, |a, b| pick(a, b, a >= b)),
+            operator::MIN => lanewise::<T, LANES, USED, N>(a, b, minimum),
+            operator::MAX => lanewise::<T, LANES, USED, N>(a, b, maximum),
             _ => lanewise::<T, LANES, USED, N>(a, b, add),
         }
     }
+}
+
+/// The lesser number. The first NaN wins, and so does the first of equal numbers.
+#[inline(always)]
+pub(crate) fn minimum<T: Copy + PartialOrd>(a: T, b: T) -> T {
+    if (a <= b) | is_nan(a) { a } else { b }
+}
+
+/// The greater number, by the same rules.
+#[inline(always)]
+pub(crate) fn maximum<T: Copy + PartialOrd>(a: T, b: T) -> T {
+    if (a >= b) | is_nan(a) { a } else { b }
+}
+
+#[inline(always)]
+fn is_nan<T: PartialOrd>(value: T) -> bool {
+    value.partial_cmp(&value).is_none()
 }
 
 #[inline(always)]

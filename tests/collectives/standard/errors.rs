@@ -77,7 +77,8 @@ fn bad_options_fail_on_every_rank() {
         let new = |options| Standard::new(comm, &world, &options);
         assert_fails(new(usual().sms(0)), ErrorKind::InvalidInput, "at least one SM");
         assert_fails(new(usual().scratch_bytes(2047)), ErrorKind::InvalidInput, "needs 2048");
-        assert_fails(new(usual().scratch_bytes(usize::MAX)), ErrorKind::InvalidInput, "limit");
+        let too_much = usual().sms(1).scratch_bytes(usize::MAX);
+        assert_fails(new(too_much), ErrorKind::InvalidInput, "limit");
         assert_fails(
             new(usual().scratch_bytes(4096 << comm.rank())),
             ErrorKind::Mismatch,

@@ -77,6 +77,22 @@ fn every_type_and_operator_gives_the_references_bits_by_every_algorithm() {
     check(3, Paths::Direct, &trial);
 }
 
+/// On a CPU, these are the reductions of one thread, which work in tiles.
+#[test]
+fn every_type_and_operator_gives_the_references_bits_with_the_default_options() {
+    let mut trial = Trial::of_every_kind(StandardOptions::default(), &[]);
+    for (element, op) in Type::NUMBERS.into_iter().flat_map(|it| numbers::OPS.map(|op| (it, op))) {
+        // In one round with a ragged end, in two, and between windows.
+        for (count, in_windows) in [(1031, false), (16_403, false), (16_400, true)] {
+            trial.calls.push(Call { op, in_windows, ..Call::new(Kind::AllReduce, element, count) });
+        }
+    }
+    trial.calls.push(Call { in_place: true, ..Call::new(Kind::AllReduce, Type::F32, 300_001) });
+    for ranks in [2, 3] {
+        check(ranks, Paths::Direct, &trial);
+    }
+}
+
 #[test]
 fn a_graph_of_every_kind_is_replayed_on_new_data() {
     // An odd number of rounds, so that replays start in either set of mailboxes.

@@ -52,8 +52,12 @@ impl Trial {
             0 => Teams::Coloured((0..ranks).map(|_| rng.usize(..2)).collect()),
             _ => Teams::World,
         };
-        let options = StandardOptions::default()
-            .sms(rng.usize(1..=3))
+        // Without `sms`, a CPU runs the kernels on one thread.
+        let options = match rng.usize(..=3) {
+            0 => StandardOptions::default(),
+            sms => StandardOptions::default().sms(sms),
+        };
+        let options = options
             .scratch_bytes(ranks * rng.usize(1024..8192))
             .low_latency_limit([0, 20, 64, 600][rng.usize(..4)]);
         let call = |_| {

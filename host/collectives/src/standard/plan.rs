@@ -12,8 +12,8 @@ use crate::plan;
 use gin_base::fail;
 use gin_device::{Kernel, Packet};
 use gin_host::{
-    Buffer, CallCounter, Communicator, DescribedCall, Grid, Memory, PlanCalls, Result, Signals,
-    Stream, Team, Transport, UntypedBuffer, Window,
+    Backend, Buffer, CallCounter, Communicator, DescribedCall, Grid, Memory, PlanCalls, Result,
+    Signals, Stream, Team, Transport, UntypedBuffer, Window,
 };
 use gin_standard_kernels::{
     TICKET_BYTES, VariableCall, all_to_all_v, by_direct_packets, by_packets, in_bulk,
@@ -106,7 +106,15 @@ impl Standard {
                 blocks = blocks.min(most_by_default);
             }
         }
-        let sizes = PlanSizes::new(team, is_direct, blocks, scratch_bytes, low_latency_limit);
+        // A kernel on the CPU has one core, on which further threads would only take turns. A plan that is
+        // told its SMs keeps a GPU's grid, as it does in the simulator.
+        let is_single_thread = comm.placement().backend == Backend::Cpu
+            && !members.iter().any(|member| member.is_chosen);
+        let sizes = if is_single_thread {
+            PlanSizes::for_single_thread(team, is_direct, scratch_bytes, low_latency_limit)
+        } else {
+            PlanSizes::new(team, is_direct, blocks, scratch_bytes, low_latency_limit)
+        };
 
         comm.load_kernels(&STANDARD_KERNELS)?;
         let signals = comm.reserve_signals(sizes.blocks)?;
@@ -125,7 +133,7 @@ impl Standard {
         Ok(Self {
             team: team.clone(),
             sizes,
-            threads: plan::threads(comm, usize::MAX),
+            threads: if is_single_thread { 1 } else { plan::threads(comm, usize::MAX) },
             signals,
             scratch,
             packets,

@@ -3,9 +3,6 @@
 use super::sizes::PlanSizes;
 use gin_standard_kernels::{Call, Hop, LINE_BYTES, Pieces, Reduction, VECTOR_BYTES};
 
-/// Up to this many times the low-latency limit, a second round costs more than the copies it saves.
-const ONE_ROUND_FACTOR: usize = 4;
-
 /// The kind of a call whose counts the host knows.
 #[derive(Clone, Copy, Debug)]
 pub enum Collective {
@@ -60,13 +57,14 @@ impl Request {
     pub fn schedule(&self, sizes: &PlanSizes) -> Schedule {
         let Self { collective, len, .. } = *self;
         let uses_packets = len <= sizes.packet_limit && len.is_multiple_of(size_of::<u32>());
-        let is_long = len > ONE_ROUND_FACTOR * sizes.packet_limit;
+        let is_long = len > sizes.one_round_limit;
         let tries_windows =
             self.has_windows && is_long && sizes.is_direct && self.suits_windows(sizes);
         // With two members, a scatter and a gather move as much as one hop does.
         let scatters = is_long && sizes.size > 2;
+        let divides_arithmetic = is_long && sizes.size == 2 && sizes.is_bound_by_arithmetic;
         let (first, second) = match collective {
-            Collective::AllReduce(reduction) if scatters || tries_windows => {
+            Collective::AllReduce(reduction) if scatters || divides_arithmetic || tries_windows => {
                 scattered_reduction(sizes, len, reduction)
             }
             Collective::Broadcast { root } if scatters => scattered_broadcast(sizes, len, root),

@@ -17,6 +17,14 @@ const LEAST_BULK_BYTES: usize = 8 << 10;
 /// Through the proxy, each block costs a message for each member. So it takes at least this much of
 /// each piece.
 const LEAST_PROXIED_SHARE: usize = 32 << 10;
+/// A call takes one round up to this many times the limit of packets.
+const ONE_ROUND_FACTOR: usize = 4;
+/// On a CPU, it does up to this many bytes from all members together.
+const CPU_ONE_ROUND_BYTES: usize = 64 << 10;
+/// A CPU handles packets one by one, so only the shortest pieces go by them.
+const CPU_PACKET_BYTES: usize = 16;
+/// A CPU's slots are short enough to be still in its caches when they are read.
+const CPU_SLOT_BYTES: usize = 256 << 10;
 
 /// The sizes of a plan. They are the same on every member, except for `rank`.
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +41,10 @@ pub struct PlanSizes {
     pub packet_slot: usize,
     /// The longest piece that goes by packets.
     pub packet_limit: usize,
+    /// The longest call for which a second round costs more than the copies that it saves.
+    pub one_round_limit: usize,
+    /// Whether a reduction's arithmetic costs more than moving its data.
+    pub is_bound_by_arithmetic: bool,
 }
 
 impl PlanSizes {
@@ -65,6 +77,7 @@ impl PlanSizes {
         let wanted = packet_limit.unwrap_or(blocks * usual / size);
         let most = MOST_PACKET_BYTES / size / VECTOR_BYTES * VECTOR_BYTES;
         let packet_slot = wanted.div_ceil(blocks).min(most).max(1).next_multiple_of(VECTOR_BYTES);
+        let packet_limit = wanted.min(blocks * packet_slot);
         Self {
             size,
             rank,
@@ -72,8 +85,29 @@ impl PlanSizes {
             blocks,
             slot: (mailbox - HEADER_BYTES) / LINE_BYTES * LINE_BYTES,
             packet_slot,
-            packet_limit: wanted.min(blocks * packet_slot),
+            packet_limit,
+            one_round_limit: ONE_ROUND_FACTOR * packet_limit,
+            is_bound_by_arithmetic: false,
         }
+    }
+
+    /// The sizes for a grid of one thread on the CPU.
+    pub fn for_single_thread(
+        team: &Team,
+        is_direct: bool,
+        scratch_bytes: usize,
+        packet_limit: Option<usize>,
+    ) -> Self {
+        let mut sizes =
+            Self::new(team, is_direct, 1, scratch_bytes, packet_limit.or(Some(CPU_PACKET_BYTES)));
+        if packet_limit.is_none() {
+            sizes.one_round_limit = CPU_ONE_ROUND_BYTES / sizes.size;
+        }
+        if is_direct {
+            sizes.slot = sizes.slot.min(CPU_SLOT_BYTES);
+            sizes.is_bound_by_arithmetic = true;
+        }
+        sizes
     }
 
     pub fn scratch_bytes(&self) -> usize {
