@@ -37,3 +37,23 @@ impl Sample {
         Spread::of(&self.runs)
     }
 }
+
+/// Keeps the best of the samples that have the same name and size.
+pub fn best_of(samples: Vec<Sample>) -> Vec<Sample> {
+    let mut best: Vec<Sample> = Vec::new();
+    for sample in samples {
+        match best.iter_mut().find(|kept| kept.name == sample.name && kept.bytes == sample.bytes) {
+            Some(kept) if is_better(&sample, kept) => *kept = sample,
+            Some(_) => {}
+            None => best.push(sample),
+        }
+    }
+    best
+}
+
+/// Times are better when lower, and rates when higher.
+fn is_better(sample: &Sample, other: &Sample) -> bool {
+    let median = sample.spread().median;
+    let other_median = other.spread().median;
+    if sample.unit == "us" { median < other_median } else { median > other_median }
+}

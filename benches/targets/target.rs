@@ -22,14 +22,15 @@ pub struct Target {
     ours: &'static str,
     /// The name of the sample that it is divided by.
     beside: Option<&'static str>,
-    bytes: Option<u64>,
+    /// The least and the greatest size that is judged.
+    sizes: [u64; 2],
     bound: Bound,
     alternative: Option<&'static Target>,
 }
 
 impl Target {
     pub const fn new(title: &'static str, ours: &'static str, bound: Bound) -> Self {
-        Self { title, ours, beside: None, bytes: None, bound, alternative: None }
+        Self { title, ours, beside: None, sizes: [0, u64::MAX], bound, alternative: None }
     }
 
     /// Bounds the ratio to the sample named `other`.
@@ -39,7 +40,12 @@ impl Target {
 
     /// Judges only this size. Otherwise a sample with several sizes is judged at its worst.
     pub const fn at_bytes(self, bytes: u64) -> Self {
-        Self { bytes: Some(bytes), ..self }
+        self.between_bytes(bytes, bytes)
+    }
+
+    /// Judges the worst of the sizes from `least` to `most`.
+    pub const fn between_bytes(self, least: u64, most: u64) -> Self {
+        Self { sizes: [least, most], ..self }
     }
 
     /// Counts the target as met if `other` is.
@@ -68,7 +74,8 @@ impl Target {
     /// The comparison at the size where gin-rt does worst.
     fn worst_comparison(&self, samples: &[Sample]) -> Option<Comparison> {
         let is_judged = |sample: &&Sample| {
-            sample.name == self.ours && (self.bytes.is_none() || sample.bytes == self.bytes)
+            let [least, most] = self.sizes;
+            sample.name == self.ours && (least..=most).contains(&sample.bytes.unwrap_or(0))
         };
         let badness = |comparison: &Comparison| match self.bound {
             Bound::AtLeast(_) => -comparison.value,

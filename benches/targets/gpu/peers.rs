@@ -2,7 +2,7 @@
 
 use crate::part::{PartResult, Settings};
 use crate::program;
-use crate::sample::Sample;
+use crate::sample::best_of;
 use std::process::Command;
 
 /// Runs the program `name`. It may try several settings, and only its best result for each measurement and
@@ -10,20 +10,5 @@ use std::process::Command;
 pub fn measure(settings: &Settings, name: &str) -> PartResult {
     let mut command = Command::new("benches/peers/run");
     command.args([name, &settings.repeats.to_string()]);
-    let mut best: Vec<Sample> = Vec::new();
-    for sample in program::run::<Sample>(&mut command)? {
-        match best.iter_mut().find(|kept| kept.name == sample.name && kept.bytes == sample.bytes) {
-            Some(kept) if is_better(&sample, kept) => *kept = sample,
-            Some(_) => {}
-            None => best.push(sample),
-        }
-    }
-    Ok(best)
-}
-
-/// Times are better when lower, and rates when higher.
-fn is_better(sample: &Sample, other: &Sample) -> bool {
-    let median = sample.spread().median;
-    let other_median = other.spread().median;
-    if sample.unit == "us" { median < other_median } else { median > other_median }
+    Ok(best_of(program::run(&mut command)?))
 }

@@ -1,6 +1,7 @@
 //! The parts that need no GPU.
 
 mod child;
+mod collectives;
 #[cfg(feature = "verbs")]
 mod doorbells;
 mod engine;
@@ -23,6 +24,8 @@ pub const PARTS: &[Part] = &[
     Part { name: "doorbells", measure: |_| Err(guest::needs_verbs()) },
     Part { name: "perftest", measure: perftest::measure },
     Part { name: "many-peers", measure: engine::measure },
+    Part { name: "cpu-collectives", measure: collectives::measure },
+    Part { name: "open-mpi", measure: collectives::measure_open_mpi },
     Part { name: "idle", measure: idle::measure },
     Part { name: "set-up", measure: set_up::measure },
 ];

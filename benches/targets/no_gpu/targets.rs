@@ -24,8 +24,23 @@ pub const TARGETS: &[Target] = &[
         .relative_to("gin.engine.put_unlike.2"),
     Target::new("With the peers in random order", "gin.engine.put_shuffled.1024", AtMost(1.5))
         .relative_to("gin.engine.put_shuffled.2"),
-    Target::new("An idle proxy's share of a core, shm", "gin.idle.shm", AtMost(3.0)),
-    Target::new("The same, tcp", "gin.idle.tcp", AtMost(3.0)),
+    Target::new(
+        "Allreduce on the CPU from 1 MiB, at its worst size, beside Open MPI",
+        "gin.cpu.allreduce",
+        AtMost(2.0),
+    )
+    .relative_to("mpi.allreduce")
+    .between_bytes(1 << 20, u64::MAX),
+    Target::new("The same in BF16, beside Open MPI's FP32", "gin.cpu.allreduce_bf16", Bound::None)
+        .relative_to("mpi.allreduce")
+        .between_bytes(1 << 20, u64::MAX),
+    Target::new("All-to-all, likewise", "gin.cpu.alltoall", AtMost(2.0))
+        .relative_to("mpi.alltoall")
+        .between_bytes(1 << 20, u64::MAX),
+    Target::new("Allreduce of 8 bytes on the CPU", "gin.cpu.allreduce", AtMost(10.0)).at_bytes(8),
+    Target::new("All-to-all, likewise", "gin.cpu.alltoall", AtMost(10.0)).at_bytes(8),
+    Target::new("An idle proxy's share of a core, shm", "gin.idle.shm", AtMost(1.0)),
+    Target::new("The same, tcp", "gin.idle.tcp", AtMost(1.0)),
     Target::new("The first put after idling, p99", "gin.idle.first_put_p99", AtMost(300.0)),
     Target::new(
         "A rank's set-up CPU time, direct, 80 ranks beside 8",
