@@ -1,7 +1,7 @@
 //! Fuzz tests of an exchange, with mutated set-up messages both to rank 0 and from it.
 
 use super::*;
-use crate::network::paths::{PeerCapcapabilities, choose};
+use crate::network::paths::{PeerCapabilities, choose};
 use gin_base::config::{SharedSettings, Transport};
 use gin_base::error::{Error, ErrorKind};
 use gin_base::topology::{Nodes, RankLocation};
@@ -80,7 +80,7 @@ fn fuzz_set_up_messages() {
             }),
             2 => {
                 let same_node = case.one_in(2);
-                exchange(case, job, &abilities, |ranks| {
+                exchange(case, job, &capabilities, |ranks| {
                     let ends = [(0, &ranks[0]), (1, &ranks[1])];
                     let choice = choose(Transport::Auto, same_node, ends).unwrap();
                     assert_ne!(choice.path, Transport::Auto);
