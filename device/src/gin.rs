@@ -5,7 +5,7 @@ use crate::arch::{self, Scope};
 use crate::call::{Call, CallSite};
 use crate::fault::{Fault, FaultKind};
 use crate::group::{Block, Thread, Warp};
-use crate::observe::{self, Note};
+use crate::observe::{self, KernelEvent};
 use crate::ring::{Producer, Slots};
 use crate::spin::{SpinWait, WaitLimits, WaitStatus};
 use core::marker::PhantomData;
@@ -339,7 +339,7 @@ impl Gin {
         loop {
             let seen = match poll() {
                 Ok(value) => {
-                    observe::note(|| Note::WaitEnded);
+                    observe::note(|| KernelEvent::WaitEnded);
                     return Ok(value);
                 }
                 Err(_) if self.is_testing == 0 && spin.polls_again_at_once() => continue,
@@ -348,10 +348,10 @@ impl Gin {
             // A reason to end is followed by one more poll, so that what arrived before a failure
             // counts.
             if let Some(fault) = ending {
-                observe::note(|| Note::WaitEnded);
+                observe::note(|| KernelEvent::WaitEnded);
                 return Err(fault);
             }
-            observe::note(|| Note::Waits {
+            observe::note(|| KernelEvent::Waits {
                 fault: fault(FaultKind::Timeout, seen),
                 is_barrier: matches!(site.call(), Call::Barrier | Call::GridSync),
                 at: site.line(),
@@ -365,7 +365,7 @@ impl Gin {
                 spin.serve_inbox();
                 continue;
             };
-            if check.new_beat {
+            if check.is_new_period {
                 let view = &self.view;
                 let head = site.head(FaultKind::Timeout, peer);
                 let [a, b, c] = seen;
@@ -390,7 +390,7 @@ impl Gin {
                 find_failure(check).filter(|_| stop != Some(FaultKind::Cancelled));
             ending = peer_failed_fault.or(stop.map(|kind| fault(kind, seen)));
             if self.is_testing != 0 && ending.is_none() {
-                observe::note(|| Note::WaitEnded);
+                observe::note(|| KernelEvent::WaitEnded);
                 return Err(fault(FaultKind::Timeout, seen));
             }
         }

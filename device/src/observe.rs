@@ -6,14 +6,12 @@ use crate::fault::Fault;
 use core::panic::Location;
 use core::sync::atomic::Ordering;
 
-pub use crate::abi::reached;
-
 /// A place in a kernel's source.
-pub type Line = &'static Location<'static>;
+pub type SourceLine = &'static Location<'static>;
 
 /// A byte offset in a window.
 #[derive(Clone, Copy, Debug)]
-pub struct Spot {
+pub struct WindowOffset {
     pub window: WindowId,
     pub offset: u64,
 }
@@ -22,7 +20,7 @@ pub struct Spot {
 #[derive(Clone, Copy, Debug)]
 pub struct Transfer {
     pub opcode: u8,
-    pub remote: Spot,
+    pub remote: WindowOffset,
     /// Nothing if the data travels with the operation.
     pub local_address: Option<u64>,
     pub len: u64,
@@ -33,15 +31,15 @@ pub struct Transfer {
 
 /// The target of a signal update.
 #[derive(Clone, Copy, Debug)]
-pub enum Addend {
+pub enum AddTarget {
     Signal(usize),
-    Word(Spot),
+    Word(WindowOffset),
 }
 
 /// The signal update of an operation.
 #[derive(Clone, Copy, Debug)]
 pub struct Addition {
-    pub to: Addend,
+    pub to: AddTarget,
     pub amount: u64,
     /// It covers only the put that it goes with.
     pub is_weak: bool,
@@ -68,28 +66,28 @@ pub struct Flush {
     pub peer: Option<usize>,
     pub is_quiet: bool,
     /// It covers nothing that was issued after this.
-    pub started: Moment,
+    pub started: EventIndex,
 }
 
 /// An event: something that the running thread has done, or is about to do.
 #[derive(Clone, Copy, Debug)]
-pub enum Note {
+pub enum KernelEvent {
     /// About to load or store.
     Access {
         address: u64,
         len: u64,
         writes: bool,
-        at: Line,
+        at: SourceLine,
     },
     /// The next access is made for this call.
-    ActsFor(Line),
+    ActsFor(SourceLine),
     Atomic {
         address: u64,
         len: u64,
         reads: bool,
         writes: bool,
         order: Ordering,
-        at: Line,
+        at: SourceLine,
     },
     Fence,
     /// A checked operation. Its descriptors or its direct addition follow.
@@ -98,7 +96,7 @@ pub enum Note {
         context: u32,
         transfer: Option<Transfer>,
         addition: Option<Addition>,
-        at: Line,
+        at: SourceLine,
     },
     /// About to take a ticket of this context.
     Posts(u32),
@@ -114,21 +112,21 @@ pub enum Note {
     /// An incremental wait begins, which will consume part of the count.
     Takes {
         count: Count,
-        at: Line,
+        at: SourceLine,
     },
     /// A wait has found that the count has reached `target`, or a read has seen all of it.
     Saw {
         count: Count,
         target: Option<u64>,
-        at: Line,
+        at: SourceLine,
     },
     SawPacket {
         address: u64,
-        at: Line,
+        at: SourceLine,
     },
     Resets {
         signal: usize,
-        at: Line,
+        at: SourceLine,
     },
     Flushed(Flush),
     ReachesGridBarrier,
@@ -137,29 +135,29 @@ pub enum Note {
     Waits {
         fault: Fault,
         is_barrier: bool,
-        at: Line,
+        at: SourceLine,
     },
     WaitEnded,
 }
 
 /// A point in the simulator's order of events. A GPU keeps none.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Moment(#[cfg(not(target_arch = "nvptx64"))] pub u64);
+pub struct EventIndex(#[cfg(not(target_arch = "nvptx64"))] pub u64);
 
 #[cfg(not(any(target_arch = "nvptx64", loom)))]
 pub use present::*;
 
 #[cfg(not(any(target_arch = "nvptx64", loom)))]
 mod present {
-    use super::{Moment, Note};
+    use super::{EventIndex, KernelEvent};
     use core::cell::Cell;
     use core::ptr::NonNull;
 
     /// The simulator's hooks. Each call concerns the thread that is running, and may let others
     /// run.
     pub trait Observer {
-        fn note(&self, note: Note);
-        fn moment(&self) -> Moment;
+        fn note(&self, note: KernelEvent);
+        fn moment(&self) -> EventIndex;
         /// Returns `timeout_ns` after `since_ns`, or once anything that the thread can see has changed.
         fn sleep(&self, since_ns: u64, timeout_ns: u64);
     }
@@ -200,7 +198,7 @@ macro_rules! if_observed {
 
 #[inline(always)]
 #[allow(unused_variables)]
-pub(crate) fn note(make: impl FnOnce() -> Note) {
+pub(crate) fn note(make: impl FnOnce() -> KernelEvent) {
     let _: Option<()> = if_observed!(|observer| observer.note(make()));
 }
 
@@ -211,8 +209,8 @@ pub(crate) fn is_on() -> bool {
 }
 
 #[inline(always)]
-pub(crate) fn moment() -> Moment {
-    let moment: Option<Moment> = if_observed!(|observer| observer.moment());
+pub(crate) fn moment() -> EventIndex {
+    let moment: Option<EventIndex> = if_observed!(|observer| observer.moment());
     moment.unwrap_or_default()
 }
 

@@ -1,6 +1,6 @@
 //! The pacing of spin waits: back-off, the deadline, the host's alarm word, and serving the inbox.
 
-use crate::abi::{BEAT_SHIFT, InboxView, Mirror, alarm};
+use crate::abi::{InboxView, Mirror, PERIOD_SHIFT, alarm};
 use crate::arch::{self, Word};
 use crate::fault::FaultKind;
 use crate::{inbox, observe};
@@ -67,7 +67,7 @@ impl WaitLimits<'_> {
         } else {
             expired.then_some(FaultKind::Timeout)
         };
-        WaitStatus { stop, peer_failed: raised & alarm::PEER_FAILED != 0, new_beat: false }
+        WaitStatus { stop, peer_failed: raised & alarm::PEER_FAILED != 0, is_new_period: false }
     }
 }
 
@@ -89,7 +89,7 @@ pub(crate) struct WaitStatus {
     /// Some peer has failed. The wait must find out whether that concerns it.
     pub peer_failed: bool,
     /// The wait is long and a new period has begun, so it should write a `WaitRecord`.
-    pub new_beat: bool,
+    pub is_new_period: bool,
 }
 
 impl<'a> SpinWait<'a> {
@@ -147,11 +147,11 @@ impl<'a> SpinWait<'a> {
         if !expired && now.wrapping_sub(self.checked) < ALARM_INTERVAL_NS {
             return None;
         }
-        let new_beat =
-            (now ^ self.checked) >> BEAT_SHIFT != 0 && (now - self.started) >> BEAT_SHIFT != 0;
+        let is_new_period =
+            (now ^ self.checked) >> PERIOD_SHIFT != 0 && (now - self.started) >> PERIOD_SHIFT != 0;
         self.checked = now;
         self.limits.alarm_mirror.refresh(self.limits.alarm);
-        Some(WaitStatus { new_beat, ..self.limits.check(expired) })
+        Some(WaitStatus { is_new_period, ..self.limits.check(expired) })
     }
 
     /// `pause` in the simulator, which wakes a thread only when something has changed. So each poll

@@ -9,7 +9,7 @@ use bytemuck::{Pod, Zeroable};
 /// The most waits that are recorded in one period.
 pub const WAIT_RECORDS: usize = 64;
 /// A period is 2 to this power nanoseconds, about 67 ms.
-pub const BEAT_SHIFT: u32 = 26;
+pub const PERIOD_SHIFT: u32 = 26;
 
 /// A snapshot of one wait that has lasted for more than a period.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +22,7 @@ pub struct WaitRecord {
     /// The address of the launch's `FaultRecord`.
     pub launch: u64,
     pub waited_ns: u64,
-    pub beat: u64,
+    pub period: u64,
 }
 
 // SAFETY: nothing but words.

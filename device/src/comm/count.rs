@@ -5,7 +5,7 @@ use crate::arch::{self, Scope, Word};
 use crate::call::{Call, CallSite};
 use crate::fault::Fault;
 use crate::gin::Gin;
-use crate::observe::{self, Count, Note};
+use crate::observe::{self, Count, KernelEvent};
 use crate::spin::WaitStatus;
 
 /// The polls in a tight loop with which a wait for one word begins. They take about 40 µs on host
@@ -64,7 +64,7 @@ fn awaited(site: CallSite, index: usize, sender: Option<usize>) -> Count {
 /// consuming the same count.
 #[inline(always)]
 pub(super) fn note_take(site: CallSite, index: usize, sender: Option<usize>) {
-    observe::note(|| Note::Takes { count: awaited(site, index, sender), at: site.line() });
+    observe::note(|| KernelEvent::Takes { count: awaited(site, index, sender), at: site.line() });
 }
 
 impl Gin {
@@ -97,7 +97,7 @@ impl Gin {
         // For a window signal the caller reports this, since only it has the word's address.
         if site.call() != Call::WaitWord {
             let count = awaited(site, index as usize, sender);
-            observe::note(|| Note::Saw { count, target: Some(target), at: site.line() });
+            observe::note(|| KernelEvent::Saw { count, target: Some(target), at: site.line() });
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use crate::call::{Argument, Call, CallSite};
 use crate::fault::{Fault, FaultKind};
 use crate::gin::{Gin, NO_COUNTER, below};
 use crate::group::Group;
-use crate::observe::{self, Count, Note};
+use crate::observe::{self, Count, KernelEvent};
 
 /// One of this rank's counters, which counts the transfers of a [`counting`](Gin::counting) handle.
 /// It starts at zero, wraps at 2^64, and keeps its value from one launch to the next.
@@ -54,7 +54,7 @@ impl Gin {
         self.check_alive(site)?;
         let counted = self.counted(words);
         let seen = acquired(words.0.baseline.since_reset(counted));
-        observe::note(|| Note::Saw {
+        observe::note(|| KernelEvent::Saw {
             count: Count::Counter(counter.0),
             target: Some(counted),
             at: site.line(),

@@ -43,7 +43,7 @@ impl FlushTrace {
     fn record_if_ok(self, outcome: Result<(), Fault>) -> Result<(), Fault> {
         #[cfg(not(target_arch = "nvptx64"))]
         if outcome.is_ok() {
-            observe::note(|| observe::Note::Flushed(self.0));
+            observe::note(|| observe::KernelEvent::Flushed(self.0));
         }
         outcome
     }

@@ -5,7 +5,7 @@ use crate::call::{Call, CallSite};
 use crate::fault::{Fault, FaultKind};
 use crate::gin::Gin;
 use crate::group::{Group, no_arguments};
-use crate::observe::{self, Note};
+use crate::observe::{self, KernelEvent};
 
 impl Gin {
     /// Waits for every block of this rank's launch, and makes their earlier writes visible.
@@ -25,14 +25,14 @@ impl Gin {
             no_arguments,
             #[inline(always)]
             || {
-                observe::note(|| Note::ReachesGridBarrier);
+                observe::note(|| KernelEvent::ReachesGridBarrier);
                 // After a failed wait the count of arrivals is wrong, so the fault is raised even
                 // if the kernel ignores the result.
                 if let Err(fault) = self.blocking().await_blocks(site) {
                     self.raise(fault);
                     return Err(fault);
                 }
-                observe::note(|| Note::PassesGridBarrier);
+                observe::note(|| KernelEvent::PassesGridBarrier);
                 Ok(())
             },
         )

@@ -8,7 +8,7 @@ use crate::copy::{CopyGroup, store_value};
 use crate::fault::{Fault, FaultKind};
 use crate::gin::{Gin, NO_COUNTER};
 use crate::memory::{Packet, Remote, Window, WindowRef};
-use crate::observe::{self, Addend, Addition, Note, Spot, Transfer};
+use crate::observe::{self, AddTarget, Addition, KernelEvent, Transfer, WindowOffset};
 use bytemuck::Pod;
 use core::any::TypeId;
 
@@ -104,8 +104,8 @@ impl Operation {
     /// Adds the arguments that made it to `call`.
     pub(super) fn list_arguments<'a>(&self, call: &'a mut GroupCall) -> &'a mut GroupCall {
         call.with(Argument::Peer, self.peer as u64);
-        let remote = Spot { window: self.remote.id, offset: self.remote_offset };
-        let local = Spot { window: self.local_window, offset: self.operand };
+        let remote = WindowOffset { window: self.remote.id, offset: self.remote_offset };
+        let local = WindowOffset { window: self.local_window, offset: self.operand };
         match self.opcode {
             opcode::SIGNAL => &mut *call,
             opcode::PUT_VALUE => call.to(remote).with(Argument::Value, self.operand),
@@ -225,7 +225,7 @@ impl Gin {
         let &Operation { peer, opcode, remote, remote_offset, len, operand, .. } = operation;
         let transfer = || Transfer {
             opcode,
-            remote: Spot { window: remote.id, offset: remote_offset },
+            remote: WindowOffset { window: remote.id, offset: remote_offset },
             local_address: Some(operation.local_address).filter(|&address| address != 0),
             len,
             value: operand,
@@ -233,13 +233,13 @@ impl Gin {
         };
         let addition = |SignalUpdate { window, in_window, at, amount, weak, .. }| Addition {
             to: match in_window {
-                true => Addend::Word(Spot { window: window.id, offset: at }),
-                false => Addend::Signal(at as usize),
+                true => AddTarget::Word(WindowOffset { window: window.id, offset: at }),
+                false => AddTarget::Signal(at as usize),
             },
             amount,
             is_weak: weak,
         };
-        observe::note(|| Note::Issues {
+        observe::note(|| KernelEvent::Issues {
             peer,
             context: self.context,
             transfer: (opcode != opcode::SIGNAL).then(transfer),
@@ -353,7 +353,7 @@ impl Gin {
             }
             // SAFETY: the signal or the element has been checked, and windows are aligned.
             unsafe { arch::add_global(word as _, update.amount) };
-            observe::note(|| Note::Added(word));
+            observe::note(|| KernelEvent::Added(word));
             return Ok(());
         } else if follows_put && update.fits_a_put() {
             return Ok(()); // Unreachable. Saying so removes a second `post` from most puts.
@@ -408,14 +408,14 @@ impl Gin {
         if self.is_direct_only != 0 {
             return Err(site.fault(FaultKind::Rejected, [1, 0, 0]));
         }
-        observe::note(|| Note::Posts(self.context));
+        observe::note(|| KernelEvent::Posts(self.context));
         let posted = self.ring().post(descriptor.encode(), release).map_err(|kind| {
             site.fault(kind, [self.context.into(), 0, 0]).with_peer(descriptor.peer as usize)
         });
         let alone = matches!(descriptor.opcode, opcode::SIGNAL | opcode::ADD);
         let adds = if alone { descriptor.operand != 0 } else { descriptor.amount != 0 };
         posted.inspect(|&ticket| {
-            observe::note(|| Note::Posted {
+            observe::note(|| KernelEvent::Posted {
                 context: self.context,
                 ticket,
                 adds,

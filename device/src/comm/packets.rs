@@ -8,7 +8,7 @@ use crate::fault::{Fault, FaultKind};
 use crate::gin::{Gin, NO_COUNTER};
 use crate::group::Group;
 use crate::memory::{Buffer, Packet, Remote, Window, same_length};
-use crate::observe::{self, Note, Spot, Transfer};
+use crate::observe::{self, KernelEvent, Transfer, WindowOffset};
 
 impl Gin {
     /// Starts to send each element of `from` as a packet of `to` at `peer`. All three have one length.
@@ -46,7 +46,7 @@ impl Gin {
             observe::note(|| match remote_address {
                 0 => {
                     let address = packets.wrapping_add(index) as u64;
-                    Note::Access { address, len: 8, writes: true, at: site.line() }
+                    KernelEvent::Access { address, len: 8, writes: true, at: site.line() }
                 }
                 _ => self.direct_packet(site, &put, index, packet),
             });
@@ -65,10 +65,19 @@ impl Gin {
 
     /// The simulator's event for one packet on the direct path. Each packet is an operation of its
     /// own, since the peer can see it before the others are sent.
-    fn direct_packet(&self, site: CallSite, put: &Operation, index: usize, packet: Packet) -> Note {
+    fn direct_packet(
+        &self,
+        site: CallSite,
+        put: &Operation,
+        index: usize,
+        packet: Packet,
+    ) -> KernelEvent {
         let transfer = Transfer {
             opcode: opcode::PUT_VALUE,
-            remote: Spot { window: put.remote.id, offset: put.remote_offset + 8 * index as u64 },
+            remote: WindowOffset {
+                window: put.remote.id,
+                offset: put.remote_offset + 8 * index as u64,
+            },
             local_address: None,
             len: 8,
             value: packet.0,
@@ -77,7 +86,7 @@ impl Gin {
         let peer = put.peer;
         let context = self.context;
         let at = site.line();
-        Note::Issues { peer, context, transfer: Some(transfer), addition: None, at }
+        KernelEvent::Issues { peer, context, transfer: Some(transfer), addition: None, at }
     }
 
     /// Waits until each packet of `from`, which `sender` sends, has `flag`, and stores their data in `to`.
@@ -106,7 +115,7 @@ impl Gin {
         let unpack = || {
             for index in mine {
                 let data = self.await_packet(site, sender, from, index, flag)?;
-                observe::note(|| Note::ActsFor(site.line()));
+                observe::note(|| KernelEvent::ActsFor(site.line()));
                 to.store(index, data)?;
             }
             Ok(())
@@ -148,7 +157,7 @@ impl Gin {
         };
         self.poll_until(site, Some(sender), poll, |check| self.sender_failure(site, check, sender))
             .inspect(|_| {
-                observe::note(|| Note::SawPacket { address: word as u64, at: site.line() })
+                observe::note(|| KernelEvent::SawPacket { address: word as u64, at: site.line() })
             })
     }
 }

@@ -9,7 +9,7 @@ use crate::fault::{Fault, FaultKind};
 use crate::gin::{Gin, NO_COUNTER};
 use crate::group::{Group, Stride};
 use crate::memory::{Remote, Window, fits};
-use crate::observe::Spot;
+use crate::observe::WindowOffset;
 use bytemuck::Pod;
 
 /// Evenly spaced rows, such as a face of a grid. All is in elements.
@@ -195,8 +195,8 @@ impl<T: Pod, F: Fn(usize) -> Result<(usize, usize), Fault>> Rows<T, F> {
     }
 
     fn list_arguments<'a>(&self, call: &'a mut GroupCall) -> &'a mut GroupCall {
-        let remote = Spot { window: self.remote.window.id, offset: self.remote.offset };
-        let local = Spot { window: self.local.id(), offset: self.local.byte_offset() };
+        let remote = WindowOffset { window: self.remote.window.id, offset: self.remote.offset };
+        let local = WindowOffset { window: self.local.id(), offset: self.local.byte_offset() };
         let (to, from) = if self.opcode == opcode::GET { (local, remote) } else { (remote, local) };
         call.with(Argument::Peer, self.peer as u64)
             .to(to)

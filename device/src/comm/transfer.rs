@@ -10,7 +10,7 @@ use crate::fault::Fault;
 use crate::gin::Gin;
 use crate::group::Group;
 use crate::memory::{Remote, Window, same_length};
-use crate::observe::{self, Note};
+use crate::observe::{self, KernelEvent};
 use bytemuck::Pod;
 
 impl Gin {
@@ -128,7 +128,7 @@ impl Gin {
         group.sync()?;
         // Partner: the proxy's acquiring load of any member's later descriptors.
         arch::fence_release(Scope::System);
-        observe::note(|| Note::Fence);
+        observe::note(|| KernelEvent::Fence);
         Ok(self.already_released())
     }
 

@@ -9,7 +9,7 @@ use crate::fault::Fault;
 use crate::gin::Gin;
 use crate::group::Group;
 use crate::memory::Window;
-use crate::observe::{self, Count, Note};
+use crate::observe::{self, Count, KernelEvent};
 use crate::spin::WaitStatus;
 use crate::team::Team;
 
@@ -55,7 +55,7 @@ impl Gin {
             |call| call.with(Argument::Signal, signal.index() as u64),
             #[inline(always)]
             || {
-                observe::note(|| Note::Resets { signal: signal.index(), at: site.line() });
+                observe::note(|| KernelEvent::Resets { signal: signal.index(), at: site.line() });
                 let mut total = 0u64;
                 for sender in self.ranks() {
                     let count = self.sent_by(signal, sender);
@@ -214,7 +214,7 @@ impl Gin {
             || {
                 let goal = [index as u64, count, 0];
                 self.await_count(site, Some(sender), goal, None, read, find_failure)?;
-                observe::note(|| Note::Saw {
+                observe::note(|| KernelEvent::Saw {
                     count: Count::Word(word as u64),
                     target: Some(count),
                     at: site.line(),
@@ -353,5 +353,5 @@ impl Gin {
 #[inline(always)]
 fn note_read(site: CallSite, signal: Signal, sender: Option<usize>) {
     let count = Count::Signal { index: signal.index(), sender };
-    observe::note(|| Note::Saw { count, target: None, at: site.line() });
+    observe::note(|| KernelEvent::Saw { count, target: None, at: site.line() });
 }

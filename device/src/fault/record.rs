@@ -1,7 +1,7 @@
 //! Writing faults and long waits to the records in host memory, and reading them back.
 
 use super::{Fault, FaultKind};
-use crate::abi::{BEAT_SHIFT, FaultRecord, LaunchState, Text, WAIT_RECORDS, WaitRecord};
+use crate::abi::{FaultRecord, LaunchState, PERIOD_SHIFT, Text, WAIT_RECORDS, WaitRecord};
 use crate::arch::{self, Scope, Update, Word, atomic64};
 use crate::call::Call;
 
@@ -138,15 +138,15 @@ impl WaitRecord {
         started: u64,
     ) {
         let now = arch::now_ns();
-        let beat = now >> BEAT_SHIFT;
+        let period = now >> PERIOD_SHIFT;
         let turn = turn.cast_mut().cast();
         // SAFETY: the caller's contract, and the index is checked.
         unsafe {
             // The period is in the counter's high bits, so a new period resets the count in the low
             // bits.
-            atomic64::update(turn, Update::Max, beat << BEAT_SHIFT, Scope::Device);
-            let index =
-                atomic64::update(turn, Update::Add, 1, Scope::Device) as usize % (1 << BEAT_SHIFT);
+            atomic64::update(turn, Update::Max, period << PERIOD_SHIFT, Scope::Device);
+            let index = atomic64::update(turn, Update::Add, 1, Scope::Device) as usize
+                % (1 << PERIOD_SHIFT);
             if index < WAIT_RECORDS {
                 let at = arch::position();
                 let place = u64::from(at.block_in_grid()) << 32 | u64::from(at.thread_in_block());
@@ -155,7 +155,7 @@ impl WaitRecord {
                     place,
                     launch,
                     waited_ns: now.saturating_sub(started),
-                    beat,
+                    period,
                 };
                 arch::store(records.add(index), record, 16);
             }

@@ -5,21 +5,21 @@
 
 use crate::call::{Argument, GroupCall};
 use crate::fault::{Fault, FaultKind};
-use crate::observe::Spot;
+use crate::observe::WindowOffset;
 
 impl GroupCall {
     /// Adds where the destination starts.
-    pub(crate) fn to(&mut self, start: Spot) -> &mut Self {
+    pub(crate) fn to(&mut self, start: WindowOffset) -> &mut Self {
         self.with(Argument::To, start.window.0.into()).with(Argument::ToOffset, start.offset)
     }
 
     /// Adds where the source starts.
-    pub(crate) fn from(&mut self, start: Spot) -> &mut Self {
+    pub(crate) fn from(&mut self, start: WindowOffset) -> &mut Self {
         self.with(Argument::From, start.window.0.into()).with(Argument::FromOffset, start.offset)
     }
 
     /// Adds where the outbox of packets starts.
-    pub(crate) fn outbox(&mut self, start: Spot) -> &mut Self {
+    pub(crate) fn outbox(&mut self, start: WindowOffset) -> &mut Self {
         self.with(Argument::Outbox, start.window.0.into()).with(Argument::Outbox, start.offset)
     }
 

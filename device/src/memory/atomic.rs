@@ -1,7 +1,7 @@
 //! Scoped atomic operations on a buffer's elements.
 
 use crate::arch::{self, Scope, Update, atomic32, atomic64};
-use crate::observe::{self, Note};
+use crate::observe::{self, KernelEvent};
 use bytemuck::{Pod, cast};
 use core::panic::Location;
 use core::sync::atomic::Ordering;
@@ -101,7 +101,7 @@ impl<T: AtomicValue> Atomic<T> {
         let address = self.at as u64;
         let len = size_of::<T>() as u64;
         let at = Location::caller();
-        observe::note(|| Note::Atomic { address, len, reads, writes, order, at });
+        observe::note(|| KernelEvent::Atomic { address, len, reads, writes, order, at });
     }
 
     /// Reads the element.

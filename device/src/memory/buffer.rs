@@ -5,7 +5,7 @@ use super::{Atomic, AtomicValue};
 use crate::arch::{self, Scope, widest_unit};
 use crate::call::{Call, CallSite};
 use crate::fault::{Fault, FaultKind};
-use crate::observe::{self, Note};
+use crate::observe::{self, KernelEvent};
 use bytemuck::Pod;
 use core::ops::RangeBounds;
 
@@ -85,7 +85,7 @@ impl<T: Pod> Buffer<T> {
         let first = self.part(site, start, len)?.start;
         let address = first as u64;
         let len = (len * size_of::<T>()) as u64;
-        observe::note(|| Note::Access { address, len, writes, at: site.line() });
+        observe::note(|| KernelEvent::Access { address, len, writes, at: site.line() });
         Ok(first)
     }
 

@@ -2,13 +2,13 @@
 
 use super::report::Wait;
 use crate::runtime::Runtime;
-use gin_device::abi::{BEAT_SHIFT, WaitRecord};
+use gin_device::abi::{PERIOD_SHIFT, WaitRecord};
 use std::cmp::Reverse;
 use std::time::Duration;
 
-/// A waiting thread rewrites its record once in each beat, so a record that is not rewritten within
-/// two and a half beats belongs to a wait that is over. That is about 170 ms.
-const SAMPLE_INTERVAL: Duration = Duration::from_nanos(5 << (BEAT_SHIFT - 1));
+/// A waiting thread rewrites its record once in each period, so a record that is not rewritten within
+/// two and a half periods belongs to a wait that is over. That is about 170 ms.
+const SAMPLE_INTERVAL: Duration = Duration::from_nanos(5 << (PERIOD_SHIFT - 1));
 
 /// The waits that have lasted for about a tenth of a second: the host's collective call, and up to 64
 /// in kernels. While a kernel is outstanding, it takes `SAMPLE_INTERVAL`.
@@ -38,11 +38,11 @@ fn live_records(runtime: &Runtime) -> Vec<WaitRecord> {
     let mut records = Vec::new();
     for (index, record) in after.into_iter().enumerate() {
         // A record that differs between two readings in a row was being written.
-        if record.beat != before[index].beat && record == again[index] {
+        if record.period != before[index].period && record == again[index] {
             records.push(record);
         }
     }
-    records.sort_by_key(|record| (record.launch, record.place, Reverse(record.beat)));
+    records.sort_by_key(|record| (record.launch, record.place, Reverse(record.period)));
     records.dedup_by_key(|record| (record.launch, record.place));
     records
 }

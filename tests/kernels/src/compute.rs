@@ -130,7 +130,7 @@ pub fn rotate(gin: Gin, cells: Buffer<u32>, distance: usize, rounds: usize) -> R
 
 /// Watches the clock for `nanoseconds`, stores how long that was, and prints a line.
 #[kernel]
-pub fn dawdle(gin: Gin, nanoseconds: u64, elapsed: Buffer<u64>) -> Result<(), Fault> {
+pub fn busy_wait(gin: Gin, nanoseconds: u64, elapsed: Buffer<u64>) -> Result<(), Fault> {
     let start = gin.now_ns();
     while gin.now_ns() - start < nanoseconds {}
     debug_print!(

@@ -8,7 +8,7 @@ use crate::world::WorldId;
 use gin_base::backend::{Device, Entry, KeepAlive, Queue, Shape};
 use gin_base::error::Result;
 use gin_cpu::{Cpu, CpuQueue, refuse_foreign};
-use gin_device::observe::Line;
+use gin_device::observe::SourceLine;
 use gin_proxy::{Allocation, Gpu, Memory};
 use std::sync::Arc;
 
@@ -93,7 +93,7 @@ unsafe impl Device for SimDevice {
     }
 
     /// Each call also takes a little time, so that a host which polls lets the others run.
-    fn note_call(&self, place: Line) {
+    fn note_call(&self, place: SourceLine) {
         let Ok(world) = self.world.get() else { return };
         let Ok(process) = world.running_host() else { return };
         world.state().hosts[process].called_from = Some(place);

@@ -6,7 +6,7 @@ use crate::world::{World, WorldId};
 use gin_base::backend::Running;
 use gin_base::error::Result;
 use gin_cpu::{Kernel, Runner};
-use gin_device::observe::{Flush, Moment};
+use gin_device::observe::{EventIndex, Flush};
 use std::sync::{Arc, OnceLock};
 
 /// Hands the kernels of a `CpuQueue` to one of the simulator's streams.
@@ -78,7 +78,7 @@ impl Running for SimRunning {
         // The caller goes on to wait for the kernel's operations, which amounts to a flush of every context.
         let state = &mut *world.state();
         if let Some(checker) = &mut state.checker {
-            let started = Moment(checker.time());
+            let started = EventIndex(checker.time());
             let flush = Flush { first: 0, end: u32::MAX, peer: None, is_quiet: false, started };
             checker.flush(&mut state.hosts[process].clock, self.member, flush);
         }

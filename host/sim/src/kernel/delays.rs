@@ -3,7 +3,7 @@
 use crate::injection::StepKind;
 use crate::state::{State, ThreadId};
 use gin_device::abi::opcode;
-use gin_device::observe::{Line, Note, Transfer};
+use gin_device::observe::{KernelEvent, SourceLine, Transfer};
 
 /// A thread gives way before one in this many of its loads and stores.
 const ACCESSES_PER_TURN: u32 = 32;
@@ -13,12 +13,12 @@ const OPERATIONS_PER_TURN: u32 = 4;
 const MAX_REPEATED_LOADS: u64 = 1000;
 
 /// How long the other tasks run before `thread` does what it has noted, if they run at all.
-pub fn delay_before(state: &mut State, thread: ThreadId, note: &Note) -> Option<u64> {
+pub fn delay_before(state: &mut State, thread: ThreadId, note: &KernelEvent) -> Option<u64> {
     match *note {
-        Note::Access { address, writes, at, .. } => {
+        KernelEvent::Access { address, writes, at, .. } => {
             before_access(state, thread, address, writes, at)
         }
-        Note::Issues { peer, transfer, addition, .. } => {
+        KernelEvent::Issues { peer, transfer, addition, .. } => {
             before_operation(state, thread, peer, transfer, addition.is_some())
         }
         _ => None,
@@ -30,7 +30,7 @@ fn before_access(
     id: ThreadId,
     address: u64,
     writes: bool,
-    at: Line,
+    at: SourceLine,
 ) -> Option<u64> {
     let thread = &mut state.gpus.block_mut(id.block).threads[id.index];
     let is_repeat = !writes && thread.last_address == address;

@@ -7,7 +7,7 @@ use crate::state::{Alarm, GroupWait, Task, ThreadId, WakeOn};
 use crate::world::World;
 use gin_cpu::BlockState;
 use gin_device::arch::{GroupCall, Position, Scheduler, WARP, WarpCall};
-use gin_device::observe::{Moment, Note, Observer};
+use gin_device::observe::{EventIndex, KernelEvent, Observer};
 use std::rc::Rc;
 
 /// What kernel code reaches while a run is under way. Each call concerns the thread that is running.
@@ -111,13 +111,13 @@ unsafe impl Scheduler for KernelHooks {
 }
 
 impl Observer for KernelHooks {
-    fn note(&self, note: Note) {
+    fn note(&self, note: KernelEvent) {
         let Some(thread) = self.running_thread() else { return };
         let delay_ns = delay_before(&mut self.world.state(), thread, &note);
         if let Some(delay_ns) = delay_ns {
             self.give_way(thread, delay_ns);
         }
-        if let Note::Posts(context) = note {
+        if let KernelEvent::Posts(context) = note {
             let member = self.world.state().gpus.block(thread.block).launch.member;
             self.engines.start(&self.world, member, context);
         }
@@ -127,8 +127,8 @@ impl Observer for KernelHooks {
         }
     }
 
-    fn moment(&self) -> Moment {
-        Moment(self.world.state().checker.as_ref().map_or(0, |checker| checker.time()))
+    fn moment(&self) -> EventIndex {
+        EventIndex(self.world.state().checker.as_ref().map_or(0, |checker| checker.time()))
     }
 
     fn sleep(&self, since_ns: u64, timeout_ns: u64) {

@@ -4,10 +4,12 @@
 use crate::race::{AccessKind, AtomicAccess, OperationCall, RaceResult, SignalTarget, WordRead};
 use crate::report::report_if_race;
 use crate::state::{DescriptorTag, IssuedOperation, RingTicket, State, ThreadId, Wait};
-use gin_device::observe::{Addend, Addition, Count, Flush, Line, Note, Spot, Transfer};
+use gin_device::observe::{
+    AddTarget, Addition, Count, Flush, KernelEvent, SourceLine, Transfer, WindowOffset,
+};
 
 /// Records one note of a running thread. A race ends the run.
-pub fn record(state: &mut State, id: ThreadId, note: Note) {
+pub fn record(state: &mut State, id: ThreadId, note: KernelEvent) {
     let result = check(state, id, note);
     report_if_race(state, result);
     let result = track(state, id, note);
@@ -18,7 +20,7 @@ pub fn record(state: &mut State, id: ThreadId, note: Note) {
 ///
 /// # Safety
 /// `len` bytes at `address` are readable, and `len` is at most 8.
-unsafe fn read_word(address: u64, len: u64, at: Line) -> WordRead {
+unsafe fn read_word(address: u64, len: u64, at: SourceLine) -> WordRead {
     let mut value = [0; 8];
     // SAFETY: the caller's contract.
     unsafe { value.as_mut_ptr().copy_from(address as *const u8, len as usize) };
@@ -26,7 +28,7 @@ unsafe fn read_word(address: u64, len: u64, at: Line) -> WordRead {
 }
 
 /// Tells the race checker, if the run has one, of a note that is not an operation's call.
-fn check(state: &mut State, id: ThreadId, note: Note) -> RaceResult {
+fn check(state: &mut State, id: ThreadId, note: KernelEvent) -> RaceResult {
     let Some(checker) = &mut state.checker else { return Ok(()) };
     let block = state.gpus.block_mut(id.block);
     let member = block.launch.member;
@@ -35,60 +37,60 @@ fn check(state: &mut State, id: ThreadId, note: Note) -> RaceResult {
     let clock = &mut thread.clock;
     let process_of = |rank| state.communicators.process_of_rank(member, rank);
     match note {
-        Note::ActsFor(at) => thread.acts_for = Some(at),
-        Note::Access { address, len, writes, at } => {
+        KernelEvent::ActsFor(at) => thread.acts_for = Some(at),
+        KernelEvent::Access { address, len, writes, at } => {
             let at = host_call.or(thread.acts_for.take()).unwrap_or(at);
             let kind = if writes { AccessKind::Store } else { AccessKind::Load };
             checker.access(clock, address..address + len, kind, at)?;
         }
-        Note::Atomic { address, len, reads, writes, order, at } => {
+        KernelEvent::Atomic { address, len, reads, writes, order, at } => {
             // SAFETY: the thread has just used this element.
             let word = unsafe { read_word(address, len, at) };
             let access = AtomicAccess { word, reads, writes, order };
             checker.atomic(clock, thread.clock_at_last_fence.as_ref(), access)?;
         }
-        Note::Fence => thread.clock_at_last_fence = Some(clock.clone()),
-        Note::SawPacket { address, at } => {
+        KernelEvent::Fence => thread.clock_at_last_fence = Some(clock.clone()),
+        KernelEvent::SawPacket { address, at } => {
             // SAFETY: the thread has just read this packet.
             let packet = unsafe { read_word(address, 8, at) };
             checker.observe_packet(clock, packet)?;
         }
-        Note::Resets { signal, at } => checker.reset_signal(clock, member, signal, at)?,
-        Note::Takes { count, at } => {
+        KernelEvent::Resets { signal, at } => checker.reset_signal(clock, member, signal, at)?,
+        KernelEvent::Takes { count, at } => {
             checker.consume(clock, member, count, host_call.unwrap_or(at))?
         }
-        Note::Saw { count: Count::Signal { index, sender }, target, .. } => {
+        KernelEvent::Saw { count: Count::Signal { index, sender }, target, .. } => {
             checker.observe_signal(clock, member, index, sender.map(process_of), target);
         }
-        Note::Saw { count: Count::Word(address), target, .. } => {
+        KernelEvent::Saw { count: Count::Word(address), target, .. } => {
             checker.observe_word(clock, address, target);
         }
-        Note::Saw { count: Count::Counter(index), target, .. } => {
+        KernelEvent::Saw { count: Count::Counter(index), target, .. } => {
             checker.observe_counter(clock, member, index, target.unwrap_or(0));
         }
-        Note::Flushed(flush) => {
+        KernelEvent::Flushed(flush) => {
             checker.flush(clock, member, Flush { peer: flush.peer.map(process_of), ..flush });
         }
-        Note::Added(address) => {
+        KernelEvent::Added(address) => {
             if let Some(update) = thread.issued.update.take() {
                 // SAFETY: the thread has just added to this word.
                 let sum = unsafe { (address as *const u64).read() };
                 checker.update_arrived(&update, sum);
             }
         }
-        Note::PassesGridBarrier => state.gpus.leave_grid_barrier(id),
-        Note::Issues { .. }
-        | Note::Posts(_)
-        | Note::Posted { .. }
-        | Note::ReachesGridBarrier
-        | Note::Waits { .. }
-        | Note::WaitEnded => {}
+        KernelEvent::PassesGridBarrier => state.gpus.leave_grid_barrier(id),
+        KernelEvent::Issues { .. }
+        | KernelEvent::Posts(_)
+        | KernelEvent::Posted { .. }
+        | KernelEvent::ReachesGridBarrier
+        | KernelEvent::Waits { .. }
+        | KernelEvent::WaitEnded => {}
     }
     Ok(())
 }
 
 /// Does what every run needs, checked or not: follows waits and operations, and wakes whoever they concern.
-fn track(state: &mut State, id: ThreadId, note: Note) -> RaceResult {
+fn track(state: &mut State, id: ThreadId, note: KernelEvent) -> RaceResult {
     let process = id.block.process;
     let block = state.gpus.block_mut(id.block);
     let member = block.launch.member;
@@ -96,7 +98,7 @@ fn track(state: &mut State, id: ThreadId, note: Note) -> RaceResult {
     let thread = &mut block.threads[id.index];
     let scheduler = &mut state.scheduler;
     match note {
-        Note::Atomic { address, len, writes, at, .. } => {
+        KernelEvent::Atomic { address, len, writes, at, .. } => {
             thread.polled_at = Some(at);
             // SAFETY: the thread has just used this element.
             let write = (address, unsafe { read_word(address, len, at) }.value);
@@ -108,24 +110,24 @@ fn track(state: &mut State, id: ThreadId, note: Note) -> RaceResult {
                 }
             }
         }
-        Note::Saw { at, .. } => thread.polled_at = Some(at),
-        Note::Waits { fault, is_barrier, at } => {
+        KernelEvent::Saw { at, .. } => thread.polled_at = Some(at),
+        KernelEvent::Waits { fault, is_barrier, at } => {
             thread.ticket = None; // Its last post may have failed.
             thread.polled_at = Some(at);
             let since = thread.wait.map_or(scheduler.now(), |wait| wait.since);
             thread.wait = Some(Wait { fault, is_barrier, at: host_call.unwrap_or(at), since });
         }
-        Note::WaitEnded => thread.end_wait(&mut state.timeline),
-        Note::Issues { peer, context, transfer, addition, at } => {
+        KernelEvent::WaitEnded => thread.end_wait(&mut state.timeline),
+        KernelEvent::Issues { peer, context, transfer, addition, at } => {
             return issue(state, id, peer, context, transfer, addition, at);
         }
-        Note::Posts(context) => {
+        KernelEvent::Posts(context) => {
             let tickets_taken = &mut state.communicators.member_mut(member).tickets_taken;
             let taken = tickets_taken.entry(context).or_default();
             thread.ticket = Some(RingTicket { member, context, number: *taken });
             *taken += 1;
         }
-        Note::Posted { context, ticket, adds, is_weak } => {
+        KernelEvent::Posted { context, ticket, adds, is_weak } => {
             thread.ticket = None;
             let update = if adds { thread.issued.update.take() } else { None };
             let arrow = thread.issued.arrow.take();
@@ -134,22 +136,22 @@ fn track(state: &mut State, id: ThreadId, note: Note) -> RaceResult {
             }
             scheduler.schedule_engine(process, member, context, 0);
         }
-        Note::Added(_) => scheduler.notify(thread.issued.peer),
-        Note::ReachesGridBarrier => {
+        KernelEvent::Added(_) => scheduler.notify(thread.issued.peer),
+        KernelEvent::ReachesGridBarrier => {
             let is_last = state.gpus.arrive_at_grid_barrier(id.block);
             if is_last {
                 scheduler.note_progress();
                 scheduler.notify(process);
             }
         }
-        Note::ActsFor(_)
-        | Note::Access { .. }
-        | Note::Fence
-        | Note::SawPacket { .. }
-        | Note::Resets { .. }
-        | Note::Takes { .. }
-        | Note::Flushed(_)
-        | Note::PassesGridBarrier => {}
+        KernelEvent::ActsFor(_)
+        | KernelEvent::Access { .. }
+        | KernelEvent::Fence
+        | KernelEvent::SawPacket { .. }
+        | KernelEvent::Resets { .. }
+        | KernelEvent::Takes { .. }
+        | KernelEvent::Flushed(_)
+        | KernelEvent::PassesGridBarrier => {}
     }
     Ok(())
 }
@@ -162,7 +164,7 @@ fn issue(
     context: u32,
     transfer: Option<Transfer>,
     addition: Option<Addition>,
-    at: Line,
+    at: SourceLine,
 ) -> RaceResult {
     let process = id.block.process;
     let block = state.gpus.block_mut(id.block);
@@ -184,16 +186,16 @@ fn issue(
 
     let Some(checker) = &mut state.checker else { return Ok(()) };
     // A stale window has no address. The engine will refuse the operation, so there is nothing to check.
-    let address_of = |Spot { window, offset }| {
+    let address_of = |WindowOffset { window, offset }| {
         let known = state.communicators.member(member).windows.get(&window.slot())?;
         (known.id == window).then(|| known.region[peer_rank].address() + offset)
     };
     let target_of = |addend| match addend {
-        Addend::Signal(index) => {
+        AddTarget::Signal(index) => {
             let member = state.communicators.members_with(member).start + peer_rank;
             Some(SignalTarget::Indexed { member, index })
         }
-        Addend::Word(word) => address_of(word).map(SignalTarget::Word),
+        AddTarget::Word(word) => address_of(word).map(SignalTarget::Word),
     };
     let call = OperationCall {
         context: (member, context),

@@ -4,7 +4,7 @@ use super::clock::Epoch;
 use super::operation::{Operation, Stage};
 use crate::finding::FindingKind;
 use gin_device::abi::opcode;
-use gin_device::observe::Line;
+use gin_device::observe::SourceLine;
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -35,7 +35,7 @@ pub struct Access {
     pub kind: AccessKind,
     /// Its call.
     pub epoch: Epoch,
-    pub at: Line,
+    pub at: SourceLine,
     /// The operation that makes it, if it goes on after its call has returned.
     pub operation: Option<Rc<Operation>>,
 }

@@ -10,7 +10,7 @@ use super::operation::{Operation, PollableWrite, SignalUpdate};
 use super::proofs::{ContextKey, ProofLog};
 use super::shadow::{MemoryLabel, ShadowMemory};
 use gin_device::abi::opcode;
-use gin_device::observe::{Addition, Count, Flush, Line, Transfer};
+use gin_device::observe::{Addition, Count, Flush, SourceLine, Transfer};
 use gin_proxy::Allocation;
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -46,7 +46,7 @@ pub struct WordRead {
     pub address: u64,
     pub len: u64,
     pub value: u64,
-    pub at: Line,
+    pub at: SourceLine,
 }
 
 /// An atomic load, store or read-modify-write.
@@ -66,7 +66,7 @@ pub struct OperationCall {
     pub transfer: Option<(Transfer, u64)>,
     /// The update that it sends, and where to.
     pub addition: Option<(Addition, SignalTarget)>,
-    pub at: Line,
+    pub at: SourceLine,
 }
 
 /// The shadow of one rank's copy of a signal: the accesses that a later reset or update could race with.
@@ -117,7 +117,7 @@ impl RaceChecker {
     }
 
     /// An access that ends within its call, as `thread`'s next event.
-    fn new_access(&mut self, thread: &mut ThreadClock, kind: AccessKind, at: Line) -> Access {
+    fn new_access(&mut self, thread: &mut ThreadClock, kind: AccessKind, at: SourceLine) -> Access {
         Access { kind, epoch: thread.new_event(self.tick()), at, operation: None }
     }
 
@@ -180,7 +180,7 @@ impl RaceChecker {
         thread: &mut ThreadClock,
         addresses: Range<u64>,
         kind: AccessKind,
-        at: Line,
+        at: SourceLine,
     ) -> RaceResult {
         let access = self.new_access(thread, kind, at);
         self.record(thread, addresses, &access)
@@ -455,7 +455,7 @@ impl RaceChecker {
         thread: &mut ThreadClock,
         member: usize,
         count: Count,
-        at: Line,
+        at: SourceLine,
     ) -> RaceResult {
         let wait = self.new_access(thread, AccessKind::Consume, at);
         match self.last_consumers.insert((member, count), wait.clone()) {
@@ -473,7 +473,7 @@ impl RaceChecker {
         thread: &mut ThreadClock,
         member: usize,
         index: usize,
-        at: Line,
+        at: SourceLine,
     ) -> RaceResult {
         let reset = self.new_access(thread, AccessKind::Reset, at);
         let signal = self.signals.entry((member, index)).or_default();

@@ -4,7 +4,7 @@
 //! already arrived were luck, and order nothing.
 
 use super::clock::{Epoch, ThreadClock, VectorClock};
-use gin_device::observe::reached;
+use gin_device::abi::reached;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ops::{Index, IndexMut, Range};
 

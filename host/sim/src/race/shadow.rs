@@ -4,7 +4,7 @@
 
 use super::access::Access;
 use super::cells::ShadowCells;
-use gin_device::observe::Line;
+use gin_device::observe::SourceLine;
 use gin_proxy::Allocation;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -16,7 +16,7 @@ pub struct MemoryLabel {
     /// Such as "window".
     pub what: &'static str,
     pub process: usize,
-    pub made_at: Option<Line>,
+    pub made_at: Option<SourceLine>,
 }
 
 /// One allocation in shadow memory.

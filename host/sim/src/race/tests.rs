@@ -4,7 +4,7 @@ use super::*;
 use crate::finding::FindingKind;
 use crate::memory::allocate;
 use gin_device::abi::{WindowId, opcode};
-use gin_device::observe::{Addend, Addition, Flush, Moment, Spot, Transfer};
+use gin_device::observe::{AddTarget, Addition, EventIndex, Flush, Transfer, WindowOffset};
 use gin_proxy::Allocation;
 use std::panic::Location;
 use std::sync::Arc;
@@ -39,7 +39,7 @@ impl Example {
             OperationCall { context: (0, 0), peer: 1, transfer: None, addition: None, at };
         let transfer = Transfer {
             opcode: opcode::PUT,
-            remote: Spot { window: WindowId::new(0, 0), offset: 0 },
+            remote: WindowOffset { window: WindowId::new(0, 0), offset: 0 },
             local_address: Some(src.address()),
             len: BYTES,
             value: 0,
@@ -48,7 +48,7 @@ impl Example {
         let put = OperationCall { transfer: Some((transfer, dst.address())), ..no_call };
         assert!(checker.issue(&mut a, &put).is_ok());
 
-        let addition = Addition { to: Addend::Signal(0), amount: 1, is_weak: false };
+        let addition = Addition { to: AddTarget::Signal(0), amount: 1, is_weak: false };
         let target = SignalTarget::Indexed { member: 1, index: 0 };
         let signal = OperationCall { addition: Some((addition, target)), ..no_call };
         let Ok(Some(update)) = checker.issue(&mut a, &signal) else {
@@ -83,7 +83,7 @@ fn a_wait_lets_the_receiver_read_but_does_not_free_the_source() {
 #[test]
 fn a_flush_frees_the_source_but_does_not_let_the_receiver_read() {
     let Example { mut checker, mut a, mut b, src, dst } = Example::after_the_signal();
-    let started = Moment(checker.time());
+    let started = EventIndex(checker.time());
     checker.flush(&mut a, 0, Flush { first: 0, end: 1, peer: None, is_quiet: false, started });
     assert_eq!(access(&mut checker, &mut a, &src, AccessKind::Store), None);
     b.acquire_from(&a);

@@ -3,10 +3,15 @@
 use crate::finding::{KernelThread, Party};
 use crate::race::{Actor, Epoch};
 use crate::state::State;
-use gin_device::observe::Line;
+use gin_device::observe::SourceLine;
 
 /// The thread or host that made `event`. `activity` is the rest of its sentence, such as "reads them".
-pub fn party_of(state: &State, event: Epoch, location: Option<Line>, activity: String) -> Party {
+pub fn party_of(
+    state: &State,
+    event: Epoch,
+    location: Option<SourceLine>,
+    activity: String,
+) -> Party {
     let rank = event.actor.process();
     let mut party = Party { rank, thread: None, location, launch: None, activity };
     if let Some((block, thread)) = event.actor.block_and_thread() {
@@ -21,7 +26,7 @@ pub fn party_of(state: &State, event: Epoch, location: Option<Line>, activity: S
 pub fn current_party(
     state: &State,
     actor: Actor,
-    location: Option<Line>,
+    location: Option<SourceLine>,
     activity: String,
 ) -> Party {
     party_of(state, Epoch { actor, time: u64::MAX }, location, activity)

@@ -9,7 +9,7 @@ use crate::race::{Actor, BarrierClock, Level, SignalUpdate, ThreadClock, VectorC
 use gin_cpu::{BlockState, Kernel};
 use gin_device::Fault;
 use gin_device::arch::{GroupCall, WARP};
-use gin_device::observe::Line;
+use gin_device::observe::SourceLine;
 use gin_proxy::Allocation;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ pub struct Wait {
     /// The fault that its timeout would raise, which says what it waits for.
     pub fault: Fault,
     pub is_barrier: bool,
-    pub at: Line,
+    pub at: SourceLine,
     /// The time of its first failed poll.
     pub since: u64,
 }
@@ -52,9 +52,9 @@ pub struct Thread {
     /// Set while it waits for its warp or block.
     pub group_wait: Option<GroupWait>,
     /// The place of its latest group call of each kind, indexed by [`GroupWait`].
-    pub group_calls: [Option<Line>; 3],
+    pub group_calls: [Option<SourceLine>; 3],
     /// The place of its latest call that a loop of its own might poll with.
-    pub polled_at: Option<Line>,
+    pub polled_at: Option<SourceLine>,
     /// The address and value of its latest atomic write.
     pub last_atomic_write: (u64, u64),
     /// The address of its latest load or store.
@@ -62,7 +62,7 @@ pub struct Thread {
     /// How many times in a row it has loaded that address again.
     pub repeated_loads: u64,
     /// The call in the kernel's source on whose behalf its next access is made.
-    pub acts_for: Option<Line>,
+    pub acts_for: Option<SourceLine>,
     pub issued: IssuedOperation,
     /// The ticket for which it has yet to write a descriptor.
     pub ticket: Option<RingTicket>,
@@ -107,7 +107,7 @@ pub struct LaunchInfo {
     pub member: usize,
     /// For the kernel behind the host's stream operations, the host's call. Reports show that in place of the
     /// kernel's own lines, which would tell a user nothing.
-    pub host_call: Option<Line>,
+    pub host_call: Option<SourceLine>,
 }
 
 /// A block that has started and not ended.

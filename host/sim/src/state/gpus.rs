@@ -10,7 +10,7 @@ use gin_base::error::Result;
 use gin_cpu::{Kernel, SHARED_MEMORY_FILL};
 use gin_device::Kernel as _;
 use gin_device::abi::SharedHeader;
-use gin_device::observe::Line;
+use gin_device::observe::SourceLine;
 use gin_host_kernel::host_operations;
 use gin_proxy::{Allocation, Memory};
 use slab::Slab;
@@ -24,7 +24,7 @@ pub struct Submission {
     pub kernels: VecDeque<Kernel>,
     /// The host's clock at the call.
     pub host_clock: ThreadClock,
-    pub called_from: Option<Line>,
+    pub called_from: Option<SourceLine>,
     /// Set when its last kernel has ended, to all that happened before that.
     pub ended: Arc<OnceLock<VectorClock>>,
 }

@@ -1,7 +1,7 @@
 //! What the simulator knows of a rank's host code.
 
 use crate::race::{Actor, ThreadClock, VectorClock};
-use gin_device::observe::Line;
+use gin_device::observe::SourceLine;
 
 /// What a sleeping host waits for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,7 +20,7 @@ pub enum HostWait {
 pub struct Host {
     pub clock: ThreadClock,
     /// The application's latest call into gin-rt.
-    pub called_from: Option<Line>,
+    pub called_from: Option<SourceLine>,
     /// Set while it sleeps.
     pub wait: Option<HostWait>,
     /// Whether its closure has returned or panicked.

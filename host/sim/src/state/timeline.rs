@@ -3,7 +3,7 @@
 use crate::race::Actor;
 use crate::settings::RunSettings;
 use gin_device::abi::opcode;
-use gin_device::observe::{Line, Transfer};
+use gin_device::observe::{SourceLine, Transfer};
 use gin_proxy::{Point, Timeline};
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -31,7 +31,7 @@ pub struct TimelineRecorder {
 }
 
 /// " at file:line", or nothing.
-pub fn source_suffix(at: Option<Line>) -> String {
+pub fn source_suffix(at: Option<SourceLine>) -> String {
     at.map(|at| format!(" at {}:{}", at.file(), at.line())).unwrap_or_default()
 }
 
@@ -85,7 +85,7 @@ impl TimelineRecorder {
         actor: Actor,
         peer: usize,
         transfer: Option<Transfer>,
-        at: Line,
+        at: SourceLine,
     ) -> Option<ArrowStart> {
         let point = self.point(actor, self.clock.load(Relaxed))?;
         let is_get = transfer.is_some_and(|transfer| transfer.opcode == opcode::GET);

@@ -147,7 +147,7 @@ pub fn the_grid_barrier_orders_blocks(rank: &Rank) -> Result<()> {
 pub fn the_clock_runs_and_kernels_print(rank: &Rank) -> Result<()> {
     let elapsed = rank.buffer(1)?;
     let started = Instant::now();
-    rank.run::<dawdle>(Grid::new(1, 1), (30_000_000, &elapsed))?;
+    rank.run::<busy_wait>(Grid::new(1, 1), (30_000_000, &elapsed))?;
     let on_device = Duration::from_nanos(elapsed.to_vec()?[0]);
     // The simulator's clock has nothing to do with the host's.
     let on_host = if rank.is_simulated() { Duration::from_millis(31) } else { started.elapsed() };

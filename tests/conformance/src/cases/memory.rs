@@ -3,14 +3,14 @@
 use crate::rank::{Rank, assert_fault, assert_same, noise};
 use gin_rt::device::{FaultKind, Signal};
 use gin_rt::{Buffer, Grid, Result, Stream, Window};
-use gin_test_kernels::compute::dawdle;
+use gin_test_kernels::compute::busy_wait;
 use gin_test_kernels::patterns::add_to_each;
 use gin_test_kernels::script::{action::GET, by, script};
 use std::sync::Arc;
 
 /// Keeps the stream's later work queued for long enough that a host which does not wait overtakes it.
 pub fn delay(rank: &Rank, stream: &Stream) -> Result<()> {
-    stream.launch::<dawdle>(Grid::new(1, 1), (20_000_000, &rank.buffer(1)?))
+    stream.launch::<busy_wait>(Grid::new(1, 1), (20_000_000, &rank.buffer(1)?))
 }
 
 pub fn add_one(stream: &Stream, to: &Buffer<u32>, from: &Buffer<u32>) -> Result<()> {
@@ -62,7 +62,7 @@ pub fn a_graphs_replays_on_two_streams_run_one_after_the_other(rank: &Rank) -> R
     let streams = [rank.new_stream()?, rank.new_stream()?];
     let graph = streams[0].capture(|| {
         add_one(&streams[0], &copy, &cells)?;
-        streams[0].launch::<dawdle>(Grid::new(1, 1), (20_000_000, &elapsed))?;
+        streams[0].launch::<busy_wait>(Grid::new(1, 1), (20_000_000, &elapsed))?;
         add_one(&streams[0], &cells, &copy)
     })?;
     rank.host_barrier()?;

@@ -5,7 +5,7 @@ use crate::script::Script;
 use gin_kernels::experts::copy_bytes;
 use gin_rt::device::{FaultKind, Signal};
 use gin_rt::{Buffer, ErrorKind, Grid, Memory, Result, Transport, Window};
-use gin_test_kernels::compute::dawdle;
+use gin_test_kernels::compute::busy_wait;
 use gin_test_kernels::script::{action::*, by};
 use std::sync::Arc;
 use std::time::Duration;
@@ -165,7 +165,7 @@ pub fn deregistering_waits_for_what_is_in_flight(rank: &Rank) -> Result<()> {
     std::thread::scope(|scope| {
         // A simulated rank has no second thread, so a kernel holds the signal back.
         let releaser = if rank.is_simulated() {
-            other.launch::<dawdle>(Grid::new(1, 1), (100_000_000, &rank.buffer(1)?))?;
+            other.launch::<busy_wait>(Grid::new(1, 1), (100_000_000, &rank.buffer(1)?))?;
             release().map(|()| None)?
         } else {
             Some(scope.spawn(|| {

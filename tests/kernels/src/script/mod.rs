@@ -1,10 +1,10 @@
 //! A kernel that carries out a list of operations, so that a case can state its own.
 
 pub mod action;
-mod further;
+mod out_of_line;
 
-use further::State;
 use gin_device::prelude::*;
+use out_of_line::State;
 
 /// An action from [`action`], a peer, and up to five operands.
 pub type Step = [u64; 7];

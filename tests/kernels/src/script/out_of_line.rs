@@ -7,6 +7,7 @@ use gin_device::PendingFlush;
 use gin_device::prelude::*;
 
 /// What a step of a script works on.
+/// What one of these steps needs, and what it passes on to the next.
 pub struct State {
     pub gin: Gin,
     pub step: Step,
