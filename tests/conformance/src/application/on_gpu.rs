@@ -100,7 +100,10 @@ impl Application for CudaApplication {
             check(sys::cuStreamEndCapture(stream, &mut graph));
             check(sys::cuGraphInstantiate_v2(&mut self.graph, graph, null_mut(), null_mut(), 0));
             check(sys::cuGraphDestroy(graph));
+            // Without this, a first replay sometimes starts only after that of a rank in another thread.
+            check(sys::cuGraphUpload(self.graph, stream));
         }
+        self.streams[0].synchronize().unwrap();
     }
 
     fn replay(&self, stream: usize) {
