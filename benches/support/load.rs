@@ -1,8 +1,7 @@
 //! Filling a ring with puts and draining it through the engine, both on one thread.
 
-use super::discard::Discard;
 use super::ring::{Ring, SLOTS};
-use gin_proxy::Engine;
+use super::sink::{self, OpenSink, Sink};
 use gin_rt::Result;
 use std::time::{Duration, Instant};
 
@@ -17,20 +16,28 @@ pub struct Pattern {
     amounts: &'static [u32],
     /// Whether the peers come in random order instead of in turn.
     is_shuffled: bool,
+    sink: OpenSink,
 }
 
-pub const PATTERNS: [Pattern; 4] = [
-    Pattern { name: "put", amounts: &[0], is_shuffled: false },
-    Pattern { name: "put_signal", amounts: &[1], is_shuffled: false },
-    Pattern { name: "put_shuffled", amounts: &[0], is_shuffled: true },
+const PUT: Pattern =
+    Pattern { name: "put", amounts: &[0], is_shuffled: false, sink: sink::discard };
+
+pub const PATTERNS: [Pattern; 7] = [
+    PUT,
+    Pattern { name: "put_signal", amounts: &[1], ..PUT },
+    Pattern { name: "put_shuffled", is_shuffled: true, ..PUT },
     // No descriptor is a repeat of the one before it, so each gets the engine's full check.
-    Pattern { name: "put_unlike", amounts: &[0, 1], is_shuffled: false },
+    Pattern { name: "put_unlike", amounts: &[0, 1], ..PUT },
+    // Runs so short that setting one up hardly pays.
+    Pattern { name: "put_short_runs", amounts: &[0, 0, 0, 0, 0, 0, 0, 1], ..PUT },
+    Pattern { name: "shm_put", sink: sink::shm, ..PUT },
+    Pattern { name: "shm_put_signal", amounts: &[1], sink: sink::shm, ..PUT },
 ];
 
 /// A ring, its engine, and a batch of puts to pass through them again and again.
 pub struct Load {
     ring: Ring,
-    engine: Engine<Discard>,
+    sink: Box<dyn Sink>,
     /// The peer of each put in a batch.
     peers: Vec<u32>,
     amounts: &'static [u32],
@@ -44,8 +51,8 @@ impl Load {
         if pattern.is_shuffled {
             fastrand::Rng::with_seed(1).shuffle(&mut peers);
         }
-        let (ring, engine) = Ring::with_engine(world as usize)?;
-        Ok(Self { ring, engine, peers, amounts: pattern.amounts })
+        let (ring, sink) = (pattern.sink)(world as usize)?;
+        Ok(Self { ring, sink, peers, amounts: pattern.amounts })
     }
 
     /// Posts one batch.
@@ -57,9 +64,9 @@ impl Load {
     /// every put reached the transport and is complete.
     pub fn drain(&mut self) -> Result<Duration> {
         let started = Instant::now();
-        while self.engine.progress(Duration::ZERO) {}
+        self.sink.drain();
         let elapsed = started.elapsed();
-        self.ring.verify(self.engine.dispatcher().transport().seen)?;
+        self.sink.verify(&self.ring)?;
         Ok(elapsed)
     }
 }

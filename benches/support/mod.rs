@@ -3,3 +3,4 @@
 pub mod discard;
 pub mod load;
 pub mod ring;
+pub mod sink;

@@ -5,7 +5,7 @@ use gin_device::abi::{Descriptor, Mirror, RingCursor, SignalLayout, WindowId, op
 use gin_device::arch::{Position, Scheduler, WarpCall, Word, with_scheduler};
 use gin_device::ring::{Producer, Slots, WaitLimits};
 use gin_proxy::{
-    Allocation, ControlBlock, ControlBlockLayout, Dispatcher, Engine, Memory, Settings,
+    Allocation, ControlBlock, ControlBlockLayout, Dispatcher, Engine, Memory, Settings, Transport,
 };
 use gin_rt::{Error, ErrorKind, Result};
 use std::sync::Arc;
@@ -14,6 +14,11 @@ use std::time::Duration;
 const RING_SHIFT: u32 = 13;
 pub const SLOTS: u64 = 1 << RING_SHIFT;
 const WINDOW: WindowId = WindowId::new(1, 0);
+/// The window has a word for each slot to put to, and then the word that all puts read.
+pub const SOURCE_OFFSET: u64 = 8 * SLOTS;
+pub const WINDOW_BYTES: u64 = SOURCE_OFFSET + 8;
+/// The engine also polls the rings of a communicator's other default contexts, which stay empty.
+pub const CONTEXTS: usize = 5;
 
 /// The scheduler of a kernel that has one thread, which lets device code run on the calling thread.
 struct OneThread;
@@ -60,14 +65,24 @@ pub struct Ring {
     alarm: Word,
     alarm_mirror: Mirror,
     /// All the puts so far.
-    posted: Checksum,
+    pub posted: Checksum,
+    /// The sum of what they add to the signal.
+    pub signalled: u64,
 }
 
 impl Ring {
-    /// A ring of rank 0 of `world`, and its engine. The engine also polls the rings of a communicator's
-    /// other default contexts, which stay empty.
+    /// A ring of rank 0 of `world`, and an engine that discards its puts.
     pub fn with_engine(world: usize) -> Result<(Self, Engine<Discard>)> {
-        const CONTEXTS: usize = 5;
+        Self::with_transport(world, Discard::new(CONTEXTS, world), (), ())
+    }
+
+    /// Like `with_engine`, for any transport. `signals` and `window` are its regions.
+    pub fn with_transport<T: Transport>(
+        world: usize,
+        transport: T,
+        signals: T::Region,
+        window: T::Region,
+    ) -> Result<(Self, Engine<T>)> {
         let shape =
             ControlBlockLayout { world, contexts: CONTEXTS, counters: 1, ring_shift: RING_SHIFT };
         let control_block =
@@ -79,9 +94,8 @@ impl Ring {
             max_message: u32::MAX,
             stall_limit: Duration::MAX,
         };
-        let transport = Discard::new(CONTEXTS, world);
-        let mut dispatcher = Dispatcher::new(transport, settings, Arc::default(), (), &[]);
-        dispatcher.add_window(WINDOW, vec![8 * SLOTS; world].into(), Memory::Host, ());
+        let mut dispatcher = Dispatcher::new(transport, settings, Arc::default(), signals, &[]);
+        dispatcher.add_window(WINDOW, vec![WINDOW_BYTES; world].into(), Memory::Host, window);
         let engine = Engine::new(dispatcher, control_block.clone(), 0);
         let ring = Self {
             control_block,
@@ -89,6 +103,7 @@ impl Ring {
             alarm: Word::default(),
             alarm_mirror: Mirror::default(),
             posted: Checksum::default(),
+            signalled: 0,
         };
         Ok((ring, engine))
     }
@@ -117,6 +132,7 @@ impl Ring {
             opcode: opcode::PUT,
             remote_window: WINDOW,
             local_window: WINDOW,
+            operand: SOURCE_OFFSET,
             len: 8,
             ..Default::default()
         };
@@ -129,6 +145,7 @@ impl Ring {
                     Error::new(ErrorKind::Transfer, format_args!("a post failed: {why:?}"))
                 })?;
                 self.posted.add(1, remote_offset);
+                self.signalled += u64::from(amount);
             }
             Ok(())
         })
@@ -139,11 +156,16 @@ impl Ring {
         self.control_block.progress(0)[1] >> 1 == self.posted.puts
     }
 
-    /// Fails unless every put is complete, and `seen`, which is the transport's checksum, matches them.
-    pub fn verify(&self, seen: Checksum) -> Result<()> {
+    pub fn verify_complete(&self) -> Result<()> {
         if !self.is_complete() {
             return Err(Error::new(ErrorKind::Transfer, "the engine left some puts incomplete"));
         }
+        Ok(())
+    }
+
+    /// Fails unless every put is complete, and `seen`, which is the transport's checksum, matches them.
+    pub fn verify(&self, seen: Checksum) -> Result<()> {
+        self.verify_complete()?;
         seen.verify(self.posted)
     }
 }
