@@ -1,6 +1,6 @@
 //! A transport that discards its work, so that only the ring and the engine are measured.
 
-use gin_proxy::{Completion, LaneId, Limits, RequestId, Route, Transport, Work};
+use gin_proxy::{Batch, Completion, LaneId, Limits, RequestId, Route, Transport, Work};
 use gin_rt::{Error, ErrorKind, Result};
 
 /// A summary of some puts. Comparing what was posted with what reached the transport checks that none was
@@ -48,6 +48,14 @@ impl Discard {
             seen: Checksum::default(),
         }
     }
+
+    #[inline(always)]
+    fn finish(&mut self, lane: LaneId, id: RequestId) {
+        let index = lane.index(self.world);
+        if self.latest[index].replace(id).is_none() {
+            self.touched.push(index);
+        }
+    }
 }
 
 impl Transport for Discard {
@@ -71,10 +79,16 @@ impl Transport for Discard {
         if let Work::Write { to, .. } = work {
             self.seen.add(1, to.offset);
         }
-        let index = lane.index(self.world);
-        if self.latest[index].replace(id).is_none() {
-            self.touched.push(index);
+        self.finish(lane, id);
+    }
+
+    #[inline(always)]
+    fn push_batch(&mut self, lane: LaneId, batch: &Batch) {
+        if let Work::Write { .. } = batch.work {
+            let offsets = batch.offsets.iter().map(|offsets| offsets.remote);
+            self.seen.add(batch.offsets.len() as u64, offsets.sum());
         }
+        self.finish(lane, batch.last_id());
     }
 
     fn submit(&mut self) {}

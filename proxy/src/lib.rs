@@ -73,6 +73,6 @@ pub use rank_names::name_ranks;
 pub use thread::{Idle, Proxy};
 pub use timeline::{Point, Timeline, TraceFile};
 pub use transport::{
-    Completion, Fabric, LaneId, Limits, Offer, Place, RequestId, SIGNAL_SLOT, Transport, Usage,
-    Work,
+    Batch, Completion, Fabric, LaneId, Limits, Offer, Offsets, Place, RequestId, SIGNAL_SLOT,
+    Transport, Usage, Work,
 };

@@ -3,8 +3,8 @@
 use crate::support::discard::{Checksum, Discard};
 use gin_proxy::shm::{Shm, ShmTransport};
 use gin_proxy::{
-    Allocation, Completion, Fabric, LaneId, Limits, Memory, Offer, RequestId, Route, SetupError,
-    Transport, Usage, Work,
+    Allocation, Batch, Completion, Fabric, LaneId, Limits, Memory, Offer, RequestId, Route,
+    SetupError, Transport, Usage, Work,
 };
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -68,6 +68,11 @@ impl Transport for DiscardTransport {
     #[inline(always)]
     fn push(&mut self, lane: LaneId, id: RequestId, work: Work) {
         delegate!(self.push(lane, id, work))
+    }
+
+    #[inline(always)]
+    fn push_batch(&mut self, lane: LaneId, batch: &Batch) {
+        delegate!(self.push_batch(lane, batch))
     }
 
     fn submit(&mut self) {

@@ -88,8 +88,18 @@ impl Consumer {
     /// The next descriptor, once both its halves have arrived.
     #[inline(always)]
     pub fn peek(&self) -> Option<[u64; 4]> {
-        let [a, b, c, d] = read(self.slots.of(self.head));
-        let lap = self.slots.lap(self.head);
+        self.peek_ahead(0)
+    }
+
+    /// The descriptor that is `distance` tickets after the next, once both its halves have arrived.
+    #[inline(always)]
+    pub fn peek_ahead(&self, distance: u64) -> Option<[u64; 4]> {
+        if distance >> self.slots.shift != 0 {
+            return None;
+        }
+        let ticket = self.head.wrapping_add(distance);
+        let [a, b, c, d] = read(self.slots.of(ticket));
+        let lap = self.slots.lap(ticket);
         (((a ^ lap) | (c ^ lap)) & LAP_MASK == 0).then_some([a, b, c, d])
     }
 

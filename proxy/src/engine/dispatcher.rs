@@ -1,5 +1,6 @@
 //! The state that issuing and retiring share: lanes, windows and outstanding requests.
 
+use super::batches::Batches;
 use super::lane::{Channel, Lane};
 use super::requests::RequestTable;
 use super::validate::{Operation, Validator};
@@ -47,6 +48,7 @@ pub struct Dispatcher<T: Transport> {
     /// The value of `Health::silent_ranks` when those ranks were last disconnected.
     pub(super) silent_ranks: usize,
     pub(super) validator: Validator,
+    pub(super) batches: Batches,
 }
 
 impl<T: Transport> Dispatcher<T> {
@@ -88,6 +90,7 @@ impl<T: Transport> Dispatcher<T> {
             next_stall_check: Duration::ZERO,
             silent_ranks: 0,
             validator: Validator::new(settings.layout, settings.rank),
+            batches: Batches::new(world as usize),
             settings,
         }
     }

@@ -3,18 +3,16 @@
 //!
 //! Descriptors take one of three paths, fastest first:
 //!
-//! - `drain_repeats` takes a run of descriptors that differ only in their peers and offsets.
+//! - `issue_batch` takes several that differ only in their offsets. The `batches` module finds them.
 //! - `drain_simple` takes any descriptor whose data fits one request and finds room.
 //! - `issue` takes the rest, for `Turn::admit` and for the backlogs.
-//!
-//! All three end in `issue_data` and `issue_signal`, which call [`Transport::push`].
 
 use super::lane::{Channel, Lane};
 use super::receipt::Receipt;
-use super::repeat::{RepeatTemplate, repeat_signature, shared_bits};
+use super::repeat::repeat_signature;
 use super::requests::{Request, RequestTable};
 use super::validate::{Operation, Validator};
-use crate::transport::{Limits, Place, SIGNAL_SLOT, Transport, Work};
+use crate::transport::{Batch, Limits, Offsets, Place, RequestId, SIGNAL_SLOT, Transport, Work};
 use gin_device::abi::{Descriptor, SignalLayout, opcode};
 use gin_device::ring::Consumer;
 use std::mem;
@@ -22,6 +20,11 @@ use std::mem;
 /// The work that a channel may do in one turn. An operation costs one unit, and more for its bytes,
 /// so that bulk data on one context delays the others by little.
 pub const TURN_BUDGET: i64 = 256;
+
+/// The most requests that follow an operation's data: a flush read and a signal.
+const REQUESTS_AFTER_DATA: u32 = 2;
+/// A run starts only if this many repeats are waiting. A shorter one would not repay its set-up.
+const SHORTEST_RUN: u64 = 8;
 
 /// Issues requests on the lanes of one channel. It borrows the parts of the dispatcher that this
 /// takes.
@@ -35,18 +38,21 @@ pub struct Issuer<'a, T: Transport> {
 }
 
 impl<T: Transport> Issuer<'_, T> {
-    /// Takes descriptors for as long as they are valid, fit one request and find room. Returns what
-    /// is left of the budget. It is not inlined, so that its state stays in registers.
+    /// Takes descriptors for as long as they are valid, fit one request and find room. It stops early
+    /// where a run of repeats seems to begin, and then returns the last descriptor that it took.
+    ///
+    /// It is not inlined, so that its state stays in registers.
     #[inline(never)]
     pub fn drain_simple(
         &mut self,
         ring: &mut Consumer,
         validator: &Validator,
         lanes: &mut [Lane],
-        mut budget: i64,
-    ) -> i64 {
+        budget: &mut i64,
+    ) -> Option<[u64; 4]> {
         let mut previous_signature = 0;
-        while budget > 0
+        let mut repeats = 0;
+        while *budget > 0
             && let Some(words) = ring.peek()
         {
             let ticket = ring.head();
@@ -62,48 +68,18 @@ impl<T: Transport> Issuer<'_, T> {
                 opcode::PACKETS => self.issue_simple(ticket, &descriptor, validator, lanes),
                 _ => None,
             };
-            let Some(cost) = cost else { break };
-            budget -= cost;
+            *budget -= cost?;
             ring.advance();
             let signature = repeat_signature(words);
-            if mem::replace(&mut previous_signature, signature) == signature {
-                let drain_repeats = match descriptor.opcode {
-                    opcode::PUT => Self::drain_repeats::<{ opcode::PUT }>,
-                    opcode::GET => Self::drain_repeats::<{ opcode::GET }>,
-                    opcode::PUT_VALUE => Self::drain_repeats::<{ opcode::PUT_VALUE }>,
-                    _ => continue,
-                };
-                budget -= drain_repeats(self, ring, words, validator, lanes, budget);
+            let is_repeat = mem::replace(&mut previous_signature, signature) == signature;
+            repeats = if is_repeat { repeats + 1 } else { 0 };
+            // Looking ahead at every repeat would cost more than it saves.
+            if repeats % SHORTEST_RUN == 1 && !T::TRACKS_TICKETS && run_is_waiting(ring, signature)
+            {
+                return Some(words);
             }
         }
-        budget
-    }
-
-    /// Takes the repeats of a descriptor that `issue_simple` has just taken, and returns their
-    /// cost. This is the hot loop.
-    #[inline(never)]
-    fn drain_repeats<const OPCODE: u8>(
-        &mut self,
-        ring: &mut Consumer,
-        words: [u64; 4],
-        validator: &Validator,
-        lanes: &mut [Lane],
-        budget: i64,
-    ) -> i64 {
-        let descriptor = Descriptor { opcode: OPCODE, ..Descriptor::decode(words) };
-        let Some(template) = RepeatTemplate::new(validator, &descriptor) else { return 0 };
-        // The last lane is the flush lane, which no descriptor may name.
-        let Some((_, peers)) = lanes.split_last_mut() else { return 0 };
-        let cost = 1 + self.cost(&template.operation, template.operation.len);
-        let most = (budget.max(0) as u32 / cost as u32) as usize;
-        let taken = ring.take_like(words, shared_bits(), most, |ticket, words| {
-            let repeat = Descriptor::decode(words);
-            match (template.check(ticket, &repeat), peers.get_mut(repeat.peer as usize)) {
-                (Some(operation), Some(lane)) => self.issue_whole(lane, &operation),
-                _ => false,
-            }
-        });
-        cost * taken as i64
+        None
     }
 
     /// Checks a descriptor and issues all of it, and returns its cost. Returns `None`, having done
@@ -118,25 +94,61 @@ impl<T: Transport> Issuer<'_, T> {
     ) -> Option<i64> {
         let operation = validator.check(ticket, descriptor).ok()?;
         let lane = lanes.get_mut(descriptor.peer as usize)?;
-        (operation.len <= self.max_message(&operation) && self.issue_whole(lane, &operation))
-            .then(|| 1 + self.cost(&operation, operation.len))
-    }
-
-    /// Issues an operation whose data fits one request, or returns false and does nothing.
-    #[inline(always)]
-    fn issue_whole(&mut self, lane: &mut Lane, operation: &Operation) -> bool {
-        // An operation needs up to three requests: the data, a flush read and a signal.
-        let has_room = lane.outstanding() + 3 <= self.limits.queue_depth;
-        if !has_room || (!lane.is_open && !self.channel.open(lane)) {
-            return false;
+        if operation.len > self.max_message(&operation) || self.room(lane) == 0 {
+            return None;
         }
         if operation.len > 0 {
-            self.issue_data(lane, operation, operation.len as u32);
+            self.issue_data(lane, &operation, operation.len as u32);
         }
         if operation.amount != 0 {
-            self.issue_signal(lane, operation);
+            self.issue_signal(lane, &operation);
         }
-        true
+        Some(1 + self.cost(&operation, operation.len))
+    }
+
+    /// Returns how many requests for data fit in a lane's queue, with a signal behind them.
+    #[inline(always)]
+    pub fn free_requests(&self, lane: &Lane) -> u32 {
+        self.limits.queue_depth.saturating_sub(lane.outstanding() + REQUESTS_AFTER_DATA)
+    }
+
+    /// Like `free_requests`, but zero if the lane has a backlog or has failed. Otherwise it lists the
+    /// lane.
+    #[inline(always)]
+    pub fn room(&mut self, lane: &mut Lane) -> u32 {
+        let room = self.free_requests(lane);
+        if room > 0 && (lane.is_open || self.channel.open(lane)) { room } else { 0 }
+    }
+
+    /// Issues operations that are `model` but for their offsets, and for which the lane has room.
+    /// `ticket` is that of the first.
+    ///
+    /// Each gets a request for its data. Their signals become one addition behind all the data, which
+    /// a receiver cannot tell from their arriving at once.
+    #[inline(always)]
+    pub fn issue_batch(
+        &mut self,
+        lane: &mut Lane,
+        model: &Operation,
+        ticket: u64,
+        offsets: &[Offsets],
+    ) {
+        let Some(last) = offsets.last() else { return };
+        let count = offsets.len() as u32;
+        let operation = Operation {
+            ticket,
+            local: Place { offset: last.local, ..model.local },
+            remote: Place { offset: last.remote, ..model.remote },
+            amount: model.amount * u64::from(count),
+            ..*model
+        };
+        if operation.len > 0 {
+            let (first_id, work) = self.record_data(lane, &operation, operation.len as u32, count);
+            self.transport.push_batch(lane.id, &Batch { first_id, work, offsets });
+        }
+        if operation.amount != 0 {
+            self.issue_signal(lane, &operation);
+        }
     }
 
     /// Issues as much of an operation as there is room and budget for, and leaves the rest in
@@ -164,7 +176,7 @@ impl<T: Transport> Issuer<'_, T> {
     /// the transport's largest message, clamped to between 16 KiB and 4 MiB. So a transport that
     /// copies during `push` gets short turns.
     #[inline(always)]
-    fn cost(&self, operation: &Operation, len: u64) -> i64 {
+    pub fn cost(&self, operation: &Operation, len: u64) -> i64 {
         let turn_bytes = self.max_message(operation).clamp(16 << 10, 4 << 20);
         (len >> (turn_bytes.ilog2() - TURN_BUDGET.ilog2())) as i64
     }
@@ -179,19 +191,29 @@ impl<T: Transport> Issuer<'_, T> {
     /// Issues the operation's first `len` bytes as one request. The lane must have room.
     #[inline(always)]
     fn issue_data(&mut self, lane: &mut Lane, operation: &Operation, len: u32) {
-        let &Operation { local, remote, .. } = operation;
+        let (id, work) = self.record_data(lane, operation, len, 1);
+        self.transport.push(lane.id, id, work);
+    }
+
+    /// Records `count` requests like the one for the operation's first `len` bytes. Returns the id of
+    /// the first, and the work that the caller must push.
+    #[inline(always)]
+    fn record_data(
+        &mut self,
+        lane: &mut Lane,
+        operation: &Operation,
+        len: u32,
+        count: u32,
+    ) -> (RequestId, Work) {
+        let &Operation { local, remote, is_packet, .. } = operation;
         if operation.opcode == opcode::GET {
             let lands_on_gpu = self.limits.flush_reads && operation.local_on_gpu;
             if lands_on_gpu {
-                lane.gpu_gets += 1;
+                lane.gpu_gets += count;
                 self.channel.flush_target = local;
             }
-            return self.push(
-                lane,
-                operation,
-                Work::Read { from: remote, to: local, len },
-                lands_on_gpu,
-            );
+            let work = Work::Read { from: remote, to: local, len };
+            return (self.record(lane, operation, work, lands_on_gpu, count), work);
         }
         if self.limits.flush_reads {
             lane.unread_writes[usize::from(operation.remote_on_gpu)] = Some(remote);
@@ -199,11 +221,9 @@ impl<T: Transport> Issuer<'_, T> {
         let work = match operation.opcode {
             opcode::PUT => Work::Write { from: local, to: remote, len },
             opcode::PACKETS => Work::Packets { from: local, to: remote, len },
-            _ => {
-                Work::Value { value: local.offset, to: remote, len, is_packet: operation.is_packet }
-            }
+            _ => Work::Value { value: local.offset, to: remote, len, is_packet },
         };
-        self.push(lane, operation, work, false);
+        (self.record(lane, operation, work, false, count), work)
     }
 
     /// Issues a flush read if the lane has written to that kind of the peer's memory since the last
@@ -216,7 +236,7 @@ impl<T: Transport> Issuer<'_, T> {
         }
         lane.unread_writes[usize::from(on_gpu)] = None;
         lane.signal_awaits_read = true;
-        self.push(lane, operation, Work::FlushRead { from }, false);
+        self.push(lane, operation, Work::FlushRead { from });
         true
     }
 
@@ -250,27 +270,44 @@ impl<T: Transport> Issuer<'_, T> {
             Place { slot: SIGNAL_SLOT, offset: offset as u64 }
         };
         let after_reads = mem::take(&mut lane.signal_awaits_read);
-        self.push(lane, operation, Work::Add { to, amount: operation.amount, after_reads }, false);
+        self.push(lane, operation, Work::Add { to, amount: operation.amount, after_reads });
         true
     }
 
-    /// Records a request of `operation` in the request table, and pushes it to the transport. The
-    /// lane must have room.
+    /// Records a request of `operation` that moves no data, and pushes it to the transport. The lane
+    /// must have room.
     #[inline(always)]
-    pub fn push(&mut self, lane: &mut Lane, operation: &Operation, work: Work, lands_on_gpu: bool) {
-        let (kind, bytes) = work.kind_and_bytes();
-        let id = lane.id;
-        let device = self.transport.device(lane.id);
-        let ticket = operation.ticket;
-        let request = Request {
-            ticket,
-            bytes,
-            device,
-            kind: kind as u8,
-            lands_on_gpu: lands_on_gpu.into(),
-            is_best_effort: operation.is_best_effort.into(),
-        };
-        self.transport.note_ticket(ticket);
-        self.transport.push(id, self.requests.append(lane, request), work);
+    pub fn push(&mut self, lane: &mut Lane, operation: &Operation, work: Work) {
+        let id = self.record(lane, operation, work, false, 1);
+        self.transport.push(lane.id, id, work);
     }
+
+    /// Adds `count` requests like `work` to the request table, and returns the id of the first.
+    #[inline(always)]
+    fn record(
+        &mut self,
+        lane: &mut Lane,
+        operation: &Operation,
+        work: Work,
+        lands_on_gpu: bool,
+        count: u32,
+    ) -> RequestId {
+        let (kind, bytes) = work.kind_and_bytes();
+        let request = Request {
+            ticket: operation.ticket,
+            sequence: lane.tail,
+            bytes,
+            device: self.transport.device(lane.id),
+            kind: kind as u8,
+            lands_on_gpu,
+            is_best_effort: operation.is_best_effort,
+        };
+        self.transport.note_ticket(operation.ticket);
+        self.requests.append(lane, request, count)
+    }
+}
+
+/// Whether the ring's next `SHORTEST_RUN` descriptors have arrived, and all have that signature.
+fn run_is_waiting(ring: &Consumer, signature: u64) -> bool {
+    (0..SHORTEST_RUN).all(|ahead| ring.peek_ahead(ahead).map(repeat_signature) == Some(signature))
 }

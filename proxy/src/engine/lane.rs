@@ -20,8 +20,8 @@ pub struct Lane {
     pub head: u32,
     /// The sequence number of the next request.
     pub tail: u32,
-    /// The sequence number that maps to the first row of the request table.
-    pub first_row: u32,
+    /// How many records the lane has put into the request table since it was listed.
+    pub records: u64,
     /// The bytes of all its requests so far.
     pub bytes: u64,
     /// Whether the lane is in its channel's `listed`.
@@ -56,7 +56,7 @@ impl Lane {
             index: id.index(world) as u32,
             head: 0,
             tail: 0,
-            first_row: 0,
+            records: 0,
             bytes: 0,
             listed: false,
             is_open: false,
@@ -111,7 +111,7 @@ impl Channel {
     pub fn list(&mut self, lane: &mut Lane) {
         if !lane.listed {
             lane.listed = true;
-            lane.first_row = lane.tail;
+            lane.records = 0;
             self.listed.push(lane.index as usize);
         }
     }

@@ -5,14 +5,16 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | `turn` | Takes a batch of descriptors from one ring, and holds back those that find no room |
+//! | `turn` | Takes some descriptors from one ring, and holds back those that find no room |
 //! | `validate`, `repeat` | Check a descriptor, and make it an operation |
+//! | `batches` | Sorts a run of like descriptors by peer |
 //! | `issue` | Splits an operation into requests, and pushes them to the transport |
 //! | `retire` | Handles completions, stalls and failed requests |
 //! | `receipt` | Updates counters, and answers flushes of one peer |
 //!
 //! They share the state in `dispatcher`, `lane` and `requests`.
 
+mod batches;
 mod dispatcher;
 mod failed_peers;
 mod issue;

@@ -5,7 +5,7 @@
 //! checked.
 
 use super::validate::{Operation, Validator};
-use crate::transport::Place;
+use crate::transport::Offsets;
 use gin_device::abi::{Descriptor, opcode};
 
 /// Returns the mask of the bits that a descriptor shares with its repeats.
@@ -21,33 +21,42 @@ pub fn repeat_signature(words: [u64; 4]) -> u64 {
     (0..4).fold(0, |folded, word| folded ^ (words[word] & shared_bits()[word]))
 }
 
-/// A checked put, get or `put_value` that repeats are compared with. It holds the greatest offsets
-/// that fit every rank's copy of the windows.
+/// A checked put, get or `put_value` that repeats are compared with.
 pub struct RepeatTemplate {
+    /// The descriptor, as the ring held it.
+    pub words: [u64; 4],
     pub operation: Operation,
+    pub bounds: Bounds,
+}
+
+/// The greatest offsets at which a repeat fits every rank's copy of its windows.
+#[derive(Clone, Copy)]
+pub struct Bounds {
     last_local: u64,
     last_remote: u64,
 }
 
 impl RepeatTemplate {
     #[inline(always)]
-    pub fn new(validator: &Validator, descriptor: &Descriptor) -> Option<Self> {
-        let operation = validator.check(0, descriptor).ok()?;
+    pub fn new(validator: &Validator, words: [u64; 4]) -> Option<Self> {
+        let descriptor = Descriptor::decode(words);
+        let operation = validator.check(0, &descriptor).ok()?;
         let last = |window| validator.least_len(window).checked_sub(operation.len);
         let last_local = match operation.opcode {
             opcode::PUT | opcode::GET => last(descriptor.local_window)?,
             opcode::PUT_VALUE => u64::MAX,
             _ => return None,
         };
-        Some(Self { operation, last_local, last_remote: last(descriptor.remote_window)? })
+        let bounds = Bounds { last_local, last_remote: last(descriptor.remote_window)? };
+        Some(Self { words, operation, bounds })
     }
+}
 
+impl Bounds {
     /// Checks a repeat, except for its peer. A repeat that fails here may still pass the validator.
     #[inline(always)]
-    pub fn check(&self, ticket: u64, repeat: &Descriptor) -> Option<Operation> {
-        let local = Place { offset: repeat.operand, ..self.operation.local };
-        let remote = Place { offset: repeat.remote_offset, ..self.operation.remote };
-        (local.offset <= self.last_local && remote.offset <= self.last_remote)
-            .then_some(Operation { ticket, local, remote, ..self.operation })
+    pub fn check(&self, repeat: &Descriptor) -> Option<Offsets> {
+        let offsets = Offsets { local: repeat.operand, remote: repeat.remote_offset };
+        (offsets.local <= self.last_local && offsets.remote <= self.last_remote).then_some(offsets)
     }
 }

@@ -154,7 +154,7 @@ impl<T: Transport> Dispatcher<T> {
         channel.changed = true;
         while lane.gpu_gets > 0 && lane.head != end {
             let request = self.requests.get(lane, lane.head);
-            if request.lands_on_gpu != 0 {
+            if request.lands_on_gpu {
                 lane.gpu_gets -= 1;
                 if lane.unflushed.is_none() {
                     channel.unflushed.push(index);
@@ -274,7 +274,7 @@ impl<T: Transport> Dispatcher<T> {
     pub(super) fn stop_lane(&mut self, index: usize, error: &Arc<TransferError>) {
         let lane = &mut self.lanes[index];
         let mut outstanding = (0..lane.outstanding()).map(|at| lane.head.wrapping_add(at));
-        let is_loss = outstanding.any(|at| self.requests.get(lane, at).is_best_effort == 0)
+        let is_loss = outstanding.any(|at| !self.requests.get(lane, at).is_best_effort)
             || lane.backlog.iter().any(|operation| !operation.is_best_effort);
         self.transport.abandon(lane.id);
         lane.head = lane.tail;

@@ -1,6 +1,7 @@
-//! A channel's turn: it takes a batch of descriptors from the ring, and decides for each whether it
+//! A channel's turn: it takes some descriptors from the ring, and decides for each whether it
 //! is issued, waits in a backlog or is discarded.
 
+use super::batches::Batches;
 use super::dispatcher::Dispatcher;
 use super::issue::{Issuer, TURN_BUDGET};
 use super::lane::Lane;
@@ -15,16 +16,17 @@ use std::sync::Arc;
 /// Each lane in a turn costs a doorbell and a completion. So a turn of small operations gets
 /// further budgets until it has taken this many operations for each lane, or has gone once round
 /// the ring.
-const BATCH_PER_LANE: u64 = 16;
+const OPERATIONS_PER_LANE: u64 = 16;
 /// How many operations can wait for one slow peer before the whole ring has to wait.
 const BACKLOG: usize = 256;
 /// How many receipts can wait for one slow peer before the whole ring has to wait.
 const RECEIPTS: usize = 1024;
 
-/// One batch of a channel's operations. `finish` submits them with one doorbell for each lane.
+/// The operations that a channel takes in one step. `finish` submits them with one doorbell for each lane.
 pub struct Turn<'a, T: Transport> {
     issuer: Issuer<'a, T>,
     validator: &'a Validator,
+    batches: &'a mut Batches,
     /// The channel's lanes, indexed by peer, and then its flush lane.
     lanes: &'a mut [Lane],
     budget: i64,
@@ -59,7 +61,8 @@ impl<T: Transport> Dispatcher<T> {
         };
         let validator = &self.validator;
         let lanes = &mut self.lanes[lanes];
-        Turn { issuer, validator, lanes, budget: TURN_BUDGET, moved: false }
+        let batches = &mut self.batches;
+        Turn { issuer, validator, batches, lanes, budget: TURN_BUDGET, moved: false }
     }
 }
 
@@ -72,7 +75,7 @@ impl<T: Transport> Turn<'_, T> {
             self.spend_budget(ring);
             let taken = ring.head().wrapping_sub(first);
             if taken < budgets * TURN_BUDGET as u64
-                || taken >= BATCH_PER_LANE * self.issuer.channel.listed.len() as u64
+                || taken >= OPERATIONS_PER_LANE * self.issuer.channel.listed.len() as u64
                 || taken >= ring.capacity()
             {
                 break;
@@ -80,25 +83,48 @@ impl<T: Transport> Turn<'_, T> {
             ring.publish_credit();
             self.budget = TURN_BUDGET;
         }
+        self.batches.end_run(&mut self.issuer, self.lanes);
     }
 
-    /// Alternates between the fast path, which takes runs of simple descriptors, and `admit`, which
-    /// takes the one that ended a run.
+    /// Gives each descriptor to the fastest path that takes it. A run that the budget cuts short stays
+    /// open for the turn's next budget.
     #[inline(always)]
     fn spend_budget(&mut self, ring: &mut Consumer) {
         while self.budget > 0 && ring.peek().is_some() {
+            let head = ring.head();
+            if self.batches.is_in_run() {
+                self.budget -=
+                    self.batches.take_repeats(&mut self.issuer, self.lanes, ring, self.budget);
+                if self.budget <= 0 {
+                    break;
+                }
+                self.batches.end_run(&mut self.issuer, self.lanes);
+            }
             if !self.issuer.channel.halted {
-                let head = ring.head();
-                self.budget =
-                    self.issuer.drain_simple(ring, self.validator, self.lanes, self.budget);
+                let repeated =
+                    self.issuer.drain_simple(ring, self.validator, self.lanes, &mut self.budget);
                 self.moved |= ring.head() != head;
+                if let Some(words) = repeated {
+                    self.batches.start_run(self.validator, words);
+                    continue;
+                }
             }
             let Some(words) = ring.peek() else { break };
-            if self.budget <= 0 || !self.admit(ring.head(), &Descriptor::decode(words)) {
+            let descriptor = Descriptor::decode(words);
+            // If the fast paths have just filled a lane, the next completions may make room. That is
+            // worth one step, since a backlog is slow and under a steady stream never empties.
+            let may_get_room = ring.head() != head && self.is_full(descriptor.peer as usize);
+            if self.budget <= 0 || may_get_room || !self.admit(ring.head(), &descriptor) {
                 break;
             }
             ring.advance();
         }
+    }
+
+    /// Whether only a lack of room keeps the fast paths from using a peer's lane.
+    fn is_full(&self, peer: usize) -> bool {
+        let lane = self.lanes.get(peer);
+        lane.is_some_and(|lane| lane.is_open && self.issuer.free_requests(lane) == 0)
     }
 
     /// Takes any descriptor: issues it, queues it or refuses it. Returns false, having done
@@ -196,7 +222,6 @@ impl<T: Transport> Turn<'_, T> {
                 lane,
                 &Operation { ticket, ..Operation::default() },
                 Work::FlushRead { from },
-                false,
             );
             self.moved = true;
         }

@@ -4,7 +4,9 @@
 use crate::error::ErrorStatus;
 use crate::error::{Route, SetupError};
 use crate::memory::{Allocation, Memory};
-use crate::transport::{Completion, Failovers, LaneId, Limits, Offer, RequestId, Usage, Work};
+use crate::transport::{
+    Batch, Completion, Failovers, LaneId, Limits, Offer, RequestId, Usage, Work,
+};
 use std::io::{IoSlice, IoSliceMut};
 use std::sync::Arc;
 
@@ -44,6 +46,7 @@ never! {
     fn limits() -> Limits;
     fn set_region(u32, Option<Arc<Never>>) -> ();
     fn push(LaneId, RequestId, Work) -> ();
+    fn push_batch(LaneId, &Batch) -> ();
     fn submit() -> ();
     fn poll(&mut Vec<Completion>) -> ();
     fn serve() -> bool;

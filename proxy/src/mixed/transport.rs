@@ -14,7 +14,7 @@ use crate::error::{Route, Status};
 use crate::shm::ShmTransport;
 use crate::staging::Agent;
 use crate::tcp::Listener;
-use crate::transport::{Completion, LaneId, Limits, POLL_BATCH, RequestId, Transport, Work};
+use crate::transport::{Batch, Completion, LaneId, Limits, POLL_BATCH, RequestId, Transport, Work};
 use std::sync::Arc;
 
 /// The longest request over TCP. The agent takes any length, but a lane that completes nothing for
@@ -88,6 +88,28 @@ impl MixedTransport {
         state.held.push_back((id, work));
         if state.held.len() == 1 && !self.release(lane) {
             self.holding.push(lane);
+        }
+    }
+
+    /// Sends a batch on whole if its lane need not switch. The router looks only at regions, so all
+    /// requests of a batch go the same way.
+    #[inline(never)]
+    fn route_batch(&mut self, lane: LaneId, batch: &Batch) {
+        let via = self.router.choose(lane, batch.work);
+        let state = self.router.lane(lane);
+        let stays = via == state.via && state.held.is_empty();
+        match (via, &mut self.verbs) {
+            (SubTransport::Shm, _) if stays => self.shm.push_batch(lane, batch),
+            (SubTransport::Verbs, Some(verbs)) if stays => {
+                // This notes what the last request touches. Only flush reads are ever changed.
+                self.router.for_verbs(lane, batch.work);
+                verbs.push_batch(lane, batch);
+            }
+            _ => {
+                for (id, work) in batch.requests() {
+                    self.route_request(lane, id, &work);
+                }
+            }
         }
     }
 
@@ -251,6 +273,14 @@ impl Transport for MixedTransport {
             // This passes a copy. With a reference to `work` itself, the shm arm too would have to
             // keep it in memory.
             false => self.route_request(lane, id, &{ work }),
+        }
+    }
+
+    #[inline]
+    fn push_batch(&mut self, lane: LaneId, batch: &Batch) {
+        match self.only_shm {
+            true => self.shm.push_batch(lane, batch),
+            false => self.route_batch(lane, batch),
         }
     }
 

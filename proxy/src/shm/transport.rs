@@ -8,7 +8,7 @@ use crate::error::{Route, Status};
 use crate::inbox::{CopyQueue, Inbox};
 use crate::memory::Memory;
 use crate::transport::host_stores::{add, store_packets, store_whole};
-use crate::transport::{Completion, LaneId, Limits, Place, RequestId, Transport, Work};
+use crate::transport::{Batch, Completion, LaneId, Limits, Place, RequestId, Transport, Work};
 use gin_device::abi::WindowId;
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -177,6 +177,49 @@ impl ShmTransport {
         Ok(None)
     }
 
+    /// Carries out a batch with the CPU, and returns true. Returns false, having done nothing, if any
+    /// of it involves the GPU or is out of range.
+    #[inline(always)]
+    fn copy_batch(&mut self, peer: usize, batch: &Batch) -> bool {
+        let mut last_local = 0;
+        let mut last_remote = 0;
+        for offsets in batch.offsets {
+            last_local = last_local.max(offsets.local);
+            last_remote = last_remote.max(offsets.remote);
+        }
+        // The start of a copy that is in host memory, and has `len` bytes at every offset up to `last`.
+        let start = |rank, place: Place, last, len| {
+            let extent = self.resolve(rank, Place { offset: last, ..place }, len).ok()?;
+            (!extent.on_gpu).then_some(extent.address - last)
+        };
+        let (local, remote, len) = match batch.work {
+            Work::Write { from, to, len } => (from, to, len),
+            Work::Read { from, to, len } => (to, from, len),
+            Work::Value { to, len, .. } => {
+                let Some(remote) = start(peer, to, last_remote, len) else { return false };
+                for offsets in batch.offsets {
+                    // SAFETY: `start` found the range in mapped host memory.
+                    unsafe {
+                        store_whole(remote + offsets.remote, offsets.local, len.min(8) as usize)
+                    };
+                }
+                return true;
+            }
+            _ => return false,
+        };
+        let Some(local) = start(self.rank, local, last_local, len) else { return false };
+        let Some(remote) = start(peer, remote, last_remote, len) else { return false };
+        let is_read = matches!(batch.work, Work::Read { .. });
+        for offsets in batch.offsets {
+            let local = local + offsets.local;
+            let remote = remote + offsets.remote;
+            let (from, to) = if is_read { (remote, local) } else { (local, remote) };
+            // SAFETY: both ranges are mapped host memory, to which no reference exists.
+            unsafe { std::ptr::copy(from as *const u8, to as _, len as usize) };
+        }
+        true
+    }
+
     #[inline(always)]
     fn finish(&mut self, lane: usize, id: RequestId) {
         if self.lanes[lane].done.replace(id).is_none() {
@@ -273,6 +316,19 @@ impl Transport for ShmTransport {
             }
             Ok(_) => self.finish(index, id),
             Err(why) => self.fail(index, id, why),
+        }
+    }
+
+    #[inline]
+    fn push_batch(&mut self, lane: LaneId, batch: &Batch) {
+        let index = lane.index(self.world);
+        let state = &self.lanes[index];
+        let is_ready = !state.stopped && state.busy_until <= self.copies.reached();
+        if is_ready && self.copy_batch(lane.peer as usize, batch) {
+            return self.finish(index, batch.last_id());
+        }
+        for (id, work) in batch.requests() {
+            self.push(lane, id, work);
         }
     }
 

@@ -1,6 +1,8 @@
 //! The data path of a transport: what the engine pushes, and what it polls.
 
-use crate::error::{ErrorStatus, RequestKind, Route, Status};
+use super::batch::Batch;
+use super::work::{RequestId, Work};
+use crate::error::{ErrorStatus, Route, Status};
 
 /// The slot of the region that holds each rank's signal words. No window has this slot.
 pub const SIGNAL_SLOT: u32 = 0;
@@ -8,13 +10,6 @@ pub const SIGNAL_SLOT: u32 = 0;
 /// The most completions that one poll takes from a queue. Lists of completions reserve this many
 /// for each channel, so that a burst allocates nothing.
 pub const POLL_BATCH: usize = 64;
-
-/// The position of a byte in one of the registered regions.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Place {
-    pub slot: u32,
-    pub offset: u64,
-}
 
 /// Identifies a lane: an in-order connection from one of a transport's channels to one peer.
 ///
@@ -50,53 +45,6 @@ impl LaneId {
         self.peer as usize == world
     }
 }
-
-/// One request on a lane. The engine has checked its ranges.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Work {
-    /// Copies `len` bytes from this rank to the peer.
-    Write { from: Place, to: Place, len: u32 },
-    /// Like `Write`, in aligned 8-byte words, each of which a reader sees whole or not at all.
-    Packets { from: Place, to: Place, len: u32 },
-    /// Writes the first `len` bytes of `value` to the peer, with one store if they are an aligned
-    /// integer.
-    Value {
-        value: u64,
-        to: Place,
-        len: u32,
-        /// Whether its receiver polls the value, in which case it must not arrive twice.
-        is_packet: bool,
-    },
-    /// Copies `len` bytes from the peer to this rank.
-    Read { from: Place, to: Place, len: u32 },
-    /// Adds to an aligned 64-bit word of the peer's, after the lane's earlier writes. With
-    /// `after_reads`, it also comes after the lane's earlier reads.
-    ///
-    /// A word of the signal table has one writer: no other transport adds to it, and over verbs no
-    /// other lane does. A word of a window may be shared by any number of senders.
-    Add { to: Place, amount: u64, after_reads: bool },
-    /// Reads one byte of the peer's and drops it, after the lane's earlier writes.
-    FlushRead { from: Place },
-}
-
-impl Work {
-    /// The request's kind and size, for error reports and traces.
-    #[inline(always)]
-    pub fn kind_and_bytes(&self) -> (RequestKind, u32) {
-        match *self {
-            Self::Write { len, .. } | Self::Packets { len, .. } => (RequestKind::Put, len),
-            Self::Value { len, .. } => (RequestKind::PutValue, len),
-            Self::Read { len, .. } => (RequestKind::Get, len),
-            Self::Add { .. } => (RequestKind::Signal, 8),
-            Self::FlushRead { .. } => (RequestKind::FlushRead, 1),
-        }
-    }
-}
-
-/// The caller's name for a request, which comes back in its completion. The engine puts the lane's
-/// index in the low half, and the request's sequence number in the high half.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RequestId(pub u64);
 
 /// The outcome of a request. A success also stands for the lane's earlier requests.
 #[derive(Clone, Debug)]
@@ -134,20 +82,30 @@ pub struct Limits {
 
 /// The data path of one proxy thread.
 ///
-/// In each step, the engine calls `push` for every new request and then `submit`, and then `serve`
+/// In each step, the engine calls `push` or `push_batch` for the new requests and then `submit`, and then `serve`
 /// and `poll`. No call may block. Every failure comes back from `poll`, as a failed completion.
 pub trait Transport {
     /// Every rank's copy of one window, as this transport reaches them.
     type Region: Clone + Send + 'static;
+    /// Whether every descriptor must get requests of its own, with a call of `note_ticket` before
+    /// each. The engine then forms no batches. Only the simulator needs it.
+    const TRACKS_TICKETS: bool = false;
 
     fn limits(&self) -> Limits;
     /// Installs or removes the region in `slot`, and returns the one that was there.
     fn set_region(&mut self, slot: u32, region: Option<Self::Region>) -> Option<Self::Region>;
-    /// Names the descriptor that the next request belongs to. Only the simulator needs it.
+    /// Names the descriptor that the next request belongs to.
     #[inline(always)]
     fn note_ticket(&mut self, _ticket: u64) {}
     /// Queues a request. The engine keeps each lane within `Limits::queue_depth`.
     fn push(&mut self, lane: LaneId, id: RequestId, work: Work);
+    /// Queues several requests, as `push` would one after another.
+    #[inline(always)]
+    fn push_batch(&mut self, lane: LaneId, batch: &Batch) {
+        for (id, work) in batch.requests() {
+            self.push(lane, id, work);
+        }
+    }
     /// Starts what was pushed, and asks for a completion for each lane's last request.
     fn submit(&mut self);
     /// Appends the completions that have arrived. It is called only while requests are outstanding.

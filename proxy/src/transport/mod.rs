@@ -31,12 +31,14 @@
 //! take it (`src/network/paths.rs`), and open it (`src/setup/choose_paths.rs`). To try a [`Fabric`] by
 //! itself before that, pass it to `Setup::connect_over`.
 
+mod batch;
 mod data_path;
 mod fabric;
 pub(crate) mod host_stores;
+mod work;
 
-pub use data_path::{
-    Completion, LaneId, Limits, POLL_BATCH, Place, RequestId, SIGNAL_SLOT, Transport, Work,
-};
+pub use batch::{Batch, Offsets};
+pub use data_path::{Completion, LaneId, Limits, POLL_BATCH, SIGNAL_SLOT, Transport};
 pub use fabric::{Detour, Fabric, Failovers, Offer, Usage};
 pub(crate) use fabric::{decode_each, encode};
+pub use work::{Place, RequestId, Work};

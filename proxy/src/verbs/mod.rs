@@ -11,6 +11,7 @@
 //! | libibverbs itself | `library`, `sys` |
 
 mod address_handles;
+mod chains;
 mod completion_queue;
 mod connect;
 mod connection;

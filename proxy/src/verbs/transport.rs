@@ -4,6 +4,7 @@
 //! one `ibv_post_send`, and so one doorbell. Only a chain's last request is signaled, and `poll`
 //! takes its completion to stand for the whole chain.
 
+use super::chains::{Chain, Chains};
 use super::connection::{CompletionResources, Connection};
 use super::failover_network::LaneNotice;
 use super::failover_thread::FailoverThread;
@@ -16,16 +17,14 @@ use super::sys;
 use super::work_request::{WorkRequest, WrId, unregistered};
 use crate::error::{ErrorStatus, Route, SetupError, Status};
 use crate::failover::{self, LaneKey, Notice, Path};
-use crate::transport::{Completion, LaneId, Limits, POLL_BATCH, RequestId, Transport, Work};
+use crate::transport::{Batch, Completion, LaneId, Limits, POLL_BATCH, RequestId, Transport, Work};
 use gin_device::abi::WindowId;
 
+use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::{mem, ptr};
 
-/// How many work requests can wait for `submit`. One more makes `push` submit early.
-const MAX_CHAINED: usize = 512;
 /// The longest request, unless a peer's port allows less.
 const MAX_MESSAGE: u32 = 1 << 30;
 
@@ -33,8 +32,8 @@ const MAX_MESSAGE: u32 = 1 << 30;
 pub(super) struct Lane {
     pub link: LaneConnection,
     pub state: failover::Lane,
-    /// The positions in `work_requests` of the first and last request that wait for `submit`.
-    chain: Option<(usize, usize)>,
+    /// The requests that wait for `submit`.
+    chain: Option<Chain>,
     /// Whether the lane is in `VerbsTransport::moved`.
     listed: bool,
 }
@@ -56,12 +55,7 @@ pub struct VerbsTransport {
     moved: Vec<usize>,
     /// The windows, indexed by slot.
     regions: Vec<Option<Arc<Region>>>,
-    /// Storage for the chains. It never grows, because work requests point into it.
-    work_requests: Box<[WorkRequest]>,
-    /// How many of `work_requests` are in use.
-    work_request_count: usize,
-    /// The lanes that have a chain to post.
-    chained: Vec<usize>,
+    chains: Chains,
     /// The completions that the next `poll` returns.
     finished: Vec<Completion>,
     /// The buffer for `ibv_poll_cq`.
@@ -74,7 +68,7 @@ pub struct VerbsTransport {
     pub(super) failover_thread: Arc<FailoverThread>,
 }
 
-// SAFETY: the raw pointers lead only into `work_requests`, which moves with the transport.
+// SAFETY: the raw pointers lead only into the storage of `chains`, which moves with the transport.
 unsafe impl Send for VerbsTransport {}
 
 impl VerbsTransport {
@@ -128,9 +122,7 @@ impl VerbsTransport {
             channel_resources,
             moved: Vec::new(),
             regions: vec![None; WindowId::SLOTS],
-            work_requests: vec![WorkRequest::default(); MAX_CHAINED].into(),
-            work_request_count: 0,
-            chained: Vec::with_capacity(MAX_CHAINED),
+            chains: Chains::default(),
             finished: Vec::with_capacity(channels.len() * POLL_BATCH),
             polled: vec![sys::ibv_wc::default(); POLL_BATCH].into(),
             notices,
@@ -161,12 +153,19 @@ impl Transport for VerbsTransport {
         self.chain_request(lane.index(self.world), id, work);
     }
 
-    fn submit(&mut self) {
-        for position in 0..self.chained.len() {
-            self.post_chain(self.chained[position]);
+    fn push_batch(&mut self, lane: LaneId, batch: &Batch) {
+        if !self.chain_batch(lane.index(self.world), batch) {
+            for (id, work) in batch.requests() {
+                self.push(lane, id, work);
+            }
         }
-        self.chained.clear();
-        self.work_request_count = 0;
+    }
+
+    fn submit(&mut self) {
+        for position in 0..self.chains.lanes.len() {
+            self.post_chain(self.chains.lanes[position]);
+        }
+        self.chains.clear();
     }
 
     fn poll(&mut self, completions: &mut Vec<Completion>) {
@@ -236,7 +235,7 @@ impl VerbsTransport {
     /// the lane is failing over, its journal holds the request instead.
     #[inline(always)]
     fn chain_request(&mut self, index: usize, id: RequestId, work: Work) {
-        if self.work_request_count == MAX_CHAINED {
+        if self.chains.room() == 0 {
             self.submit();
         }
         let Some(lane) = &mut self.lanes[index] else {
@@ -253,38 +252,37 @@ impl VerbsTransport {
                 lane.refuse(io, sequence, unregistered(), out);
             });
         };
-        let work_requests = self.work_requests.as_mut_ptr();
-        let position = self.work_request_count;
-        self.work_request_count += 1;
-        // SAFETY: both positions are below `MAX_CHAINED`, and only raw pointers reach the array.
-        unsafe {
-            let previous = lane.chain.map_or(ptr::null_mut(), |(_, last)| work_requests.add(last));
-            work_requests.add(position).write(request);
-            WorkRequest::link(work_requests.add(position), previous);
+        self.chains.append(index, &mut lane.chain, request);
+    }
+
+    /// Appends a batch to the chain of the lane at `index`, with one lookup of its keys. Returns false,
+    /// having done nothing, if the lane is not running or the memory is not registered.
+    #[inline(always)]
+    fn chain_batch(&mut self, index: usize, batch: &Batch) -> bool {
+        if self.chains.room() < batch.offsets.len() {
+            self.submit();
         }
-        match &mut lane.chain {
-            Some((_, last)) => *last = position,
-            None => {
-                lane.chain = Some((position, position));
-                self.chained.push(index);
-            }
+        let Some(lane) = &mut self.lanes[index] else { return false };
+        let LaneConnection { connection, peer, .. } = &lane.link;
+        let model = WorkRequest::new(&self.regions, connection, *peer, WrId(0), batch.work);
+        let (Some(model), Some(&model_offsets)) = (model, batch.offsets.last()) else {
+            return false;
+        };
+        for ((id, work), &offsets) in batch.requests().zip(batch.offsets) {
+            // Admitting does not change the lane's state, so this can fail only for the first.
+            let Some(sequence) = lane.state.admit(id, work) else { return false };
+            let request = model.moved(WrId::new(index, sequence), model_offsets, offsets);
+            self.chains.append(index, &mut lane.chain, request);
         }
+        true
     }
 
     /// Posts the lane's chain, which rings its doorbell once.
     fn post_chain(&mut self, index: usize) {
         let Some(lane) = &mut self.lanes[index] else { return };
-        let Some((first, last)) = lane.chain.take() else { return };
+        let Some(chain) = lane.chain.take() else { return };
         lane.list_if_moved(index, &mut self.moved);
-        let work_requests = self.work_requests.as_mut_ptr();
-        // SAFETY: `chain_request` has linked the requests from `first` to `last`.
-        let posted = unsafe {
-            WorkRequest::post(
-                &lane.link.connection,
-                work_requests.add(first),
-                work_requests.add(last),
-            )
-        };
+        let posted = self.chains.post(chain, &lane.link.connection);
         if let Err((wr_id, status)) = posted {
             self.with_lane_io(index, |lane, io, out| {
                 lane.post_failed(io, wr_id.sequence(), status, out)

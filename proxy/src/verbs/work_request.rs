@@ -13,7 +13,7 @@ use super::queue_pair::INLINE_BYTES;
 use super::region::Region;
 use super::sys;
 use crate::error::Status;
-use crate::transport::{Place, Work};
+use crate::transport::{Offsets, Place, Work};
 use std::ptr;
 use std::sync::Arc;
 
@@ -122,6 +122,21 @@ impl WorkRequest {
             wr.wr.rdma = sys::RdmaTarget { remote_addr, rkey };
         }
         Some(built)
+    }
+
+    /// Returns a copy of this write or read, which was built for the offsets `old`, for `new`.
+    #[inline(always)]
+    pub fn moved(mut self, wr_id: WrId, old: Offsets, new: Offsets) -> Self {
+        self.wr.wr_id = wr_id.0;
+        if self.wr.send_flags & sys::IBV_SEND_INLINE != 0 {
+            self.value = new.local;
+        } else {
+            self.sge.addr = self.sge.addr.wrapping_sub(old.local).wrapping_add(new.local);
+        }
+        // SAFETY: both variants that `new` writes start with the remote address.
+        let remote = unsafe { &mut self.wr.wr.rdma.remote_addr };
+        *remote = remote.wrapping_sub(old.remote).wrapping_add(new.remote);
+        self
     }
 
     /// Points a request at its own `sge` and `value`, and appends it to `previous` unless that is

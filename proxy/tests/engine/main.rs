@@ -2,6 +2,7 @@
 
 mod back_pressure;
 mod bad_descriptors;
+mod batches;
 mod error_records;
 mod error_reports;
 mod failed_lanes;

@@ -1,5 +1,5 @@
 //! The engine checks a run of similar descriptors only once. The result must be the same as when
-//! each descriptor is checked in full, in a turn of its own.
+//! each descriptor is checked in full, in a turn of its own. `batches` tests runs with signals.
 
 use crate::fake::{FakeTransport, Pushed};
 use crate::rig::*;
@@ -13,8 +13,8 @@ const UNEVEN: WindowId = WindowId::new(3, 1);
 const UNEVEN_BYTES: [u64; WORLD as usize] = [4096, 256, 1024, 512];
 const VAST: WindowId = WindowId::new(4, 1);
 const VAST_BYTES: u64 = 2 << 20;
-/// A position in a run that is past the first two descriptors, which are checked in full.
-const MIDDLE: usize = 10;
+/// A position in a run that is past the descriptors that the engine looks at before it starts one.
+pub const MIDDLE: usize = 16;
 
 /// An engine on a real ring, and a reference that checks every descriptor in full. Both get the
 /// same input, and are compared whenever they are idle.
@@ -95,7 +95,9 @@ impl EngineAndReference {
 
         let [consumed, completed] = self.ring.progress();
         assert_eq!((self.tail - consumed) as usize + for_ring.len(), for_reference.len());
-        assert_eq!(completed >> 1, self.reference.first_incomplete(0));
+        // The descriptors of a batch count as complete only together.
+        let lag = self.reference.first_incomplete(0).checked_sub(completed >> 1);
+        assert!(lag.is_some_and(|lag| lag < self.ring.slots));
         assert_eq!(self.engine.dispatcher().traffic(), self.reference.dispatcher.traffic());
         let cause = self.reference.dispatcher.discarded(0).map(ToString::to_string);
         assert_eq!(self.discarded(), cause);
@@ -120,7 +122,7 @@ impl EngineAndReference {
 }
 
 /// Repeats of `base` for one peer after another, each with offsets of its own.
-fn run(base: Descriptor, count: usize) -> Vec<Descriptor> {
+pub fn run(base: Descriptor, count: usize) -> Vec<Descriptor> {
     let repeat = |n: u64| Descriptor {
         peer: n as u32 % WORLD,
         remote_offset: 8 * (n % 29),
@@ -130,7 +132,7 @@ fn run(base: Descriptor, count: usize) -> Vec<Descriptor> {
     (0..count as u64).map(repeat).collect()
 }
 
-fn kinds() -> [Descriptor; 3] {
+pub fn kinds() -> [Descriptor; 3] {
     [put(0, 8), get(0, 8), put_value(0, 8)]
 }
 
@@ -205,21 +207,6 @@ fn a_bad_window_among_repeats_is_refused() {
 }
 
 #[test]
-fn any_bit_that_differs_among_repeats_has_its_effect() {
-    for base in kinds().map(|base| Descriptor { amount: 1, ..base }) {
-        for bit in 0..256 {
-            let mut descriptors = run(base, 2 * MIDDLE);
-            let mut words = descriptors[MIDDLE].encode();
-            words[bit / 64] ^= 1 << (bit % 64);
-            descriptors[MIDDLE] = Descriptor::decode(words);
-            let mut both = EngineAndReference::with(Limits { flush_reads: true, ..LIMITS }, 5);
-            let sent = both.post(&descriptors);
-            assert!(both.finish(sent) >= 2 * MIDDLE);
-        }
-    }
-}
-
-#[test]
 fn a_repeat_is_held_to_its_own_ranks_copy_of_an_uneven_window() {
     let remote = Descriptor { remote_window: UNEVEN, ..put(0, 8) };
     for (peer, bytes) in (0..).zip(UNEVEN_BYTES) {
@@ -252,18 +239,18 @@ fn repeats_cross_laps_and_the_last_laps_are_not_taken_again() {
 #[test]
 fn a_repeat_waits_for_both_its_halves() {
     for half in 0..2 {
-        let EngineAndReference { ring, mut engine, .. } = EngineAndReference::with(LIMITS, 4);
-        let words = put(1, 8).encode();
-        let torn = 16 + MIDDLE as u64;
-        for ticket in 0..16 {
-            ring.post(ticket, words);
+        let EngineAndReference { ring, mut engine, .. } = EngineAndReference::with(LIMITS, 5);
+        let words = |ticket: u64| put(ticket as u32 % WORLD, 8).encode();
+        let torn = 32 + MIDDLE as u64;
+        for ticket in 0..32 {
+            ring.post(ticket, words(ticket));
         }
         engine.progress(Duration::ZERO);
-        for ticket in (16..32).filter(|&ticket| ticket != torn) {
-            ring.post(ticket, words);
+        for ticket in (32..64).filter(|&ticket| ticket != torn) {
+            ring.post(ticket, words(ticket));
         }
-        for (half, consumed) in [(half, torn), (1 - half, 32)] {
-            ring.post_half(torn, words, half);
+        for (half, consumed) in [(half, torn), (1 - half, 64)] {
+            ring.post_half(torn, words(torn), half);
             engine.progress(Duration::ZERO);
             assert_eq!(ring.progress()[0], consumed);
         }
@@ -274,11 +261,11 @@ fn a_repeat_waits_for_both_its_halves() {
 fn repeats_wait_behind_a_full_queue_and_keep_their_order() {
     // More than the queues and the backlogs hold together.
     const PUTS: usize = 1500;
-    for (queue_depth, amount) in [(1, 0), (8, 0), (8, 1), (9, 1), (64, 1)] {
+    for queue_depth in [1, 3, 8, 64] {
         let mut both = EngineAndReference::with(Limits { queue_depth, ..LIMITS }, 10);
-        let sent = both.post(&run(Descriptor { amount, ..put(0, 8) }, PUTS));
+        let sent = both.post(&run(put(0, 8), PUTS));
         assert_eq!(sent.len() as u32, WORLD * queue_depth);
-        assert_eq!(both.finish(sent), PUTS * (1 + amount as usize));
+        assert_eq!(both.finish(sent), PUTS);
     }
 }
 
@@ -321,8 +308,7 @@ fn random_runs_and_completions_agree_with_the_reference() {
                 [(); 2].map(|()| random.choice([HOST, GPU]).unwrap());
             let base = random.choice([put(0, 8), put(0, 0), put(0, 150), put_value(0, 3)]).unwrap();
             let flags = random.choice([0, 0, flag::WEAK, flag::PUBLISHED]).unwrap();
-            let amount = random.u32(..2);
-            let base = Descriptor { local_window, remote_window, flags, amount, ..base };
+            let base = Descriptor { local_window, remote_window, flags, ..base };
             let mut descriptors = run(base, random.usize(..100));
             random.shuffle(&mut descriptors);
             let mut sent = both.post(&descriptors);

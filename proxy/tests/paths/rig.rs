@@ -3,8 +3,8 @@
 use super::fake_gpu::{FakeGpu, application_memory};
 use gin_proxy::mixed::{Carrier, Mixed, MixedTransport, Options, PeerGpu, Region};
 use gin_proxy::{
-    Allocation, Fabric, LaneId, Memory, Place, RequestId, SIGNAL_SLOT, Status, Transport, Usage,
-    Work,
+    Allocation, Batch, Fabric, LaneId, Memory, Offsets, Place, RequestId, SIGNAL_SLOT, Status,
+    Transport, Usage, Work,
 };
 use std::collections::{BTreeMap, VecDeque};
 use std::net::Ipv4Addr;
@@ -50,6 +50,10 @@ pub fn at(slot: u32, offset: u64) -> Place {
     Place { slot, offset }
 }
 
+fn request_id(lane: LaneId, sequence: u32) -> RequestId {
+    RequestId(u64::from(sequence) << 32 | u64::from(lane.channel << 16 | lane.peer))
+}
+
 /// The progress of one lane's requests.
 #[derive(Default)]
 pub struct LaneLog {
@@ -81,6 +85,16 @@ impl Rank {
         self.lanes.entry((channel, peer as u32)).or_default().waiting.push_back(work);
     }
 
+    /// Pushes a batch at once. Its lane must have room, and nothing waiting.
+    pub fn push_batch(&mut self, channel: u32, peer: usize, work: Work, offsets: &[Offsets]) {
+        let lane_id = LaneId { channel, peer: peer as u32 };
+        let lane = self.lanes.entry((channel, lane_id.peer)).or_default();
+        assert!(lane.waiting.is_empty());
+        let first_id = request_id(lane_id, lane.pushed);
+        lane.pushed += offsets.len() as u32;
+        self.transport().push_batch(lane_id, &Batch { first_id, work, offsets });
+    }
+
     pub fn lane(&self, channel: u32, peer: usize) -> &LaneLog {
         &self.lanes[&(channel, peer as u32)]
     }
@@ -105,8 +119,8 @@ impl Rank {
                 && lane.pushed - lane.done < DEPTH
                 && let Some(work) = lane.waiting.pop_front()
             {
-                let id = u64::from(lane.pushed) << 32 | u64::from(channel << 16 | peer);
-                transport.push(LaneId { channel, peer }, RequestId(id), work);
+                let lane_id = LaneId { channel, peer };
+                transport.push(lane_id, request_id(lane_id, lane.pushed), work);
                 lane.pushed += 1;
             }
         }

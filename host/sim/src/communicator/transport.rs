@@ -46,6 +46,7 @@ impl SimTransport {
 
 impl Transport for SimTransport {
     type Region = Region;
+    const TRACKS_TICKETS: bool = true;
 
     /// As with a NIC, a completion does not prove that a write is visible, so a quiet needs flush reads.
     fn limits(&self) -> Limits {
