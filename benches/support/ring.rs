@@ -83,10 +83,10 @@ impl Ring {
         signals: T::Region,
         window: T::Region,
     ) -> Result<(Self, Engine<T>)> {
-        let shape =
+        let layout =
             ControlBlockLayout { world, contexts: CONTEXTS, counters: 1, ring_shift: RING_SHIFT };
         let control_block =
-            Arc::new(ControlBlock::new(Arc::new(Allocation::host(shape.bytes(), None)?), shape));
+            Arc::new(ControlBlock::new(Arc::new(Allocation::host(layout.bytes(), None)?), layout));
         let settings = Settings {
             rank: 0,
             layout: SignalLayout { signals: 1, senders: world as u32, words: 1 },
@@ -110,7 +110,7 @@ impl Ring {
 
     fn producer(&self) -> Producer<'_> {
         let start = self.control_block.kernel_address();
-        let port = self.control_block.shape().port(0);
+        let port = self.control_block.layout().port(0);
         // SAFETY: the control block starts with context 0's slots, and outlives the producer.
         let slots = unsafe { Slots::new(start as _, RING_SHIFT) };
         // SAFETY: the same block holds context 0's port at that offset.

@@ -69,7 +69,7 @@ impl ControlBlock {
         Self { memory, layout }
     }
 
-    pub fn shape(&self) -> ControlBlockLayout {
+    pub fn layout(&self) -> ControlBlockLayout {
         self.layout
     }
 

@@ -109,7 +109,7 @@ impl Communicator {
     pub fn proxied(&self) -> Option<[u64; 2]> {
         let Runtime { network, shared, timeout, .. } = &**self.runtime;
         let bytes = network.traffic(*timeout)?.iter().map(|peer| peer.bytes).sum();
-        let read = (0..shared.control_block.shape().contexts)
+        let read = (0..shared.control_block.layout().contexts)
             .map(|context| shared.control_block.progress(context)[0]);
         Some([read.fold(0, u64::wrapping_add), bytes])
     }

@@ -103,7 +103,7 @@ pub fn kernel_with_released_handle(runtime: &Runtime) -> Option<(usize, &'static
 fn recover_rings(runtime: &Runtime, ended: Ended, discarded: bool) -> Result<()> {
     let Runtime { shared, device, network, .. } = runtime;
     let poisoned_contexts = || -> Vec<usize> {
-        let contexts = 0..shared.control_block.shape().contexts;
+        let contexts = 0..shared.control_block.layout().contexts;
         contexts.filter(|&context| shared.control_block.poisoned(context)).collect()
     };
     let mut slots = runtime.launches();

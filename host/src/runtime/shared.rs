@@ -72,16 +72,18 @@ impl SharedMemory {
     /// Allocates and initialises all of it on `device`.
     pub fn new(device: &dyn Device, config: &Config, wiring: Wiring) -> Result<Self> {
         let Wiring { rank, layout, .. } = wiring;
-        let shape = ControlBlockLayout {
+        let block_layout = ControlBlockLayout {
             world: layout.senders as usize,
             contexts: config.contexts + 1, // The last is the host's.
             counters: layout.signals as usize,
             ring_shift: config.ring_depth.ilog2(),
         };
         let private = |bytes: usize, memory| device.allocate(bytes as u64, memory, false);
-        let control_block =
-            ControlBlock::new(Arc::new(private(shape.bytes() as usize, Memory::Host)?), shape);
-        let cursors = private(shape.contexts * size_of::<RingCursor>(), Memory::Device)?;
+        let control_block = ControlBlock::new(
+            Arc::new(private(block_layout.bytes() as usize, Memory::Host)?),
+            block_layout,
+        );
+        let cursors = private(block_layout.contexts * size_of::<RingCursor>(), Memory::Device)?;
         let launch_slots = SlotMemory::new(device)?;
         let waits = private(WAIT_RECORDS * size_of::<WaitRecord>(), Memory::Host)?;
         let baselines = private(
@@ -95,7 +97,7 @@ impl SharedMemory {
         let tables = [
             private(size_of::<Mirror>(), Memory::Device)?,
             private(8, Memory::Device)?,
-            private(shape.counters * size_of::<CounterState>(), Memory::Device)?,
+            private(block_layout.counters * size_of::<CounterState>(), Memory::Device)?,
             table(device, &direct)?,
             table(device, &wiring.teams[0])?,
             table(device, &wiring.teams[1])?,
@@ -109,20 +111,20 @@ impl SharedMemory {
         };
         let start = control_block.kernel_address();
         let view = LaunchView {
-            alarm: (start + shape.alarm()) as _,
+            alarm: (start + block_layout.alarm()) as _,
             alarm_mirror: alarm_mirror as _,
-            peer_states: (start + shape.peer_state(0)) as _,
+            peer_states: (start + block_layout.peer_state(0)) as _,
             waits: waits.kernel_address() as _,
             wait_turn: wait_turn as _,
             slots: start as _,
-            ports: (start + shape.port(0)) as _,
+            ports: (start + block_layout.port(0)) as _,
             cursors: cursors.kernel_address() as _,
-            peer_completed: (start + shape.peer_completed(0, 0)) as _,
+            peer_completed: (start + block_layout.peer_completed(0, 0)) as _,
             signals: wiring.signals.kernel_address() as _,
             direct_signals: direct[rank] as _,
             peer_signals: peer_signals as _,
             baselines: baselines.kernel_address() as _,
-            counter_ports: (start + shape.counter(0)) as _,
+            counter_ports: (start + block_layout.counter(0)) as _,
             counters: counters as _,
             inbox: device.inbox().map_or(InboxView::NONE, |inbox| inbox.view()),
             node: team(node, &wiring.teams[0]),
@@ -135,7 +137,7 @@ impl SharedMemory {
             rank: rank as u32,
             contexts: config.contexts as u32,
             direct_peers: wiring.direct_signals.iter().flatten().count() as u32,
-            ring_shift: shape.ring_shift,
+            ring_shift: block_layout.ring_shift,
             resident: 0,
             uses_inbox: 0,
         };
@@ -151,7 +153,7 @@ impl SharedMemory {
             baselines,
             _tables: tables,
         };
-        for context in 0..shape.contexts {
+        for context in 0..block_layout.contexts {
             shared.restart_cursor(device, context, config.first_ticket)?;
         }
         Ok(shared)
@@ -223,14 +225,18 @@ impl SharedMemory {
 
     /// How full each context's ring is, for a hang report.
     pub fn rings(&self, device: &dyn Device) -> Result<Vec<RingState>> {
-        let shape = self.control_block.shape();
+        let block_layout = self.control_block.layout();
         let mut rings = Vec::new();
-        for context in 0..shape.contexts {
+        for context in 0..block_layout.contexts {
             let [consumed, completed] = self.control_block.progress(context);
             let queued = self.tail(device, context)?.wrapping_sub(consumed);
             // The completion word holds twice a ticket. It may be newer than `consumed`.
             let in_flight = (consumed << 1).wrapping_sub(completed & !1) as i64 >> 1;
-            rings.push(RingState::new(queued, in_flight.max(0) as u64, 1 << shape.ring_shift));
+            rings.push(RingState::new(
+                queued,
+                in_flight.max(0) as u64,
+                1 << block_layout.ring_shift,
+            ));
         }
         Ok(rings)
     }
