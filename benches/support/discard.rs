@@ -1,6 +1,6 @@
 //! A transport that discards its work, so that only the ring and the engine are measured.
 
-use gin_proxy::{Batch, Completion, LaneId, Limits, RequestId, Route, Transport, Work};
+use gin_proxy::{Batch, Completion, LaneId, Limits, RequestId, Route, Sleep, Transport, Work};
 use gin_rt::{Error, ErrorKind, Result};
 
 /// A summary of some puts. Comparing what was posted with what reached the transport checks that none was
@@ -100,6 +100,10 @@ impl Transport for Discard {
                 .filter_map(|lane| self.latest[lane].take())
                 .map(Completion::success),
         );
+    }
+
+    fn sleep(&self) -> Sleep<'_> {
+        Sleep { sockets: None, limit: None }
     }
 
     fn abandon(&mut self, _: LaneId) {}

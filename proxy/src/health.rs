@@ -1,5 +1,6 @@
 //! The state of a communicator that its threads share: its failures, and whether it was aborted.
 
+use crate::activity::Activity;
 use crate::control_block::ControlBlock;
 use crate::error::{CommunicatorId, TransferError};
 use crate::failure::{Cause, Failure, FailureKind, FailureTable};
@@ -20,6 +21,8 @@ pub struct Health {
     pub communicator: CommunicatorId,
     /// The process that made the communicator.
     pub creator: Creator,
+    /// Whether its kernels are running, by which its proxy threads sleep and wake.
+    pub activity: Arc<Activity>,
     aborted: AtomicBool,
     /// Whether the table has a rank that is gone. The data path reads this in place of the lock.
     anyone_gone: AtomicBool,
@@ -122,6 +125,7 @@ impl Health {
             self.anyone_gone.store(true, Ordering::Relaxed);
             if failure.kind == FailureKind::Silent {
                 self.silent_ranks.fetch_add(1, Ordering::Relaxed);
+                self.activity.wake_proxies(); // They must close its connections.
             }
         }
         self.publish(&table, [failure.rank]);

@@ -23,6 +23,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `engine`, `thread` | The state machine between rings and a transport, and the thread that steps it |
+//! | `activity`, `pacing` | Whether kernels may be running, and when that thread yields or sleeps |
 //! | `transport` | The traits that a transport implements. Start here to add one. |
 //! | [`shm`], `verbs` | One-sided transports: within a node, and over RDMA |
 //! | [`staging`], [`tcp`] | Two-sided transfers over a byte stream, and the TCP streams for them |
@@ -34,6 +35,7 @@
 #![doc(hidden)]
 
 pub mod accept;
+mod activity;
 mod allgather;
 mod control_block;
 mod engine;
@@ -46,6 +48,7 @@ mod memory;
 pub mod mixed;
 mod name_list;
 mod os;
+mod pacing;
 mod rank_names;
 pub mod shm;
 pub mod staging;
@@ -56,6 +59,7 @@ mod transport;
 #[cfg(feature = "verbs")]
 pub mod verbs;
 
+pub use activity::{Activity, Kernels, UnseenKernels};
 pub use allgather::{Allgather, AllgatherError, Pace, is_clear_to_send, mailbox_bytes};
 pub use control_block::{ControlBlock, ControlBlockLayout};
 pub use engine::{Dispatcher, Drain, Engine, Loss, Receipt, Settings, Traffic};
@@ -69,10 +73,11 @@ pub use inbox::{CopyQueue, Inbox};
 pub use memory::{Allocation, Gpu, Memory};
 pub use name_list::NameList;
 pub use os::{fork, open_files};
+pub use pacing::Idle;
 pub use rank_names::name_ranks;
-pub use thread::{Idle, Proxy};
+pub use thread::Proxy;
 pub use timeline::{Point, Timeline, TraceFile};
 pub use transport::{
     Batch, Completion, Fabric, LaneId, Limits, Offer, Offsets, Place, RequestId, SIGNAL_SLOT,
-    Transport, Usage, Work,
+    Sleep, Transport, Usage, Work,
 };

@@ -1,30 +1,19 @@
 //! The proxy thread, which steps an engine and runs the host's tasks between steps.
 
+use crate::activity::{Activity, Waker};
 use crate::engine::Engine;
 use crate::error::{SetupError, TransferError};
 use crate::health::Health;
-use crate::transport::Transport;
+use crate::pacing::{Idle, Pacing, Pause};
+use crate::transport::{NAP, Transport};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-/// A proxy that may sleep does so once it has been idle for this long.
-const SLEEP_AFTER: Duration = Duration::from_millis(2);
-/// How long it then sleeps between steps.
-const SLEEP_INTERVAL: Duration = Duration::from_micros(150);
 /// How many steps it takes before it reads the clock and checks for tasks again.
 const STEPS_PER_TASK_CHECK: u32 = 64;
-
-/// How a proxy thread behaves when it has no work.
-#[derive(Clone, Copy, Debug)]
-pub struct Idle {
-    /// Never sleep.
-    pub spin: bool,
-    /// Yield after every empty step, because the kernels need the same cores.
-    pub share_cores: bool,
-}
 
 /// A call that the thread repeats between steps until it returns true.
 type Task<T> = Box<dyn FnMut(&mut Engine<T>) -> bool + Send>;
@@ -32,6 +21,7 @@ type Task<T> = Box<dyn FnMut(&mut Engine<T>) -> bool + Send>;
 /// A running proxy thread. Dropping it stops the thread.
 pub struct Proxy<T: Transport> {
     tasks: Option<Sender<Task<T>>>,
+    waker: Arc<Waker>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -43,14 +33,16 @@ impl<T: Transport + Send + 'static> Proxy<T> {
         health: Arc<Health>,
     ) -> Result<Self, SetupError> {
         let (tasks, new_tasks) = mpsc::channel();
+        let waker = health.activity.new_waker()?;
+        let thread_waker = waker.clone();
         let thread = thread::Builder::new()
             .name(name)
             .spawn(move || {
-                let _abort_on_panic = AbortOnPanic(health);
-                run(engine, &new_tasks, idle);
+                let _abort_on_panic = AbortOnPanic(health.clone());
+                run(engine, &new_tasks, idle, &health.activity, &thread_waker);
             })
             .map_err(SetupError::during("starting a proxy thread"))?;
-        Ok(Self { tasks: Some(tasks), thread: Some(thread) })
+        Ok(Self { tasks: Some(tasks), waker, thread: Some(thread) })
     }
 
     /// Confines the thread to `cpus`. It is an error if the kernel withholds any of them.
@@ -67,14 +59,14 @@ impl<T: Transport + Send + 'static> Proxy<T> {
         mut task: impl FnMut(&mut Engine<T>) -> Option<R> + Send + 'static,
     ) -> Receiver<R> {
         let (reply, answer) = mpsc::channel();
-        if let (Some(tasks), Some(thread)) = (&self.tasks, &self.thread) {
+        if let Some(tasks) = &self.tasks {
             // Both sends fail only if the other side is gone, which the channels then show.
             let _ = tasks.send(Box::new(move |engine| {
                 let Some(answer) = task(engine) else { return false };
                 let _ = reply.send(answer);
                 true
             }));
-            thread.thread().unpark();
+            self.waker.wake();
         }
         answer
     }
@@ -84,7 +76,7 @@ impl<T: Transport> Drop for Proxy<T> {
     fn drop(&mut self) {
         self.tasks = None;
         if let Some(thread) = self.thread.take() {
-            thread.thread().unpark();
+            self.waker.wake();
             let _ = thread.join(); // `AbortOnPanic` has reported a panic.
         }
     }
@@ -120,10 +112,18 @@ impl Drop for AbortOnPanic {
     }
 }
 
-fn run<T: Transport>(mut engine: Engine<T>, new_tasks: &Receiver<Task<T>>, idle: Idle) {
+fn run<T: Transport>(
+    mut engine: Engine<T>,
+    new_tasks: &Receiver<Task<T>>,
+    idle: Idle,
+    activity: &Activity,
+    waker: &Waker,
+) {
     let started = Instant::now();
     let mut tasks: Vec<Task<T>> = Vec::new();
-    let mut last_work = Duration::ZERO;
+    let mut pacing = Pacing::new(idle);
+    let mut has_slept = false;
+    let mut woke_for_sockets = false;
     loop {
         let now = started.elapsed();
         loop {
@@ -135,9 +135,13 @@ fn run<T: Transport>(mut engine: Engine<T>, new_tasks: &Receiver<Task<T>>, idle:
         }
         tasks.retain_mut(|task| !task(&mut engine));
 
-        let may_sleep = !idle.spin && now - last_work >= SLEEP_AFTER;
+        // This is read before the rings, so that they have all that a kernel posted before it ended.
+        let kernels = activity.kernels();
+        if has_slept {
+            engine.dispatcher().transport().listen_to_all();
+        }
         let mut worked = false;
-        let steps = if may_sleep { 1 } else { STEPS_PER_TASK_CHECK };
+        let steps = if has_slept { 1 } else { STEPS_PER_TASK_CHECK };
         for _ in 0..steps {
             if engine.progress(now) {
                 worked = true;
@@ -147,15 +151,22 @@ fn run<T: Transport>(mut engine: Engine<T>, new_tasks: &Receiver<Task<T>>, idle:
                 std::hint::spin_loop();
             }
         }
-        if worked {
-            last_work = now;
-        } else if may_sleep {
-            thread::park_timeout(SLEEP_INTERVAL);
-            continue;
+
+        let pause = pacing.next(now, worked, kernels);
+        has_slept = matches!(pause, Pause::Sleep(_));
+        match pause {
+            Pause::None => {}
+            Pause::Yield => thread::yield_now(),
+            // A socket that is readable and gives no work would end every sleep at once.
+            Pause::Sleep(_) if woke_for_sockets => _ = waker.sleep(None, Some(NAP)),
+            Pause::Sleep(limit) => {
+                let for_tasks = (!tasks.is_empty()).then_some(NAP);
+                let sleep = engine.sleep();
+                let limit = [limit, for_tasks, sleep.limit].into_iter().flatten().min();
+                woke_for_sockets = waker.sleep(sleep.sockets, limit);
+                continue;
+            }
         }
-        // With a core of its own, the proxy yields only once a reply is no longer likely.
-        if idle.share_cores || now - last_work >= SLEEP_INTERVAL {
-            thread::yield_now();
-        }
+        woke_for_sockets = false;
     }
 }

@@ -3,7 +3,7 @@
 use crate::part::{PartError, PartResult, Settings};
 use crate::sample::Sample;
 use crate::support::ring::Ring;
-use gin_proxy::{Idle, Proxy};
+use gin_proxy::{Health, Idle, Proxy};
 use gin_rt::report::percentile;
 use gin_rt::{Config, Transport};
 use std::sync::Arc;
@@ -12,6 +12,8 @@ use std::{fs, thread};
 
 /// Well past the time after which an idle proxy starts to sleep.
 const IDLE_TIME: Duration = Duration::from_millis(5);
+/// Well past the time in which the host notices that a launch has ended.
+const SETTLING_TIME: Duration = Duration::from_millis(50);
 const SAMPLING_TIME: Duration = Duration::from_millis(500);
 const FIRST_PUTS: usize = 400;
 
@@ -28,8 +30,10 @@ pub fn measure(settings: &Settings) -> PartResult {
 /// For each run, the mean CPU use of two idle ranks' proxies.
 fn percent_of_a_core(settings: &Settings, transport: Transport) -> Result<Vec<f64>, PartError> {
     let mut ranks = gin_rt::run_local(2, &Config::default().transport(transport), |comm| {
-        let _window = comm.window::<u64>(1)?;
-        thread::sleep(IDLE_TIME);
+        // The proxies must come to rest although nobody waits for this launch.
+        let window = comm.window::<u64>(2)?;
+        comm.stream().put(1 - comm.rank(), &window, 1, &window, ..1)?;
+        thread::sleep(SETTLING_TIME);
         let mut percentages = Vec::new();
         for _ in 0..settings.repeats {
             let before = proxy_seconds()?;
@@ -37,6 +41,8 @@ fn percent_of_a_core(settings: &Settings, transport: Transport) -> Result<Vec<f6
             thread::sleep(SAMPLING_TIME);
             percentages.push(100.0 * (proxy_seconds()? - before) / started.elapsed().as_secs_f64());
         }
+        comm.stream().synchronize()?;
+        comm.host_barrier()?;
         Ok::<_, PartError>(percentages)
     })?;
     Ok(ranks.remove(0))
@@ -58,23 +64,21 @@ fn proxy_seconds() -> Result<f64, PartError> {
     }
 }
 
-/// Each run's p50 and p99 of the time from a post to a sleeping proxy until its completion.
+/// Each run's p50 and p99 of the time from a launch that wakes a proxy until its first put is complete.
 fn first_puts(settings: &Settings) -> Result<[Vec<f64>; 2], PartError> {
     let (mut ring, engine) = Ring::with_engine(2)?;
     let with_a_gpu = Idle { spin: false, share_cores: false };
-    let proxy = Proxy::spawn("idle proxy".into(), engine, with_a_gpu, Arc::default())?;
-    let mut random = fastrand::Rng::with_seed(1);
+    let health = Arc::new(Health::default());
+    let proxy = Proxy::spawn("idle proxy".into(), engine, with_a_gpu, health.clone())?;
     let mut p50 = Vec::new();
     let mut p99 = Vec::new();
     for _ in 0..settings.repeats {
         let mut times = Vec::new();
         for _ in 0..FIRST_PUTS {
-            // Linux may wake this thread together with the proxy. A random delay then keeps the post out of
-            // step with the proxy's sleeps.
+            health.activity.set_running(false);
             thread::sleep(IDLE_TIME);
-            let due = Instant::now() + Duration::from_micros(random.u64(..1000));
-            while Instant::now() < due {}
             let started = Instant::now();
+            health.activity.set_running(true); // As a launch does.
             ring.post(&[1], &[0])?;
             while !ring.is_complete() {
                 if started.elapsed() > Duration::from_secs(10) {

@@ -134,13 +134,17 @@ impl<P: Copy + 'static> Call<P> {
                 for storage in &arguments {
                     storage.used_by(&replays);
                 }
-                runtime.launches().captured.insert(index, CapturedKernel { name, replays });
+                let _unseen = runtime.monitor.0.activity.expect_unseen_kernels();
+                runtime
+                    .launches()
+                    .captured
+                    .insert(index, CapturedKernel { name, replays, _unseen });
             }
             return Ok(Submitted::Captured { slot: index, name, arguments, application_replays });
         }
         let mut launch = Launch::pending(runtime, Work::Kernel(slot));
         // SAFETY: as above, and the launch keeps the slot until the kernel has ended.
-        launch.started(unsafe { queue.launch(request) }?);
+        launch.started(runtime.launch_tracker.track(|| unsafe { queue.launch(request) })?);
         Ok(Submitted::Running(launch))
     }
 }

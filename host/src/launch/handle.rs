@@ -13,6 +13,7 @@ use crate::runtime::released_handles::{ReleaseWord, ReleasedHandles};
 use gin_base::backend::KeepAlive;
 use gin_base::error::{ErrorKind, Result};
 use gin_device::{Gin, Kernel};
+use gin_proxy::UnseenKernels;
 use std::collections::HashMap;
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -46,6 +47,8 @@ struct Resources {
     bound: Mutex<HashMap<usize, Hold>>,
     /// Keeps the backend from calls that would block behind a kernel which it does not know of.
     _application_kernels: KeepAlive,
+    /// Keeps the proxies looking at their rings, since the host is not told of a launch.
+    _unseen: UnseenKernels,
 }
 
 impl DeviceHandle {
@@ -57,6 +60,7 @@ impl DeviceHandle {
             release_word: ReleaseWord::new(&runtime.device)?,
             bound: Mutex::default(),
             _application_kernels: runtime.device.expect_application_kernels(),
+            _unseen: runtime.monitor.0.activity.expect_unseen_kernels(),
         };
         runtime.launches().handles += 1;
         Ok(Self { resources: ManuallyDrop::new(resources) })

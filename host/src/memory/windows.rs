@@ -104,7 +104,8 @@ impl WindowTable {
             obtain(bytes).map(Arc::new).inspect(|own| runtime.device.note_memory(own, "window"));
         let (allocation, registration) =
             runtime.network.add_window(id, &lens, own, &mut |mapped| {
-                describe(runtime, lens.clone(), mapped).map(|described| copies = Some(described))
+                describe(runtime, lens.clone(), memory, mapped)
+                    .map(|described| copies = Some(described))
             })?;
         tracing::debug!(
             rank = runtime.rank(),
@@ -163,6 +164,7 @@ impl WindowTable {
 fn describe(
     runtime: &Arc<Runtime>,
     lens: Arc<[u64]>,
+    memory: Memory,
     mut mapped: Vec<Option<Arc<Allocation>>>,
 ) -> Result<Copies> {
     let mut entries = Vec::new();
@@ -170,6 +172,11 @@ fn describe(
         let is_usable = |copy: &Allocation| copy.holds(0, bytes);
         copy.take_if(|copy| !runtime.shared.is_direct(rank) || !is_usable(copy));
         entries.push([copy.as_ref().map_or(0, |copy| copy.kernel_address()), bytes]);
+    }
+    // Even among direct peers, the proxies reach a copy that is not mapped, and add to host memory for a GPU.
+    let is_across_pcie = memory == Memory::Host && runtime.device.gpu().is_some();
+    if is_across_pcie || entries.iter().any(|&[address, _]| address == 0) {
+        runtime.monitor.0.activity.start_using_rings();
     }
     let least_bytes = lens.iter().copied().min().unwrap_or(0);
     Ok(Copies {

@@ -3,6 +3,7 @@
 mod errors;
 mod fault_poller;
 mod hang;
+mod launch_tracker;
 mod placement;
 pub mod released_handles;
 pub mod shared;
@@ -19,6 +20,7 @@ use crate::monitor::Monitor;
 use crate::network::Network;
 use fault_poller::FaultPoller;
 use gin_base::backend::Device;
+use launch_tracker::LaunchTracker;
 use shared::SharedMemory;
 use slots::SlotTable;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -33,6 +35,8 @@ pub struct Runtime {
     /// Decides which ranks have failed, and who is to blame.
     pub failures: ExplicitDrop<Arc<FailureHandler>>,
     pub(crate) fault_poller: ExplicitDrop<Arc<FaultPoller>>,
+    /// Keeps the proxy threads awake while kernels run.
+    pub(crate) launch_tracker: ExplicitDrop<LaunchTracker>,
     /// The same on all ranks of this communicator, and on no others.
     pub identity: String,
     /// The memory that kernels share with the proxy and the host.
@@ -81,6 +85,9 @@ impl Runtime {
         Self {
             network: ExplicitDrop::new(network),
             monitor: Monitor(failures.health().clone()),
+            launch_tracker: ExplicitDrop::new(LaunchTracker::new(
+                failures.health().activity.clone(),
+            )),
             failures: ExplicitDrop::new(failures),
             fault_poller: ExplicitDrop::new(fault_poller),
             identity,

@@ -18,6 +18,7 @@ impl Runtime {
 
         // 1. Stop the proxy threads, close the transports, and unmap the peers' windows. The proxies
         //    send their last acknowledgements on the way.
+        self.launch_tracker.drop_now();
         self.network.drop_now();
 
         // 2. Tell the other ranks that this one has left, and stop the failure detector. That ends their

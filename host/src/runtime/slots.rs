@@ -4,7 +4,7 @@
 use gin_base::backend::{Device, Running};
 use gin_base::error::{Result, fail};
 use gin_device::abi::{FaultRecord, LaunchState};
-use gin_proxy::{Allocation, Memory};
+use gin_proxy::{Allocation, Memory, UnseenKernels};
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
@@ -31,6 +31,8 @@ pub struct CapturedKernel {
     pub name: &'static str,
     /// It is finished whenever no replay of the graph is queued or running.
     pub replays: Arc<dyn Running>,
+    /// Keeps the proxies looking at their rings, since the host is not told of a replay.
+    pub _unseen: UnseenKernels,
 }
 
 impl SlotTable {

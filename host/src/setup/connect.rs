@@ -154,6 +154,9 @@ impl Bootstrapped {
         let [local_ranks, _] = self.real_nodes.teams(rank);
         let pinning =
             Pinning::plan(config, self.gpu_locality.as_ref(), self.local_rank(), local_ranks.len());
+        if !shared.all_direct() {
+            monitor.0.activity.start_using_rings();
+        }
         let idle = Idle {
             // With only direct peers a proxy has next to nothing to do, and must not take a core.
             spin: config.proxy_spin && !shared.all_direct(),

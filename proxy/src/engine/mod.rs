@@ -35,7 +35,7 @@ pub use traffic::Traffic;
 use crate::control_block::ControlBlock;
 use crate::error::TransferError;
 use crate::timeline::TraceFile;
-use crate::transport::Transport;
+use crate::transport::{NAP, Sleep, Transport};
 use gin_device::abi::REJECTED;
 use gin_device::ring::Consumer;
 use std::sync::Arc;
@@ -121,6 +121,16 @@ impl<T: Transport> Engine<T> {
             tracer.record_step(&self.dispatcher, moved);
         }
         moved
+    }
+
+    /// Says how the thread may sleep if no kernel posts anything, now that a step has found no work.
+    pub fn sleep(&self) -> Sleep<'_> {
+        let mut sleep = self.dispatcher.transport.sleep();
+        // Completions and stalls are only polled for, and the timeline is written in steps.
+        if self.dispatcher.is_busy() || self.tracer.is_some() {
+            sleep.limit = Some(NAP);
+        }
+        sleep
     }
 
     /// Tells the kernels how far each context's operations are complete, and whether any were

@@ -14,8 +14,11 @@ use crate::error::{Route, Status};
 use crate::shm::ShmTransport;
 use crate::staging::Agent;
 use crate::tcp::Listener;
-use crate::transport::{Batch, Completion, LaneId, Limits, POLL_BATCH, RequestId, Transport, Work};
+use crate::transport::{
+    Batch, Completion, LaneId, Limits, NAP, POLL_BATCH, RequestId, Sleep, Transport, Work,
+};
 use std::sync::Arc;
+use std::time::Duration;
 
 /// The longest request over TCP. The agent takes any length, but a lane that completes nothing for
 /// a long time counts as stalled.
@@ -26,6 +29,8 @@ const FENCE: u32 = u32::MAX;
 /// Most jobs send no window signal. So until the first has come, the agent polls its verbs streams
 /// only once in this many steps.
 const IDLE_VERBS_POLL_INTERVAL: u32 = 16;
+/// Until then, a proxy with no kernel to serve sleeps for this long between polls.
+const IDLE_VERBS_SLEEP: Duration = Duration::from_millis(10);
 
 /// One proxy thread's shm and verbs transports and its staging agent.
 pub struct MixedTransport {
@@ -42,6 +47,8 @@ pub struct MixedTransport {
     /// verbs, or a window signal has come that way. It stays set, since a peer may go on using a
     /// region that has been removed here.
     serves_verbs: bool,
+    /// Whether the next `serve` polls all streams.
+    listens_to_all: bool,
     /// Counts the calls of `serve`.
     serve_calls: u32,
     /// The lanes that hold requests back until they can switch.
@@ -70,6 +77,7 @@ impl MixedTransport {
             listener,
             router,
             serves_verbs: false,
+            listens_to_all: false,
             serve_calls: 0,
             holding: Vec::new(),
             fences: 0,
@@ -315,15 +323,31 @@ impl Transport for MixedTransport {
         if !is_busy {
             self.staging_flags.set_own(false);
         }
-        let listens_to_tcp = self.staging_flags.any_raised();
+        let listens_to_all = std::mem::take(&mut self.listens_to_all);
+        let listens_to_tcp = listens_to_all || self.staging_flags.any_raised();
         agent.streams_mut().listens_to_tcp = listens_to_tcp;
         self.serve_calls = self.serve_calls.wrapping_add(1);
-        let is_poll_due =
-            self.verbs.is_some() && self.serve_calls.is_multiple_of(IDLE_VERBS_POLL_INTERVAL);
+        let is_poll_due = self.verbs.is_some()
+            && (listens_to_all || self.serve_calls.is_multiple_of(IDLE_VERBS_POLL_INTERVAL));
         let moved =
             (listens_to_tcp || is_busy || self.serves_verbs || is_poll_due) && agent.serve();
         self.serves_verbs |= is_poll_due && moved;
         moved | had_notices
+    }
+
+    fn sleep(&self) -> Sleep<'_> {
+        let sockets = self.agent.as_ref().and_then(|agent| agent.streams().tcp.descriptor());
+        // The verbs streams are written by the peers' NICs, which raises no event here.
+        let limit = if self.serves_verbs || self.agent.as_ref().is_some_and(Agent::is_busy) {
+            Some(NAP)
+        } else {
+            self.verbs.as_ref().map(|_| IDLE_VERBS_SLEEP)
+        };
+        Sleep { sockets, limit }
+    }
+
+    fn listen_to_all(&mut self) {
+        self.listens_to_all = true;
     }
 
     #[inline]

@@ -9,7 +9,7 @@ use rustix::event::{Timespec, epoll};
 use std::collections::VecDeque;
 use std::io::{IoSlice, IoSliceMut, Read};
 use std::net::TcpStream;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 /// The most events that one `epoll_wait` returns.
 const EVENTS: usize = 256;
@@ -48,6 +48,11 @@ impl TcpStreams {
         let stripes = |each: Vec<_>| (!each.is_empty()).then(|| Stripes::new(each));
         let peers = sockets.into_iter().map(stripes).collect();
         Ok(Self { rank, epoll, events: Vec::with_capacity(EVENTS), peers, looped: VecDeque::new() })
+    }
+
+    /// A descriptor that is readable while any socket is.
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.epoll.as_ref().map(AsFd::as_fd)
     }
 
     fn stripes(&mut self, peer: usize) -> Option<&mut Stripes> {

@@ -3,6 +3,8 @@
 use super::batch::Batch;
 use super::work::{RequestId, Work};
 use crate::error::{ErrorStatus, Route, Status};
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
 
 /// The slot of the region that holds each rank's signal words. No window has this slot.
 pub const SIGNAL_SLOT: u32 = 0;
@@ -10,6 +12,9 @@ pub const SIGNAL_SLOT: u32 = 0;
 /// The most completions that one poll takes from a queue. Lists of completions reserve this many
 /// for each channel, so that a burst allocates nothing.
 pub const POLL_BATCH: usize = 64;
+
+/// How long an idle proxy sleeps at a time if work may come that cannot wake it.
+pub const NAP: Duration = Duration::from_micros(150);
 
 /// Identifies a lane: an in-order connection from one of a transport's channels to one peer.
 ///
@@ -80,6 +85,15 @@ pub struct Limits {
     pub flush_reads: bool,
 }
 
+/// What must end the sleep of an idle proxy, so that its transport serves the peers.
+#[derive(Clone, Copy, Debug)]
+pub struct Sleep<'a> {
+    /// It is readable while a peer has sent something.
+    pub sockets: Option<BorrowedFd<'a>>,
+    /// The longest sleep, if work can also come in some other way.
+    pub limit: Option<Duration>,
+}
+
 /// The data path of one proxy thread.
 ///
 /// In each step, the engine calls `push` or `push_batch` for the new requests and then `submit`, and then `serve`
@@ -116,6 +130,13 @@ pub trait Transport {
     fn serve(&mut self) -> bool {
         false
     }
+    /// Says how the thread may sleep, now that a step has found no work.
+    fn sleep(&self) -> Sleep<'_> {
+        Sleep { sockets: None, limit: Some(NAP) }
+    }
+    /// Makes the next `serve` look everywhere, even where it usually saves itself the trouble. It is called
+    /// after each sleep.
+    fn listen_to_all(&mut self) {}
     /// Says whether targets may delay their acknowledgements for a moment, because no kernel has
     /// lately waited for a completion. At first they may not.
     #[inline(always)]

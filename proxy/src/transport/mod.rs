@@ -38,7 +38,7 @@ pub(crate) mod host_stores;
 mod work;
 
 pub use batch::{Batch, Offsets};
-pub use data_path::{Completion, LaneId, Limits, POLL_BATCH, SIGNAL_SLOT, Transport};
+pub use data_path::{Completion, LaneId, Limits, NAP, POLL_BATCH, SIGNAL_SLOT, Sleep, Transport};
 pub use fabric::{Detour, Fabric, Failovers, Offer, Usage};
 pub(crate) use fabric::{decode_each, encode};
 pub use work::{Place, RequestId, Work};

@@ -9,4 +9,5 @@ mod random_programs;
 mod refusals;
 mod rig;
 mod set_up;
+mod sleeping;
 mod vanishing_peers;

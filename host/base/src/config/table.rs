@@ -105,7 +105,7 @@ settings! {
         range: 1..=256,
         same_on_all_ranks: "the number of proxy threads";
 
-    /// Keeps an idle proxy thread spinning, instead of sleeping for short times.
+    /// Keeps a proxy thread spinning even while no launch is running.
     proxy_spin: bool = false,
         variable: "GIN_PROXY_SPIN";
 

@@ -91,7 +91,8 @@ impl Stream {
         });
         let mut launch = Launch::pending(&self.runtime, Work::Replay(graph.work.clone()));
         // SAFETY: the launch keeps the recording until the replay has ended.
-        let running = unsafe { self.queue.replay(&graph.work.recording) }?;
+        let replay = || unsafe { self.queue.replay(&graph.work.recording) };
+        let running = self.runtime.launch_tracker.track(replay)?;
         *latest = Some(Replay { queue, running: Arc::downgrade(&running) });
         launch.started(running);
         state.pending.push(launch);
