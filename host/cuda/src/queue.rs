@@ -171,7 +171,11 @@ impl Queue for CudaQueue {
             call!(cuGraphInstantiateWithFlags(&mut raw, graph, 0)).and(call!(cuGraphDestroy(graph)))
         })?;
         let keep_alives = capture.map(|capture| capture.keep_alives).unwrap_or_default();
-        Ok(Arc::new(Instance { raw: Mutex::new(raw), context, _keep_alives: keep_alives }))
+        let instance = Instance { raw: Mutex::new(raw), context, _keep_alives: keep_alives };
+        // Left to the first replay, the upload could wait for a kernel that is waiting for that replay.
+        // SAFETY: a live instance and stream.
+        context.with(|| unsafe { call!(cuGraphUpload(raw, self.raw)) })?;
+        Ok(Arc::new(instance))
     }
 
     unsafe fn replay(&self, recording: &Recording) -> Result<Arc<dyn Running>> {

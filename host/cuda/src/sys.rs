@@ -279,6 +279,7 @@ functions! {
         graph: CUgraph, from: *const CUgraphNode, to: *const CUgraphNode, num_dependencies: usize
     );
     cuGraphRetainUserObject(graph: CUgraph, object: CUuserObject, count: c_uint, flags: c_uint);
+    cuGraphUpload(exec: CUgraphExec, stream: CUstream);
     cuInit(flags: c_uint);
     cuIpcCloseMemHandle(address: CUdeviceptr);
     cuIpcGetMemHandle(handle: *mut CUipcMemHandle, address: CUdeviceptr);
