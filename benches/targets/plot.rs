@@ -41,7 +41,8 @@ const PLOTS: [(&str, &str, &[Series]); 3] = [
         "Collectives among four processes",
         &[
             ("gin.allreduce", "gin-rt allreduce", BLUE),
-            ("nvshmem.allreduce", "NVSHMEM allreduce", BLUE),
+            ("torch.allreduce", "PyTorch allreduce", BLUE),
+            ("nvshmem.allreduce", "NVSHMEM allreduce", GREEN),
             ("gin.alltoall", "gin-rt all-to-all", ORANGE),
             ("nvshmem.alltoall", "NVSHMEM all-to-all", ORANGE),
         ],

@@ -33,6 +33,10 @@ pub const PARTS: &[Part] = &[
         name: "nvshmem-collectives",
         measure: |settings| peers::measure(settings, "nvshmem-collectives"),
     },
+    Part {
+        name: "torch-allreduce",
+        measure: |settings| peers::measure(settings, "torch-allreduce"),
+    },
     Part { name: "collectives", measure: gin_bench::collectives },
     Part { name: "host-time", measure: host_time::measure },
 ];
