@@ -7,7 +7,7 @@ pub use crate::communicator::Shrinker;
 pub use crate::failure::{
     FailureHandler, Gossip, GossipChannel, Quorum, ShrinkEnvironment, ShrinkPlan, shrink,
 };
-pub use crate::network::{Control, Network, Prepare, Step, drain_verdict};
+pub use crate::network::{AddedWindow, Control, Network, Prepare, Step, drain_verdict};
 pub use crate::runtime::shared::{SharedMemory, Wiring};
 pub use crate::runtime::{Parts, Runtime, error_of_record};
 pub use gin_base::topology::Nodes;

@@ -181,6 +181,7 @@ pub struct UntypedWindow {
     /// The serial number of its communicator in this process, until it is deregistered.
     pub(crate) owner: Option<u64>,
     pub(crate) registration: String,
+    pub(crate) is_mapped_by_direct_peers: bool,
 }
 
 impl UntypedWindow {
@@ -188,6 +189,12 @@ impl UntypedWindow {
     pub fn is_mapped(&self, rank: usize) -> bool {
         let Some(copies) = &self.storage.copies else { return false };
         copies.mapped.get(rank).is_some_and(Option::is_some)
+    }
+
+    /// Whether every rank maps the copies of all its direct peers. It is the same on every rank, so a
+    /// collective can choose its algorithm by it.
+    pub fn is_mapped_by_direct_peers(&self) -> bool {
+        self.is_mapped_by_direct_peers
     }
 
     /// How the transport reaches this memory, such as `DMA-BUF`. The text is for people.

@@ -2,7 +2,7 @@
 
 use super::storage::{Copies, Storage};
 use super::untyped::{UntypedBuffer, UntypedWindow, bytes_of};
-use crate::network::Step;
+use crate::network::{AddedWindow, Step};
 use crate::runtime::Runtime;
 use crate::runtime::shared::table;
 use gin_base::error::{Result, fail};
@@ -102,11 +102,13 @@ impl WindowTable {
         // The simulator must know of the memory before any peer can reach it.
         let own =
             obtain(bytes).map(Arc::new).inspect(|own| runtime.device.note_memory(own, "window"));
-        let (allocation, registration) =
-            runtime.network.add_window(id, &lens, own, &mut |mapped| {
-                describe(runtime, lens.clone(), memory, mapped)
-                    .map(|described| copies = Some(described))
-            })?;
+        let added = runtime.network.add_window(id, &lens, own, &mut |mapped| {
+            let described = copies.insert(describe(runtime, lens.clone(), memory, mapped)?);
+            let is_missing =
+                |rank| runtime.shared.is_direct(rank) && described.mapped[rank].is_none();
+            Ok(!(0..lens.len()).any(is_missing))
+        })?;
+        let AddedWindow { allocation, registration, is_mapped_by_direct_peers } = added;
         tracing::debug!(
             rank = runtime.rank(),
             "window {:#x}: {bytes} bytes of {memory} memory, as {registration}",
@@ -116,7 +118,13 @@ impl WindowTable {
         let storage = Storage::new(allocation, runtime.device.clone(), memory, copies);
         self.slots[index].storage = Some(Arc::downgrade(&storage));
         let buffer = UntypedBuffer::new(storage, element, len);
-        Ok(UntypedWindow { buffer, id, owner: Some(runtime.serial), registration })
+        Ok(UntypedWindow {
+            buffer,
+            id,
+            owner: Some(runtime.serial),
+            registration,
+            is_mapped_by_direct_peers,
+        })
     }
 
     /// Collective. Frees a window's place once no rank's kernels or operations can reach it.

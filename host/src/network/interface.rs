@@ -9,8 +9,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 /// What [`Network::add_window`] calls before any rank can use the window. It gets each rank's copy
-/// if that is mapped into this process. An error fails the window on all ranks.
-pub type Prepare<'a> = dyn FnMut(Vec<Option<Arc<Allocation>>>) -> Result<()> + 'a;
+/// if that is mapped into this process, and returns whether all direct peers' copies are. An error fails
+/// the window on all ranks.
+pub type Prepare<'a> = dyn FnMut(Vec<Option<Arc<Allocation>>>) -> Result<bool> + 'a;
+
+/// This rank's copy of a window that every rank can now use.
+pub struct AddedWindow {
+    /// The copy's memory.
+    pub allocation: Arc<Allocation>,
+    /// How it was registered, for people.
+    pub registration: String,
+    /// Whether [`Prepare`] returned true on every rank.
+    pub is_mapped_by_direct_peers: bool,
+}
 
 /// A communicator's connected transport and the engines that drive it. The trait hides which
 /// transport that is, and whether proxy threads or the simulator run the engines.
@@ -27,14 +38,14 @@ pub trait Network: Send + Sync {
     }
 
     /// Collective: registers `allocation` as this rank's copy of the window `id`. `lens` has the bytes
-    /// of each rank's copy. Returns the allocation, and a description of how it was registered.
+    /// of each rank's copy.
     fn add_window(
         &self,
         id: WindowId,
         lens: &Arc<[u64]>,
         allocation: Result<Arc<Allocation>>,
         prepare: &mut Prepare,
-    ) -> Result<(Arc<Allocation>, String)>;
+    ) -> Result<AddedWindow>;
 
     /// Takes the window away from this rank's engines, and deregisters it.
     fn remove_window(&self, id: WindowId) -> Result<()>;

@@ -10,5 +10,5 @@ pub mod registration;
 pub mod verbs_options;
 
 pub use control::{Control, Step};
-pub use interface::{Network, Prepare, drain_verdict};
+pub use interface::{AddedWindow, Network, Prepare, drain_verdict};
 pub use proxies::ProxyNetwork;

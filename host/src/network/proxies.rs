@@ -1,7 +1,7 @@
 //! The real [`Network`]: a fabric, and the proxy threads that drive its transports.
 
 use super::control::{Control, Step};
-use super::interface::{Network, Prepare, drain_verdict};
+use super::interface::{AddedWindow, Network, Prepare, drain_verdict};
 use super::registration::{OfferedMemory, Registration, share_keys};
 use crate::monitor::Monitor;
 use gin_base::error::{Error, Result, fail};
@@ -46,7 +46,7 @@ impl<F: Fabric> ProxyNetwork<F> {
         lens: &Arc<[u64]>,
         registration: &Registration<F>,
         prepare: &mut Prepare,
-    ) -> Result<String> {
+    ) -> Result<(String, bool)> {
         let region = registration.attach(&self.fabric)?;
         let memory = registration.own.allocation.memory();
         let why_staged = self.fabric.why_staged(&region);
@@ -60,13 +60,14 @@ impl<F: Fabric> ProxyNetwork<F> {
             }
             None => registration.own.offer.registration.clone(),
         };
-        prepare((0..lens.len()).map(|rank| self.fabric.mapped(&region, rank)).collect())?;
+        let is_mapped =
+            prepare((0..lens.len()).map(|rank| self.fabric.mapped(&region, rank)).collect())?;
         let lens = lens.clone();
         self.run_on_each_engine(move |engine| {
             engine.dispatcher().add_window(id, lens.clone(), memory, region.clone());
             Some(())
         })?;
-        Ok(description)
+        Ok((description, is_mapped))
     }
 
     /// Warns once that a window is staged, or fails if the settings forbid that.
@@ -140,12 +141,16 @@ impl<F: Fabric> Network for ProxyNetwork<F> {
         lens: &Arc<[u64]>,
         allocation: Result<Arc<Allocation>>,
         prepare: &mut Prepare,
-    ) -> Result<(Arc<Allocation>, String)> {
+    ) -> Result<AddedWindow> {
         let own = allocation.and_then(|own| OfferedMemory::new(&self.fabric, own, Usage::Data));
         let (registration, _) = share_keys(self.control(), Step::Window, own, |_| ())?;
         let installed = self.install_window(id, lens, &registration, prepare);
-        match self.control().confirm(Step::Window, installed) {
-            Ok(description) => Ok((registration.own.allocation, description)),
+        match self.control().share(Step::Window, installed, |&(_, is_mapped)| is_mapped) {
+            Ok(((description, _), is_mapped)) => Ok(AddedWindow {
+                allocation: registration.own.allocation,
+                registration: description,
+                is_mapped_by_direct_peers: !is_mapped.contains(&false),
+            }),
             Err(error) => {
                 self.remove_window(id)?;
                 Err(error)

@@ -3,15 +3,14 @@
 
 use crate::call::{Call, Hop};
 use crate::reduce::{Reduction, VECTOR_BYTES};
+use crate::reduce_buffers::reduce_buffers;
 use crate::slot_channel::{PlanState, SlotChannel};
 use crate::spans::{Span, copy_each};
-use crate::zero_copy;
 use gin_device::prelude::*;
 
 macro_rules! entry {
     ($name:ident, is_direct: $is_direct:literal) => {
-        /// Runs a call of any length. If it `tries_windows`, then `to_window` and `from_window` are
-        /// the same memory as `to` and `from`.
+        /// Runs a call of any length.
         #[kernel(max_threads = 256)]
         pub fn $name(
             gin: Gin,
@@ -23,8 +22,6 @@ macro_rules! entry {
             call: Call,
             to: Buffer<u8>,
             from: Buffer<u8>,
-            to_window: Window<u8>,
-            from_window: Window<u8>,
         ) -> Result<(), Fatal> {
             let gin = if $is_direct { gin.direct_only() } else { gin };
             let state = PlanState { signals, scratch, tickets, stall_record };
@@ -32,11 +29,7 @@ macro_rules! entry {
             else {
                 return Ok(());
             };
-            if call.tries_windows == 0
-                || !zero_copy::try_between_windows(&mut channel, &call, to_window, from_window)?
-            {
-                call_by_slots(&mut channel, &call, to, from)?;
-            }
+            call_by_slots(&mut channel, &call, to, from)?;
             channel.close()
         }
     };
@@ -128,7 +121,7 @@ fn reduce_slots(
         false => channel.incoming(member),
     };
     let destination = |_| Ok(if is_ragged { spare } else { to });
-    reduction.apply(block, len, (team.size(), source), (1, destination))?;
+    reduce_buffers::<4, 1>(reduction, block, len, (team.size(), source), (1, destination))?;
     if is_ragged {
         block.copy(to, spare.slice(..to.len())?)?;
     }

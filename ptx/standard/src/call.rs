@@ -72,8 +72,8 @@ pub struct Call {
     pub label: CallLabel,
     /// Non-zero if all members reach each other without a proxy.
     pub is_direct: u32,
-    /// Non-zero to work between the caller's windows, if all members can see them.
-    pub tries_windows: u32,
+    /// Zero.
+    pub padding: u32,
 }
 
 impl Call {

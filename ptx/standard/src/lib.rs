@@ -11,7 +11,7 @@
 //! |---|---|---|
 //! | [`by_packets()`] | One round of packets that carry their own flag, like NCCL's LL protocol | `packets` |
 //! | [`in_bulk()`] | Rounds of plain data and a signal, like NCCL's Simple protocol | `bulk`, `slot_channel` |
-//! | [`in_bulk()`] on windows | One pass straight between the members' own buffers | `zero_copy` |
+//! | [`copy_between_windows()`], [`reduce_between_windows()`] | One pass straight between the members' own buffers | `zero_copy` |
 //! | [`all_to_all_v()`] | As in bulk, with counts that only the device knows | `variable_counts` |
 //!
 //! This crate is internal and changes between releases. Copy from it freely.
@@ -23,6 +23,7 @@ mod call;
 mod mailboxes;
 mod packets;
 mod reduce;
+mod reduce_buffers;
 #[cfg(not(target_arch = "nvptx64"))]
 mod reduce_on_cpu;
 mod slot_channel;
@@ -40,6 +41,7 @@ pub use slot_channel::HEADER_BYTES;
 pub use spans::{LINE_BYTES, Split};
 pub use tickets::TICKET_BYTES;
 pub use variable_counts::{VariableCall, all_to_all_v};
+pub use zero_copy::{copy_between_windows, reduce_between_windows};
 
 /// The codes of the errors that these kernels report.
 pub mod error {

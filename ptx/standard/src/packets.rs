@@ -220,7 +220,7 @@ fn reduce_staged(
     stride: usize,
 ) -> Result<(), Fatal> {
     for index in block.stride(to.len().div_ceil(VECTOR_WORDS)) {
-        let load = |member| Ok([block.shared::<Vector>().load(member * stride + index)?]);
+        let load = |member| Ok([[block.shared::<Vector>().load(member * stride + index)?]]);
         let result: [u32; VECTOR_WORDS] = bytemuck::cast(reduction.fold(team.size(), load)?);
         for (at, word) in (index * VECTOR_WORDS..).zip(result) {
             if at < to.len() {

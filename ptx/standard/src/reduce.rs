@@ -27,8 +27,6 @@ pub mod operator {
 
 /// Reductions work on aligned vectors of this many bytes.
 pub const VECTOR_BYTES: usize = size_of::<Vector>();
-/// The vectors that a thread loads from a source before it waits for the first.
-const BATCH: usize = 4;
 
 /// Sixteen bytes of numbers of any type.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -56,61 +54,26 @@ impl Reduction {
         self.data_type != 0
     }
 
-    /// The block combines `len` vectors of each of `sources`, and stores the results in each of
-    /// `destinations`. A source may be a destination. The block is not synchronised.
+    /// Combines `N` vectors of each of `members`. `load` gives those of `AHEAD` members at once, from the
+    /// member that it is given on, so that their latencies overlap.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub(crate) fn apply(
-        self,
-        block: Block,
-        len: usize,
-        (sources, source): (usize, impl Fn(usize) -> Result<Buffer<u8>, Fatal>),
-        (destinations, destination): (usize, impl Fn(usize) -> Result<Buffer<u8>, Fatal>),
-    ) -> Result<(), Fatal> {
-        #[cfg(not(target_arch = "nvptx64"))]
-        if block.size() == 1 {
-            let operands = crate::reduce_on_cpu::Operands {
-                bytes: len * VECTOR_BYTES,
-                sources: (sources, &source),
-                destinations: (destinations, &destination),
-            };
-            return operands.reduce(self);
-        }
-        let mut first = block.member();
-        while first < len {
-            let place = |turn: usize| Some(first + turn * block.size()).filter(|&at| at < len);
-            let results = self.fold::<BATCH>(
-                sources,
-                #[inline(always)]
-                |member| {
-                    let from = source(member)?.cast::<Vector>()?.slice(..len)?;
-                    let load = |turn| place(turn).map_or(Ok(Vector([0; 2])), |at| from.load(at));
-                    Ok([load(0)?, load(1)?, load(2)?, load(3)?])
-                },
-            )?;
-            for index in 0..destinations {
-                let to = destination(index)?.cast::<Vector>()?.slice(..len)?;
-                let store = |turn| place(turn).map_or(Ok(()), |at| to.store(at, results[turn]));
-                store(0)?;
-                store(1)?;
-                store(2)?;
-                store(3)?;
-            }
-            first += BATCH * block.size();
-        }
-        Ok(())
-    }
-
-    /// Combines the `N` vectors that `load` gives for each of `members`.
-    #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub(crate) fn fold<const N: usize>(
+    pub(crate) fn fold<const N: usize, const AHEAD: usize>(
         self,
         members: usize,
-        load: impl Fn(usize) -> Result<[Vector; N], Fatal>,
+        load: impl Fn(usize) -> Result<[[Vector; N]; AHEAD], Fatal>,
     ) -> Result<[Vector; N], Fatal> {
         let mut totals = [Accumulator::zeroed(); N];
+        let mut loaded = [[Vector::zeroed(); N]; AHEAD];
         for member in 0..members {
-            let next = self.widen(load(member)?);
+            if member % AHEAD == 0 {
+                loaded = load(member)?;
+            }
+            let next = self.widen(loaded[0]);
             totals = if member == 0 { next } else { self.combine(totals, next) };
+            // Shifting, and not indexing, keeps the array in registers and the arithmetic in one copy.
+            for ahead in 1..AHEAD {
+                loaded[ahead - 1] = loaded[ahead];
+            }
         }
         Ok(self.narrow(totals))
     }

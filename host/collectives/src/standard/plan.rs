@@ -4,7 +4,7 @@ use super::checks::{check_fixed_counts, check_variable_counts};
 use super::description::Description;
 use super::operands::UntypedOperand;
 use super::options::StandardOptions;
-use super::schedule::{Collective, Request, Schedule};
+use super::schedule::{Algorithm, Collective, Request, Schedule};
 use super::sizes::PlanSizes;
 use crate::element::ElementType;
 use crate::kernels::STANDARD_KERNELS;
@@ -13,11 +13,11 @@ use gin_base::fail;
 use gin_device::{Kernel, Packet};
 use gin_host::{
     Backend, Buffer, CallCounter, Communicator, DescribedCall, Grid, Memory, PlanCalls, Result,
-    Signals, Stream, Team, Transport, UntypedBuffer, Window,
+    Signals, Stream, Team, Transport, UntypedBuffer, UntypedWindow, Window,
 };
 use gin_standard_kernels::{
-    TICKET_BYTES, VariableCall, all_to_all_v, by_direct_packets, by_packets, in_bulk,
-    in_direct_bulk,
+    TICKET_BYTES, VariableCall, all_to_all_v, by_direct_packets, by_packets, copy_between_windows,
+    in_bulk, in_direct_bulk, reduce_between_windows,
 };
 use serde::{Deserialize, Serialize};
 
@@ -164,34 +164,64 @@ impl Standard {
                 "the root of a broadcast is member {root}, but the team has {size} members"
             );
         }
-        let windows = to.window().zip(from.window());
+        let windows =
+            to.window().zip(from.window()).filter(|&(to, from)| self.maps_everywhere([to, from]));
         let to = to.buffer();
         let from = from.buffer();
         let is_in_place = check_fixed_counts(collective, size, count, element, to, from)?;
         let len = count * element.size();
         let request = Request { collective, len, is_in_place, has_windows: windows.is_some() };
         let mut schedule = request.schedule(&self.sizes);
-        let windows = windows.filter(|_| schedule.call.tries_windows != 0);
+        let windows = windows.filter(|_| schedule.algorithm == Algorithm::BetweenWindows);
         let description = Description { collective, count, element, windows };
         let described = calls.describe(format_args!("{description}"));
         schedule.call.label = described.label();
 
-        if schedule.uses_packets {
+        if schedule.algorithm == Algorithm::Packets {
             let buffers = (count != 0).then_some([to, from]);
             return self.launch_by_packets(stream, &described, schedule, buffers);
         }
-        // A kernel that does not try windows ignores these.
-        let (to_window, from_window) = windows.unwrap_or((scratch.untyped(), scratch.untyped()));
+        if let Some((to, from)) = windows {
+            return self.launch_between_windows(stream, &described, schedule, [to, from]);
+        }
         let record = calls.record();
         let call = schedule.call;
-        let args =
-            (team, signals, scratch, tickets, record, call, to, from, to_window, from_window);
+        let args = (team, signals, scratch, tickets, record, call, to, from);
         let threads = self.threads.min(in_bulk::MAX_THREADS);
         let grid = grid(schedule.blocks, threads, TICKET_BYTES);
         if self.maps_mailboxes {
             calls.launch::<in_direct_bulk>(stream, &described, grid, args)
         } else {
             calls.launch::<in_bulk>(stream, &described, grid, args)
+        }
+    }
+
+    /// Whether every member's kernels reach every member's copy of these windows. All members get the
+    /// same answer.
+    fn maps_everywhere(&self, [to, from]: [&UntypedWindow; 2]) -> bool {
+        let windows = [to, from, self.packets.untyped()];
+        // A team of one counts as direct even if the rank reaches itself through the proxy.
+        let own_rank = self.team.world_ranks()[self.team.rank()];
+        let is_mapped = |window: &UntypedWindow| {
+            window.is_mapped_by_direct_peers() && window.is_mapped(own_rank)
+        };
+        self.sizes.is_direct && windows.into_iter().all(is_mapped)
+    }
+
+    fn launch_between_windows(
+        &self,
+        stream: &Stream,
+        described: &DescribedCall,
+        Schedule { blocks, call, .. }: Schedule,
+        [to, from]: [&UntypedWindow; 2],
+    ) -> Result<()> {
+        let Self { team, packets, tickets, calls, .. } = self;
+        let grid = grid(blocks, self.threads.min(copy_between_windows::MAX_THREADS), TICKET_BYTES);
+        let args = (team, packets, tickets, calls.record(), call, to, from);
+        if call.first.reduction.is_some() {
+            calls.launch::<reduce_between_windows>(stream, described, grid, args)
+        } else {
+            calls.launch::<copy_between_windows>(stream, described, grid, args)
         }
     }
 

@@ -19,13 +19,21 @@ pub struct Request {
     /// The bytes of the call's count of elements.
     pub len: usize,
     pub is_in_place: bool,
-    /// Whether the destination and the source are both windows.
+    /// Whether the destination and the source are both windows that every member maps.
     pub has_windows: bool,
+}
+
+/// The way in which a call's data moves.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Algorithm {
+    Packets,
+    Slots,
+    BetweenWindows,
 }
 
 /// A call's algorithm, its number of blocks, and its kernel's parameters.
 pub struct Schedule {
-    pub uses_packets: bool,
+    pub algorithm: Algorithm,
     pub blocks: usize,
     /// Its label is not set yet.
     pub call: Call,
@@ -58,13 +66,15 @@ impl Request {
         let Self { collective, len, .. } = *self;
         let uses_packets = len <= sizes.packet_limit && len.is_multiple_of(size_of::<u32>());
         let is_long = len > sizes.one_round_limit;
-        let tries_windows =
-            self.has_windows && is_long && sizes.is_direct && self.suits_windows(sizes);
+        // On a CPU, a second meeting costs more than the copies of a short call.
+        let is_worth_windows =
+            if sizes.is_bound_by_arithmetic { is_long } else { len > sizes.packet_limit };
+        let uses_windows = self.has_windows && is_worth_windows && self.suits_windows(sizes);
         // With two members, a scatter and a gather move as much as one hop does.
         let scatters = is_long && sizes.size > 2;
         let divides_arithmetic = is_long && sizes.size == 2 && sizes.is_bound_by_arithmetic;
         let (first, second) = match collective {
-            Collective::AllReduce(reduction) if scatters || divides_arithmetic || tries_windows => {
+            Collective::AllReduce(reduction) if scatters || divides_arithmetic || uses_windows => {
                 scattered_reduction(sizes, len, reduction)
             }
             Collective::Broadcast { root } if scatters => scattered_broadcast(sizes, len, root),
@@ -72,9 +82,12 @@ impl Request {
         };
         // A call of no elements still takes a block, which hears that the others make it too.
         let piece = second.map_or(len, |second| second.received.len).max(1);
-        let (share, slot) = match uses_packets {
-            true => (sizes.packet_share(piece), sizes.packet_slot),
-            false => (sizes.bulk_share(piece), sizes.slot),
+        let (algorithm, share, slot) = if uses_packets {
+            (Algorithm::Packets, sizes.packet_share(piece), sizes.packet_slot)
+        } else if uses_windows {
+            (Algorithm::BetweenWindows, sizes.bulk_share(piece), sizes.packet_slot)
+        } else {
+            (Algorithm::Slots, sizes.bulk_share(piece), sizes.slot)
         };
         let call = Call {
             first,
@@ -83,10 +96,9 @@ impl Request {
             share,
             slot,
             is_direct: sizes.is_direct.into(),
-            tries_windows: tries_windows.into(),
             ..Call::default()
         };
-        Schedule { uses_packets, blocks: piece.div_ceil(share), call }
+        Schedule { algorithm, blocks: piece.div_ceil(share), call }
     }
 
     fn suits_windows(&self, sizes: &PlanSizes) -> bool {

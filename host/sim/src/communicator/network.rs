@@ -6,7 +6,7 @@ use crate::state::{HostWait, Region, Window};
 use crate::world::World;
 use gin_base::error::{Error, Result};
 use gin_device::abi::WindowId;
-use gin_host::internals::{Control, Network, Prepare, Step, drain_verdict};
+use gin_host::internals::{AddedWindow, Control, Network, Prepare, Step, drain_verdict};
 use gin_proxy::failover::Failovers;
 use gin_proxy::{Allocation, Drain, Traffic};
 use std::collections::BTreeMap;
@@ -56,7 +56,7 @@ impl SimNetwork {
         let mut prepared = Ok(());
         // A rank that has failed since the last step has taken its offer back, and fails the next step.
         if region.len() == lens.len() {
-            prepared = prepare(region.iter().cloned().map(Some).collect());
+            prepared = prepare(region.iter().cloned().map(Some).collect()).map(drop);
             let window = Window { id, lens: lens.clone(), region };
             self.handle.engines.add_window(member, &window);
             world.state().communicators.member_mut(member).windows.insert(id.slot(), window);
@@ -84,7 +84,7 @@ impl Network for SimNetwork {
         lens: &Arc<[u64]>,
         allocation: Result<Arc<Allocation>>,
         prepare: &mut Prepare,
-    ) -> Result<(Arc<Allocation>, String)> {
+    ) -> Result<AddedWindow> {
         let world = self.handle.world.get()?;
         let member = self.handle.member;
         let rank = world.state().communicators.member(member).rank;
@@ -94,7 +94,8 @@ impl Network for SimNetwork {
         let registered = self.register(&world, id, lens, allocation, prepare);
         // It is dropped once the state is no longer borrowed, since it may be the application's memory.
         let _offer = world.state().communicators.shared_mut(member).offered_copies.remove(&rank);
-        Ok((registered?, "simulated memory".into()))
+        let registration = "simulated memory".into();
+        Ok(AddedWindow { allocation: registered?, registration, is_mapped_by_direct_peers: true })
     }
 
     fn remove_window(&self, id: WindowId) -> Result<()> {

@@ -49,7 +49,7 @@ fn fuzz_the_messages_that_make_a_window() {
             let bytes = case.boundary();
             let mut messages = vec![message((bytes, 1usize, Memory::Host, &dropped))];
             messages.extend(dropped.first().map(|_| message(())));
-            messages.extend([message(&key), message(())]);
+            messages.extend([message(&key), message(true)]);
             let corrupted = case.random.usize(..messages.len() + 1);
             if let Some(message) = messages.get_mut(corrupted) {
                 *message = case.mutate(message);
