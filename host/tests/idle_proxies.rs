@@ -3,7 +3,7 @@
 
 use gin_device::Signal;
 use gin_host::{Communicator, Config, Result, Transport, run_local};
-use std::sync::Barrier;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
@@ -38,15 +38,18 @@ fn await_deep_sleep() {
     }
 }
 
-/// Rank 0 does nearly all. The ranks meet at a `barrier` that involves no proxy.
-fn run_rank(comm: &Communicator, barrier: &Barrier) -> Result<()> {
+/// Rank 0 does nearly all. It sets `is_waiting` once it waits for rank 1's signal.
+fn run_rank(comm: &Communicator, is_waiting: &AtomicBool) -> Result<()> {
     let stream = comm.stream();
     let source = comm.window::<u64>(1)?;
     let copy = comm.window::<u64>(1)?;
     source.write(0, &[40 + comm.rank() as u64])?;
     comm.host_barrier()?;
     if comm.rank() == 1 {
-        barrier.wait();
+        while !is_waiting.load(Ordering::Relaxed) {
+            comm.monitor().async_error()?;
+            thread::sleep(Duration::from_millis(10));
+        }
         thread::sleep(Duration::from_millis(100));
         stream.signal(0, GO, 1)?;
         stream.synchronize()?;
@@ -82,7 +85,7 @@ fn run_rank(comm: &Communicator, barrier: &Barrier) -> Result<()> {
     // Work that posts long after its launch finds the proxy awake.
     stream.wait_from(1, GO, 1)?;
     get()?;
-    barrier.wait();
+    is_waiting.store(true, Ordering::Relaxed);
     check()?;
     comm.host_barrier()
 }
@@ -91,7 +94,7 @@ fn run_rank(comm: &Communicator, barrier: &Barrier) -> Result<()> {
 fn proxies_sleep_while_no_kernel_runs_and_wake_for_launches_and_peers() {
     for transport in [Transport::Shm, Transport::Tcp] {
         let config = Config::default().transport(transport).timeout(Duration::from_secs(30));
-        let barrier = Barrier::new(2);
-        run_local(2, &config, |comm| run_rank(comm, &barrier)).unwrap();
+        let is_waiting = AtomicBool::new(false);
+        run_local(2, &config, |comm| run_rank(comm, &is_waiting)).unwrap();
     }
 }

@@ -3,7 +3,7 @@
 use crate::part::{PartError, PartResult, Settings};
 use crate::sample::Sample;
 use crate::support::ring::Ring;
-use gin_proxy::{Health, Idle, Proxy};
+use gin_proxy::{Health, Idle, Kernels, Proxy};
 use gin_rt::report::percentile;
 use gin_rt::{Config, Transport};
 use std::sync::Arc;
@@ -18,12 +18,14 @@ const SAMPLING_TIME: Duration = Duration::from_millis(500);
 const FIRST_PUTS: usize = 400;
 
 pub fn measure(settings: &Settings) -> PartResult {
-    let [p50, p99] = first_puts(settings)?;
+    let [p50, p99] = first_puts(settings, Kernels::Idle)?;
+    let [while_running, _] = first_puts(settings, Kernels::Running)?;
     Ok(vec![
         Sample::new("gin.idle.shm", "%", percent_of_a_core(settings, Transport::Shm)?),
         Sample::new("gin.idle.tcp", "%", percent_of_a_core(settings, Transport::Tcp)?),
         Sample::new("gin.idle.first_put", "us", p50),
         Sample::new("gin.idle.first_put_p99", "us", p99),
+        Sample::new("gin.idle.put_while_running", "us", while_running),
     ])
 }
 
@@ -64,8 +66,9 @@ fn proxy_seconds() -> Result<f64, PartError> {
     }
 }
 
-/// Each run's p50 and p99 of the time from a launch that wakes a proxy until its first put is complete.
-fn first_puts(settings: &Settings) -> Result<[Vec<f64>; 2], PartError> {
+/// Each run's p50 and p99 of the time that a put takes after a pause. `kernels` is what the proxy is told
+/// meanwhile. If they are idle, the time includes waking it.
+fn first_puts(settings: &Settings, kernels: Kernels) -> Result<[Vec<f64>; 2], PartError> {
     let (mut ring, engine) = Ring::with_engine(2)?;
     let with_a_gpu = Idle { spin: false, share_cores: false };
     let health = Arc::new(Health::default());
@@ -75,7 +78,7 @@ fn first_puts(settings: &Settings) -> Result<[Vec<f64>; 2], PartError> {
     for _ in 0..settings.repeats {
         let mut times = Vec::new();
         for _ in 0..FIRST_PUTS {
-            health.activity.set_running(false);
+            health.activity.set_running(kernels == Kernels::Running);
             thread::sleep(IDLE_TIME);
             let started = Instant::now();
             health.activity.set_running(true); // As a launch does.

@@ -247,7 +247,7 @@ mod tests {
             make_it_expect_a_wait(&worker);
             thread::sleep(GRACE * step / 8);
             let (sender, receiver) = mpsc::channel();
-            let _running = launch(&worker, move || sender.send(()).unwrap());
+            let _running = launch(&worker, move || _ = sender.send(()));
             receiver.recv_timeout(Duration::from_secs(60)).unwrap();
         }
     }
@@ -288,7 +288,7 @@ mod tests {
         let worker = Worker::default();
         make_it_expect_a_wait(&worker);
         let (sender, receiver) = mpsc::channel();
-        let _running = launch(&worker, move || sender.send(()).unwrap());
+        let _running = launch(&worker, move || _ = sender.send(()));
         drop(worker);
         receiver.recv_timeout(Duration::from_secs(60)).unwrap();
     }
