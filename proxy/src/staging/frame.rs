@@ -10,6 +10,9 @@ pub const CHUNK: u32 = 256 << 10;
 pub const CREDIT: u64 = 1024;
 /// The `reason` of an `ADD` whose acknowledgement the target may delay.
 pub const ACK_MAY_WAIT: u8 = 1;
+/// The `reason` of a `WRITE` that needs no acknowledgement of its own, because that of a later update
+/// will cover it.
+pub const ACK_NOT_NEEDED: u8 = 2;
 pub const HEADER: usize = size_of::<Header>();
 
 const _: () = assert!(HEADER == 32 && cfg!(target_endian = "little"));
@@ -41,7 +44,8 @@ pub mod kind {
 #[repr(C)]
 pub struct Header {
     pub kind: u8,
-    /// In a `REFUSAL`, a [`Refusal`]. In an `ADD`, zero or `ACK_MAY_WAIT`.
+    /// In a `REFUSAL`, a [`Refusal`]. In an `ADD`, zero or `ACK_MAY_WAIT`. In a `WRITE`, zero or
+    /// `ACK_NOT_NEEDED`.
     pub reason: u8,
     pub channel: u16,
     pub slot: u32,

@@ -1,11 +1,14 @@
 //! The sender's side of a lane: from requests to frames, and from answers to completions.
 
-use super::frame::{ACK_MAY_WAIT, CHUNK, CREDIT, FrameCount, Header, kind};
+use super::frame::{ACK_MAY_WAIT, ACK_NOT_NEEDED, CHUNK, CREDIT, FrameCount, Header, kind};
 use super::send_queue::{GpuStaging, SendQueue};
 use super::window::{Span, Windows};
 use crate::error::ErrorStatus;
 use crate::transport::{Completion, LaneId, Place, RequestId, Work};
 use std::collections::VecDeque;
+
+/// At least one in this many updates asks for an acknowledgement, so that the lane keeps its credit.
+const UPDATES_PER_ACK: u64 = CREDIT / 16;
 
 /// The part of a request that has not been put into frames yet.
 struct Unsent {
@@ -27,6 +30,8 @@ pub struct Lane {
     pushed: FrameCount,
     /// The frames that are in the send queue, or past it.
     sent: FrameCount,
+    /// The bytes that have been written since the last update that asked for an acknowledgement.
+    bytes_without_ack: u64,
     /// The updates that are visible at the peer, and the reads that are visible here.
     done: FrameCount,
     /// The reads whose data has all arrived, though it may still be on its way to the GPU.
@@ -86,8 +91,26 @@ impl Lane {
         self.requests.push_back((id, self.pushed));
     }
 
+    /// Whether the next frame is a write that can share the acknowledgement of a later one.
+    ///
+    /// An acknowledgement costs each side a system call. Nothing waits for one in mid-request, and a
+    /// short request may wait for others that fit into one frame's worth of bytes with it.
+    fn next_can_share_ack(&self) -> bool {
+        let write_len = |position: usize| {
+            let unsent =
+                self.unsent.get(position).filter(|next| next.header.kind == kind::WRITE)?;
+            unsent.local.as_ref().map(|local| u64::from(local.len()))
+        };
+        let Some(len) = write_len(0) else { return false };
+        let chunk = u64::from(CHUNK);
+        let fits = |next_len| self.bytes_without_ack + len + next_len <= chunk;
+        (len > chunk || write_len(1).is_some_and(fits))
+            && !(self.sent.updates + 1).is_multiple_of(UPDATES_PER_ACK)
+    }
+
     /// Puts the next frame into the send queue. Returns false if there is none, or it has to wait.
     pub fn emit(&mut self, send_queue: &mut SendQueue, gpu: &mut GpuStaging) -> bool {
+        let shares_ack = self.next_can_share_ack();
         let Some(Unsent { header, local, after_reads }) = self.unsent.front_mut() else {
             return false;
         };
@@ -103,6 +126,7 @@ impl Lane {
             let chunk = local.first(CHUNK);
             header.len = chunk.len();
             header.operand = local.len().into();
+            header.reason = if shares_ack { ACK_NOT_NEEDED } else { 0 };
             if is_read {
                 send_queue.put(header);
                 self.awaited.push_back(chunk);
@@ -118,6 +142,8 @@ impl Lane {
             sent.reads += 1;
         } else {
             sent.updates += 1;
+            self.bytes_without_ack =
+                if shares_ack { self.bytes_without_ack + u64::from(header.len) } else { 0 };
         }
         if local.as_ref().is_none_or(|local| local.len() == 0) {
             self.unsent.pop_front();

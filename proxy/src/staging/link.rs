@@ -30,6 +30,8 @@ pub struct Payload {
     pub left: u32,
     /// Its destination. `None` if it is to be dropped.
     pub to: Option<Span>,
+    /// Whether the sender has asked for an acknowledgement.
+    pub needs_ack: bool,
 }
 
 /// Both directions of an agent's traffic with one peer.
@@ -46,6 +48,8 @@ pub struct Link {
     /// The start of a header or a packet whose end has not arrived, and how many bytes of it there
     /// are.
     pub partial: ([u8; HEADER], usize),
+    /// Whether the latest payload was read straight into its window, as the next probably will be.
+    pub expects_direct_payload: bool,
     /// Whether some lane may be owed an acknowledgement or a refusal.
     pub owes_answers: bool,
     pub delayed_ack: DelayedAck,

@@ -1,7 +1,9 @@
 //! Checks and applies the frames that arrive from one peer. Nothing in a frame is trusted.
 
 use super::buffers::ReceiveBuffer;
-use super::frame::{ACK_MAY_WAIT, CHUNK, CREDIT, FrameCount, HEADER, Header, Refusal, kind};
+use super::frame::{
+    ACK_MAY_WAIT, ACK_NOT_NEEDED, CHUNK, CREDIT, FrameCount, HEADER, Header, Refusal, kind,
+};
 use super::link::{Link, Payload};
 use super::send_queue::GpuStaging;
 use super::streams::Streams;
@@ -11,17 +13,18 @@ use crate::transport::host_stores;
 use std::collections::VecDeque;
 use std::io::IoSliceMut;
 
-/// Host payloads with this much to come are read straight into their window.
-const DIRECT_PAYLOAD: u32 = 4096;
-/// How far a read goes past the current payload. Any host payload that it finds there is copied
-/// twice.
-const READ_AHEAD: usize = 32 << 10;
+/// Host payloads of this length are read straight into their window. For a shorter one, a system call
+/// of its own costs more than a second copy.
+const DIRECT_PAYLOAD: u32 = 16 << 10;
+/// How far a read goes past the current payload.
+const READ_AHEAD: usize = 128 << 10;
+/// The same among direct payloads. Whatever a read finds of the next is copied twice.
 const READ_AHEAD_OF_DIRECT: usize = 512;
 
 /// What is left to do for a frame once the GPU copies before it are done.
 pub enum FrameEffect {
     /// Count an update as visible.
-    Update,
+    Update { needs_ack: bool },
     /// Add to a word of host memory, and count that as a visible update.
     Add { slot: u32, word: Span, amount: u64, ack_may_wait: bool },
     /// Count one of this rank's reads as visible.
@@ -39,16 +42,19 @@ pub struct Deferred {
 impl FrameEffect {
     pub fn run(self, link: &mut Link, channel: usize) {
         let ack_may_wait = matches!(self, Self::Add { ack_may_wait: true, .. });
+        let needs_ack = !matches!(self, Self::Update { needs_ack: false });
         match self {
             Self::Read => return link.lanes[channel].read_visible(),
             // SAFETY: `check` found an aligned word, which the span keeps.
             Self::Add { slot, word, amount, .. } => unsafe {
                 host_stores::add(slot, word.address(), amount)
             },
-            Self::Update => {}
+            Self::Update { .. } => {}
         }
-        link.target_lanes[channel].visible += 1;
-        link.owes_answers = true;
+        let lane = &mut link.target_lanes[channel];
+        lane.visible += 1;
+        // After a refusal, no later update will be acknowledged in this one's place.
+        link.owes_answers |= needs_ack || lane.refused.is_some();
         link.delayed_ack.note_update(ack_may_wait);
     }
 }
@@ -87,17 +93,17 @@ impl Receiver<'_> {
         room[..kept].copy_from_slice(&partial[..kept]);
         // The read fills `direct`, which is the rest of a long host payload's window, and then up
         // to `wanted` bytes of the receive buffer.
+        let expects_direct = self.link.expects_direct_payload;
+        let read_ahead = if expects_direct { READ_AHEAD_OF_DIRECT } else { READ_AHEAD };
         let (direct, wanted): (&mut [u8], _) = match &self.link.payload {
-            Some(Payload { kind: kind::WRITE | kind::DATA, to: Some(to), .. })
-                if !to.on_gpu() && to.len() >= DIRECT_PAYLOAD =>
-            {
+            Some(Payload { to: Some(to), .. }) if expects_direct => {
                 let address = to.address() as *mut u8;
                 let len = to.len() as usize;
-                // SAFETY: live host memory, which is only copied into.
-                (unsafe { std::slice::from_raw_parts_mut(address, len) }, READ_AHEAD_OF_DIRECT)
+                // SAFETY: `start_payload` found it in live host memory, which is only copied into.
+                (unsafe { std::slice::from_raw_parts_mut(address, len) }, read_ahead)
             }
-            Some(payload) => (&mut [], payload.left as usize + READ_AHEAD),
-            None => (&mut [], READ_AHEAD),
+            Some(payload) => (&mut [], payload.left as usize + read_ahead),
+            None => (&mut [], read_ahead),
         };
         let direct_len = direct.len();
         let end = room.len().min(kept + wanted);
@@ -138,6 +144,17 @@ impl Receiver<'_> {
         partial[..rest.len()].copy_from_slice(rest);
         *kept = rest.len();
         Ok(())
+    }
+
+    /// Notes that the header's payload comes next, and where it goes.
+    fn start_payload(&mut self, header: &Header, to: Option<Span>) {
+        let &Header { kind, channel, len, reason, .. } = header;
+        // Packets must be stored as whole words, which a read of a stream does not promise.
+        self.link.expects_direct_payload = kind != kind::PACKETS
+            && len >= DIRECT_PAYLOAD
+            && to.as_ref().is_some_and(|to| !to.on_gpu());
+        let needs_ack = reason != ACK_NOT_NEEDED;
+        self.link.payload = Some(Payload { kind, channel, left: len, to, needs_ack });
     }
 
     /// Copies what `bytes[at..]` has of the current payload to its destination, and returns how
@@ -194,8 +211,8 @@ impl Receiver<'_> {
             Some(Payload { kind: kind::DATA, channel, to: Some(_), .. }) => {
                 self.finish(channel.into(), FrameEffect::Read)
             }
-            Some(Payload { channel, to: Some(_), .. }) => {
-                self.finish(channel.into(), FrameEffect::Update)
+            Some(Payload { channel, to: Some(_), needs_ack, .. }) => {
+                self.finish(channel.into(), FrameEffect::Update { needs_ack })
             }
             _ => {}
         }
@@ -229,7 +246,7 @@ impl Receiver<'_> {
                 if to.is_none() && !lane.is_stopped() {
                     return Err("data that was not asked for");
                 }
-                self.link.payload = Some(Payload { kind, channel, left: len, to });
+                self.start_payload(header, to);
             }
             kind::ACK if lane.acknowledge(operand) => {}
             kind::ACK => return Err("an acknowledgement of what was not sent"),
@@ -267,8 +284,7 @@ impl Receiver<'_> {
         };
         self.link.owes_answers |= lane.refused.is_some();
         if matches!(kind, kind::WRITE | kind::PACKETS) {
-            self.link.payload =
-                Some(Payload { kind, channel: header.channel, left: len, to: span });
+            self.start_payload(header, span);
             return Ok(());
         }
         let Some(span) = span else { return Ok(()) };
@@ -286,7 +302,7 @@ impl Receiver<'_> {
                     }
                 };
                 self.gpu.in_use.push_back((lane.busy_until, span));
-                self.finish(channel, FrameEffect::Update);
+                self.finish(channel, FrameEffect::Update { needs_ack: true });
             }
             kind::ADD => {
                 let ack_may_wait = header.reason == ACK_MAY_WAIT;
@@ -303,7 +319,7 @@ impl Receiver<'_> {
             _ => {
                 // SAFETY: `check` found at most 8 bytes, of live host memory.
                 unsafe { host_stores::store_whole(span.address(), operand, len as usize) };
-                self.finish(channel, FrameEffect::Update);
+                self.finish(channel, FrameEffect::Update { needs_ack: true });
             }
         }
         Ok(())

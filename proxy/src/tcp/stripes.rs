@@ -10,7 +10,9 @@ use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 use std::io::{IoSlice, IoSliceMut};
 use std::net::{Shutdown, TcpStream};
 
-const STRIPE: usize = 256 << 10;
+/// The kernel builds packets of just under 64 KiB. A stripe of 256 KiB would need a fifth for its last
+/// few bytes.
+const STRIPE: usize = 255 << 10;
 const MAX_SLICES: usize = 64;
 
 /// A position in one direction of the stream.

@@ -14,8 +14,8 @@ const CHANNELS: usize = 4;
 const EPOCH: u32 = 7;
 /// By slot: the length, the skew and the memory.
 const WINDOWS: [(u64, u64, Memory); 4] = [
-    (12_000, 0, Memory::Host),
-    (12_000, 0, Memory::Device),
+    (20_000, 0, Memory::Host),
+    (20_000, 0, Memory::Device),
     (1001, 3, Memory::Host),
     (1001, 3, Memory::Device),
 ];
@@ -101,7 +101,7 @@ fn range(case: &mut Case, lens: &[u32], in_words: bool) -> (Place, u32) {
     (Place { slot: slot as u32, offset }, len)
 }
 
-const LENS: [u32; 8] = [0, 1, 8, 13, 64, 1001, 4096, 12_000];
+const LENS: [u32; 8] = [0, 1, 8, 13, 64, 1001, 4096, 20_000];
 
 /// The header and payload of a request.
 fn request(case: &mut Case) -> (Vec<u8>, u32) {

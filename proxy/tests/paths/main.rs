@@ -1,5 +1,6 @@
 //! The transports, driven directly, with all ranks stepped in turn by one thread.
 
+mod acknowledgements;
 mod batches;
 mod fake_gpu;
 mod listener;
