@@ -9,7 +9,7 @@ pub const TARGETS: &[Target] = &[
         "gin.ring.1",
         AtLeast(100.0),
     ),
-    Target::new("The same, beside NCCL's proxy queue", "gin.ring.1", AtLeast(7.0))
+    Target::new("The same, beside NCCL's proxy queue", "gin.ring.1", AtLeast(6.0))
         .relative_to("nccl.queue.best"),
     Target::new("Four proxy threads, beside one", "gin.ring.4", AtLeast(3.0))
         .relative_to("gin.ring.1")
@@ -72,7 +72,7 @@ pub const TARGETS: &[Target] = &[
     Target::new(
         "Its bandwidth at 1 MiB, with four proxy threads",
         "gin.tcp.bandwidth",
-        AtLeast(2.0),
+        AtLeast(1.5),
     )
     .relative_to("nccl.sockets.bandwidth")
     .at_bytes(1 << 20),

@@ -7,6 +7,7 @@ use crate::sample::Sample;
 use serde_json::Value;
 use std::fs;
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 const BULK_BYTES: usize = 64 << 10;
@@ -35,6 +36,7 @@ fn in_turns(settings: &Settings) -> PartResult {
         Sample::new("perftest.write_bw", "MB/s", []).with_bytes(BULK_BYTES),
         Sample::new("gin.rxe.get", "us", []).with_bytes(WORD_BYTES),
         Sample::new("perftest.read_lat", "us", []).with_bytes(WORD_BYTES),
+        Sample::new("perftest.read_lat_crowded", "us", []).with_bytes(WORD_BYTES),
     ];
     for _ in 0..settings.repeats {
         let figures = [
@@ -44,12 +46,29 @@ fn in_turns(settings: &Settings) -> PartResult {
                 / 8.,
             gin(settings, "get-latency", [WORD_BYTES, GETS], "p50_us")?,
             perftest("ib_read_lat", [WORD_BYTES, GETS], MEDIAN_COLUMN)?,
+            beside_a_busy_thread(|| perftest("ib_read_lat", [WORD_BYTES, GETS], MEDIAN_COLUMN))?,
         ];
         for (sample, figure) in samples.iter_mut().zip(figures) {
             sample.runs.push(figure);
         }
     }
     Ok(samples.into())
+}
+
+/// Runs `measure` while another thread spins, as a kernel that waits for its proxy does. Soft-RoCE does its
+/// work in kernel threads, which are slower to start when no core is idle.
+fn beside_a_busy_thread<T>(measure: impl FnOnce() -> T) -> T {
+    let is_done = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_done.load(Ordering::Relaxed) {
+                std::thread::yield_now();
+            }
+        });
+        let result = measure();
+        is_done.store(true, Ordering::Relaxed);
+        result
+    })
 }
 
 /// Runs `gin bench`, which fails if any byte is wrong, and returns one field of its result.
@@ -62,6 +81,8 @@ fn gin(
     let flags = format!("--sizes {bytes} --iters {iters} --transport verbs --processes --json");
     let mut command = Command::new(&settings.gin);
     command.args(["bench", name, "--backend=cpu"]).args(flags.split(' '));
+    // As in a program with default settings, the target's idle proxy sleeps. So does perftest's server.
+    command.env("GIN_PROXY_SPIN", "0");
     let rows: Vec<Value> = program::run(&mut command)?;
     let figure = rows.first().and_then(|row| row[field].as_f64());
     figure.ok_or_else(|| PartError::Failed(format!("gin bench {name} gave no {field}")))

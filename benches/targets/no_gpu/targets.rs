@@ -14,8 +14,14 @@ pub const TARGETS: &[Target] = &[
     Target::new("Allocations in that stream", "gin.verbs.allocations", AtMost(0.0)),
     Target::new("Soft-RoCE, 64 KiB puts, beside ib_write_bw", "gin.rxe.bandwidth", AtLeast(0.9))
         .relative_to("perftest.write_bw"),
-    Target::new("Soft-RoCE, 8-byte get, beside ib_read_lat", "gin.rxe.get", Bound::None)
+    Target::new("Soft-RoCE, 8-byte get, beside ib_read_lat", "gin.rxe.get", AtMost(1.3))
         .relative_to("perftest.read_lat"),
+    Target::new(
+        "The same, when ib_read_lat has a busy thread beside it",
+        "gin.rxe.get",
+        Bound::None,
+    )
+    .relative_to("perftest.read_lat_crowded"),
     Target::new("A put in the engine, 1,024 peers beside 2", "gin.engine.put.1024", AtMost(1.5))
         .relative_to("gin.engine.put.2"),
     Target::new("The same with a signal", "gin.engine.put_signal.1024", AtMost(1.5))
@@ -24,6 +30,8 @@ pub const TARGETS: &[Target] = &[
         .relative_to("gin.engine.put_unlike.2"),
     Target::new("With the peers in random order", "gin.engine.put_shuffled.1024", AtMost(1.5))
         .relative_to("gin.engine.put_shuffled.2"),
+    Target::new("A put in the engine and over shm, 2 peers", "gin.engine.shm_put.2", Bound::None),
+    Target::new("The same with a signal", "gin.engine.shm_put_signal.2", Bound::None),
     Target::new(
         "Allreduce on the CPU from 1 MiB, at its worst size, beside Open MPI",
         "gin.cpu.allreduce",

@@ -1,6 +1,7 @@
 //! The transports, driven directly, with all ranks stepped in turn by one thread.
 
 mod acknowledgements;
+mod batch_model;
 mod batches;
 mod fake_gpu;
 mod listener;

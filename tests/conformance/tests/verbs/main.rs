@@ -1,5 +1,7 @@
 //! Real verbs, on the Soft-RoCE devices `rxe0` and `rxe1`. `tests/run verbs` runs these in a guest.
 
+#[path = "../../../../proxy/tests/paths/batch_model.rs"]
+mod batch_model;
 mod cable;
 mod failover;
 #[path = "../../../../proxy/tests/paths/fake_gpu.rs"]

@@ -1,5 +1,6 @@
 //! The mixed fabric driven directly, with a GPU that no NIC can reach.
 
+use crate::batch_model::check_batches;
 use crate::model::Model;
 use crate::rig::{CHANNELS, DEPTH, Kind, Rig, at, fabric, options};
 use crate::spy::{Log, log};
@@ -35,6 +36,14 @@ fn rig(world: usize, carrier: impl Fn(usize, usize) -> Carrier) -> Rig {
         };
         if has_nic { mixed.with_verbs(Verbs::new(options, Some(gpu)).unwrap()) } else { mixed }
     })
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: tests/run verbs"]
+fn batches_move_the_bytes_of_each_request_one_sided_or_staged() {
+    for kind in [Kind::Host, Kind::Gpu] {
+        check_batches(rig(2, |_, _| Carrier::Verbs), kind);
+    }
 }
 
 #[test]
