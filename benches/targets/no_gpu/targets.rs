@@ -50,6 +50,12 @@ pub const TARGETS: &[Target] = &[
     Target::new("An idle proxy's share of a core, shm", "gin.idle.shm", AtMost(1.0)),
     Target::new("The same, tcp", "gin.idle.tcp", AtMost(1.0)),
     Target::new("The first put after idling, p99", "gin.idle.first_put_p99", AtMost(300.0)),
+    // A proxy that napped would take half of 150 µs.
+    Target::new(
+        "A put after a pause, while a kernel runs",
+        "gin.idle.put_while_running",
+        AtMost(20.0),
+    ),
     Target::new(
         "A rank's set-up CPU time, direct, 80 ranks beside 8",
         "gin.set_up.direct.cpu.80",
