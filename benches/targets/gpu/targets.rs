@@ -113,12 +113,16 @@ pub const TARGETS: &[Target] = &[
     )
     .relative_to("bare.moe.prefill.in_place"),
     Target::new(
-        "Allreduce at its worst size, beside NVSHMEM without NCCL",
+        "Allreduce up to 64 KiB, beside PyTorch's symmetric memory",
         "gin.allreduce",
-        AtMost(1.0),
+        AtMost(0.6),
     )
-    .relative_to("nvshmem.allreduce"),
-    Target::new("All-to-all, likewise", "gin.alltoall", AtMost(1.0))
+    .relative_to("torch.allreduce")
+    .between_bytes(0, 64 << 10),
+    Target::new("The same above 64 KiB", "gin.allreduce", AtMost(0.9))
+        .relative_to("torch.allreduce")
+        .between_bytes((64 << 10) + 1, u64::MAX),
+    Target::new("All-to-all, beside NVSHMEM without NCCL", "gin.alltoall", AtMost(0.5))
         .relative_to("nvshmem.alltoall"),
     Target::new("Host time to queue an allreduce", "gin.host.allreduce", AtMost(5.0)),
     Target::new("The same for a MoE dispatch or combine", "gin.host.moe", AtMost(5.0)),
