@@ -21,6 +21,20 @@ use core::time::Duration;
 
 pub use crate::arch::opaque;
 
+/// Keeps a GPU's assembler from moving later instructions above it, such as the first use of several loads.
+#[inline(always)]
+pub fn keep_order() {
+    #[cfg(target_arch = "nvptx64")]
+    crate::arch::keep_order();
+}
+
+/// Keeps a GPU's assembler from unrolling the loop that starts with it.
+#[inline(always)]
+pub fn keep_rolled() {
+    #[cfg(target_arch = "nvptx64")]
+    crate::arch::keep_rolled();
+}
+
 /// How many of its latest calls a plan with a history remembers on the device.
 pub const HISTORY_WORDS: usize = 8;
 

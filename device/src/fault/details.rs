@@ -43,6 +43,7 @@ mod on_gpu {
     use super::*;
     use crate::abi::SharedHeader;
     use crate::arch;
+    use crate::fault::FaultKind;
 
     /// A thread's latest fault: its tag, which is never zero, its values and its location.
     pub type DetailsSlot = [u64; 5];
@@ -61,9 +62,27 @@ mod on_gpu {
         }
     }
 
+    /// Whether the fault with that `tag` goes without details. Storing them takes about 15 instructions
+    /// beside each check, and ptxas lays many of those out within the usual path.
+    #[inline(always)]
+    fn is_compact(tag: u32) -> bool {
+        use FaultKind::{BadCast, BadRank, BadSignal, Cancelled, Custom, OutOfBounds};
+        let is = |kind: FaultKind| tag as u8 == kind as u8;
+        cfg!(feature = "compact-faults")
+            && (is(OutOfBounds)
+                || is(BadCast)
+                || is(BadRank)
+                || is(BadSignal)
+                || is(Cancelled)
+                || is(Custom))
+    }
+
     impl StoredDetails {
         #[inline(always)]
         pub fn new(tag: u32, Details { values: [a, b, c], location }: Details) -> Self {
+            if is_compact(tag) {
+                return Self;
+            }
             let words = [tag.into(), a, b, c, core::ptr::from_ref(location) as u64];
             // SAFETY: the slot lives in the entry's frame.
             unsafe { arch::store(slot(), words, 8) };
@@ -73,6 +92,9 @@ mod on_gpu {
         /// The details, unless the thread has had another fault since.
         #[inline(always)]
         pub fn get(self, tag: u32) -> Option<Details> {
+            if is_compact(tag) {
+                return None;
+            }
             // SAFETY: the slot lives in the entry's frame, and making this fault filled it.
             unsafe {
                 let [latest, a, b, c, location] = arch::load(slot(), 8);

@@ -32,15 +32,23 @@ impl From<Fault> for Fatal {
         return Self(fault);
         #[cfg(target_arch = "nvptx64")]
         {
-            use crate::abi::{FaultRecord, SharedHeader};
-            // SAFETY: this thread's `enter` stored the pointers of the running launch.
-            unsafe {
-                let launch = &raw const (*SharedHeader::of_block()).launch;
-                let [record, state] = crate::arch::load(launch, 16);
-                FaultRecord::raise_returned(record as _, state as _, fault);
-            }
+            raise(fault);
             crate::arch::exit()
         }
+    }
+}
+
+/// Makes `fault` the error of the calling thread's launch.
+#[cfg(target_arch = "nvptx64")]
+#[cfg_attr(feature = "compact-faults", cold, inline(never))]
+#[cfg_attr(not(feature = "compact-faults"), inline(always))]
+fn raise(fault: Fault) {
+    use crate::abi::{FaultRecord, SharedHeader};
+    // SAFETY: this thread's `enter` stored the pointers of the running launch.
+    unsafe {
+        let launch = &raw const (*SharedHeader::of_block()).launch;
+        let [record, state] = crate::arch::load(launch, 16);
+        FaultRecord::raise_returned(record as _, state as _, fault);
     }
 }
 

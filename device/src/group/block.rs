@@ -147,7 +147,8 @@ impl GroupOps for Block {
                 warps,
             });
         }
-        let (lanes, warps) = self.find_present();
+        let is_compact = cfg!(all(target_arch = "nvptx64", feature = "compact-faults"));
+        let (lanes, warps) = if is_compact { (0, 0) } else { self.find_present() };
         if warps == 0 {
             return Err(site.fault(FaultKind::Cancelled, [0; 3]));
         }
