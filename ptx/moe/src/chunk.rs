@@ -1,6 +1,8 @@
 //! Loads and stores of rows in 16-byte chunks.
 
+use crate::plan::{every, rarely_reached};
 use bytemuck::{Pod, Zeroable};
+use gin_device::collective::keep_rolled;
 use gin_device::prelude::*;
 
 /// The BF16 values in a chunk.
@@ -30,31 +32,32 @@ impl Chunk {
     }
 }
 
-/// Chunk `index`, or zeros if that is beyond the end.
+/// Element `index`, or zeros if that is beyond the end.
 #[inline(always)]
 #[track_caller]
-pub fn load(chunks: Buffer<Chunk>, index: usize) -> Result<Chunk, Fatal> {
-    Ok(if index < chunks.len() { chunks.load(index)? } else { Chunk::default() })
+pub fn load<T: Pod>(elements: Buffer<T>, index: usize) -> Result<T, Fatal> {
+    Ok(if index < elements.len() { elements.load(index)? } else { T::zeroed() })
 }
 
-/// Stores chunk `index`, unless that is beyond the end.
+/// Stores element `index`, unless that is beyond the end.
 #[inline(always)]
 #[track_caller]
-pub fn store(chunks: Buffer<Chunk>, index: usize, chunk: Chunk) -> Result<(), Fatal> {
-    if index < chunks.len() {
-        chunks.store(index, chunk)?;
+pub fn store<T: Pod>(elements: Buffer<T>, index: usize, value: T) -> Result<(), Fatal> {
+    if index < elements.len() {
+        elements.store(index, value)?;
     }
     Ok(())
 }
 
-/// Four chunks of one of the caller's rows, which may have any length.
+/// Two chunks of one of the caller's rows, which may have any length.
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
-pub fn load_from_row(row: Buffer<Bf16>, [a, b, c, d]: [usize; 4]) -> Result<[Chunk; 4], Fatal> {
+pub fn load_from_row(row: Buffer<Bf16>, [a, b]: [usize; 2]) -> Result<[Chunk; 2], Fatal> {
     if row.len().is_multiple_of(VALUES) {
         let chunks = row.cast()?;
-        return Ok([load(chunks, a)?, load(chunks, b)?, load(chunks, c)?, load(chunks, d)?]);
+        return Ok([load(chunks, a)?, load(chunks, b)?]);
     }
-    Ok([load_ragged(row, a)?, load_ragged(row, b)?, load_ragged(row, c)?, load_ragged(row, d)?])
+    rarely_reached();
+    Ok([load_ragged(row, a)?, load_ragged(row, b)?])
 }
 
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
@@ -62,6 +65,7 @@ fn load_ragged(row: Buffer<Bf16>, index: usize) -> Result<Chunk, Fatal> {
     let mut bits = 0u128;
     let mut at = row.len().min((index + 1) * VALUES);
     while at > index * VALUES {
+        keep_rolled();
         at -= 1;
         bits = bits << 16 | u128::from(row.load(at)?.to_bits());
     }
@@ -74,8 +78,9 @@ pub fn store_in_row(row: Buffer<Bf16>, index: usize, chunk: Chunk) -> Result<(),
     if row.len().is_multiple_of(VALUES) {
         return store(row.cast()?, index, chunk);
     }
+    rarely_reached();
     let mut bits: u128 = bytemuck::cast(chunk);
-    for at in index * VALUES..row.len().min((index + 1) * VALUES) {
+    for at in every(index * VALUES, 1, row.len().min((index + 1) * VALUES)) {
         row.store(at, Bf16::from_bits(bits as u16))?;
         bits >>= 16;
     }

@@ -1,109 +1,233 @@
-//! The combine kernel, which sums the experts' outputs: for this rank's own tokens, or in prefill
+//! The combine kernels, which sum the experts' outputs: for this rank's own tokens, or in prefill
 //! for those that it forwards.
+//!
+//! Where all members are direct, one launch can be the whole combine. Its leader signals the members,
+//! and every block waits for theirs before it sums.
 
 use crate::chunk::{self, Chunk, VALUES};
-use crate::plan::{KernelPlan, Peer, Shape, divide};
+use crate::divisor::divide;
+use crate::launch::{Access, flag};
+use crate::leader::Shares;
+use crate::messages::{Wait, message};
+use crate::outputs::mark;
+use crate::plan::{
+    KernelPlan, Peer, Program, SUM_PIECE, Shape, every, half, rarely_reached, row_start,
+};
 use crate::route::{Route, kind};
-use crate::state::{in_phase, phase};
+use crate::row_address::RowAddress;
+use crate::segments::Segments;
+use crate::state::phase;
 use bytemuck::{Pod, Zeroable};
 use core::ops::Range;
+use gin_device::collective::keep_order;
 use gin_device::prelude::*;
 
-/// The chunks of a row that a warp sums at a time.
-const PIECE: usize = 32;
-
-/// Where a term's row is: nowhere, in a direct member's outputs, or among the rows that forwarders
-/// sent back.
-mod source {
-    pub const NONE: u16 = 0;
-    pub const OUTPUTS: u16 = 1;
-    pub const RETURNS: u16 = 2;
-}
-
-/// What one choice adds to its token's sum.
+/// What one choice adds to its token's sum. By default that is nothing.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C, align(16))]
 struct Term {
-    source: u16,
-    is_lost: u16,
-    rank: u32,
-    row: u32,
+    /// In a direct member's outputs, or among the rows that were pushed or sent back.
+    row: RowAddress,
     weight: f32,
+    is_lost: u32,
 }
 
-/// In the phase `IDLE` it sums for this rank's `count` tokens, and in `REDUCING` for the `count` places
-/// of its inboxes. With no `weights`, it takes those that were staged. Shared memory is as for dispatch.
-#[kernel(max_threads = 512)]
-pub fn moe_combine(
-    gin: Gin,
-    shape: Shape,
-    peers: Buffer<Peer>,
-    staging: Window<u8>,
-    state: Buffer<u32>,
-    own_phase: u32,
-    count: usize,
-    weights: Buffer<f32>,
-    senders: Buffer<u32>,
-    routes: Buffer<Route>,
-    outputs: Window<Bf16>,
-    sums: Buffer<Bf16>,
-    lost: Buffer<u32>,
-) -> Result<(), Fatal> {
-    let plan = KernelPlan { gin, shape, peers, staging };
-    let is_forwarding = own_phase == phase::REDUCING;
-    let combine = Combine { plan, is_forwarding, weights, senders, routes, outputs, sums };
-    in_phase(
-        gin,
-        state,
-        own_phase,
-        #[inline(always)]
-        || combine.run(count, lost),
-    )
+macro_rules! entry {
+    ($name:ident, network: $has_network:literal) => {
+        /// Sums for this rank's tokens, or in the phase `REDUCING` for the places of its inboxes. Shares
+        /// are counted in `SUM_PIECE`s. With no `weights`, it takes those that were staged. Shared
+        /// memory is as for dispatch.
+        #[kernel(max_threads = 512)]
+        pub fn $name(
+            gin: Gin,
+            shape: Shape,
+            program: Program,
+            peers: Buffer<Peer>,
+            staging: Window<u8>,
+            state: Window<u64>,
+            stall_record: Buffer<u64>,
+            signals: Signal,
+            weights: Buffer<f32>,
+            senders: Buffer<u32>,
+            routes: Buffer<Route>,
+            counts: Buffer<u32>,
+            offsets: Buffer<u32>,
+            outputs: Window<Bf16>,
+            sums: Buffer<Bf16>,
+            lost: Buffer<u32>,
+        ) -> Result<(), Fatal> {
+            let has_network = $has_network;
+            let gin = KernelPlan::signalling(gin.direct_only(), shape.masks_failures != 0);
+            let plan = KernelPlan {
+                gin,
+                shape,
+                program,
+                peers,
+                staging,
+                state,
+                stall_record,
+                signals,
+                has_network,
+            };
+            let is_forwarding = has_network && program.next == phase::REDUCING;
+            let outputs = outputs.cast()?;
+            let combine =
+                Combine { plan, is_forwarding, weights, senders, routes, outputs, sums, lost };
+            combine.run(Segments { counts, offsets })
+        }
+    };
 }
+
+entry!(moe_combine, network: true);
+entry!(moe_combine_direct, network: false);
 
 /// How many of a token's terms add something, and how many are lost.
 #[inline(always)]
 fn count_terms(terms: Buffer<Term>) -> Result<(u32, u32), Fatal> {
     let mut used = 0;
     let mut lost = 0;
-    for choice in 0..terms.len() {
-        let Term { source, is_lost, .. } = terms.load(choice)?;
-        used += u32::from(source != source::NONE);
-        lost += u32::from(is_lost);
+    for choice in every(0, 1, terms.len()) {
+        let Term { row, is_lost, .. } = terms.load(choice)?;
+        used += u32::from(row.is_some());
+        lost += is_lost;
     }
     Ok((used, lost))
 }
 
-/// The arguments of the combine kernel.
+/// The arguments of a combine kernel.
+#[derive(Clone, Copy)]
 struct Combine {
     plan: KernelPlan,
     is_forwarding: bool,
     weights: Buffer<f32>,
     senders: Buffer<u32>,
     routes: Buffer<Route>,
-    outputs: Window<Bf16>,
+    outputs: Window<Chunk>,
     sums: Buffer<Bf16>,
+    lost: Buffer<u32>,
 }
 
 impl Combine {
+    /// See [`KernelPlan::fresh`].
     #[inline(always)]
-    fn run(&self, count: usize, lost: Buffer<u32>) -> Result<(), Fatal> {
-        let Self { plan, is_forwarding, .. } = *self;
+    fn fresh(&self) -> Self {
+        Self { plan: self.plan.fresh(), ..*self }
+    }
+
+    #[inline(always)]
+    fn run(&self, segments: Segments) -> Result<(), Fatal> {
+        let plan = &self.plan;
+        let is_direct = !plan.has_network;
+        plan.take_ticket(Access::Local)?;
+        self.prefetch_tables()?;
+        if !plan.share_ticket()? {
+            return Ok(());
+        }
+        let is_leader = plan.is_leader()?;
+        if is_direct && plan.program.does(half::SENDS) && is_leader {
+            plan.announce_outputs(segments, (*self.outputs).cast()?)?;
+        }
+
+        let mut shares = Shares::OWN;
+        let mut share = Some(plan.gin.block().index());
+        if is_direct && plan.program.does(half::RECEIVES) {
+            // If a wait may mask a member, only the leader makes it, so that all blocks agree.
+            let waits_itself = is_leader || plan.shape.masks_failures == 0;
+            if waits_itself {
+                let count = plan.combines()? + 1;
+                plan.wait(message::OUTPUTS_READY, Wait::Total { count, is_follower: !is_leader })?;
+            }
+            if is_leader {
+                shares = plan.open_gates()?;
+            } else if !waits_itself || plan.is_raised(flag::GAVE_UP)? {
+                rarely_reached();
+                if !plan.wait_for_leader()? {
+                    share = None;
+                }
+            }
+        }
+        // No peer depends on this rank's own sums, so the block need not hold up the launch's end.
+        if !self.is_forwarding {
+            plan.finish()?;
+        }
+
+        // A wait has emptied the cache.
+        self.prefetch_tables()?;
+        while let Some(index) = share {
+            self.sum_pieces(plan.program.share(index))?;
+            share = shares.adopt_next(plan)?;
+        }
+        if self.is_forwarding {
+            plan.finish()?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn prefetch_tables(&self) -> Result<(), Fatal> {
+        let plan = &self.plan;
+        plan.prefetch(*plan.area(plan.shape.pushed)?, [self.outputs.cast()?])
+    }
+
+    /// The block sums `pieces`, which are counted over all tokens.
+    #[inline(always)]
+    fn sum_pieces(&self, mut pieces: Range<usize>) -> Result<(), Fatal> {
+        while !pieces.is_empty() {
+            pieces.start = self.fresh().sum_batch(pieces.clone())?;
+        }
+        Ok(())
+    }
+
+    /// The block sums those `pieces` that are in their first batch of tokens, and returns where that ends.
+    #[inline(always)]
+    fn sum_batch(&self, pieces: Range<usize>) -> Result<usize, Fatal> {
+        let plan = &self.plan;
+        let shape = &plan.shape;
         let block = plan.gin.block();
-        let topk = plan.shape.topk;
-        let batch = block.shared::<Term>();
-        for (first, tokens) in plan.batches(count) {
-            for index in block.stride(tokens * topk) {
-                batch.store(index, self.term(first * topk + index)?)?;
+        let topk = shape.topk;
+        let per_token = shape.sum_pieces;
+        let terms = plan.scratch::<Term>()?;
+        let start = pieces.start;
+        let (first, first_piece) = per_token.divide(start);
+        let end = pieces.end.min((first + shape.batch) * per_token.get());
+        let tokens = per_token.divide(end - 1).0 + 1 - first;
+        for index in plan.choices_of_thread(tokens * topk) {
+            terms.store(index, self.fresh().term(first * topk + index)?)?;
+        }
+        block.sync()?;
+
+        // Of the blocks that share a token, the one with its first piece reports on it.
+        for token in plan.choices_of_thread(tokens) {
+            if token != 0 || first_piece == 0 {
+                self.report(first + token, terms.chunk(token, topk)?)?;
             }
-            block.sync()?;
-            for (token, pieces) in plan.runs(tokens, plan.shape.pitch.div_ceil(PIECE * VALUES)) {
-                self.sum(first + token, pieces, batch.chunk(token, topk)?)?;
-            }
-            for token in block.stride(if is_forwarding { 0 } else { tokens }) {
-                lost.store(first + token, count_terms(batch.chunk(token, topk)?)?.1)?;
-            }
-            block.sync()?;
+        }
+
+        // Each warp takes consecutive pieces, so that it loads a token's terms only once.
+        let each = shape.warps.divide(end - start + shape.warps.get() - 1).0;
+        let mut next = start + plan.gin.warp().index_in_block() * each;
+        let own_end = end.min(next + each);
+        while next < own_end {
+            let (token, piece) = per_token.divide(next);
+            let run = piece..per_token.get().min(piece + own_end - next);
+            next += run.len();
+            let first_term = row_start((token - first) as u32, topk);
+            let own_terms = terms.slice(first_term..first_term + topk)?;
+            self.fresh().sum(token, run, own_terms)?;
+        }
+        block.sync()?;
+        Ok(end)
+    }
+
+    /// Records which of a token's `terms` are missing: for the caller, or for the token's owner.
+    #[inline(always)]
+    fn report(&self, token: usize, terms: Buffer<Term>) -> Result<(), Fatal> {
+        if !self.is_forwarding {
+            return Ok(self.lost.store(token, count_terms(terms)?.1)?);
+        }
+        let served = self.plan.area(self.plan.shape.served_out)?.chunk(token, terms.len())?;
+        for choice in every(0, 1, terms.len()) {
+            served.store(choice, u8::from(terms.load(choice)?.row.is_some()))?;
         }
         Ok(())
     }
@@ -113,7 +237,7 @@ impl Combine {
     fn term(&self, index: usize) -> Result<Term, Fatal> {
         let plan = &self.plan;
         let shape = &self.plan.shape;
-        let token = divide(index, shape.topk).0;
+        let token = shape.by_topk.divide(index).0;
         let mut weights = self.weights;
         if self.is_forwarding {
             if plan.sender(self.senders, divide(token, shape.tokens).0)?.is_none() {
@@ -131,30 +255,37 @@ impl Combine {
             route = self.routes.load(first)?;
         }
         let peer = plan.peers.load(route.member as usize)?;
-        let mut term = Term { rank: route.rank, row: route.row, weight, ..Term::default() };
+        let lost = Term { is_lost: 1, ..Term::default() };
+        let mut term = Term { weight, ..Term::default() };
+        let mut rows = *plan.area(shape.returns)?;
+        let mut row = first as u32;
         match route.kind {
-            kind::NOTHING => {}
-            _ if route.kind == kind::LOST || peer.is_masked != 0 => term.is_lost = 1,
-            kind::ROW => term.source = source::OUTPUTS,
+            kind::NOTHING => return Ok(Term::default()),
+            _ if route.kind == kind::LOST || peer.is_masked != 0 => return Ok(lost),
+            _ if route.kind == kind::ROW || !plan.has_network => {
+                let round = plan.round()?;
+                let its_mark = plan.area::<u64>(shape.pushed)?.load(route.member as usize)?;
+                if its_mark == mark::withheld(round) {
+                    return Ok(lost);
+                } else if its_mark != mark::pushed(round) {
+                    rows = plan.view(route.rank, self.outputs)?;
+                    row = route.row;
+                }
+            }
             _ => {
                 let served =
                     plan.area::<u8>(shape.served_in)?.chunk(peer.link as usize, shape.choices())?;
-                term.is_lost = u16::from(served.load(first)? == 0);
-                if shape.is_prefill == 0 && term.is_lost == 0 {
-                    term.source = source::RETURNS;
-                    term.row = first as u32;
-                } else if shape.is_prefill != 0 && route.kind == kind::FORWARDED && first == index {
-                    let row = peer.link * shape.tokens as u32 + token as u32;
-                    term.source = source::RETURNS;
-                    term.row = row;
+                term.is_lost = u32::from(served.load(first)? == 0);
+                // In prefill, one row has a whole node's sum, and belongs to its first choice.
+                if shape.is_prefill != 0 && route.kind == kind::FORWARDED && first == index {
+                    row = peer.link * shape.tokens as u32 + token as u32;
                     term.weight = 1.0;
+                } else if shape.is_prefill != 0 || term.is_lost != 0 {
+                    return Ok(Term { weight: 0.0, ..term });
                 }
             }
         }
-        if self.is_forwarding {
-            plan.area(shape.served_out)?.store(index, u8::from(term.source != source::NONE))?;
-        }
-        Ok(term)
+        Ok(Term { row: RowAddress::of(rows, row, self.row_chunks())?, ..term })
     }
 
     /// The calling warp sums some `pieces` of a token.
@@ -169,43 +300,43 @@ impl Combine {
             true => *plan.area(shape.sums_out)?.chunk(token, shape.pitch)?,
             false => self.sums.chunk(token, shape.hidden)?,
         };
-        // Finding a row takes longer than a piece of it, so the first few are found only once.
-        macro_rules! rows {
-            ($($choice:literal)+) => { [$(self.row(terms, $choice)?),+] };
+        macro_rules! terms {
+            ($($choice:literal)+) => { [$(chunk::load(terms, $choice)?),+] };
         }
-        let first = rows!(0 1 2 3 4 5 6 7);
-        for at in pieces.map(|piece| piece * PIECE + plan.gin.warp().member()) {
+        let first = terms!(0 1 2 3 4 5 6 7);
+        for piece in every(pieces.start, 1, pieces.end) {
+            let at = piece * (SUM_PIECE / VALUES) + plan.gin.warp().member();
             // All their loads are under way before the first is used.
             macro_rules! sum {
                 ($($choice:literal)+) => {{
-                    let chunks = [$(chunk::load(first[$choice].1, at)?),+];
+                    let chunks = [$(self.load(first[$choice], at)?),+];
+                    keep_order();
                     let mut sum = [0.0; VALUES];
-                    $(sum = add(sum, first[$choice].0, chunks[$choice]);)+
+                    $(sum = add(sum, first[$choice].weight, chunks[$choice]);)+
                     sum
                 }};
             }
             let mut sum = sum!(0 1 2 3 4 5 6 7);
-            for choice in first.len()..terms.len() {
-                let (weight, chunks) = self.row(terms, choice)?;
-                sum = add(sum, weight, chunk::load(chunks, at)?);
+            for choice in every(first.len(), 1, terms.len()) {
+                let term = terms.load(choice)?;
+                sum = add(sum, term.weight, self.load(term, at)?);
             }
             chunk::store_in_row(row, at, Chunk::narrow(sum))?;
         }
         Ok(())
     }
 
-    /// A term's weight and its row, which is empty if it adds nothing.
-    #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn row(&self, terms: Buffer<Term>, choice: usize) -> Result<(f32, Buffer<Chunk>), Fatal> {
-        let plan = &self.plan;
-        let shape = &self.plan.shape;
-        let term = if choice < terms.len() { terms.load(choice)? } else { Term::default() };
-        let rows = match term.source {
-            source::NONE => return Ok((0.0, terms.slice(..0)?.cast()?)),
-            source::OUTPUTS => plan.view(term.rank, self.outputs)?,
-            _ => *plan.area(shape.returns)?,
-        };
-        Ok((term.weight, rows.chunk(term.row as usize, shape.pitch)?.cast()?))
+    /// Chunk `at` of a term's row, or zeros.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    fn load(&self, term: Term, at: usize) -> Result<Chunk, Fatal> {
+        // SAFETY: every term is the default or comes from `term`, which uses this length.
+        chunk::load(unsafe { term.row.row(self.row_chunks()) }, at)
+    }
+
+    #[inline(always)]
+    fn row_chunks(&self) -> usize {
+        self.plan.shape.pitch / VALUES
     }
 }
 

@@ -1,174 +1,379 @@
 //! The dispatch kernels, which send tokens to their experts: this rank's own, or those that it
 //! forwards.
+//!
+//! Where all members are direct, one launch is the whole dispatch. Each block signals the members as
+//! soon as it has written its rows, and the last block to finish waits for theirs.
 
-use crate::encode::{Part, Row};
-use crate::plan::{KernelPlan, Peer, Shape, divide};
-use crate::route::{Route, any_route, kind};
-use crate::state::{in_phase, phase};
+use crate::chunk::{self, Chunk};
+use crate::divisor::divide;
+use crate::encode::{LANES_PER_SCALE, Part};
+use crate::holes::Rows;
+use crate::launch::Access;
+use crate::leader::Shares;
+use crate::messages::{Wait, message};
+use crate::plan::{KernelPlan, Peer, Program, Shape, every, half, rarely_reached, row_start};
+use crate::route::{Destination, Destinations, Route, any_route, kind};
+use crate::segments::Segments;
+use crate::state::{MAX_BLOCKS, phase};
+use core::ops::Range;
 use gin_device::prelude::*;
+
+/// What the blocks of a launch together add to a direct member's signal `SENT`, however many they are.
+const ALL_BLOCKS: u32 = MAX_BLOCKS as u32;
 
 macro_rules! entry {
     ($name:ident, fp8: $is_fp8:literal, network: $has_network:literal) => {
-        /// In the phase `SENDING` it sends this rank's `count` tokens. In `FORWARDING` it delivers
-        /// the tokens in the `count` places of its inboxes. Shared memory needs a `Route` for each
-        /// thread or for each of a token's choices, whichever are more.
+        /// Sends this rank's tokens, or in the phase `FORWARDING` delivers those in its inboxes. Shares
+        /// are counted in tokens. After the header, shared memory needs 16 bytes for each choice of a
+        /// batch.
         #[kernel(max_threads = 512)]
         pub fn $name(
             gin: Gin,
             shape: Shape,
+            program: Program,
             peers: Buffer<Peer>,
             staging: Window<u8>,
-            state: Buffer<u32>,
-            own_phase: u32,
-            count: usize,
+            state: Window<u64>,
+            stall_record: Buffer<u64>,
+            signals: Signal,
             tokens: Buffer<Bf16>,
             ids: Buffer<i32>,
             senders: Buffer<u32>,
             routes: Buffer<Route>,
+            counts: Buffer<u32>,
+            offsets: Buffer<u32>,
             rows: Window<u8>,
             scales: Window<f32>,
             origins: Window<[u32; 2]>,
         ) -> Result<(), Fatal> {
-            // Without the network's code, there are the registers for wide parts of FP8 too.
-            let dispatch = Dispatch::<$is_fp8, { !($is_fp8 && $has_network) }> {
-                plan: KernelPlan { gin, shape, peers, staging },
-                has_network: $has_network && shape.inboxes != 0,
-                is_forwarding: $has_network && own_phase == phase::FORWARDING,
-                state,
+            let has_network = $has_network;
+            let gin = match has_network {
+                true => gin,
+                false => KernelPlan::signalling(gin.direct_only(), shape.masks_failures != 0),
+            };
+            let dispatch = Dispatch::<$is_fp8> {
+                plan: KernelPlan {
+                    gin,
+                    shape,
+                    program,
+                    peers,
+                    staging,
+                    state,
+                    stall_record,
+                    signals,
+                    has_network,
+                },
+                is_forwarding: has_network && program.next == phase::FORWARDING,
                 tokens,
                 ids,
                 senders,
                 routes,
-                rows,
+                rows: rows.cast()?,
                 scales,
                 origins,
             };
-            in_phase(
-                gin,
-                state,
-                own_phase,
-                #[inline(always)]
-                || dispatch.run(count),
-            )
+            dispatch.run(Segments { counts, offsets })
         }
     };
 }
 
 entry!(moe_dispatch_bf16, fp8: false, network: true);
 entry!(moe_dispatch_fp8, fp8: true, network: true);
+entry!(moe_dispatch_bf16_direct, fp8: false, network: false);
 entry!(moe_dispatch_fp8_direct, fp8: true, network: false);
 
-/// The arguments of a dispatch kernel. With `WIDE`, each thread has four chunks in flight instead
-/// of two.
-struct Dispatch<const FP8: bool, const WIDE: bool> {
+/// The arguments of a dispatch kernel.
+#[derive(Clone, Copy)]
+struct Dispatch<const FP8: bool> {
     plan: KernelPlan,
-    has_network: bool,
     is_forwarding: bool,
-    state: Buffer<u32>,
     tokens: Buffer<Bf16>,
     ids: Buffer<i32>,
     senders: Buffer<u32>,
     routes: Buffer<Route>,
-    rows: Window<u8>,
+    rows: Window<Chunk>,
     scales: Window<f32>,
     origins: Window<[u32; 2]>,
 }
 
-impl<const FP8: bool, const WIDE: bool> Dispatch<FP8, WIDE> {
+impl<const FP8: bool> Dispatch<FP8> {
+    /// See [`KernelPlan::fresh`].
     #[inline(always)]
-    fn run(&self, count: usize) -> Result<(), Fatal> {
-        let KernelPlan { gin, shape, .. } = &self.plan;
-        let block = gin.block();
-        let topk = shape.topk;
-        let batch = block.shared::<Route>();
-        let uses_network = self.has_network && !self.is_forwarding;
-        for (first, tokens) in self.plan.batches(count) {
-            for index in block.stride(tokens * topk) {
-                let route = self.route(first * topk + index)?;
-                self.routes.store(first * topk + index, route)?;
-                batch.store(index, route)?;
-            }
-            block.sync()?;
-            let pieces = shape.hidden.div_ceil(Part::<FP8, WIDE>::PIECE);
-            for (token, piece) in self.plan.pieces(tokens, pieces) {
-                self.deliver(first + token, piece, batch.chunk(token, topk)?)?;
-            }
-            block.sync()?;
-            for index in block.stride(if uses_network { tokens * topk } else { 0 }) {
-                self.post(first + divide(index, topk).0, batch.load(index)?)?;
-            }
+    fn fresh(&self) -> Self {
+        Self { plan: self.plan.fresh(), ..*self }
+    }
+
+    #[inline(always)]
+    fn run(&self, segments: Segments) -> Result<(), Fatal> {
+        let plan = &self.plan;
+        let block = plan.gin.block();
+        let is_direct = !plan.has_network;
+        plan.take_ticket(Access::Peers)?;
+        self.prefetch_tables()?;
+        if !plan.share_ticket()? {
+            return Ok(());
         }
-        if uses_network {
-            let unused = self.plan.area::<i32>(shape.ids_out)?.slice(count * topk..)?;
-            for index in gin.thread().grid_stride(unused.len()) {
-                unused.store(index, -1)?;
+        if self.uses_network() {
+            self.clear_unused_ids()?;
+        }
+
+        let mut shares = Shares::OWN;
+        let mut share = Some(block.index());
+        // Usually the last combine has shown that the members' rows are free, and there is nothing to wait for.
+        if is_direct && plan.starts_round() && (plan.had_masked()? || plan.phase()? != phase::IDLE)
+        {
+            rarely_reached();
+            if plan.is_leader()? {
+                self.meet_members()?;
+                shares = plan.open_gates()?;
+            } else if !plan.wait_for_leader()? {
+                share = None;
             }
+            plan.check_eviction_again()?;
+        }
+        while let Some(index) = share {
+            self.send_tokens(plan.program.share(index))?;
+            share = shares.adopt_next(plan)?;
+        }
+
+        if is_direct && plan.program.does(half::SENDS) {
+            let others = block.count() as u32 - 1;
+            plan.send(message::SENT, if block.index() == 0 { ALL_BLOCKS - others } else { 1 })?;
+        }
+        // Usually the block counts itself while its signals go out. But the last block may mask a
+        // member, and must not do so while another still reads that member's entry.
+        if !is_direct || plan.shape.masks_failures != 0 {
+            block.sync()?;
+        }
+        if !plan.finish_writing()? {
+            return Ok(());
+        }
+        if is_direct && plan.program.does(half::RECEIVES) {
+            plan.wait(message::SENT, Wait::More(ALL_BLOCKS))?;
+            let tokens = (*self.rows).cast()?;
+            plan.close(segments, Rows { tokens, scales: *self.scales, origins: *self.origins })?;
+        }
+        plan.advance()
+    }
+
+    #[inline(always)]
+    fn prefetch_tables(&self) -> Result<(), Fatal> {
+        let plan = &self.plan;
+        let first_id = plan.program.share(plan.gin.block().index()).start * plan.shape.topk;
+        let ids = self.ids.slice(first_id.min(self.ids.len())..)?.cast()?;
+        plan.prefetch(
+            ids,
+            [plan.staging, self.rows.cast()?, self.scales.cast()?, self.origins.cast()?],
+        )
+    }
+
+    /// What the leader does before any row is written, once a member is masked or after a dispatch
+    /// that had no combine.
+    #[inline(always)]
+    fn meet_members(&self) -> Result<(), Fatal> {
+        let plan = &self.plan;
+        let masks = plan.masks_to_compare()?;
+        if masks != 0 {
+            plan.exchange(message::MASKS, masks)?;
+        }
+        if plan.phase()? != phase::IDLE {
+            plan.exchange(message::READY, 1)?;
+        }
+        // A masked member must have stopped pushing outputs before the others push this round's.
+        plan.evict_masked()
+    }
+
+    /// Whether some of the tokens may go to forwarders.
+    #[inline(always)]
+    fn uses_network(&self) -> bool {
+        self.plan.has_network && !self.is_forwarding
+    }
+
+    /// Forwarders get a table of ids for the plan's most tokens.
+    #[inline(always)]
+    fn clear_unused_ids(&self) -> Result<(), Fatal> {
+        let KernelPlan { gin, shape, program, .. } = &self.plan;
+        let used = program.count as usize * shape.topk;
+        let unused = self.plan.area::<i32>(shape.ids_out)?.slice(used..)?;
+        for index in gin.thread().grid_stride(unused.len()) {
+            unused.store(index, -1)?;
         }
         Ok(())
     }
 
-    /// Routes choice `index`, counted over all tokens.
-    #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn route(&self, index: usize) -> Result<Route, Fatal> {
-        let plan = &self.plan;
-        let shape = &self.plan.shape;
-        let (token, choice) = divide(index, shape.topk);
-        let mut ids = self.ids;
-        let mut origin = [shape.member as u32, token as u32];
-        if self.is_forwarding {
-            let (inbox, token) = divide(token, shape.tokens);
-            let Some((sender, _)) = plan.sender(self.senders, inbox)? else {
-                return Ok(Route::of(kind::NOTHING));
-            };
-            ids = *plan.area(shape.ids_in)?;
-            origin = [sender, token as u32];
+    /// The block sends `tokens`, in batches. Its stores are followed by a barrier.
+    #[inline(always)]
+    fn send_tokens(&self, tokens: Range<usize>) -> Result<(), Fatal> {
+        let batch = self.plan.shape.batch;
+        for first in every(tokens.start, batch, tokens.end) {
+            self.fresh().send_batch(first, batch.min(tokens.end - first))?;
         }
-        let (route, is_remote) = plan.route(
-            ids.chunk(token, shape.topk)?,
-            choice,
-            origin[0] as usize,
-            self.is_forwarding,
-            self.state,
-        )?;
-        if route.kind == kind::ROW {
-            plan.view(route.rank, self.origins)?.store(route.row as usize, origin)?;
-        }
-        if self.has_network && !self.is_forwarding {
-            plan.area(shape.ids_out)?
-                .store(index, if is_remote { ids.load(index)? } else { -1 })?;
-        }
-        Ok(route)
+        Ok(())
     }
 
-    /// The calling warp reads one piece of a token, and writes it wherever the token's `routes` lead.
+    /// The block sends `count` tokens from number `first` on.
+    #[inline(always)]
+    fn send_batch(&self, first: usize, count: usize) -> Result<(), Fatal> {
+        let plan = &self.plan;
+        let shape = &plan.shape;
+        let block = plan.gin.block();
+        let warp = plan.gin.warp();
+        let topk = shape.topk;
+        let destinations = plan.scratch::<Destination>()?;
+        let pieces = count * shape.dispatch_pieces.get();
+
+        // Each warp reads and converts its first piece while the rows are being claimed.
+        let mut piece = warp.index_in_block();
+        let mut part = Part::default();
+        if piece < pieces && !self.is_forwarding {
+            part = self.read(first, piece)?;
+        }
+        for index in plan.choices_of_thread(count * topk) {
+            destinations.store(index, self.fresh().route(first * topk + index)?)?;
+        }
+        if piece < pieces && !self.is_forwarding {
+            part = part.convert(warp);
+        }
+        block.sync()?;
+        if piece < pieces && self.is_forwarding {
+            part = self.read(first, piece)?;
+        }
+
+        while piece < pieces {
+            let next = piece + shape.warps.get();
+            let mut next_part = Part::default();
+            if next < pieces {
+                next_part = self.fresh().read(first, next)?;
+            }
+            self.deliver(first, piece, destinations, part)?;
+            if next >= pieces {
+                break;
+            }
+            part = if self.is_forwarding { next_part } else { next_part.convert(warp) };
+            piece = next;
+        }
+        block.sync()?;
+
+        for index in plan.choices_of_thread(if self.uses_network() { count * topk } else { 0 }) {
+            let token = first + shape.by_topk.divide(index).0;
+            self.fresh().post(token, self.routes.load(first * topk + index)?)?;
+        }
+        Ok(())
+    }
+
+    /// The member that has token number `token` of this launch and its index there, unless it is in
+    /// an inbox that is not in use.
+    #[inline(always)]
+    fn origin(&self, token: usize) -> Result<Option<[u32; 2]>, Fatal> {
+        let shape = &self.plan.shape;
+        if !self.is_forwarding {
+            return Ok(Some([shape.member as u32, token as u32]));
+        }
+        let (inbox, token) = divide(token, shape.tokens);
+        Ok(self.plan.sender(self.senders, inbox)?.map(|(sender, _)| [sender, token as u32]))
+    }
+
+    /// Routes choice `index`, counted over all tokens, and keeps its route for the combine.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn deliver(&self, token: usize, piece: usize, routes: Buffer<Route>) -> Result<(), Fatal> {
+    fn route(&self, index: usize) -> Result<Destination, Fatal> {
         let plan = &self.plan;
         let shape = &self.plan.shape;
-        let warp = self.plan.gin.warp();
-        let part = if !self.is_forwarding {
-            Part::<FP8, WIDE>::encode(warp, self.tokens.chunk(token, shape.hidden)?, piece)?
-        } else if any_route(routes, |kind| kind == kind::ROW)? {
-            Part::load(warp, self.record(*plan.area(shape.records_in)?, token)?, piece)?
-        } else {
-            return Ok(());
-        };
-        let mut is_forwarded = false;
-        for choice in 0..routes.len() {
-            let Route { kind, rank, row, .. } = routes.load(choice)?;
-            is_forwarded |= kind == kind::FORWARDED;
-            if kind == kind::ROW {
-                let chunks =
-                    plan.view(rank, self.rows)?.chunk(row as usize, self.row_bytes())?.cast()?;
-                let scales = match FP8 {
-                    true => plan.view(rank, self.scales)?.chunk(row as usize, shape.scales)?,
-                    false => *self.scales,
-                };
-                part.store(warp, Row { chunks, scales }, piece)?;
+        let (token, choice) = shape.by_topk.divide(index);
+        let mut route = Route::of(kind::NOTHING);
+        let mut destination = Destination::default();
+        if let Some(origin) = self.origin(token)? {
+            let ids = if self.is_forwarding { *plan.area(shape.ids_in)? } else { self.ids };
+            let own_ids = ids.slice(index - choice..index - choice + shape.topk)?;
+            let is_remote;
+            (route, is_remote) = plan.route(own_ids, choice, self.is_forwarding)?;
+            if self.uses_network() {
+                plan.area(shape.ids_out)?
+                    .store(index, if is_remote { ids.load(index)? } else { -1 })?;
+            }
+            if route.kind == kind::ROW {
+                let Self { rows, scales, origins, .. } = *self;
+                let row_chunks = self.row_chunks();
+                let row_scales = if FP8 { shape.scales } else { 0 };
+                let to = Destinations { rows, row_chunks, scales, row_scales, origins };
+                (route, destination) = plan.claim_row(route, index, origin, to)?;
             }
         }
-        if self.has_network && is_forwarded {
-            part.store(warp, self.record(*plan.area(shape.records_out)?, token)?, piece)?;
+        self.routes.store(index, route)?;
+        Ok(destination)
+    }
+
+    /// Whether one of the routes of `token` is of the `wanted` kind.
+    #[inline(always)]
+    fn has_route(&self, token: usize, wanted: u32) -> Result<bool, Fatal> {
+        any_route(self.routes.chunk(token, self.plan.shape.topk)?, |kind| kind == wanted)
+    }
+
+    /// The calling warp reads a `piece` of the batch that starts with token `first`. A forwarder reads
+    /// only those that it has routed somewhere.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn read(&self, first: usize, piece: usize) -> Result<Part<FP8>, Fatal> {
+        let plan = &self.plan;
+        let shape = &self.plan.shape;
+        let warp = plan.gin.warp();
+        let (token, piece) = shape.dispatch_pieces.divide(piece);
+        if !self.is_forwarding {
+            let start = row_start((first + token) as u32, shape.hidden);
+            Part::read(warp, self.tokens.slice(start..start + shape.hidden)?, piece)
+        } else if self.has_route(first + token, kind::ROW)? {
+            let (row, scales) = self.record(*plan.area(shape.records_in)?, first + token)?;
+            Part::load(warp, row, scales, piece)
+        } else {
+            Ok(Part::default())
+        }
+    }
+
+    /// The calling warp writes a `piece` of that batch to its token's `destinations`, which the block has
+    /// stored for the whole batch.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    #[allow(unsafe_code)]
+    fn deliver(
+        &self,
+        first: usize,
+        piece: usize,
+        destinations: Buffer<Destination>,
+        part: Part<FP8>,
+    ) -> Result<(), Fatal> {
+        let plan = &self.plan;
+        let shape = &self.plan.shape;
+        let warp = plan.gin.warp();
+        let (token, piece) = shape.dispatch_pieces.divide(piece);
+        let start = row_start(token as u32, shape.topk);
+        let destinations = destinations.slice(start..start + shape.topk)?;
+        for choice in every(0, 4, destinations.len()) {
+            // A load does not overtake a store, so the loads come first.
+            macro_rules! store {
+                ($($turn:literal)+) => {{
+                    let loaded = [$(chunk::load(destinations, choice + $turn)?),+];
+                    $(
+                        // SAFETY: `claim_row` made the address for this batch, with this length.
+                        part.store(warp, unsafe { loaded[$turn].row.row(self.row_chunks()) }, piece)?;
+                    )+
+                }};
+            }
+            store!(0 1 2 3);
+        }
+
+        // The lanes that share a scale each store it for different choices.
+        let scale_place = Part::<FP8>::scale_place(warp, piece);
+        let turn = warp.member() % LANES_PER_SCALE;
+        for choice in every(turn, LANES_PER_SCALE, if FP8 { destinations.len() } else { 0 }) {
+            // SAFETY: `claim_row` made the address for this batch, with this length.
+            let scales = unsafe { destinations.load(choice)?.scales.row(shape.scales) };
+            chunk::store(scales, scale_place, part.scale)?;
+        }
+
+        if self.uses_network() && self.has_route(first + token, kind::FORWARDED)? {
+            let records = *plan.area(shape.records_out)?;
+            let (row, scales) = self.fresh().record(records, first + token)?;
+            part.store(warp, row, piece)?;
+            if turn == 0 {
+                chunk::store(scales, scale_place, part.scale)?;
+            }
         }
         Ok(())
     }
@@ -191,16 +396,21 @@ impl<const FP8: bool, const WIDE: bool> Dispatch<FP8, WIDE> {
     }
 
     #[inline(always)]
-    fn row_bytes(&self) -> usize {
-        self.plan.shape.pitch * if FP8 { 1 } else { 2 }
+    fn row_chunks(&self) -> usize {
+        self.plan.shape.pitch / if FP8 { 16 } else { 8 }
     }
 
+    /// A token's row and scales, among `records` that cross the network.
     #[inline(always)]
-    fn record(&self, records: Buffer<u8>, token: usize) -> Result<Row, Fatal> {
+    fn record(
+        &self,
+        records: Buffer<u8>,
+        token: usize,
+    ) -> Result<(Buffer<Chunk>, Buffer<f32>), Fatal> {
         let shape = &self.plan.shape;
-        let bytes = self.row_bytes();
+        let bytes = self.row_chunks() * size_of::<Chunk>();
         let record = records.chunk(token, shape.record)?;
         let scales = record.slice(bytes..bytes + 4 * shape.scales)?.cast()?;
-        Ok(Row { chunks: record.slice(..bytes)?.cast()?, scales })
+        Ok((record.slice(..bytes)?.cast()?, scales))
     }
 }

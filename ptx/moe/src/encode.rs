@@ -7,96 +7,72 @@ const LARGEST_FP8: f32 = 448.0;
 /// 2^-100, so that a group of zeros has a scale, and no quotient overflows.
 const LEAST_PEAK: u32 = 27 << 23;
 
-/// A row in its final form. With BF16 it has no scales.
-#[derive(Clone, Copy)]
-pub struct Row {
-    pub chunks: Buffer<Chunk>,
-    pub scales: Buffer<f32>,
+/// The lanes whose channels share a scale.
+pub const LANES_PER_SCALE: usize = 8;
+
+/// One lane's 16 channels of a piece. As BF16 they are two chunks. As FP8 they are the first chunk and
+/// a scale.
+#[derive(Clone, Copy, Default)]
+pub struct Part<const FP8: bool> {
+    chunks: [Chunk; 2],
+    pub scale: f32,
 }
 
-/// One lane's part of a piece: four chunks if it is `WIDE` and otherwise two, which only FP8 may be.
-/// With FP8, some lanes also have a scale.
-#[derive(Clone, Copy)]
-pub struct Part<const FP8: bool, const WIDE: bool> {
-    chunks: [Chunk; 4],
-    scale: f32,
-}
-
-impl<const FP8: bool, const WIDE: bool> Part<FP8, WIDE> {
-    const CHUNKS: usize = if WIDE { 4 } else { 2 };
-    /// The channels of a piece.
-    pub const PIECE: usize = 32 * Self::CHUNKS * if FP8 { 16 } else { 8 };
-
-    /// The places of a part's chunks in a row. Neighbouring lanes have neighbouring chunks.
+impl<const FP8: bool> Part<FP8> {
+    /// The place of a part's first chunk in a converted row. Neighbouring lanes have neighbouring
+    /// chunks, so a second one is 32 further on.
     #[inline(always)]
-    fn places(warp: Warp, piece: usize) -> [usize; 4] {
-        let first = piece * 32 * Self::CHUNKS + warp.member();
-        [first, first + 32, first + 64, first + 96]
+    fn place(warp: Warp, piece: usize) -> usize {
+        piece * if FP8 { 32 } else { 64 } + warp.member()
     }
 
-    /// Where this lane's scale goes, if it has one. Eight lanes share each group of 128 channels.
-    /// The first of them keeps the scale of their first chunks, the second that of their second
-    /// chunks, and so on.
+    /// The place of a part's scale among those of its row.
     #[inline(always)]
-    fn scale_place(warp: Warp, piece: usize, row: Row) -> Option<usize> {
-        let group = warp.member() / 8;
-        let chunk = warp.member() % 8;
-        let at = (piece * Self::CHUNKS + chunk) * 4 + group;
-        (FP8 && chunk < Self::CHUNKS && at < row.scales.len()).then_some(at)
+    pub fn scale_place(warp: Warp, piece: usize) -> usize {
+        Self::place(warp, piece) / LANES_PER_SCALE
     }
 
-    /// Reads and converts the calling lane's part of `piece`. The whole warp calls this.
+    /// Reads the calling lane's part of one of the caller's tokens. It has yet to be converted.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub fn encode(warp: Warp, token: Buffer<Bf16>, piece: usize) -> Result<Self, Fatal> {
-        let places = Self::places(warp, piece);
+    pub fn read(warp: Warp, token: Buffer<Bf16>, piece: usize) -> Result<Self, Fatal> {
+        let place = Self::place(warp, piece);
+        let places = if FP8 { [2 * place, 2 * place + 1] } else { [place, place + 32] };
+        Ok(Self { chunks: chunk::load_from_row(token, places)?, scale: 0.0 })
+    }
+
+    /// Converts what `read` gave. The whole warp calls this.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    pub fn convert(self, warp: Warp) -> Self {
         if !FP8 {
-            return Ok(Self { chunks: chunk::load_from_row(token, places)?, scale: 0.0 });
+            return self;
         }
-        let [a, b, c, d] = places.map(|place| 2 * place);
-        let low = chunk::load_from_row(token, [a, a + 1, b, b + 1])?;
-        let high = if WIDE { chunk::load_from_row(token, [c, c + 1, d, d + 1])? } else { low };
-        let a = quantise(warp, low[0], low[1]);
-        let b = quantise(warp, low[2], low[3]);
-        let (c, d) = match WIDE {
-            true => (quantise(warp, high[0], high[1]), quantise(warp, high[2], high[3])),
-            false => Default::default(),
-        };
-        let scale = match warp.member() % 8 {
-            0 => a.1,
-            1 => b.1,
-            2 => c.1,
-            _ => d.1,
-        };
-        Ok(Self { chunks: [a.0, b.0, c.0, d.0], scale })
+        let (chunk, scale) = quantise(warp, self.chunks[0], self.chunks[1]);
+        Self { chunks: [chunk, Chunk::default()], scale }
     }
 
+    /// Loads the calling lane's part of a row that has been converted already.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub fn load(warp: Warp, row: Row, piece: usize) -> Result<Self, Fatal> {
-        let [a, b, c, d] = Self::places(warp, piece);
-        let from = row.chunks;
-        let mut chunks =
-            [chunk::load(from, a)?, chunk::load(from, b)?, Chunk::default(), Chunk::default()];
-        if WIDE {
-            [chunks[2], chunks[3]] = [chunk::load(from, c)?, chunk::load(from, d)?];
-        }
-        let scale = match Self::scale_place(warp, piece, row) {
-            Some(at) => row.scales.load(at)?,
-            None => 0.0,
-        };
-        Ok(Self { chunks, scale })
+    pub fn load(
+        warp: Warp,
+        row: Buffer<Chunk>,
+        scales: Buffer<f32>,
+        piece: usize,
+    ) -> Result<Self, Fatal> {
+        let place = Self::place(warp, piece);
+        let scale_place = Self::scale_place(warp, piece);
+        let first = chunk::load(row, place)?;
+        let second = if FP8 { Chunk::default() } else { chunk::load(row, place + 32)? };
+        let scale = if FP8 && scale_place < scales.len() { scales.load(scale_place)? } else { 0.0 };
+        Ok(Self { chunks: [first, second], scale })
     }
 
+    /// Stores the part's chunks in `row`, as far as that goes.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub fn store(&self, warp: Warp, row: Row, piece: usize) -> Result<(), Fatal> {
-        let [a, b, c, d] = Self::places(warp, piece);
-        chunk::store(row.chunks, a, self.chunks[0])?;
-        chunk::store(row.chunks, b, self.chunks[1])?;
-        if WIDE {
-            chunk::store(row.chunks, c, self.chunks[2])?;
-            chunk::store(row.chunks, d, self.chunks[3])?;
-        }
-        if let Some(at) = Self::scale_place(warp, piece, row) {
-            row.scales.store(at, self.scale)?;
+    pub fn store(&self, warp: Warp, row: Buffer<Chunk>, piece: usize) -> Result<(), Fatal> {
+        let place = Self::place(warp, piece);
+        chunk::store(row, place, self.chunks[0])?;
+        if !FP8 {
+            chunk::store(row, place + 32, self.chunks[1])?;
         }
         Ok(())
     }

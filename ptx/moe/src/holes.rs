@@ -4,7 +4,7 @@
 //! others' rows. The expert's last rows are moved into those holes. The owners of the moved tokens
 //! still look for their outputs in the old places, so a combine first copies the outputs back.
 
-use crate::plan::{CURSOR_STRIDE, KernelPlan};
+use crate::plan::{CURSOR_STRIDE, KernelPlan, rarely_reached};
 use crate::segments::Segments;
 use gin_device::prelude::*;
 
@@ -19,24 +19,36 @@ pub fn claim(round: u32, writer: u32) -> u64 {
     u64::from(round) << 32 | u64::from(writer)
 }
 
-/// The plan's memory that has an entry for each row.
+/// The plan's memory in which a dispatch leaves an entry for each row.
 #[derive(Clone, Copy)]
 pub struct Rows {
     pub tokens: Buffer<u8>,
     pub scales: Buffer<f32>,
     pub origins: Buffer<[u32; 2]>,
-    pub outputs: Buffer<Bf16>,
 }
 
 impl KernelPlan {
-    /// The block leaves each expert only the rows that members which are not masked wrote in `round`.
+    /// The block ends a dispatch whose rows have all arrived, and leaves each expert's count.
+    #[inline(always)]
+    pub(crate) fn close(&self, segments: Segments, rows: Rows) -> Result<(), Fatal> {
+        let has_masked = self.has_masked()?;
+        if has_masked {
+            rarely_reached();
+            self.evict_masked()?;
+        }
+        self.count_rows(segments)?;
+        if has_masked {
+            rarely_reached();
+            self.gin.block().sync()?;
+            self.fill_holes(segments, rows)?;
+        }
+        Ok(())
+    }
+
+    /// The block leaves each expert only the rows that members which are not masked wrote in this round.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub(crate) fn fill_holes(
-        &self,
-        segments: Segments,
-        rows: Rows,
-        round: u32,
-    ) -> Result<(), Fatal> {
+    fn fill_holes(&self, segments: Segments, rows: Rows) -> Result<(), Fatal> {
+        let round = self.round()?;
         let warp = self.gin.warp();
         let claims = self.claims()?;
         let is_whole = |row: usize| -> Result<bool, Fatal> {
@@ -87,20 +99,21 @@ impl KernelPlan {
         }
         if warp.member() == 0 {
             rows.origins.store(to, rows.origins.load(from)?)?;
+            let choices = self.area::<u32>(shape.row_choices)?;
+            choices.store(to, choices.load(from)?)?;
         }
         Ok(())
     }
 
-    /// The block copies the outputs of the rows that were moved in `round` to where their owners look.
+    /// The block copies the outputs of the rows that were moved in this round to where their owners look.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(crate) fn restore_outputs(
         &self,
         segments: Segments,
-        rows: Rows,
-        round: u32,
+        outputs: Buffer<Bf16>,
     ) -> Result<(), Fatal> {
         let shape = &self.shape;
-        let outputs = rows.outputs;
+        let round = self.round()?;
         for expert in self.experts_of_warp(segments) {
             let end = segments.offsets.load(expert)? + segments.counts.load(expert)?;
             let old_end =
@@ -113,7 +126,7 @@ impl KernelPlan {
                 }
             }
         }
-        Ok(())
+        Ok(self.gin.block().sync()?)
     }
 
     /// Where the token lies that claimed this rank's `row` in `round`.
@@ -125,13 +138,13 @@ impl KernelPlan {
     }
 
     #[inline(always)]
-    fn claims(&self) -> Result<Window<u64>, Fatal> {
+    pub(crate) fn claims(&self) -> Result<Window<u64>, Fatal> {
         Ok(self.area(self.shape.cursors)?.slice(self.shape.first_claim..)?)
     }
 
     #[inline(always)]
     fn experts_of_warp(&self, segments: Segments) -> impl Iterator<Item = usize> + use<> {
-        let warp = self.gin.warp();
-        crate::plan::every(warp.index(), warp.count(), segments.counts.len())
+        let warps = self.gin.block().size() / 32;
+        crate::plan::every(self.gin.warp().index_in_block(), warps, segments.counts.len())
     }
 }

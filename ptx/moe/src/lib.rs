@@ -1,32 +1,45 @@
-//! The kernels of gin-rt's MoE dispatch and combine. They are safe code on the device API.
+//! The kernels of gin-rt's MoE dispatch and combine. They are written on the device API, and are safe code
+//! but for `row_address`.
 //!
-//! The kernels that move rows never wait. All signals and waits are in [`control`], a kernel of one
-//! block that runs between them. So a rank that waits for its peers holds a single SM.
+//! Where all members are direct, a decode dispatch is one launch, and so is a combine from the plan's
+//! own outputs. Those kernels signal and wait by themselves. Across the network, and for prefill's
+//! counts, the [`control`] kernel does that between the kernels that move rows.
+//!
+//! No kernel needs all its blocks to be resident. [`launch`] and `leader` explain how.
 //!
 //! | Term | Means |
 //! |---|---|
 //! | Choice | One of a token's `topk` expert ids |
-//! | Direct member | One whose memory this rank's kernels reach. Tokens are written straight into its rows, and its outputs are read where they lie. |
+//! | Direct member | One whose memory this rank's kernels reach. Tokens are written straight into its rows. |
 //! | Remote member | Any other. Tokens for it go to a forwarder. |
 //! | Forwarder | The member that takes a remote rank's tokens from the network, and delivers them as it does its own. In decode that is the expert's own rank. In prefill it is one member of the expert's node. |
 //! | Link, inbox | A sender numbers its forwarders by link. A forwarder has an inbox for each of its senders. |
 //! | Masked member | One that is left out, since it has failed or the host said so |
+//! | Round | A dispatch and its combine, if it has one |
+//! | Share | The part of a launch's work that belongs to one block |
 //!
 //! This crate is internal and changes between releases. Copy from it freely.
 #![no_std]
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 #![allow(missing_docs)]
 
 mod chunk;
 pub mod combine;
 pub mod control;
 pub mod dispatch;
+pub mod divisor;
 mod encode;
 mod eviction;
+mod fresh;
 mod holes;
+pub mod launch;
+mod leader;
+pub mod messages;
+pub mod outputs;
 pub mod plan;
+mod prefetch;
 pub mod returns;
 pub mod route;
+mod row_address;
 mod segments;
-pub mod stage;
 pub mod state;

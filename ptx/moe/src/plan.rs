@@ -1,8 +1,10 @@
 //! The parameters and tables that the host works out once, and that every kernel takes.
 
+use crate::divisor::{Divisor, divide};
+use crate::fresh::hidden_zero;
 use bytemuck::{Pod, Zeroable};
 use core::ops::Range;
-use gin_device::collective::opaque;
+use gin_device::collective::{CallLabel, keep_rolled, opaque};
 use gin_device::prelude::*;
 
 /// No member, link or inbox.
@@ -14,6 +16,10 @@ pub const DIRECT: u32 = u32::MAX - 1;
 pub const CURSOR_STRIDE: usize = 16;
 /// The channels that share a scale.
 pub const SCALE_GROUP: usize = 128;
+/// The channels of a token that a warp dispatches at a time.
+pub const DISPATCH_PIECE: usize = 512;
+/// The channels of a token that a warp sums at a time.
+pub const SUM_PIECE: usize = 256;
 
 /// The codes of the kernels' errors.
 pub mod code {
@@ -29,6 +35,23 @@ pub mod code {
 pub struct Area {
     pub start: usize,
     pub len: usize,
+}
+
+impl Area {
+    /// This area of a member's copy of the staging window.
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn of<T: Pod>(self, staging: Buffer<u8>) -> Result<Buffer<T>, Fatal> {
+        Ok(staging.slice(self.range())?.cast()?)
+    }
+
+    #[inline(always)]
+    fn range(self) -> Range<usize> {
+        // Otherwise the compiler finds every area at the kernel's start, and keeps them all in registers.
+        let zero = hidden_zero();
+        let start = self.start ^ zero;
+        start..start + (self.len ^ zero)
+    }
 }
 
 /// The plan's sizes, and the layout of its staging window. Areas named `_out` are the sources of
@@ -54,6 +77,18 @@ pub struct Shape {
     pub capacity: usize,
     pub alignment: usize,
     pub inboxes: usize,
+    /// The tokens that a block routes at a time, which have about a thread for each choice.
+    pub batch: usize,
+    pub by_topk: Divisor,
+    /// The warps of a block that moves rows.
+    pub warps: Divisor,
+    /// A token's number of `DISPATCH_PIECE`s, and of `SUM_PIECE`s.
+    pub dispatch_pieces: Divisor,
+    pub sum_pieces: Divisor,
+    /// The first `larger_members` members have `more_experts` each, and the others `fewer_experts`.
+    pub larger_members: usize,
+    pub more_experts: Divisor,
+    pub fewer_experts: Divisor,
     pub is_prefill: usize,
     pub masks_failures: usize,
     /// How long to wait for a masked member's kernel to stop writing rows. A dead member's never says so.
@@ -67,6 +102,12 @@ pub struct Shape {
     /// It starts with a cursor for each local expert: the end of its rows in the high half, and its
     /// next free row in the low half. Senders claim rows by adding to it.
     pub cursors: Area,
+    /// For each row, which of its sender's choices it is, counted over all that member's tokens.
+    pub row_choices: Area,
+    /// For each direct member, the latest round in which it pushed its outputs to `returns`.
+    pub pushed: Area,
+    /// A word for each block, through which it and its launch's leader agree who does its share.
+    pub gates: Area,
     pub counts_out: Area,
     pub counts_in: Area,
     pub ids_out: Area,
@@ -80,8 +121,8 @@ pub struct Shape {
     pub served_out: Area,
     pub served_in: Area,
     pub sums_out: Area,
-    /// What forwarders send back: a row for each choice in decode, and for each link and token in
-    /// prefill.
+    /// What forwarders send back and direct members push: a row for each choice in decode, and for
+    /// each link and token in prefill.
     pub returns: Area,
 }
 
@@ -110,8 +151,7 @@ impl Shape {
     /// The first expert of `member`. The first members have one more than the others.
     #[inline(always)]
     pub fn first_expert(&self, member: usize) -> usize {
-        let (each, extra) = divide(self.experts, self.members);
-        member * each + member.min(extra)
+        member * self.fewer_experts.get() + member.min(self.larger_members)
     }
 
     #[inline(always)]
@@ -122,12 +162,11 @@ impl Shape {
     /// The member that has `expert`, and the expert's number there.
     #[inline(always)]
     pub(crate) fn owner_of(&self, expert: usize) -> (usize, usize) {
-        let (each, extra) = divide(self.experts, self.members);
-        match expert.checked_sub(extra * (each + 1)) {
-            None => divide(expert, each + 1),
+        match expert.checked_sub(self.larger_members * self.more_experts.get()) {
+            None => self.more_experts.divide(expert),
             Some(rest) => {
-                let (member, local) = divide(rest, each);
-                (extra + member, local)
+                let (member, local) = self.fewer_experts.divide(rest);
+                (self.larger_members + member, local)
             }
         }
     }
@@ -139,42 +178,108 @@ impl Shape {
     }
 }
 
+/// The bits of [`Program::halves`].
+pub mod half {
+    /// The launch tells the members that its rows or its outputs are ready.
+    pub const SENDS: u32 = 1;
+    /// The launch waits for theirs.
+    pub const RECEIVES: u32 = 2;
+}
+
+/// What one launch does.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Program {
+    /// The dispatch or combine that it is part of.
+    pub label: CallLabel,
+    /// A bit for each phase that it may start from.
+    pub after: u32,
+    /// The phase that it leads to.
+    pub next: u32,
+    /// Which halves of the call it signals and waits for. It is zero if the control kernel does that.
+    pub halves: u32,
+    /// Its number of tokens, or of places in the inboxes.
+    pub count: u32,
+    /// A block's share is `each` items of work, and the first `extra` shares have one more.
+    pub each: u32,
+    pub extra: u32,
+}
+
+impl Program {
+    #[inline(always)]
+    pub(crate) fn does(&self, half: u32) -> bool {
+        self.halves & half != 0
+    }
+
+    /// Whether it is the first launch of its call.
+    #[inline(always)]
+    pub(crate) fn starts_call(&self) -> bool {
+        self.label.part == 0
+    }
+
+    /// The items of work in share number `index`.
+    #[inline(always)]
+    pub(crate) fn share(&self, index: usize) -> Range<usize> {
+        let index = index as u32;
+        let start = index * self.each + index.min(self.extra);
+        let len = self.each + u32::from(index < self.extra);
+        start as usize..(start + len) as usize
+    }
+}
+
 /// The arguments that all the kernels have.
 #[derive(Clone, Copy)]
 pub(crate) struct KernelPlan {
     pub gin: Gin,
     pub shape: Shape,
+    pub program: Program,
     pub peers: Buffer<Peer>,
     pub staging: Window<u8>,
+    pub state: Window<u64>,
+    pub stall_record: Buffer<u64>,
+    pub signals: Signal,
+    /// False in the kernels for teams whose members are all direct, which leave out the network's code.
+    pub has_network: bool,
 }
 
 impl KernelPlan {
+    /// This rank's `area` of the staging window.
     #[inline(always)]
     #[track_caller]
-    pub fn area<T: Pod>(&self, Area { start, len }: Area) -> Result<Window<T>, Fatal> {
-        // Otherwise the compiler finds every area at the kernel's start, and keeps them all in
-        // registers.
-        let start = opaque(start as u64) as usize;
-        Ok(self.staging.slice(start..start + len)?.cast()?)
+    pub fn area<T: Pod>(&self, area: Area) -> Result<Window<T>, Fatal> {
+        Ok(self.staging.slice(area.range())?.cast()?)
     }
 
     /// The copy of `window` on the direct member `rank`.
     #[inline(always)]
     #[track_caller]
     pub fn view<T: Pod>(&self, rank: u32, window: Window<T>) -> Result<Buffer<T>, Fatal> {
-        if rank as usize == self.gin.rank() {
-            return Ok(*window);
-        }
         match self.gin.peer_view(rank as usize, window)? {
             Some(view) => Ok(view),
+            // A rank may be set to reach even itself through the proxy.
+            None if rank as usize == self.gin.rank() => Ok(*window),
             None => Err(Fault::custom(code::UNMAPPED).into()),
         }
+    }
+
+    /// The entry of `member`.
+    #[inline(always)]
+    #[track_caller]
+    pub fn peer(&self, member: usize) -> Result<Peer, Fatal> {
+        let peer = self.peers.load(member)?;
+        Ok(match self.has_network {
+            true => peer,
+            false => Peer { forwarder: DIRECT, link: NONE, its_inbox: NONE, ..peer },
+        })
     }
 
     /// The handle for operations with `rank`. They all use one context, so that a signal covers the
     /// puts before it.
     #[inline(always)]
     pub fn context_for(&self, rank: u32) -> Result<Gin, Fatal> {
+        if !self.has_network {
+            return Ok(self.gin);
+        }
         Ok(self.gin.context(divide(self.gin.rank() + rank as usize, self.gin.contexts()).1)?)
     }
 
@@ -189,65 +294,45 @@ impl KernelPlan {
         Ok((peer.is_masked == 0).then_some((member, peer)))
     }
 
-    /// The calling block's share of `tokens`, in batches that have about a thread for each choice.
+    /// The calling thread's share of the members.
     #[inline(always)]
-    pub fn batches(&self, tokens: usize) -> impl Iterator<Item = (usize, usize)> + use<> {
+    pub fn members_of_thread(&self) -> impl Iterator<Item = usize> + use<> {
         let block = self.gin.block();
-        let (each, extra) = divide(tokens, block.count());
-        let start = |index: usize| index * each + index.min(extra);
-        let batch = divide(block.size(), self.shape.topk).0.max(1);
-        let end = start(block.index() + 1);
-        every(start(block.index()), batch, end).map(move |first| (first, batch.min(end - first)))
+        every(block.member(), block.size(), self.shape.members)
     }
 
-    /// The calling warp's share of the `pieces` pieces of each of a batch's `tokens`.
+    /// The calling thread's share of a batch's `choices`. The block's last warps take them, since the
+    /// first ones have the most rows to move.
     #[inline(always)]
-    pub fn pieces(
-        &self,
-        tokens: usize,
-        pieces: usize,
-    ) -> impl Iterator<Item = (usize, usize)> + use<> {
-        let warp = self.gin.warp().index_in_block();
-        let warps = self.gin.block().size() / 32;
-        every(warp, warps, tokens * pieces).map(move |item| divide(item, pieces))
-    }
-
-    /// As `pieces`, but the warp's pieces are consecutive, and come as one range for each token.
-    #[inline(always)]
-    pub fn runs(
-        &self,
-        tokens: usize,
-        pieces: usize,
-    ) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
-        let warp = self.gin.warp().index_in_block();
-        let warps = self.gin.block().size() / 32;
-        let each = divide(tokens * pieces + warps - 1, warps).0;
-        let mut next = warp * each;
-        let end = (tokens * pieces).min((warp + 1) * each);
-        core::iter::from_fn(move || {
-            let (token, first) = divide(next, pieces);
-            let left = end.saturating_sub(next);
-            let run = first..pieces.min(first + left);
-            next += run.len();
-            (left != 0).then_some((token, run))
-        })
+    pub fn choices_of_thread(&self, choices: usize) -> impl Iterator<Item = usize> + use<> {
+        let block = self.gin.block();
+        every(block.size() - 1 - block.member(), block.size(), choices)
     }
 }
 
-/// The quotient and the remainder. The host keeps all counts below 2^31, and a GPU divides 64 bits slowly.
+/// The number of the first element of row `row`, where rows have `len`. Both are below 2^32, which
+/// makes this one instruction.
 #[inline(always)]
-pub(crate) fn divide(value: usize, by: usize) -> (usize, usize) {
-    let value = value as u32;
-    let by = (by as u32).max(1);
-    ((value / by) as usize, (value % by) as usize)
+pub(crate) fn row_start(row: u32, len: usize) -> usize {
+    row as usize * len as u32 as usize
 }
 
-/// The numbers from `next` to `end`, `step` apart. `step_by` would divide, and with the saturating
-/// add of `Stride`, the combine kernel spills registers.
+/// Has the compiler lay the caller's branch out of the usual path. The call itself is optimised away.
+#[cold]
+#[inline(never)]
+pub(crate) fn rarely_reached() {}
+
+/// The numbers from `next` to `end`, `step` apart, all of which are below 2^31.
+///
+/// Most of these loops run once or twice. So they are not unrolled, and the compiler cannot see how their
+/// numbers rise, or it would prepare a running sum for each address.
 #[inline(always)]
-pub(crate) fn every(mut next: usize, step: usize, end: usize) -> impl Iterator<Item = usize> {
+pub(crate) fn every(next: usize, step: usize, end: usize) -> impl Iterator<Item = usize> {
+    let mut next = next as u32;
     core::iter::from_fn(move || {
-        next += step;
-        Some(next - step).filter(|&index| index < end)
+        keep_rolled();
+        let index = opaque(next.into()) as u32;
+        next = index + step as u32;
+        (index < end as u32).then_some(index as usize)
     })
 }

@@ -1,8 +1,9 @@
 //! The kernel with which a forwarder sends outputs back to the tokens' owners.
 
-use crate::plan::{KernelPlan, Peer, Shape, divide};
+use crate::divisor::divide;
+use crate::launch::Access;
+use crate::plan::{KernelPlan, Peer, Program, Shape};
 use crate::route::{Route, any_route, kind};
-use crate::state::{ROUND, in_phase};
 use gin_device::prelude::*;
 
 /// In decode it sends each output straight from `outputs`, and in prefill each token's sum.
@@ -10,23 +11,35 @@ use gin_device::prelude::*;
 pub fn moe_return(
     gin: Gin,
     shape: Shape,
+    program: Program,
     peers: Buffer<Peer>,
     staging: Window<u8>,
-    state: Buffer<u32>,
-    own_phase: u32,
+    state: Window<u64>,
+    stall_record: Buffer<u64>,
+    signals: Signal,
     senders: Buffer<u32>,
     routes: Buffer<Route>,
     outputs: Window<Bf16>,
 ) -> Result<(), Fatal> {
     // The signal that follows the rows reports their loss, unless the plan masks failures.
-    let plan = KernelPlan { gin: gin.already_released().best_effort(), shape, peers, staging };
-    in_phase(
+    let gin = gin.already_released().best_effort();
+    let plan = KernelPlan {
         gin,
+        shape,
+        program,
+        peers,
+        staging,
         state,
-        own_phase,
-        #[inline(always)]
-        || send_rows(&plan, state.load(ROUND)?, senders, routes, outputs),
-    )
+        stall_record,
+        signals,
+        has_network: true,
+    };
+    if !plan.enter(Access::Local)? {
+        return Ok(());
+    }
+    send_rows(&plan, plan.round()?, senders, routes, outputs)?;
+    gin.block().sync()?;
+    plan.finish()
 }
 
 #[inline(always)]

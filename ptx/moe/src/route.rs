@@ -1,8 +1,9 @@
 //! Routing: where each of a token's choices goes.
 
+use crate::chunk::Chunk;
 use crate::holes;
-use crate::plan::{CURSOR_STRIDE, DIRECT, KernelPlan, NONE, Shape, code, divide};
-use crate::state::{IS_EVICTED, ROUND};
+use crate::plan::{CURSOR_STRIDE, DIRECT, KernelPlan, NONE, Peer, Shape, code, every};
+use crate::row_address::RowAddress;
 use bytemuck::{Pod, Zeroable};
 use gin_device::collective::opaque;
 use gin_device::prelude::*;
@@ -42,6 +43,26 @@ impl Route {
     }
 }
 
+/// The windows that a dispatch writes a token to.
+#[derive(Clone, Copy)]
+pub(crate) struct Destinations {
+    pub rows: Window<Chunk>,
+    /// The length of a row.
+    pub row_chunks: usize,
+    pub scales: Window<f32>,
+    /// The number of a row's scales.
+    pub row_scales: usize,
+    pub origins: Window<[u32; 2]>,
+}
+
+/// The row that a choice has claimed, and that row's scales. By default it has none.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C, align(16))]
+pub(crate) struct Destination {
+    pub row: RowAddress,
+    pub scales: RowAddress,
+}
+
 /// Whether one of a token's `routes` is of a `wanted` kind.
 #[inline(always)]
 pub(crate) fn any_route(
@@ -49,7 +70,7 @@ pub(crate) fn any_route(
     wanted: impl Fn(u32) -> bool,
 ) -> Result<bool, Fatal> {
     let mut is_found = false;
-    for choice in 0..routes.len() {
+    for choice in every(0, 1, routes.len()) {
         is_found |= wanted(routes.load(choice)?.kind);
     }
     Ok(is_found)
@@ -58,25 +79,24 @@ pub(crate) fn any_route(
 /// The number of the first of a token's `ids` before `choice` that is `id`. An expert gets a token once.
 #[inline(always)]
 fn repeated(ids: Buffer<i32>, choice: usize, id: i32) -> Result<Option<usize>, Fatal> {
-    let mut first = None;
-    for earlier in (0..choice).rev() {
-        first = if ids.load(earlier)? == id { Some(earlier) } else { first };
+    for earlier in every(0, 1, choice) {
+        if ids.load(earlier)? == id {
+            return Ok(Some(earlier));
+        }
     }
-    Ok(first)
+    Ok(None)
 }
 
 impl KernelPlan {
-    /// The route of a token's `choice`, and whether that goes through a forwarder. If the expert is
-    /// on a direct member, this claims a row there. `ids` are that token's, and `owner` is the
-    /// member that has the token.
+    /// The route of a token's `choice`, and whether that goes through a forwarder. A route of the kind
+    /// `ROW` has no row yet: until `claim_row`, it holds the expert's number on its member instead.
+    /// `ids` are that token's.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(crate) fn route(
         &self,
         ids: Buffer<i32>,
         choice: usize,
-        owner: usize,
         is_forwarding: bool,
-        state: Buffer<u32>,
     ) -> Result<(Route, bool), Fatal> {
         let shape = &self.shape;
         let id = ids.load(choice)?;
@@ -89,13 +109,13 @@ impl KernelPlan {
             return Ok((Route::of(if id == -1 { kind::NOTHING } else { kind::LOST }), false));
         }
         let (member, expert) = shape.owner_of(id as usize);
-        let peer = self.peers.load(member)?;
+        let peer = self.peer(member)?;
         let is_delivered_here =
             if shape.is_prefill != 0 { peer.forwarder == DIRECT } else { member == shape.member };
         if is_forwarding && !is_delivered_here {
             return Ok((Route::of(kind::NOTHING), false));
         }
-        let forwarder = self.forwarder_to(member)?;
+        let forwarder = self.forwarder_to(peer)?;
         if forwarder == NONE {
             return Ok((Route::of(kind::LOST), false));
         } else if let Some(first) = repeated(ids, choice, id)? {
@@ -105,42 +125,72 @@ impl KernelPlan {
             ));
         } else if forwarder != DIRECT {
             let mut kind = kind::FORWARDED;
-            for earlier in 0..choice {
+            for earlier in every(0, 1, choice) {
                 let id = ids.load(earlier)? as usize;
-                if id < shape.experts && self.forwarder_to(shape.owner_of(id).0)? == forwarder {
+                if id < shape.experts
+                    && self.forwarder_to(self.peer(shape.owner_of(id).0)?)? == forwarder
+                {
                     kind = kind::FORWARDED_EARLIER;
                 }
             }
             return Ok((Route { member: forwarder, ..Route::of(kind) }, true));
         }
-        let cursors = self.view(peer.rank, self.area::<u64>(shape.cursors)?)?;
-        // Partner: `KernelPlan::evict_masked`.
-        let mut is_refused = state.atomic(IS_EVICTED, Scope::System)?.load(Ordering::Relaxed) != 0;
-        if is_forwarding && shape.masks_failures != 0 {
-            let refusal = cursors
-                .atomic(opaque(shape.first_refusal as u64) as usize + owner, Scope::System)?;
-            is_refused |= refusal.load(Ordering::Relaxed) != 0;
-        }
-        if is_refused {
-            return Ok((Route::of(kind::LOST), false));
-        }
-        let claim = holes::claim(state.load(ROUND)?, shape.member as u32);
-        let cursor =
-            cursors.atomic(expert * CURSOR_STRIDE, Scope::System)?.fetch_add(1, Ordering::Relaxed);
-        let row = cursor as u32;
-        let end = (cursor >> 32) as u32;
-        if row < end {
-            cursors.store(shape.first_claim + row as usize, claim)?;
-        }
-        let kind = if row < end { kind::ROW } else { kind::LOST };
-        Ok((Route { kind, member: member as u32, rank: peer.rank, row }, false))
+        let row = expert as u32;
+        Ok((Route { kind: kind::ROW, member: member as u32, rank: peer.rank, row }, false))
     }
 
-    /// The forwarder for `member`'s experts. It is `DIRECT` if they need none, and `NONE` if either
+    /// Claims a row for a `route` of the kind `ROW`, and writes beside it whose token it has. `index` is
+    /// the number of the choice, counted over all tokens. If there is no room, the route becomes `LOST`.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    pub(crate) fn claim_row(
+        &self,
+        route: Route,
+        index: usize,
+        origin: [u32; 2],
+        to: Destinations,
+    ) -> Result<(Route, Destination), Fatal> {
+        let shape = &self.shape;
+        let lost = (Route { kind: kind::LOST, ..route }, Destination::default());
+        let staging = self.view(route.rank, self.staging)?;
+        let cursors = shape.cursors.of::<u64>(staging)?;
+        let mut is_refused = self.is_evicted()?;
+        let owner = origin[0] as usize;
+        if self.has_network && shape.masks_failures != 0 && owner != shape.member {
+            let word = opaque(shape.first_refusal as u64) as usize + owner;
+            is_refused |= cursors.atomic(word, Scope::System)?.load(Ordering::Relaxed) != 0;
+        }
+        if is_refused {
+            return Ok(lost);
+        }
+
+        // A GPU waits at once for an atomic of 64 bits. With 32, it finds the addresses meanwhile.
+        let halves = cursors.cast::<u32>()?;
+        let low_half = 2 * CURSOR_STRIDE * route.row as usize;
+        let end = halves.load(low_half + 1)?;
+        let row = halves.atomic(low_half, Scope::System)?.fetch_add(1, Ordering::Relaxed);
+        let rows = self.view(route.rank, to.rows)?;
+        let scales =
+            if to.row_scales == 0 { *to.scales } else { self.view(route.rank, to.scales)? };
+        let origins = self.view(route.rank, to.origins)?;
+        if row >= end {
+            return Ok(lost);
+        }
+
+        origins.store(row as usize, origin)?;
+        let destination = Destination {
+            row: RowAddress::of(rows, row, to.row_chunks)?,
+            scales: RowAddress::of(scales, row, to.row_scales)?,
+        };
+        let claim = holes::claim(self.round()?, shape.member as u32);
+        cursors.store(shape.first_claim + row as usize, claim)?;
+        shape.row_choices.of(staging)?.store(row as usize, index as u32)?;
+        Ok((Route { row, ..route }, destination))
+    }
+
+    /// The forwarder for `peer`'s experts. It is `DIRECT` if they need none, and `NONE` if either
     /// member is masked.
     #[inline(always)]
-    fn forwarder_to(&self, member: usize) -> Result<u32, Fatal> {
-        let peer = self.peers.load(member)?;
+    fn forwarder_to(&self, peer: Peer) -> Result<u32, Fatal> {
         let is_cut_off = peer.is_masked != 0
             || peer.forwarder < DIRECT && self.peers.load(peer.forwarder as usize)?.is_masked != 0;
         Ok(if is_cut_off { NONE } else { peer.forwarder })
@@ -157,7 +207,7 @@ pub fn moe_count(
     send_counts: Buffer<u32>,
 ) -> Result<(), Fatal> {
     for index in gin.thread().grid_stride(count * shape.topk) {
-        let (token, choice) = divide(index, shape.topk);
+        let (token, choice) = shape.by_topk.divide(index);
         let id = ids.load(index)?;
         if (id as usize) < shape.experts
             && repeated(ids.chunk(token, shape.topk)?, choice, id)?.is_none()

@@ -1,6 +1,7 @@
 //! Each local expert's segment of the rows: where it starts, and how many tokens it got.
 
-use crate::plan::{CURSOR_STRIDE, KernelPlan, code, divide};
+use crate::divisor::divide;
+use crate::plan::{CURSOR_STRIDE, KernelPlan, code, every};
 use gin_device::prelude::*;
 
 /// The number of rows and the first row of each local expert.
@@ -86,10 +87,11 @@ impl KernelPlan {
 
     /// Counts the rows that were claimed, and frees them for the next dispatch.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub(crate) fn close(&self, Segments { counts, offsets }: Segments) -> Result<(), Fatal> {
+    pub(crate) fn count_rows(&self, Segments { counts, offsets }: Segments) -> Result<(), Fatal> {
         let shape = &self.shape;
         let cursors = self.area::<u64>(self.shape.cursors)?;
-        for expert in self.gin.block().stride(counts.len()) {
+        let block = self.gin.block();
+        for expert in every(block.member(), block.size(), counts.len()) {
             let cursor = cursors.load(expert * CURSOR_STRIDE)?;
             let offset = offsets.load(expert)?;
             let claimed = cursor as u32 - offset;

@@ -1,22 +1,39 @@
-//! A rank's progress through the calls of a plan, which lasts from one launch to the next.
+//! The words of a rank's state, which lasts from one launch to the next.
 
-use gin_device::prelude::*;
-
-/// The word that holds the rank's [`phase`].
-pub(crate) const PHASE: usize = 0;
+/// The low half counts the running launch's blocks, and holds the rank's [`phase`]. See [`tickets`].
+pub(crate) const TICKETS: usize = 0;
+/// The high half is the number of dispatches and combines that have begun.
+pub const CALLS: usize = 1;
 /// The number of dispatches so far.
-pub(crate) const ROUND: usize = 1;
-/// The blocks that have started and not finished. Between launches, any such block has faulted.
-pub(crate) const UNFINISHED: usize = 2;
-/// The number of dispatches and combines that have begun.
-pub const CALLS: usize = 3;
+pub(crate) const ROUND: usize = 2;
+/// The number of combines that have ended.
+pub(crate) const COMBINES: usize = 3;
 /// Non-zero once a member has been masked.
 pub const HAS_MASKED: usize = 4;
 /// A hash of the ranks that the host has masked, until the members have compared theirs. Otherwise zero.
 pub const MASKS_TO_COMPARE: usize = 5;
-/// Non-zero once a direct member has masked this rank. That member writes it.
-pub(crate) const IS_EVICTED: usize = 6;
-pub const WORDS: usize = 7;
+pub const WORDS: usize = 6;
+
+/// The fields of the word [`TICKETS`]. They share a word so that a block needs one atomic to enter a
+/// launch, and so that a member which evicts this rank is ordered with every block without a fence.
+pub(crate) mod tickets {
+    /// One in the count of the launch's blocks that have started.
+    pub const STARTED: u32 = 1;
+    /// One in the count of those that have finished.
+    pub const FINISHED: u32 = 1 << 9;
+    /// One in the count of those that may be writing to other members' memory.
+    pub const WRITER: u32 = 1 << 18;
+    /// One in the rank's phase.
+    pub const PHASE: u32 = 1 << 27;
+    /// No further block may start. It is set from the start of a launch's last block to the end of
+    /// that launch, and so stays set after a fault.
+    pub const CLOSED: u32 = 1 << 30;
+    /// A direct member has masked this rank. That member sets it.
+    pub const EVICTED: u32 = 1 << 31;
+}
+
+/// The most blocks in a launch. The counts of blocks have room for a failed launch and the next.
+pub const MAX_BLOCKS: usize = 255;
 
 /// The phases of a dispatch and its combine, in order. Each kernel checks that it runs in the right
 /// one.
@@ -35,29 +52,4 @@ pub mod phase {
     pub const REDUCING: u32 = 5;
     /// The members have been told that they can take their outputs.
     pub const OUTPUTS_READY: u32 = 6;
-    /// The control kernel is running, or has failed.
-    pub const BROKEN: u32 = 7;
-}
-
-/// The block does `work` if the rank is in `phase`. If it faults, no peer is told that the work is done.
-#[inline(always)]
-pub(crate) fn in_phase(
-    gin: Gin,
-    state: Buffer<u32>,
-    phase: u32,
-    work: impl FnOnce() -> Result<(), Fatal>,
-) -> Result<(), Fatal> {
-    let block = gin.block();
-    let unfinished = state.atomic(UNFINISHED, Scope::Device)?;
-    if state.load(PHASE)? != phase {
-        return Ok(());
-    } else if block.member() == 0 {
-        unfinished.fetch_add(1, Ordering::Relaxed);
-    }
-    work()?;
-    block.sync()?;
-    if block.member() == 0 {
-        unfinished.fetch_add(u32::MAX, Ordering::Relaxed);
-    }
-    Ok(())
 }

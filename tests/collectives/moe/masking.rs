@@ -215,6 +215,48 @@ fn a_rank_that_is_masked_while_it_runs_overwrites_no_row_and_alone_gets_an_error
     });
 }
 
+/// The victim is masked between a dispatch and its combine, and makes that combine a step late. By then,
+/// the rows that it would push to hold other experts' outputs.
+#[test]
+fn a_masked_rank_that_combines_late_overwrites_no_output() {
+    let turn = Barrier::new(3);
+    run(3, Paths::Direct, |comm| {
+        let shape = Shape { experts: 3, ..SHAPE };
+        let mut layer = Layer::<Bf16>::new(comm, &comm.world()?, shape, shape.options())?;
+        layer.gain = |_| 1.0;
+        let stream = comm.stream();
+        let batches = batches_without_victim(shape);
+        let mut to_victim = batches.clone();
+        for batch in &mut to_victim {
+            batch.ids.fill(vec![VICTIM as i32; shape.topk]);
+            batch.tokens.fill(vec![5.0; shape.hidden]);
+        }
+        let dispatched = layer.dispatch(&to_victim, false)?;
+        stream.synchronize()?;
+        if comm.rank() == VICTIM {
+            turn.wait();
+            let Layer { moe, weights, .. } = &layer;
+            let _sent = moe.combine_send(stream, moe.received(), weights, &dispatched)?;
+            let outcome = stream.synchronize();
+            turn.wait();
+            return outcome;
+        }
+        layer.moe.mask(&[VICTIM])?;
+        layer.combine(&dispatched, false, false)?;
+        stream.synchronize()?;
+
+        let dispatched = layer.dispatch(&batches, false)?;
+        let Layer { moe, weights, sums, .. } = &layer;
+        let sent = moe.combine_send(stream, moe.received(), weights, &dispatched)?;
+        stream.synchronize()?;
+        turn.wait();
+        turn.wait();
+        moe.combine_receive(stream, &sent, sums)?;
+        stream.synchronize()?;
+        layer.check_sums(&batches, |_| false)
+    });
+}
+
 /// Opens the gate that holds the victim's stream.
 static SURVIVORS_HAVE_DISPATCHED: AtomicBool = AtomicBool::new(false);
 
@@ -309,6 +351,8 @@ fn lists_that_differ_only_in_a_rank_that_has_failed_are_a_mismatch_too() {
 #[test]
 fn a_rank_that_dies_at_any_moment_is_masked_if_that_was_asked_for() {
     kill_at_random(0..6);
+    // With this seed, the last block of a dispatch masks the victim while another block signals.
+    kill_at_random(32..33);
 }
 
 #[test]

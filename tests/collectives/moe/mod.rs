@@ -1,6 +1,7 @@
 //! MoE dispatch and combine on random shapes.
 
 mod cases;
+mod late_peers;
 mod layer;
 mod masking;
 mod reference;
@@ -108,7 +109,9 @@ fn in_the_simulator(seeds: Range<u64>) {
 #[test]
 fn steps_finish_with_one_block_resident_at_a_time() {
     for shape in both_modes(SMALL) {
-        simulate_on_a_busy_gpu(3, Paths::Nodes(2), 0, |comm| steps::<Bf16>(comm, shape, 1, 0));
+        for paths in [Paths::Direct, Paths::Nodes(2)] {
+            simulate_on_a_busy_gpu(3, paths, 0, |comm| steps::<Bf16>(comm, shape, 1, 0));
+        }
     }
 }
 

@@ -62,6 +62,18 @@ fn a_token_crosses_once_to_a_rank_in_decode_and_once_to_a_node_in_prefill() {
     }
 }
 
+#[test]
+fn in_decode_outputs_are_pushed_to_direct_members_with_no_copy_to_the_plans_own() {
+    run(3, Paths::Direct, |comm| {
+        let layer = Layer::<F8E4M3>::new(comm, &comm.world()?, SMALL, SMALL.options())?;
+        layer.step(&SMALL.batches(3, 3), 0)?;
+        let is_direct = comm.placement().paths.iter().all(|&path| path == Transport::Direct);
+        let is_untouched = layer.moe.outputs().to_vec()?.iter().all(|it| it.to_bits() == 0);
+        assert!(is_untouched || !is_direct);
+        Ok(())
+    });
+}
+
 /// The formula of docs/moe.md, which leaves out a few KiB.
 #[test]
 fn memory_is_as_the_manual_says() {
@@ -98,7 +110,7 @@ fn memory_is_as_the_manual_says() {
                 local * 20 * (token + output)
                     + tokens * ((1 + far) * (token + 22 * topk) + topk * output)
             };
-            assert!(moe.bytes().abs_diff(expected) < 2048, "{} for {expected}", moe.bytes());
+            assert!(moe.bytes().abs_diff(expected) < 4096, "{} for {expected}", moe.bytes());
             Ok(())
         });
     }

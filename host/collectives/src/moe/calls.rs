@@ -31,9 +31,7 @@ impl UntypedMoe {
         topk_ids: &UntypedBuffer,
         count: usize,
     ) -> Result<Dispatched> {
-        let mut launches = self.start_dispatch(stream, tokens, topk_ids, count)?;
-        launches.dispatch_receive()?;
-        launches.finish()?;
+        self.start_dispatch(stream, tokens, topk_ids, count)?.dispatch(tokens, topk_ids, count)?;
         Ok(Dispatched(self.order.issue(count, None)))
     }
 
@@ -45,17 +43,15 @@ impl UntypedMoe {
         topk_ids: &UntypedBuffer,
         count: usize,
     ) -> Result<Dispatching> {
-        let mut launches = self.start_dispatch(stream, tokens, topk_ids, count)?;
-        launches.finish()?;
+        self.start_dispatch(stream, tokens, topk_ids, count)?
+            .dispatch_send(tokens, topk_ids, count)?;
         Ok(Dispatching(self.order.issue(count, Some(Half::DispatchReceive))))
     }
 
     /// As [`Moe::dispatch_receive`](crate::Moe::dispatch_receive).
     pub fn dispatch_receive(&self, stream: &Stream, sent: &Dispatching) -> Result<Dispatched> {
         let count = self.order.check(&sent.0)?;
-        let mut launches = LaunchBuilder::new(self, stream);
-        launches.dispatch_receive()?;
-        launches.finish()?;
+        LaunchBuilder::new(self, stream).dispatch_receive()?;
         Ok(Dispatched(self.order.issue(count, None)))
     }
 
@@ -70,10 +66,7 @@ impl UntypedMoe {
     ) -> Result<()> {
         let count = self.check_combine(outputs, topk_weights, dispatched)?;
         self.check_sums(sums, count)?;
-        let mut launches = LaunchBuilder::new(self, stream);
-        launches.combine_send(outputs, topk_weights, count, false)?;
-        launches.combine_receive(Some(topk_weights), sums, count)?;
-        launches.finish()?;
+        LaunchBuilder::new(self, stream).combine(outputs, topk_weights, sums, count)?;
         self.order.finish();
         Ok(())
     }
@@ -87,9 +80,7 @@ impl UntypedMoe {
         dispatched: &Dispatched,
     ) -> Result<Combining> {
         let count = self.check_combine(outputs, topk_weights, dispatched)?;
-        let mut launches = LaunchBuilder::new(self, stream);
-        launches.combine_send(outputs, topk_weights, count, true)?;
-        launches.finish()?;
+        LaunchBuilder::new(self, stream).combine_send(outputs, topk_weights, count)?;
         Ok(Combining(self.order.issue(count, Some(Half::CombineReceive))))
     }
 
@@ -102,13 +93,12 @@ impl UntypedMoe {
     ) -> Result<()> {
         let count = self.order.check(&sent.0)?;
         self.check_sums(sums, count)?;
-        let mut launches = LaunchBuilder::new(self, stream);
-        launches.combine_receive(None, sums, count)?;
-        launches.finish()?;
+        LaunchBuilder::new(self, stream).combine_receive(sums, count)?;
         self.order.finish();
         Ok(())
     }
 
+    /// Checks a dispatch's arguments, and finishes a call whose second half was dropped.
     fn start_dispatch<'a>(
         &'a self,
         stream: &'a Stream,
@@ -128,11 +118,9 @@ impl UntypedMoe {
         let mut launches = LaunchBuilder::new(self, stream);
         match abandoned {
             Some(Half::DispatchReceive) => launches.dispatch_receive()?,
-            Some(Half::CombineReceive) => launches.combine_receive(None, &self.outputs, 0)?,
+            Some(Half::CombineReceive) => launches.combine_receive(&self.outputs, 0)?,
             None => {}
         }
-        launches.finish()?;
-        launches.dispatch_send(tokens, ids, count)?;
         Ok(launches)
     }
 

@@ -1,22 +1,60 @@
 //! The launches that make up each half of a dispatch and of a combine.
 //!
-//! Kernels that move rows alternate with the control kernel, which signals and waits. A decode
-//! dispatch within one node is three launches: control, dispatch, control.
+//! | Launches of a whole call | All members direct | Across the network |
+//! |---|---|---|
+//! | Decode dispatch | Dispatch | Control, dispatch, control, dispatch, control |
+//! | Decode combine | Combine | Return, control, combine |
+//!
+//! A combine from the caller's own buffer starts with one more, which moves the outputs. Prefill
+//! starts by counting its tokens and exchanging the counts.
 
 use super::plan::UntypedMoe;
 use gin_device::Kernel;
 use gin_host::{Args, Buffer, DescribedCall, Grid, Result, Stream, UntypedBuffer};
-use gin_moe_kernels::combine::moe_combine;
-use gin_moe_kernels::control::message::{
+use gin_moe_kernels::combine::{moe_combine, moe_combine_direct};
+use gin_moe_kernels::control::moe_control;
+use gin_moe_kernels::control::step::{CLOSE, MASK_FAILED, PACK, SEND, TAKE_COUNTS, WAIT};
+use gin_moe_kernels::dispatch::{
+    moe_dispatch_bf16, moe_dispatch_bf16_direct, moe_dispatch_fp8, moe_dispatch_fp8_direct,
+};
+use gin_moe_kernels::launch::HEADER_BYTES;
+use gin_moe_kernels::messages::message::{
     COUNTS, FORWARDING_DONE, OUTPUTS_READY, READY, RETURNED, SENT,
 };
-use gin_moe_kernels::control::step::{CLOSE, MASK_FAILED, PACK, SEND, TAKE_COUNTS, WAIT};
-use gin_moe_kernels::control::{Program, moe_control, moe_control_direct};
-use gin_moe_kernels::dispatch::{moe_dispatch_bf16, moe_dispatch_fp8, moe_dispatch_fp8_direct};
+use gin_moe_kernels::outputs::moe_send_outputs;
+use gin_moe_kernels::plan::Program;
+use gin_moe_kernels::plan::half::{RECEIVES, SENDS};
 use gin_moe_kernels::returns::moe_return;
 use gin_moe_kernels::route::{Route, moe_count};
-use gin_moe_kernels::stage::moe_stage;
 use gin_moe_kernels::state::phase;
+
+/// The phases that a dispatch may start from.
+const BETWEEN_ROUNDS: &[u32] = &[phase::IDLE, phase::RECEIVED];
+
+/// A kernel's arguments: those that all the plan's kernels start with, and then its `own`.
+macro_rules! arguments {
+    ($moe:expr, $program:expr, $($own:expr),+ $(,)?) => {(
+        $moe.shape,
+        $program,
+        &$moe.own.peers,
+        &$moe.staging,
+        &$moe.state,
+        $moe.calls.record(),
+        &$moe.signals,
+        $($own),+
+    )};
+}
+
+/// The place of one launch in its call.
+#[derive(Clone, Copy)]
+struct Stage {
+    /// The phases that it may start from.
+    after: &'static [u32],
+    /// The phase that it leads to.
+    next: u32,
+    /// The halves of the call that a kernel which moves rows signals and waits for by itself.
+    halves: u32,
+}
 
 /// Queues the launches of a call. It holds control steps back until another kernel has to follow
 /// them, so that consecutive steps share one launch of the control kernel.
@@ -24,10 +62,15 @@ pub(super) struct LaunchBuilder<'a> {
     moe: &'a UntypedMoe,
     stream: &'a Stream,
     steps: Vec<u8>,
-    /// A bit for each phase that the held steps may start from.
-    after: u32,
-    /// The phase that they lead to.
-    next: u32,
+    /// Where the held steps start from and lead to.
+    held: Stage,
+}
+
+impl Stage {
+    /// A kernel that only moves rows, and leaves the rank in the phase that it found.
+    fn within(phase: &'static [u32; 1]) -> Self {
+        Self { after: phase, next: phase[0], halves: 0 }
+    }
 }
 
 impl UntypedMoe {
@@ -36,23 +79,79 @@ impl UntypedMoe {
         self.shape.inboxes != 0
     }
 
-    /// Whether forwarders take tokens for their whole node.
-    fn forwards_within_nodes(&self) -> bool {
-        self.uses_network() && self.shape.is_prefill != 0
+    fn is_prefill(&self) -> bool {
+        self.shape.is_prefill != 0
     }
 
-    /// The grid of a kernel whose blocks share out `tokens` tokens.
-    fn grid(&self, tokens: usize) -> Grid {
-        let batch = self.threads.max(self.shape.topk) * size_of::<Route>();
-        Grid::new(self.blocks.min(tokens).max(1), self.threads)
-            .shared_bytes(batch)
-            .independent_blocks()
+    /// Whether forwarders take tokens for their whole node.
+    fn forwards_within_nodes(&self) -> bool {
+        self.uses_network() && self.is_prefill()
+    }
+
+    /// Whether `outputs` are the plan's own, which direct members can read.
+    fn is_in_place(&self, outputs: &UntypedBuffer) -> bool {
+        outputs.as_ptr() == self.outputs.as_ptr().cast()
+    }
+
+    /// As many of the `wanted` blocks as the plan may use, and at least one.
+    fn blocks_for(&self, wanted: usize) -> usize {
+        self.blocks.min(wanted).max(1)
+    }
+
+    /// The grid of a kernel that moves rows.
+    fn grid(&self, blocks: usize) -> Grid {
+        let batch = self.shape.batch * self.shape.topk * size_of::<Route>();
+        Grid::new(blocks, self.threads).shared_bytes(HEADER_BYTES + batch).independent_blocks()
+    }
+
+    /// The call that a launch belongs to. The phase that it starts from tells a call's launches apart.
+    /// Members may differ in whether they split a call into halves, so its description does not say.
+    fn call_of(&self, stage: Stage) -> DescribedCall {
+        let [dispatch, combine] = self.described;
+        match stage.after[0] {
+            phase::IDLE => dispatch,
+            phase::RECEIVED => combine,
+            first @ (phase::REDUCING | phase::OUTPUTS_READY) => combine.part(first as u16),
+            first => dispatch.part(first as u16),
+        }
+    }
+
+    /// The program of a launch that signals or waits.
+    fn signalling_program(&self, stage: Stage) -> Program {
+        let Stage { after, next, halves } = stage;
+        let after = after.iter().map(|phase| 1 << phase).sum();
+        Program { label: self.call_of(stage).label(), after, next, halves, ..Program::default() }
+    }
+
+    /// The program of a kernel that moves the rows of `count` tokens, whose `blocks` share out `items`.
+    fn program(&self, stage: Stage, count: usize, items: usize, blocks: usize) -> Program {
+        let mut program = self.signalling_program(stage);
+        program.count = count as u32;
+        program.each = (items / blocks) as u32;
+        program.extra = (items % blocks) as u32;
+        if stage.halves == 0 {
+            program.label.part = u16::MAX; // It begins no call, whatever its phase.
+        }
+        program
     }
 }
 
 impl<'a> LaunchBuilder<'a> {
     pub fn new(moe: &'a UntypedMoe, stream: &'a Stream) -> Self {
-        Self { moe, stream, steps: Vec::new(), after: 0, next: 0 }
+        Self { moe, stream, steps: Vec::new(), held: Stage::within(&[phase::IDLE]) }
+    }
+
+    pub fn dispatch(
+        &mut self,
+        tokens: &UntypedBuffer,
+        ids: &UntypedBuffer,
+        count: usize,
+    ) -> Result<()> {
+        if !self.moe.uses_network() {
+            return self.dispatch_direct(tokens, ids, count, SENDS | RECEIVES, phase::RECEIVED);
+        }
+        self.send_to_forwarders(tokens, ids, count)?;
+        self.dispatch_receive()
     }
 
     pub fn dispatch_send(
@@ -61,254 +160,347 @@ impl<'a> LaunchBuilder<'a> {
         ids: &UntypedBuffer,
         count: usize,
     ) -> Result<()> {
-        let UntypedMoe { shape, own, .. } = self.moe;
-        let mut steps = Vec::new();
-        if shape.masks_failures != 0 {
-            steps.push(MASK_FAILED);
+        if !self.moe.uses_network() {
+            return self.dispatch_direct(tokens, ids, count, SENDS, phase::SENT);
         }
-        if shape.is_prefill != 0 {
-            let grid = self.moe.grid((count * shape.topk).div_ceil(self.moe.threads));
-            self.launch::<moe_count>(grid, (*shape, count, ids, &own.send_counts))?;
-            steps.extend([TAKE_COUNTS, SEND + COUNTS, WAIT + COUNTS, PACK]);
-        }
-        steps.extend([SEND + READY, WAIT + READY]);
-        self.control(&[phase::IDLE, phase::RECEIVED], &steps, phase::SENDING);
-        self.deliver(count, tokens, ids, &own.routes)?;
-        self.control(&[phase::SENDING], &[SEND + SENT], phase::SENT);
-        Ok(())
+        self.send_to_forwarders(tokens, ids, count)?;
+        self.flush()
     }
 
     pub fn dispatch_receive(&mut self) -> Result<()> {
-        let UntypedMoe { shape, own, outputs, .. } = self.moe;
-        self.control(&[phase::SENT], &[WAIT + SENT], phase::FORWARDING);
-        if self.moe.uses_network() {
-            // The tokens and their ids are in the inboxes.
-            self.deliver(
-                shape.inboxes * shape.tokens,
-                outputs,
-                &own.nothing,
-                &own.forwarded_routes,
-            )?;
+        let UntypedMoe { shape, own, .. } = self.moe;
+        let nothing = &own.nothing;
+        if !self.moe.uses_network() {
+            let stage = Stage { after: &[phase::SENT], next: phase::RECEIVED, halves: RECEIVES };
+            return self.deliver(stage, 0, nothing, nothing, &own.routes);
         }
+        self.control(&[phase::SENT], &[WAIT + SENT], phase::FORWARDING);
+        // The tokens and their ids are in the inboxes.
+        let places = shape.inboxes * shape.tokens;
+        self.deliver(
+            Stage::within(&[phase::FORWARDING]),
+            places,
+            nothing,
+            nothing,
+            &own.forwarded_routes,
+        )?;
         let steps: &[u8] = if self.moe.forwards_within_nodes() {
             &[SEND + FORWARDING_DONE, WAIT + FORWARDING_DONE, CLOSE]
         } else {
             &[CLOSE]
         };
         self.control(&[phase::FORWARDING], steps, phase::RECEIVED);
-        Ok(())
+        self.flush()
     }
 
-    /// With `keeps_weights`, the second half does not need them from the caller.
+    pub fn combine(
+        &mut self,
+        outputs: &UntypedBuffer,
+        weights: &UntypedBuffer,
+        sums: &UntypedBuffer,
+        count: usize,
+    ) -> Result<()> {
+        if !self.moe.uses_network() && self.moe.is_in_place(outputs) {
+            let stage =
+                Stage { after: &[phase::RECEIVED], next: phase::IDLE, halves: SENDS | RECEIVES };
+            return self.combine_direct(stage, weights, sums, count);
+        }
+        let kept = if self.moe.forwards_within_nodes() { count } else { 0 };
+        self.send_outputs(outputs, weights, kept)?;
+        self.receive_outputs(weights, sums, count)
+    }
+
     pub fn combine_send(
         &mut self,
         outputs: &UntypedBuffer,
         weights: &UntypedBuffer,
         count: usize,
-        keeps_weights: bool,
     ) -> Result<()> {
-        let UntypedMoe { shape, own, staging, outputs: staged, .. } = self.moe;
-        let experts = if outputs.as_ptr() == staged.as_ptr().cast() { 0 } else { own.counts.len() };
-        let choices =
-            if keeps_weights || self.moe.forwards_within_nodes() { count * shape.topk } else { 0 };
-        if experts + choices != 0 {
-            let grid = self.moe.grid(if experts == 0 {
-                choices.div_ceil(self.moe.threads)
-            } else {
-                usize::MAX
-            });
-            let args = (
-                *shape,
-                staging,
-                &self.moe.state,
-                experts,
-                &own.counts,
-                &own.offsets,
-                outputs,
-                staged,
-                choices,
-                weights,
-            );
-            self.launch::<moe_stage>(grid, args)?;
+        self.send_outputs(outputs, weights, count)?;
+        self.flush()
+    }
+
+    /// It uses the weights that the first half kept.
+    pub fn combine_receive(&mut self, sums: &UntypedBuffer, count: usize) -> Result<()> {
+        self.receive_outputs(&self.moe.own.nothing, sums, count)
+    }
+
+    /// Those `halves` of a dispatch among direct members, which lead to the phase `next`.
+    fn dispatch_direct(
+        &mut self,
+        tokens: &UntypedBuffer,
+        ids: &UntypedBuffer,
+        count: usize,
+        halves: u32,
+        next: u32,
+    ) -> Result<()> {
+        let mut after = BETWEEN_ROUNDS;
+        if self.moe.is_prefill() {
+            self.prepare_rows(ids, count)?;
+            after = &[phase::SENDING];
+        }
+        self.deliver(Stage { after, next, halves }, count, tokens, ids, &self.moe.own.routes)
+    }
+
+    /// The first half of a dispatch across the network.
+    fn send_to_forwarders(
+        &mut self,
+        tokens: &UntypedBuffer,
+        ids: &UntypedBuffer,
+        count: usize,
+    ) -> Result<()> {
+        self.prepare_rows(ids, count)?;
+        self.deliver(Stage::within(&[phase::SENDING]), count, tokens, ids, &self.moe.own.routes)?;
+        self.control(&[phase::SENDING], &[SEND + SENT], phase::SENT);
+        Ok(())
+    }
+
+    /// The control steps after which the members' rows are free, and in prefill packed.
+    fn prepare_rows(&mut self, ids: &UntypedBuffer, count: usize) -> Result<()> {
+        let UntypedMoe { shape, own, threads, calls, .. } = self.moe;
+        let mut steps = Vec::new();
+        if shape.masks_failures != 0 {
+            steps.push(MASK_FAILED);
+        }
+        if self.moe.is_prefill() {
+            let grid = self.moe.grid(self.moe.blocks_for((count * shape.topk).div_ceil(*threads)));
+            let args = (*shape, count, ids, &own.send_counts);
+            calls.launch_without_waits::<moe_count>(self.stream, grid, args)?;
+            steps.extend([TAKE_COUNTS, SEND + COUNTS, WAIT + COUNTS, PACK]);
+        }
+        steps.extend([SEND + READY, WAIT + READY]);
+        self.control(BETWEEN_ROUNDS, &steps, phase::SENDING);
+        Ok(())
+    }
+
+    /// The first half of a combine. It keeps the weights of the first `kept` tokens.
+    fn send_outputs(
+        &mut self,
+        outputs: &UntypedBuffer,
+        weights: &UntypedBuffer,
+        kept: usize,
+    ) -> Result<()> {
+        let UntypedMoe { shape, own, .. } = self.moe;
+        if !self.moe.uses_network() {
+            let stage =
+                Stage { after: &[phase::RECEIVED], next: phase::OUTPUTS_READY, halves: SENDS };
+            return self.move_outputs(stage, outputs, weights, kept);
+        }
+        if kept != 0 || !self.moe.is_in_place(outputs) {
+            self.move_outputs(Stage::within(&[phase::RECEIVED]), outputs, weights, kept)?;
         }
         if self.moe.forwards_within_nodes() {
+            let reducing = Stage::within(&[phase::REDUCING]);
+            let places = shape.inboxes * shape.tokens;
             self.control(
                 &[phase::RECEIVED],
                 &[SEND + OUTPUTS_READY, WAIT + OUTPUTS_READY],
                 phase::REDUCING,
             );
-            self.sum(shape.inboxes * shape.tokens, None, &own.forwarded_routes, staged)?;
-            self.send_back(phase::REDUCING)?;
+            self.sum(reducing, places, &own.nothing, &own.forwarded_routes, &own.nothing)?;
+            self.send_back(reducing)?;
             self.control(&[phase::REDUCING], &[SEND + RETURNED], phase::OUTPUTS_READY);
-            return Ok(());
+        } else {
+            self.send_back(Stage::within(&[phase::RECEIVED]))?;
+            self.control(
+                &[phase::RECEIVED],
+                &[SEND + OUTPUTS_READY, SEND + RETURNED],
+                phase::OUTPUTS_READY,
+            );
         }
-        let mut steps = vec![SEND + OUTPUTS_READY];
-        if self.moe.uses_network() {
-            self.send_back(phase::RECEIVED)?;
-            steps.push(SEND + RETURNED);
-        }
-        self.control(&[phase::RECEIVED], &steps, phase::OUTPUTS_READY);
         Ok(())
     }
 
-    /// With no `weights`, it uses those that the first half kept.
-    pub fn combine_receive(
+    /// The second half of a combine. With empty `weights`, it uses those that the first half kept.
+    fn receive_outputs(
         &mut self,
-        weights: Option<&UntypedBuffer>,
+        weights: &UntypedBuffer,
         sums: &UntypedBuffer,
         count: usize,
     ) -> Result<()> {
-        let mut steps = Vec::new();
-        if !self.moe.forwards_within_nodes() {
-            steps.push(WAIT + OUTPUTS_READY);
+        let after = &[phase::OUTPUTS_READY];
+        if !self.moe.uses_network() {
+            let stage = Stage { after, next: phase::IDLE, halves: RECEIVES };
+            return self.combine_direct(stage, weights, sums, count);
         }
-        if self.moe.uses_network() {
-            steps.push(WAIT + RETURNED);
-        }
-        self.control(&[phase::OUTPUTS_READY], &steps, phase::IDLE);
-        self.sum(count, weights, &self.moe.own.routes, sums)
+        let steps: &[u8] = if self.moe.forwards_within_nodes() {
+            &[WAIT + RETURNED]
+        } else {
+            &[WAIT + OUTPUTS_READY, WAIT + RETURNED]
+        };
+        self.control(after, steps, phase::IDLE);
+        self.sum(Stage::within(&[phase::IDLE]), count, weights, &self.moe.own.routes, sums)
     }
 
-    /// Queues a kernel that waits for no member, and so needs no label.
-    fn launch<K: Kernel>(&self, grid: Grid, args: impl Args<K::Params>) -> Result<()> {
-        self.moe.calls.launch_without_waits::<K>(self.stream, grid, args)
+    /// Waits for direct members' outputs, and sums them.
+    fn combine_direct(
+        &mut self,
+        stage: Stage,
+        weights: &UntypedBuffer,
+        sums: &UntypedBuffer,
+        count: usize,
+    ) -> Result<()> {
+        let routes = &self.moe.own.routes;
+        if !self.moe.is_prefill() {
+            return self.sum(stage, count, weights, routes, sums);
+        }
+        // After a long wait, a launch's leader does all its sums alone. Prefill has too many for that,
+        // so one block waits in a launch of its own.
+        self.sum(stage, 0, weights, routes, sums)?;
+        self.sum(Stage::within(&[phase::IDLE]), count, weights, routes, sums)
     }
 
     /// Adds control `steps`, which start from one of the phases `after` and lead to `next`.
-    fn control(&mut self, after: &[u32], steps: &[u8], next: u32) {
+    fn control(&mut self, after: &'static [u32], steps: &[u8], next: u32) {
         if self.steps.is_empty() {
-            self.after = after.iter().map(|phase| 1 << phase).sum();
+            self.held.after = after;
         }
         self.steps.extend(steps);
-        self.next = next;
+        self.held.next = next;
     }
 
     /// Launches the held control steps. There are at most seven, which leaves the kernel room for
     /// one of its own.
-    pub fn finish(&mut self) -> Result<()> {
-        let UntypedMoe { shape, own, staging, signals, threads, calls, .. } = self.moe;
+    fn flush(&mut self) -> Result<()> {
+        let moe = self.moe;
         let steps = self.steps.drain(..).rev().fold(0, |steps, step| steps << 8 | u64::from(step));
         if steps == 0 {
             return Ok(());
         }
-        let busy =
-            shape.members.max(own.counts.len()).max(own.send_counts.len()).next_multiple_of(32);
         // Threads with no member to wait for help to move what arrives through the proxy.
-        let useful = if self.moe.uses_network() { usize::MAX } else { busy };
-        let grid = Grid::new(1, useful.min(moe_control::MAX_THREADS).min(*threads));
-        let call = &self.described();
-        let program = Program { steps, after: self.after, next: self.next, label: call.label() };
-        let args = (
-            *shape,
-            &own.peers,
-            staging,
-            &self.moe.state,
-            program,
-            calls.record(),
-            signals,
-            &own.send_counts,
-            &own.counts,
-            &own.offsets,
-            &self.moe.received,
-            &self.moe.scales,
-            &self.moe.origins,
-            &self.moe.outputs,
+        let grid =
+            Grid::new(1, moe.threads.min(moe_control::MAX_THREADS)).shared_bytes(HEADER_BYTES);
+        let args = arguments!(
+            moe,
+            moe.signalling_program(self.held),
+            steps,
+            &moe.own.send_counts,
+            &moe.own.counts,
+            &moe.own.offsets,
+            &moe.received,
+            &moe.scales,
+            &moe.origins,
+            &moe.outputs,
         );
-        match self.moe.uses_network() {
-            true => calls.launch::<moe_control>(self.stream, call, grid, args),
-            false => calls.launch::<moe_control_direct>(self.stream, call, grid, args),
-        }
+        moe.calls.launch::<moe_control>(self.stream, &moe.call_of(self.held), grid, args)
     }
 
-    /// The call that the held steps belong to. The phase that they start from tells its launches
-    /// apart. Members may differ in whether they split a call into halves, so its description does
-    /// not say.
-    fn described(&self) -> DescribedCall {
-        let [dispatch, combine] = self.moe.described;
-        match self.after.trailing_zeros() {
-            phase::IDLE => dispatch,
-            phase::RECEIVED => combine,
-            first @ (phase::REDUCING | phase::OUTPUTS_READY) => combine.part(first as u16),
-            first => dispatch.part(first as u16),
+    /// Queues a kernel that moves rows, after the held control steps.
+    fn launch<K: Kernel>(
+        &mut self,
+        stage: Stage,
+        blocks: usize,
+        args: impl Args<K::Params>,
+    ) -> Result<()> {
+        self.flush()?;
+        let calls = &self.moe.calls;
+        let grid = self.moe.grid(blocks);
+        match stage.halves {
+            0 => calls.launch_without_waits::<K>(self.stream, grid, args),
+            _ => calls.launch::<K>(self.stream, &self.moe.call_of(stage), grid, args),
         }
     }
 
     /// Launches the dispatch kernel, for this rank's tokens or for those in its inboxes.
     fn deliver(
         &mut self,
+        stage: Stage,
         count: usize,
         tokens: &UntypedBuffer,
         ids: &UntypedBuffer,
         routes: &Buffer<Route>,
     ) -> Result<()> {
-        self.finish()?;
-        let UntypedMoe { shape, own, staging, received, scales, origins, .. } = self.moe;
-        let grid = self.moe.grid(count);
-        let args = (
-            *shape,
-            &own.peers,
-            staging,
-            &self.moe.state,
-            self.next,
-            count,
+        let moe = self.moe;
+        let blocks = moe.blocks_for(count);
+        let args = arguments!(
+            moe,
+            moe.program(stage, count, count, blocks),
             tokens,
             ids,
-            &own.senders,
+            &moe.own.senders,
             routes,
-            received,
-            scales,
-            origins,
+            &moe.own.counts,
+            &moe.own.offsets,
+            &moe.received,
+            &moe.scales,
+            &moe.origins,
         );
-        match self.moe.is_fp8 {
-            true if self.moe.uses_network() => self.launch::<moe_dispatch_fp8>(grid, args),
-            true => self.launch::<moe_dispatch_fp8_direct>(grid, args),
-            false => self.launch::<moe_dispatch_bf16>(grid, args),
+        match (moe.is_fp8, moe.uses_network()) {
+            (true, true) => self.launch::<moe_dispatch_fp8>(stage, blocks, args),
+            (true, false) => self.launch::<moe_dispatch_fp8_direct>(stage, blocks, args),
+            (false, true) => self.launch::<moe_dispatch_bf16>(stage, blocks, args),
+            (false, false) => self.launch::<moe_dispatch_bf16_direct>(stage, blocks, args),
         }
     }
 
-    /// Launches the kernel that returns outputs, or their sums, to remote members.
-    fn send_back(&self, phase: u32) -> Result<()> {
-        let UntypedMoe { shape, own, staging, outputs, threads, .. } = self.moe;
-        let grid = self.moe.grid(own.forwarded_routes.len().div_ceil(*threads));
-        let args = (
-            *shape,
-            &own.peers,
-            staging,
-            &self.moe.state,
-            phase,
-            &own.senders,
-            &own.forwarded_routes,
+    /// Launches the kernel that moves the caller's `outputs`, unless they are in place, and keeps the
+    /// weights of `kept` tokens.
+    fn move_outputs(
+        &mut self,
+        stage: Stage,
+        outputs: &UntypedBuffer,
+        weights: &UntypedBuffer,
+        kept: usize,
+    ) -> Result<()> {
+        let moe = self.moe;
+        let (outputs, blocks): (&UntypedBuffer, _) = match moe.is_in_place(outputs) {
+            true => {
+                (&moe.own.nothing, moe.blocks_for((kept * moe.shape.topk).div_ceil(moe.threads)))
+            }
+            false => (outputs, moe.blocks),
+        };
+        let args = arguments!(
+            moe,
+            moe.program(stage, kept, 0, blocks),
+            &moe.own.counts,
+            &moe.own.offsets,
+            &moe.origins,
             outputs,
+            &moe.outputs,
+            weights,
         );
-        self.launch::<moe_return>(grid, args)
+        self.launch::<moe_send_outputs>(stage, blocks, args)
+    }
+
+    /// Launches the kernel that returns outputs, or their sums, to remote members.
+    fn send_back(&mut self, stage: Stage) -> Result<()> {
+        let moe = self.moe;
+        let routes = &moe.own.forwarded_routes;
+        let blocks = moe.blocks_for(routes.len().div_ceil(moe.threads));
+        let program = moe.program(stage, 0, 0, blocks);
+        let args = arguments!(moe, program, &moe.own.senders, routes, &moe.outputs);
+        self.launch::<moe_return>(stage, blocks, args)
     }
 
     /// Launches the combine kernel, for this rank's tokens or for those in its inboxes.
     fn sum(
         &mut self,
+        stage: Stage,
         count: usize,
-        weights: Option<&UntypedBuffer>,
+        weights: &UntypedBuffer,
         routes: &Buffer<Route>,
         sums: &UntypedBuffer,
     ) -> Result<()> {
-        self.finish()?;
-        let UntypedMoe { shape, own, staging, outputs, .. } = self.moe;
-        let weights = weights.unwrap_or(&own.nothing);
-        let args = (
-            *shape,
-            &own.peers,
-            staging,
-            &self.moe.state,
-            self.next,
-            count,
+        let moe = self.moe;
+        // A few tokens are spread thinly, since one SM would take long to read all of a token's rows.
+        let pieces = count * moe.shape.sum_pieces.get();
+        let blocks = moe.blocks_for(pieces.div_ceil(moe.shape.warps.get().div_ceil(4)));
+        let args = arguments!(
+            moe,
+            moe.program(stage, count, pieces, blocks),
             weights,
-            &own.senders,
+            &moe.own.senders,
             routes,
-            outputs,
+            &moe.own.counts,
+            &moe.own.offsets,
+            &moe.outputs,
             sums,
-            &own.lost,
+            &moe.own.lost,
         );
-        self.launch::<moe_combine>(self.moe.grid(count), args)
+        match moe.uses_network() {
+            true => self.launch::<moe_combine>(stage, blocks, args),
+            false => self.launch::<moe_combine_direct>(stage, blocks, args),
+        }
     }
 }
 
@@ -328,9 +520,7 @@ mod tests {
             // The public calls would refuse rank 1's, which are too short.
             let tokens = comm.buffer::<Bf16>(16 - 8 * comm.rank())?;
             let ids = comm.buffer::<i32>(2)?;
-            let mut launches = LaunchBuilder::new(&moe, stream);
-            launches.dispatch_send(&tokens, &ids, 2)?;
-            launches.dispatch_receive().and_then(|()| launches.finish())?;
+            LaunchBuilder::new(&moe, stream).dispatch(&tokens, &ids, 2)?;
             Ok::<_, gin_host::Error>(stream.synchronize().err().map(|error| error.culprit()))
         });
         assert_eq!(culprits.unwrap(), [Some(Some(1)), Some(None)]);
@@ -356,7 +546,7 @@ mod tests {
             if comm.rank() == 1 {
                 let mut launches = LaunchBuilder::new(&moe, stream);
                 launches.control(&[phase::IDLE], &[SEND + COUNTS], phase::IDLE);
-                launches.finish()?;
+                launches.flush()?;
                 while comm.failed_ranks().is_empty() {
                     std::thread::yield_now();
                 }

@@ -12,7 +12,7 @@ use gin_host::{
     Buffer, CallCounter, Communicator, DataType, DescribedCall, Memory, PlanCalls, Result, Signals,
     Team, Transport, UntypedBuffer, UntypedWindow, Window,
 };
-use gin_moe_kernels::control::message;
+use gin_moe_kernels::messages::message;
 use gin_moe_kernels::plan::{CURSOR_STRIDE, Peer, Shape};
 use gin_moe_kernels::route::Route;
 use gin_moe_kernels::state;
@@ -40,16 +40,16 @@ pub struct UntypedMoe {
     pub(super) calls: PlanCalls,
     /// The first launch of a dispatch, and that of a combine.
     pub(super) described: [DescribedCall; 2],
-    /// One for each of the control kernel's messages.
+    /// One for each of the kernels' messages.
     pub(super) signals: Signals,
     pub(super) received: UntypedWindow,
     pub(super) scales: Window<f32>,
     pub(super) origins: Window<[u32; 2]>,
     pub(super) outputs: Window<Bf16>,
-    /// The areas of `shape`: the experts' cursors, and all that crosses the network.
+    /// The areas of `shape`: the experts' cursors, pushed outputs, and all that crosses the network.
     pub(super) staging: Window<u8>,
     /// The words of `gin_moe_kernels::state`.
-    pub(super) state: Window<u32>,
+    pub(super) state: Window<u64>,
     pub(super) own: LocalBuffers,
 }
 
@@ -68,7 +68,7 @@ pub(super) struct LocalBuffers {
     pub routes: Buffer<Route>,
     /// The same for the tokens in its inboxes.
     pub forwarded_routes: Buffer<Route>,
-    /// An empty argument, for the launches that find their ids or weights in the staging window.
+    /// An empty argument, for the launches that need no ids, weights or outputs from the caller.
     pub nothing: Buffer<u8>,
 }
 
@@ -108,7 +108,7 @@ fn check_arguments(comm: &Communicator, options: &MoeOptions, format: DataType) 
         );
     }
     options.check()?;
-    plan::blocks(comm, options.sms)
+    Ok(plan::blocks(comm, options.sms)?.min(state::MAX_BLOCKS))
 }
 
 impl UntypedMoe {
@@ -132,15 +132,15 @@ impl UntypedMoe {
         }
         let direct_members = plan::allgather(comm, team, direct_members)?;
         let forwarders = Forwarders::new(&direct_members, options.is_prefill);
-        let layout = Layout::new(options, team, &forwarders, is_fp8, comm.timeout());
+        let threads = plan::threads(comm, THREADS);
+        let layout = Layout::new(options, team, &forwarders, is_fp8, threads, comm.timeout());
         let Layout { shape, rows, staging_bytes } = plan::share_outcome(comm, layout)?;
 
         comm.load_kernels(&MOE_KERNELS)?;
         let signals = comm.reserve_signals(message::ALL)?;
         let staging = comm.window(staging_bytes)?;
-        let state = comm.window::<u32>(state::WORDS)?;
-        // The count of calls is the high half of a 64-bit word.
-        let counter = CallCounter::word(&state, 4 * (state::CALLS - 1));
+        let state = comm.window::<u64>(state::WORDS)?;
+        let counter = CallCounter::word(&state, 8 * state::CALLS);
         let calls = plan::share_outcome(comm, PlanCalls::new(comm, team, counter))?;
         let moe = Self {
             received: comm.window_untyped(Memory::Device, format.layout(), rows * shape.pitch)?,
@@ -148,7 +148,7 @@ impl UntypedMoe {
             origins: comm.window(rows)?,
             outputs: comm.window(rows * shape.pitch)?,
             own: plan::share_outcome(comm, LocalBuffers::new(comm, &shape, &staging))?,
-            threads: plan::threads(comm, THREADS),
+            threads,
             team: team.clone(),
             order: CallOrder::default(),
             masked: Vec::new(),
@@ -190,12 +190,12 @@ impl UntypedMoe {
         self.calls.set_masked(&self.masked);
         // The hash becomes a signal's amount, which is not zero and has at most 32 bits.
         let hash = self.calls.describe(format_args!("{:?}", self.masked)).label().signature;
-        self.state.write(state::MASKS_TO_COMPARE, &[(hash as u32 >> 1).max(1)])?;
+        self.state.write(state::MASKS_TO_COMPARE, &[(hash as u32 >> 1).max(1).into()])?;
         self.state.write(state::HAS_MASKED, &[1])?;
         self.write_tables()
     }
 
-    /// Gives the kernels the carriers and the masked members. Those that kernels have masked stay so.
+    /// Gives the kernels the forwarders and the masked members. Those that kernels have masked stay so.
     fn write_tables(&self) -> Result<()> {
         let me = self.team.rank();
         let mut peers = self.forwarders.peers(me, self.team.world_ranks());

@@ -92,7 +92,7 @@ fn measure<T: TokenFormat>(
 
     let [dispatch, combine] = measure_calls(&layer, settings, &batches, &own_outputs, timer)?;
     add_row("dispatch", dispatch, received_bytes, token_bytes + received_bytes)?;
-    // This combine first copies the outputs, so it reads them twice and writes them once.
+    // This combine first pushes or copies the outputs, so it reads them twice and writes them once.
     add_row("combine", combine, output_bytes, token_bytes + 3 * output_bytes)?;
 
     let [_, in_place] = measure_calls(&layer, settings, &batches, layer.moe.outputs(), timer)?;
