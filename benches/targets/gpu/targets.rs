@@ -97,19 +97,19 @@ pub const TARGETS: &[Target] = &[
     Target::new(
         "MoE prefill dispatch, beside the copy floor",
         "gin.moe.prefill.dispatch",
-        AtMost(1.25),
+        AtMost(1.15),
     )
     .relative_to("bare.moe.prefill.dispatch"),
     Target::new(
         "MoE prefill combine, beside a floor with its staging copy",
         "gin.moe.prefill.combine",
-        AtMost(1.25),
+        AtMost(1.15),
     )
     .relative_to("bare.moe.prefill.combine"),
     Target::new(
         "The same in place, beside a floor with none",
         "gin.moe.prefill.in_place",
-        AtMost(1.25),
+        AtMost(1.15),
     )
     .relative_to("bare.moe.prefill.in_place"),
     Target::new(
