@@ -77,6 +77,19 @@ fn the_moe_collective_reports_its_floor_and_what_crossed_between_nodes() {
 }
 
 #[test]
+fn the_moe_collective_sweeps_every_combination_of_its_lists() {
+    // At this skew nearly all rows go to rank 0, which prefill must have room for.
+    let flags =
+        "--ranks 4 --mode prefill --tokens 1,40 --hidden 128 --skew 0,4 --topk 2 --experts 8";
+    let rows = rows(&bench(&format!("moe {flags} --iters 1 --json")).output().unwrap());
+    let shapes = rows.iter().step_by(3).map(|row| format!("{} {}", row["tokens"], row["skew"]));
+    assert_eq!(Vec::from_iter(shapes), ["1 0.0", "40 0.0", "1 4.0", "40 4.0"]);
+    assert!(rows.iter().all(|row| row["wrong"] == 0));
+    assert_fails(&mut bench("moe --skew 5"), 2, "from 0 to 4");
+    assert_fails(&mut bench("moe --tokens 1,024"), 2, "commas separate counts");
+}
+
+#[test]
 fn a_collectives_round_is_timed_from_its_barrier_to_its_end() {
     // Each call is one exchange of packets, which takes the link's latency.
     let arguments = "allreduce --backend sim --link-latency 50us --sizes 8 --iters 2 --calls 3";

@@ -6,15 +6,16 @@ use std::fmt::Display;
 
 const MAX_SIZE: usize = 64 << 30;
 const MAX_COUNT: usize = 128 << 20;
+const MAX_SKEW: f64 = 4.0;
 
 /// The error for a bad command line, which makes the command exit with status 2.
 pub fn usage_error(message: impl Display) -> Error {
     Error::new(ErrorKind::InvalidInput, message)
 }
 
-/// A list of sizes in bytes.
+/// The values of a flag that takes one or more.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Sizes(pub Vec<usize>);
+pub struct List<T>(pub Vec<T>);
 
 /// Parses a number of bytes, such as `4K`.
 pub fn parse_size(text: &str) -> Result<usize, String> {
@@ -42,23 +43,47 @@ fn split_list(text: &str) -> Vec<String> {
     items
 }
 
-/// Parses a list of sizes, such as `8,4K,1M`.
-pub fn parse_sizes(text: &str) -> Result<Sizes, String> {
-    let mut sizes = Vec::new();
+/// Parses a list with `parse_item`. In its errors, `noun` says what an item is.
+fn parse_list<T>(
+    text: &str,
+    parse_item: fn(&str) -> Result<T, String>,
+    noun: &str,
+    example: &str,
+) -> Result<List<T>, String> {
+    let mut values = Vec::new();
     for item in split_list(text) {
         // This catches the second half of `1,024`.
         let number = item.trim_end_matches(|c: char| c.is_alphabetic() || c == ' ');
         if number.len() == 3 && number.starts_with('0') && number.parse::<u16>().is_ok() {
             return Err(format!(
-                "`{item}` looks like part of a number; commas separate sizes, so write 1024 or 1K"
+                "`{item}` looks like part of a number; commas separate {noun}s, so write 1024 or 1K"
             ));
         }
-        sizes.push(parse_size(&item)?);
+        values.push(parse_item(&item)?);
     }
-    if sizes.is_empty() {
-        return Err("give at least one size, such as 8,4K,1M".into());
+    if values.is_empty() {
+        return Err(format!("give at least one {noun}, such as {example}"));
     }
-    Ok(Sizes(sizes))
+    Ok(List(values))
+}
+
+/// Parses a list of sizes, such as `8,4K,1M`.
+pub fn parse_sizes(text: &str) -> Result<List<usize>, String> {
+    parse_list(text, parse_size, "size", "8,4K,1M")
+}
+
+/// Parses a list of counts, such as `1,16,4K`.
+pub fn parse_counts(text: &str) -> Result<List<usize>, String> {
+    parse_list(text, parse_count, "count", "1,16,4K")
+}
+
+/// Parses a list of exponents of Zipf's law, such as `0,0.5,1`.
+pub fn parse_skews(text: &str) -> Result<List<f64>, String> {
+    let parse_skew = |item: &str| match item.parse() {
+        Ok(skew) if (0.0..=MAX_SKEW).contains(&skew) => Ok(skew),
+        _ => Err(format!("`{item}` is not a number from 0 to {MAX_SKEW}")),
+    };
+    parse_list(text, parse_skew, "skew", "0,0.5,1")
 }
 
 /// Parses a count, such as `1000`, `1e3` or `4K`.
@@ -129,9 +154,9 @@ mod tests {
             "8;4096;1_048_576",
             " 8 bytes , 4Ki , 1024 K",
         ] {
-            assert_eq!(parse_sizes(text), Ok(Sizes(vec![8, 4096, 1 << 20])), "{text}");
+            assert_eq!(parse_sizes(text), Ok(List(vec![8, 4096, 1 << 20])), "{text}");
         }
-        assert_eq!(parse_sizes("0,1.5K,2G"), Ok(Sizes(vec![0, 1536, 2 << 30])));
+        assert_eq!(parse_sizes("0,1.5K,2G"), Ok(List(vec![0, 1536, 2 << 30])));
     }
 
     #[test]

@@ -3,8 +3,8 @@
 use super::output::OutputFlags;
 use super::simulated::SimFlags;
 use crate::parse::{
-    Sizes, parse_count, parse_count_up_to, parse_pair, parse_process_grid, parse_size, parse_sizes,
-    usage_error,
+    List, parse_count, parse_count_up_to, parse_counts, parse_pair, parse_process_grid, parse_size,
+    parse_sizes, parse_skews, usage_error,
 };
 use clap::{Args, ValueEnum};
 use gin_rt::{Backend, Memory, Result, Transport};
@@ -29,7 +29,7 @@ pub struct Flags {
     pub memory: MemoryFlag,
     /// Message sizes in bytes, such as 8,4K,1M (K is 1,024)
     #[arg(long, value_name = "LIST", value_parser = parse_sizes, num_args = 1)]
-    pub sizes: Option<Sizes>,
+    pub sizes: Option<List<usize>>,
     /// Timed rounds for each size [default: 1000 for latencies and barriers, otherwise 20; 5 if simulated]
     #[arg(long, value_name = "N", value_parser = parse_count)]
     pub iters: Option<usize>,
@@ -80,12 +80,15 @@ pub struct CollectiveFlags {
     #[arg(long, value_name = "BYTES", value_parser = parse_size)]
     pub low_latency_limit: Option<usize>,
 
-    /// For moe: each rank's tokens [default: 128]
-    #[arg(long, value_name = "N", value_parser = parse_count)]
-    pub tokens: Option<usize>,
+    /// For moe: each rank's tokens, such as 1,16,128 [default: 128]
+    #[arg(long, value_name = "LIST", value_parser = parse_counts)]
+    pub tokens: Option<List<usize>>,
     /// For moe: a token's channels [default: 7168]
-    #[arg(long, value_name = "N", value_parser = parse_count)]
-    pub hidden: Option<usize>,
+    #[arg(long, value_name = "LIST", value_parser = parse_counts)]
+    pub hidden: Option<List<usize>>,
+    /// For moe: expert number n is chosen in proportion to 1 / (n + 1)^SKEW [default: 0, which is even]
+    #[arg(long, value_name = "LIST", value_parser = parse_skews)]
+    pub skew: Option<List<f64>>,
     /// For moe: the experts that each token goes to [default: 8]
     #[arg(long, value_name = "N", value_parser = parse_count)]
     pub topk: Option<usize>,

@@ -15,15 +15,14 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// Each token goes to different experts, chosen evenly at random.
+    /// Each token goes to different experts, chosen at random by their popularity.
     pub fn new(settings: &Settings, seed: u64) -> Self {
         let Settings { tokens, hidden, topk, experts, .. } = *settings;
         let mut random = fastrand::Rng::with_seed(seed);
+        let popularity: Vec<_> = (0..experts).map(|expert| settings.popularity(expert)).collect();
         let mut ids = Vec::new();
         for _ in 0..tokens {
-            let mut chosen = random.choose_multiple(0..experts as i32, topk);
-            random.shuffle(&mut chosen);
-            ids.extend(chosen);
+            ids.extend(choose_experts(&popularity, topk, &mut random));
         }
         let mut channels = Vec::new();
         for _ in 0..tokens {
@@ -57,16 +56,52 @@ impl Batch {
     }
 }
 
+/// Draws `topk` experts without replacement. Each gets an exponentially distributed time, whose rate is its
+/// popularity, and the earliest win.
+fn choose_experts(popularity: &[f64], topk: usize, random: &mut fastrand::Rng) -> Vec<i32> {
+    let mut race = Vec::new();
+    for (expert, rate) in popularity.iter().enumerate() {
+        race.push((-(1.0 - random.f64()).ln() / rate, expert as i32));
+    }
+    if topk < race.len() {
+        race.select_nth_unstable_by(topk, |a, b| a.0.total_cmp(&b.0));
+    }
+    let mut chosen: Vec<_> = race[..topk].iter().map(|&(_, expert)| expert).collect();
+    random.shuffle(&mut chosen);
+    chosen
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::bench::flags::MoeMode;
 
+    const ONE_TOKEN: Settings = Settings {
+        tokens: 1,
+        hidden: 1,
+        topk: 2,
+        experts: 9,
+        skew: 0.0,
+        mode: MoeMode::Decode,
+        is_fp8: true,
+        sms: None,
+    };
+
+    #[test]
+    fn experts_are_chosen_as_often_as_their_skew_says() {
+        for (skew, expected) in [(0.0, [3667, 3667, 3667]), (1.0, [6000, 3000, 2000])] {
+            let settings = Settings { tokens: 11_000, topk: 1, experts: 3, skew, ..ONE_TOKEN };
+            let ids = Batch::new(&settings, 0).ids;
+            for (expert, expected) in expected.into_iter().enumerate() {
+                let chosen = ids.iter().filter(|&&id| id == expert as i32).count();
+                assert!(chosen.abs_diff(expected) < 200, "{chosen} for {expert} at skew {skew}");
+            }
+        }
+    }
+
     #[test]
     fn a_sum_that_lacks_a_term_is_wrong() {
-        let mode = MoeMode::Decode;
-        let settings =
-            Settings { tokens: 1, hidden: 1, topk: 2, experts: 9, mode, is_fp8: true, sms: None };
+        let settings = ONE_TOKEN;
         let batch = Batch::new(&settings, 0);
         let term = |choice: usize| 7.0 * gain(batch.ids[choice] as usize) * batch.weights[choice];
         let wrong = |sum| batch.count_wrong(&settings, &[Bf16::from_f32(sum)]);

@@ -39,11 +39,11 @@ impl<'a, T: TokenFormat> Layer<'a, T> {
         let mut options = match mode {
             MoeMode::Decode => MoeOptions::decode(),
             MoeMode::Prefill => {
-                // Room for twice what the rank with the most experts gets on average, and a little more
-                // for small shapes, which vary more.
+                // Room for twice what the busiest rank gets on average, and a little more for small
+                // shapes, which vary more.
                 let all_rows = comm.world_size() * tokens * topk;
-                let local_experts = experts.div_ceil(comm.world_size());
-                MoeOptions::prefill().capacity(2 * all_rows * local_experts / experts.max(1) + 64)
+                let share = (2.0 * settings.busiest_share(comm.world_size())).min(1.0);
+                MoeOptions::prefill().capacity((all_rows as f64 * share) as usize + 64)
             }
         };
         options = options.tokens(tokens).hidden(hidden).topk(topk).experts(experts);

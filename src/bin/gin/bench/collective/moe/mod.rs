@@ -16,25 +16,32 @@ use gin_rt::device::{Bf16, F8E4M3};
 use gin_rt::report::Timing;
 use gin_rt::{Backend, Buffer, Communicator, Grid, Result, Stream};
 use layer::{Layer, ProxyTraffic};
-use settings::Settings;
+use settings::{Settings, Sweep};
 
 pub const MOE: Benchmark = Benchmark {
     names: &["moe"],
     about: "MoE dispatch and combine, beside a copy of as many bytes",
-    flags: &["tokens", "hidden", "topk", "experts", "mode", "dtype", "sms"],
+    flags: &["tokens", "hidden", "skew", "topk", "experts", "mode", "dtype", "sms"],
     iters: 100,
     checked_unit: "elements",
-    prepare: |request| Ok(Box::new(Settings::new(request)?)),
+    prepare: |request| Ok(Box::new(Sweep::new(request)?)),
 };
 
-impl Suite for Settings {
+impl Suite for Sweep {
     fn run(&self, comm: &Communicator, rounds: Rounds, report: &mut Report) -> Result<()> {
         let timer = rows::begin(comm, rounds, report)?;
-        if self.is_fp8 {
-            measure::<F8E4M3>(comm, self, &timer, report)
-        } else {
-            measure::<Bf16>(comm, self, &timer, report)
+        let copy_rate = copy_rate(comm, &timer)?;
+        if let Some(rate) = copy_rate {
+            report.note(&format!("The floor is a rank's reads and writes at the {rate:.0} GB/s of its plain copy, while all ranks copy."))?;
         }
+        for settings in &self.0 {
+            if settings.is_fp8 {
+                measure::<F8E4M3>(comm, settings, &timer, copy_rate, report)?;
+            } else {
+                measure::<Bf16>(comm, settings, &timer, copy_rate, report)?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -50,23 +57,20 @@ fn measure<T: TokenFormat>(
     comm: &Communicator,
     settings: &Settings,
     timer: &Timer,
+    copy_rate: Option<f64>,
     report: &mut Report,
 ) -> Result<()> {
-    let Settings { tokens, hidden, topk, experts, is_fp8, .. } = *settings;
+    let Settings { tokens, hidden, topk, experts, skew, is_fp8, .. } = *settings;
     let layer = Layer::<T>::new(comm, settings)?;
     let batches = [0, 1].map(|index| Batch::new(settings, 2 * comm.rank() as u64 + index));
-    let copy_rate = copy_rate(comm, timer)?;
     let own_outputs = comm.buffer(layer.moe.outputs().len())?;
 
     let mode = value_name(settings.mode);
     let dtype = if is_fp8 { "fp8" } else { "bf16" };
     report.note(&format!(
-        "{mode}, {dtype}, {tokens} tokens a rank, hidden {hidden}, top-{topk} of {experts} experts. The plan takes {} MiB a rank.",
+        "{mode}, {dtype}, {tokens} tokens a rank, hidden {hidden}, top-{topk} of {experts} experts, skew {skew}. The plan takes {} MiB a rank.",
         layer.moe.bytes() >> 20
     ))?;
-    if let Some(rate) = copy_rate {
-        report.note(&format!("The floor is a rank's reads and writes at the {rate:.0} GB/s of its plain copy, while all ranks copy."))?;
-    }
 
     // `floor_bytes` is what a rank must read and write for the call.
     let ranks = comm.world_size() as f64;
@@ -76,6 +80,11 @@ fn measure<T: TokenFormat>(
         row.column("phase", phase);
         row.column("mode", &mode);
         row.column("dtype", dtype);
+        row.field("tokens", tokens);
+        row.field("hidden", hidden);
+        row.field("topk", topk);
+        row.field("experts", experts);
+        row.field("skew", skew);
         row.column("floor_us", copy_rate.map(|rate| floor_bytes as f64 / 1e3 / rate));
         let descriptors = traffic.map(|traffic| traffic.descriptors as f64);
         row.column("descriptors_per_token", descriptors.map(|all| all / ranks / tokens as f64));

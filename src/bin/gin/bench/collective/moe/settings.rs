@@ -2,7 +2,7 @@
 
 use crate::bench::benchmark::Request;
 use crate::bench::flags::MoeMode;
-use crate::parse::usage_error;
+use crate::parse::{List, usage_error};
 use gin_rt::Result;
 
 /// With more tokens than this, the default mode is prefill.
@@ -10,20 +10,27 @@ const MAX_DECODE_TOKENS: usize = 512;
 /// The limit on any array's length, since the host makes and checks every element.
 const MAX_ELEMENTS: usize = 1 << 30;
 
-/// The flags of the MoE benchmark, checked and with their defaults filled in.
+/// The flags of the MoE benchmark, checked and with their defaults filled in: one entry for each
+/// combination of the listed values.
+#[derive(Debug)]
+pub struct Sweep(pub Vec<Settings>);
+
+/// One shape of the MoE benchmark.
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
     pub tokens: usize,
     pub hidden: usize,
     pub topk: usize,
     pub experts: usize,
+    /// The exponent of Zipf's law, by which tokens choose their experts.
+    pub skew: f64,
     pub mode: MoeMode,
     /// Whether the experts get FP8 instead of BF16.
     pub is_fp8: bool,
     pub sms: Option<usize>,
 }
 
-impl Settings {
+impl Sweep {
     pub fn new(request: &Request) -> Result<Self> {
         let flags = &request.flags.collective;
         let dtype = flags.dtype.as_deref().unwrap_or("fp8").trim();
@@ -32,8 +39,8 @@ impl Settings {
             return Err(usage_error(format_args!("--dtype is {dtype}, but moe takes bf16 or fp8")));
         }
         // The simulator checks each access, so its default shape is small.
-        let tokens = flags.tokens.unwrap_or(if request.is_simulated { 4 } else { 128 });
-        let hidden = flags.hidden.unwrap_or(if request.is_simulated { 256 } else { 7168 });
+        let all_tokens = listed_or(&flags.tokens, if request.is_simulated { 4 } else { 128 });
+        let all_hidden = listed_or(&flags.hidden, if request.is_simulated { 256 } else { 7168 });
         let experts = flags.experts.unwrap_or(256);
         let topk = flags.topk.unwrap_or(experts.min(8));
         if topk > experts {
@@ -41,14 +48,52 @@ impl Settings {
                 "--topk is {topk}, but there are only {experts} experts"
             )));
         }
-        if tokens.saturating_mul(hidden.max(topk)).max(experts) > MAX_ELEMENTS {
-            return Err(usage_error(format_args!(
-                "{tokens} tokens of {hidden} channels for {experts} experts are too many; the limit is 1G elements"
-            )));
+        let sms = flags.sms;
+        let mut shapes = Vec::new();
+        for skew in listed_or(&flags.skew, 0.0) {
+            for &hidden in &all_hidden {
+                for &tokens in &all_tokens {
+                    if tokens.saturating_mul(hidden.max(topk)).max(experts) > MAX_ELEMENTS {
+                        return Err(usage_error(format_args!(
+                            "{tokens} tokens of {hidden} channels for {experts} experts are too many; the limit is 1G elements"
+                        )));
+                    }
+                    let default_mode =
+                        if tokens > MAX_DECODE_TOKENS { MoeMode::Prefill } else { MoeMode::Decode };
+                    let mode = flags.mode.unwrap_or(default_mode);
+                    shapes.push(Settings {
+                        tokens,
+                        hidden,
+                        topk,
+                        experts,
+                        skew,
+                        mode,
+                        is_fp8,
+                        sms,
+                    });
+                }
+            }
         }
-        let default_mode =
-            if tokens > MAX_DECODE_TOKENS { MoeMode::Prefill } else { MoeMode::Decode };
-        let mode = flags.mode.unwrap_or(default_mode);
-        Ok(Self { tokens, hidden, topk, experts, mode, is_fp8, sms: flags.sms })
+        Ok(Self(shapes))
+    }
+}
+
+impl Settings {
+    /// How likely a token is to choose `expert`, relative to expert 0.
+    pub fn popularity(&self, expert: usize) -> f64 {
+        (expert as f64 + 1.0).powf(-self.skew)
+    }
+
+    /// At least the share of all rows that the first of `ranks` gets on average. No rank gets more.
+    pub fn busiest_share(&self, ranks: usize) -> f64 {
+        let of_first = |experts| (0..experts).map(|expert| self.popularity(expert)).sum::<f64>();
+        of_first(self.experts.div_ceil(ranks)) / of_first(self.experts).max(1.0)
+    }
+}
+
+fn listed_or<T: Clone>(list: &Option<List<T>>, default: T) -> Vec<T> {
+    match list {
+        Some(list) => list.0.clone(),
+        None => vec![default],
     }
 }
