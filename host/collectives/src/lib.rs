@@ -122,7 +122,10 @@ mod standard;
 
 pub use halo::{Halo, HaloOptions, Neighbour, PendingHalo};
 pub use kernels::KERNELS;
-pub use moe::{Combining, Dispatched, Dispatching, Moe, MoeOptions, TokenFormat, UntypedMoe};
+pub use moe::{
+    Combining, Dispatched, Dispatching, Moe, MoeOptions, RowLayout, ScaleFormat, TokenFormat,
+    Tokens, TopK, UntypedMoe,
+};
 pub use pencil::{
     Axis, PencilOptions, Pencils, Transpose, TransposeReport, TransposeTimes, UntypedPencils,
 };

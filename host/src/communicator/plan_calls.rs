@@ -147,6 +147,12 @@ impl PlanCalls {
         self.log.set_masked(self.serial, ranks);
     }
 
+    /// Adds `text` to the description of the plan's calls from now on, those in graphs included. It names a
+    /// setting that the kernels read from memory, and on which members must agree.
+    pub fn set_context(&self, text: &str) {
+        self.log.set_context(self.serial, text);
+    }
+
     /// Queues a kernel that waits for other members, after the plan's latest launch on any stream.
     /// `args` has the label of `call`, and the [`record`](Self::record).
     pub fn launch<K: Kernel>(

@@ -51,8 +51,8 @@ pub fn store<T: Pod>(elements: Buffer<T>, index: usize, value: T) -> Result<(), 
 
 /// Two chunks of one of the caller's rows, which may have any length.
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
-pub fn load_from_row(row: Buffer<Bf16>, [a, b]: [usize; 2]) -> Result<[Chunk; 2], Fatal> {
-    if row.len().is_multiple_of(VALUES) {
+pub fn load_from_row(row: Buffer<u8>, [a, b]: [usize; 2]) -> Result<[Chunk; 2], Fatal> {
+    if row.len().is_multiple_of(size_of::<Chunk>()) {
         let chunks = row.cast()?;
         return Ok([load(chunks, a)?, load(chunks, b)?]);
     }
@@ -61,13 +61,14 @@ pub fn load_from_row(row: Buffer<Bf16>, [a, b]: [usize; 2]) -> Result<[Chunk; 2]
 }
 
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
-fn load_ragged(row: Buffer<Bf16>, index: usize) -> Result<Chunk, Fatal> {
+fn load_ragged(row: Buffer<u8>, index: usize) -> Result<Chunk, Fatal> {
+    let start = index * size_of::<Chunk>();
     let mut bits = 0u128;
-    let mut at = row.len().min((index + 1) * VALUES);
-    while at > index * VALUES {
+    let mut at = row.len().min(start + size_of::<Chunk>());
+    while at > start {
         keep_rolled();
         at -= 1;
-        bits = bits << 16 | u128::from(row.load(at)?.to_bits());
+        bits = bits << 8 | u128::from(row.load(at)?);
     }
     Ok(bytemuck::cast(bits))
 }

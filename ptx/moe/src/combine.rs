@@ -48,7 +48,6 @@ macro_rules! entry {
             stall_record: Buffer<u64>,
             signals: Signal,
             weights: Buffer<f32>,
-            senders: Buffer<u32>,
             routes: Buffer<Route>,
             counts: Buffer<u32>,
             offsets: Buffer<u32>,
@@ -71,8 +70,7 @@ macro_rules! entry {
             };
             let is_forwarding = has_network && program.next == phase::REDUCING;
             let outputs = outputs.cast()?;
-            let combine =
-                Combine { plan, is_forwarding, weights, senders, routes, outputs, sums, lost };
+            let combine = Combine { plan, is_forwarding, weights, routes, outputs, sums, lost };
             combine.run(Segments { counts, offsets })
         }
     };
@@ -100,7 +98,6 @@ struct Combine {
     plan: KernelPlan,
     is_forwarding: bool,
     weights: Buffer<f32>,
-    senders: Buffer<u32>,
     routes: Buffer<Route>,
     outputs: Window<Chunk>,
     sums: Buffer<Bf16>,
@@ -240,7 +237,7 @@ impl Combine {
         let token = shape.by_topk.divide(index).0;
         let mut weights = self.weights;
         if self.is_forwarding {
-            if plan.sender(self.senders, divide(token, shape.tokens).0)?.is_none() {
+            if plan.sender(divide(token, shape.tokens).0)?.is_none() {
                 return Ok(Term::default());
             }
             weights = *plan.area(shape.weights_in)?;

@@ -1,5 +1,5 @@
 //! The control kernel, which signals and waits between the kernels that move rows. It is one block. It
-//! serves teams that use the network, and exchanges prefill's counts in any team.
+//! serves teams that use the network, and exchanges the counts in any team.
 
 use crate::holes::Rows;
 use crate::launch::Access;
@@ -14,9 +14,9 @@ use gin_device::prelude::*;
 pub mod step {
     /// Masks the members that are known to have failed.
     pub const MASK_FAILED: u8 = 1;
-    /// In prefill, moves the counts of this rank's tokens to where they are sent from.
+    /// Moves the counts of this rank's tokens to where they are sent from, and sends its table.
     pub const TAKE_COUNTS: u8 = 2;
-    /// In prefill, gives each local expert its rows.
+    /// Gives each local expert its rows, by the counts.
     pub const PACK: u8 = 3;
     /// Ends a dispatch, and counts each local expert's rows. No step follows it.
     pub const CLOSE: u8 = 4;
@@ -85,8 +85,8 @@ fn run_steps(
     segments: Segments,
     send_counts: Buffer<u32>,
 ) -> Result<bool, Fatal> {
-    // In decode, the last combine has already shown that the rows are free.
-    let skips_ready = plan.shape.is_prefill == 0 && plan.phase()? == phase::IDLE;
+    // Unless the rows are packed anew, the last combine has already shown that the rows are free.
+    let skips_ready = !plan.shape.exchanges_counts() && plan.phase()? == phase::IDLE;
     let mut amount = 1;
     if plan.masks_to_compare()? != 0 {
         amount = plan.masks_to_compare()?;

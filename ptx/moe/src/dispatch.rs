@@ -6,12 +6,15 @@
 
 use crate::chunk::{self, Chunk};
 use crate::divisor::divide;
-use crate::encode::{LANES_PER_SCALE, Part};
+use crate::encode::Part;
 use crate::holes::Rows;
+use crate::ids::Ids;
 use crate::launch::Access;
 use crate::leader::Shares;
 use crate::messages::{Wait, message};
-use crate::plan::{KernelPlan, Peer, Program, Shape, every, half, rarely_reached, row_start};
+use crate::plan::{
+    KernelPlan, Peer, Program, Shape, every, half, input, rarely_reached, row_start,
+};
 use crate::route::{Destination, Destinations, Route, any_route, kind};
 use crate::segments::Segments;
 use crate::state::{MAX_BLOCKS, phase};
@@ -36,9 +39,9 @@ macro_rules! entry {
             state: Window<u64>,
             stall_record: Buffer<u64>,
             signals: Signal,
-            tokens: Buffer<Bf16>,
+            tokens: Buffer<u8>,
+            token_scales: Buffer<f32>,
             ids: Buffer<i32>,
-            senders: Buffer<u32>,
             routes: Buffer<Route>,
             counts: Buffer<u32>,
             offsets: Buffer<u32>,
@@ -65,8 +68,8 @@ macro_rules! entry {
                 },
                 is_forwarding: has_network && program.next == phase::FORWARDING,
                 tokens,
+                token_scales,
                 ids,
-                senders,
                 routes,
                 rows: rows.cast()?,
                 scales,
@@ -87,9 +90,10 @@ entry!(moe_dispatch_fp8_direct, fp8: true, network: false);
 struct Dispatch<const FP8: bool> {
     plan: KernelPlan,
     is_forwarding: bool,
-    tokens: Buffer<Bf16>,
+    tokens: Buffer<u8>,
+    /// The scales of tokens that are FP8 already.
+    token_scales: Buffer<f32>,
     ids: Buffer<i32>,
-    senders: Buffer<u32>,
     routes: Buffer<Route>,
     rows: Window<Chunk>,
     scales: Window<f32>,
@@ -101,6 +105,11 @@ impl<const FP8: bool> Dispatch<FP8> {
     #[inline(always)]
     fn fresh(&self) -> Self {
         Self { plan: self.plan.fresh(), ..*self }
+    }
+
+    #[inline(always)]
+    fn ids(&self) -> Ids {
+        Ids::new(self.ids, self.plan.program.has(input::WIDE_IDS))
     }
 
     #[inline(always)]
@@ -120,7 +129,9 @@ impl<const FP8: bool> Dispatch<FP8> {
         let mut shares = Shares::OWN;
         let mut share = Some(block.index());
         // Usually the last combine has shown that the members' rows are free, and there is nothing to wait for.
-        if is_direct && plan.starts_round() && (plan.had_masked()? || plan.phase()? != phase::IDLE)
+        if is_direct
+            && plan.starts_round()
+            && (plan.tables_may_differ()? || plan.phase()? != phase::IDLE)
         {
             rarely_reached();
             if plan.is_leader()? {
@@ -160,15 +171,15 @@ impl<const FP8: bool> Dispatch<FP8> {
     fn prefetch_tables(&self) -> Result<(), Fatal> {
         let plan = &self.plan;
         let first_id = plan.program.share(plan.gin.block().index()).start * plan.shape.topk;
-        let ids = self.ids.slice(first_id.min(self.ids.len())..)?.cast()?;
+        let ids = self.ids().words_from(first_id)?;
         plan.prefetch(
             ids,
             [plan.staging, self.rows.cast()?, self.scales.cast()?, self.origins.cast()?],
         )
     }
 
-    /// What the leader does before any row is written, once a member is masked or after a dispatch
-    /// that had no combine.
+    /// What the leader does before any row is written, once a member is masked, after a change of
+    /// the expert map, or after a dispatch that had no combine.
     #[inline(always)]
     fn meet_members(&self) -> Result<(), Fatal> {
         let plan = &self.plan;
@@ -231,8 +242,8 @@ impl<const FP8: bool> Dispatch<FP8> {
         for index in plan.choices_of_thread(count * topk) {
             destinations.store(index, self.fresh().route(first * topk + index)?)?;
         }
-        if piece < pieces && !self.is_forwarding {
-            part = part.convert(warp);
+        if piece < pieces {
+            part = self.convert(part);
         }
         block.sync()?;
         if piece < pieces && self.is_forwarding {
@@ -249,16 +260,30 @@ impl<const FP8: bool> Dispatch<FP8> {
             if next >= pieces {
                 break;
             }
-            part = if self.is_forwarding { next_part } else { next_part.convert(warp) };
+            part = self.fresh().convert(next_part);
             piece = next;
         }
         block.sync()?;
 
-        for index in plan.choices_of_thread(if self.uses_network() { count * topk } else { 0 }) {
+        for index in plan.choices_of_thread(if self.uses_network() && pieces != 0 {
+            count * topk
+        } else {
+            0
+        }) {
             let token = first + shape.by_topk.divide(index).0;
             self.fresh().post(token, self.routes.load(first * topk + index)?)?;
         }
         Ok(())
+    }
+
+    /// Gives a `part` that was read the form in which experts get it. The whole warp calls this.
+    #[inline(always)]
+    fn convert(&self, part: Part<FP8>) -> Part<FP8> {
+        let plan = &self.plan;
+        if self.is_forwarding || plan.program.has(input::FP8_TOKENS) {
+            return part;
+        }
+        part.convert(plan.gin.warp(), &plan.shape.scales)
     }
 
     /// The member that has token number `token` of this launch and its index there, unless it is in
@@ -270,7 +295,7 @@ impl<const FP8: bool> Dispatch<FP8> {
             return Ok(Some([shape.member as u32, token as u32]));
         }
         let (inbox, token) = divide(token, shape.tokens);
-        Ok(self.plan.sender(self.senders, inbox)?.map(|(sender, _)| [sender, token as u32]))
+        Ok(self.plan.sender(inbox)?.map(|(sender, _)| [sender, token as u32]))
     }
 
     /// Routes choice `index`, counted over all tokens, and keeps its route for the combine.
@@ -282,19 +307,22 @@ impl<const FP8: bool> Dispatch<FP8> {
         let mut route = Route::of(kind::NOTHING);
         let mut destination = Destination::default();
         if let Some(origin) = self.origin(token)? {
-            let ids = if self.is_forwarding { *plan.area(shape.ids_in)? } else { self.ids };
-            let own_ids = ids.slice(index - choice..index - choice + shape.topk)?;
+            let ids = if self.is_forwarding {
+                Ids::new(*plan.area(shape.ids_in)?, false)
+            } else {
+                self.ids()
+            };
+            let own_ids = ids.of_token(index - choice, shape.topk)?;
             let is_remote;
             (route, is_remote) = plan.route(own_ids, choice, self.is_forwarding)?;
             if self.uses_network() {
                 plan.area(shape.ids_out)?
-                    .store(index, if is_remote { ids.load(index)? } else { -1 })?;
+                    .store(index, if is_remote { ids.load(index)? as i32 } else { -1 })?;
             }
             if route.kind == kind::ROW {
                 let Self { rows, scales, origins, .. } = *self;
                 let row_chunks = self.row_chunks();
-                let row_scales = if FP8 { shape.scales } else { 0 };
-                let to = Destinations { rows, row_chunks, scales, row_scales, origins };
+                let to = Destinations { rows, row_chunks, scales, has_scales: FP8, origins };
                 (route, destination) = plan.claim_row(route, index, origin, to)?;
             }
         }
@@ -316,15 +344,33 @@ impl<const FP8: bool> Dispatch<FP8> {
         let shape = &self.plan.shape;
         let warp = plan.gin.warp();
         let (token, piece) = shape.dispatch_pieces.divide(piece);
-        if !self.is_forwarding {
-            let start = row_start((first + token) as u32, shape.hidden);
-            Part::read(warp, self.tokens.slice(start..start + shape.hidden)?, piece)
+        if FP8 && plan.program.has(input::FP8_TOKENS) {
+            rarely_reached();
+            self.fresh().read_fp8(first + token, piece)
+        } else if !self.is_forwarding {
+            let bytes = size_of::<Bf16>() * shape.hidden;
+            let start = row_start((first + token) as u32, bytes);
+            Part::read(warp, self.tokens.slice(start..start + bytes)?, piece)
         } else if self.has_route(first + token, kind::ROW)? {
             let (row, scales) = self.record(*plan.area(shape.records_in)?, first + token)?;
-            Part::load(warp, row, scales, piece)
+            Part::load(warp, row, scales, &shape.scales, piece)
         } else {
             Ok(Part::default())
         }
+    }
+
+    /// The calling warp reads a `piece` of a `token` that is FP8 already.
+    #[inline(always)]
+    fn read_fp8(&self, token: usize, piece: usize) -> Result<Part<FP8>, Fatal> {
+        let KernelPlan { gin, shape, program, .. } = &self.plan;
+        let start = row_start(token as u32, shape.hidden);
+        let row = self.tokens.slice(start..start + shape.hidden)?;
+        let (first_scale, stride) = match program.scale_stride {
+            0 => (row_start(token as u32, shape.scales.words()), 1),
+            stride => (token, stride as usize),
+        };
+        let scales = self.token_scales.slice(first_scale..)?;
+        Part::read_fp8(gin.warp(), row, scales, stride, &shape.scales, piece)
     }
 
     /// The calling warp writes a `piece` of that batch to its token's `destinations`, which the block has
@@ -358,21 +404,22 @@ impl<const FP8: bool> Dispatch<FP8> {
             store!(0 1 2 3);
         }
 
-        // The lanes that share a scale each store it for different choices.
-        let scale_place = Part::<FP8>::scale_place(warp, piece);
-        let turn = warp.member() % LANES_PER_SCALE;
-        for choice in every(turn, LANES_PER_SCALE, if FP8 { destinations.len() } else { 0 }) {
+        // The lanes that share a word of scales each store it for different choices.
+        let layout = &shape.scales;
+        let scale_place = Part::<FP8>::scale_place(warp, layout, piece);
+        let turn = warp.member() & (layout.lanes() - 1);
+        for choice in every(turn, layout.lanes(), if FP8 { destinations.len() } else { 0 }) {
             // SAFETY: `claim_row` made the address for this batch, with this length.
-            let scales = unsafe { destinations.load(choice)?.scales.row(shape.scales) };
-            chunk::store(scales, scale_place, part.scale)?;
+            let scales = unsafe { destinations.load(choice)?.scales.row(layout.span as usize) };
+            chunk::store(scales, row_start(scale_place, layout.stride()), part.scale)?;
         }
 
         if self.uses_network() && self.has_route(first + token, kind::FORWARDED)? {
             let records = *plan.area(shape.records_out)?;
             let (row, scales) = self.fresh().record(records, first + token)?;
             part.store(warp, row, piece)?;
-            if turn == 0 {
-                chunk::store(scales, scale_place, part.scale)?;
+            if FP8 && turn == 0 {
+                chunk::store(scales, scale_place as usize, part.scale)?;
             }
         }
         Ok(())
@@ -410,7 +457,7 @@ impl<const FP8: bool> Dispatch<FP8> {
         let shape = &self.plan.shape;
         let bytes = self.row_chunks() * size_of::<Chunk>();
         let record = records.chunk(token, shape.record)?;
-        let scales = record.slice(bytes..bytes + 4 * shape.scales)?.cast()?;
+        let scales = record.slice(bytes..bytes + 4 * shape.scales.words())?.cast()?;
         Ok((record.slice(..bytes)?.cast()?, scales))
     }
 }

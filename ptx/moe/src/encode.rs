@@ -1,6 +1,8 @@
 //! Converts a token to the form in which experts get it, BF16 or FP8, one warp's piece at a time.
 
 use crate::chunk::{self, Chunk};
+use crate::plan::{rarely_reached, row_start};
+use crate::scales::{ScaleLayout, format};
 use gin_device::prelude::*;
 
 const LARGEST_FP8: f32 = 448.0;
@@ -8,10 +10,12 @@ const LARGEST_FP8: f32 = 448.0;
 const LEAST_PEAK: u32 = 27 << 23;
 
 /// The lanes whose channels share a scale.
-pub const LANES_PER_SCALE: usize = 8;
+const LANES_PER_SCALE: usize = 8;
+const ONE: u32 = 1f32.to_bits();
+const MANTISSA: u32 = (1 << 23) - 1;
 
 /// One lane's 16 channels of a piece. As BF16 they are two chunks. As FP8 they are the first chunk and
-/// a scale.
+/// the word that has their scale.
 #[derive(Clone, Copy, Default)]
 pub struct Part<const FP8: bool> {
     chunks: [Chunk; 2],
@@ -26,15 +30,15 @@ impl<const FP8: bool> Part<FP8> {
         piece * if FP8 { 32 } else { 64 } + warp.member()
     }
 
-    /// The place of a part's scale among those of its row.
+    /// The place of a part's word of scales among those of its row.
     #[inline(always)]
-    pub fn scale_place(warp: Warp, piece: usize) -> usize {
-        Self::place(warp, piece) / LANES_PER_SCALE
+    pub fn scale_place(warp: Warp, layout: &ScaleLayout, piece: usize) -> u32 {
+        Self::place(warp, piece) as u32 >> layout.lane_shift
     }
 
-    /// Reads the calling lane's part of one of the caller's tokens. It has yet to be converted.
+    /// Reads the calling lane's part of one of the caller's BF16 tokens. It has yet to be converted.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub fn read(warp: Warp, token: Buffer<Bf16>, piece: usize) -> Result<Self, Fatal> {
+    pub fn read(warp: Warp, token: Buffer<u8>, piece: usize) -> Result<Self, Fatal> {
         let place = Self::place(warp, piece);
         let places = if FP8 { [2 * place, 2 * place + 1] } else { [place, place + 32] };
         Ok(Self { chunks: chunk::load_from_row(token, places)?, scale: 0.0 })
@@ -42,12 +46,29 @@ impl<const FP8: bool> Part<FP8> {
 
     /// Converts what `read` gave. The whole warp calls this.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub fn convert(self, warp: Warp) -> Self {
+    pub fn convert(self, warp: Warp, layout: &ScaleLayout) -> Self {
         if !FP8 {
             return self;
         }
-        let (chunk, scale) = quantise(warp, self.chunks[0], self.chunks[1]);
+        let (chunk, scale) = quantise(warp, layout.format, self.chunks[0], self.chunks[1]);
         Self { chunks: [chunk, Chunk::default()], scale }
+    }
+
+    /// Reads the calling lane's part of one of the caller's FP8 tokens, whose words of `scales` are `stride` apart.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    pub fn read_fp8(
+        warp: Warp,
+        token: Buffer<u8>,
+        scales: Buffer<f32>,
+        stride: usize,
+        layout: &ScaleLayout,
+        piece: usize,
+    ) -> Result<Self, Fatal> {
+        let beyond_any_row = u32::MAX as usize;
+        let chunks = chunk::load_from_row(token, [Self::place(warp, piece), beyond_any_row])?;
+        let word = Self::scale_place(warp, layout, piece);
+        let scale = if word < layout.words { scales.load(row_start(word, stride))? } else { 0.0 };
+        Ok(Self { chunks, scale })
     }
 
     /// Loads the calling lane's part of a row that has been converted already.
@@ -56,10 +77,11 @@ impl<const FP8: bool> Part<FP8> {
         warp: Warp,
         row: Buffer<Chunk>,
         scales: Buffer<f32>,
+        layout: &ScaleLayout,
         piece: usize,
     ) -> Result<Self, Fatal> {
         let place = Self::place(warp, piece);
-        let scale_place = Self::scale_place(warp, piece);
+        let scale_place = Self::scale_place(warp, layout, piece) as usize;
         let first = chunk::load(row, place)?;
         let second = if FP8 { Chunk::default() } else { chunk::load(row, place + 32)? };
         let scale = if FP8 && scale_place < scales.len() { scales.load(scale_place)? } else { 0.0 };
@@ -78,9 +100,9 @@ impl<const FP8: bool> Part<FP8> {
     }
 }
 
-/// Sixteen values as FP8, and the scale that they share with the seven lanes beside them.
+/// Sixteen values as FP8, and the word with the scale that they share with the seven lanes beside them.
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
-fn quantise(warp: Warp, low: Chunk, high: Chunk) -> (Chunk, f32) {
+fn quantise(warp: Warp, scale_format: u32, low: Chunk, high: Chunk) -> (Chunk, f32) {
     let low = low.widen();
     let high = high.widen();
     // Magnitudes order as their bits do, and a NaN then spoils its whole group on every backend.
@@ -91,11 +113,32 @@ fn quantise(warp: Warp, low: Chunk, high: Chunk) -> (Chunk, f32) {
     for distance in [1, 2, 4] {
         peak = peak.max(warp.shuffle(peak, warp.member() ^ distance));
     }
-    let peak = f32::from_bits(peak);
-    let factor = LARGEST_FP8 / peak;
+    let (factor, scale) = if scale_format == format::F32 {
+        let peak = f32::from_bits(peak);
+        (LARGEST_FP8 / peak, peak / LARGEST_FP8)
+    } else {
+        rarely_reached();
+        power_of_two_scale(warp, scale_format, peak)
+    };
     let words =
         [pack(low, 0, factor), pack(low, 4, factor), pack(high, 0, factor), pack(high, 4, factor)];
-    (Chunk(words), peak / LARGEST_FP8)
+    (Chunk(words), scale)
+}
+
+/// The reciprocal of the least power of two that scales the bits `peak` to at most 448, and the word that
+/// has that scale.
+#[inline(always)]
+fn power_of_two_scale(warp: Warp, scale_format: u32, peak: u32) -> (f32, f32) {
+    // Subtracting bits subtracts the exponents, and borrows one if the peak's mantissa is the smaller.
+    let scale = (peak - (LARGEST_FP8.to_bits() - ONE) + MANTISSA) & !MANTISSA;
+    let mut word = scale;
+    if scale_format == format::UE8M0 {
+        word = scale >> 23 << (warp.member() / LANES_PER_SCALE * 8);
+        for distance in [8, 16] {
+            word |= warp.shuffle(word, warp.member() ^ distance);
+        }
+    }
+    (f32::from_bits(2 * ONE - scale), f32::from_bits(word))
 }
 
 #[inline(always)]

@@ -6,7 +6,9 @@
 //! computed any earlier. The assembler then removes the zero.
 
 use crate::divisor::Divisor;
-use crate::plan::{KernelPlan, Shape};
+use crate::partition::Partition;
+use crate::plan::{KernelPlan, Program, Shape};
+use crate::scales::ScaleLayout;
 use gin_device::collective::opaque;
 
 /// A zero whose value the compiler does not know.
@@ -35,19 +37,32 @@ impl KernelPlan {
             hidden: old.hidden ^ zero,
             pitch: old.pitch ^ zero,
             topk: old.topk ^ zero,
-            scales: old.scales ^ zero,
+            scales: ScaleLayout {
+                words: old.scales.words ^ zero as u32,
+                span: old.scales.span ^ zero as u32,
+                matrix_rows: divisor(old.scales.matrix_rows),
+                format: old.scales.format ^ zero as u32,
+                lane_shift: old.scales.lane_shift ^ zero as u32,
+            },
             record: old.record ^ zero,
             batch: old.batch ^ zero,
-            larger_members: old.larger_members ^ zero,
             first_claim: old.first_claim ^ zero,
             by_topk: divisor(old.by_topk),
             warps: divisor(old.warps),
             dispatch_pieces: divisor(old.dispatch_pieces),
             sum_pieces: divisor(old.sum_pieces),
-            more_experts: divisor(old.more_experts),
-            fewer_experts: divisor(old.fewer_experts),
+            partition: Partition {
+                larger_members: old.partition.larger_members ^ zero,
+                more: divisor(old.partition.more),
+                fewer: divisor(old.partition.fewer),
+            },
             ..*old
         };
-        Self { shape, ..*self }
+        let program = Program {
+            input: self.program.input ^ zero as u32,
+            scale_stride: self.program.scale_stride ^ zero as u32,
+            ..self.program
+        };
+        Self { shape, program, ..*self }
     }
 }

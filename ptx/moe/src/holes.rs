@@ -31,12 +31,19 @@ impl KernelPlan {
     /// The block ends a dispatch whose rows have all arrived, and leaves each expert's count.
     #[inline(always)]
     pub(crate) fn close(&self, segments: Segments, rows: Rows) -> Result<(), Fatal> {
-        let has_masked = self.has_masked()?;
+        let mut has_masked = self.has_masked()?;
         if has_masked {
             rarely_reached();
             self.evict_masked()?;
         }
-        self.count_rows(segments)?;
+        if self.shape.is_ordered == 0 {
+            self.count_rows(segments)?;
+        } else {
+            rarely_reached();
+            self.count_ordered_rows(segments)?;
+            // By rank, holes stay where they are, so that each member's rows stay together.
+            has_masked = self.has_masked()? && self.shape.is_by_rank == 0;
+        }
         if has_masked {
             rarely_reached();
             self.gin.block().sync()?;
@@ -51,11 +58,7 @@ impl KernelPlan {
         let round = self.round()?;
         let warp = self.gin.warp();
         let claims = self.claims()?;
-        let is_whole = |row: usize| -> Result<bool, Fatal> {
-            let claim = claims.load(row)?;
-            let is_fresh = (claim >> 32) as u32 == round;
-            Ok(is_fresh && self.peers.load(claim as u32 as usize)?.is_masked == 0)
-        };
+        let is_whole = |row: usize| self.is_whole(row, round);
         for expert in self.experts_of_warp(segments) {
             let start = segments.offsets.load(expert)? as usize;
             let end = start + segments.counts.load(expert)? as usize;
@@ -87,15 +90,24 @@ impl KernelPlan {
         Ok(())
     }
 
+    /// Whether a member that is not masked wrote `row` in `round`.
+    #[inline(always)]
+    pub(crate) fn is_whole(&self, row: usize, round: u32) -> Result<bool, Fatal> {
+        let claim = self.claims()?.load(row)?;
+        let is_fresh = (claim >> 32) as u32 == round;
+        Ok(is_fresh && self.peers.load(claim as u32 as usize)?.is_masked == 0)
+    }
+
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn move_row(&self, rows: Rows, to: usize, from: usize) -> Result<(), Fatal> {
         let warp = self.gin.warp();
         let shape = &self.shape;
-        let bytes = shape.pitch * if shape.scales == 0 { 2 } else { 1 };
+        let bytes = shape.pitch * if shape.scales.words() == 0 { 2 } else { 1 };
         warp.copy(rows.tokens.chunk(to, bytes)?, rows.tokens.chunk(from, bytes)?)?;
-        for at in warp.stride(shape.scales) {
-            rows.scales
-                .store(to * shape.scales + at, rows.scales.load(from * shape.scales + at)?)?;
+        for word in warp.stride(shape.scales.words()) {
+            let at = word * shape.scales.stride();
+            let scale = shape.scales.span_of(rows.scales, from as u32)?.load(at)?;
+            shape.scales.span_of(rows.scales, to as u32)?.store(at, scale)?;
         }
         if warp.member() == 0 {
             rows.origins.store(to, rows.origins.load(from)?)?;

@@ -229,6 +229,14 @@ impl KernelPlan {
         Ok(self.header()?.load(HAS_MASKED)? != 0)
     }
 
+    /// Whether the host or a kernel has changed the plan's tables in a way that the members may have to
+    /// settle before they move rows.
+    #[inline(always)]
+    pub(crate) fn tables_may_differ(&self) -> Result<bool, Fatal> {
+        let header = self.header()?;
+        Ok(header.load(HAS_MASKED)? | header.load(MASKS_TO_COMPARE)? != 0)
+    }
+
     /// Whether any member is masked now. The block has passed a barrier since its last wait.
     #[inline(always)]
     pub(crate) fn has_masked(&self) -> Result<bool, Fatal> {

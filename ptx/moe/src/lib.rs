@@ -16,6 +16,7 @@
 //! | Link, inbox | A sender numbers its forwarders by link. A forwarder has an inbox for each of its senders. |
 //! | Masked member | One that is left out, since it has failed or the host said so |
 //! | Round | A dispatch and its combine, if it has one |
+//! | Segment | The rows of one local expert. In the layout by rank, a member has one segment. See [`choose`]. |
 //! | Share | The part of a launch's work that belongs to one block |
 //!
 //! This crate is internal and changes between releases. Copy from it freely.
@@ -23,6 +24,7 @@
 #![deny(unsafe_code)]
 #![allow(missing_docs)]
 
+pub mod choose;
 mod chunk;
 pub mod combine;
 pub mod control;
@@ -32,14 +34,21 @@ mod encode;
 mod eviction;
 mod fresh;
 mod holes;
+mod ids;
 pub mod launch;
 mod leader;
 pub mod messages;
+pub mod order;
 pub mod outputs;
+pub mod partition;
 pub mod plan;
 mod prefetch;
 pub mod returns;
 pub mod route;
 mod row_address;
+pub mod saved;
+pub mod scales;
 mod segments;
 pub mod state;
+pub mod tables;
+pub mod weights;

@@ -9,7 +9,7 @@ use gin_device::prelude::*;
 
 /// The messages between members. Each is a signal, and some have a put before it.
 pub mod message {
-    /// In prefill, to all members: how many tokens their experts will get. It also shows that the
+    /// In prefill or an ordered plan, to all members: how many tokens their experts will get. It also shows that the
     /// sender has finished the last round.
     pub const COUNTS: u8 = 0;
     /// To the members that write to this rank: its rows and its inboxes are free.
@@ -25,8 +25,8 @@ pub mod message {
     /// From forwarders: the outputs or their sums have been sent back. It says which choices they
     /// cover.
     pub const RETURNED: u8 = 5;
-    /// To all, in the first call after the host has masked a rank. The signal's amount is a hash of the
-    /// masked ranks, so of two members that differ, one waits here and the other then waits for it.
+    /// To all, in the first call after the host has masked a rank or set an expert map. The signal's amount is a
+    /// hash of both, so of two members that differ, one waits here and the other then waits for it.
     pub const MASKS: u8 = 6;
     /// The number of messages, each of which has a signal.
     pub const ALL: usize = 7;

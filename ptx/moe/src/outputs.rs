@@ -95,7 +95,7 @@ impl KernelPlan {
         segments: Segments,
         own_outputs: Buffer<Bf16>,
     ) -> Result<(), Fatal> {
-        if self.had_masked()? {
+        if self.tables_may_differ()? {
             rarely_reached();
             let masks = self.masks_to_compare()?;
             if masks != 0 {

@@ -2,6 +2,8 @@
 
 use crate::divisor::{Divisor, divide};
 use crate::fresh::hidden_zero;
+use crate::partition::Partition;
+use crate::scales::ScaleLayout;
 use bytemuck::{Pod, Zeroable};
 use core::ops::Range;
 use gin_device::collective::{CallLabel, keep_rolled, opaque};
@@ -14,8 +16,6 @@ pub const DIRECT: u32 = u32::MAX - 1;
 /// The distance between experts' cursors in words, so that atomics for different experts do not
 /// contend.
 pub const CURSOR_STRIDE: usize = 16;
-/// The channels that share a scale.
-pub const SCALE_GROUP: usize = 128;
 /// The channels of a token that a warp dispatches at a time.
 pub const DISPATCH_PIECE: usize = 512;
 /// The channels of a token that a warp sums at a time.
@@ -27,6 +27,7 @@ pub mod code {
     pub const OVERFLOW: u32 = 2;
     pub const OUT_OF_STEP: u32 = 3;
     pub const UNMAPPED: u32 = 4;
+    pub const BAD_ROUTING: u32 = 5;
 }
 
 /// A range of bytes of the plan's `staging` window, which has the same layout on all members.
@@ -61,6 +62,7 @@ impl Area {
 pub struct Shape {
     pub members: usize,
     pub member: usize,
+    /// The segments of all members, which are their experts unless `moe_choose` says otherwise.
     pub experts: usize,
     /// The most that a member dispatches at once.
     pub tokens: usize,
@@ -68,8 +70,7 @@ pub struct Shape {
     /// The elements of a received row, which is padded.
     pub pitch: usize,
     pub topk: usize,
-    /// The number of scales of a row.
-    pub scales: usize,
+    pub scales: ScaleLayout,
     /// The bytes of a token on the network: its row and then its scales.
     pub record: usize,
     /// The most rows that can be received: in decode by each expert, and in prefill by all of a
@@ -85,11 +86,14 @@ pub struct Shape {
     /// A token's number of `DISPATCH_PIECE`s, and of `SUM_PIECE`s.
     pub dispatch_pieces: Divisor,
     pub sum_pieces: Divisor,
-    /// The first `larger_members` members have `more_experts` each, and the others `fewer_experts`.
-    pub larger_members: usize,
-    pub more_experts: Divisor,
-    pub fewer_experts: Divisor,
+    /// Which member has which of the `experts`.
+    pub partition: Partition,
     pub is_prefill: usize,
+    /// Whether the rows have a fixed [`order`](crate::order).
+    pub is_ordered: usize,
+    pub is_by_rank: usize,
+    /// The words of an entry in the [`tables`](crate::tables).
+    pub entry_words: usize,
     pub masks_failures: usize,
     /// How long to wait for a masked member's kernel to stop writing rows. A dead member's never says so.
     pub eviction_ns: u64,
@@ -108,8 +112,13 @@ pub struct Shape {
     pub pushed: Area,
     /// A word for each block, through which it and its launch's leader agree who does its share.
     pub gates: Area,
+    /// The member whose tokens each inbox takes.
+    pub senders: Area,
     pub counts_out: Area,
     pub counts_in: Area,
+    /// In an ordered plan, for each member and local expert, the rows that the member's tokens go to.
+    pub ranges: Area,
+    pub tables: Area,
     pub ids_out: Area,
     pub ids_in: Area,
     pub records_out: Area,
@@ -148,27 +157,10 @@ pub struct Peer {
 }
 
 impl Shape {
-    /// The first expert of `member`. The first members have one more than the others.
+    /// Whether a dispatch starts with an exchange of counts.
     #[inline(always)]
-    pub fn first_expert(&self, member: usize) -> usize {
-        member * self.fewer_experts.get() + member.min(self.larger_members)
-    }
-
-    #[inline(always)]
-    pub fn experts_of(&self, member: usize) -> usize {
-        self.first_expert(member + 1) - self.first_expert(member)
-    }
-
-    /// The member that has `expert`, and the expert's number there.
-    #[inline(always)]
-    pub(crate) fn owner_of(&self, expert: usize) -> (usize, usize) {
-        match expert.checked_sub(self.larger_members * self.more_experts.get()) {
-            None => self.more_experts.divide(expert),
-            Some(rest) => {
-                let (member, local) = self.fewer_experts.divide(rest);
-                (self.larger_members + member, local)
-            }
-        }
+    pub fn exchanges_counts(&self) -> bool {
+        self.is_prefill | self.is_ordered != 0
     }
 
     /// The most choices that a member dispatches at once.
@@ -184,6 +176,20 @@ pub mod half {
     pub const SENDS: u32 = 1;
     /// The launch waits for theirs.
     pub const RECEIVES: u32 = 2;
+}
+
+/// The bits of [`Program::input`].
+pub mod input {
+    /// The ids have 64 bits.
+    pub const WIDE_IDS: u32 = 1;
+    /// The ids come from `moe_choose`, which has reported those that were out of range.
+    pub const CHOSEN_IDS: u32 = 2;
+    /// A saved routing stands in place of the ids.
+    pub const SAVED_ROUTING: u32 = 4;
+    /// The tokens are FP8 already, and have scales.
+    pub const FP8_TOKENS: u32 = 8;
+    /// The dispatch only sets up the routes.
+    pub const NO_TOKENS: u32 = 16;
 }
 
 /// What one launch does.
@@ -203,9 +209,18 @@ pub struct Program {
     /// A block's share is `each` items of work, and the first `extra` shares have one more.
     pub each: u32,
     pub extra: u32,
+    /// The form of a dispatch's arguments.
+    pub input: u32,
+    /// If the scales of FP8 tokens are stored by column, the distance between the columns. Otherwise zero.
+    pub scale_stride: u32,
 }
 
 impl Program {
+    #[inline(always)]
+    pub(crate) fn has(&self, input: u32) -> bool {
+        self.input & input != 0
+    }
+
     #[inline(always)]
     pub(crate) fn does(&self, half: u32) -> bool {
         self.halves & half != 0
@@ -285,8 +300,8 @@ impl KernelPlan {
 
     /// The member whose tokens are in `inbox`, unless it has none or that member is masked.
     #[inline(always)]
-    pub fn sender(&self, senders: Buffer<u32>, inbox: usize) -> Result<Option<(u32, Peer)>, Fatal> {
-        let member = senders.load(inbox)?;
+    pub fn sender(&self, inbox: usize) -> Result<Option<(u32, Peer)>, Fatal> {
+        let member = self.area::<u32>(self.shape.senders)?.load(inbox)?;
         if member == NONE {
             return Ok(None);
         }

@@ -17,7 +17,6 @@ pub fn moe_return(
     state: Window<u64>,
     stall_record: Buffer<u64>,
     signals: Signal,
-    senders: Buffer<u32>,
     routes: Buffer<Route>,
     outputs: Window<Bf16>,
 ) -> Result<(), Fatal> {
@@ -37,7 +36,7 @@ pub fn moe_return(
     if !plan.enter(Access::Local)? {
         return Ok(());
     }
-    send_rows(&plan, plan.round()?, senders, routes, outputs)?;
+    send_rows(&plan, plan.round()?, routes, outputs)?;
     gin.block().sync()?;
     plan.finish()
 }
@@ -46,7 +45,6 @@ pub fn moe_return(
 fn send_rows(
     plan: &KernelPlan,
     round: u32,
-    senders: Buffer<u32>,
     routes: Buffer<Route>,
     outputs: Window<Bf16>,
 ) -> Result<(), Fatal> {
@@ -55,7 +53,7 @@ fn send_rows(
     let of_inbox = if shape.is_prefill != 0 { shape.tokens } else { shape.choices() };
     for index in thread.grid_stride(shape.inboxes * of_inbox) {
         let (inbox, place) = divide(index, of_inbox);
-        let Some((_, Peer { rank, its_link, .. })) = plan.sender(senders, inbox)? else { continue };
+        let Some((_, Peer { rank, its_link, .. })) = plan.sender(inbox)? else { continue };
         let (rows, row, place) = if shape.is_prefill != 0 {
             if !any_route(routes.chunk(index, shape.topk)?, |kind| kind != kind::NOTHING)? {
                 continue;

@@ -2,7 +2,8 @@
 
 use crate::chunk::Chunk;
 use crate::holes;
-use crate::plan::{CURSOR_STRIDE, DIRECT, KernelPlan, NONE, Peer, Shape, code, every};
+use crate::ids::{Ids, NO_EXPERT, report_bad_id};
+use crate::plan::{CURSOR_STRIDE, DIRECT, KernelPlan, NONE, Peer, every, input, rarely_reached};
 use crate::row_address::RowAddress;
 use bytemuck::{Pod, Zeroable};
 use gin_device::collective::opaque;
@@ -50,8 +51,7 @@ pub(crate) struct Destinations {
     /// The length of a row.
     pub row_chunks: usize,
     pub scales: Window<f32>,
-    /// The number of a row's scales.
-    pub row_scales: usize,
+    pub has_scales: bool,
     pub origins: Window<[u32; 2]>,
 }
 
@@ -76,17 +76,6 @@ pub(crate) fn any_route(
     Ok(is_found)
 }
 
-/// The number of the first of a token's `ids` before `choice` that is `id`. An expert gets a token once.
-#[inline(always)]
-fn repeated(ids: Buffer<i32>, choice: usize, id: i32) -> Result<Option<usize>, Fatal> {
-    for earlier in every(0, 1, choice) {
-        if ids.load(earlier)? == id {
-            return Ok(Some(earlier));
-        }
-    }
-    Ok(None)
-}
-
 impl KernelPlan {
     /// The route of a token's `choice`, and whether that goes through a forwarder. A route of the kind
     /// `ROW` has no row yet: until `claim_row`, it holds the expert's number on its member instead.
@@ -94,21 +83,23 @@ impl KernelPlan {
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(crate) fn route(
         &self,
-        ids: Buffer<i32>,
+        ids: Ids,
         choice: usize,
         is_forwarding: bool,
     ) -> Result<(Route, bool), Fatal> {
         let shape = &self.shape;
         let id = ids.load(choice)?;
         if id as usize >= shape.experts {
-            if id != -1 {
-                let text =
-                    "a top-k id is {}, but there are {} experts, and only -1 stands for none";
-                self.gin.report(code::BAD_EXPERT, text, [id as usize, shape.experts]);
+            if id == NO_EXPERT.into() {
+                return Ok((Route::of(kind::NOTHING), false));
             }
-            return Ok((Route::of(if id == -1 { kind::NOTHING } else { kind::LOST }), false));
+            rarely_reached();
+            if !self.program.has(input::CHOSEN_IDS) {
+                report_bad_id(self.gin, id, shape.experts);
+            }
+            return Ok((Route::of(kind::LOST), false));
         }
-        let (member, expert) = shape.owner_of(id as usize);
+        let (member, expert) = shape.partition.owner(id as usize);
         let peer = self.peer(member)?;
         let is_delivered_here =
             if shape.is_prefill != 0 { peer.forwarder == DIRECT } else { member == shape.member };
@@ -118,7 +109,7 @@ impl KernelPlan {
         let forwarder = self.forwarder_to(peer)?;
         if forwarder == NONE {
             return Ok((Route::of(kind::LOST), false));
-        } else if let Some(first) = repeated(ids, choice, id)? {
+        } else if let Some(first) = ids.find_before(choice, id)? {
             return Ok((
                 Route { row: first as u32, ..Route::of(kind::REPEAT) },
                 forwarder != DIRECT,
@@ -128,7 +119,7 @@ impl KernelPlan {
             for earlier in every(0, 1, choice) {
                 let id = ids.load(earlier)? as usize;
                 if id < shape.experts
-                    && self.forwarder_to(self.peer(shape.owner_of(id).0)?)? == forwarder
+                    && self.forwarder_to(self.peer(shape.partition.owner(id).0)?)? == forwarder
                 {
                     kind = kind::FORWARDED_EARLIER;
                 }
@@ -166,11 +157,19 @@ impl KernelPlan {
         // A GPU waits at once for an atomic of 64 bits. With 32, it finds the addresses meanwhile.
         let halves = cursors.cast::<u32>()?;
         let low_half = 2 * CURSOR_STRIDE * route.row as usize;
-        let end = halves.load(low_half + 1)?;
-        let row = halves.atomic(low_half, Scope::System)?.fetch_add(1, Ordering::Relaxed);
+        let cursor = halves.atomic(low_half, Scope::System)?;
+        let (row, end) = if shape.is_ordered == 0 {
+            let end = halves.load(low_half + 1)?;
+            (cursor.fetch_add(1, Ordering::Relaxed), end)
+        } else {
+            rarely_reached();
+            let (row, end) = self.fresh().ordered_row(staging, route.row as usize, owner, index)?;
+            // The cursor only counts the rows that have come.
+            cursor.fetch_add(u32::from(row < end), Ordering::Relaxed);
+            (row, end)
+        };
         let rows = self.view(route.rank, to.rows)?;
-        let scales =
-            if to.row_scales == 0 { *to.scales } else { self.view(route.rank, to.scales)? };
+        let scales = if to.has_scales { self.view(route.rank, to.scales)? } else { *to.scales };
         let origins = self.view(route.rank, to.origins)?;
         if row >= end {
             return Ok(lost);
@@ -179,7 +178,14 @@ impl KernelPlan {
         origins.store(row as usize, origin)?;
         let destination = Destination {
             row: RowAddress::of(rows, row, to.row_chunks)?,
-            scales: RowAddress::of(scales, row, to.row_scales)?,
+            scales: match to.has_scales {
+                true => RowAddress::of(
+                    shape.scales.span_of(scales, row)?,
+                    0,
+                    shape.scales.span as usize,
+                )?,
+                false => RowAddress::default(),
+            },
         };
         let claim = holes::claim(self.round()?, shape.member as u32);
         cursors.store(shape.first_claim + row as usize, claim)?;
@@ -190,30 +196,9 @@ impl KernelPlan {
     /// The forwarder for `peer`'s experts. It is `DIRECT` if they need none, and `NONE` if either
     /// member is masked.
     #[inline(always)]
-    fn forwarder_to(&self, peer: Peer) -> Result<u32, Fatal> {
+    pub(crate) fn forwarder_to(&self, peer: Peer) -> Result<u32, Fatal> {
         let is_cut_off = peer.is_masked != 0
             || peer.forwarder < DIRECT && self.peers.load(peer.forwarder as usize)?.is_masked != 0;
         Ok(if is_cut_off { NONE } else { peer.forwarder })
     }
-}
-
-/// Adds to `send_counts` the tokens that each expert will get from this rank.
-#[kernel]
-pub fn moe_count(
-    gin: Gin,
-    shape: Shape,
-    count: usize,
-    ids: Buffer<i32>,
-    send_counts: Buffer<u32>,
-) -> Result<(), Fatal> {
-    for index in gin.thread().grid_stride(count * shape.topk) {
-        let (token, choice) = shape.by_topk.divide(index);
-        let id = ids.load(index)?;
-        if (id as usize) < shape.experts
-            && repeated(ids.chunk(token, shape.topk)?, choice, id)?.is_none()
-        {
-            send_counts.atomic(id as usize, Scope::Device)?.fetch_add(1, Ordering::Relaxed);
-        }
-    }
-    Ok(())
 }

@@ -11,20 +11,32 @@ pub struct Segments {
     pub offsets: Buffer<u32>,
 }
 
+/// The word of a member's counts that has its dispatch's tag. Those of the receiver's experts follow.
+const TAG: usize = 0;
+
 impl KernelPlan {
-    /// Moves `send_counts` to where they are sent from in `round`, and clears them. A member can be
-    /// one round ahead of another, so even and odd rounds use different places.
+    /// Moves `send_counts`, which end with the tag, to where they are sent from in `round`, and clears them.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(crate) fn take_counts(&self, send_counts: Buffer<u32>, round: usize) -> Result<(), Fatal> {
-        let counts = self.area(self.shape.counts_out)?.chunk(round % 2, send_counts.len())?;
-        for expert in self.gin.block().stride(send_counts.len()) {
-            counts.store(expert, send_counts.load(expert)?)?;
+        let shape = &self.shape;
+        if shape.is_ordered != 0 {
+            self.send_table(round as u32)?;
+        }
+        for expert in self.gin.block().stride(shape.experts) {
+            let (member, local) = shape.partition.owner(expert);
+            let [counts, _] = self.counts(shape.member, member, round)?;
+            counts.store(TAG + 1 + local, send_counts.load(expert)?)?;
             send_counts.store(expert, 0)?;
+        }
+        for member in self.members_of_thread() {
+            let [counts, _] = self.counts(shape.member, member, round)?;
+            counts.store(TAG, send_counts.load(shape.experts)?)?;
         }
         Ok(())
     }
 
-    /// Where `from`'s counts for the experts of `to` are sent from in `round`, and where they arrive.
+    /// Where `from`'s counts for the experts of `to` are sent from in `round`, and where they arrive. A
+    /// member can be one round ahead of another, so even and odd rounds use different places.
     #[inline(always)]
     pub(crate) fn counts(
         &self,
@@ -33,17 +45,26 @@ impl KernelPlan {
         round: usize,
     ) -> Result<[Window<u32>; 2], Fatal> {
         let shape = &self.shape;
-        let len = self.shape.experts_of(to);
-        let source = self
-            .area(shape.counts_out)?
-            .slice(round % 2 * shape.experts + shape.first_expert(to)..)?;
-        let place = self
-            .area(shape.counts_in)?
-            .chunk(round % 2 * shape.members + from, shape.experts_of(0))?;
-        Ok([source.slice(..len)?, place.slice(..len)?])
+        let len = 1 + shape.partition.count(0);
+        let first = round % 2 * shape.members;
+        Ok([
+            self.area(shape.counts_out)?.chunk(first + to, len)?,
+            self.area(shape.counts_in)?.chunk(first + from, len)?,
+        ])
     }
 
-    /// In prefill, packs the experts one after another by what the members will send.
+    /// The `word` of the counts that `member` has for this rank in `round`, unless it is masked.
+    #[inline(always)]
+    fn count_from(&self, member: usize, word: usize, round: usize) -> Result<Option<u32>, Fatal> {
+        if self.peers.load(member)?.is_masked != 0 {
+            return Ok(None);
+        }
+        let [own, theirs] = self.counts(member, self.shape.member, round)?;
+        Ok(Some(if member == self.shape.member { own } else { theirs }.load(word)?))
+    }
+
+    /// Gives each expert room for what the members will send. In prefill, the experts are packed one after
+    /// another.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(crate) fn pack(
         &self,
@@ -52,43 +73,86 @@ impl KernelPlan {
     ) -> Result<(), Fatal> {
         let block = self.gin.block();
         let shape = &self.shape;
+        self.compare_tags(round)?;
         for expert in block.stride(counts.len()) {
             let mut due = 0;
-            for member in 0..shape.members {
-                let [own, theirs] = self.counts(member, shape.member, round)?;
-                if self.peers.load(member)?.is_masked == 0 {
-                    due += if member == shape.member { own } else { theirs }.load(expert)?;
-                }
+            for member in every(0, 1, shape.members) {
+                due += self.count_from(member, TAG + 1 + expert, round)?.unwrap_or(0);
             }
             counts.store(expert, due)?;
         }
         block.sync()?;
         for expert in block.stride(counts.len()) {
-            let mut offset = 0;
-            let mut room = 0;
-            let mut all = 0;
-            for earlier in 0..=expert {
-                offset += divide(room + shape.alignment - 1, shape.alignment).0 * shape.alignment;
-                let due = counts.load(earlier)? as usize;
-                room = due.min(shape.capacity.saturating_sub(all));
-                all += due;
-            }
+            let (offset, room) = if shape.is_prefill != 0 {
+                self.packed_rows(counts, expert)?
+            } else {
+                let due = counts.load(expert)? as usize;
+                if due > shape.capacity {
+                    self.report_overflow(expert, due, shape.capacity);
+                }
+                (offsets.load(expert)? as usize, due.min(shape.capacity))
+            };
             offsets.store(expert, offset as u32)?;
             self.area(shape.cursors)?
                 .store(expert * CURSOR_STRIDE, ((offset + room) << 32 | offset) as u64)?;
-            if expert == counts.len() - 1 && all > shape.capacity {
-                let text =
-                    "{} tokens were routed to this rank's experts, but its receive capacity is {}";
-                self.gin.report(code::OVERFLOW, text, [all, shape.capacity]);
+
+            let mut start = offset as u32;
+            for member in every(0, 1, shape.is_ordered * shape.members) {
+                let due = self.count_from(member, TAG + 1 + expert, round)?.unwrap_or(0);
+                let end = (start + due).min((offset + room) as u32);
+                self.ranges(*self.staging, member)?.store(expert, [start, end])?;
+                start = end;
             }
         }
         Ok(())
     }
 
+    /// In prefill, the first row of `expert` and its number of rows, if the experts are due those `counts`.
+    #[inline(always)]
+    fn packed_rows(&self, counts: Buffer<u32>, expert: usize) -> Result<(usize, usize), Fatal> {
+        let shape = &self.shape;
+        let mut offset = 0;
+        let mut room = 0;
+        let mut all = 0;
+        for earlier in 0..=expert {
+            offset += divide(room + shape.alignment - 1, shape.alignment).0 * shape.alignment;
+            let due = counts.load(earlier)? as usize;
+            room = due.min(shape.capacity.saturating_sub(all));
+            all += due;
+        }
+        if expert == counts.len() - 1 && all > shape.capacity {
+            let text =
+                "{} tokens were routed to this rank's experts, but its receive capacity is {}";
+            self.gin.report(code::OVERFLOW, text, [all, shape.capacity]);
+        }
+        Ok((offset, room))
+    }
+
+    /// Reports it unless all members follow the same saved routing, or none does.
+    #[inline(always)]
+    fn compare_tags(&self, round: usize) -> Result<(), Fatal> {
+        let own = self.count_from(self.shape.member, TAG, round)?;
+        for member in self.members_of_thread() {
+            let theirs = self.count_from(member, TAG, round)?;
+            if theirs.is_some() && theirs != own {
+                let text = "ranks {} and {} disagree on a dispatch: all members must give ids, or give routings that were saved from the same dispatch, or resume those";
+                let rank = self.peers.load(member)?.rank as usize;
+                self.gin.report(code::BAD_ROUTING, text, [self.gin.rank(), rank]);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn report_overflow(&self, expert: usize, tokens: usize, room: usize) {
+        let first = self.shape.partition.first(self.shape.member);
+        let text = "{} tokens were routed to expert {}, but its receive capacity is {}";
+        self.gin.report(code::OVERFLOW, text, [tokens, first + expert, room]);
+    }
+
     /// Counts the rows that were claimed, and frees them for the next dispatch.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(crate) fn count_rows(&self, Segments { counts, offsets }: Segments) -> Result<(), Fatal> {
-        let shape = &self.shape;
         let cursors = self.area::<u64>(self.shape.cursors)?;
         let block = self.gin.block();
         for expert in every(block.member(), block.size(), counts.len()) {
@@ -99,10 +163,7 @@ impl KernelPlan {
             counts.store(expert, claimed.min(room))?;
             cursors.store(expert * CURSOR_STRIDE, cursor - u64::from(claimed))?;
             if claimed > room {
-                let text = "{} tokens were routed to expert {}, but its receive capacity is {}";
-                let values =
-                    [claimed as usize, shape.first_expert(shape.member) + expert, room as usize];
-                self.gin.report(code::OVERFLOW, text, values);
+                self.report_overflow(expert, claimed as usize, room as usize);
             }
         }
         Ok(())

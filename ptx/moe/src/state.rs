@@ -10,7 +10,8 @@ pub(crate) const ROUND: usize = 2;
 pub(crate) const COMBINES: usize = 3;
 /// Non-zero once a member has been masked.
 pub const HAS_MASKED: usize = 4;
-/// A hash of the ranks that the host has masked, until the members have compared theirs. Otherwise zero.
+/// A hash of the ranks that the host has masked and of its expert map, from a change of either until the
+/// members have compared theirs. Otherwise zero.
 pub const MASKS_TO_COMPARE: usize = 5;
 pub const WORDS: usize = 6;
 

@@ -3,6 +3,7 @@
 mod cases;
 mod late_peers;
 mod layer;
+mod layouts;
 mod masking;
 mod reference;
 mod traffic;

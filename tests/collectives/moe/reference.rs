@@ -25,7 +25,7 @@ pub fn e4m3(bits: u8) -> f32 {
 }
 
 /// The nearest finite E4M3 value, and the even one of two.
-fn nearest_e4m3(value: f32) -> f32 {
+pub fn nearest_e4m3(value: f32) -> f32 {
     let step = 2f32.powi((value.abs().to_bits() >> 23).max(121) as i32 - 130);
     ((value / step).round_ties_even() * step).clamp(-448.0, 448.0)
 }

@@ -105,7 +105,7 @@ fn memory_is_as_the_manual_says() {
                 let inboxes = far.div_ceil((node - 1).max(1));
                 20 * (token + output)
                     + tokens
-                        * ((1 + inboxes) * (token + 25 * topk) + (inboxes + far / node) * output)
+                        * ((1 + inboxes) * (token + 33 * topk) + (inboxes + far / node) * output)
             } else {
                 local * 20 * (token + output)
                     + tokens * ((1 + far) * (token + 22 * topk) + topk * output)

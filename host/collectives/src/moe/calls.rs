@@ -1,26 +1,11 @@
 //! The calls of a MoE plan, and the checks of their arguments.
 
 use super::handles::{Combining, Dispatched, Dispatching, Half};
+use super::inputs::{Tokens, TopK, check_rows};
 use super::launches::LaunchBuilder;
 use super::plan::UntypedMoe;
-use crate::element::ElementType;
 use gin_base::fail;
 use gin_host::{DataType, Result, Stream, UntypedBuffer};
-
-/// Fails unless the argument `name` holds `rows` rows of `width` elements of `data_type`.
-fn check_rows(
-    name: &str,
-    buffer: &UntypedBuffer,
-    data_type: DataType,
-    rows: usize,
-    width: usize,
-) -> Result<()> {
-    let len = ElementType::from(data_type).len_of(buffer, format_args!("`{name}`"))?;
-    if len < rows * width {
-        fail!(InvalidInput, "`{name}` has {len} elements, but needs {rows} rows of {width}");
-    }
-    Ok(())
-}
 
 impl UntypedMoe {
     /// As [`Moe::dispatch`](crate::Moe::dispatch).
@@ -31,8 +16,14 @@ impl UntypedMoe {
         topk_ids: &UntypedBuffer,
         count: usize,
     ) -> Result<Dispatched> {
-        self.start_dispatch(stream, tokens, topk_ids, count)?.dispatch(tokens, topk_ids, count)?;
-        Ok(Dispatched(self.order.issue(count, None)))
+        self.dispatch_with(stream, Tokens::bf16(tokens), TopK::i32(topk_ids, count))
+    }
+
+    /// As [`Moe::dispatch_with`](crate::Moe::dispatch_with).
+    pub fn dispatch_with(&self, stream: &Stream, tokens: Tokens, topk: TopK) -> Result<Dispatched> {
+        let input = self.check_input(Some(tokens), topk)?;
+        self.start_dispatch(stream)?.dispatch(input)?;
+        Ok(Dispatched(self.order.issue(input.count, None)))
     }
 
     /// As [`Moe::dispatch_send`](crate::Moe::dispatch_send).
@@ -43,15 +34,49 @@ impl UntypedMoe {
         topk_ids: &UntypedBuffer,
         count: usize,
     ) -> Result<Dispatching> {
-        self.start_dispatch(stream, tokens, topk_ids, count)?
-            .dispatch_send(tokens, topk_ids, count)?;
-        Ok(Dispatching(self.order.issue(count, Some(Half::DispatchReceive))))
+        self.dispatch_send_with(stream, Tokens::bf16(tokens), TopK::i32(topk_ids, count))
+    }
+
+    /// As [`Moe::dispatch_send_with`](crate::Moe::dispatch_send_with).
+    pub fn dispatch_send_with(
+        &self,
+        stream: &Stream,
+        tokens: Tokens,
+        topk: TopK,
+    ) -> Result<Dispatching> {
+        let input = self.check_input(Some(tokens), topk)?;
+        self.start_dispatch(stream)?.dispatch_send(input)?;
+        Ok(Dispatching(self.order.issue(input.count, Some(Half::DispatchReceive))))
     }
 
     /// As [`Moe::dispatch_receive`](crate::Moe::dispatch_receive).
     pub fn dispatch_receive(&self, stream: &Stream, sent: &Dispatching) -> Result<Dispatched> {
         let count = self.order.check(&sent.0)?;
         LaunchBuilder::new(self, stream).dispatch_receive()?;
+        Ok(Dispatched(self.order.issue(count, None)))
+    }
+
+    /// As [`Moe::save_routing`](crate::Moe::save_routing).
+    pub fn save_routing(
+        &self,
+        stream: &Stream,
+        dispatched: &Dispatched,
+        routing: &UntypedBuffer,
+    ) -> Result<()> {
+        let count = self.order.check(&dispatched.0)?;
+        self.check_routing(routing, count)?;
+        self.launch_save(stream, count, routing)
+    }
+
+    /// As [`Moe::resume`](crate::Moe::resume).
+    pub fn resume(
+        &self,
+        stream: &Stream,
+        routing: &UntypedBuffer,
+        count: usize,
+    ) -> Result<Dispatched> {
+        let input = self.check_input(None, TopK::saved(routing, count))?;
+        self.start_dispatch(stream)?.dispatch(input)?;
         Ok(Dispatched(self.order.issue(count, None)))
     }
 
@@ -64,11 +89,18 @@ impl UntypedMoe {
         dispatched: &Dispatched,
         sums: &UntypedBuffer,
     ) -> Result<()> {
-        let count = self.check_combine(outputs, topk_weights, dispatched)?;
-        self.check_sums(sums, count)?;
-        LaunchBuilder::new(self, stream).combine(outputs, topk_weights, sums, count)?;
-        self.order.finish();
-        Ok(())
+        self.queue_combine(stream, outputs, Some(topk_weights), dispatched, sums)
+    }
+
+    /// As [`Moe::combine_unweighted`](crate::Moe::combine_unweighted).
+    pub fn combine_unweighted(
+        &self,
+        stream: &Stream,
+        outputs: &UntypedBuffer,
+        dispatched: &Dispatched,
+        sums: &UntypedBuffer,
+    ) -> Result<()> {
+        self.queue_combine(stream, outputs, None, dispatched, sums)
     }
 
     /// As [`Moe::combine_send`](crate::Moe::combine_send).
@@ -79,9 +111,17 @@ impl UntypedMoe {
         topk_weights: &UntypedBuffer,
         dispatched: &Dispatched,
     ) -> Result<Combining> {
-        let count = self.check_combine(outputs, topk_weights, dispatched)?;
-        LaunchBuilder::new(self, stream).combine_send(outputs, topk_weights, count)?;
-        Ok(Combining(self.order.issue(count, Some(Half::CombineReceive))))
+        self.queue_combine_send(stream, outputs, Some(topk_weights), dispatched)
+    }
+
+    /// As [`Moe::combine_send_unweighted`](crate::Moe::combine_send_unweighted).
+    pub fn combine_send_unweighted(
+        &self,
+        stream: &Stream,
+        outputs: &UntypedBuffer,
+        dispatched: &Dispatched,
+    ) -> Result<Combining> {
+        self.queue_combine_send(stream, outputs, None, dispatched)
     }
 
     /// As [`Moe::combine_receive`](crate::Moe::combine_receive).
@@ -98,23 +138,38 @@ impl UntypedMoe {
         Ok(())
     }
 
-    /// Checks a dispatch's arguments, and finishes a call whose second half was dropped.
-    fn start_dispatch<'a>(
-        &'a self,
-        stream: &'a Stream,
-        tokens: &UntypedBuffer,
-        ids: &UntypedBuffer,
-        count: usize,
-    ) -> Result<LaunchBuilder<'a>> {
+    fn queue_combine(
+        &self,
+        stream: &Stream,
+        outputs: &UntypedBuffer,
+        weights: Option<&UntypedBuffer>,
+        dispatched: &Dispatched,
+        sums: &UntypedBuffer,
+    ) -> Result<()> {
+        let count = self.check_combine(outputs, weights, dispatched)?;
+        self.check_sums(sums, count)?;
+        let weights = weights.map_or_else(|| self.unit_weights(stream, count), Ok)?;
+        LaunchBuilder::new(self, stream).combine(outputs, weights, sums, count)?;
+        self.order.finish();
+        Ok(())
+    }
+
+    fn queue_combine_send(
+        &self,
+        stream: &Stream,
+        outputs: &UntypedBuffer,
+        weights: Option<&UntypedBuffer>,
+        dispatched: &Dispatched,
+    ) -> Result<Combining> {
+        let count = self.check_combine(outputs, weights, dispatched)?;
+        let weights = weights.map_or_else(|| self.unit_weights(stream, count), Ok)?;
+        LaunchBuilder::new(self, stream).combine_send(outputs, weights, count)?;
+        Ok(Combining(self.order.issue(count, Some(Half::CombineReceive))))
+    }
+
+    /// Finishes a call whose second half was dropped, so that a dispatch can follow.
+    fn start_dispatch<'a>(&'a self, stream: &'a Stream) -> Result<LaunchBuilder<'a>> {
         let abandoned = self.order.abandoned()?;
-        let most = self.shape.tokens;
-        if count > most {
-            fail!(InvalidInput, "{count} tokens were given, but the plan was made for {most}");
-        } else if tokens.as_ptr() == self.received.as_ptr() {
-            fail!(InvalidInput, "`tokens` cannot be the rows that the same plan receives into");
-        }
-        check_rows("tokens", tokens, DataType::Bf16, count, self.shape.hidden)?;
-        check_rows("topk_ids", ids, DataType::I32, count, self.shape.topk)?;
         let mut launches = LaunchBuilder::new(self, stream);
         match abandoned {
             Some(Half::DispatchReceive) => launches.dispatch_receive()?,
@@ -134,12 +189,20 @@ impl UntypedMoe {
     fn check_combine(
         &self,
         outputs: &UntypedBuffer,
-        weights: &UntypedBuffer,
+        weights: Option<&UntypedBuffer>,
         dispatched: &Dispatched,
     ) -> Result<usize> {
         let count = self.order.check(&dispatched.0)?;
         check_rows("outputs", outputs, DataType::Bf16, self.rows, self.shape.pitch)?;
-        check_rows("topk_weights", weights, DataType::F32, count, self.shape.topk)?;
+        if let Some(weights) = weights {
+            if self.shape.is_by_rank != 0 {
+                fail!(
+                    InvalidInput,
+                    "in the layout by rank, the experts' rank applies the weights; call `combine_unweighted`"
+                );
+            }
+            check_rows("topk_weights", weights, DataType::F32, count, self.shape.topk)?;
+        }
         Ok(count)
     }
 }

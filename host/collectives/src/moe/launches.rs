@@ -5,9 +5,10 @@
 //! | Decode dispatch | Dispatch | Control, dispatch, control, dispatch, control |
 //! | Decode combine | Combine | Return, control, combine |
 //!
-//! A combine from the caller's own buffer starts with one more, which moves the outputs. Prefill
-//! starts by counting its tokens and exchanging the counts.
+//! A combine from the caller's own buffer starts with one more, which moves the outputs. Prefill and
+//! ordered plans start by exchanging counts. `routing` has the launches before and after a dispatch.
 
+use super::inputs::DispatchInput;
 use super::plan::UntypedMoe;
 use gin_device::Kernel;
 use gin_host::{Args, Buffer, DescribedCall, Grid, Result, Stream, UntypedBuffer};
@@ -17,6 +18,7 @@ use gin_moe_kernels::control::step::{CLOSE, MASK_FAILED, PACK, SEND, TAKE_COUNTS
 use gin_moe_kernels::dispatch::{
     moe_dispatch_bf16, moe_dispatch_bf16_direct, moe_dispatch_fp8, moe_dispatch_fp8_direct,
 };
+use gin_moe_kernels::divisor::Divisor;
 use gin_moe_kernels::launch::HEADER_BYTES;
 use gin_moe_kernels::messages::message::{
     COUNTS, FORWARDING_DONE, OUTPUTS_READY, READY, RETURNED, SENT,
@@ -24,26 +26,13 @@ use gin_moe_kernels::messages::message::{
 use gin_moe_kernels::outputs::moe_send_outputs;
 use gin_moe_kernels::plan::Program;
 use gin_moe_kernels::plan::half::{RECEIVES, SENDS};
+use gin_moe_kernels::plan::input::NO_TOKENS;
 use gin_moe_kernels::returns::moe_return;
-use gin_moe_kernels::route::{Route, moe_count};
+use gin_moe_kernels::route::Route;
 use gin_moe_kernels::state::phase;
 
 /// The phases that a dispatch may start from.
 const BETWEEN_ROUNDS: &[u32] = &[phase::IDLE, phase::RECEIVED];
-
-/// A kernel's arguments: those that all the plan's kernels start with, and then its `own`.
-macro_rules! arguments {
-    ($moe:expr, $program:expr, $($own:expr),+ $(,)?) => {(
-        $moe.shape,
-        $program,
-        &$moe.own.peers,
-        &$moe.staging,
-        &$moe.state,
-        $moe.calls.record(),
-        &$moe.signals,
-        $($own),+
-    )};
-}
 
 /// The place of one launch in its call.
 #[derive(Clone, Copy)]
@@ -64,6 +53,10 @@ pub(super) struct LaunchBuilder<'a> {
     steps: Vec<u8>,
     /// Where the held steps start from and lead to.
     held: Stage,
+    /// The tokens of a dispatch that starts by exchanging counts.
+    count: usize,
+    /// Whether that dispatch only sets up the routes.
+    sends_no_tokens: bool,
 }
 
 impl Stage {
@@ -94,7 +87,7 @@ impl UntypedMoe {
     }
 
     /// As many of the `wanted` blocks as the plan may use, and at least one.
-    fn blocks_for(&self, wanted: usize) -> usize {
+    pub(super) fn blocks_for(&self, wanted: usize) -> usize {
         self.blocks.min(wanted).max(1)
     }
 
@@ -138,50 +131,48 @@ impl UntypedMoe {
 
 impl<'a> LaunchBuilder<'a> {
     pub fn new(moe: &'a UntypedMoe, stream: &'a Stream) -> Self {
-        Self { moe, stream, steps: Vec::new(), held: Stage::within(&[phase::IDLE]) }
+        Self {
+            moe,
+            stream,
+            steps: Vec::new(),
+            held: Stage::within(&[phase::IDLE]),
+            count: 0,
+            sends_no_tokens: false,
+        }
     }
 
-    pub fn dispatch(
-        &mut self,
-        tokens: &UntypedBuffer,
-        ids: &UntypedBuffer,
-        count: usize,
-    ) -> Result<()> {
-        if !self.moe.uses_network() {
-            return self.dispatch_direct(tokens, ids, count, SENDS | RECEIVES, phase::RECEIVED);
+    pub fn dispatch(&mut self, input: DispatchInput) -> Result<()> {
+        let input = self.moe.choose(self.stream, input)?;
+        if self.moe.uses_network() {
+            self.send_to_forwarders(input)?;
+            return self.dispatch_receive();
         }
-        self.send_to_forwarders(tokens, ids, count)?;
-        self.dispatch_receive()
+        self.dispatch_direct(input, SENDS | RECEIVES, phase::RECEIVED)?;
+        self.moe.label_rows(self.stream)
     }
 
-    pub fn dispatch_send(
-        &mut self,
-        tokens: &UntypedBuffer,
-        ids: &UntypedBuffer,
-        count: usize,
-    ) -> Result<()> {
+    pub fn dispatch_send(&mut self, input: DispatchInput) -> Result<()> {
+        let input = self.moe.choose(self.stream, input)?;
         if !self.moe.uses_network() {
-            return self.dispatch_direct(tokens, ids, count, SENDS, phase::SENT);
+            return self.dispatch_direct(input, SENDS, phase::SENT);
         }
-        self.send_to_forwarders(tokens, ids, count)?;
+        self.send_to_forwarders(input)?;
         self.flush()
     }
 
     pub fn dispatch_receive(&mut self) -> Result<()> {
         let UntypedMoe { shape, own, .. } = self.moe;
-        let nothing = &own.nothing;
         if !self.moe.uses_network() {
             let stage = Stage { after: &[phase::SENT], next: phase::RECEIVED, halves: RECEIVES };
-            return self.deliver(stage, 0, nothing, nothing, &own.routes);
+            self.deliver(stage, self.moe.no_input(0), &own.routes)?;
+            return self.moe.label_rows(self.stream);
         }
         self.control(&[phase::SENT], &[WAIT + SENT], phase::FORWARDING);
         // The tokens and their ids are in the inboxes.
         let places = shape.inboxes * shape.tokens;
         self.deliver(
             Stage::within(&[phase::FORWARDING]),
-            places,
-            nothing,
-            nothing,
+            self.moe.no_input(places),
             &own.forwarded_routes,
         )?;
         let steps: &[u8] = if self.moe.forwards_within_nodes() {
@@ -190,7 +181,8 @@ impl<'a> LaunchBuilder<'a> {
             &[CLOSE]
         };
         self.control(&[phase::FORWARDING], steps, phase::RECEIVED);
-        self.flush()
+        self.flush()?;
+        self.moe.label_rows(self.stream)
     }
 
     pub fn combine(
@@ -226,51 +218,37 @@ impl<'a> LaunchBuilder<'a> {
     }
 
     /// Those `halves` of a dispatch among direct members, which lead to the phase `next`.
-    fn dispatch_direct(
-        &mut self,
-        tokens: &UntypedBuffer,
-        ids: &UntypedBuffer,
-        count: usize,
-        halves: u32,
-        next: u32,
-    ) -> Result<()> {
+    fn dispatch_direct(&mut self, input: DispatchInput, halves: u32, next: u32) -> Result<()> {
         let mut after = BETWEEN_ROUNDS;
-        if self.moe.is_prefill() {
-            self.prepare_rows(ids, count)?;
+        if self.moe.shape.exchanges_counts() {
+            self.prepare_rows(input);
             after = &[phase::SENDING];
         }
-        self.deliver(Stage { after, next, halves }, count, tokens, ids, &self.moe.own.routes)
+        self.deliver(Stage { after, next, halves }, input, &self.moe.own.routes)
     }
 
     /// The first half of a dispatch across the network.
-    fn send_to_forwarders(
-        &mut self,
-        tokens: &UntypedBuffer,
-        ids: &UntypedBuffer,
-        count: usize,
-    ) -> Result<()> {
-        self.prepare_rows(ids, count)?;
-        self.deliver(Stage::within(&[phase::SENDING]), count, tokens, ids, &self.moe.own.routes)?;
+    fn send_to_forwarders(&mut self, input: DispatchInput) -> Result<()> {
+        self.prepare_rows(input);
+        self.deliver(Stage::within(&[phase::SENDING]), input, &self.moe.own.routes)?;
         self.control(&[phase::SENDING], &[SEND + SENT], phase::SENT);
         Ok(())
     }
 
-    /// The control steps after which the members' rows are free, and in prefill packed.
-    fn prepare_rows(&mut self, ids: &UntypedBuffer, count: usize) -> Result<()> {
-        let UntypedMoe { shape, own, threads, calls, .. } = self.moe;
+    /// The control steps after which the members' rows are free, and packed if counts are exchanged.
+    fn prepare_rows(&mut self, input: DispatchInput) {
+        let shape = &self.moe.shape;
+        self.count = input.count;
+        self.sends_no_tokens = input.form & NO_TOKENS != 0;
         let mut steps = Vec::new();
         if shape.masks_failures != 0 {
             steps.push(MASK_FAILED);
         }
-        if self.moe.is_prefill() {
-            let grid = self.moe.grid(self.moe.blocks_for((count * shape.topk).div_ceil(*threads)));
-            let args = (*shape, count, ids, &own.send_counts);
-            calls.launch_without_waits::<moe_count>(self.stream, grid, args)?;
+        if shape.exchanges_counts() {
             steps.extend([TAKE_COUNTS, SEND + COUNTS, WAIT + COUNTS, PACK]);
         }
         steps.extend([SEND + READY, WAIT + READY]);
         self.control(BETWEEN_ROUNDS, &steps, phase::SENDING);
-        Ok(())
     }
 
     /// The first half of a combine. It keeps the weights of the first `kept` tokens.
@@ -372,7 +350,7 @@ impl<'a> LaunchBuilder<'a> {
             Grid::new(1, moe.threads.min(moe_control::MAX_THREADS)).shared_bytes(HEADER_BYTES);
         let args = arguments!(
             moe,
-            moe.signalling_program(self.held),
+            Program { count: self.count as u32, ..moe.signalling_program(self.held) },
             steps,
             &moe.own.send_counts,
             &moe.own.counts,
@@ -405,19 +383,18 @@ impl<'a> LaunchBuilder<'a> {
     fn deliver(
         &mut self,
         stage: Stage,
-        count: usize,
-        tokens: &UntypedBuffer,
-        ids: &UntypedBuffer,
+        input: DispatchInput,
         routes: &Buffer<Route>,
     ) -> Result<()> {
         let moe = self.moe;
-        let blocks = moe.blocks_for(count);
-        let args = arguments!(
+        let blocks = moe.blocks_for(input.count);
+        let program = moe.program(stage, input.count, input.count, blocks);
+        let mut args = arguments!(
             moe,
-            moe.program(stage, count, count, blocks),
-            tokens,
-            ids,
-            &moe.own.senders,
+            Program { input: input.form, scale_stride: input.scale_stride, ..program },
+            input.tokens,
+            input.scales,
+            input.ids,
             routes,
             &moe.own.counts,
             &moe.own.offsets,
@@ -425,6 +402,10 @@ impl<'a> LaunchBuilder<'a> {
             &moe.scales,
             &moe.origins,
         );
+        if self.sends_no_tokens {
+            let shape = &mut args.0;
+            shape.dispatch_pieces = Divisor::new(0);
+        }
         match (moe.is_fp8, moe.uses_network()) {
             (true, true) => self.launch::<moe_dispatch_fp8>(stage, blocks, args),
             (true, false) => self.launch::<moe_dispatch_fp8_direct>(stage, blocks, args),
@@ -468,7 +449,7 @@ impl<'a> LaunchBuilder<'a> {
         let routes = &moe.own.forwarded_routes;
         let blocks = moe.blocks_for(routes.len().div_ceil(moe.threads));
         let program = moe.program(stage, 0, 0, blocks);
-        let args = arguments!(moe, program, &moe.own.senders, routes, &moe.outputs);
+        let args = arguments!(moe, program, routes, &moe.outputs);
         self.launch::<moe_return>(stage, blocks, args)
     }
 
@@ -489,7 +470,6 @@ impl<'a> LaunchBuilder<'a> {
             moe,
             moe.program(stage, count, pieces, blocks),
             weights,
-            &moe.own.senders,
             routes,
             &moe.own.counts,
             &moe.own.offsets,
@@ -506,7 +486,7 @@ impl<'a> LaunchBuilder<'a> {
 
 #[cfg(test)]
 mod tests {
-    use super::{COUNTS, LaunchBuilder, SEND, phase};
+    use super::{COUNTS, DispatchInput, LaunchBuilder, SEND, phase};
     use crate::{MoeOptions, UntypedMoe};
     use gin_device::Bf16;
     use gin_host::DataType;
@@ -520,7 +500,8 @@ mod tests {
             // The public calls would refuse rank 1's, which are too short.
             let tokens = comm.buffer::<Bf16>(16 - 8 * comm.rank())?;
             let ids = comm.buffer::<i32>(2)?;
-            LaunchBuilder::new(&moe, stream).dispatch(&tokens, &ids, 2)?;
+            let input = DispatchInput { tokens: &tokens, ids: &ids, ..moe.no_input(2) };
+            LaunchBuilder::new(&moe, stream).dispatch(input)?;
             Ok::<_, gin_host::Error>(stream.synchronize().err().map(|error| error.culprit()))
         });
         assert_eq!(culprits.unwrap(), [Some(Some(1)), Some(None)]);

@@ -1,22 +1,34 @@
 //! The sizes and the layout of memory that follow from a MoE plan's options.
 
+use super::expert_map::ExpertMap;
 use super::forwarders::Forwarders;
-use super::options::{MAX_COUNT, MoeOptions};
+use super::options::{MAX_COUNT, MoeOptions, RowLayout, ScaleFormat};
 use gin_base::fail;
 use gin_host::{Result, Team};
+use gin_moe_kernels::choose::Slots;
 use gin_moe_kernels::divisor::Divisor;
-use gin_moe_kernels::plan::{Area, CURSOR_STRIDE, DISPATCH_PIECE, SCALE_GROUP, SUM_PIECE, Shape};
+use gin_moe_kernels::order::Marks;
+use gin_moe_kernels::partition::Partition;
+use gin_moe_kernels::plan::{Area, CURSOR_STRIDE, DISPATCH_PIECE, SUM_PIECE, Shape};
+use gin_moe_kernels::scales::{ScaleLayout, format};
 use gin_moe_kernels::state::MAX_BLOCKS;
+use gin_moe_kernels::tables::entry;
 use std::time::Duration;
 
 /// The longest that a dispatch waits for a masked member's kernel to stop writing rows.
 const EVICTION_WAIT: Duration = Duration::from_millis(500);
 /// Rows are padded to this many elements, so that each starts on 16 bytes.
 const PITCH: usize = 16;
+/// A column of scales has a multiple of this many words, since TMA needs strides of 16 bytes.
+const COLUMN_WORDS: usize = 4;
 
 /// The sizes of a plan's memory on one member.
 pub(super) struct Layout {
     pub shape: Shape,
+    /// Its hashes have yet to be filled in.
+    pub slots: Slots,
+    /// The length of the expert map's table, or zero if there is none.
+    pub map_words: usize,
     /// The rows that this member can receive.
     pub rows: usize,
     /// The length of the window that holds the shape's areas.
@@ -31,6 +43,29 @@ fn check_count(what: &str, count: usize) -> Result<()> {
     Ok(())
 }
 
+/// The least multiple of `alignment` rows that also suits the plan's scales.
+fn matrix_alignment(options: &MoeOptions) -> usize {
+    let mut alignment = options.alignment;
+    while options.scales_by_column && !alignment.is_multiple_of(COLUMN_WORDS) {
+        alignment *= 2;
+    }
+    alignment
+}
+
+/// The layout of the scales of rows with that many scaled `channels`, of which a GEMM takes `matrix_rows`.
+fn scale_layout(options: &MoeOptions, channels: usize, matrix_rows: usize) -> ScaleLayout {
+    let format = match options.scale_format {
+        ScaleFormat::F32 => format::F32,
+        ScaleFormat::PowerOfTwo => format::POWER_OF_TWO,
+        ScaleFormat::Ue8m0 => format::UE8M0,
+    };
+    ScaleLayout::new(
+        format,
+        channels,
+        if options.scales_by_column { matrix_rows.max(1) } else { 1 },
+    )
+}
+
 impl Layout {
     /// `options` have been checked, and `timeout` is the communicator's. A block that moves rows has `threads`.
     pub fn new(
@@ -41,29 +76,37 @@ impl Layout {
         threads: usize,
         timeout: Duration,
     ) -> Result<Self> {
-        let MoeOptions { tokens, hidden, topk, experts, alignment, is_prefill, .. } = *options;
+        let MoeOptions { tokens, hidden, topk, is_prefill, .. } = *options;
         let members = team.size();
         let member = team.rank();
         let links = forwarders.most_links();
         let inboxes = forwarders.most_inboxes();
         let choices = tokens * topk;
+        let slot_count = options.expert_slots.unwrap_or(options.experts);
+        let is_by_rank = options.layout == RowLayout::ByRank;
+        // To the kernels that move rows, each segment of rows is an expert.
+        let experts = if is_by_rank { members } else { slot_count };
         let local = experts.div_ceil(members);
         check_count("choices of experts on all members", members * choices)?;
         let worst_case = members * tokens * if is_prefill { topk.min(local) } else { 1 };
         let capacity = options.capacity.map_or(worst_case, |capacity| capacity.min(worst_case));
-        let rows = if is_prefill {
-            (capacity + local * (alignment - 1)).next_multiple_of(alignment)
-        } else {
-            local * capacity.next_multiple_of(alignment)
-        };
+        // In decode each expert's rows are a matrix of their own.
+        let alignment = if is_prefill { options.alignment } else { matrix_alignment(options) };
+        let padding = if is_prefill { local * (alignment - 1) } else { 0 };
+        let matrix_rows = (capacity + padding).next_multiple_of(matrix_alignment(options));
+        let rows = if is_prefill { matrix_rows } else { local * matrix_rows };
         check_count("rows", rows)?;
         let pitch = hidden.next_multiple_of(PITCH);
         check_count(
             "pieces of rows",
             rows.max(inboxes.max(1) * tokens) * pitch.div_ceil(SUM_PIECE),
         )?;
-        let scales = if is_fp8 { hidden.div_ceil(SCALE_GROUP) } else { 0 };
-        let record = if is_fp8 { pitch + (4 * scales).next_multiple_of(16) } else { 2 * pitch };
+        let scales = scale_layout(options, if is_fp8 { hidden } else { 0 }, matrix_rows);
+        check_count("words of scales", rows * scales.words())?;
+        let record =
+            if is_fp8 { pitch + (4 * scales.words()).next_multiple_of(16) } else { 2 * pitch };
+        let entry_words = if options.send_weights { entry::WORDS } else { options.ordered.into() };
+        let counts = usize::from(is_prefill || options.ordered) * 8 * members * (1 + local);
 
         let on_network = usize::from(inboxes != 0);
         let prefill = usize::from(is_prefill);
@@ -91,10 +134,11 @@ impl Layout {
             warps: Divisor::new(threads / 32),
             dispatch_pieces: Divisor::new(pitch.div_ceil(DISPATCH_PIECE)),
             sum_pieces: Divisor::new(pitch.div_ceil(SUM_PIECE)),
-            larger_members: experts % members,
-            more_experts: Divisor::new(experts / members + 1),
-            fewer_experts: Divisor::new(experts / members),
+            partition: Partition::new(experts, members),
             is_prefill: prefill,
+            is_ordered: options.ordered.into(),
+            is_by_rank: is_by_rank.into(),
+            entry_words,
             masks_failures: options.mask_failures.into(),
             eviction_ns: EVICTION_WAIT.min(timeout / 4).as_nanos() as u64,
             first_claim: CURSOR_STRIDE * local,
@@ -103,8 +147,11 @@ impl Layout {
             row_choices: area(4 * rows),
             pushed: area(8 * members),
             gates: area(4 * MAX_BLOCKS),
-            counts_out: area(prefill * 8 * experts),
-            counts_in: area(prefill * 8 * members * local),
+            senders: area(4 * inboxes),
+            counts_out: area(counts),
+            counts_in: area(counts),
+            ranges: area(usize::from(options.ordered) * 8 * members * local),
+            tables: area(8 * (1 + inboxes) * choices * entry_words),
             ids_out: area(on_network * 4 * choices),
             ids_in: area(inboxes * 4 * choices),
             records_out: area(on_network * tokens * record),
@@ -116,7 +163,16 @@ impl Layout {
             sums_out: area(prefill * inboxes * tokens * 2 * pitch),
             returns: area(if is_prefill { links * tokens } else { choices } * 2 * pitch),
         };
-        Ok(Self { shape, rows, staging_bytes })
+        check_count("words to order its rows", Marks::words(&shape))?;
+        let slots = Slots {
+            experts: options.experts as u32,
+            count: slot_count as u32,
+            partition: Partition::new(slot_count, members),
+            ..Slots::default()
+        };
+        let map_words =
+            options.expert_slots.map_or(0, |slots| ExpertMap::table_len(options.experts, slots));
+        Ok(Self { shape, slots, map_words, rows, staging_bytes })
     }
 }
 

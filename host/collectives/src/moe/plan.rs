@@ -1,9 +1,11 @@
-//! The MoE plan: making it, its memory, and masking members.
+//! The MoE plan: making it, its memory, masking members, and moving experts.
 
+use super::expert_map::ExpertMap;
 use super::forwarders::Forwarders;
 use super::handles::CallOrder;
 use super::layout::Layout;
-use super::options::MoeOptions;
+use super::options::{MoeOptions, ScaleFormat};
+use super::routing::RoutingBuffers;
 use crate::kernels::MOE_KERNELS;
 use crate::plan;
 use gin_base::fail;
@@ -12,10 +14,11 @@ use gin_host::{
     Buffer, CallCounter, Communicator, DataType, DescribedCall, Memory, PlanCalls, Result, Signals,
     Team, Transport, UntypedBuffer, UntypedWindow, Window,
 };
+use gin_moe_kernels::choose::Slots;
 use gin_moe_kernels::messages::message;
 use gin_moe_kernels::plan::{CURSOR_STRIDE, Peer, Shape};
 use gin_moe_kernels::route::Route;
-use gin_moe_kernels::state;
+use gin_moe_kernels::{saved, state};
 use std::collections::BTreeSet;
 use std::ops::Range;
 
@@ -28,7 +31,9 @@ const THREADS: usize = 512;
 /// has been made with elements of that size, or with bytes.
 pub struct UntypedMoe {
     pub(super) shape: Shape,
+    pub(super) slots: Slots,
     pub(super) is_fp8: bool,
+    has_packed_scales: bool,
     pub(super) rows: usize,
     pub(super) blocks: usize,
     pub(super) threads: usize,
@@ -36,6 +41,7 @@ pub struct UntypedMoe {
     forwarders: Forwarders,
     /// The world ranks that `mask` has left out, in that order.
     masked: Vec<usize>,
+    expert_map: ExpertMap,
     pub(super) order: CallOrder,
     pub(super) calls: PlanCalls,
     /// The first launch of a dispatch, and that of a combine.
@@ -51,15 +57,15 @@ pub struct UntypedMoe {
     /// The words of `gin_moe_kernels::state`.
     pub(super) state: Window<u64>,
     pub(super) own: LocalBuffers,
+    pub(super) routing: RoutingBuffers,
 }
 
 /// The plan's memory that no peer reaches.
 pub(super) struct LocalBuffers {
     /// By member.
     pub peers: Buffer<Peer>,
-    /// The member whose tokens each inbox takes.
-    pub senders: Buffer<u32>,
-    /// In prefill, how many of this rank's tokens go to each expert of the team.
+    /// If counts are exchanged, how many of this rank's tokens go to each expert of the team, and then the
+    /// dispatch's tag.
     pub send_counts: Buffer<u32>,
     pub counts: Buffer<u32>,
     pub offsets: Buffer<u32>,
@@ -70,12 +76,14 @@ pub(super) struct LocalBuffers {
     pub forwarded_routes: Buffer<Route>,
     /// An empty argument, for the launches that need no ids, weights or outputs from the caller.
     pub nothing: Buffer<u8>,
+    /// Empty too. It stands for the scales in the form that the plan does not have.
+    no_scales: Buffer<f32>,
 }
 
 impl LocalBuffers {
     /// It also sets the experts' cursors. In prefill they have no room until a dispatch packs them.
     fn new(comm: &Communicator, shape: &Shape, staging: &Window<u8>) -> Result<Self> {
-        let experts = shape.experts_of(shape.member);
+        let experts = shape.partition.count(shape.member);
         let room = if shape.is_prefill != 0 { 0 } else { shape.capacity };
         let mut offsets = Vec::new();
         let mut cursors = vec![0; experts * CURSOR_STRIDE];
@@ -87,14 +95,15 @@ impl LocalBuffers {
         staging.write(shape.cursors.start, bytemuck::cast_slice(&cursors))?;
         Ok(Self {
             peers: comm.buffer(shape.members)?,
-            senders: comm.buffer(shape.inboxes)?,
-            send_counts: comm.buffer(shape.is_prefill * shape.experts)?,
+            send_counts: comm
+                .buffer(usize::from(shape.exchanges_counts()) * (shape.experts + 1))?,
             counts: comm.buffer(experts)?,
             offsets: comm.buffer_from(&offsets)?,
             lost: comm.buffer(shape.tokens)?,
             routes: comm.buffer(shape.choices())?,
             forwarded_routes: comm.buffer(shape.inboxes * shape.choices())?,
             nothing: comm.buffer(0)?,
+            no_scales: comm.buffer(0)?,
         })
     }
 }
@@ -107,8 +116,13 @@ fn check_arguments(comm: &Communicator, options: &MoeOptions, format: DataType) 
             "experts cannot get their tokens as {format}, but only as Bf16 or F8E4M3"
         );
     }
-    options.check()?;
+    options.check(format == DataType::F8E4M3)?;
     Ok(plan::blocks(comm, options.sms)?.min(state::MAX_BLOCKS))
+}
+
+/// A hash of `text` that is the same in every process. It is not zero, and has 31 bits.
+fn hash(calls: &PlanCalls, text: std::fmt::Arguments) -> u32 {
+    (calls.describe(text).label().signature as u32 >> 1).max(1)
 }
 
 impl UntypedMoe {
@@ -119,6 +133,7 @@ impl UntypedMoe {
         options: &MoeOptions,
         format: DataType,
     ) -> Result<Self> {
+        let options = &options.with_implied();
         let checked = check_arguments(comm, options, format);
         let common = format!("{:?} for {format}", MoeOptions { sms: None, ..*options });
         let blocks = plan::check_members_agree(comm, team, "`Moe`", common, checked)?;
@@ -134,7 +149,8 @@ impl UntypedMoe {
         let forwarders = Forwarders::new(&direct_members, options.is_prefill);
         let threads = plan::threads(comm, THREADS);
         let layout = Layout::new(options, team, &forwarders, is_fp8, threads, comm.timeout());
-        let Layout { shape, rows, staging_bytes } = plan::share_outcome(comm, layout)?;
+        let layout = plan::share_outcome(comm, layout)?;
+        let Layout { shape, mut slots, rows, staging_bytes, .. } = layout;
 
         comm.load_kernels(&MOE_KERNELS)?;
         let signals = comm.reserve_signals(message::ALL)?;
@@ -142,12 +158,23 @@ impl UntypedMoe {
         let state = comm.window::<u64>(state::WORDS)?;
         let counter = CallCounter::word(&state, 8 * state::CALLS);
         let calls = plan::share_outcome(comm, PlanCalls::new(comm, team, counter))?;
+        let kind = (team.world_ranks(), team.rank(), slots.count, shape.topk, shape.is_by_rank);
+        slots.routing_kind = hash(&calls, format_args!("{kind:?} {}", slots.experts));
+        slots.plan_id = hash(&calls, format_args!("{calls:?}"));
+        let expert_map = match options.expert_slots {
+            Some(slots) => ExpertMap::even(options.experts, slots, shape.members),
+            None => ExpertMap::default(),
+        };
         let moe = Self {
             received: comm.window_untyped(Memory::Device, format.layout(), rows * shape.pitch)?,
-            scales: comm.window(rows * shape.scales)?,
+            scales: comm.window(rows * shape.scales.words())?,
             origins: comm.window(rows)?,
             outputs: comm.window(rows * shape.pitch)?,
             own: plan::share_outcome(comm, LocalBuffers::new(comm, &shape, &staging))?,
+            routing: plan::share_outcome(comm, RoutingBuffers::new(comm, &layout))?,
+            has_packed_scales: options.scale_format == ScaleFormat::Ue8m0,
+            expert_map,
+            slots,
             threads,
             team: team.clone(),
             order: CallOrder::default(),
@@ -165,6 +192,9 @@ impl UntypedMoe {
             state,
         };
         moe.write_tables()?;
+        if options.expert_slots.is_some() {
+            moe.write_expert_map(moe.expert_map())?;
+        }
         Ok(moe)
     }
 
@@ -188,11 +218,41 @@ impl UntypedMoe {
             return Ok(());
         }
         self.calls.set_masked(&self.masked);
-        // The hash becomes a signal's amount, which is not zero and has at most 32 bits.
-        let hash = self.calls.describe(format_args!("{:?}", self.masked)).label().signature;
-        self.state.write(state::MASKS_TO_COMPARE, &[(hash as u32 >> 1).max(1).into()])?;
+        self.compare_in_next_call()?;
         self.state.write(state::HAS_MASKED, &[1])?;
         self.write_tables()
+    }
+
+    /// As [`Moe::set_expert_map`](crate::Moe::set_expert_map).
+    pub fn set_expert_map(&mut self, experts: &[i32]) -> Result<()> {
+        let slots = self.expert_map().len();
+        if slots == 0 {
+            fail!(InvalidInput, "an expert map needs a MoE plan that was made with `expert_slots`");
+        } else if experts.len() != slots {
+            let len = experts.len();
+            fail!(InvalidInput, "the expert map has {len} slots, but the plan has {slots}");
+        } else if experts == self.expert_map() {
+            return Ok(());
+        }
+        let hash = self.write_expert_map(experts)?;
+        let changes = self.expert_map.changes + 1;
+        self.expert_map = ExpertMap { by_slot: experts.to_vec(), changes };
+        self.calls.set_context(&format!("under expert map {changes} (hash {hash:08x})"));
+        self.compare_in_next_call()
+    }
+
+    /// Checks a map, gives it to the kernels, and returns its hash.
+    fn write_expert_map(&self, experts: &[i32]) -> Result<u32> {
+        let hash = hash(&self.calls, format_args!("{experts:?}"));
+        let table = ExpertMap::table(experts, self.slots.experts as usize, hash)?;
+        self.routing.expert_map.write(0, &table)?;
+        Ok(hash)
+    }
+
+    /// Has the members' next call compare their masked ranks and their expert maps.
+    fn compare_in_next_call(&self) -> Result<()> {
+        let hash = hash(&self.calls, format_args!("{:?} {:?}", self.masked, self.expert_map()));
+        self.state.write(state::MASKS_TO_COMPARE, &[hash.into()])
     }
 
     /// Gives the kernels the forwarders and the masked members. Those that kernels have masked stay so.
@@ -204,12 +264,28 @@ impl UntypedMoe {
             peer.is_evicted = on_device.is_evicted;
         }
         self.own.peers.write(0, &peers)?;
-        self.own.senders.write(0, &self.forwarders.senders(me))
+        if self.sends_weights() {
+            let holders = self.forwarders.table_holders(me, self.team.world_ranks());
+            self.routing.holders.write(0, &holders)?;
+        }
+        self.staging
+            .write(self.shape.senders.start, bytemuck::cast_slice(&self.forwarders.senders(me)))
     }
 
     /// As [`Moe::local_experts`](crate::Moe::local_experts).
     pub fn local_experts(&self) -> Range<usize> {
-        self.shape.first_expert(self.shape.member)..self.shape.first_expert(self.shape.member + 1)
+        let slots = &self.slots.partition;
+        slots.first(self.shape.member)..slots.first(self.shape.member + 1)
+    }
+
+    /// As [`Moe::expert_map`](crate::Moe::expert_map).
+    pub fn expert_map(&self) -> &[i32] {
+        &self.expert_map.by_slot
+    }
+
+    /// As [`Moe::routing_len`](crate::Moe::routing_len).
+    pub fn routing_len(&self, count: usize) -> usize {
+        count.saturating_mul(self.shape.topk).saturating_add(saved::HEADER_WORDS)
     }
 
     /// As [`Moe::rows`](crate::Moe::rows).
@@ -229,7 +305,19 @@ impl UntypedMoe {
 
     /// As [`Moe::scales`](crate::Moe::scales).
     pub fn scales(&self) -> &Buffer<f32> {
-        &self.scales
+        if self.has_packed_scales { &self.own.no_scales } else { &self.scales }
+    }
+
+    /// As [`Moe::packed_scales`](crate::Moe::packed_scales).
+    pub fn packed_scales(&self) -> &Buffer<u32> {
+        let words: &Buffer<f32> =
+            if self.has_packed_scales { &self.scales } else { &self.own.no_scales };
+        words.typed().expect("`u32` has the size and the alignment of `f32`")
+    }
+
+    /// As [`Moe::scale_stride`](crate::Moe::scale_stride).
+    pub fn scale_stride(&self) -> usize {
+        self.shape.scales.stride()
     }
 
     /// As [`Moe::origins`](crate::Moe::origins).
@@ -239,12 +327,27 @@ impl UntypedMoe {
 
     /// As [`Moe::counts`](crate::Moe::counts).
     pub fn counts(&self) -> &Buffer<u32> {
-        &self.own.counts
+        if self.shape.is_by_rank != 0 { &self.routing.source_counts } else { &self.own.counts }
     }
 
     /// As [`Moe::offsets`](crate::Moe::offsets).
     pub fn offsets(&self) -> &Buffer<u32> {
-        &self.own.offsets
+        if self.shape.is_by_rank != 0 { &self.routing.source_offsets } else { &self.own.offsets }
+    }
+
+    /// As [`Moe::expert_counts`](crate::Moe::expert_counts).
+    pub fn expert_counts(&self) -> &Buffer<u32> {
+        if self.shape.is_by_rank != 0 { &self.routing.expert_counts } else { &self.own.counts }
+    }
+
+    /// As [`Moe::row_ids`](crate::Moe::row_ids).
+    pub fn row_ids(&self) -> &Buffer<i32> {
+        &self.routing.row_ids
+    }
+
+    /// As [`Moe::row_weights`](crate::Moe::row_weights).
+    pub fn row_weights(&self) -> &Buffer<f32> {
+        &self.routing.row_weights
     }
 
     /// As [`Moe::outputs`](crate::Moe::outputs).
@@ -260,14 +363,15 @@ impl UntypedMoe {
     /// As [`Moe::bytes`](crate::Moe::bytes).
     pub fn bytes(&self) -> usize {
         let routes = self.own.routes.len() + self.own.forwarded_routes.len();
-        let row =
-            self.shape.pitch * (self.received.element().size() + 2) + 4 * self.shape.scales + 8;
-        self.rows * row + self.staging.len() + routes * size_of::<Route>()
+        let row = self.shape.pitch * (self.received.element().size() + 2)
+            + 4 * self.shape.scales.words()
+            + 8;
+        self.rows * row + self.staging.len() + routes * size_of::<Route>() + self.routing.bytes()
     }
 }
 
 impl std::fmt::Debug for UntypedMoe {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Moe({} experts on {:?})", self.shape.experts, self.team)
+        write!(f, "Moe({} experts on {:?})", self.slots.experts, self.team)
     }
 }

@@ -1,6 +1,7 @@
 //! The generic form of the MoE plan, whose buffers' types the compiler checks.
 
 use super::handles::{Combining, Dispatched, Dispatching};
+use super::inputs::{Tokens, TopK};
 use super::options::MoeOptions;
 use super::plan::UntypedMoe;
 use gin_device::{Bf16, F8E4M3, Pod};
@@ -75,9 +76,55 @@ impl<T: TokenFormat> Moe<T> {
         self.untyped.dispatch_send(stream, tokens, topk_ids, count)
     }
 
+    /// A [`dispatch`](Self::dispatch) whose arguments may have other forms: FP8 tokens, `i64` ids, weights
+    /// or a saved routing. Each member may choose the forms of its tokens and of its ids for itself.
+    pub fn dispatch_with(&self, stream: &Stream, tokens: Tokens, topk: TopK) -> Result<Dispatched> {
+        self.untyped.dispatch_with(stream, tokens, topk)
+    }
+
+    /// The first half of a [`dispatch_with`](Self::dispatch_with).
+    pub fn dispatch_send_with(
+        &self,
+        stream: &Stream,
+        tokens: Tokens,
+        topk: TopK,
+    ) -> Result<Dispatching> {
+        self.untyped.dispatch_send_with(stream, tokens, topk)
+    }
+
     /// The second half of a [`dispatch`](Self::dispatch).
     pub fn dispatch_receive(&self, stream: &Stream, sent: &Dispatching) -> Result<Dispatched> {
         self.untyped.dispatch_receive(stream, sent)
+    }
+
+    /// Queues the saving of a dispatch's routing, before its combine. `routing` has at least
+    /// [`routing_len`](Self::routing_len) words, and the plan is [`ordered`](MoeOptions::ordered).
+    ///
+    /// A later dispatch of [`TopK::saved`] sends its tokens to the same rows. Every member then gives the
+    /// routing that it saved from the same dispatch, or all their streams report an error.
+    pub fn save_routing(
+        &self,
+        stream: &Stream,
+        dispatched: &Dispatched,
+        routing: &Buffer<u32>,
+    ) -> Result<()> {
+        self.untyped.save_routing(stream, dispatched, routing)
+    }
+
+    /// The words of a saved routing for `count` tokens.
+    pub fn routing_len(&self, count: usize) -> usize {
+        self.untyped.routing_len(count)
+    }
+
+    /// Queues a dispatch along a saved `routing` for `count` tokens that moves no tokens, so that a combine
+    /// can follow. It leaves [`received`](Self::received) as it is.
+    pub fn resume(
+        &self,
+        stream: &Stream,
+        routing: &Buffer<u32>,
+        count: usize,
+    ) -> Result<Dispatched> {
+        self.untyped.resume(stream, routing, count)
     }
 
     /// Queues the combine of a dispatch. `outputs` has the experts' rows, laid out as they were
@@ -108,6 +155,28 @@ impl<T: TokenFormat> Moe<T> {
         self.untyped.combine_send(stream, outputs, topk_weights, dispatched)
     }
 
+    /// A [`combine`](Self::combine) that adds each of a token's rows once, with no weight. It is the only
+    /// combine in the layout by rank, and in either layout it is the backward pass of a dispatch.
+    pub fn combine_unweighted(
+        &self,
+        stream: &Stream,
+        outputs: &Buffer<Bf16>,
+        dispatched: &Dispatched,
+        sums: &Buffer<Bf16>,
+    ) -> Result<()> {
+        self.untyped.combine_unweighted(stream, outputs, dispatched, sums)
+    }
+
+    /// The first half of a [`combine_unweighted`](Self::combine_unweighted).
+    pub fn combine_send_unweighted(
+        &self,
+        stream: &Stream,
+        outputs: &Buffer<Bf16>,
+        dispatched: &Dispatched,
+    ) -> Result<Combining> {
+        self.untyped.combine_send_unweighted(stream, outputs, dispatched)
+    }
+
     /// The second half of a [`combine`](Self::combine).
     pub fn combine_receive(
         &self,
@@ -129,7 +198,22 @@ impl<T: TokenFormat> Moe<T> {
         self.untyped.mask(ranks)
     }
 
-    /// The experts that this rank has.
+    /// Says which expert each of the plan's [slots](MoeOptions::expert_slots) holds from now on, or -1 for
+    /// none. Every expert needs a slot. Tokens take turns among an expert's slots on members that are not masked.
+    ///
+    /// It is called as [`mask`](Self::mask) is, by every member with the same map, and it applies to graphs that
+    /// were captured earlier. If the maps differ, the next call fails with [`Mismatch`](gin_host::ErrorKind::Mismatch).
+    pub fn set_expert_map(&mut self, experts: &[i32]) -> Result<()> {
+        self.untyped.set_expert_map(experts)
+    }
+
+    /// The expert in each slot, or -1. It is empty if the plan has no slots. At first, each member has the
+    /// experts that it would have without a map.
+    pub fn expert_map(&self) -> &[i32] {
+        self.untyped.expert_map()
+    }
+
+    /// The experts that this rank has, or with an [`expert_map`](Self::expert_map) its slots.
     pub fn local_experts(&self) -> Range<usize> {
         self.untyped.local_experts()
     }
@@ -144,16 +228,29 @@ impl<T: TokenFormat> Moe<T> {
         self.untyped.pitch()
     }
 
-    /// The tokens for this rank's experts, in no particular order within an expert. An expert gets a
-    /// token once, however often the token names it. They last until this rank starts its next call.
+    /// The tokens for this rank's experts, whose order within an expert varies unless the plan is
+    /// [`ordered`](MoeOptions::ordered). An expert gets a token once, however often the token names it.
+    /// They last until this rank starts its next call.
     pub fn received(&self) -> &Buffer<T> {
         self.untyped.received().typed().expect("the plan was made for elements of type `T`")
     }
 
     /// With FP8, each row's scales, one for each 128 channels or part of that. A channel's value is its
-    /// element times its scale.
+    /// element times its scale. It is empty with [`Ue8m0`](super::ScaleFormat::Ue8m0).
     pub fn scales(&self) -> &Buffer<f32> {
         self.untyped.scales()
+    }
+
+    /// With [`Ue8m0`](super::ScaleFormat::Ue8m0), each row's scales, with a word for each 512 channels or part of that.
+    pub fn packed_scales(&self) -> &Buffer<u32> {
+        self.untyped.packed_scales()
+    }
+
+    /// The distance between one row's words of scales, which is 1 unless they are stored
+    /// [by column](MoeOptions::scales_by_column). With a stride of `s` and `w` words to a row, word `i` of row
+    /// `r` is at `r / s * s * w + i * s + r % s`.
+    pub fn scale_stride(&self) -> usize {
+        self.untyped.scale_stride()
     }
 
     /// For each row, the member that sent it and the token's index there.
@@ -161,14 +258,31 @@ impl<T: TokenFormat> Moe<T> {
         self.untyped.origins()
     }
 
-    /// How many rows each local expert has.
+    /// How many rows each local expert has, or in the layout by rank how many came from each member.
     pub fn counts(&self) -> &Buffer<u32> {
         self.untyped.counts()
     }
 
-    /// Each local expert's first row. In decode they never change.
+    /// The first row of each of those. By expert, they never change in decode.
     pub fn offsets(&self) -> &Buffer<u32> {
         self.untyped.offsets()
+    }
+
+    /// How many tokens each local expert has. By rank, it counts the [`row_ids`](Self::row_ids) that name the expert.
+    pub fn expert_counts(&self) -> &Buffer<u32> {
+        self.untyped.expert_counts()
+    }
+
+    /// In the layout by rank, `topk` ids for each row. They count from this rank's first expert, and are -1
+    /// for other ranks' experts and in rows that hold no token.
+    pub fn row_ids(&self) -> &Buffer<i32> {
+        self.untyped.row_ids()
+    }
+
+    /// In the layout by rank, the weight of each of the [`row_ids`](Self::row_ids), which is zero where that
+    /// is -1. By expert with [`send_weights`](MoeOptions::send_weights), one weight for each row.
+    pub fn row_weights(&self) -> &Buffer<f32> {
+        self.untyped.row_weights()
     }
 
     /// Room for the experts' outputs, row for row. Giving this to [`combine`](Self::combine) saves a
@@ -178,7 +292,7 @@ impl<T: TokenFormat> Moe<T> {
     }
 
     /// After a combine, how many of each token's ids are missing from its sum: because their expert was
-    /// masked, was full, or does not exist.
+    /// masked, was full, or does not exist. By rank, all its ids on one member count as one.
     pub fn lost(&self) -> &Buffer<u32> {
         self.untyped.lost()
     }

@@ -160,6 +160,10 @@ impl CallLog {
         self.with_plan(serial, |log| log.set_masked(ranks));
     }
 
+    pub fn set_context(&self, serial: u64, text: &str) {
+        self.with_plan(serial, |log| log.set_context(text));
+    }
+
     /// Takes another rank's stall.
     pub fn hear_stall(&self, stall: Stall) {
         let state = &mut *self.state();

@@ -48,6 +48,14 @@ impl ApplicationGraph {
     }
 }
 
+/// What members must agree on beside a call's description. It can change after a graph has been captured.
+#[derive(Clone, Default)]
+struct Settings {
+    masked: Vec<usize>,
+    /// Words that follow the description.
+    context: String,
+}
+
 /// One kernel launch of a call, outside any graph.
 struct Launch {
     /// The call's number. It means nothing once the plan has been captured.
@@ -55,7 +63,7 @@ struct Launch {
     part: u16,
     position: Position,
     description: Description,
-    masked: Arc<[usize]>,
+    settings: Arc<Settings>,
 }
 
 /// The contents of a stall record.
@@ -115,7 +123,7 @@ pub struct PlanLog {
     next_number: u32,
     /// Oldest first.
     recent: VecDeque<Launch>,
-    masked: Arc<[usize]>,
+    settings: Arc<Settings>,
     /// Once a plan is in a graph, only the device can number its calls.
     is_captured: bool,
     /// The calls that have been captured, by signature.
@@ -145,7 +153,7 @@ impl PlanLog {
             snapshot: None,
             next_number: 0,
             recent: VecDeque::new(),
-            masked: Arc::default(),
+            settings: Arc::default(),
             is_captured: false,
             captured: BTreeMap::new(),
             last_replay: None,
@@ -167,21 +175,25 @@ impl PlanLog {
     }
 
     pub fn set_masked(&mut self, ranks: &[usize]) {
-        self.masked = ranks.into();
+        Arc::make_mut(&mut self.settings).masked = ranks.into();
+    }
+
+    pub fn set_context(&mut self, text: &str) {
+        Arc::make_mut(&mut self.settings).context = format!(" {text}");
     }
 
     pub fn note_launch(&mut self, description: Description, part: u16, position: Position) {
-        let masked = match self.recent.back() {
-            // All launches of a call have the mask with which it began.
-            Some(last) if part != 0 => last.masked.clone(),
-            _ => self.masked.clone(),
+        let settings = match self.recent.back() {
+            // All launches of a call have the settings with which it began.
+            Some(last) if part != 0 => last.settings.clone(),
+            _ => self.settings.clone(),
         };
         self.next_number = self.next_number.wrapping_add(u32::from(part == 0));
         if self.recent.len() == RECENT_LAUNCHES {
             self.recent.pop_front();
         }
         let number = self.next_number.wrapping_sub(1);
-        self.recent.push_back(Launch { number, part, position, description, masked });
+        self.recent.push_back(Launch { number, part, position, description, settings });
     }
 
     /// Takes back the last launch that was noted, which was not queued after all.
@@ -231,9 +243,15 @@ impl PlanLog {
         self.snapshot = self.record.upgrade().map(|it| CounterSnapshot::read(&it, is_history));
     }
 
-    fn call(&self, number: u32, description: &Description, masked: &[usize]) -> Call {
-        let description = description.to_string();
-        Call { rank: self.rank, plan: self.id, number, description, masked: masked.to_vec() }
+    fn call(&self, number: u32, description: &Description, settings: &Settings) -> Call {
+        let description = format!("{description}{}", settings.context);
+        Call {
+            rank: self.rank,
+            plan: self.id,
+            number,
+            description,
+            masked: settings.masked.clone(),
+        }
     }
 
     /// Call `number` of a captured plan, which `is_it` knows by its signature.
@@ -241,7 +259,7 @@ impl PlanLog {
         let launched = self.recent.iter().map(|launch| &launch.description);
         let description =
             self.captured.values().chain(launched).find(|it| is_it(it.signature()))?;
-        Some(self.call(number, description, &self.masked))
+        Some(self.call(number, description, &self.settings))
     }
 
     /// This rank's call `number`. For a captured plan, that is as of the latest snapshot.
@@ -250,7 +268,7 @@ impl PlanLog {
         if !self.is_captured {
             return match self.recent.iter().rfind(|launch| launch.number == number) {
                 Some(launch) => {
-                    OwnCall::Known(self.call(number, &launch.description, &launch.masked))
+                    OwnCall::Known(self.call(number, &launch.description, &launch.settings))
                 }
                 None if is_before(self.next_number) => OwnCall::Unknown,
                 None => OwnCall::NotYetMade,
@@ -325,7 +343,7 @@ impl PlanLog {
             (self.captured_call(number, |it| it == signature)?, position)
         } else {
             let launch = self.recent.iter().rfind(|it| launch_id(it.number, it.part) == id)?;
-            (self.call(number, &launch.description, &launch.masked), Some(launch.position))
+            (self.call(number, &launch.description, &launch.settings), Some(launch.position))
         };
 
         let mut stall = Stall { is_first_launch: id == launch_id(number, 0), ..Stall::ended(call) };

@@ -1,0 +1,47 @@
+//! How experts are divided among the members: in order, and evenly.
+
+use crate::divisor::Divisor;
+use bytemuck::{Pod, Zeroable};
+
+/// A division of experts in which the first `larger_members` have `more` each, and the others `fewer`.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Partition {
+    pub(crate) larger_members: usize,
+    pub(crate) more: Divisor,
+    pub(crate) fewer: Divisor,
+}
+
+impl Partition {
+    pub fn new(experts: usize, members: usize) -> Self {
+        Self {
+            larger_members: experts % members,
+            more: Divisor::new(experts / members + 1),
+            fewer: Divisor::new(experts / members),
+        }
+    }
+
+    /// The first expert of `member`.
+    #[inline(always)]
+    pub fn first(&self, member: usize) -> usize {
+        member * self.fewer.get() + member.min(self.larger_members)
+    }
+
+    /// The number of experts that `member` has.
+    #[inline(always)]
+    pub fn count(&self, member: usize) -> usize {
+        self.first(member + 1) - self.first(member)
+    }
+
+    /// The member that has `expert`, and the expert's number there.
+    #[inline(always)]
+    pub fn owner(&self, expert: usize) -> (usize, usize) {
+        match expert.checked_sub(self.larger_members * self.more.get()) {
+            None => self.more.divide(expert),
+            Some(rest) => {
+                let (member, local) = self.fewer.divide(rest);
+                (self.larger_members + member, local)
+            }
+        }
+    }
+}
