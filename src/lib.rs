@@ -112,7 +112,7 @@ mod manual {
     }
 
     pages!(collectives concepts configuration failures host kernels);
-    pages!(launching moe ordering simulator troubleshooting);
+    pages!(launching moe moe_layouts ordering simulator troubleshooting);
 
     #[doc = include_str!("../README.md")]
     mod readme {}

@@ -59,7 +59,7 @@ fn the_standard_collectives_have_the_sizes_and_bandwidths_of_nccl_tests() {
 #[test]
 fn the_moe_collective_reports_its_floor_and_what_crossed_between_nodes() {
     let shape = "moe --ranks 4 --ranks-per-node 2 --tokens 3 --hidden 128 --topk 4 --experts 4";
-    // Every token goes to both ranks of the other node, and each call adds a signal for each link.
+    // Every token goes to both ranks of the other node, and each call adds small tables and signals.
     for (flags, row, crossings) in [("--dtype BF16", 256, 2), ("--mode prefill", 144, 1)] {
         let rows = rows(&bench(&format!("{shape} {flags} --iters 1 --json")).output().unwrap());
         assert_eq!(
@@ -69,7 +69,7 @@ fn the_moe_collective_reports_its_floor_and_what_crossed_between_nodes() {
         assert!(rows.iter().all(|row| row["wrong"] == 0 && row["floor_us"].as_f64() > Some(0.0)));
         let bytes = rows[0]["network_bytes"].as_u64().unwrap();
         let of_rows = 4 * 3 * crossings * row;
-        assert!((of_rows..of_rows + 512).contains(&bytes), "{}", rows[0]);
+        assert!((of_rows..of_rows + 768).contains(&bytes), "{}", rows[0]);
         assert!(rows[0]["descriptors_per_token"].as_f64().unwrap() > crossings as f64);
     }
     assert_fails(&mut bench("moe --dtype f32"), 2, "bf16 or fp8");
@@ -87,6 +87,19 @@ fn the_moe_collective_sweeps_every_combination_of_its_lists() {
     assert!(rows.iter().all(|row| row["wrong"] == 0));
     assert_fails(&mut bench("moe --skew 5"), 2, "from 0 to 4");
     assert_fails(&mut bench("moe --tokens 1,024"), 2, "commas separate counts");
+}
+
+#[test]
+fn the_moe_collective_checks_the_sums_of_each_variant() {
+    let variants = ["plain", "ordered", "unordered", "replicas", "by-rank", "columns", "ue8m0"];
+    let shape = "moe --ranks 2 --tokens 3 --hidden 640 --topk 4 --experts 4 --iters 1";
+    let command = format!("{shape} --variant {} --json", variants.join(","));
+    let rows = rows(&bench(&command).output().unwrap());
+    assert!(rows.iter().all(|row| row["wrong"] == 0));
+    assert_eq!(Vec::from_iter(rows.iter().step_by(3).map(|row| &row["variant"])), variants);
+    // By rank, a token has a row on each of the two ranks, in place of one for each of four experts.
+    assert_eq!([&rows[0]["bytes"], &rows[12]["bytes"]], [12 * 660, 6 * 660]);
+    assert_fails(&mut bench("moe --dtype bf16 --variant ue8m0"), 2, "need --dtype fp8");
 }
 
 #[test]

@@ -98,6 +98,9 @@ pub struct CollectiveFlags {
     /// For moe: the algorithm [default: prefill above 512 tokens]
     #[arg(long, ignore_case = true)]
     pub mode: Option<MoeMode>,
+    /// For moe: options whose cost to measure, each on its own [default: plain]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', ignore_case = true)]
+    pub variant: Option<Vec<MoeVariant>>,
 
     /// The halo's width, in points [default: 1]
     #[arg(long, value_name = "N", value_parser = parse_count_up_to::<256>)]
@@ -165,6 +168,18 @@ pub enum Op {
 pub enum MoeMode {
     Decode,
     Prefill,
+}
+
+/// The values of `--variant`.
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum MoeVariant {
+    Plain,
+    Ordered,
+    Unordered,
+    Replicas,
+    ByRank,
+    Columns,
+    Ue8m0,
 }
 
 /// A flag's value as it is typed.

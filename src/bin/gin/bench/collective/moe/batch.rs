@@ -74,7 +74,7 @@ fn choose_experts(popularity: &[f64], topk: usize, random: &mut fastrand::Rng) -
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::bench::flags::MoeMode;
+    use crate::bench::flags::{MoeMode, MoeVariant};
 
     const ONE_TOKEN: Settings = Settings {
         tokens: 1,
@@ -83,6 +83,7 @@ mod tests {
         experts: 9,
         skew: 0.0,
         mode: MoeMode::Decode,
+        variant: MoeVariant::Plain,
         is_fp8: true,
         sms: None,
     };

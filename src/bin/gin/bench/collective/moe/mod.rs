@@ -21,7 +21,7 @@ use settings::{Settings, Sweep};
 pub const MOE: Benchmark = Benchmark {
     names: &["moe"],
     about: "MoE dispatch and combine, beside a copy of as many bytes",
-    flags: &["tokens", "hidden", "skew", "topk", "experts", "mode", "dtype", "sms"],
+    flags: &["tokens", "hidden", "skew", "topk", "experts", "mode", "variant", "dtype", "sms"],
     iters: 100,
     checked_unit: "elements",
     prepare: |request| Ok(Box::new(Sweep::new(request)?)),
@@ -66,9 +66,10 @@ fn measure<T: TokenFormat>(
     let own_outputs = comm.buffer(layer.moe.outputs().len())?;
 
     let mode = value_name(settings.mode);
+    let variant = value_name(settings.variant);
     let dtype = if is_fp8 { "fp8" } else { "bf16" };
     report.note(&format!(
-        "{mode}, {dtype}, {tokens} tokens a rank, hidden {hidden}, top-{topk} of {experts} experts, skew {skew}. The plan takes {} MiB a rank.",
+        "{mode}, {variant}, {dtype}, {tokens} tokens a rank, hidden {hidden}, top-{topk} of {experts} experts, skew {skew}. The plan takes {} MiB a rank.",
         layer.moe.bytes() >> 20
     ))?;
 
@@ -80,6 +81,7 @@ fn measure<T: TokenFormat>(
         row.column("phase", phase);
         row.column("mode", &mode);
         row.column("dtype", dtype);
+        row.field("variant", &variant);
         row.field("tokens", tokens);
         row.field("hidden", hidden);
         row.field("topk", topk);
@@ -93,13 +95,14 @@ fn measure<T: TokenFormat>(
         Measurement { bytes, timing, calls: 1, bus_factor, wrong }.report(row, report)
     };
 
-    // A rank has its own tokens, and on average receives `topk` rows for each and has as many outputs.
-    let token_bytes = tokens * hidden * size_of::<Bf16>();
-    let row_bytes = if is_fp8 { hidden + 4 * hidden.div_ceil(128) } else { 2 * hidden };
-    let received_bytes = tokens * topk * row_bytes;
-    let output_bytes = topk * token_bytes;
-
     let [dispatch, combine] = measure_calls(&layer, settings, &batches, &own_outputs, timer)?;
+    // A rank has its own tokens, and as many outputs as it receives rows.
+    let rows = layer.average_rows()?;
+    let token_bytes = tokens * hidden * size_of::<Bf16>();
+    let row_bytes = hidden * size_of::<T>() + 4 * layer.scale_words();
+    let received_bytes = rows * row_bytes;
+    let output_bytes = rows * hidden * size_of::<Bf16>();
+
     add_row("dispatch", dispatch, received_bytes, token_bytes + received_bytes)?;
     // This combine first pushes or copies the outputs, so it reads them twice and writes them once.
     add_row("combine", combine, output_bytes, token_bytes + 3 * output_bytes)?;

@@ -1,7 +1,7 @@
 //! The settings of the MoE benchmark.
 
 use crate::bench::benchmark::Request;
-use crate::bench::flags::MoeMode;
+use crate::bench::flags::{MoeMode, MoeVariant};
 use crate::parse::{List, usage_error};
 use gin_rt::Result;
 
@@ -25,6 +25,7 @@ pub struct Settings {
     /// The exponent of Zipf's law, by which tokens choose their experts.
     pub skew: f64,
     pub mode: MoeMode,
+    pub variant: MoeVariant,
     /// Whether the experts get FP8 instead of BF16.
     pub is_fp8: bool,
     pub sms: Option<usize>,
@@ -48,6 +49,10 @@ impl Sweep {
                 "--topk is {topk}, but there are only {experts} experts"
             )));
         }
+        let variants = flags.variant.clone().unwrap_or(vec![MoeVariant::Plain]);
+        if !is_fp8 && variants.iter().any(|variant| variant.has_column_scales()) {
+            return Err(usage_error("--variant columns and ue8m0 need --dtype fp8"));
+        }
         let sms = flags.sms;
         let mut shapes = Vec::new();
         for skew in listed_or(&flags.skew, 0.0) {
@@ -61,20 +66,30 @@ impl Sweep {
                     let default_mode =
                         if tokens > MAX_DECODE_TOKENS { MoeMode::Prefill } else { MoeMode::Decode };
                     let mode = flags.mode.unwrap_or(default_mode);
-                    shapes.push(Settings {
-                        tokens,
-                        hidden,
-                        topk,
-                        experts,
-                        skew,
-                        mode,
-                        is_fp8,
-                        sms,
-                    });
+                    for &variant in &variants {
+                        shapes.push(Settings {
+                            tokens,
+                            hidden,
+                            topk,
+                            experts,
+                            skew,
+                            mode,
+                            variant,
+                            is_fp8,
+                            sms,
+                        });
+                    }
                 }
             }
         }
         Ok(Self(shapes))
+    }
+}
+
+impl MoeVariant {
+    /// Whether it stores scales by column. It then takes `i64` ids too, as the frameworks that want those do.
+    pub fn has_column_scales(self) -> bool {
+        matches!(self, Self::Columns | Self::Ue8m0)
     }
 }
 
