@@ -25,7 +25,7 @@ pub fn communicator(
     queue: Arc<dyn Queue>,
     placement: Placement,
     shrinker: Box<dyn Shrinker>,
-) -> Communicator {
+) -> gin_base::Result<Communicator> {
     Communicator::new(runtime, queue, placement, shrinker)
 }
 

@@ -4,12 +4,11 @@ use crate::coroutine::ThreadCoroutine;
 use crate::panics::{panic_message, record_panic_locations, take_panic_location};
 use corosensei::CoroutineResult;
 use corosensei::stack::Stack;
-use gin_base::backend::{Request, Shape};
+use gin_base::backend::{Body, Request, Shape};
 use gin_device::abi::{FaultRecord, LaunchView};
 use gin_device::arch::Position;
 use gin_device::{Fault, FaultKind, Scope};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 
 /// What fresh shared memory holds. A GPU gives no zeros, so a kernel must not come to rely on them.
 pub const SHARED_MEMORY_FILL: u8 = 0xa5;
@@ -25,7 +24,7 @@ pub struct Kernel {
     /// Its grid.
     pub shape: Shape,
     /// Runs one of its threads.
-    pub body: Arc<dyn Fn() + Send + Sync>,
+    pub body: Body,
     view: LaunchView,
 }
 
@@ -44,7 +43,7 @@ fn coordinates(index: usize, [x, y, _]: [u32; 3]) -> [u32; 3] {
 impl Kernel {
     pub(crate) fn new(Request { entry, shape, view, body, .. }: Request) -> Self {
         record_panic_locations();
-        Self { name: entry.name, shape, body, view }
+        Self { name: entry.name, shape, body: body(), view }
     }
 
     /// A kernel that uses no gin-rt call, and must not panic.
@@ -53,7 +52,12 @@ impl Kernel {
         let shared_bytes = gin_device::arch::BLOCK_HEADER_BYTES;
         let shape = Shape { blocks: [1; 3], threads: [1; 3], shared_bytes, resident: false };
         // SAFETY: a view has only integers and raw pointers.
-        Self { name: "test", shape, body: Arc::new(body), view: unsafe { std::mem::zeroed() } }
+        Self {
+            name: "test",
+            shape,
+            body: std::sync::Arc::new(body),
+            view: unsafe { std::mem::zeroed() },
+        }
     }
 
     /// How many of its blocks run at the same time. Each further block starts when one has ended.

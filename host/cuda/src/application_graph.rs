@@ -1,16 +1,18 @@
 //! Our kernels in a graph that the application captures, replays and destroys with its own CUDA calls.
 //!
 //! A CUDA user object ties the kernels' memory to the graph and to all its copies and instances. An
-//! event-record node behind the kernels shows whether a replay is queued or running.
+//! event-record node behind the kernels shows whether a replay is queued or running. For each plan in
+//! the graph, an event-wait node and another event-record node order the replay among the plan's calls.
 
 use crate::driver::{Context, call};
 use crate::event::Event;
 use crate::release::Outstanding;
-use crate::sys::{self, CUgraph, CUgraphNode, CUstream};
-use gin_base::backend::{KeepAlive, Running};
+use crate::sys::{self, CUevent, CUgraph, CUgraphNode, CUstream};
+use gin_base::backend::{GraphEvent, KeepAlive, Queue, Running};
 use gin_base::error::{Result, fail};
 use gin_proxy::SetupError;
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::ffi::c_void;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::{ptr, thread};
@@ -20,11 +22,49 @@ struct ApplicationGraph {
     /// Dropped before the memory, so that a destroyed graph does not hold back its release.
     _outstanding: Outstanding,
     keep_alives: Vec<KeepAlive>,
-    replays: Arc<Event>,
-    /// The node that records `replays`. Nothing depends on it, so it delays none of the graph's work.
-    event_node: CUgraphNode,
-    /// The last kernel that each stream has captured. The event's node depends on just these.
+    /// Is recorded behind all our kernels.
+    replays: RecordNode,
+    /// Each plan's event is recorded behind the plan's kernels.
+    plans: BTreeMap<CUevent, RecordNode>,
+}
+
+/// A node that records an event. Nothing depends on it, so it delays none of the graph's work.
+struct RecordNode {
+    event: Arc<Event>,
+    node: CUgraphNode,
+    /// The last kernel that each stream has put before it. The node depends on just these.
     last_kernels: BTreeMap<CUstream, CUgraphNode>,
+}
+
+impl RecordNode {
+    /// # Safety
+    /// The capture is still under way, and its context is current. The graph does not outlive the result.
+    unsafe fn add(capture: &Capture, event: Arc<Event>) -> Result<Self> {
+        let mut node = Default::default();
+        // SAFETY: the caller's contract, and room for the node.
+        unsafe {
+            call!(cuGraphAddEventRecordNode(&mut node, capture.graph, ptr::null(), 0, event.raw))
+        }?;
+        Ok(Self { event, node, last_kernels: BTreeMap::new() })
+    }
+
+    /// Moves the node behind the kernel that has just been captured.
+    ///
+    /// # Safety
+    /// The capture is of the node's graph and still under way, and its context is current.
+    unsafe fn follow(&mut self, capture: &Capture) -> Result<()> {
+        let Some(kernel) = capture.last_node else {
+            fail!(Device, "the stream's capture has lost a kernel")
+        };
+        // SAFETY: nodes of a live graph, which may be edited while it is captured.
+        unsafe {
+            call!(cuGraphAddDependencies(capture.graph, &kernel, &self.node, 1))?;
+            if let Some(earlier) = self.last_kernels.insert(capture.stream, kernel) {
+                call!(cuGraphRemoveDependencies(capture.graph, &earlier, &self.node, 1))?;
+            }
+        }
+        Ok(())
+    }
 }
 
 /// The application's graphs that hold our kernels, and the channel to the thread that drops their memory.
@@ -52,17 +92,21 @@ unsafe extern "C" fn report_destruction(destructor: *mut c_void) {
     _ = destructor.destroyed.send(destructor.capture_id);
 }
 
-/// The state of a stream's capture, just after a kernel was added.
+/// The state of a stream's capture.
 struct Capture {
     id: u64,
+    stream: CUstream,
     graph: CUgraph,
-    kernel: CUgraphNode,
+    /// Just after a launch, this is its kernel.
+    last_node: Option<CUgraphNode>,
 }
 
 impl Capture {
+    /// The capture of `stream`, if it has one.
+    ///
     /// # Safety
     /// The stream is live, and its context is current.
-    unsafe fn of(stream: CUstream) -> Result<Self> {
+    unsafe fn of(stream: CUstream) -> Result<Option<Self>> {
         let mut status = sys::CU_STREAM_CAPTURE_STATUS_NONE;
         let mut id = 0;
         let mut graph = Default::default();
@@ -79,11 +123,14 @@ impl Capture {
                 &mut count
             ))
         }?;
-        if status != sys::CU_STREAM_CAPTURE_STATUS_ACTIVE || count == 0 {
-            fail!(Device, "the stream's capture has ended or been invalidated");
+        match status {
+            sys::CU_STREAM_CAPTURE_STATUS_NONE => return Ok(None),
+            sys::CU_STREAM_CAPTURE_STATUS_ACTIVE => {}
+            _ => fail!(Device, "the stream's capture has been invalidated"),
         }
         // SAFETY: the driver's list has `count` nodes, and lasts until the next call on the stream.
-        Ok(Self { id, graph, kernel: unsafe { *last_nodes } })
+        let last_node = (count != 0).then(|| unsafe { *last_nodes });
+        Ok(Some(Self { id, stream, graph, last_node }))
     }
 }
 
@@ -107,6 +154,19 @@ impl Graphs {
         Ok(self.destroyed.insert(sender).clone())
     }
 
+    /// What we keep for the captured graph.
+    ///
+    /// # Safety
+    /// The capture is still under way, and `context` is current.
+    unsafe fn of(&mut self, context: Context, capture: &Capture) -> Result<&mut ApplicationGraph> {
+        let graph = match self.by_capture_id.remove(&capture.id) {
+            Some(graph) => graph,
+            // SAFETY: the caller's contract.
+            None => unsafe { self.add(context, capture) }?,
+        };
+        Ok(self.by_capture_id.entry(capture.id).or_insert(graph))
+    }
+
     /// Adds the event's node and the user object to a graph that has had none of our kernels.
     ///
     /// # Safety
@@ -117,28 +177,20 @@ impl Graphs {
         let destructor = Box::into_raw(Box::new(destructor));
         let flags = sys::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC;
         let mut object = Default::default();
-        let mut event_node = Default::default();
         // SAFETY: the graph is live. The object owns the box once it exists, and the graph takes a
         // reference of its own. The event lives until the object's destructor has run.
-        unsafe {
+        let replays = unsafe {
             call!(cuUserObjectCreate(&mut object, destructor.cast(), report_destruction, 1, flags))
                 .inspect_err(|_| drop(Box::from_raw(destructor)))?;
             call!(cuGraphRetainUserObject(capture.graph, object, 1, 0))
                 .and(call!(cuUserObjectRelease(object, 1)))?;
-            call!(cuGraphAddEventRecordNode(
-                &mut event_node,
-                capture.graph,
-                ptr::null(),
-                0,
-                replays.raw
-            ))?;
-        }
+            RecordNode::add(capture, replays)?
+        };
         Ok(ApplicationGraph {
-            _outstanding: Outstanding::of_graph(replays.clone()),
+            _outstanding: Outstanding::of_graph(replays.event.clone()),
             keep_alives: Vec::new(),
             replays,
-            event_node,
-            last_kernels: BTreeMap::new(),
+            plans: BTreeMap::new(),
         })
     }
 }
@@ -156,21 +208,78 @@ pub unsafe fn keep(
     // The kernel is in the graph already. If this fails, its memory is leaked and not freed under it.
     let keep_alive = std::mem::ManuallyDrop::new(keep_alive);
     // SAFETY: the caller's contract.
-    let capture = unsafe { Capture::of(stream) }?;
-    let mut graphs = graphs();
-    let graph = match graphs.by_capture_id.remove(&capture.id) {
-        Some(graph) => graph,
-        // SAFETY: the capture is active, and the context is current.
-        None => unsafe { graphs.add(context, &capture) }?,
+    let Some(capture) = (unsafe { Capture::of(stream) })? else {
+        fail!(Device, "the stream's capture has ended")
     };
-    let graph = graphs.by_capture_id.entry(capture.id).or_insert(graph);
+    let mut graphs = graphs();
+    // SAFETY: the capture is active, and the context is current.
+    let graph = unsafe { graphs.of(context, &capture) }?;
     graph.keep_alives.push(std::mem::ManuallyDrop::into_inner(keep_alive));
-    // SAFETY: nodes of a live graph, which may be edited while it is captured.
-    unsafe {
-        call!(cuGraphAddDependencies(capture.graph, &capture.kernel, &graph.event_node, 1))?;
-        if let Some(earlier) = graph.last_kernels.insert(stream, capture.kernel) {
-            call!(cuGraphRemoveDependencies(capture.graph, &earlier, &graph.event_node, 1))?;
-        }
+    // SAFETY: the same.
+    unsafe { graph.replays.follow(&capture) }?;
+    Ok(graph.replays.event.clone())
+}
+
+/// The event by which a plan's calls follow each other, once one is in a graph of the application's.
+pub struct PlanEvent {
+    pub context: Context,
+    pub event: Arc<Event>,
+}
+
+impl GraphEvent for PlanEvent {
+    fn wait(&self, queue: &dyn Queue) -> Result<()> {
+        let stream = CUstream(queue.raw());
+        // SAFETY: the queue's stream is live, and the context is current.
+        self.context.with(|| unsafe {
+            let Some(capture) = Capture::of(stream)? else { return self.event.precede(queue) };
+            let mut earlier = self.nodes_to_follow(&capture)?;
+            if earlier.is_empty() {
+                return Ok(());
+            }
+            let count = earlier.len();
+            let flags = sys::CU_STREAM_ADD_CAPTURE_DEPENDENCIES;
+            call!(cuStreamUpdateCaptureDependencies(stream, earlier.as_mut_ptr(), count, flags))
+        })
     }
-    Ok(graph.replays.clone())
+
+    fn record(&self, queue: &dyn Queue) -> Result<()> {
+        let stream = CUstream(queue.raw());
+        // SAFETY: the queue's stream is live, and the context is current. The graph's entry lives
+        // until the graph has been destroyed.
+        self.context.with(|| unsafe {
+            let Some(capture) = Capture::of(stream)? else {
+                return call!(cuEventRecord(self.event.raw, stream));
+            };
+            let mut graphs = graphs();
+            let plan = match graphs.of(self.context, &capture)?.plans.entry(self.event.raw) {
+                Entry::Occupied(plan) => plan.into_mut(),
+                Entry::Vacant(plan) => plan.insert(RecordNode::add(&capture, self.event.clone())?),
+            };
+            plan.follow(&capture)
+        })
+    }
+}
+
+impl PlanEvent {
+    /// What the plan's next kernel in a graph must follow. For its first, that is a new node that waits
+    /// for the event. For a later one, it is the plan's kernels that other streams have captured.
+    ///
+    /// # Safety
+    /// The capture is still under way, and the context is current.
+    unsafe fn nodes_to_follow(&self, capture: &Capture) -> Result<Vec<CUgraphNode>> {
+        let mut graphs = graphs();
+        // SAFETY: the caller's contract.
+        let graph = unsafe { graphs.of(self.context, capture) }?;
+        if let Some(plan) = graph.plans.get(&self.event.raw) {
+            let elsewhere = plan.last_kernels.iter().filter(|(on, _)| **on != capture.stream);
+            return Ok(elsewhere.map(|(_, &kernel)| kernel).collect());
+        }
+        graph.keep_alives.push(Box::new(self.event.clone()));
+        let mut node = Default::default();
+        // SAFETY: a live graph, which now keeps the event, and room for the node.
+        unsafe {
+            call!(cuGraphAddEventWaitNode(&mut node, capture.graph, ptr::null(), 0, self.event.raw))
+        }?;
+        Ok(vec![node])
+    }
 }

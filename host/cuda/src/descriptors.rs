@@ -4,6 +4,7 @@
 //! owner listens on an abstract Unix socket, and sends it with `SCM_RIGHTS` to whoever asks by its id.
 
 use gin_base::credentials::peer_credentials;
+use gin_proxy::Health;
 use gin_proxy::fork::CloseOnFork;
 use rustix::io::Errno;
 use rustix::net::{
@@ -15,6 +16,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::sync::Weak;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -22,6 +24,15 @@ use std::time::{Duration, Instant};
 const REPLY_BYTES: usize = 512;
 /// The pause after a failed `accept`, such as for want of descriptors.
 const RETRY_PAUSE: Duration = Duration::from_millis(10);
+
+/// How often a wait for a peer looks for an abort.
+const ABORT_INTERVAL: Duration = Duration::from_millis(20);
+
+/// What ends a wait for a peer that does not answer: a timeout, or an abort of the communicator.
+pub struct WaitLimit {
+    pub timeout: Duration,
+    pub health: Weak<Health>,
+}
 
 /// Opens the descriptor that an id stands for, or says why it cannot.
 pub type Opener = fn(u64) -> Result<OwnedFd, String>;
@@ -77,12 +88,12 @@ fn send(socket: &UnixStream, bytes: &[u8], control: &mut SendAncillaryBuffer) ->
 }
 
 /// Asks the process that listens at `name` for the descriptor that `id` stands for.
-pub fn fetch(name: &str, id: u64, timeout: Duration) -> io::Result<OwnedFd> {
+pub fn fetch(name: &str, id: u64, limit: &WaitLimit) -> io::Result<OwnedFd> {
     let socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;
     if !is_same_user(&socket)? {
         return Err(io::Error::other("its process belongs to another user"));
     }
-    let deadline = Instant::now() + timeout;
+    let deadline = Instant::now() + limit.timeout;
     send(&socket, &id.to_ne_bytes(), &mut SendAncillaryBuffer::default())?;
 
     let mut reply = [0; REPLY_BYTES];
@@ -94,7 +105,10 @@ pub fn fetch(name: &str, id: u64, timeout: Duration) -> io::Result<OwnedFd> {
         if left.is_zero() {
             return Err(ErrorKind::TimedOut.into());
         }
-        socket.set_read_timeout(Some(left))?;
+        if limit.health.upgrade().is_some_and(|health| health.aborted()) {
+            return Err(io::Error::other("the communicator was aborted"));
+        }
+        socket.set_read_timeout(Some(left.min(ABORT_INTERVAL)))?;
         let buffers = &mut [IoSliceMut::new(&mut reply)];
         match recvmsg(&socket, buffers, &mut control, RecvFlags::CMSG_CLOEXEC) {
             Ok(received) => break received.bytes,
@@ -132,17 +146,32 @@ mod tests {
         Ok(reader.into())
     }
 
+    fn within(millis: u64) -> WaitLimit {
+        WaitLimit { timeout: Duration::from_millis(millis), health: Weak::new() }
+    }
+
+    #[test]
+    fn an_abort_ends_the_wait_for_a_paused_peer() {
+        let name = serve(open).unwrap();
+        let health = std::sync::Arc::<Health>::default();
+        let limit = WaitLimit { health: std::sync::Arc::downgrade(&health), ..within(30_000) };
+        let fetching = thread::spawn(move || fetch(&name, 1, &limit));
+        thread::sleep(Duration::from_millis(50));
+        health.abort();
+        assert!(fetching.join().unwrap().unwrap_err().to_string().contains("aborted"));
+    }
+
     #[test]
     fn a_descriptor_arrives_though_other_requests_are_stuck() {
         let name = serve(open).unwrap();
         let _silent = UnixStream::connect_addr(&SocketAddr::from_abstract_name(&name).unwrap());
-        let stuck = fetch(&name, 1, Duration::from_millis(10));
+        let stuck = fetch(&name, 1, &within(10));
         assert_eq!(stuck.unwrap_err().kind(), ErrorKind::TimedOut);
 
-        let timeout = Duration::from_secs(30);
-        let file = std::fs::File::from(fetch(&name, 42, timeout).unwrap());
+        let limit = within(30_000);
+        let file = std::fs::File::from(fetch(&name, 42, &limit).unwrap());
         assert_eq!(io::read_to_string(file).unwrap(), "42");
-        assert_eq!(fetch(&name, 0, timeout).unwrap_err().to_string(), "there is no 0");
+        assert_eq!(fetch(&name, 0, &limit).unwrap_err().to_string(), "there is no 0");
     }
 
     /// A sampling profiler sends signals like this.
@@ -152,7 +181,7 @@ mod tests {
         // SAFETY: the handler does nothing, and no other test uses this signal.
         unsafe { libc::signal(libc::SIGURG, do_nothing as *const () as _) };
         let name = serve(open).unwrap();
-        let fetching = thread::spawn(move || fetch(&name, 1, Duration::from_millis(300)));
+        let fetching = thread::spawn(move || fetch(&name, 1, &within(300)));
         let started = Instant::now();
         while !fetching.is_finished() {
             assert!(started.elapsed() < Duration::from_secs(10), "it is still waiting");

@@ -23,12 +23,15 @@ mod vmm;
 
 pub use gpu::driver_version_and_gpu_count;
 
+use application_graph::PlanEvent;
+use descriptors::WaitLimit;
 use driver::call;
-use gin_base::backend::{Device, Entry, KeepAlive, Queue, Shape, host_memory};
+use event::Event;
+use gin_base::backend::{Device, Entry, GraphEvent, KeepAlive, Queue, Running, Shape, host_memory};
 use gin_base::config::Config;
 use gin_base::error::{Result, fail};
 use gin_base::kernels::Kernels;
-use gin_proxy::{Allocation, Gpu, Inbox, Memory};
+use gin_proxy::{Allocation, Gpu, Health, Inbox, Memory};
 use gpu::CudaGpu;
 use memory::Sharing;
 use queue::CudaQueue;
@@ -46,13 +49,20 @@ pub struct Cuda {
 impl Cuda {
     /// Opens the GPU that the settings and the calling thread's context choose, and loads the settings'
     /// kernels. `host_kernels` is the PTX of `gin-host-kernel`.
-    pub fn open(config: &Config, local_rank: usize, host_kernels: &Kernels) -> Result<Self> {
+    /// An abort of `health` ends its waits for peers.
+    pub fn open(
+        config: &Config,
+        local_rank: usize,
+        host_kernels: &Kernels,
+        health: &Arc<Health>,
+    ) -> Result<Self> {
         let gpu = CudaGpu::get(config.gpu, local_rank)?;
         for kernels in config.kernels.iter().chain([host_kernels]) {
             gpu.modules.load(kernels)?;
         }
         let inbox = gpu.inbox()?;
-        let sharing = Arc::new(Sharing { gpu: gpu.clone(), timeout: config.timeout });
+        let limit = WaitLimit { timeout: config.timeout, health: Arc::downgrade(health) };
+        let sharing = Arc::new(Sharing { gpu: gpu.clone(), limit });
         Ok(Self { gpu, inbox, sharing })
     }
 }
@@ -98,8 +108,8 @@ unsafe impl Device for Cuda {
         release::reclaim();
     }
 
-    fn await_application(&self, deadline: Duration) -> Result<bool> {
-        self.gpu.await_application(deadline)
+    fn await_application(&self, launch_limit: Duration, deadline: Duration) -> Result<bool> {
+        self.gpu.await_application(launch_limit, deadline)
     }
 
     fn expect_application_kernels(&self) -> KeepAlive {
@@ -205,6 +215,18 @@ unsafe impl Device for Cuda {
 
     fn open_queue(&self) -> Result<Arc<dyn Queue>> {
         Ok(Arc::new(CudaQueue::open(&self.gpu)?))
+    }
+
+    fn graph_event(&self, after: Option<&dyn Running>) -> Result<Arc<dyn GraphEvent>> {
+        let context = self.gpu.context;
+        let event = PlanEvent { context, event: Arc::new(Event::new(context)?) };
+        if let Some(launch) = after.filter(|launch| !launch.is_finished()) {
+            // The launch's own stream may be the one that is being captured.
+            let queue = CudaQueue::open(&self.gpu)?;
+            launch.precede(&queue)?;
+            event.record(&queue)?;
+        }
+        Ok(Arc::new(event))
     }
 
     unsafe fn adopt_queue(&self, stream: *mut c_void) -> Result<Arc<dyn Queue>> {

@@ -5,11 +5,14 @@
 
 use crate::driver::{Context, call, log_failure};
 use crate::event::Event;
+use crate::release;
 use crate::sys::CUstream;
 use gin_base::backend::{Queue, Running};
 use gin_base::error::Result;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+const UNQUEUED: u64 = u64::MAX;
 
 /// The launches of one stream, which are numbered from 1.
 pub struct StreamProgress {
@@ -25,7 +28,8 @@ pub struct StreamProgress {
 
 /// One launch or replay on a stream.
 pub struct Launched {
-    number: u64,
+    /// It is `UNQUEUED` until the launch and its event are on the stream.
+    number: AtomicU64,
     /// Only `drop` takes it.
     event: Option<Event>,
     progress: Arc<StreamProgress>,
@@ -53,23 +57,29 @@ impl StreamProgress {
     pub unsafe fn launch(
         self: &Arc<Self>,
         enqueue: impl FnOnce() -> Result<()>,
-    ) -> Result<Launched> {
+    ) -> Result<Arc<dyn Running>> {
         let spare = lock(&self.spare_events).pop();
         let event = match spare {
             Some(event) => event,
             None => Event::new(self.context)?,
         };
+        let raw_event = event.raw;
+        let number = AtomicU64::new(UNQUEUED);
+        let launch = Arc::new(Launched { number, event: Some(event), progress: self.clone() });
+        release::note_launch(Arc::<Launched>::downgrade(&launch));
         let mut queued = lock(&self.queued);
         self.context.with_for_launch(|| {
             enqueue()?;
             // SAFETY: a live event and stream. Without the event, the work would outlive its memory.
             unsafe {
-                call!(cuEventRecord(event.raw, self.stream))
+                call!(cuEventRecord(raw_event, self.stream))
                     .inspect_err(|_| log_failure(self.wait()))
             }
         })?;
         *queued += 1;
-        Ok(Launched { number: *queued, event: Some(event), progress: self.clone() })
+        // Partner: the acquiring load in `Launched::number`.
+        launch.number.store(*queued, Ordering::Release);
+        Ok(launch)
     }
 
     /// Waits for all the stream's work.
@@ -98,20 +108,29 @@ impl StreamProgress {
 }
 
 impl Launched {
+    fn number(&self) -> u64 {
+        // Partner: the releasing store in `StreamProgress::launch`.
+        self.number.load(Ordering::Acquire)
+    }
+
     /// Its event, unless it is known to have ended.
     fn pending_event(&self) -> Option<&Event> {
         // Partner: the releasing update in `StreamProgress::note_ended`.
         let ended = self.progress.ended.load(Ordering::Acquire);
-        self.event.as_ref().filter(|_| ended < self.number)
+        self.event.as_ref().filter(|_| ended < self.number())
     }
 }
 
 impl Running for Launched {
     fn is_finished(&self) -> bool {
+        // Only `release` knows of a launch this early.
+        if self.number() == UNQUEUED {
+            return false;
+        }
         let Some(event) = self.pending_event() else { return true };
         match event.query() {
             Ok(false) => return false,
-            Ok(true) => self.progress.note_ended(self.number),
+            Ok(true) => self.progress.note_ended(self.number()),
             Err(_) => {} // The context has failed, which `wait` will say.
         }
         true
@@ -120,7 +139,7 @@ impl Running for Launched {
     fn wait(&self) -> Result<()> {
         if let Some(event) = self.pending_event() {
             event.wait()?;
-            self.progress.note_ended(self.number);
+            self.progress.note_ended(self.number());
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use crate::application_graph;
 use crate::driver::{Context, call, log_failure};
 use crate::gpu::CudaGpu;
-use crate::progress::{Launched, StreamProgress};
+use crate::progress::StreamProgress;
 use crate::release::{Outstanding, release_due};
 use crate::stream::Stream;
 use crate::sys::{self, CUstream};
@@ -89,15 +89,6 @@ impl CudaQueue {
             ))
         }
     }
-
-    /// Queues what `work` does, and an event behind it.
-    fn submit(&self, work: impl FnOnce() -> Result<()>) -> Result<Arc<dyn Running>> {
-        let outstanding = Outstanding::starting();
-        // SAFETY: the stream outlives its queue.
-        let ended = Arc::new(unsafe { self.progress.launch(work) }?);
-        outstanding.until(ended.clone());
-        Ok(Arc::new(QueuedWork { ended, _outstanding: outstanding }))
-    }
 }
 
 impl Drop for CudaQueue {
@@ -114,8 +105,8 @@ impl Queue for CudaQueue {
     }
 
     unsafe fn launch(&self, request: Request) -> Result<Arc<dyn Running>> {
-        // SAFETY: the caller's contract.
-        self.submit(|| unsafe { self.enqueue(request) })
+        // SAFETY: the caller's contract, and the stream outlives its queue.
+        unsafe { self.progress.launch(|| self.enqueue(request)) }
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -136,7 +127,8 @@ impl Queue for CudaQueue {
     fn begin_capture(&self) -> Result<()> {
         // The stricter modes would make the proxies' and other ranks' calls fail meanwhile.
         let mode = sys::CU_STREAM_CAPTURE_MODE_RELAXED;
-        let capture = OwnCapture { keep_alives: Vec::new(), _outstanding: Outstanding::starting() };
+        let capture =
+            OwnCapture { keep_alives: Vec::new(), _outstanding: Outstanding::of_capture() };
         // SAFETY: a live stream.
         self.in_context(|| unsafe { call!(cuStreamBeginCapture_v2(self.raw, mode)) })?;
         *self.own_capture() = Some(capture);
@@ -182,11 +174,13 @@ impl Queue for CudaQueue {
         let Some(Instance { raw, .. }) = recording.downcast_ref() else {
             fail!(Internal, "a graph of another backend")
         };
-        self.submit(|| {
+        let launch_graph = || {
             let raw = raw.lock().unwrap_or_else(PoisonError::into_inner);
             // SAFETY: the caller keeps the instance, whose `KeepAlive`s hold the kernels' memory.
             unsafe { call!(cuGraphLaunch(*raw, self.raw)) }
-        })
+        };
+        // SAFETY: the stream outlives its queue.
+        unsafe { self.progress.launch(launch_graph) }
     }
 }
 
@@ -203,25 +197,5 @@ impl Drop for Instance {
         let raw = *self.raw.get_mut().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: a live instance that is not running.
         log_failure(self.context.with(|| unsafe { call!(cuGraphExecDestroy(raw)) }));
-    }
-}
-
-/// A launch or replay that is on a stream. It holds back blocking releases until it has ended.
-struct QueuedWork {
-    ended: Arc<Launched>,
-    _outstanding: Outstanding,
-}
-
-impl Running for QueuedWork {
-    fn is_finished(&self) -> bool {
-        self.ended.is_finished()
-    }
-
-    fn wait(&self) -> Result<()> {
-        self.ended.wait()
-    }
-
-    fn precede(&self, queue: &dyn Queue) -> Result<()> {
-        self.ended.precede(queue)
     }
 }

@@ -17,7 +17,7 @@ use gin_base::backend::Running;
 use gin_base::error::Result;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
@@ -53,11 +53,10 @@ impl Release {
     }
 }
 
-/// A launch or graph of this process, which may have a kernel running.
+/// Something of this process, other than a launch, that holds back blocking releases.
 enum Work {
-    /// A launch that is being queued, or a capture that is under way.
-    Starting,
-    Launch(Arc<dyn Running>),
+    /// A capture that is under way, which those would invalidate.
+    Capture,
     /// A graph that the application replays when it likes, and the thread that captured it.
     Graph(Arc<dyn Running>, ThreadId),
     /// A device handle. Nothing shows when its kernels run, so no wait can include them.
@@ -67,15 +66,17 @@ enum Work {
 impl Work {
     fn is_finished(&self) -> bool {
         match self {
-            Self::Starting => false,
+            Self::Capture => false,
             Self::DeviceHandle => true,
-            Self::Launch(running) | Self::Graph(running, _) => running.is_finished(),
+            Self::Graph(replays, _) => replays.is_finished(),
         }
     }
 }
 
 /// The process's outstanding work, and the releases that wait for it or for leases.
 struct Backlog {
+    /// The launches and replays, oldest first. One is dropped only after it has ended.
+    launches: Vec<Weak<dyn Running>>,
     work: BTreeMap<u64, Work>,
     next_work: u64,
     /// A thread is running releases or is about to, so no launch may start.
@@ -89,8 +90,6 @@ struct Backlog {
     /// How long `reclaim` waits next time, and the backlog below which it does not wait again.
     next_wait: Duration,
     next_wait_bytes: u64,
-    /// The work that outlasted the last `await_launches`.
-    long_running: Option<u64>,
 }
 
 /// Notified when `Backlog::releasing` is cleared.
@@ -98,6 +97,7 @@ static RELEASED: Condvar = Condvar::new();
 
 fn backlog() -> MutexGuard<'static, Backlog> {
     static BACKLOG: Mutex<Backlog> = Mutex::new(Backlog {
+        launches: Vec::new(),
         work: BTreeMap::new(),
         next_work: 0,
         releasing: false,
@@ -106,15 +106,18 @@ fn backlog() -> MutexGuard<'static, Backlog> {
         leased: Vec::new(),
         next_wait: FIRST_WAIT,
         next_wait_bytes: 0,
-        long_running: None,
     });
     BACKLOG.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn has_ended(launch: &Weak<dyn Running>) -> bool {
+    launch.upgrade().is_none_or(|launch| launch.is_finished())
 }
 
 impl Backlog {
     /// The latest launch is the likeliest to be running, so it is asked first.
     fn is_idle(&self) -> bool {
-        self.work.values().rev().all(Work::is_finished)
+        self.launches.iter().rev().all(has_ended) && self.work.values().all(Work::is_finished)
     }
 
     /// Whether a kernel may be running although all work looks finished. That is so with a device handle,
@@ -124,7 +127,7 @@ impl Backlog {
         self.work.values().any(|work| match work {
             Work::DeviceHandle => true,
             Work::Graph(_, captured_by) => *captured_by != this_thread,
-            Work::Starting | Work::Launch(_) => false,
+            Work::Capture => false,
         })
     }
 }
@@ -142,7 +145,7 @@ impl Releasing {
     fn release_all(self) {
         loop {
             let mut state = backlog();
-            // A launch whose wait in `Outstanding::new` has timed out may have started.
+            // A launch whose wait in `between_releases` has timed out may have started.
             let release = if state.is_idle() { state.waiting.pop_front() } else { None };
             let Some(release) = release else {
                 state.next_wait = FIRST_WAIT;
@@ -227,10 +230,10 @@ pub fn has_no_kernels() -> bool {
     state.is_idle() && !state.work.values().any(|work| matches!(work, Work::DeviceHandle))
 }
 
-/// Whether all launches have ended within `limit`.
-fn becomes_idle(limit: Duration) -> bool {
+/// Whether `is_done` becomes true within `limit`.
+fn happens_within(limit: Duration, is_done: impl Fn() -> bool) -> bool {
     let started = Instant::now();
-    while !is_idle() {
+    while !is_done() {
         if started.elapsed() >= limit {
             return false;
         }
@@ -261,7 +264,7 @@ fn reclaim_from(least_bytes: u64) {
     }
     let limit = if bytes >= state.next_wait_bytes { state.next_wait } else { Duration::ZERO };
     let releasing = Releasing::begin(state);
-    if becomes_idle(limit) {
+    if happens_within(limit, is_idle) {
         releasing.release_all();
     } else if !limit.is_zero() {
         let mut state = backlog();
@@ -271,30 +274,15 @@ fn reclaim_from(least_bytes: u64) {
 }
 
 /// Waits for the launches and replays that the process has queued so far. Returns false if one of them
-/// seems to be waiting for later work.
-pub fn await_launches() -> bool {
-    let is_running =
-        |state: &Backlog, id: u64| state.work.get(&id).is_some_and(|work| !work.is_finished());
+/// takes longer than `limit`.
+pub fn await_launches(limit: Duration) -> bool {
     let state = backlog();
-    if state.long_running.is_some_and(|id| is_running(&state, id)) {
-        return false;
-    }
-    let earlier = Vec::from_iter(state.work.keys().copied());
+    let launches = state.launches.clone();
+    let others = Vec::from_iter(state.work.keys().copied());
     drop(state);
-    let started = Instant::now();
-    for id in earlier {
-        while is_running(&backlog(), id) {
-            if started.elapsed() >= LONGEST_WAIT {
-                // A graph's id stands for its later replays too, which may be short.
-                let mut state = backlog();
-                let is_launch = matches!(state.work.get(&id), Some(Work::Launch(_)));
-                state.long_running = is_launch.then_some(id);
-                return false;
-            }
-            thread::sleep(POLL_INTERVAL);
-        }
-    }
-    true
+    let is_finished = |id| backlog().work.get(id).is_none_or(Work::is_finished);
+    launches.iter().all(|launch| happens_within(limit, || has_ended(launch)))
+        && others.iter().all(|id| happens_within(limit, || is_finished(id)))
 }
 
 /// Waits briefly for the peers' leases to end. A rank calls this as it ends, since no later call may come
@@ -342,13 +330,31 @@ impl Drop for Deferred {
     }
 }
 
-/// A guard that holds back blocking releases while its launch or graph may have a kernel running.
+/// Locks the backlog for new work, once no blocking release is running.
+fn between_releases() -> MutexGuard<'static, Backlog> {
+    // The wait is limited, since an owner's destructor may launch, or need a lock that the caller holds.
+    let (state, _) = RELEASED
+        .wait_timeout_while(backlog(), 2 * LONGEST_WAIT, |state| state.releasing)
+        .unwrap_or_else(PoisonError::into_inner);
+    state
+}
+
+/// Holds back blocking releases until `launch`, which is about to be queued, has ended.
+pub fn note_launch(launch: Weak<dyn Running>) {
+    let launches = &mut between_releases().launches;
+    if launches.len() == launches.capacity() {
+        launches.retain(|launch| launch.strong_count() != 0);
+        launches.reserve(launches.len()); // So that the next search is as far away as it is long.
+    }
+    launches.push(launch);
+}
+
+/// A guard that holds back blocking releases while its graph or handle may have a kernel running.
 pub struct Outstanding(u64);
 
 impl Outstanding {
-    /// For work that counts as running until this is dropped, or until `until` names its end.
-    pub fn starting() -> Self {
-        Self::new(Work::Starting)
+    pub fn of_capture() -> Self {
+        Self::new(Work::Capture)
     }
 
     pub fn of_graph(replays: Arc<dyn Running>) -> Self {
@@ -360,18 +366,11 @@ impl Outstanding {
     }
 
     fn new(work: Work) -> Self {
-        // An owner's destructor may launch, or need a lock that the caller holds.
-        let (mut state, _) = RELEASED
-            .wait_timeout_while(backlog(), 2 * LONGEST_WAIT, |state| state.releasing)
-            .unwrap_or_else(PoisonError::into_inner);
+        let mut state = between_releases();
         let id = state.next_work;
         state.next_work += 1;
         state.work.insert(id, work);
         Self(id)
-    }
-
-    pub fn until(&self, launch: Arc<dyn Running>) {
-        backlog().work.insert(self.0, Work::Launch(launch));
     }
 }
 

@@ -193,6 +193,9 @@ enumerators! {
         CU_STREAM_CAPTURE_STATUS_ACTIVE = 1;
         CU_STREAM_CAPTURE_STATUS_NONE = 0;
     }
+    CUstreamUpdateCaptureDependencies_flags_enum {
+        CU_STREAM_ADD_CAPTURE_DEPENDENCIES = 0;
+    }
     CUstream_flags_enum {
         CU_STREAM_NON_BLOCKING = 1;
     }
@@ -271,6 +274,10 @@ functions! {
         node: *mut CUgraphNode, graph: CUgraph, dependencies: *const CUgraphNode, num_dependencies: usize,
         event: CUevent
     );
+    cuGraphAddEventWaitNode(
+        node: *mut CUgraphNode, graph: CUgraph, dependencies: *const CUgraphNode, num_dependencies: usize,
+        event: CUevent
+    );
     cuGraphDestroy(graph: CUgraph);
     cuGraphExecDestroy(exec: CUgraphExec);
     cuGraphInstantiateWithFlags(exec: *mut CUgraphExec, graph: CUgraph, flags: u64);
@@ -341,6 +348,9 @@ functions! {
     cuStreamIsCapturing(stream: CUstream, capture_status: *mut c_uint);
     cuStreamQuery(stream: CUstream);
     cuStreamSynchronize(stream: CUstream);
+    cuStreamUpdateCaptureDependencies(
+        stream: CUstream, dependencies: *mut CUgraphNode, num_dependencies: usize, flags: c_uint
+    );
     cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint);
     cuThreadExchangeStreamCaptureMode(mode: *mut c_uint);
     cuUserObjectCreate(

@@ -3,7 +3,7 @@
 //! Unlike `cuIpcCloseMemHandle` and `cuMemHostUnregister`, unmapping it waits for no kernel. The driver
 //! also counts its mappings in all processes, so an owner may free it while its peers still map it.
 
-use crate::descriptors;
+use crate::descriptors::{self, WaitLimit};
 use crate::driver::{Context, call};
 use crate::release::Deferred;
 use crate::sys::{self, CUmemGenericAllocationHandle, CUmemLocation};
@@ -13,7 +13,6 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
 /// One GPU's allocator of VMM memory.
 pub struct Vmm {
@@ -144,8 +143,8 @@ impl Vmm {
         })
     }
 
-    /// Maps memory that another process has exported, and waits at most `timeout` for that process.
-    pub fn import(&self, exported: &VmmHandle, timeout: Duration) -> Result<Allocation> {
+    /// Maps memory that another process has exported, and waits for that process to hand it over.
+    pub fn import(&self, exported: &VmmHandle, limit: &WaitLimit) -> Result<Allocation> {
         let &VmmHandle { ref socket, id, allocation_bytes, offset, bytes } = exported;
         if offset.saturating_add(bytes) > allocation_bytes || !offset.is_multiple_of(16) {
             fail!(
@@ -153,7 +152,7 @@ impl Vmm {
                 "{bytes} bytes at {offset} do not suit a shared allocation of {allocation_bytes}"
             );
         }
-        let descriptor = descriptors::fetch(socket, id, timeout)
+        let descriptor = descriptors::fetch(socket, id, limit)
             .map_err(SetupError::during("asking the peer for its GPU memory"))?;
         self.context.with(|| {
             let mut handle = 0;

@@ -60,7 +60,7 @@ impl Communicator {
     /// A new stream, whose work runs beside that of the others. Kernels that wait for each other
     /// must fit on the device together, which is checked only for each by itself.
     pub fn new_stream(&self) -> Result<Stream> {
-        Ok(Stream::new(self.runtime.clone(), self.runtime.device.open_queue()?))
+        Stream::new(self.runtime.clone(), self.runtime.device.open_queue()?)
     }
 
     /// A handle to the application's `CUstream` or `cudaStream_t`, which must belong to the primary
@@ -71,6 +71,6 @@ impl Communicator {
     /// the thread that made it.
     pub unsafe fn stream_from_raw(&self, stream: *mut c_void) -> Result<Stream> {
         // SAFETY: the caller's contract.
-        Ok(Stream::new(self.runtime.clone(), unsafe { self.runtime.device.adopt_queue(stream) }?))
+        Stream::new(self.runtime.clone(), unsafe { self.runtime.device.adopt_queue(stream) }?)
     }
 }

@@ -1,6 +1,7 @@
 //! A communicator's calls that make and free typed windows and buffers. Each wraps its untyped form.
 
 use super::Communicator;
+use crate::launch::stream::Stream;
 use crate::memory::{Buffer, Window, layout_of};
 use bytemuck::Pod;
 use gin_base::error::Result;
@@ -24,7 +25,7 @@ impl Communicator {
     /// `start`, which is aligned to 16 bytes. Other ranks may allocate their copies instead.
     ///
     /// It first waits for the work that may still be writing the memory: the launches that were given
-    /// it, and what the application has queued on the GPU with its own calls.
+    /// it, and all that has been queued on the GPU. So it fails if a kernel is waiting for a later call.
     ///
     /// `owner` is dropped once nothing can reach the memory any more, so it can be what frees it.
     /// Other processes cannot map the application's host memory, and their transfers with that are
@@ -45,6 +46,26 @@ impl Communicator {
     ) -> Result<Window<T>> {
         // SAFETY: the caller's contract.
         unsafe { self.register_untyped(memory, layout_of::<T>(), start.cast(), len, owner) }?
+            .try_into()
+    }
+
+    /// Collective: as [`register`](Self::register), but of the application's own work it waits only for
+    /// that on `stream`. So other kernels may go on running, and other threads may be capturing graphs.
+    ///
+    /// # Safety
+    /// As for `register`.
+    #[track_caller]
+    pub unsafe fn register_on<T: Pod>(
+        &self,
+        stream: &Stream,
+        memory: Memory,
+        start: *mut T,
+        len: usize,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Window<T>> {
+        let element = layout_of::<T>();
+        // SAFETY: the caller's contract.
+        unsafe { self.register_on_untyped(stream, memory, element, start.cast(), len, owner) }?
             .try_into()
     }
 

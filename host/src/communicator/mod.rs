@@ -52,17 +52,17 @@ impl Communicator {
         queue: Arc<dyn Queue>,
         placement: Placement,
         shrinker: Box<dyn Shrinker>,
-    ) -> Self {
+    ) -> Result<Self> {
         let runtime = Arc::new(runtime);
-        Self {
-            stream: ExplicitDrop::new(Stream::new(runtime.clone(), queue)),
+        Ok(Self {
+            stream: ExplicitDrop::new(Stream::new(runtime.clone(), queue)?),
             status_entry: ExplicitDrop::new(None),
             runtime: ExplicitDrop::new(runtime),
             placement,
             shrinker,
             windows: ExplicitDrop::new(Mutex::default()),
             signals: Mutex::default(),
-        }
+        })
     }
 
     /// Makes the communicator appear in `gin status` and in dumps.

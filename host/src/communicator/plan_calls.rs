@@ -5,17 +5,16 @@ use crate::communicator::team::Team;
 use crate::failure::calls::{
     ApplicationGraph, CallLog, Description, DeviceCounter, PlanId, PlanLog, StallLimits,
 };
-use crate::launch::stream::{Queued, Stream};
-use crate::launch::{Args, Grid};
+use crate::launch::stream::{Queued, Stream, Turn};
+use crate::launch::{Args, Grid, LaunchOrder};
 use crate::memory::{Buffer, UntypedBuffer};
 use gin_base::Backend;
-use gin_base::backend::Running;
 use gin_base::error::{Result, fail};
 use gin_device::Kernel;
 use gin_device::collective::{CallLabel, HISTORY_WORDS, record};
 use gin_proxy::Memory;
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 /// A wait is a stall after this long for each `RANKS_PER_STEP` ranks of the job. Every stall is
@@ -89,13 +88,7 @@ pub struct PlanCalls {
     serial: u64,
     record: Buffer<u64>,
     stall_ns: u32,
-    latest: Mutex<Option<LatestLaunch>>,
-}
-
-/// A plan's latest launch outside a graph.
-struct LatestLaunch {
-    stream: u64,
-    running: Weak<dyn Running>,
+    order: Arc<LaunchOrder>,
 }
 
 impl PlanCalls {
@@ -124,7 +117,7 @@ impl PlanCalls {
         let memory = &record.storage.allocation;
         log.add_plan(PlanLog::new(id, runtime.rank(), world_size, memory, counter.0, limits));
         let stall_ns = stall.as_nanos().try_into().unwrap_or(u32::MAX);
-        Ok(Self { log, serial, record, stall_ns, latest: Mutex::default() })
+        Ok(Self { log, serial, record, stall_ns, order: Arc::default() })
     }
 
     /// The stall record, which every kernel that waits for other members takes as an argument.
@@ -162,12 +155,10 @@ impl PlanCalls {
         grid: Grid,
         args: impl Args<K::Params>,
     ) -> Result<()> {
-        let mut latest = self.follow_latest(stream)?;
+        let turn = Turn { order: &self.order, state: &mut self.order.lock() };
         self.log.note_launch(self.serial, call.description, call.label.part, stream.number());
-        match stream.launch_or_capture::<K>(grid, args) {
-            Ok(Queued::Running(running)) => {
-                *latest = running.map(|running| LatestLaunch { stream: stream.number(), running });
-            }
+        match stream.launch_in_turn::<K>(turn, grid, args) {
+            Ok(Queued::Running) => {}
             Ok(Queued::Captured { application_replays }) => {
                 let graph = application_replays
                     .map(|replays| ApplicationGraph { replays, stream: stream.number() });
@@ -188,24 +179,8 @@ impl PlanCalls {
         grid: Grid,
         args: impl Args<K::Params>,
     ) -> Result<()> {
-        let mut latest = self.follow_latest(stream)?;
-        if let Queued::Running(running) = stream.launch_or_capture::<K>(grid, args)? {
-            *latest = running.map(|running| LatestLaunch { stream: stream.number(), running });
-        }
-        Ok(())
-    }
-
-    /// Makes `stream` wait for the plan's latest launch if that is on another stream. The caller
-    /// holds the lock until it has queued its own.
-    fn follow_latest(&self, stream: &Stream) -> Result<MutexGuard<'_, Option<LatestLaunch>>> {
-        let latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(latest) = &*latest
-            && latest.stream != stream.number()
-            && let Some(running) = latest.running.upgrade()
-        {
-            stream.follow(&*running)?;
-        }
-        Ok(latest)
+        let turn = Turn { order: &self.order, state: &mut self.order.lock() };
+        stream.launch_in_turn::<K>(turn, grid, args).map(drop)
     }
 }
 

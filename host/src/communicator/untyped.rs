@@ -1,12 +1,18 @@
 //! A communicator's calls that make and free windows and buffers of any element type.
 
 use super::Communicator;
+use crate::launch::stream::Stream;
 use crate::memory::windows::WindowRequest;
 use crate::memory::{UntypedBuffer, UntypedWindow, adopt, await_users_of, bytes_of};
 use crate::network::Step;
-use gin_base::error::Result;
+use gin_base::backend::KeepAlive;
+use gin_base::error::{Result, fail};
 use gin_proxy::{Allocation, Memory};
 use std::alloc::Layout;
+use std::time::Duration;
+
+/// `register` takes a launch that runs for longer than this to be waiting for a later call.
+const LONGEST_LAUNCH: Duration = Duration::from_secs(10);
 
 /// The untyped layer. `element` is the size and alignment of one element, such as
 /// [`DataType::layout`](crate::DataType::layout) gives.
@@ -36,14 +42,68 @@ impl Communicator {
         len: usize,
         owner: impl Send + Sync + 'static,
     ) -> Result<UntypedWindow> {
+        // SAFETY: the caller's contract.
+        unsafe { self.register_after(None, memory, element, start, len, Box::new(owner)) }
+    }
+
+    /// Collective: as [`register_on`](Self::register_on).
+    ///
+    /// # Safety
+    /// As for `register_on`.
+    #[track_caller]
+    pub unsafe fn register_on_untyped(
+        &self,
+        stream: &Stream,
+        memory: Memory,
+        element: Layout,
+        start: *mut u8,
+        len: usize,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<UntypedWindow> {
+        // SAFETY: the caller's contract.
+        unsafe { self.register_after(Some(stream), memory, element, start, len, Box::new(owner)) }
+    }
+
+    /// Registers memory once the work of `stream` has ended, or with no stream, all work on the device.
+    ///
+    /// # Safety
+    /// As for `register`.
+    #[track_caller]
+    unsafe fn register_after(
+        &self,
+        stream: Option<&Stream>,
+        memory: Memory,
+        element: Layout,
+        start: *mut u8,
+        len: usize,
+        owner: KeepAlive,
+    ) -> Result<UntypedWindow> {
         let device = &*self.runtime.device;
         let address = start as u64;
+        // The waits come after all ranks have made the call, and so have queued their earlier launches.
         self.add_window(memory, element, len, |bytes| {
+            match stream {
+                Some(stream) => stream.await_work("`register_on`")?,
+                None => self.await_device()?,
+            }
             await_users_of(address..address.saturating_add(bytes))?;
-            device.await_application(self.runtime.timeout)?;
             // SAFETY: the caller's contract.
-            unsafe { adopt(device, memory, element, address, bytes, Box::new(owner)) }
+            unsafe { adopt(device, memory, element, address, bytes, owner) }
         })
+    }
+
+    fn await_device(&self) -> Result<()> {
+        let timeout = self.runtime.timeout;
+        // This error should come before the kernel's own timeout, which would not name the cause.
+        let launch_limit = LONGEST_LAUNCH.min(timeout / 2);
+        if !self.runtime.device.await_application(launch_limit, timeout)? {
+            fail!(
+                Timeout,
+                "`register` waits for all work on the GPU, but a kernel has not ended in {launch_limit:?}; \
+                 if it waits for a later call, use `register_on`, and otherwise synchronise first"
+            );
+        }
+        Ok(())
     }
 
     /// Collective: as [`deregister`](Self::deregister).

@@ -43,8 +43,8 @@ pub fn gather(config: &Config, job: Option<&Job>) -> Machine {
 fn cuda(config: &Config, local_rank: Option<usize>) -> Attempt<Cuda> {
     let examine = |ordinal: usize| {
         let config = config.clone().backend(Backend::Cuda).gpu(ordinal);
-        let opened =
-            backends::open(&config, 0).map_err(|error| format!("GPU {ordinal}: {error}"))?;
+        let opened = backends::open(&config, 0, &Default::default())
+            .map_err(|error| format!("GPU {ordinal}: {error}"))?;
         Ok(rdma::examine_gpu(&*opened, &config, local_rank.unwrap_or(ordinal)))
     };
     let found = backends::gpu_census()?.and_then(|(driver, count)| {

@@ -5,8 +5,10 @@ use crate::runtime::Runtime;
 use bytemuck::Pod;
 use gin_base::backend::Device;
 use gin_base::error::{Error, ErrorKind, Result, fail};
+use gin_device::Gin;
 use gin_proxy::Memory;
 use std::ffi::c_void;
+use std::ptr::from_ref;
 use std::sync::Arc;
 
 /// Room for this many arguments' memory saves most launches from growing their list.
@@ -169,9 +171,9 @@ impl Arg<gin_device::Window<u8>> for &dyn AnyWindow {
 pub trait Args<P> {
     #[doc(hidden)]
     fn bind_all(self, binder: &mut Binder) -> Result<P>;
-    /// Each parameter's address, as a GPU's driver takes them.
+    /// Calls `launch` with the address of `gin` and of each parameter, as a GPU's driver takes them.
     #[doc(hidden)]
-    fn addresses(params: &P) -> Vec<*const c_void>;
+    fn with_addresses<R>(gin: &Gin, params: &P, launch: impl FnOnce(&[*const c_void]) -> R) -> R;
 }
 
 macro_rules! tuples {
@@ -190,8 +192,12 @@ macro_rules! tuples {
                 Ok(($($arg.bind(binder)?,)*))
             }
 
-            fn addresses(($($param,)*): &($($param,)*)) -> Vec<*const c_void> {
-                vec![$(std::ptr::from_ref($param).cast()),*]
+            fn with_addresses<R>(
+                gin: &Gin,
+                ($($param,)*): &($($param,)*),
+                launch: impl FnOnce(&[*const c_void]) -> R,
+            ) -> R {
+                launch(&[from_ref(gin).cast(), $(from_ref($param).cast()),*])
             }
         }
     };

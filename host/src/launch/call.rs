@@ -8,20 +8,20 @@ use super::slot::LaunchSlot;
 use crate::memory::Storage;
 use crate::runtime::Runtime;
 use crate::runtime::slots::CapturedKernel;
-use gin_base::backend::{Entry, Queue, Request, Running, Shape};
+use gin_base::backend::{Body, Entry, Queue, Request, Running, Shape};
 use gin_base::error::{Error, Result, fail};
 use gin_base::kernels::ForeignKernel;
 use gin_device::{Fault, Gin, Kernel};
 use std::sync::{Arc, Weak};
 
 /// Runs one thread of a kernel on the CPU.
-type Body<P> = fn(Gin, P) -> Result<(), Fault>;
+type Function<P> = fn(Gin, P) -> Result<(), Fault>;
 
 /// A kernel that is about to be launched. `P` is the tuple of its parameters after the `Gin`.
 pub(crate) struct Call<P> {
     entry: Entry,
     /// It is `None` for PTX that was built elsewhere, which cannot run on the CPU.
-    body: Option<Body<P>>,
+    function: Option<Function<P>>,
     max_threads: usize,
     pub binder: Binder,
 }
@@ -49,8 +49,10 @@ unsafe impl<P> Send for CpuParameters<P> {}
 unsafe impl<P> Sync for CpuParameters<P> {}
 
 impl<P: Copy> CpuParameters<P> {
-    fn run(&self, body: Body<P>) {
-        gin_device::enter(self.0, |gin| body(gin, self.1));
+    fn run(&self, function: Option<Function<P>>) {
+        if let Some(function) = function {
+            gin_device::enter(self.0, |gin| function(gin, self.1));
+        }
     }
 }
 
@@ -64,7 +66,7 @@ impl<P: Copy + 'static> Call<P> {
         };
         Self {
             entry,
-            body: Some(K::call),
+            function: Some(K::call),
             max_threads: K::MAX_THREADS,
             binder: Binder::new(runtime),
         }
@@ -73,20 +75,21 @@ impl<P: Copy + 'static> Call<P> {
     pub fn foreign(runtime: &Runtime, kernel: &ForeignKernel<P>) -> Self {
         let (module, symbol) = kernel.module_and_entry();
         let entry = Entry { name: symbol, symbol, foreign: Some(module), param_types: None };
-        Self { entry, body: None, max_threads: usize::MAX, binder: Binder::new(runtime) }
+        Self { entry, function: None, max_threads: usize::MAX, binder: Binder::new(runtime) }
     }
 
-    /// Starts the kernel, or leaves it to the graph that `queue` is capturing.
+    /// Starts the kernel, or leaves it to a graph if `queue` `is_capturing`.
     pub fn submit(
         self,
         runtime: &Arc<Runtime>,
         queue: &dyn Queue,
+        is_capturing: bool,
         grid: Grid,
         args: impl Args<P>,
     ) -> Result<Submitted> {
         runtime.monitor.check_alive()?;
         let name = self.entry.name;
-        self.try_submit(runtime, queue, grid, args)
+        self.try_submit(runtime, queue, is_capturing, grid, args)
             .map_err(|error: Error| error.during(format_args!("launching `{name}`")))
             .inspect_err(|error| runtime.report_if_of_device(error))
     }
@@ -95,10 +98,11 @@ impl<P: Copy + 'static> Call<P> {
         self,
         runtime: &Arc<Runtime>,
         queue: &dyn Queue,
+        is_capturing: bool,
         grid: Grid,
         args: A,
     ) -> Result<Submitted> {
-        let Self { entry, body, max_threads, mut binder } = self;
+        let Self { entry, function, max_threads, mut binder } = self;
         let shape = grid.check()?;
         let params = args.bind_all(&mut binder)?;
         if shape.block_size() > max_threads {
@@ -110,43 +114,64 @@ impl<P: Copy + 'static> Call<P> {
         }
         check_residency(runtime, entry, shape)?;
 
-        let captured = queue.is_capturing()?;
-        let slot = LaunchSlot::take(runtime, entry.name, binder.kept, captured)?;
+        let slot = LaunchSlot::take(runtime, entry.name, binder.kept, is_capturing)?;
         let view = slot.view(shape.resident);
         // SAFETY: the slot keeps the runtime, and so all that the view points to, while the kernel can run.
         let gin = unsafe { Gin::new(view) };
-        let addresses = [vec![(&raw const gin).cast()], A::addresses(&params)].concat();
-        let parameters = CpuParameters(gin, params);
-        let body = Arc::new(move || {
-            if let Some(body) = body {
-                parameters.run(body);
-            }
-        });
-        let request = Request { entry, shape, view, addresses: &addresses, body };
-        if captured {
-            let index = slot.index;
-            let name = entry.name;
-            let arguments = slot.arguments.clone();
+        let body = || -> Body {
+            let parameters = CpuParameters(gin, params);
+            Arc::new(move || parameters.run(function))
+        };
+        A::with_addresses(&gin, &params, |addresses| {
+            let request = Request { entry, shape, view, addresses, body: &body };
             // SAFETY: the addresses are those of the kernel's parameters, whose memory the slot keeps.
-            let replays = unsafe { queue.capture(request, Box::new(slot)) }?;
-            let application_replays = replays.as_ref().map(Arc::downgrade);
-            if let Some(replays) = replays {
-                for storage in &arguments {
-                    storage.used_by(&replays);
+            unsafe {
+                if is_capturing {
+                    capture(runtime, queue, request, slot)
+                } else {
+                    launch(runtime, queue, request, slot)
                 }
-                let _unseen = runtime.monitor.0.activity.expect_unseen_kernels();
-                runtime
-                    .launches()
-                    .captured
-                    .insert(index, CapturedKernel { name, replays, _unseen });
             }
-            return Ok(Submitted::Captured { slot: index, name, arguments, application_replays });
-        }
-        let mut launch = Launch::pending(runtime, Work::Kernel(slot));
-        // SAFETY: as above, and the launch keeps the slot until the kernel has ended.
-        launch.started(runtime.launch_tracker.track(|| unsafe { queue.launch(request) })?);
-        Ok(Submitted::Running(launch))
+        })
     }
+}
+
+/// # Safety
+/// The request is valid for `Queue::launch` for as long as `slot` lives.
+unsafe fn launch(
+    runtime: &Arc<Runtime>,
+    queue: &dyn Queue,
+    request: Request,
+    slot: LaunchSlot,
+) -> Result<Submitted> {
+    let mut launch = Launch::pending(runtime, Work::Kernel(slot));
+    // SAFETY: the caller's contract, and the launch keeps the slot until the kernel has ended.
+    launch.started(runtime.launch_tracker.track(|| unsafe { queue.launch(request) })?);
+    Ok(Submitted::Running(launch))
+}
+
+/// # Safety
+/// As for [`launch`].
+unsafe fn capture(
+    runtime: &Runtime,
+    queue: &dyn Queue,
+    request: Request,
+    slot: LaunchSlot,
+) -> Result<Submitted> {
+    let index = slot.index;
+    let name = slot.kernel;
+    let arguments = slot.arguments.clone();
+    // SAFETY: the caller's contract, and the graph keeps the slot.
+    let replays = unsafe { queue.capture(request, Box::new(slot)) }?;
+    let application_replays = replays.as_ref().map(Arc::downgrade);
+    if let Some(replays) = replays {
+        for storage in &arguments {
+            storage.used_by(&replays);
+        }
+        let _unseen = runtime.monitor.0.activity.expect_unseen_kernels();
+        runtime.launches().captured.insert(index, CapturedKernel { name, replays, _unseen });
+    }
+    Ok(Submitted::Captured { slot: index, name, arguments, application_replays })
 }
 
 /// Refuses a grid whose blocks must run together but cannot. Each rank that shares a device gets an

@@ -20,6 +20,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::Duration;
 
+/// Dropping a handle does not wait for a launch that takes longer than this.
+const LONGEST_LAUNCH: Duration = Duration::from_secs(1);
 /// The pause between attempts to release a handle while the device is busy.
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -169,7 +171,7 @@ impl Resources {
     /// Waits for the kernels that have been launched so far, and returns whether they have ended.
     fn await_kernels(&self) -> bool {
         let runtime = &self.slot.runtime;
-        match runtime.device.await_application(runtime.timeout) {
+        match runtime.device.await_application(LONGEST_LAUNCH, runtime.timeout) {
             Ok(has_ended) => has_ended,
             Err(error) => error.kind() == ErrorKind::Device, // That ends every kernel.
         }

@@ -113,7 +113,8 @@ fn recover_rings(runtime: &Runtime, ended: Ended, discarded: bool) -> Result<()>
     if may_recover && slots.handles > ended.handles {
         // Only the device knows whether a handle has kernels running. If one has, a later call recovers.
         drop(slots);
-        let has_ended = matches!(device.await_application(DRAIN_AFTER_FAULT), Ok(true));
+        let has_ended =
+            matches!(device.await_application(DRAIN_AFTER_FAULT, DRAIN_AFTER_FAULT), Ok(true));
         slots = runtime.launches();
         poisoned = poisoned_contexts();
         may_recover = has_ended && slots.is_idle();

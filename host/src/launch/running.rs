@@ -82,11 +82,12 @@ impl Launch {
     }
 
     /// The slot and the name of each of its kernels.
-    fn slots(&self) -> Vec<(usize, &'static str)> {
-        match &*self.work {
-            Work::Kernel(slot) => vec![(slot.index, slot.kernel)],
-            Work::Replay(graph) => graph.kernels.clone(),
-        }
+    fn slots(&self) -> impl Iterator<Item = (usize, &'static str)> {
+        let (single, of_graph) = match &*self.work {
+            Work::Kernel(slot) => (Some((slot.index, slot.kernel)), &[][..]),
+            Work::Replay(graph) => (None, &graph.kernels[..]),
+        };
+        single.into_iter().chain(of_graph.iter().copied())
     }
 
     /// Waits for the kernel, but not for its operations. An error is left for `finish_all` to find.
@@ -97,7 +98,7 @@ impl Launch {
     }
 
     pub(crate) fn has_faulted(&self) -> bool {
-        self.slots().iter().any(|&(slot, _)| self.runtime.fault_poller.has_faulted(slot))
+        self.slots().any(|(slot, _)| self.runtime.fault_poller.has_faulted(slot))
     }
 
     /// Whether the kernel has ended.
@@ -124,7 +125,7 @@ impl Launch {
 /// the application's own graphs that are not running, and a launch with a released device handle.
 pub(crate) fn finish_all(runtime: &Runtime, launches: &mut [Launch], graphs: bool) -> Result<()> {
     let mut ended = Ok(());
-    let mut slots = Vec::new();
+    let mut slots = Vec::with_capacity(launches.len());
     let mut counted = 0;
     for launch in launches {
         counted += usize::from(std::mem::take(&mut launch.counted));
@@ -145,7 +146,9 @@ pub(crate) fn finish_all(runtime: &Runtime, launches: &mut [Launch], graphs: boo
         }
     }
     let ended = ended.inspect_err(|error| runtime.report_if_of_device(error));
-    ended.and(outcome::collect(runtime, &slots, Ended { launches: counted, handles: 0 }))
+    let collected = outcome::collect(runtime, &slots, Ended { launches: counted, handles: 0 });
+    runtime.device.release_dropped(); // The launches may have held some memory's release back.
+    ended.and(collected)
 }
 
 impl Drop for Launch {
@@ -153,9 +156,11 @@ impl Drop for Launch {
         if self.work.is_inherited() {
             // The kernel is the parent's, and a forked child must neither wait for it nor free anything.
             std::mem::forget(self.running.take());
-        } else if self.running.is_none() || !self.counted {
-            self.runtime.launches().outstanding -= usize::from(self.counted);
-        } else if let Err(error) = self.finish() {
+        } else if self.counted && self.running.is_none() {
+            self.runtime.launches().outstanding -= 1;
+        } else if self.counted
+            && let Err(error) = self.finish()
+        {
             tracing::error!("a launch was dropped with an error: {error}");
         }
     }

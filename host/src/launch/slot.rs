@@ -51,8 +51,8 @@ impl LaunchSlot {
 impl Drop for LaunchSlot {
     fn drop(&mut self) {
         let runtime = &*self.runtime;
-        let is_in_application_graph = runtime.launches().captured.remove(&self.index).is_some();
         if self.holds.is_some() {
+            let is_in_application_graph = runtime.launches().captured.remove(&self.index).is_some();
             // The application may have replayed its graph with nobody waiting for the operations.
             let in_flight = is_in_application_graph && !runtime.shared.all_direct();
             let drained = if in_flight { runtime.network.drain(runtime.timeout) } else { Ok(()) };

@@ -3,7 +3,6 @@
 use super::slots::SlotMemory;
 use gin_base::{Error, KernelFault};
 use gin_device::abi::{FaultRecord, Text};
-use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// How far polling has got with the fault in one slot.
@@ -28,7 +27,8 @@ struct PolledSlot {
 pub struct FaultPoller {
     rank: usize,
     memory: Arc<SlotMemory>,
-    slots: Mutex<BTreeMap<usize, PolledSlot>>,
+    /// By slot. A slot that no kernel has is `None`.
+    slots: Mutex<Vec<Option<PolledSlot>>>,
 }
 
 impl FaultPoller {
@@ -36,29 +36,33 @@ impl FaultPoller {
         Self { rank, memory, slots: Mutex::default() }
     }
 
-    fn slots(&self) -> MutexGuard<'_, BTreeMap<usize, PolledSlot>> {
+    fn slots(&self) -> MutexGuard<'_, Vec<Option<PolledSlot>>> {
         self.slots.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Starts polling `slot`, which `kernel` has taken.
     pub fn add(&self, slot: usize, kernel: &'static str) {
-        self.slots().insert(slot, PolledSlot { kernel, fault: PolledFault::NotSeen });
+        let mut slots = self.slots();
+        if slots.len() <= slot {
+            slots.resize_with(slot + 1, || None);
+        }
+        slots[slot] = Some(PolledSlot { kernel, fault: PolledFault::NotSeen });
     }
 
     /// Stops polling `slot`.
     pub fn remove(&self, slot: usize) {
-        self.slots().remove(&slot);
+        self.slots()[slot] = None;
     }
 
     /// Whether no kernel has a slot.
     pub fn is_empty(&self) -> bool {
-        self.slots().is_empty()
+        self.slots().iter().all(Option::is_none)
     }
 
     /// The name of the kernel whose fault record is at `address`.
     pub fn kernel_of(&self, address: u64) -> Option<&'static str> {
         let slot = self.memory.slot_of_record(address)?;
-        Some(self.slots().get(&slot)?.kernel)
+        Some(self.slots().get(slot)?.as_ref()?.kernel)
     }
 
     /// Whether the record of `slot` holds a fault.
@@ -77,7 +81,8 @@ impl FaultPoller {
     /// The faults that it sees for the second time. A kernel's own report is no fault here.
     pub fn poll(&self) -> Vec<Error> {
         let mut errors = Vec::new();
-        for (&slot, polled) in self.slots().iter_mut() {
+        for (slot, polled) in self.slots().iter_mut().enumerate() {
+            let Some(polled) = polled else { continue };
             if polled.fault == PolledFault::Returned || !self.has_faulted(slot) {
                 continue;
             }
@@ -104,7 +109,7 @@ impl FaultPoller {
         let mut slots = self.slots();
         let record = self.record(slot);
         self.memory.clear_record(slot);
-        let polled = slots.get_mut(&slot)?;
+        let polled = slots.get_mut(slot)?.as_mut()?;
         let unreported = match std::mem::replace(&mut polled.fault, PolledFault::NotSeen) {
             PolledFault::Returned => None,
             _ => error_of_record(self.rank, polled.kernel, &record, None),

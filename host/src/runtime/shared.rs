@@ -16,7 +16,7 @@ use std::mem::offset_of;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// The number of *halt words*, by which a failed host operation cancels the later ones. One is for
-/// graphs and the rest for streams, which share them if there are more.
+/// graphs, and each stream has one of the rest.
 pub const HALT_WORDS: usize = 1 << 14;
 
 /// The inputs of a `SharedMemory` that set-up has agreed with the other ranks.

@@ -15,15 +15,38 @@ const MAX_SLOTS: usize = MAX_CHUNKS * SLOTS_PER_CHUNK;
 /// The bookkeeping of a communicator's slots: which are free, and which kernels may be running.
 #[derive(Default)]
 pub struct SlotTable {
-    free: Vec<usize>,
-    /// The slots from this number on have never been taken.
-    ever_used: usize,
+    slots: NumberPool,
+    /// The halt words of the streams, counted from the first that is not the graphs'.
+    pub halt_words: NumberPool,
     /// Launches and replays that have not been waited for.
     pub outstanding: usize,
     /// The device handles that exist. Any of them may have kernels running.
     pub handles: usize,
     /// The kernels in the application's own graphs, by slot.
     pub captured: BTreeMap<usize, CapturedKernel>,
+}
+
+/// Hands out small numbers, and reuses those that have been given back.
+#[derive(Default)]
+pub struct NumberPool {
+    free: Vec<usize>,
+    /// The numbers from this one on have never been taken.
+    ever_used: usize,
+}
+
+impl NumberPool {
+    /// A number below `limit` that nobody has, if there is one.
+    pub fn take(&mut self, limit: usize) -> Option<usize> {
+        if self.free.is_empty() && self.ever_used < limit {
+            self.ever_used += 1;
+            return Some(self.ever_used - 1);
+        }
+        self.free.pop()
+    }
+
+    pub fn give_back(&mut self, number: usize) {
+        self.free.push(number);
+    }
 }
 
 /// A kernel in a graph that the application captured, and replays by itself.
@@ -38,21 +61,17 @@ pub struct CapturedKernel {
 impl SlotTable {
     /// The number of a free slot.
     pub fn take(&mut self) -> Result<usize> {
-        if let Some(slot) = self.free.pop() {
-            return Ok(slot);
-        }
-        if self.ever_used == MAX_SLOTS {
+        let Some(slot) = self.slots.take(MAX_SLOTS) else {
             fail!(
                 LaunchRefused,
                 "{MAX_SLOTS} launches are in graphs or have not been waited for, which is the limit"
             );
-        }
-        self.ever_used += 1;
-        Ok(self.ever_used - 1)
+        };
+        Ok(slot)
     }
 
     pub fn give_back(&mut self, slot: usize) {
-        self.free.push(slot);
+        self.slots.give_back(slot);
     }
 
     /// Whether none of the communicator's kernels is queued or running, apart from those of handles.

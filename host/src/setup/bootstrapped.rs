@@ -113,7 +113,7 @@ impl Bootstrapped {
         let local_rank = job.local_rank.unwrap_or(real_nodes.local_rank(job.rank));
         let opened = match &setup.device {
             Some(device) => Ok(device.clone()),
-            None => backends::open(config, local_rank),
+            None => backends::open(config, local_rank, &monitor.0),
         };
         let (device, devices) = rendezvous.exchange(opened, |device, _| device.identity())?;
         Ok(Self {

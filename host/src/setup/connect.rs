@@ -83,7 +83,7 @@ impl Bootstrapped {
             timeout: config.timeout,
         };
         let runtime = Runtime::new(parts);
-        Ok(Communicator::new(runtime, queue, placement, Box::new(saved))
+        Ok(Communicator::new(runtime, queue, placement, Box::new(saved))?
             .listed(config.dump_dir.as_deref()))
     }
 

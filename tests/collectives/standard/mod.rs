@@ -131,6 +131,29 @@ fn plans_for_rows_and_columns_take_turns() {
 }
 
 #[test]
+fn a_plans_graphs_on_different_streams_run_in_the_order_in_which_they_were_replayed() {
+    run(2, Paths::Direct, |comm| {
+        let plan = Standard::new(comm, &comm.world()?, &Trial::cramped())?;
+        let streams = [comm.new_stream()?, comm.new_stream()?, comm.new_stream()?];
+        let values = comm.buffer_from(&[1; 50])?;
+        let double = |stream| plan.all_reduce(stream, &values, &values, 50, ReduceOp::Sum);
+        let first = streams[0].capture(|| double(&streams[0]))?;
+        let second = streams[1].capture(|| double(&streams[1]))?;
+        comm.host_barrier()?;
+        for _ in 0..8 {
+            streams[0].replay(&first)?;
+            streams[1].replay(&second)?;
+            double(&streams[2])?;
+        }
+        for stream in &streams {
+            stream.synchronize()?;
+        }
+        assert_eq!(values.to_vec()?, [1 << 24; 50]);
+        comm.host_barrier()
+    });
+}
+
+#[test]
 fn a_plans_calls_on_different_streams_run_in_the_order_in_which_they_were_made() {
     run(2, Paths::Direct, |comm| {
         let plan = Standard::new(comm, &comm.world()?, &Trial::cramped())?;

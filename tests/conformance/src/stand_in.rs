@@ -3,7 +3,9 @@
 //! another kernel, as when the application has blocked the driver.
 
 use crate::{CASES, Needs};
-use gin_base::backend::{Device, Entry, KeepAlive, Queue, Recording, Request, Running, Shape};
+use gin_base::backend::{
+    Body, Device, Entry, KeepAlive, Queue, Recording, Request, Running, Shape,
+};
 use gin_cpu::Cpu;
 use gin_device::abi::{InboxCursor, InboxEntry, InboxRing, InboxView};
 use gin_device::copy::CopyGroup;
@@ -119,22 +121,22 @@ impl Drop for ThreadEnd<'_> {
 }
 
 impl CountingQueue {
-    fn counted<'a>(&self, mut request: Request<'a>) -> Request<'a> {
-        let body = request.body;
+    /// The request's body, which also counts the thread while it runs.
+    fn counted(&self, request: &Request) -> Body {
+        let body = (request.body)();
         let running = self.running.clone();
-        request.body = Arc::new(move || {
+        Arc::new(move || {
             running.fetch_add(1, Ordering::Relaxed);
             let _end = ThreadEnd(&running);
             body();
-        });
-        request
+        })
     }
 }
 
 impl Queue for CountingQueue {
     unsafe fn launch(&self, request: Request) -> Result<Arc<dyn Running>> {
         // SAFETY: the caller's contract.
-        unsafe { self.inner.launch(self.counted(request)) }
+        unsafe { self.inner.launch(Request { body: &|| self.counted(&request), ..request }) }
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -154,8 +156,9 @@ impl Queue for CountingQueue {
         request: Request,
         keep_alive: KeepAlive,
     ) -> Result<Option<Arc<dyn Running>>> {
+        let body = || self.counted(&request);
         // SAFETY: the caller's contract.
-        unsafe { self.inner.capture(self.counted(request), keep_alive) }
+        unsafe { self.inner.capture(Request { body: &body, ..request }, keep_alive) }
     }
 
     fn end_capture(&self) -> Result<Recording> {

@@ -6,6 +6,7 @@
 //! | [`Device`] | A device with its context: memory, copies and modules |
 //! | [`Queue`] | A stream: launches and graphs |
 //! | [`Running`] | An event that was recorded after a launch |
+//! | [`GraphEvent`] | An event that graphs wait for and record |
 
 pub mod host_memory;
 
@@ -72,9 +73,12 @@ pub struct Request<'a> {
     pub view: LaunchView,
     /// The address of each parameter of the PTX entry.
     pub addresses: &'a [*const c_void],
-    /// Runs one of the kernel's threads on the CPU.
-    pub body: Arc<dyn Fn() + Send + Sync>,
+    /// Makes the kernel's [`Body`], which a GPU does not need.
+    pub body: &'a dyn Fn() -> Body,
 }
+
+/// Runs one of a kernel's threads on the CPU.
+pub type Body = Arc<dyn Fn() + Send + Sync>;
 
 /// A launch or a replay that has been queued.
 pub trait Running: Send + Sync {
@@ -88,6 +92,15 @@ pub trait Running: Send + Sync {
         _ = self.wait(); // Its own stream reports its error.
         Ok(())
     }
+}
+
+/// An event that also orders the replays of the application's own graphs. While the application is
+/// capturing `queue`, both calls go into its graph, and take effect in each replay.
+pub trait GraphEvent: Send + Sync {
+    /// Makes the work that `queue` gets from now on start after the event's latest record.
+    fn wait(&self, queue: &dyn Queue) -> Result<()>;
+    /// Records the event behind the launch that `queue` has just got.
+    fn record(&self, queue: &dyn Queue) -> Result<()>;
 }
 
 /// Any value that owns some memory, which stays alive until the value is dropped.
@@ -198,8 +211,9 @@ pub unsafe trait Device: Send + Sync {
     /// Releases the dropped memory that is held back by running launches, and waits briefly for them.
     fn reclaim(&self) {}
     /// Waits for the work that the application has queued on the device with its own calls. Returns
-    /// false if it gave up, because one of gin-rt's launches seems to be waiting for later work.
-    fn await_application(&self, _deadline: Duration) -> Result<bool> {
+    /// false if it gave up, because one of gin-rt's launches has taken longer than `launch_limit`, and so
+    /// seems to be waiting for later work.
+    fn await_application(&self, _launch_limit: Duration, _deadline: Duration) -> Result<bool> {
         Ok(true)
     }
     /// While the result lives, the application may have gin-rt kernels running that it launched itself.
@@ -214,6 +228,11 @@ pub unsafe trait Device: Send + Sync {
     }
     /// Makes a new stream.
     fn open_queue(&self) -> Result<Arc<dyn Queue>>;
+    /// Makes an event that is first recorded at the end of `after`, if the application can capture
+    /// graphs on this backend.
+    fn graph_event(&self, _after: Option<&dyn Running>) -> Result<Arc<dyn GraphEvent>> {
+        fail!(Internal, "this backend has no graphs of the application's")
+    }
     /// Tells the simulator where the application has made the call that is starting.
     fn note_call(&self, _place: &'static Location<'static>) {}
     /// Tells the simulator of a new window or buffer.

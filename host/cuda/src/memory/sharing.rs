@@ -1,6 +1,7 @@
 //! How the transports give GPU memory to peers and NICs.
 
 use super::ipc::{self, IpcHandle};
+use crate::descriptors::WaitLimit;
 use crate::driver::call;
 use crate::gpu::CudaGpu;
 use crate::sys;
@@ -10,13 +11,12 @@ use gin_proxy::{Allocation, Gpu, SetupError};
 use serde::{Deserialize, Serialize};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Duration;
 
 /// A GPU as one communicator's transports see it.
 pub struct Sharing {
     pub gpu: Arc<CudaGpu>,
     /// How long a peer may take to hand over its memory.
-    pub timeout: Duration,
+    pub limit: WaitLimit,
 }
 
 /// GPU memory on its way to another process.
@@ -68,7 +68,7 @@ impl Gpu for Sharing {
         match (handle, &self.gpu.vmm) {
             (Handle::Ipc(handle), _) => ipc::import(self.gpu.context, &handle).map_err(setup_error),
             (Handle::Vmm(handle), Some(vmm)) => {
-                vmm.import(&handle, self.timeout).map_err(setup_error)
+                vmm.import(&handle, &self.limit).map_err(setup_error)
             }
             (Handle::Vmm(_), None) => {
                 Err(SetupError(format!("{} cannot map VMM memory", self.gpu.name)))

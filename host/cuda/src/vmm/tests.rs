@@ -116,7 +116,8 @@ fn shared_memory_outlives_its_owner_and_every_step_is_undone() {
         cuMemImportFromShareableHandle: import_handle,
         ..Driver::unsupported()
     });
-    let timeout = Duration::from_secs(30);
+    let limit =
+        WaitLimit { timeout: std::time::Duration::from_secs(30), health: Default::default() };
     let context = Context(CUcontext::default());
     let vmm = Vmm { context, device: 0, numa_node: 0, supports_rdma: false };
     let own = vmm.allocate(PAGE as u64 + 1, Memory::Device).unwrap();
@@ -126,9 +127,9 @@ fn shared_memory_outlives_its_owner_and_every_step_is_undone() {
     // SAFETY: a part of `own`, which is only exported.
     let part = unsafe { Allocation::new(own.address() + 48, 0, 8, Memory::Device, ()) };
     let handle = export(&part).unwrap().unwrap();
-    let imported = vmm.import(&handle, timeout).unwrap();
+    let imported = vmm.import(&handle, &limit).unwrap();
     assert!(export(&imported).unwrap().is_none());
-    let refusal = |handle| vmm.import(&handle, timeout).err().unwrap().to_string();
+    let refusal = |handle| vmm.import(&handle, &limit).err().unwrap().to_string();
     let longer = VmmHandle { allocation_bytes: 3 * PAGE as u64, ..export(&own).unwrap().unwrap() };
     assert!(refusal(longer).contains("cuMemMap"));
     let outside = VmmHandle { offset: 16, ..export(&own).unwrap().unwrap() };

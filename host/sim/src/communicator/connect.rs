@@ -53,7 +53,7 @@ pub fn connect(
         timeout: config.timeout,
         sharers: 1,
     });
-    Ok(internals::communicator(runtime, queue, placement, Box::new(handle)))
+    internals::communicator(runtime, queue, placement, Box::new(handle))
 }
 
 /// What a real rank would learn of its peers in the bootstrap: their nodes, paths and signal tables.

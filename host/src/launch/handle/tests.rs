@@ -17,7 +17,7 @@ struct BusyDevice {
 
 // SAFETY: its memory and queues are the CPU's.
 unsafe impl Device for BusyDevice {
-    fn await_application(&self, _: Duration) -> Result<bool> {
+    fn await_application(&self, _: Duration, _: Duration) -> Result<bool> {
         Ok(self.has_finished.load(SeqCst))
     }
 

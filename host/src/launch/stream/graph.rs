@@ -1,31 +1,28 @@
 //! Capturing a stream's work as a graph, and replaying it.
 
-use super::{Stream, retirable};
-use crate::launch::{CapturedGraph, Launch, Work};
+use super::Stream;
+use crate::launch::{CapturedGraph, Launch, LaunchOrder, Work};
 use crate::memory::Storage;
-use gin_base::backend::{Queue, Running};
 use gin_base::error::{Result, fail};
 use gin_proxy::fork::LeakOnFork;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::Arc;
 
-/// The kernels that a capture has recorded so far: their slots and names, and their memory.
+/// The kernels that a capture has recorded so far: their slots and names, their memory, and the
+/// orders of their plans.
 #[derive(Default)]
 pub(super) struct Capture {
     pub kernels: Vec<(usize, &'static str)>,
     pub arguments: Vec<Arc<Storage>>,
+    pub orders: Vec<Arc<LaunchOrder>>,
 }
 
 /// Work that was captured from a [`Stream`]. It keeps that work's memory alive.
 pub struct Graph {
     work: LeakOnFork<Arc<CapturedGraph>>,
     communicator: u64,
-    latest: Mutex<Option<Replay>>,
-}
-
-/// A graph's latest replay, and the stream that it was queued on.
-struct Replay {
-    queue: Weak<dyn Queue>,
-    running: Weak<dyn Running>,
+    /// The orders of its plans, and one of its own, since all its replays use the same launch slots.
+    /// They are sorted by address, which is the order in which a replay locks them.
+    orders: Vec<Arc<LaunchOrder>>,
 }
 
 impl Stream {
@@ -52,38 +49,33 @@ impl Stream {
 
     fn end_capture(&self) -> Result<Graph> {
         let mut state = self.state();
-        let Capture { kernels, mut arguments } = state.captured.take().unwrap_or_default();
-        arguments.sort_unstable_by_key(Arc::as_ptr);
-        arguments.dedup_by_key(|storage| Arc::as_ptr(storage));
+        let Capture { kernels, mut arguments, mut orders } =
+            state.captured.take().unwrap_or_default();
+        orders.push(Arc::default());
+        sort_and_dedup(&mut orders);
+        sort_and_dedup(&mut arguments);
         let recording = self.queue.end_capture()?;
         Ok(Graph {
             work: LeakOnFork::new(Arc::new(CapturedGraph { recording, kernels, arguments })),
             communicator: self.runtime.serial,
-            latest: Mutex::default(),
+            orders,
         })
     }
 
-    /// Queues all the work of `graph` again. If its last replay was on another stream, this call first
-    /// waits for that to end.
+    /// Queues all the work of `graph` again. It runs after the graph's earlier replays, and after the
+    /// earlier calls of the plans in it, on whichever streams those were queued.
     #[track_caller]
     pub fn replay(&self, graph: &Graph) -> Result<()> {
         self.runtime.note_call();
         self.runtime.monitor.check_alive()?;
+        let mut orders = Vec::from_iter(graph.orders.iter().map(|order| order.lock()));
         let mut state = self.outside_capture("a replay")?;
         if graph.communicator != self.runtime.serial {
             fail!(InvalidInput, "a graph was replayed on a stream of another communicator");
         }
-        if let Some(count) = retirable(&state.pending) {
-            self.retire(&mut state, count);
-        }
-        // All replays of a graph use the same launch slots, so they must not overlap.
-        let queue = Arc::downgrade(&self.queue);
-        let mut latest = graph.latest.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(replay) = &*latest
-            && !replay.queue.ptr_eq(&queue)
-            && let Some(running) = replay.running.upgrade()
-        {
-            _ = running.wait(); // Its own stream reports its error.
+        self.retire_ended(&mut state);
+        for order in &orders {
+            order.before_launch(&*self.queue, self.number())?;
         }
         let arguments = &graph.work.arguments;
         self.runtime.failures.calls().note_replay(self.number(), |memory| {
@@ -93,11 +85,18 @@ impl Stream {
         // SAFETY: the launch keeps the recording until the replay has ended.
         let replay = || unsafe { self.queue.replay(&graph.work.recording) };
         let running = self.runtime.launch_tracker.track(replay)?;
-        *latest = Some(Replay { queue, running: Arc::downgrade(&running) });
-        launch.started(running);
+        launch.started(running.clone());
         state.pending.push(launch);
+        for order in &mut orders {
+            order.after_launch(&*self.queue, self.number(), Arc::downgrade(&running))?;
+        }
         Ok(())
     }
+}
+
+fn sort_and_dedup<T>(list: &mut Vec<Arc<T>>) {
+    list.sort_unstable_by_key(Arc::as_ptr);
+    list.dedup_by_key(|item| Arc::as_ptr(item));
 }
 
 impl std::fmt::Debug for Graph {

@@ -9,13 +9,14 @@ mod operations;
 pub use graph::Graph;
 
 use crate::failure::calls::StreamTicket;
-use crate::launch::{Args, Call, Grid, Launch, Submitted, finish_all};
+use crate::launch::{Args, Call, Grid, Launch, LaunchOrder, OrderState, Submitted, finish_all};
 use crate::runtime::Runtime;
 use crate::runtime::shared::HALT_WORDS;
 use gin_base::backend::{Queue, Running};
 use gin_base::error::{Error, Result, fail};
 use gin_base::kernels::ForeignKernel;
 use gin_device::{FaultKind, Kernel};
+use gin_host_kernel::GRAPHS_WORD;
 use graph::Capture;
 use operations::Batch;
 use std::collections::HashMap;
@@ -23,6 +24,8 @@ use std::ffi::c_void;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, ThreadId};
 
+const FIRST_HALT_WORD: usize = GRAPHS_WORD + 1;
+const MAX_STREAMS: usize = HALT_WORDS - FIRST_HALT_WORD;
 /// With this many launches outstanding, a stream waits for the older half before it takes another.
 const MAX_PENDING: usize = 512;
 /// Launches that have ended are retired this many at a time, which saves calls to the driver.
@@ -44,6 +47,9 @@ pub struct Stream {
     runtime: Arc<Runtime>,
     queue: Arc<dyn Queue>,
     ticket: StreamTicket,
+    /// A host operation that fails sets this word of the runtime's, and the stream's later host
+    /// operations are cancelled while it is set.
+    halt_word: usize,
     /// Held while work is queued, so that a capture begins or ends only between launches.
     state: Mutex<State>,
 }
@@ -63,16 +69,26 @@ struct State {
 
 /// Where a stream has put a kernel.
 pub(crate) enum Queued {
-    /// It has been launched, and this tells when it has ended.
-    Running(Option<Weak<dyn Running>>),
+    /// It has been launched.
+    Running,
     /// It is in a graph. If that is the application's own, this tracks the graph's replays.
     Captured { application_replays: Option<Weak<dyn Running>> },
 }
 
+/// The [`LaunchOrder`] that a kernel is part of, with its locked state.
+pub(crate) struct Turn<'a> {
+    pub order: &'a Arc<LaunchOrder>,
+    pub state: &'a mut OrderState,
+}
+
 impl Stream {
-    pub(crate) fn new(runtime: Arc<Runtime>, queue: Arc<dyn Queue>) -> Self {
+    pub(crate) fn new(runtime: Arc<Runtime>, queue: Arc<dyn Queue>) -> Result<Self> {
+        let Some(number) = runtime.launches().halt_words.take(MAX_STREAMS) else {
+            fail!(InvalidInput, "the communicator has {MAX_STREAMS} streams, which is the limit");
+        };
         let ticket = runtime.failures.calls().open_stream();
-        Self { runtime, queue, ticket, state: Mutex::default() }
+        let halt_word = FIRST_HALT_WORD + number;
+        Ok(Self { runtime, queue, ticket, halt_word, state: Mutex::default() })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -86,33 +102,24 @@ impl Stream {
 
     /// Queues kernel `K`, with arguments as for [`Communicator::launch`](crate::Communicator::launch).
     pub fn launch<K: Kernel>(&self, grid: Grid, args: impl Args<K::Params>) -> Result<()> {
-        self.launch_or_capture::<K>(grid, args).map(drop)
+        let state = self.outside_group("a launch")?;
+        self.submit(state, Call::new::<K>(&self.runtime), None, grid, args).map(drop)
     }
 
-    /// [`launch`](Self::launch), which also says where the kernel went.
-    pub(crate) fn launch_or_capture<K: Kernel>(
+    /// [`launch`](Self::launch) for a kernel that runs after the earlier ones of its order, on any stream.
+    pub(crate) fn launch_in_turn<K: Kernel>(
         &self,
+        turn: Turn,
         grid: Grid,
         args: impl Args<K::Params>,
     ) -> Result<Queued> {
-        drop(self.outside_group("a launch")?);
-        self.submit(Call::new::<K>(&self.runtime), grid, args)
-    }
-
-    /// Makes later work wait for another stream's `launch`. A capture cannot record that.
-    pub(crate) fn follow(&self, launch: &dyn Running) -> Result<()> {
-        if self.queue.is_capturing()? { Ok(()) } else { launch.precede(&*self.queue) }
+        let state = self.outside_group("a launch")?;
+        self.submit(state, Call::new::<K>(&self.runtime), Some(turn), grid, args)
     }
 
     /// A number that no other stream of the communicator has.
     pub(crate) fn number(&self) -> u64 {
         self.ticket.number
-    }
-
-    /// The index of this stream's halt word. A host operation that fails sets the word, and the stream's
-    /// later host operations are cancelled while it is set.
-    fn halt_word(&self) -> usize {
-        1 + self.number() as usize % (HALT_WORDS - 1)
     }
 
     /// Queues a kernel whose PTX was built elsewhere.
@@ -122,8 +129,8 @@ impl Stream {
         grid: Grid,
         args: impl Args<P>,
     ) -> Result<()> {
-        drop(self.outside_group("a launch")?);
-        self.submit(Call::foreign(&self.runtime, kernel), grid, args).map(drop)
+        let state = self.outside_group("a launch")?;
+        self.submit(state, Call::foreign(&self.runtime, kernel), None, grid, args).map(drop)
     }
 
     /// Waits for all the stream's work and for the operations that it issued, and returns the first
@@ -152,10 +159,16 @@ impl Stream {
         Err(error)
     }
 
+    /// Waits for all the stream's work, and leaves its errors for `synchronize`. `what` names the caller.
+    pub(crate) fn await_work(&self, what: &str) -> Result<()> {
+        drop(self.outside_capture(what)?);
+        self.runtime.failures.calls().while_awaiting(self.number(), || self.queue.synchronize())
+    }
+
     /// Clears the halt word once an error has been reported. That fails only if the device has, which the
     /// reported error already says.
     fn resume_host_operations(&self) {
-        _ = self.runtime.shared.clear_halt(&*self.runtime.device, self.halt_word());
+        _ = self.runtime.shared.clear_halt(&*self.runtime.device, self.halt_word);
     }
 
     /// Starts a kernel whose launch the caller waits for.
@@ -167,32 +180,48 @@ impl Stream {
     ) -> Result<Launch> {
         self.runtime.note_call();
         let _state = self.outside_capture("a launch that is not `Stream::launch`")?;
-        match Call::new::<K>(&self.runtime).submit(&self.runtime, &*self.queue, grid, args)? {
+        match Call::new::<K>(&self.runtime).submit(
+            &self.runtime,
+            &*self.queue,
+            false,
+            grid,
+            args,
+        )? {
             Submitted::Running(launch) => Ok(launch),
-            Submitted::Captured { .. } => {
-                fail!(InvalidInput, "a capture began while `{}` was launched", K::NAME)
-            }
+            Submitted::Captured { .. } => fail!(Internal, "`{}` was captured", K::NAME),
         }
     }
 
     fn submit<P: Copy + 'static>(
         &self,
+        mut state: MutexGuard<State>,
         call: Call<P>,
+        mut turn: Option<Turn>,
         grid: Grid,
         args: impl Args<P>,
     ) -> Result<Queued> {
-        let mut state = self.state();
-        // Retiring can wait, which a capture forbids. A captured kernel adds no pending launch anyway.
-        if let Some(count) = retirable(&state.pending)
-            && !self.queue.is_capturing()?
-        {
-            self.retire(&mut state, count);
+        let queue = &*self.queue;
+        let is_capturing = queue.is_capturing()?;
+        let mut event = None;
+        if !is_capturing {
+            self.retire_ended(&mut state);
         }
-        match call.submit(&self.runtime, &*self.queue, grid, args)? {
+        match (&mut turn, &mut state.captured) {
+            (None, _) => {}
+            (Some(turn), _) if !is_capturing => turn.state.before_launch(queue, self.number())?,
+            (Some(turn), Some(capture)) => capture.orders.push(turn.order.clone()),
+            (Some(turn), None) => {
+                event.insert(turn.state.event(&*self.runtime.device)?).wait(queue)?;
+            }
+        }
+        match call.submit(&self.runtime, queue, is_capturing, grid, args)? {
             Submitted::Running(launch) => {
-                let running = launch.running();
+                let latest = turn.and_then(|turn| Some((turn, launch.running()?)));
                 state.pending.push(launch);
-                Ok(Queued::Running(running))
+                if let Some((turn, running)) = latest {
+                    turn.state.after_launch(queue, self.number(), running)?;
+                }
+                Ok(Queued::Running)
             }
             Submitted::Captured { slot, name, arguments, application_replays } => {
                 // With no capture of ours under way, the graph is the application's.
@@ -200,14 +229,18 @@ impl Stream {
                     capture.kernels.push((slot, name));
                     capture.arguments.extend(arguments);
                 }
+                if let Some(event) = event {
+                    event.record(queue)?;
+                }
                 Ok(Queued::Captured { application_replays })
             }
         }
     }
 
-    /// Retires the oldest `count` launches if they have ended, and any further batches that have. If
-    /// there are too many, it waits for the older half.
-    fn retire(&self, state: &mut State, mut count: usize) {
+    /// Retires the oldest launches if enough of them have ended. If there are too many, it waits for the
+    /// older half, which a capture would forbid.
+    fn retire_ended(&self, state: &mut State) {
+        let Some(mut count) = retirable(&state.pending) else { return };
         let pending = &mut state.pending;
         if pending.len() >= MAX_PENDING {
             count = MAX_PENDING / 2;
@@ -289,6 +322,7 @@ impl Drop for Stream {
             self.resume_host_operations();
             tracing::error!("a stream was dropped with an error: {error}");
         }
+        self.runtime.launches().halt_words.give_back(self.halt_word - FIRST_HALT_WORD);
     }
 }
 

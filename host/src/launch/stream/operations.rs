@@ -287,13 +287,13 @@ impl Stream {
 
     /// Launches the host kernel as often as it takes to carry out `operations`.
     fn run(&self, operations: &[Operation], grid: Grid, windows: &[Hold]) -> Result<()> {
-        let word_to_set = if self.queue.is_capturing()? { GRAPHS_WORD } else { self.halt_word() };
+        let word_to_set = if self.queue.is_capturing()? { GRAPHS_WORD } else { self.halt_word };
         for operations in operations.chunks(BATCH) {
             let call = Call::new::<host_operations>(&self.runtime);
             let halted = HaltWords(&self.runtime.shared.halted);
-            let words = [self.halt_word(), word_to_set];
+            let words = [self.halt_word, word_to_set];
             let arguments = (halted, words, operations.len(), Chunk { operations, windows });
-            self.submit(call, grid.independent_blocks(), arguments)?;
+            self.submit(self.state(), call, None, grid.independent_blocks(), arguments)?;
         }
         Ok(())
     }

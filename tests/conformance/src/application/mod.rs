@@ -37,7 +37,7 @@ trait Arguments: Send + Sync {
 struct TypedArguments<P> {
     gin: Gin,
     params: P,
-    addresses: fn(&P) -> Vec<*const c_void>,
+    addresses: fn(&Gin, &P) -> Vec<*const c_void>,
     body: fn(Gin, P),
 }
 
@@ -48,8 +48,7 @@ unsafe impl<P> Sync for TypedArguments<P> {}
 
 impl<P: Copy> Arguments for TypedArguments<P> {
     fn addresses(&self) -> Vec<*mut c_void> {
-        let mut addresses = vec![(&raw const self.gin).cast()];
-        addresses.extend((self.addresses)(&self.params));
+        let addresses = (self.addresses)(&self.gin, &self.params);
         addresses.into_iter().map(<*const c_void>::cast_mut).collect()
     }
 
@@ -83,7 +82,9 @@ impl KernelCall {
         // SAFETY: only the kernel gets them, together with the handle's `Gin`.
         let params = unsafe { handle.bind_all::<K>(args) }?;
         let body = |gin, params| gin_rt::device::enter(gin, |gin| K::call(gin, params));
-        let arguments = Arc::new(TypedArguments { gin, params, addresses: A::addresses, body });
+        let addresses =
+            |gin: &Gin, params: &K::Params| A::with_addresses(gin, params, <[_]>::to_vec);
+        let arguments = Arc::new(TypedArguments { gin, params, addresses, body });
         Ok(Self { entry: K::ENTRY, blocks: 1, threads: [1; 3], is_cooperative: false, arguments })
     }
 
@@ -101,9 +102,15 @@ impl KernelCall {
             let statuses: Buffer<u32> = handle.bind(statuses)?;
             (handle.gin(), (handle.bind(send)?, handle.bind(recv)?, awaited, statuses.as_ptr()))
         };
-        let addresses = |(a, b, c, d): &Params| {
+        let addresses = |gin: &Gin, (a, b, c, d): &Params| {
             use std::ptr::from_ref;
-            vec![from_ref(a).cast(), from_ref(b).cast(), from_ref(c).cast(), from_ref(d).cast()]
+            vec![
+                from_ref(gin).cast(),
+                from_ref(a).cast(),
+                from_ref(b).cast(),
+                from_ref(c).cast(),
+                from_ref(d).cast(),
+            ]
         };
         let body = |_, _| panic!("`extern_shift` runs only on a GPU");
         let arguments = Arc::new(TypedArguments { gin, params, addresses, body });

@@ -1,5 +1,6 @@
 //! The list of cases.
 
+mod application_graphs;
 mod blocked_driver;
 mod completion;
 mod compute;
@@ -161,6 +162,7 @@ pub static CASES: &[Case] = cases! {
     release::a_running_graph_of_the_application_holds_back_releases_and_reads [Gpu];
     release::destroying_a_large_graph_starts_no_threads [Gpu];
     release::memory_is_registered_after_the_applications_own_writes [Gpu];
+    release::memory_is_never_registered_unordered_while_a_kernel_waits [Gpu] with short_timeout;
 
     streams::host_operations_keep_their_place_among_kernels;
     streams::a_graph_is_replayed_a_hundred_times_with_fresh_outputs;
@@ -171,6 +173,7 @@ pub static CASES: &[Case] = cases! {
     streams::a_stream_takes_more_work_than_can_be_outstanding;
     streams::a_wait_is_ended_by_a_kernel_that_was_never_launched_before [Overlap];
     blocked_driver::work_completes_while_the_application_blocks_the_driver [GpuProcess];
+    application_graphs::a_plans_calls_keep_their_order_across_streams_and_graphs [Gpu];
     interop::the_application_captures_its_own_stream_and_replays_it [Gpu];
     interop::virtual_and_pooled_memory_is_taken_as_far_as_it_is_mapped [Gpu];
     interop::ptx_that_was_built_elsewhere_is_checked_and_launched with |c| c.kernels(*interop::FOREIGN);

@@ -1,5 +1,6 @@
 //! On a GPU, dropped memory is freed, and freeing it never waits for a kernel.
 
+use super::application_graphs::ApplicationGraph;
 use super::driver::{Handle, cuda, enter_context, used_gpu_bytes};
 use super::memory::{add_one, delay, while_rank_0_waits};
 use crate::rank::{Rank, assert_fault};
@@ -45,34 +46,6 @@ impl Drop for Tensor {
     fn drop(&mut self) {
         cuda!(c"cuMemFree_v2"(self.address => usize));
         self.live.fetch_sub(1, SeqCst);
-    }
-}
-
-/// A graph that the application captured from the communicator's stream with its own calls.
-struct ApplicationGraph(Handle);
-
-impl ApplicationGraph {
-    fn capture(rank: &Rank, body: impl FnOnce() -> Result<()>) -> Result<Self> {
-        let stream = rank.stream().as_raw();
-        let mut graph = null_mut();
-        let mut instance = null_mut();
-        enter_context(rank);
-        cuda!(c"cuStreamBeginCapture_v2"(stream => Handle, 1 => u32));
-        body()?;
-        cuda!(c"cuStreamEndCapture"(stream => Handle, &mut graph => *mut Handle));
-        cuda!(c"cuGraphInstantiateWithFlags"(&mut instance => *mut Handle, graph => Handle, 0 => u64));
-        cuda!(c"cuGraphDestroy"(graph => Handle));
-        Ok(Self(instance))
-    }
-
-    fn replay(&self, rank: &Rank) {
-        cuda!(c"cuGraphLaunch"(self.0 => Handle, rank.stream().as_raw() => Handle));
-    }
-}
-
-impl Drop for ApplicationGraph {
-    fn drop(&mut self) {
-        cuda!(c"cuGraphExecDestroy"(self.0 => Handle));
     }
 }
 
@@ -170,10 +143,11 @@ pub fn deregistered_memory_comes_back_while_the_application_keeps_a_graph(
 ) -> Result<()> {
     let live = Arc::default();
     let cells = rank.buffer::<u32>(1)?;
-    let graph = ApplicationGraph::capture(rank, || add_one(rank.stream(), &cells, &cells))?;
+    let graph =
+        ApplicationGraph::capture(rank, rank.stream(), || add_one(rank.stream(), &cells, &cells))?;
     for round in 0..100 {
         let mut window = Tensor::new(rank, 1024 * MIB, &live).register(rank)?;
-        graph.replay(rank);
+        graph.replay(rank.stream());
         rank.deregister(&mut window)?;
         assert_eq!(live.load(SeqCst), 0, "the owner was not dropped in round {round}");
     }
@@ -196,13 +170,14 @@ pub fn a_running_graph_of_the_application_holds_back_releases_and_reads(rank: &R
     let empty = rank.buffer::<u32>(0)?;
     let other = rank.new_stream()?;
     let tensor = Tensor::new(rank, MIB, &live).lend(rank)?;
-    let graph = ApplicationGraph::capture(rank, || {
+    let graph = ApplicationGraph::capture(rank, rank.stream(), || {
         rank.stream().wait_more_from(1, GO, 1)?;
         delay(rank, rank.stream())?;
         add_one(rank.stream(), &cells, &cells)
     })?;
-    let faulty = ApplicationGraph::capture(rank, || add_one(rank.stream(), &cells, &empty))?;
-    graph.replay(rank);
+    let faulty =
+        ApplicationGraph::capture(rank, rank.stream(), || add_one(rank.stream(), &cells, &empty))?;
+    graph.replay(rank.stream());
     drop(tensor);
     other.synchronize()?;
     assert_eq!(live.load(SeqCst), 1, "the owner was dropped under a running graph");
@@ -212,7 +187,7 @@ pub fn a_running_graph_of_the_application_holds_back_releases_and_reads(rank: &R
     rank.stream().synchronize()?;
     assert_eq!(live.load(SeqCst), 0, "the owner was not dropped");
 
-    faulty.replay(rank);
+    faulty.replay(rank.stream());
     assert_fault(rank.stream().synchronize(), FaultKind::OutOfBounds, "`add_to_each`");
     rank.stream().synchronize()
 }
@@ -228,7 +203,7 @@ pub fn destroying_a_large_graph_starts_no_threads(rank: &Rank) -> Result<()> {
     let cells = rank.buffer::<u32>(1)?;
     let tensor = Tensor::new(rank, MIB, &live).lend(rank)?;
     let kernels = || (0..2000).try_for_each(|_| add_one(rank.stream(), &cells, &tensor));
-    let graph = ApplicationGraph::capture(rank, kernels)?;
+    let graph = ApplicationGraph::capture(rank, rank.stream(), kernels)?;
     drop(tensor);
     let before = next_thread_id();
     drop(graph);
@@ -242,17 +217,22 @@ pub fn destroying_a_large_graph_starts_no_threads(rank: &Rank) -> Result<()> {
     Ok(())
 }
 
-/// The writer is on a stream that gin-rt has never seen.
-pub fn memory_is_registered_after_the_applications_own_writes(rank: &Rank) -> Result<()> {
+/// Has `stream` write 0x5eed to the start of `tensor` after a pause.
+fn write_late(tensor: &Tensor, stream: Handle) {
     extern "C" fn pause(_: Handle) {
         std::thread::sleep(Duration::from_millis(100));
     }
+    cuda!(c"cuLaunchHostFunc"(stream => Handle, pause => extern "C" fn(Handle), null_mut() => Handle));
+    cuda!(c"cuMemsetD32Async"(tensor.address => usize, 0x5eed => u32, 4 => usize, stream => Handle));
+}
+
+/// The writer is on a stream that gin-rt has never seen.
+pub fn memory_is_registered_after_the_applications_own_writes(rank: &Rank) -> Result<()> {
     let fetched = rank.zeros::<u32>(4)?;
     let tensor = Tensor::new(rank, MIB, &Arc::default());
     let mut stream = null_mut();
     cuda!(c"cuStreamCreate"(&mut stream => *mut Handle, 1 => u32));
-    cuda!(c"cuLaunchHostFunc"(stream => Handle, pause => extern "C" fn(Handle), null_mut() => Handle));
-    cuda!(c"cuMemsetD32Async"(tensor.address => usize, 0x5eed => u32, 4 => usize, stream => Handle));
+    write_late(&tensor, stream);
     let mut window = tensor.register(rank)?;
     assert_eq!(window.to_vec()?[..4], [0x5eed; 4]);
     rank.stream().get(rank.next(), &fetched, 0, &window, ..4)?;
@@ -260,4 +240,23 @@ pub fn memory_is_registered_after_the_applications_own_writes(rank: &Rank) -> Re
     cuda!(c"cuStreamDestroy_v2"(stream => Handle));
     rank.stream().synchronize()?;
     rank.deregister(&mut window)
+}
+
+pub fn memory_is_never_registered_unordered_while_a_kernel_waits(rank: &Rank) -> Result<()> {
+    let writer = rank.new_stream()?;
+    let tensor = Tensor::new(rank, MIB, &Arc::default());
+    let start = tensor.address as *mut u32;
+    let mut window = None;
+    while_rank_0_waits(rank, || {
+        // SAFETY: the tensor is freed only after the window has been deregistered.
+        let refused = unsafe { rank.register(Memory::Device, start, 4, ()) }.err().unwrap();
+        assert!(refused.to_string().contains("use `register_on`"), "{refused}");
+        write_late(&tensor, writer.as_raw());
+        // SAFETY: the same.
+        let registered = unsafe { rank.register_on(&writer, Memory::Device, start, 4, ()) }?;
+        assert_eq!(window.insert(registered).to_vec()?, [0x5eed; 4]);
+        Ok(())
+    })?;
+    rank.deregister(&mut window.unwrap())?;
+    rank.host_barrier()
 }
