@@ -20,6 +20,8 @@ use core::sync::atomic::Ordering;
 use core::time::Duration;
 
 pub use crate::arch::opaque;
+pub use crate::comm::{PacketReceiver, PacketSender};
+pub use crate::memory::PacketPair;
 
 /// Keeps a GPU's assembler from moving later instructions above it, such as the first use of several loads.
 #[inline(always)]
@@ -189,11 +191,39 @@ impl CollectiveCall {
     }
 }
 
+/// On a GPU, repeats `load` for up to about 15 µs until `is_done` holds of its result, in the tightest loop
+/// possible. If that gives nothing, the caller must go on to a proper wait.
+#[inline(always)]
+pub fn polls_briefly<T: Copy>(
+    gin: Gin,
+    load: impl Fn() -> T,
+    is_done: impl Fn(T) -> bool,
+) -> Option<T> {
+    const POLLS: u32 = 64;
+    // This loop does not serve the inbox.
+    if cfg!(target_arch = "nvptx64") && gin.view.uses_inbox == 0 {
+        let mut polls = 0;
+        loop {
+            keep_rolled();
+            let seen = load();
+            polls += 1;
+            if is_done(seen) | (polls == POLLS) {
+                if is_done(seen) {
+                    return Some(seen);
+                }
+                break;
+            }
+        }
+        rarely_reached();
+    }
+    None
+}
+
 /// Has the compiler lay the caller's branch out of the usual path, whose instructions a short kernel
 /// fetches one cache miss at a time. The call itself is optimised away.
 #[cold]
 #[inline(never)]
-fn rarely_reached() {}
+pub fn rarely_reached() {}
 
 #[inline(always)]
 fn store(record: Buffer<u64>, word: usize, value: u64) -> Result<(), Fault> {

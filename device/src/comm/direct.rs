@@ -5,6 +5,7 @@ use crate::call::Call;
 use crate::fault::Fault;
 use crate::gin::Gin;
 use crate::memory::{Buffer, Remote, Window, WindowRef};
+use crate::team::Team;
 use bytemuck::Pod;
 
 impl Gin {
@@ -75,5 +76,25 @@ impl Gin {
     pub(super) fn direct_address(&self, peer: usize, window: WindowRef, offset: u64) -> u64 {
         let start = if self.view.direct_peers == 0 { 0 } else { window.address(peer) };
         if start == 0 { 0 } else { start + offset }
+    }
+}
+
+impl Team {
+    /// As [`Gin::peer_view`] of `member`, but the view is empty where that would fail or give nothing. It has
+    /// no branch, so a kernel can look several members up at once, and its accesses do the checking.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn view_or_empty<T: Pod>(self, member: usize, elements: Window<T>) -> Buffer<T> {
+        const { assert!(align_of::<T>() <= 16, "a peer's copy is only known to be aligned to 16") };
+        let Remote { window, offset, .. } = Remote::from(elements);
+        let is_member = member < self.size();
+        let rank = self.at(if is_member { member } else { 0 });
+        let start = window.address(rank);
+        let end = offset + (elements.len() * size_of::<T>()) as u64;
+        let is_mapped = is_member & (start != 0) & (end <= window.bytes(rank));
+        let len = if is_mapped { elements.len() } else { 0 };
+        // SAFETY: the range is empty, or inside the member's copy, which stays mapped while a launch has the
+        // window. All copies are aligned to 16.
+        unsafe { Buffer::from_raw_parts((start + offset) as *mut T, len) }
     }
 }

@@ -8,6 +8,7 @@ mod flush;
 mod grid_sync;
 mod issuer;
 mod operation;
+mod packet_vectors;
 mod packets;
 mod rows;
 mod signal;
@@ -17,6 +18,7 @@ mod wait;
 pub use counter::Counter;
 pub use flush::PendingFlush;
 pub use issuer::Issuer;
+pub use packet_vectors::{PacketReceiver, PacketSender};
 pub use rows::Strided;
 pub use signal::{Signal, SignalUpdate};
 

@@ -65,7 +65,7 @@ impl Gin {
 
     /// The simulator's event for one packet on the direct path. Each packet is an operation of its
     /// own, since the peer can see it before the others are sent.
-    fn direct_packet(
+    pub(super) fn direct_packet(
         &self,
         site: CallSite,
         put: &Operation,

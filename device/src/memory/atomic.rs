@@ -167,14 +167,32 @@ impl Atomic<u64> {
     #[track_caller]
     pub fn add_without_waiting(self, value: u64) {
         #[cfg(target_arch = "nvptx64")]
-        {
-            let (shared, shared_bytes) = arch::dynamic_shared_memory();
-            if self.at.addr().wrapping_sub(shared.addr()) >= shared_bytes {
-                // SAFETY: a live, aligned element. A buffer that is not in shared memory is global.
-                return unsafe { arch::add_global(self.at, value) };
-            }
+        if self.is_global() {
+            // SAFETY: a live, aligned element in global memory.
+            return unsafe { arch::add_global(self.at, value) };
         }
         self.fetch_add(value, Ordering::Relaxed);
+    }
+
+    /// A relaxed `fetch_add` that the thread waits for only where it uses the result.
+    #[doc(hidden)]
+    #[inline(always)]
+    #[track_caller]
+    pub fn start_fetch_add(self, value: u64) -> u64 {
+        #[cfg(target_arch = "nvptx64")]
+        if self.is_global() {
+            // SAFETY: a live, aligned element in global memory.
+            return unsafe { &*self.at.cast::<arch::Word>() }.fetch_add(value, self.scope);
+        }
+        self.fetch_add(value, Ordering::Relaxed)
+    }
+
+    /// Whether the element is in global memory, as any is that is not in shared memory.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn is_global(self) -> bool {
+        let (shared, shared_bytes) = arch::dynamic_shared_memory();
+        self.at.addr().wrapping_sub(shared.addr()) >= shared_bytes
     }
 }
 

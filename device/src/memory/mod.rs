@@ -11,7 +11,7 @@ mod window;
 
 pub use atomic::{Atomic, AtomicInteger, AtomicValue};
 pub use buffer::Buffer;
-pub use packet::Packet;
+pub use packet::{Packet, PacketPair};
 pub(crate) use range::{fits, same_length};
 pub use remote::Remote;
 pub(crate) use remote::WindowRef;

@@ -35,3 +35,13 @@ impl Packet {
         (self.0 >> 32) as u32
     }
 }
+
+/// Two packets that are stored or loaded with one instruction. Each still arrives by itself.
+#[derive(Clone, Copy, Debug)]
+#[repr(C, align(16))]
+pub struct PacketPair(pub [Packet; 2]);
+
+// SAFETY: two integers, with no padding.
+unsafe impl Zeroable for PacketPair {}
+// SAFETY: two integers, with no padding.
+unsafe impl Pod for PacketPair {}

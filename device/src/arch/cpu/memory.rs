@@ -118,6 +118,26 @@ pub unsafe fn load_constant(from: *const u64) -> u64 {
     unsafe { from.read() }
 }
 
+/// Two relaxed loads.
+///
+/// # Safety
+/// `from` is readable, and aligned to 16.
+#[inline(always)]
+pub unsafe fn load_pair(from: *mut u64) -> [u64; 2] {
+    // SAFETY: the caller's contract.
+    unsafe { crate::arch::load(from.cast(), 8) }
+}
+
+/// Two relaxed stores.
+///
+/// # Safety
+/// `to` is writable, and aligned to 16.
+#[inline(always)]
+pub unsafe fn store_pair(to: *mut u64, words: [u64; 2]) {
+    // SAFETY: the caller's contract.
+    unsafe { crate::arch::store(to.cast(), words, 8) }
+}
+
 /// Relaxed atomics of one width. Each function needs `at` to be live and aligned.
 macro_rules! atomics {
     ($module:ident, $atomic:ty, $int:ty, $signed:ty, $float:ty) => {

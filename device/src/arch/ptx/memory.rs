@@ -115,6 +115,34 @@ pub unsafe fn load_constant(from: *const u64) -> u64 {
     value
 }
 
+/// Two relaxed loads at system scope, in one instruction.
+///
+/// # Safety
+/// `from` is readable global memory, aligned to 16.
+#[inline(always)]
+pub unsafe fn load_pair(from: *mut u64) -> [u64; 2] {
+    let (first, second);
+    // SAFETY: the caller's contract.
+    unsafe {
+        asm!("{{ .reg .u64 at; cvta.to.global.u64 at, {2}; ld.relaxed.sys.global.v2.u64 {{{0}, {1}}}, [at]; }}",
+            out(reg64) first, out(reg64) second, in(reg64) from, options(nostack));
+    }
+    [first, second]
+}
+
+/// Two relaxed stores at system scope, in one instruction.
+///
+/// # Safety
+/// `to` is writable global memory, aligned to 16.
+#[inline(always)]
+pub unsafe fn store_pair(to: *mut u64, [first, second]: [u64; 2]) {
+    // SAFETY: the caller's contract.
+    unsafe {
+        asm!("{{ .reg .u64 at; cvta.to.global.u64 at, {0}; st.relaxed.sys.global.v2.u64 [at], {{{1}, {2}}}; }}",
+            in(reg64) to, in(reg64) first, in(reg64) second, options(nostack));
+    }
+}
+
 /// Relaxed atomics of one width. Each function needs `at` to be live and aligned.
 macro_rules! atomics {
     ($module:ident, $int:ty, $reg:ident, $bits:literal) => {
