@@ -132,7 +132,8 @@ pub fn enter(gin: Gin, body: impl FnOnce(Gin) -> Result<(), Fault>) {
     }
 }
 
-/// Fills the block's header, and stops the thread if the view is that of a released device handle.
+/// Fills the block's header, waits for the stream's previous kernel, and stops the thread if the view is
+/// that of a released device handle.
 #[inline(always)]
 fn start_thread(view: &LaunchView, details_slot: u64) -> ControlFlow<()> {
     if cfg!(target_arch = "nvptx64") {
@@ -144,6 +145,8 @@ fn start_thread(view: &LaunchView, details_slot: u64) -> ControlFlow<()> {
             arch::store((&raw mut (*header).details_slot).cast(), [details_slot, 0], 16);
         }
     }
+    #[cfg(gin_sm90)]
+    arch::await_previous_kernel();
     // The first word is all that the record needs, and every thread stores the same.
     let released = Fault::head_of_kernel(FaultKind::HandleReleased);
     // SAFETY: the word is never freed. The host leaves in it the address of a record that lives as long

@@ -1,6 +1,5 @@
 //! A GPU's inbox, and the launches of its service kernel.
 
-use crate::driver::call;
 use crate::gpu::CudaGpu;
 use crate::modules::Function;
 use crate::stream::Stream;
@@ -36,22 +35,10 @@ impl CudaGpu {
 }
 
 /// Runs the service kernel to its end.
-fn serve(stream: &Stream, kernel: Function, mut view: InboxView) -> Result<()> {
-    let mut parameters = [(&raw mut view).cast()];
+fn serve(stream: &Stream, kernel: Function, view: InboxView) -> Result<()> {
+    let grid = [[service::BLOCKS, 1, 1], [service::THREADS, 1, 1]];
+    let parameters = [(&raw const view).cast()];
     // SAFETY: the entry takes a view, whose inbox lives until its helper thread has returned from here.
-    stream.finish(|stream| unsafe {
-        call!(cuLaunchKernel(
-            kernel.raw,
-            service::BLOCKS,
-            1,
-            1,
-            service::THREADS,
-            1,
-            1,
-            service::SHARED_BYTES,
-            stream,
-            parameters.as_mut_ptr(),
-            std::ptr::null_mut()
-        ))
-    })
+    stream
+        .finish(|stream| unsafe { kernel.launch(stream, grid, service::SHARED_BYTES, &parameters) })
 }

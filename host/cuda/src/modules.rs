@@ -19,6 +19,40 @@ pub struct Function {
     pub raw: sys::CUfunction,
     pub max_threads: usize,
     pub max_shared_bytes: usize,
+    /// Whether its first instructions wait for the stream's previous kernel, as those of a `#[kernel]`
+    /// for sm_90 do. It can then be a programmatic dependent launch, which takes the host and the GPU
+    /// a few tenths of a microsecond less.
+    awaits_previous_kernel: bool,
+}
+
+impl Function {
+    /// Queues the kernel, with `shared_bytes` of dynamic shared memory.
+    ///
+    /// # Safety
+    /// The stream is live, and its context is current. `parameters` has the address of each of the
+    /// kernel's parameters, and what those point to lives until the kernel has ended.
+    pub unsafe fn launch(
+        &self,
+        stream: sys::CUstream,
+        [blocks, threads]: [[u32; 3]; 2],
+        shared_bytes: u32,
+        parameters: &[*const c_void],
+    ) -> Result<()> {
+        let id = sys::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        let mut dependent_launch = sys::CUlaunchAttribute { id, pad: 0, value: [0; 16] };
+        dependent_launch.value[0] = 1;
+        let config = sys::CUlaunchConfig {
+            gridDim: blocks,
+            blockDim: threads,
+            sharedMemBytes: shared_bytes,
+            hStream: stream,
+            attrs: &dependent_launch,
+            numAttrs: self.awaits_previous_kernel.into(),
+        };
+        let parameters = parameters.as_ptr().cast_mut().cast();
+        // SAFETY: the caller's contract. The driver copies the parameters before it returns.
+        unsafe { call!(cuLaunchKernelEx(&config, self.raw, parameters, std::ptr::null_mut())) }
+    }
 }
 
 /// A loaded entry, and what is known of its parameters.
@@ -140,7 +174,12 @@ impl Modules {
             }
         }
         let max_threads = ask(sys::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)? as usize;
-        Ok(Function { raw, max_threads, max_shared_bytes: shared as usize })
+        Ok(Function {
+            raw,
+            max_threads,
+            max_shared_bytes: shared as usize,
+            awaits_previous_kernel: false,
+        })
     }
 
     /// Fails if the entry is not loaded, or if its PTX has other types of parameters than the host.
@@ -159,7 +198,8 @@ impl Modules {
         if let Some(types) = entry.param_types {
             gin_base::ptx::check_parameters(types, &found.fingerprints)?;
         }
-        let function = found.function;
+        let awaits_previous_kernel = self.runs_sm90 && entry.param_types.is_some();
+        let function = Function { awaits_previous_kernel, ..found.function };
         loaded.checked.insert(identity_of(entry), function);
         Ok(function)
     }

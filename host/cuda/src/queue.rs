@@ -7,10 +7,9 @@ use crate::progress::StreamProgress;
 use crate::release::{Outstanding, release_due};
 use crate::stream::Stream;
 use crate::sys::{self, CUstream};
-use gin_base::backend::{KeepAlive, Queue, Recording, Request, Running, Shape};
+use gin_base::backend::{KeepAlive, Queue, Recording, Request, Running};
 use gin_base::error::{Result, fail};
 use std::ffi::c_void;
-use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// A CUDA stream that a communicator launches on.
@@ -69,25 +68,10 @@ impl CudaQueue {
     /// # Safety
     /// As for `Queue::launch`, and the context is current.
     unsafe fn enqueue(&self, Request { entry, shape, addresses, .. }: Request) -> Result<()> {
-        let function = self.gpu.modules.function(entry)?.raw;
-        let parameters = addresses.as_ptr().cast_mut().cast();
-        let Shape { blocks: [bx, by, bz], threads: [tx, ty, tz], .. } = shape;
-        // SAFETY: the caller's contract. The driver copies the parameters before it returns.
-        unsafe {
-            call!(cuLaunchKernel(
-                function,
-                bx,
-                by,
-                bz,
-                tx,
-                ty,
-                tz,
-                shape.dynamic_shared_bytes() as u32,
-                self.raw,
-                parameters,
-                ptr::null_mut()
-            ))
-        }
+        let function = self.gpu.modules.function(entry)?;
+        let shared_bytes = shape.dynamic_shared_bytes() as u32;
+        // SAFETY: the caller's contract.
+        unsafe { function.launch(self.raw, [shape.blocks, shape.threads], shared_bytes, addresses) }
     }
 }
 

@@ -96,6 +96,25 @@ pub struct CUmemAccessDesc {
     pub flags: c_uint,
 }
 
+/// The shape, stream and attributes of a launch.
+#[repr(C)]
+pub struct CUlaunchConfig {
+    pub gridDim: [c_uint; 3],
+    pub blockDim: [c_uint; 3],
+    pub sharedMemBytes: c_uint,
+    pub hStream: CUstream,
+    pub attrs: *const CUlaunchAttribute,
+    pub numAttrs: c_uint,
+}
+
+/// One attribute of a launch. A flag is the first word of `value`.
+#[repr(C, align(8))]
+pub struct CUlaunchAttribute {
+    pub id: c_uint,
+    pub pad: c_uint,
+    pub value: [c_int; 16],
+}
+
 pub const CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR: c_uint = 1;
 pub const CU_MEMHOSTREGISTER_PORTABLE: c_uint = 1;
 pub const CU_MEMHOSTREGISTER_DEVICEMAP: c_uint = 2;
@@ -153,6 +172,9 @@ enumerators! {
     CUjit_option_enum {
         CU_JIT_ERROR_LOG_BUFFER = 5;
         CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES = 6;
+    }
+    CUlaunchAttributeID_enum {
+        CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6;
     }
     CUlimit_enum {
         CU_LIMIT_STACK_SIZE = 0;
@@ -291,10 +313,8 @@ functions! {
     cuIpcCloseMemHandle(address: CUdeviceptr);
     cuIpcGetMemHandle(handle: *mut CUipcMemHandle, address: CUdeviceptr);
     cuIpcOpenMemHandle_v2(address: *mut CUdeviceptr, handle: CUipcMemHandle, flags: c_uint);
-    cuLaunchKernel(
-        function: CUfunction, grid_dim_x: c_uint, grid_dim_y: c_uint, grid_dim_z: c_uint, block_dim_x: c_uint,
-        block_dim_y: c_uint, block_dim_z: c_uint, shared_mem_bytes: c_uint, stream: CUstream,
-        kernel_params: *mut *mut c_void, extra: *mut *mut c_void
+    cuLaunchKernelEx(
+        config: *const CUlaunchConfig, function: CUfunction, kernel_params: *mut *mut c_void, extra: *mut *mut c_void
     );
     cuMemAddressFree(address: CUdeviceptr, size: usize);
     cuMemAddressReserve(address: *mut CUdeviceptr, size: usize, alignment: usize, addr: CUdeviceptr, flags: u64);
@@ -372,6 +392,8 @@ fn the_structs_and_flags_are_those_of_the_headers() {
     }
     assert_same_layout!(CUuuid);
     assert_same_layout!(CUDA_MEMCPY2D srcMemoryType srcHost srcPitch dstMemoryType dstDevice dstPitch WidthInBytes Height);
+    assert_same_layout!(CUlaunchConfig sharedMemBytes hStream attrs numAttrs);
+    assert_same_layout!(CUlaunchAttribute id value);
     assert_same_layout!(CUmemLocation type_ id);
     assert_same_layout!(CUmemAllocationProp type_ requestedHandleTypes location);
     assert_same_layout!(CUmemAccessDesc location flags);

@@ -102,7 +102,8 @@ pub unsafe fn load_fresh<T: Pod>(from: *const T) -> T {
 /// A load that the compiler may share between uses and lift out of loops.
 ///
 /// # Safety
-/// `from` is readable, aligned global memory that nothing writes while the launch runs.
+/// `from` is readable, aligned global memory that the host wrote before the launch. No kernel writes it,
+/// since the load may move above `await_previous_kernel`.
 #[inline(always)]
 #[expect(clippy::pointers_in_nomem_asm_block, reason = "the memory never changes")]
 pub unsafe fn load_constant(from: *const u64) -> u64 {

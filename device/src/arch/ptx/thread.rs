@@ -228,6 +228,15 @@ pub fn exit() -> ! {
     unsafe { asm!("exit;", options(noreturn, nostack)) }
 }
 
+/// Waits until the stream's previous kernel has ended and its writes are visible. The host launches
+/// kernels as programmatic dependents, which may start before that. In any other launch this does nothing.
+#[cfg(gin_sm90)]
+#[inline(always)]
+pub fn await_previous_kernel() {
+    // SAFETY: it only waits. With no `nomem`, the compiler moves no access above it.
+    unsafe { asm!("griddepcontrol.wait;", options(nostack)) };
+}
+
 /// If `word` is not null and holds an address, stores `value` there and ends the thread.
 ///
 /// The instructions are predicated, since the same check as a Rust branch at the start of a kernel
