@@ -253,16 +253,24 @@ impl Gin {
         )
     }
 
-    /// The calling thread waits until `is_done`, or else for `timeout_ns`, which is then no error.
+    /// The calling thread repeats `load` until `is_done` holds of its result, which it returns. After `timeout` it
+    /// returns nothing, which is no error.
     #[doc(hidden)]
     #[inline(always)]
     #[track_caller]
-    pub fn wait_at_most(self, timeout_ns: u64, is_done: impl Fn() -> bool) -> Result<(), Fault> {
-        let poll = || if is_done() { Ok(()) } else { Err([0, 1, 0]) };
-        let gin = Self { wait_ns: timeout_ns, ..self };
-        match gin.poll_until(Call::GridSync.here(), None, poll, |_| None) {
-            Err(fault) if fault.kind() == FaultKind::Timeout => Ok(()),
-            outcome => outcome,
+    pub fn poll_at_most<T: Copy>(
+        self,
+        timeout: Duration,
+        load: impl Fn() -> T,
+        is_done: impl Fn(T) -> bool,
+    ) -> Result<Option<T>, Fault> {
+        if let Some(seen) = polls_briefly(self, &load, &is_done) {
+            return Ok(Some(seen));
+        }
+        let poll = || Some(load()).filter(|&seen| is_done(seen)).ok_or([0, 1, 0]);
+        match self.with_timeout(timeout).poll_until(Call::GridSync.here(), None, poll, |_| None) {
+            Err(fault) if fault.kind() == FaultKind::Timeout => Ok(None),
+            outcome => outcome.map(Some),
         }
     }
 }

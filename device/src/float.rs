@@ -199,3 +199,25 @@ small_float! {
     /// An 8-bit float with 5 exponent bits. Conversion saturates at ±57,344.
     F8E5M2(u8): E5M2, narrow_e5m2, widen_e5m2
 }
+
+impl Bf16 {
+    /// The bits of two converted values, which a GPU converts in one instruction.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn pair_from_f32(low: f32, high: f32) -> u32 {
+        let bits = |value| u32::from(Self::from_f32(value).0);
+        arch::narrow_bf16_pair([low.to_bits(), high.to_bits()])
+            .unwrap_or_else(|| bits(low) | bits(high) << 16)
+    }
+}
+
+impl F8E4M3 {
+    /// The bits of two converted values, which a GPU converts in one instruction.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn pair_from_f32(low: f32, high: f32) -> u16 {
+        let bits = |value| u16::from(Self::from_f32(value).0);
+        arch::narrow_e4m3_pair([low.to_bits(), high.to_bits()])
+            .unwrap_or_else(|| bits(low) | bits(high) << 8)
+    }
+}

@@ -98,6 +98,19 @@ impl<T: Pod> Buffer<T> {
         Ok(unsafe { arch::load(at, Self::UNIT) })
     }
 
+    /// Has a GPU start to fetch element `index` into its L2 cache, if there is such an element.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn prefetch(self, index: usize) {
+        if index < self.len {
+            // SAFETY: inside the buffer.
+            #[cfg(target_arch = "nvptx64")]
+            unsafe {
+                arch::prefetch(self.start.add(index) as u64)
+            };
+        }
+    }
+
     /// Writes one element.
     #[inline(always)]
     #[track_caller]

@@ -29,6 +29,11 @@ impl Communicator {
         Some((device.multiprocessors()? / sharers).max(1))
     }
 
+    /// The number of ranks that use this rank's device, this one included.
+    pub fn ranks_on_device(&self) -> usize {
+        self.runtime.sharers
+    }
+
     /// Starts kernel `K` on this rank, after the earlier work of this communicator's own stream.
     ///
     /// `args` is a tuple with a `&Window` or `&Buffer` for each such parameter, and a value for each

@@ -24,11 +24,9 @@ impl Chunk {
 
     #[inline(always)]
     pub fn narrow(values: [f32; VALUES]) -> Self {
-        let bits = |at: usize| u32::from(Bf16::from_f32(values[at]).to_bits());
-        Self([0, 2, 4, 6].map(
-            #[inline(always)]
-            |at| bits(at) | bits(at + 1) << 16,
-        ))
+        let [a, b, c, d, e, f, g, h] = values;
+        let pair = Bf16::pair_from_f32;
+        Self([pair(a, b), pair(c, d), pair(e, f), pair(g, h)])
     }
 }
 
@@ -45,6 +43,26 @@ pub fn load<T: Pod>(elements: Buffer<T>, index: usize) -> Result<T, Fatal> {
 pub fn store<T: Pod>(elements: Buffer<T>, index: usize, value: T) -> Result<(), Fatal> {
     if index < elements.len() {
         elements.store(index, value)?;
+    }
+    Ok(())
+}
+
+/// The calling warp copies a row, as far as `to` goes. Each lane has several loads under way at once.
+#[inline(always)]
+pub fn copy_row(warp: Warp, to: Buffer<Chunk>, from: Buffer<Chunk>) -> Result<(), Fatal> {
+    const TURNS: usize = 8;
+    let len = to.len() as u32;
+    let from = from.slice(..len as usize)?;
+    let to = to.slice(..len as usize)?;
+    for first in every(warp.member(), 32 * TURNS, len as usize) {
+        // A load does not overtake a store, so the loads come first.
+        macro_rules! copy {
+            ($($turn:literal)+) => {{
+                let loaded: [Chunk; TURNS] = [$(load(from, first + 32 * $turn)?),+];
+                $(store(to, first + 32 * $turn, loaded[$turn])?;)+
+            }};
+        }
+        copy!(0 1 2 3 4 5 6 7);
     }
     Ok(())
 }

@@ -1,9 +1,10 @@
 //! The control kernel, which signals and waits between the kernels that move rows. It is one block. It
-//! serves teams that use the network, and exchanges the counts in any team.
+//! exchanges the counts in prefill and in ordered plans, and makes all the waits of prefill across nodes.
 
 use crate::holes::Rows;
 use crate::launch::Access;
-use crate::messages::{Wait, message};
+use crate::messages::message;
+use crate::outputs::place;
 use crate::plan::{KernelPlan, Peer, Program, Shape};
 use crate::segments::Segments;
 use crate::state::phase;
@@ -74,7 +75,7 @@ pub fn moe_control(
         plan.evict_masked()?;
     }
     gin.block().sync()?;
-    plan.finish()
+    plan.advance()
 }
 
 /// Runs all steps but `CLOSE`, and returns whether that follows.
@@ -85,8 +86,6 @@ fn run_steps(
     segments: Segments,
     send_counts: Buffer<u32>,
 ) -> Result<bool, Fatal> {
-    // Unless the rows are packed anew, the last combine has already shown that the rows are free.
-    let skips_ready = !plan.shape.exchanges_counts() && plan.phase()? == phase::IDLE;
     let mut amount = 1;
     if plan.masks_to_compare()? != 0 {
         amount = plan.masks_to_compare()?;
@@ -101,13 +100,12 @@ fn run_steps(
             step::MASK_FAILED => plan.mask_failed()?,
             step::TAKE_COUNTS => plan.take_counts(send_counts, round)?,
             step::PACK => plan.pack(segments, round)?,
-            _ if message == message::READY && skips_ready => {}
             _ => {
                 if step & step::SEND != 0 {
-                    plan.send(message, amount)?;
+                    plan.send(message, amount, place::IN_PLACE)?;
                 }
                 if step & step::WAIT != 0 {
-                    plan.wait(message, Wait::More(amount))?;
+                    plan.wait(message, amount)?;
                 }
             }
         }

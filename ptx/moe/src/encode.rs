@@ -1,7 +1,7 @@
 //! Converts a token to the form in which experts get it, BF16 or FP8, one warp's piece at a time.
 
 use crate::chunk::{self, Chunk};
-use crate::plan::{rarely_reached, row_start};
+use crate::plan::{Shape, rarely_reached, row_start};
 use crate::scales::{ScaleLayout, format};
 use gin_device::prelude::*;
 
@@ -14,12 +14,32 @@ const LANES_PER_SCALE: usize = 8;
 const ONE: u32 = 1f32.to_bits();
 const MANTISSA: u32 = (1 << 23) - 1;
 
+/// A token in the form in which it is staged and crosses the network.
+#[derive(Clone, Copy)]
+pub struct Record {
+    pub row: Buffer<Chunk>,
+    /// The words of its scales, padded to a whole chunk.
+    pub scales: Buffer<f32>,
+}
+
+impl Record {
+    /// Record number `index` of `records`.
+    #[inline(always)]
+    pub fn of(shape: &Shape, records: Buffer<Chunk>, index: usize) -> Result<Self, Fatal> {
+        let len = shape.record as u32 as usize / size_of::<Chunk>();
+        let start = row_start(index as u32, len);
+        let record = records.slice(start..start + len)?;
+        let row_chunks = shape.row_chunks as usize;
+        Ok(Self { row: record.slice(..row_chunks)?, scales: record.slice(row_chunks..)?.cast()? })
+    }
+}
+
 /// One lane's 16 channels of a piece. As BF16 they are two chunks. As FP8 they are the first chunk and
 /// the word that has their scale.
 #[derive(Clone, Copy, Default)]
 pub struct Part<const FP8: bool> {
     chunks: [Chunk; 2],
-    pub scale: f32,
+    scale: f32,
 }
 
 impl<const FP8: bool> Part<FP8> {
@@ -27,12 +47,12 @@ impl<const FP8: bool> Part<FP8> {
     /// chunks, so a second one is 32 further on.
     #[inline(always)]
     fn place(warp: Warp, piece: usize) -> usize {
-        piece * if FP8 { 32 } else { 64 } + warp.member()
+        (piece as u32 * if FP8 { 32 } else { 64 } + warp.member() as u32) as usize
     }
 
     /// The place of a part's word of scales among those of its row.
     #[inline(always)]
-    pub fn scale_place(warp: Warp, layout: &ScaleLayout, piece: usize) -> u32 {
+    fn scale_place(warp: Warp, layout: &ScaleLayout, piece: usize) -> u32 {
         Self::place(warp, piece) as u32 >> layout.lane_shift
     }
 
@@ -71,30 +91,25 @@ impl<const FP8: bool> Part<FP8> {
         Ok(Self { chunks, scale })
     }
 
-    /// Loads the calling lane's part of a row that has been converted already.
+    /// Stores the part in a token's `record`.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub fn load(
+    pub fn store(
+        &self,
         warp: Warp,
-        row: Buffer<Chunk>,
-        scales: Buffer<f32>,
+        record: Record,
         layout: &ScaleLayout,
         piece: usize,
-    ) -> Result<Self, Fatal> {
+    ) -> Result<(), Fatal> {
         let place = Self::place(warp, piece);
-        let scale_place = Self::scale_place(warp, layout, piece) as usize;
-        let first = chunk::load(row, place)?;
-        let second = if FP8 { Chunk::default() } else { chunk::load(row, place + 32)? };
-        let scale = if FP8 && scale_place < scales.len() { scales.load(scale_place)? } else { 0.0 };
-        Ok(Self { chunks: [first, second], scale })
-    }
-
-    /// Stores the part's chunks in `row`, as far as that goes.
-    #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub fn store(&self, warp: Warp, row: Buffer<Chunk>, piece: usize) -> Result<(), Fatal> {
-        let place = Self::place(warp, piece);
-        chunk::store(row, place, self.chunks[0])?;
+        chunk::store(record.row, place, self.chunks[0])?;
         if !FP8 {
-            chunk::store(row, place + 32, self.chunks[1])?;
+            chunk::store(record.row, place + 32, self.chunks[1])?;
+        } else if warp.member() & (layout.lanes() - 1) == 0 {
+            chunk::store(
+                record.scales,
+                Self::scale_place(warp, layout, piece) as usize,
+                self.scale,
+            )?;
         }
         Ok(())
     }
@@ -143,6 +158,7 @@ fn power_of_two_scale(warp: Warp, scale_format: u32, peak: u32) -> (f32, f32) {
 
 #[inline(always)]
 fn pack(values: [f32; chunk::VALUES], first: usize, factor: f32) -> u32 {
-    let byte = |at: usize| F8E4M3::from_f32(values[first + at] * factor).to_bits();
-    u32::from_le_bytes([byte(0), byte(1), byte(2), byte(3)])
+    let low = F8E4M3::pair_from_f32(values[first] * factor, values[first + 1] * factor);
+    let high = F8E4M3::pair_from_f32(values[first + 2] * factor, values[first + 3] * factor);
+    u32::from(low) | u32::from(high) << 16
 }

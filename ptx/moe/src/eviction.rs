@@ -4,11 +4,11 @@
 //! permission for that. One that was aborted, or that is masked while it still runs, may have a
 //! dispatch queued that starts at any later time. The same goes for the outputs that it pushes. So
 //! this rank sets a bit in that member's state, after which its blocks write nothing here. It then
-//! waits for the blocks that started before that.
+//! waits for a launch that started before that to stop writing.
 
-use crate::plan::{DIRECT, KernelPlan, Peer};
+use crate::plan::{DIRECT, KernelPlan};
 use crate::state::TICKETS;
-use crate::state::tickets::{EVICTED, PHASE, WRITER};
+use crate::state::tickets::{EVICTED, WRITERS};
 use gin_device::prelude::*;
 
 impl KernelPlan {
@@ -17,7 +17,8 @@ impl KernelPlan {
     pub(crate) fn evict_masked(&self) -> Result<(), Fatal> {
         for member in self.members_of_thread() {
             let peer = self.peers.load(member)?;
-            if peer.is_masked == 0 || peer.is_evicted != 0 || peer.forwarder != DIRECT {
+            let evicted = self.area::<u32>(self.shape.evicted)?;
+            if peer.is_masked == 0 || peer.forwarder != DIRECT || evicted.load(member)? != 0 {
                 continue;
             }
             let its_state = self.view(peer.rank, self.state)?.cast::<u32>()?;
@@ -25,10 +26,11 @@ impl KernelPlan {
             // Each of its blocks adds to this word as it starts. So either the block sees the bit, or
             // the loads below see the block.
             its_tickets.fetch_or(EVICTED, Ordering::Relaxed);
-            // Partner: `KernelPlan::finish_writing`.
-            let has_stopped = || its_tickets.load(Ordering::Acquire) % PHASE < WRITER;
-            self.gin.wait_at_most(self.shape.eviction_ns, has_stopped)?;
-            self.peers.store(member, Peer { is_evicted: 1, ..peer })?;
+            // Partner: `KernelPlan::stop_writing`.
+            let poll = || its_tickets.load(Ordering::Acquire);
+            let timeout = Duration::from_nanos(self.shape.eviction_ns);
+            self.gin.poll_at_most(timeout, poll, |tickets| tickets & WRITERS == 0)?;
+            evicted.store(member, 1)?;
         }
         Ok(self.gin.block().sync()?)
     }

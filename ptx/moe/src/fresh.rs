@@ -46,6 +46,7 @@ impl KernelPlan {
             },
             record: old.record ^ zero,
             batch: old.batch ^ zero,
+            row_chunks: old.row_chunks ^ zero as u32,
             first_claim: old.first_claim ^ zero,
             by_topk: divisor(old.by_topk),
             warps: divisor(old.warps),

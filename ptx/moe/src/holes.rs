@@ -4,6 +4,7 @@
 //! others' rows. The expert's last rows are moved into those holes. The owners of the moved tokens
 //! still look for their outputs in the old places, so a combine first copies the outputs back.
 
+use crate::chunk::Chunk;
 use crate::plan::{CURSOR_STRIDE, KernelPlan, rarely_reached};
 use crate::segments::Segments;
 use gin_device::prelude::*;
@@ -102,7 +103,7 @@ impl KernelPlan {
     fn move_row(&self, rows: Rows, to: usize, from: usize) -> Result<(), Fatal> {
         let warp = self.gin.warp();
         let shape = &self.shape;
-        let bytes = shape.pitch * if shape.scales.words() == 0 { 2 } else { 1 };
+        let bytes = shape.row_chunks as usize * size_of::<Chunk>();
         warp.copy(rows.tokens.chunk(to, bytes)?, rows.tokens.chunk(from, bytes)?)?;
         for word in warp.stride(shape.scales.words()) {
             let at = word * shape.scales.stride();
@@ -113,6 +114,10 @@ impl KernelPlan {
             rows.origins.store(to, rows.origins.load(from)?)?;
             let choices = self.area::<u32>(shape.row_choices)?;
             choices.store(to, choices.load(from)?)?;
+            if shape.crosses_once != 0 {
+                let sources = self.area::<u32>(shape.row_sources)?;
+                sources.store(to, sources.load(from)?)?;
+            }
         }
         Ok(())
     }

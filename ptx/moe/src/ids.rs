@@ -1,6 +1,6 @@
 //! The caller's top-k ids, which have 32 or 64 bits.
 
-use crate::plan::{code, every};
+use crate::plan::{code, every, rarely_reached};
 use gin_device::prelude::*;
 
 /// The id of a choice that names no expert.
@@ -28,12 +28,6 @@ impl Ids {
         Ok(Self { words, ..self })
     }
 
-    /// The words of the ids from number `first` on, which may be beyond the last.
-    #[inline(always)]
-    pub fn words_from(self, first: usize) -> Result<Buffer<u32>, Fatal> {
-        Ok(self.words.slice(self.word(first).min(self.words.len())..)?.cast()?)
-    }
-
     #[inline(always)]
     #[track_caller]
     pub fn load(self, index: usize) -> Result<i64, Fatal> {
@@ -46,6 +40,19 @@ impl Ids {
     /// The number of the first id before `choice` that is `id`.
     #[inline(always)]
     pub fn find_before(self, choice: usize, id: i64) -> Result<Option<usize>, Fatal> {
+        // Repeats are rare. So this first looks at several low words at once, with no branch between them.
+        let earlier_words = self.words.slice(..self.word(choice))?;
+        let mut may_repeat = false;
+        for first in every(0, 8, choice) {
+            for earlier in first..first + 8 {
+                let word = self.word(earlier);
+                may_repeat |= word < earlier_words.len() && earlier_words.load(word)? == id as i32;
+            }
+        }
+        if !may_repeat {
+            return Ok(None);
+        }
+        rarely_reached();
         for earlier in every(0, 1, choice) {
             if self.words.load(self.word(earlier))? == id as i32 && self.load(earlier)? == id {
                 return Ok(Some(earlier));

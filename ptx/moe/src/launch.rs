@@ -1,153 +1,230 @@
 //! How the blocks of a launch begin and end it together, without waiting for each other.
 //!
-//! Each block takes a ticket as it starts, and counts itself again when it has finished. The block with
-//! the first ticket is the *leader*, and the last one to finish moves the rank to its next phase. A
-//! block that faults never finishes, so no peer is told that the work is done, and every later launch
-//! finds the plan out of step.
+//! Each block takes a ticket as it starts, and counts itself when it has finished a stage. The last one to
+//! finish the first stage signals the members, and the last one to finish the launch moves the rank to its
+//! next phase. A block that faults never finishes, so no peer is told that the work is done, and every later
+//! launch finds the plan out of step.
 
-use crate::fresh::hidden_zero;
 use crate::plan::{KernelPlan, code, rarely_reached};
-use crate::state::tickets::{CLOSED, EVICTED, FINISHED, PHASE, STARTED, WRITER};
-use crate::state::{CALLS, COMBINES, HAS_MASKED, MASKS_TO_COMPARE, ROUND, TICKETS, WORDS, phase};
+use crate::state::tickets::{CLOSED, EVICTED, PHASE, STARTED, WRITER, WRITERS};
+use crate::state::{
+    CALLS, COPIED, FINISHED, FIRST_NOTICE, HAS_MASKED, MASKS_TO_COMPARE, ROUND, TICKETS, phase,
+};
 use bytemuck::Pod;
 use gin_device::Atomic;
 use gin_device::collective::CollectiveCall;
 use gin_device::prelude::*;
 
-/// The bytes at the start of a block's shared memory that hold its *header*: a copy of the rank's state
-/// as the block found it but with the launch's own round, and then the [`flag`]s.
-pub const HEADER_BYTES: usize = 128;
+/// The bytes at the start of a block's shared memory that hold its *header*: 32 bits of each word of the
+/// rank's state as the block found it, but with the launch's own round, and then the [`note`]s.
+pub const HEADER_BYTES: usize = 64;
 
 /// The words of the header through which a block's threads tell each other something. They start as zero.
-pub(crate) mod flag {
-    use crate::state::WORDS;
+pub(crate) mod note {
+    use crate::state::COPIED;
 
-    /// The block was the last to finish.
-    pub const IS_LAST: usize = WORDS;
-    /// It has masked a member.
-    pub const NEWLY_MASKED: usize = WORDS + 1;
-    /// It has stopped waiting for a member.
-    pub const GAVE_UP: usize = WORDS + 2;
-    /// It has left its share to the leader.
-    pub const HAS_LEFT: usize = WORDS + 3;
-    /// In the leader, one more than the number of a share that was left to it.
-    pub const ADOPTED: usize = WORDS + 4;
-    /// This one is never read.
-    pub const UNUSED: usize = WORDS + 5;
+    /// The launch is out of step, or the members may have to meet before it moves rows.
+    pub const IS_UNUSUAL: usize = COPIED;
+    /// The count of a stage's finished blocks, just after this block added to it.
+    pub const FINISHED: usize = COPIED + 1;
+    /// The block has masked a member.
+    pub const NEWLY_MASKED: usize = COPIED + 2;
+    /// The result of a wait or a search that the keeper has made for the block.
+    pub const RESULT: usize = COPIED + 3;
+    /// What the control warp of a quick combine has found.
+    pub const FOUND: usize = COPIED + 4;
+    pub const END: usize = COPIED + 5;
 }
 
-/// The thread of each block that updates the state. The first warp is busy with signals meanwhile.
-const KEEPER: usize = 32;
+/// In the count of a stage's finished blocks, one that has left its share to the others.
+pub(crate) const HAS_LEFT: u32 = 1 << 16;
 
 /// Whose memory a kernel's blocks store to.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Access {
-    /// The blocks end with [`KernelPlan::finish`].
     Local,
-    /// The blocks end with [`KernelPlan::finish_writing`].
+    /// The launch must call [`KernelPlan::stop_writing`].
     Peers,
 }
 
+/// The two stages in which a launch's blocks move rows. See [`work`](crate::plan::work).
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Stage {
+    First = 0,
+    Second = 1,
+}
+
+/// What a thread of the control warp has asked the rank's state for. A GPU waits for it only where it is used.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Entry {
+    added: u32,
+    found: u32,
+}
+
 impl KernelPlan {
+    /// Whether the calling thread is in the block's last warp, which looks after the rank's state.
+    #[inline(always)]
+    pub(crate) fn is_in_control_warp(&self) -> bool {
+        self.thread_from_end() < 32
+    }
+
+    /// Whether it is the thread of that warp which updates the state.
+    #[inline(always)]
+    pub(crate) fn is_keeper(&self) -> bool {
+        self.thread_from_end() == 0
+    }
+
+    /// Checks the sizes of the header and the state. After this, the compiler drops the checks of each use.
+    #[inline(always)]
+    pub(crate) fn check_sizes(&self) -> Result<(), Fatal> {
+        self.header()?;
+        self.halves_of_state().map(drop)
+    }
+
     /// The block takes its ticket and fills its header. If the rank is in the wrong phase, this
     /// reports an error and returns false, and the block must then do nothing.
     #[inline(always)]
     pub(crate) fn enter(&self, access: Access) -> Result<bool, Fatal> {
-        self.take_ticket(access)?;
-        self.share_ticket()
-    }
-
-    /// The first half of `enter`, which keeps only the first two warps busy.
-    #[inline(always)]
-    pub(crate) fn take_ticket(&self, access: Access) -> Result<(), Fatal> {
-        let block = self.gin.block();
-        let header = self.header()?;
-        let thread = block.member();
-        if thread == KEEPER {
-            let added = STARTED + if access == Access::Peers { WRITER } else { 0 };
-            let tickets = self.tickets()?;
-            let ticket = tickets.fetch_add(added, Ordering::Relaxed);
-            header.store(TICKETS, ticket.into())?;
-            if !self.is_in_step(ticket) {
-                rarely_reached();
-                tickets.fetch_or(CLOSED, Ordering::Relaxed);
-                tickets.fetch_add(added.wrapping_neg(), Ordering::Relaxed);
-                let text = "the MoE plan is out of step: a call has failed, or graphs were replayed out of order; make a new plan";
-                self.gin.report(code::OUT_OF_STEP, text, []);
-            } else if (ticket % FINISHED) as usize == block.count() - 1 {
-                tickets.fetch_or(CLOSED, Ordering::Relaxed);
-            }
-        } else if thread != TICKETS && thread < flag::UNUSED {
-            let word =
-                if thread < WORDS { self.state_word(thread)?.load(Ordering::Relaxed) } else { 0 };
-            header.store(thread, word + u64::from(thread == ROUND && self.starts_round()))?;
+        self.check_sizes()?;
+        if self.is_in_control_warp() {
+            self.fill_header(self.take_ticket(access)?)?;
         }
-        Ok(())
-    }
-
-    /// The second half of `enter`.
-    #[inline(always)]
-    pub(crate) fn share_ticket(&self) -> Result<bool, Fatal> {
         self.gin.block().sync()?;
-        Ok(self.is_in_step(self.ticket()?))
+        self.is_in_step()
     }
 
-    /// Counts the block as finished. Its threads have passed a barrier since they last could have
-    /// failed in a way that matters to a peer.
+    /// The control warp's first step of `enter`. One instruction takes the ticket and reads the other words.
     #[inline(always)]
-    pub(crate) fn finish(&self) -> Result<(), Fatal> {
-        let block = self.gin.block();
-        if block.member() == KEEPER
-            && self.is_last(self.tickets()?.fetch_add(FINISHED, Ordering::Relaxed))
-        {
-            self.advance()?;
+    pub(crate) fn take_ticket(&self, access: Access) -> Result<Entry, Fatal> {
+        let word = self.thread_from_end();
+        let ticket = STARTED + if access == Access::Peers { WRITER } else { 0 };
+        let mut entry = Entry { added: if word == TICKETS { ticket } else { 0 }, found: 0 };
+        if word < COPIED {
+            let half = self
+                .halves_of_state()?
+                .atomic(2 * word + usize::from(word == CALLS), Scope::System)?;
+            entry.found = half.fetch_add(entry.added, Ordering::Relaxed);
         }
-        Ok(())
+        Ok(entry)
     }
 
-    /// Counts the block as finished, after a barrier that follows its stores. It returns true in the
-    /// last block to finish, which then sees what all the others wrote, and must call `advance`.
+    /// The control warp's second step of `enter`. It ends with a barrier of that warp.
     #[inline(always)]
-    pub(crate) fn finish_writing(&self) -> Result<bool, Fatal> {
-        let block = self.gin.block();
-        let added = FINISHED.wrapping_sub(WRITER);
-        // Partners: the other blocks' additions here, and `KernelPlan::evict_masked`.
-        if block.count() == 1 {
-            // Nothing waits for the result of this one.
-            if block.member() == KEEPER {
-                self.tickets()?.fetch_add(added, Ordering::Release);
-            }
+    pub(crate) fn fill_header(&self, Entry { added, found }: Entry) -> Result<(), Fatal> {
+        let warp = self.gin.warp();
+        let word = self.thread_from_end();
+        // Usually the rank is in the first of the phases that the launch may start from.
+        let usual_phase = self.program.after & self.program.after.wrapping_neg();
+        let has_changed = (word >= HAS_MASKED) & (found != 0);
+        let is_unusual = warp
+            .ballot(has_changed | (word == TICKETS) & (1 << (found / PHASE) != usual_phase))
+            != 0;
+        // These are bits, since comparisons would become a table of jumps.
+        let raised =
+            u32::from(self.starts_round()) << ROUND | u32::from(is_unusual) << note::IS_UNUSUAL;
+        if word < note::END {
+            self.header()?.store(word, found.wrapping_add(raised >> word & 1))?;
+        }
+        if (word == TICKETS)
+            & (started(found) == self.gin.block().count() - 1)
+            & self.may_start(found)
+        {
+            self.tickets()?.fetch_add(CLOSED, Ordering::Relaxed);
+        }
+        if (word == TICKETS) & !self.may_start(found) {
+            rarely_reached();
+            self.tickets()?.fetch_or(CLOSED, Ordering::Relaxed);
+            self.tickets()?.fetch_add(added.wrapping_neg(), Ordering::Relaxed);
+            let text = "the MoE plan is out of step: a call has failed, or graphs were replayed out of order; make a new plan";
+            self.gin.report(code::OUT_OF_STEP, text, []);
+        }
+        Ok(warp.sync()?)
+    }
+
+    /// Whether the launch may run at all.
+    #[inline(always)]
+    pub(crate) fn is_in_step(&self) -> Result<bool, Fatal> {
+        Ok(self.may_start(self.ticket()?))
+    }
+
+    /// A closed plan looks like one in a phase that does not exist.
+    #[inline(always)]
+    fn may_start(&self, ticket: u32) -> bool {
+        self.program.after >> (ticket / PHASE) & 1 != 0
+    }
+
+    /// Whether the launch is in step, and the members have nothing to settle before it moves rows.
+    #[inline(always)]
+    pub(crate) fn is_usual(&self) -> Result<bool, Fatal> {
+        Ok(self.note(note::IS_UNUSUAL)? == 0)
+    }
+
+    /// Counts the block as finished with a `stage`, after a barrier that follows its stores. It returns true in
+    /// the last block to finish, which then sees what all the others wrote.
+    #[inline(always)]
+    pub(crate) fn finish_stage(&self, stage: Stage) -> Result<bool, Fatal> {
+        if self.gin.block().count() == 1 {
             return Ok(true);
         }
-        if block.member() == KEEPER
-            && self.is_last(self.tickets()?.fetch_add(added, Ordering::AcqRel))
-        {
-            self.raise_flag(flag::IS_LAST)?;
+        // Partners: the other blocks' additions.
+        self.count_block(stage, 1, Ordering::AcqRel)?;
+        self.was_last()
+    }
+
+    /// The keeper adds `amount` to the count of the blocks that have finished a `stage`.
+    #[inline(always)]
+    pub(crate) fn count_block(
+        &self,
+        stage: Stage,
+        amount: u32,
+        order: Ordering,
+    ) -> Result<(), Fatal> {
+        if self.is_keeper() {
+            let count = self.finished(stage)?.fetch_add(amount, order) + amount;
+            self.header()?.store(note::FINISHED, count)?;
         }
+        Ok(())
+    }
+
+    /// Whether the block's `count_block` was the last of its stage. It starts with a barrier.
+    #[inline(always)]
+    pub(crate) fn was_last(&self) -> Result<bool, Fatal> {
+        let block = self.gin.block();
         block.sync()?;
-        self.is_raised(flag::IS_LAST)
+        Ok((self.note(note::FINISHED)? % HAS_LEFT) as usize == block.count())
+    }
+
+    /// Tells a member that is evicting this rank that the launch's stores to peers are complete. The last block
+    /// to finish them calls this. If it has just sent a message, its first thread needs no further fence.
+    #[inline(always)]
+    pub(crate) fn stop_writing(&self, has_sent: bool) -> Result<(), Fatal> {
+        if self.gin.block().member() == 0 {
+            // Partner: `KernelPlan::evict_masked`.
+            let order = if has_sent { Ordering::Relaxed } else { Ordering::Release };
+            self.tickets()?.fetch_and(!WRITERS, order);
+        }
+        Ok(())
     }
 
     /// The last block to finish leaves the state as the next launch expects it.
     #[inline(always)]
     pub(crate) fn advance(&self) -> Result<(), Fatal> {
-        let block = self.gin.block();
-        if block.member() != KEEPER {
+        if !self.is_keeper() {
             return Ok(());
         }
-        let next = self.program.next;
-        let before = self.phase()?;
-        let counted = block.count() as u32 * (STARTED + FINISHED) + CLOSED;
-        let change = next.wrapping_sub(before).wrapping_mul(PHASE).wrapping_sub(counted);
-        self.tickets()?.fetch_add(change, Ordering::Relaxed);
+        let counted = self.gin.block().count() as u32 * STARTED + CLOSED;
+        let phases = self.program.next.wrapping_sub(self.phase()?);
+        self.tickets()?
+            .fetch_add(phases.wrapping_mul(PHASE).wrapping_sub(counted), Ordering::Relaxed);
+        self.finished(Stage::First)?.store(0, Ordering::Relaxed);
+        self.finished(Stage::Second)?.store(0, Ordering::Relaxed);
         if self.program.starts_call() {
             let calls = self.call()?.number.wrapping_add(1);
-            self.state_word(CALLS)?.store(u64::from(calls) << 32, Ordering::Relaxed);
-            self.state_word(ROUND)?.store(self.round()?.into(), Ordering::Relaxed);
-            self.state_word(MASKS_TO_COMPARE)?.store(0, Ordering::Relaxed);
-        }
-        if next == phase::IDLE && before != phase::IDLE {
-            self.state_word(COMBINES)?.store(self.combines()? + 1, Ordering::Relaxed);
+            self.halves_of_state()?
+                .atomic(2 * CALLS + 1, Scope::Device)?
+                .store(calls, Ordering::Relaxed);
+            self.low_half(ROUND)?.store(self.round()?, Ordering::Relaxed);
+            self.low_half(MASKS_TO_COMPARE)?.store(0, Ordering::Relaxed);
         }
         Ok(())
     }
@@ -158,15 +235,22 @@ impl KernelPlan {
         Ok(self.gin.block().shared::<T>().slice(HEADER_BYTES / size_of::<T>()..)?)
     }
 
+    /// Whether the block was the first to start.
     #[inline(always)]
-    pub(crate) fn is_leader(&self) -> Result<bool, Fatal> {
-        Ok(self.ticket()?.is_multiple_of(FINISHED))
+    pub(crate) fn was_first(&self) -> Result<bool, Fatal> {
+        Ok(started(self.ticket()?) == 0)
+    }
+
+    /// Whether all the launch's blocks have started by now.
+    #[inline(always)]
+    pub(crate) fn have_all_started(&self) -> Result<bool, Fatal> {
+        Ok(started(self.tickets()?.load(Ordering::Relaxed)) == self.gin.block().count())
     }
 
     /// The phase that the launch started from.
     #[inline(always)]
     pub(crate) fn phase(&self) -> Result<u32, Fatal> {
-        Ok(self.ticket()? % CLOSED / PHASE)
+        Ok(self.ticket()? / PHASE)
     }
 
     /// Whether a direct member had masked this rank when the block started. It must then store nothing
@@ -181,9 +265,9 @@ impl KernelPlan {
     pub(crate) fn check_eviction_again(&self) -> Result<(), Fatal> {
         let block = self.gin.block();
         block.sync()?;
-        if block.member() == KEEPER {
+        if self.is_keeper() {
             let evicted = self.tickets()?.load(Ordering::Relaxed) & EVICTED;
-            self.header()?.store(TICKETS, (self.ticket()? | evicted).into())?;
+            self.header()?.store(TICKETS, self.ticket()? | evicted)?;
         }
         Ok(block.sync()?)
     }
@@ -191,109 +275,106 @@ impl KernelPlan {
     /// Whether this is the first launch of a dispatch.
     #[inline(always)]
     pub(crate) fn starts_round(&self) -> bool {
-        let program = &self.program;
-        program.starts_call()
-            && program.after & 1 << phase::IDLE != 0
-            && program.next != phase::IDLE
+        self.program.starts_call() & (self.program.after & 1 << phase::IDLE != 0)
     }
 
     /// The number of the round that the launch belongs to, from one on.
     #[inline(always)]
     pub(crate) fn round(&self) -> Result<u32, Fatal> {
-        Ok(self.header()?.load(ROUND)? as u32)
-    }
-
-    /// The number of combines that ended before this launch.
-    #[inline(always)]
-    pub(crate) fn combines(&self) -> Result<u64, Fatal> {
-        Ok(self.header()?.load(COMBINES)?)
+        self.note(ROUND)
     }
 
     #[inline(always)]
     pub(crate) fn call(&self) -> Result<CollectiveCall, Fatal> {
-        let begun = (self.header()?.load(CALLS)? >> 32) as u32;
-        let number = begun.wrapping_sub(u32::from(!self.program.starts_call()));
+        let number = self.note(CALLS)?.wrapping_sub(u32::from(!self.program.starts_call()));
         Ok(CollectiveCall { label: self.program.label, number, record: self.stall_record })
     }
 
     /// The hash of the masked ranks if this launch has to compare it with the members', or else zero.
     #[inline(always)]
     pub(crate) fn masks_to_compare(&self) -> Result<u32, Fatal> {
-        let masks = self.header()?.load(MASKS_TO_COMPARE)? as u32;
-        Ok(if self.program.starts_call() { masks } else { 0 })
+        Ok(if self.program.starts_call() { self.note(MASKS_TO_COMPARE)? } else { 0 })
     }
 
     /// Whether any member was masked when the block started.
     #[inline(always)]
     pub(crate) fn had_masked(&self) -> Result<bool, Fatal> {
-        Ok(self.header()?.load(HAS_MASKED)? != 0)
-    }
-
-    /// Whether the host or a kernel has changed the plan's tables in a way that the members may have to
-    /// settle before they move rows.
-    #[inline(always)]
-    pub(crate) fn tables_may_differ(&self) -> Result<bool, Fatal> {
-        let header = self.header()?;
-        Ok(header.load(HAS_MASKED)? | header.load(MASKS_TO_COMPARE)? != 0)
+        Ok(self.note(HAS_MASKED)? != 0)
     }
 
     /// Whether any member is masked now. The block has passed a barrier since its last wait.
     #[inline(always)]
     pub(crate) fn has_masked(&self) -> Result<bool, Fatal> {
-        Ok(self.had_masked()? | self.is_raised(flag::NEWLY_MASKED)?)
+        Ok(self.note(HAS_MASKED)? | self.note(note::NEWLY_MASKED)? != 0)
     }
 
-    /// Records that the calling thread has masked a member.
+    /// Records that the calling thread has masked a member. Any number of threads may call this.
     #[inline(always)]
     pub(crate) fn note_masked(&self) -> Result<(), Fatal> {
-        self.state_word(HAS_MASKED)?.store(1, Ordering::Relaxed);
-        self.raise_flag(flag::NEWLY_MASKED)
-    }
-
-    /// Any number of threads may call this. The others see it after a barrier.
-    #[inline(always)]
-    pub(crate) fn raise_flag(&self, flag: usize) -> Result<(), Fatal> {
-        self.header()?.atomic(flag, Scope::Block)?.store(1, Ordering::Relaxed);
+        self.low_half(HAS_MASKED)?.store(1, Ordering::Relaxed);
+        self.header()?.atomic(note::NEWLY_MASKED, Scope::Block)?.store(1, Ordering::Relaxed);
         Ok(())
     }
 
+    /// The block learns whether another block of its launch has masked a member.
     #[inline(always)]
-    pub(crate) fn is_raised(&self, flag: usize) -> Result<bool, Fatal> {
-        Ok(self.header()?.load(flag)? != 0)
+    pub(crate) fn check_masks_again(&self) -> Result<(), Fatal> {
+        let block = self.gin.block();
+        block.sync()?;
+        if self.is_keeper() {
+            let has_masked = self.low_half(HAS_MASKED)?.load(Ordering::Relaxed);
+            self.header()?.store(note::NEWLY_MASKED, has_masked)?;
+        }
+        Ok(block.sync()?)
+    }
+
+    /// A word of the header.
+    #[inline(always)]
+    pub(crate) fn note(&self, word: usize) -> Result<u32, Fatal> {
+        Ok(self.header()?.load(word)?)
     }
 
     #[inline(always)]
-    pub(crate) fn header(&self) -> Result<Buffer<u64>, Fatal> {
-        // Otherwise each word's address would be kept in registers from its first use to its last.
-        let start = hidden_zero();
-        Ok(self.gin.block().shared::<u64>().slice(start..start + HEADER_BYTES / 8)?)
+    pub(crate) fn header(&self) -> Result<Buffer<u32>, Fatal> {
+        Ok(self.gin.block().shared::<u32>().slice(..HEADER_BYTES / 4)?)
+    }
+
+    #[inline(always)]
+    pub(crate) fn finished(&self, stage: Stage) -> Result<Atomic<u32>, Fatal> {
+        Ok(self.halves_of_state()?.atomic(2 * FINISHED + stage as usize, Scope::Device)?)
+    }
+
+    #[inline(always)]
+    pub(crate) fn state_word(&self, word: usize) -> Result<Atomic<u64>, Fatal> {
+        Ok((*self.state).slice(..FIRST_NOTICE)?.atomic(word, Scope::Device)?)
+    }
+
+    #[inline(always)]
+    fn low_half(&self, word: usize) -> Result<Atomic<u32>, Fatal> {
+        Ok(self.halves_of_state()?.atomic(2 * word, Scope::Device)?)
     }
 
     /// The word of tickets just before this block added to it.
     #[inline(always)]
     fn ticket(&self) -> Result<u32, Fatal> {
-        Ok(self.header()?.load(TICKETS)? as u32)
-    }
-
-    #[inline(always)]
-    fn is_in_step(&self, ticket: u32) -> bool {
-        ticket & CLOSED == 0 && self.program.after >> (ticket % CLOSED / PHASE) & 1 != 0
-    }
-
-    /// Whether all other blocks had finished, according to a value of the word of tickets.
-    #[inline(always)]
-    fn is_last(&self, tickets: u32) -> bool {
-        (tickets % WRITER / FINISHED) as usize == self.gin.block().count() - 1
+        self.note(TICKETS)
     }
 
     /// A member that has masked this rank uses this word too.
     #[inline(always)]
     fn tickets(&self) -> Result<Atomic<u32>, Fatal> {
-        Ok((*self.state).cast::<u32>()?.atomic(2 * TICKETS, Scope::System)?)
+        Ok(self.halves_of_state()?.atomic(2 * TICKETS, Scope::System)?)
     }
 
+    /// A GPU waits at once for an atomic of 64 bits, but not for one of 32.
     #[inline(always)]
-    fn state_word(&self, word: usize) -> Result<Atomic<u64>, Fatal> {
-        Ok(self.state.atomic(word, Scope::Device)?)
+    fn halves_of_state(&self) -> Result<Buffer<u32>, Fatal> {
+        Ok((*self.state).slice(..FIRST_NOTICE)?.cast()?)
     }
+}
+
+/// The number of blocks that have started, according to a value of the word of tickets.
+#[inline(always)]
+fn started(tickets: u32) -> usize {
+    (tickets % WRITER / STARTED) as usize
 }

@@ -1,11 +1,10 @@
-//! The kernels of gin-rt's MoE dispatch and combine. They are written on the device API, and are safe code
-//! but for `row_address`.
+//! The kernels of gin-rt's MoE dispatch and combine. They are safe code, written on the device API.
 //!
-//! Where all members are direct, a decode dispatch is one launch, and so is a combine from the plan's
-//! own outputs. Those kernels signal and wait by themselves. Across the network, and for prefill's
-//! counts, the [`control`] kernel does that between the kernels that move rows.
+//! In decode, a dispatch is one launch and so is a combine. Such a launch writes rows for other members,
+//! tells them so, waits for theirs, and works on what has come. Prefill spreads those steps over several
+//! launches, and the [`control`] kernel exchanges its counts.
 //!
-//! No kernel needs all its blocks to be resident. [`launch`] and `leader` explain how.
+//! No kernel needs all its blocks to be resident. [`launch`] and `shares` explain how.
 //!
 //! | Term | Means |
 //! |---|---|
@@ -21,7 +20,7 @@
 //!
 //! This crate is internal and changes between releases. Copy from it freely.
 #![no_std]
-#![deny(unsafe_code)]
+#![forbid(unsafe_code)]
 #![allow(missing_docs)]
 
 pub mod choose;
@@ -30,25 +29,25 @@ pub mod combine;
 pub mod control;
 pub mod dispatch;
 pub mod divisor;
+pub mod duplicates;
 mod encode;
 mod eviction;
 mod fresh;
 mod holes;
 mod ids;
 pub mod launch;
-mod leader;
 pub mod messages;
 pub mod order;
-pub mod outputs;
+mod outputs;
 pub mod partition;
 pub mod plan;
-mod prefetch;
 pub mod returns;
 pub mod route;
-mod row_address;
 pub mod saved;
 pub mod scales;
 mod segments;
+mod shares;
 pub mod state;
+mod sums;
 pub mod tables;
 pub mod weights;

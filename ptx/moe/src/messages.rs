@@ -1,13 +1,14 @@
 //! The signals and waits between members. A block makes them with a thread for each member.
 
-use crate::launch::flag;
-use crate::leader::PATIENCE;
-use crate::plan::{Area, DIRECT, KernelPlan, NONE, Peer, rarely_reached};
-
+use crate::plan::{Area, DIRECT, KernelPlan, NONE, Peer, every, rarely_reached};
+use crate::shares::PATIENCE;
+use crate::state::{FIRST_NOTICE, NOTICES};
+use gin_device::Atomic;
 use gin_device::collective::{Needs, opaque};
 use gin_device::prelude::*;
 
-/// The messages between members. Each is a signal, and some have a put before it.
+/// The messages between members. Each is a signal, and some have a put before it. But between direct
+/// members, `SENT` and `OUTPUTS_READY` are *notices*: packets whose flag names the call.
 pub mod message {
     /// In prefill or an ordered plan, to all members: how many tokens their experts will get. It also shows that the
     /// sender has finished the last round.
@@ -19,8 +20,8 @@ pub mod message {
     pub const SENT: u8 = 2;
     /// In prefill, to direct members: the tokens that the sender forwards have been delivered too.
     pub const FORWARDING_DONE: u8 = 3;
-    /// To direct members: the sender's outputs can be read, or have been pushed. In prefill it also goes to forwarders,
-    /// with the weights.
+    /// To direct members: the sender's outputs can be read, or have been pushed. The notice says where they
+    /// are. In prefill it also goes to forwarders, with the weights.
     pub const OUTPUTS_READY: u8 = 4;
     /// From forwarders: the outputs or their sums have been sent back. It says which choices they
     /// cover.
@@ -32,14 +33,16 @@ pub mod message {
     pub const ALL: usize = 7;
 }
 
-/// What a wait for a message waits for.
-#[derive(Clone, Copy)]
-pub(crate) enum Wait {
-    /// This much more on its signal. Only one block of a launch may wait in this way.
-    More(u32),
-    /// This total on its signal, which any number of blocks may wait for. A follower gives up after
-    /// `PATIENCE`, and raises its flag `GAVE_UP`.
-    Total { count: u64, is_follower: bool },
+/// The word of the state that holds the notice `message` from `member`.
+#[inline(always)]
+fn notice_word(message: u8, member: usize) -> usize {
+    let first = FIRST_NOTICE + usize::from(message == message::OUTPUTS_READY);
+    (first as u32 + NOTICES as u32 * member as u32) as usize
+}
+
+#[inline(always)]
+fn is_notice(message: u8, peer: Peer) -> bool {
+    peer.forwarder == DIRECT && matches!(message, message::SENT | message::OUTPUTS_READY)
 }
 
 impl KernelPlan {
@@ -49,20 +52,30 @@ impl KernelPlan {
         if masks_failures { gin.carrying_on().best_effort() } else { gin }
     }
 
-    /// The block sends `message`, whose signal adds `amount`, to each member that gets it from this rank.
+    /// The block sends `message` to each member that gets it from this rank. As a signal it adds `amount`,
+    /// and as a notice it carries `data`. It covers all that the block has seen, and its first thread fences.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub(crate) fn send(&self, message: u8, amount: u32) -> Result<(), Fatal> {
+    pub(crate) fn send(&self, message: u8, amount: u32, data: u32) -> Result<(), Fatal> {
         let thread = self.gin.thread();
         let signal = self.signals.at(message.into());
         for member in self.members_of_thread() {
             let peer = self.peer(member)?;
+            let notice =
+                if is_notice(message, peer) { self.notice_for(message, peer)? } else { None };
+            // Partner: the acquire that ends the member's `wait`.
+            let gin = self.context_for(peer.rank)?.release(thread)?;
+            if let Some(word) = notice {
+                word.store(self.notice_with(data)?, Ordering::Relaxed);
+            }
+            if is_notice(message, peer) {
+                continue;
+            }
             let is_direct = peer.forwarder == DIRECT;
             let is_sent =
                 self.is_sent_between(message, is_direct, peer.link != NONE, peer.its_inbox != NONE);
             if member == self.shape.member || peer.is_masked != 0 || !is_sent {
                 continue;
             }
-            let gin = self.context_for(peer.rank)?;
             let rank = peer.rank as usize;
             if self.has_network {
                 let [from, to] = self.payload(message, member, peer)?;
@@ -76,13 +89,31 @@ impl KernelPlan {
         Ok(())
     }
 
-    /// The block waits for `message` from each member that sends it here, and ends with a barrier. If
-    /// the plan masks failures, it masks the members that fail meanwhile.
+    /// The word for this rank's notice on a direct `peer`, which may be this rank, unless that is masked.
+    #[inline(always)]
+    pub(crate) fn notice_for(&self, message: u8, peer: Peer) -> Result<Option<Atomic<u64>>, Fatal> {
+        let its_state = self.view(peer.rank, self.state)?;
+        let word = its_state.atomic(notice_word(message, self.shape.member), Scope::System)?;
+        Ok((peer.is_masked == 0).then_some(word))
+    }
+
+    /// The bits of this call's notice with that `data`.
+    #[inline(always)]
+    pub(crate) fn notice_with(&self, data: u32) -> Result<u64, Fatal> {
+        Ok(bytemuck::cast(Packet::new(data, self.call()?.flag())))
+    }
+
+    /// The block waits for `message` from each member that sends it here, and ends with a barrier. A signal
+    /// must add `amount`. If the plan masks failures, it masks the members that fail meanwhile.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub(crate) fn wait(&self, message: u8, wait: Wait) -> Result<(), Fatal> {
+    pub(crate) fn wait(&self, message: u8, amount: u32) -> Result<(), Fatal> {
         let gin = self.gin;
         let signal = self.signals.at(message.into());
-        for member in self.members_of_thread() {
+        // Other threads may still be sending, and must not see an entry change.
+        if self.shape.masks_failures != 0 {
+            gin.block().sync()?;
+        }
+        for member in self.share_from_end(self.shape.members) {
             let peer = self.peer(member)?;
             let is_direct = peer.forwarder == DIRECT;
             let is_sent =
@@ -90,23 +121,30 @@ impl KernelPlan {
             if member == self.shape.member || peer.is_masked != 0 || !is_sent {
                 continue;
             }
-            let rank = peer.rank as usize;
-            // The first try has none of the code that shows a stall to the host.
-            let mut outcome = wait.for_rank(gin.with_timeout(PATIENCE), rank, signal);
-            if outcome.as_ref().is_err_and(|fault| fault.kind() == FaultKind::Timeout) {
-                rarely_reached();
-                if let Wait::Total { is_follower: true, .. } = wait {
-                    self.raise_flag(flag::GAVE_UP)?;
-                    break;
-                }
-                outcome = self.call()?.wait(
-                    gin,
-                    (rank, Needs::ThisCall),
-                    true,
-                    #[inline(always)]
-                    |gin| wait.for_rank(gin, rank, signal),
-                );
+            let is_notice = is_notice(message, peer);
+            // This first try has none of the code that shows a stall to the host.
+            if is_notice && self.try_for_notice(message, member)?.is_some() {
+                continue;
             }
+            rarely_reached();
+            let rank = peer.rank as usize;
+            let call = self.call()?;
+            let outcome = call.wait(
+                gin,
+                (rank, Needs::ThisCall),
+                true,
+                #[inline(always)]
+                |gin| {
+                    if !is_notice {
+                        return gin.wait_more_from(gin.thread(), rank, signal, amount.into());
+                    }
+                    let word = notice_word(message, member);
+                    gin.wait_packet(rank, self.state.cast()?, word, call.flag())?;
+                    // Partner: the release in `send`.
+                    self.state.atomic(word, Scope::System)?.load(Ordering::Acquire);
+                    Ok(())
+                },
+            );
             match outcome {
                 Err(_) if self.shape.masks_failures != 0 && gin.has_failed(rank) => {
                     self.mask(member)?
@@ -118,11 +156,41 @@ impl KernelPlan {
         Ok(gin.block().sync()?)
     }
 
-    /// The block sends `message` and waits for it.
+    /// The calling thread waits for the notice of `member` for at most `PATIENCE`, and returns its data.
     #[inline(always)]
-    pub(crate) fn exchange(&self, message: u8, amount: u32) -> Result<(), Fatal> {
-        self.send(message, amount)?;
-        self.wait(message, Wait::More(amount))
+    pub(crate) fn try_for_notice(&self, message: u8, member: usize) -> Result<Option<u32>, Fatal> {
+        let word = self.state.atomic(notice_word(message, member), Scope::System)?;
+        let flag = self.call()?.flag();
+        // Partner: the release in `send`, or the end of the member's earlier kernels.
+        let poll = || bytemuck::cast::<u64, Packet>(word.load(Ordering::Acquire));
+        let notice = self.gin.poll_at_most(PATIENCE, poll, |notice| notice.flag() == flag)?;
+        Ok(notice.map(Packet::data))
+    }
+
+    /// The data of the notice of `member`, which has come.
+    #[inline(always)]
+    pub(crate) fn notice_data(&self, message: u8, member: usize) -> Result<u32, Fatal> {
+        let word = self.state.atomic(notice_word(message, member), Scope::System)?;
+        Ok(bytemuck::cast::<u64, Packet>(word.load(Ordering::Relaxed)).data())
+    }
+
+    /// In the first call after the host has changed its tables, the block compares them with the members'.
+    /// With `frees_rows`, it then tells them that they may write to this rank, and waits for the same.
+    #[inline(always)]
+    pub(crate) fn meet_members(&self, frees_rows: bool) -> Result<(), Fatal> {
+        // The loop gives the kernel a single copy of this code.
+        for turn in every(0, 1, 1 + usize::from(frees_rows)) {
+            let (message, amount) = if turn == 0 {
+                (message::MASKS, self.masks_to_compare()?)
+            } else {
+                (message::READY, 1)
+            };
+            if amount != 0 {
+                self.send(message, amount, 0)?;
+                self.wait(message, amount)?;
+            }
+        }
+        Ok(())
     }
 
     /// The block masks the members that are known to have failed.
@@ -200,15 +268,5 @@ impl KernelPlan {
             self.area(from)?.chunk(part as usize, len)?,
             self.area(to)?.chunk(place as usize, len)?,
         ])
-    }
-}
-
-impl Wait {
-    #[inline(always)]
-    fn for_rank(self, gin: Gin, rank: usize, signal: Signal) -> Result<(), Fault> {
-        match self {
-            Self::More(amount) => gin.wait_more_from(gin.thread(), rank, signal, amount.into()),
-            Self::Total { count, .. } => gin.wait_from(gin.thread(), rank, signal, count),
-        }
     }
 }

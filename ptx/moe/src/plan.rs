@@ -69,17 +69,22 @@ pub struct Shape {
     pub hidden: usize,
     /// The elements of a received row, which is padded.
     pub pitch: usize,
+    /// The 16-byte chunks of a received row.
+    pub row_chunks: u32,
+    /// Non-zero if a token crosses once to each direct member, which [`copies`](crate::duplicates) it for its other experts.
+    pub crosses_once: u32,
     pub topk: usize,
     pub scales: ScaleLayout,
-    /// The bytes of a token on the network: its row and then its scales.
+    /// The bytes of a *record*, in which form a token is staged and crosses the network: its row, and then its scales.
     pub record: usize,
     /// The most rows that can be received: in decode by each expert, and in prefill by all of a
     /// member's experts.
     pub capacity: usize,
     pub alignment: usize,
     pub inboxes: usize,
-    /// The tokens that a block routes at a time, which have about a thread for each choice.
+    /// The tokens that a block sends at a time, and the places of its inboxes that it forwards at a time.
     pub batch: usize,
+    pub forwarded_batch: usize,
     pub by_topk: Divisor,
     /// The warps of a block that moves rows.
     pub warps: Divisor,
@@ -108,10 +113,12 @@ pub struct Shape {
     pub cursors: Area,
     /// For each row, which of its sender's choices it is, counted over all that member's tokens.
     pub row_choices: Area,
-    /// For each direct member, the latest round in which it pushed its outputs to `returns`.
-    pub pushed: Area,
-    /// A word for each block, through which it and its launch's leader agree who does its share.
-    pub gates: Area,
+    /// If tokens cross once, for each row, the row that its sender has written its token to.
+    pub row_sources: Area,
+    /// For each member, a word that is non-zero once it is masked and known to write no more rows here.
+    pub evicted: Area,
+    /// For each stage of a launch, a bit for each block that has left its share to the others.
+    pub left_shares: Area,
     /// The member whose tokens each inbox takes.
     pub senders: Area,
     pub counts_out: Area,
@@ -121,6 +128,7 @@ pub struct Shape {
     pub tables: Area,
     pub ids_out: Area,
     pub ids_in: Area,
+    /// This rank's tokens as records. It is empty if blocks stage them in shared memory instead.
     pub records_out: Area,
     pub records_in: Area,
     pub weights_out: Area,
@@ -152,8 +160,7 @@ pub struct Peer {
     pub its_link: u32,
     /// If this rank forwards for it, its inbox here.
     pub its_inbox: u32,
-    /// Non-zero once it is masked and known to write no more rows here.
-    pub is_evicted: u32,
+    pub padding: u32,
 }
 
 impl Shape {
@@ -170,12 +177,16 @@ impl Shape {
     }
 }
 
-/// The bits of [`Program::halves`].
-pub mod half {
-    /// The launch tells the members that its rows or its outputs are ready.
-    pub const SENDS: u32 = 1;
-    /// The launch waits for theirs.
-    pub const RECEIVES: u32 = 2;
+/// The bits of [`Program::work`], in the order in which a launch does them.
+pub mod work {
+    /// Its blocks write rows for other members: this rank's tokens, or its experts' outputs.
+    pub const FIRST_STAGE: u32 = 1;
+    /// It tells the members that its rows or its outputs are ready.
+    pub const SENDS: u32 = 2;
+    /// It waits for theirs.
+    pub const RECEIVES: u32 = 4;
+    /// Its blocks work on what has come: they forward tokens, or sum outputs.
+    pub const SECOND_STAGE: u32 = 8;
 }
 
 /// The bits of [`Program::input`].
@@ -202,13 +213,12 @@ pub struct Program {
     pub after: u32,
     /// The phase that it leads to.
     pub next: u32,
-    /// Which halves of the call it signals and waits for. It is zero if the control kernel does that.
-    pub halves: u32,
-    /// Its number of tokens, or of places in the inboxes.
+    /// Which parts of the call it does.
+    pub work: u32,
+    /// The number of this rank's tokens.
     pub count: u32,
-    /// A block's share is `each` items of work, and the first `extra` shares have one more.
-    pub each: u32,
-    pub extra: u32,
+    /// How the blocks share the work of the first stage, and that of the second.
+    pub splits: [Split; 2],
     /// The form of a dispatch's arguments.
     pub input: u32,
     /// If the scales of FP8 tokens are stored by column, the distance between the columns. Otherwise zero.
@@ -222,14 +232,29 @@ impl Program {
     }
 
     #[inline(always)]
-    pub(crate) fn does(&self, half: u32) -> bool {
-        self.halves & half != 0
+    pub(crate) fn does(&self, work: u32) -> bool {
+        self.work & work != 0
     }
 
     /// Whether it is the first launch of its call.
     #[inline(always)]
     pub(crate) fn starts_call(&self) -> bool {
         self.label.part == 0
+    }
+}
+
+/// A division of work among blocks. Each share has `each` items, and the first `extra` have one more.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Split {
+    each: u32,
+    extra: u32,
+}
+
+impl Split {
+    /// The number of `items` is below 2^31.
+    pub fn new(items: usize, blocks: usize) -> Self {
+        Self { each: (items / blocks) as u32, extra: (items % blocks) as u32 }
     }
 
     /// The items of work in share number `index`.
@@ -269,12 +294,20 @@ impl KernelPlan {
     #[inline(always)]
     #[track_caller]
     pub fn view<T: Pod>(&self, rank: u32, window: Window<T>) -> Result<Buffer<T>, Fatal> {
-        match self.gin.peer_view(rank as usize, window)? {
-            Some(view) => Ok(view),
-            // A rank may be set to reach even itself through the proxy.
-            None if rank as usize == self.gin.rank() => Ok(*window),
-            None => Err(Fault::custom(code::UNMAPPED).into()),
+        let theirs = self.gin.peer_view_or_empty(rank as usize, window);
+        // A rank may be set to reach even itself through the proxy.
+        let view = if rank as usize == self.gin.rank() { *window } else { theirs };
+        if view.len() != window.len() {
+            return Err(Fault::custom(code::UNMAPPED).into());
         }
+        Ok(view)
+    }
+
+    /// Brings the address of `window` on `rank` into a GPU's L1 cache, so that a later `view` need not wait.
+    #[inline(always)]
+    pub fn fetch_address<T: Pod>(&self, rank: u32, window: Window<T>) -> Result<(), Fatal> {
+        // The check of the address keeps the compiler from dropping the load.
+        self.view(rank, window).map(drop)
     }
 
     /// The entry of `member`.
@@ -316,12 +349,28 @@ impl KernelPlan {
         every(block.member(), block.size(), self.shape.members)
     }
 
-    /// The calling thread's share of a batch's `choices`. The block's last warps take them, since the
-    /// first ones have the most rows to move.
+    /// The calling thread's number, counted from the block's last thread.
     #[inline(always)]
-    pub fn choices_of_thread(&self, choices: usize) -> impl Iterator<Item = usize> + use<> {
+    pub fn thread_from_end(&self) -> usize {
         let block = self.gin.block();
-        every(block.size() - 1 - block.member(), block.size(), choices)
+        (block.size() as u32 - 1 - block.member() as u32) as usize
+    }
+
+    /// The calling thread's share of some `items`. The block's last warps take them, since the first ones
+    /// have the most rows to move.
+    #[inline(always)]
+    pub fn share_from_end(&self, items: usize) -> impl Iterator<Item = usize> + use<> {
+        every(self.thread_from_end(), self.gin.block().size(), items)
+    }
+
+    /// The routes of this rank's own choices, or of those in its inboxes, which follow them.
+    #[inline(always)]
+    pub fn routes_of<T: Pod>(
+        &self,
+        routes: Buffer<T>,
+        of_inboxes: bool,
+    ) -> Result<Buffer<T>, Fatal> {
+        Ok(if of_inboxes { routes.slice(self.shape.choices()..)? } else { routes })
     }
 }
 

@@ -1,12 +1,12 @@
-//! The kernel with which a forwarder sends outputs back to the tokens' owners.
+//! The kernel with which a forwarder in prefill sends its node's sums back to the tokens' owners.
 
 use crate::divisor::divide;
-use crate::launch::Access;
+use crate::launch::{Access, Stage};
 use crate::plan::{KernelPlan, Peer, Program, Shape};
 use crate::route::{Route, any_route, kind};
 use gin_device::prelude::*;
 
-/// In decode it sends each output straight from `outputs`, and in prefill each token's sum.
+/// Sends the sum of each token in the inboxes, unless none of its experts is in this node.
 #[kernel(max_threads = 512)]
 pub fn moe_return(
     gin: Gin,
@@ -18,7 +18,6 @@ pub fn moe_return(
     stall_record: Buffer<u64>,
     signals: Signal,
     routes: Buffer<Route>,
-    outputs: Window<Bf16>,
 ) -> Result<(), Fatal> {
     // The signal that follows the rows reports their loss, unless the plan masks failures.
     let gin = gin.already_released().best_effort();
@@ -36,39 +35,18 @@ pub fn moe_return(
     if !plan.enter(Access::Local)? {
         return Ok(());
     }
-    send_rows(&plan, plan.round()?, routes, outputs)?;
-    gin.block().sync()?;
-    plan.finish()
-}
-
-#[inline(always)]
-fn send_rows(
-    plan: &KernelPlan,
-    round: u32,
-    routes: Buffer<Route>,
-    outputs: Window<Bf16>,
-) -> Result<(), Fatal> {
-    let shape = &plan.shape;
-    let thread = plan.gin.thread();
-    let of_inbox = if shape.is_prefill != 0 { shape.tokens } else { shape.choices() };
-    for index in thread.grid_stride(shape.inboxes * of_inbox) {
-        let (inbox, place) = divide(index, of_inbox);
+    let thread = gin.thread();
+    let routes = plan.routes_of(routes, true)?;
+    for index in thread.grid_stride(shape.inboxes * shape.tokens) {
+        let (inbox, token) = divide(index, shape.tokens);
         let Some((_, Peer { rank, its_link, .. })) = plan.sender(inbox)? else { continue };
-        let (rows, row, place) = if shape.is_prefill != 0 {
-            if !any_route(routes.chunk(index, shape.topk)?, |kind| kind != kind::NOTHING)? {
-                continue;
-            }
-            (plan.area(shape.sums_out)?, index, its_link as usize * shape.tokens + place)
-        } else {
-            let route = routes.load(index)?;
-            plan.area(shape.served_out)?.store(index, u8::from(route.kind == kind::ROW))?;
-            if route.kind != kind::ROW {
-                continue;
-            }
-            (outputs, plan.place_of(route.row as usize, round)?, place)
-        };
-        let to = plan.area(shape.returns)?.chunk(place, shape.pitch)?;
-        plan.context_for(rank)?.put(thread, rank as usize, to, rows.chunk(row, shape.pitch)?)?;
+        if any_route(routes.chunk(index, shape.topk)?, |kind| kind != kind::NOTHING)? {
+            let place = its_link as usize * shape.tokens + token;
+            let to = plan.area::<Bf16>(shape.returns)?.chunk(place, shape.pitch)?;
+            let from = plan.area(shape.sums_out)?.chunk(index, shape.pitch)?;
+            plan.context_for(rank)?.put(thread, rank as usize, to, from)?;
+        }
     }
-    Ok(())
+    gin.block().sync()?;
+    if plan.finish_stage(Stage::First)? { plan.advance() } else { Ok(()) }
 }

@@ -1,10 +1,8 @@
 //! Routing: where each of a token's choices goes.
 
-use crate::chunk::Chunk;
 use crate::holes;
 use crate::ids::{Ids, NO_EXPERT, report_bad_id};
 use crate::plan::{CURSOR_STRIDE, DIRECT, KernelPlan, NONE, Peer, every, input, rarely_reached};
-use crate::row_address::RowAddress;
 use bytemuck::{Pod, Zeroable};
 use gin_device::collective::opaque;
 use gin_device::prelude::*;
@@ -42,25 +40,6 @@ impl Route {
     pub(crate) fn of(kind: u32) -> Self {
         Self { kind, ..Self::default() }
     }
-}
-
-/// The windows that a dispatch writes a token to.
-#[derive(Clone, Copy)]
-pub(crate) struct Destinations {
-    pub rows: Window<Chunk>,
-    /// The length of a row.
-    pub row_chunks: usize,
-    pub scales: Window<f32>,
-    pub has_scales: bool,
-    pub origins: Window<[u32; 2]>,
-}
-
-/// The row that a choice has claimed, and that row's scales. By default it has none.
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
-#[repr(C, align(16))]
-pub(crate) struct Destination {
-    pub row: RowAddress,
-    pub scales: RowAddress,
 }
 
 /// Whether one of a token's `routes` is of a `wanted` kind.
@@ -130,22 +109,20 @@ impl KernelPlan {
         Ok((Route { kind: kind::ROW, member: member as u32, rank: peer.rank, row }, false))
     }
 
-    /// Claims a row for a `route` of the kind `ROW`, and writes beside it whose token it has. `index` is
-    /// the number of the choice, counted over all tokens. If there is no room, the route becomes `LOST`.
+    /// Claims a row for a `route` of the kind `ROW`. `index` is the number of the choice, counted over all
+    /// tokens, and `owner` is the member that has its token. If there is no room, the route becomes `LOST`.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(crate) fn claim_row(
         &self,
         route: Route,
         index: usize,
-        origin: [u32; 2],
-        to: Destinations,
-    ) -> Result<(Route, Destination), Fatal> {
+        owner: usize,
+    ) -> Result<Route, Fatal> {
         let shape = &self.shape;
-        let lost = (Route { kind: kind::LOST, ..route }, Destination::default());
+        let lost = Route { kind: kind::LOST, ..route };
         let staging = self.view(route.rank, self.staging)?;
         let cursors = shape.cursors.of::<u64>(staging)?;
         let mut is_refused = self.is_evicted()?;
-        let owner = origin[0] as usize;
         if self.has_network && shape.masks_failures != 0 && owner != shape.member {
             let word = opaque(shape.first_refusal as u64) as usize + owner;
             is_refused |= cursors.atomic(word, Scope::System)?.load(Ordering::Relaxed) != 0;
@@ -154,7 +131,6 @@ impl KernelPlan {
             return Ok(lost);
         }
 
-        // A GPU waits at once for an atomic of 64 bits. With 32, it finds the addresses meanwhile.
         let halves = cursors.cast::<u32>()?;
         let low_half = 2 * CURSOR_STRIDE * route.row as usize;
         let cursor = halves.atomic(low_half, Scope::System)?;
@@ -168,29 +144,28 @@ impl KernelPlan {
             cursor.fetch_add(u32::from(row < end), Ordering::Relaxed);
             (row, end)
         };
-        let rows = self.view(route.rank, to.rows)?;
-        let scales = if to.has_scales { self.view(route.rank, to.scales)? } else { *to.scales };
-        let origins = self.view(route.rank, to.origins)?;
-        if row >= end {
-            return Ok(lost);
-        }
+        Ok(if row < end { Route { row, ..route } } else { lost })
+    }
 
-        origins.store(row as usize, origin)?;
-        let destination = Destination {
-            row: RowAddress::of(rows, row, to.row_chunks)?,
-            scales: match to.has_scales {
-                true => RowAddress::of(
-                    shape.scales.span_of(scales, row)?,
-                    0,
-                    shape.scales.span as usize,
-                )?,
-                false => RowAddress::default(),
-            },
-        };
+    /// Writes beside the row of a `route` whose token it has, which of its choices it is, and who wrote it.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    pub(crate) fn label_row(
+        &self,
+        route: Route,
+        index: usize,
+        origin: [u32; 2],
+        origins: Window<[u32; 2]>,
+    ) -> Result<(), Fatal> {
+        let shape = &self.shape;
+        let row = route.row as usize;
+        let staging = self.view(route.rank, self.staging)?;
+        self.view(route.rank, origins)?.store(row, origin)?;
         let claim = holes::claim(self.round()?, shape.member as u32);
-        cursors.store(shape.first_claim + row as usize, claim)?;
-        shape.row_choices.of(staging)?.store(row as usize, index as u32)?;
-        Ok((Route { row, ..route }, destination))
+        shape.cursors.of(staging)?.store(shape.first_claim + row, claim)?;
+        if shape.is_prefill == 0 {
+            shape.row_choices.of(staging)?.store(row, index as u32)?;
+        }
+        Ok(())
     }
 
     /// The forwarder for `peer`'s experts. It is `DIRECT` if they need none, and `NONE` if either

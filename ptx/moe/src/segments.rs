@@ -11,6 +11,48 @@ pub struct Segments {
     pub offsets: Buffer<u32>,
 }
 
+impl Segments {
+    /// Divides each row that holds a token into `tiles`, and deals them to the launch's warps. Each warp calls
+    /// `visit` with the row and the number of each of its tiles.
+    #[inline(always)]
+    pub(crate) fn for_each_tile(
+        &self,
+        gin: Gin,
+        tiles: usize,
+        visit: impl Fn(usize, usize) -> Result<(), Fatal>,
+    ) -> Result<(), Fatal> {
+        let warp = gin.warp();
+        let block = gin.block();
+        let lane = warp.member();
+        let experts = self.counts.len();
+        // The tiles are one sequence over all experts, taken 32 experts at a time. It starts at the last, whose
+        // rows are the likeliest to be still in the cache.
+        let mut next = warp.index_in_block() * block.count() + block.index();
+        for done in every(0, 32, experts) {
+            let (offset, count) = match experts.checked_sub(done + lane + 1) {
+                Some(expert) => (self.offsets.load(expert)?, self.counts.load(expert)?),
+                None => (0, 0),
+            };
+            // The rows of this lane's expert and of the lower lanes' experts.
+            let mut end = count;
+            for distance in [1, 2, 4, 8, 16] {
+                let lower = warp.shuffle(end, lane.wrapping_sub(distance));
+                end += if lane >= distance { lower } else { 0 };
+            }
+            let all_tiles = warp.shuffle(end, 31) as usize * tiles;
+            while next < all_tiles {
+                let (number, tile) = divide(next, tiles);
+                let its_lane = warp.ballot(end as usize <= number).count_ones() as usize;
+                let first_row = warp.shuffle((offset + count).wrapping_sub(end), its_lane);
+                visit(first_row.wrapping_add(number as u32) as usize, tile)?;
+                next += warp.count();
+            }
+            next -= all_tiles;
+        }
+        Ok(())
+    }
+}
+
 /// The word of a member's counts that has its dispatch's tag. Those of the receiver's experts follow.
 const TAG: usize = 0;
 

@@ -6,35 +6,46 @@ pub(crate) const TICKETS: usize = 0;
 pub const CALLS: usize = 1;
 /// The number of dispatches so far.
 pub(crate) const ROUND: usize = 2;
-/// The number of combines that have ended.
-pub(crate) const COMBINES: usize = 3;
 /// Non-zero once a member has been masked.
-pub const HAS_MASKED: usize = 4;
+pub const HAS_MASKED: usize = 3;
 /// A hash of the ranks that the host has masked and of its expert map, from a change of either until the
 /// members have compared theirs. Otherwise zero.
-pub const MASKS_TO_COMPARE: usize = 5;
-pub const WORDS: usize = 6;
+pub const MASKS_TO_COMPARE: usize = 4;
+/// Each block keeps a copy of the words before this one.
+pub(crate) const COPIED: usize = 5;
+/// Each half counts the blocks that have finished one of the running launch's stages.
+pub(crate) const FINISHED: usize = 5;
+/// It names the latest wait that a launch's leader has ended.
+pub(crate) const GATE: usize = 6;
+/// From this word on, which starts a cache line, each member has `NOTICES` words for its notices.
+pub(crate) const FIRST_NOTICE: usize = 16;
+pub(crate) const NOTICES: usize = 2;
+
+/// The length of the state of a rank in a team of that many `members`.
+pub fn words(members: usize) -> usize {
+    FIRST_NOTICE + NOTICES * members
+}
 
 /// The fields of the word [`TICKETS`]. They share a word so that a block needs one atomic to enter a
 /// launch, and so that a member which evicts this rank is ordered with every block without a fence.
 pub(crate) mod tickets {
+    /// A direct member has masked this rank. That member sets it.
+    pub const EVICTED: u32 = 1;
     /// One in the count of the launch's blocks that have started.
-    pub const STARTED: u32 = 1;
-    /// One in the count of those that have finished.
-    pub const FINISHED: u32 = 1 << 9;
+    pub const STARTED: u32 = 1 << 1;
     /// One in the count of those that may be writing to other members' memory.
-    pub const WRITER: u32 = 1 << 18;
+    pub const WRITER: u32 = 1 << 12;
+    /// All the bits of that count.
+    pub const WRITERS: u32 = PHASE - WRITER;
     /// One in the rank's phase.
-    pub const PHASE: u32 = 1 << 27;
+    pub const PHASE: u32 = 1 << 28;
     /// No further block may start. It is set from the start of a launch's last block to the end of
     /// that launch, and so stays set after a fault.
-    pub const CLOSED: u32 = 1 << 30;
-    /// A direct member has masked this rank. That member sets it.
-    pub const EVICTED: u32 = 1 << 31;
+    pub const CLOSED: u32 = 1 << 31;
 }
 
-/// The most blocks in a launch. The counts of blocks have room for a failed launch and the next.
-pub const MAX_BLOCKS: usize = 255;
+/// The most blocks in a launch.
+pub const MAX_BLOCKS: usize = 256;
 
 /// The phases of a dispatch and its combine, in order. Each kernel checks that it runs in the right
 /// one.

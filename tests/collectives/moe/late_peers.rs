@@ -1,4 +1,4 @@
-//! Blocks that wait for a late peer give up their SMs, and their launch's first block does their work.
+//! Blocks that wait for a late peer give up their SMs, and their launch's last block does their work.
 
 use super::SMALL;
 use super::layer::{Layer, Shape};
@@ -47,12 +47,14 @@ fn steps(comm: &Communicator, masks_failures: bool, be_late: impl Fn()) -> Resul
 
 #[test]
 fn nothing_is_left_undone_when_a_peer_is_late() {
-    for masks_failures in [false, true] {
-        run(2, Paths::Direct, |comm| {
+    for (masks_failures, paths) in
+        [(false, Paths::Direct), (true, Paths::Direct), (false, Paths::Nodes(1))]
+    {
+        run(2, paths, |comm| {
             let delay = Duration::from_millis(40) * comm.rank() as u32;
             steps(comm, masks_failures, || std::thread::sleep(delay))
         });
-        simulate(2, Paths::Direct, 0..2, |comm| steps(comm, masks_failures, || ()));
+        simulate(2, paths, 0..2, |comm| steps(comm, masks_failures, || ()));
     }
 }
 

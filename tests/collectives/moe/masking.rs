@@ -92,11 +92,12 @@ fn outlive_the_victim(
     comm: &Communicator,
     shape: Shape,
     node_size: usize,
+    cross_once: bool,
     died_early: &Cell<bool>,
 ) -> Result<()> {
     let world = comm.world()?;
-    let Ok(layer) = Layer::<Bf16>::new(comm, &world, shape, shape.options().mask_failures(true))
-    else {
+    let options = shape.options().mask_failures(true).cross_once(cross_once);
+    let Ok(layer) = Layer::<Bf16>::new(comm, &world, shape, options) else {
         died_early.set(true);
         return Ok(());
     };
@@ -113,7 +114,7 @@ fn kill_at_random(seeds: Range<u64>) {
             let node_size = [2, 1, 4][seed as usize % 3];
             let job = simulation(4, Paths::Nodes(node_size), seed..seed + 1);
             job.kill_rank(VICTIM, Moment::Random)
-                .run(|comm| outlive_the_victim(comm, shape, node_size, &died_early))
+                .run(|comm| outlive_the_victim(comm, shape, node_size, seed % 2 == 1, &died_early))
                 .unwrap_or_else(|it| panic!("{it}"));
         }
     }
@@ -150,13 +151,21 @@ fn every_survivor_finishes_when_a_process_is_killed_in_a_step_over_tcp() {
 /// The victim sends its tokens for the next step and fails, before the others have begun that step.
 #[test]
 fn rows_from_a_rank_that_ran_ahead_and_was_then_masked_are_not_counted() {
+    run_ahead_and_get_masked(3, false);
+    // Rows and their sources are then moved into the holes, before the duplicates are filled.
+    run_ahead_and_get_masked(6, true);
+}
+
+fn run_ahead_and_get_masked(experts: usize, cross_once: bool) {
     let ready = Barrier::new(3);
     run(3, Paths::Direct, |comm| {
-        let shape = Shape { experts: 3, ..SHAPE };
-        let mut layer = Layer::new(comm, &comm.world()?, shape, shape.options())?;
+        let shape = Shape { experts, ..SHAPE };
+        let options = shape.options().cross_once(cross_once);
+        let mut layer = Layer::new(comm, &comm.world()?, shape, options)?;
         layer.step(&shape.batches(3, 0), 0)?;
         if comm.rank() == VICTIM {
-            layer.ids.write(0, &[0, 2].repeat(layer.ids.len() / 2))?;
+            let last = experts as i32 - 1;
+            layer.ids.write(0, &[0, 1, last - 1, last].repeat(layer.ids.len() / 4))?;
             let _sent = layer.moe.dispatch_send(comm.stream(), &layer.tokens, &layer.ids, 2)?;
             comm.stream().synchronize()?;
         }

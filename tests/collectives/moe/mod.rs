@@ -8,6 +8,7 @@ mod masking;
 mod reference;
 mod traffic;
 mod untyped;
+mod windows;
 
 use crate::support::{Paths, run, simulate, simulate_on_a_busy_gpu};
 use gin_device::{Bf16, F8E4M3};
@@ -29,7 +30,7 @@ fn steps<T: Format>(comm: &Communicator, shape: Shape, teams: usize, seed: u64) 
         fastrand::Rng::with_seed(seed).shuffle(&mut ranks);
     }
     let team = comm.team(&ranks)?.column(teams)?;
-    let layer = Layer::<T>::new(comm, &team, shape, shape.options())?;
+    let layer = Layer::<T>::new(comm, &team, shape, shape.options().cross_once(seed % 3 == 2))?;
     let batches = |step: u64| shape.batches(team.size(), seed * 4 + step);
     let mut random = fastrand::Rng::with_seed(seed << 8 | comm.rank() as u64);
     layer.step(&batches(0), random.u64(..))?;
@@ -92,6 +93,18 @@ fn two_nodes_of_eight_match_the_reference() {
 fn a_token_may_have_more_ids_than_a_block_has_threads() {
     for shape in both_modes(Shape { topk: 600, experts: 700, hidden: 8, tokens: 2, ..SMALL }) {
         run(2, Paths::Nodes(1), |comm| {
+            Layer::<Bf16>::new(comm, &comm.world()?, shape, shape.options())?
+                .step(&shape.batches(2, 3), 0)
+        });
+    }
+}
+
+/// The first size has a batch of one token, and the second is staged in the plan's memory.
+#[test]
+fn a_token_may_be_larger_than_a_blocks_shared_memory() {
+    for hidden in [13_000, 25_001] {
+        let shape = Shape { hidden, topk: 2, experts: 3, ..SMALL };
+        run(2, Paths::Direct, |comm| {
             Layer::<Bf16>::new(comm, &comm.world()?, shape, shape.options())?
                 .step(&shape.batches(2, 3), 0)
         });

@@ -1,9 +1,10 @@
 //! What crosses the network, by the proxies' own count.
 
 use super::layer::{Layer, Shape};
+use super::reference::Batch;
 use super::{SMALL, both_modes};
 use crate::support::{Paths, run};
-use gin_device::F8E4M3;
+use gin_device::{Bf16, F8E4M3};
 use gin_rt::collectives::Moe;
 use gin_rt::{Result, Transport};
 use std::collections::BTreeSet;
@@ -58,6 +59,41 @@ fn a_token_crosses_once_to_a_rank_in_decode_and_once_to_a_node_in_prefill() {
                 );
             }
             layer.check_sums(&batches, |_| false)
+        });
+    }
+}
+
+/// After the first halves, a rank has only what its peers have written.
+#[test]
+fn within_a_node_a_token_crosses_once_to_a_rank_if_that_was_asked_for() {
+    let shape = Shape { tokens: 4, hidden: 16, topk: 4, experts: 6, ..SMALL };
+    let batch = Batch {
+        tokens: vec![vec![1.0; 16]; 4],
+        ids: vec![vec![0, 3, 1, 2]; 4],
+        weights: vec![vec![1.0; 4]; 4],
+    };
+    let batches = [Batch::default(), batch];
+    for (shape, cross_once) in
+        both_modes(shape).into_iter().flat_map(|it| [(it, false), (it, true)])
+    {
+        run(2, Paths::Direct, |comm| {
+            let options = shape.options().cross_once(cross_once);
+            let layer = Layer::<Bf16>::new(comm, &comm.world()?, shape, options)?;
+            let Layer { moe, tokens, ids, .. } = &layer;
+            assert_eq!(moe.crosses_once(), cross_once);
+            let stream = comm.stream();
+            let sent = moe.dispatch_send(stream, tokens, ids, layer.load(&batches)?)?;
+            stream.synchronize()?;
+            comm.host_barrier()?;
+            if comm.rank() == 0 && comm.placement().paths[1] == Transport::Direct {
+                let rows = moe.received().to_vec()?;
+                let written = rows.chunks(16).filter(|row| row[0].to_bits() != 0).count();
+                assert_eq!(written, if cross_once { 4 } else { 12 });
+            }
+            let _dispatched = moe.dispatch_receive(stream, &sent)?;
+            stream.synchronize()?;
+            layer.check_arrivals(&batches)?;
+            comm.host_barrier()
         });
     }
 }

@@ -40,6 +40,8 @@ pub fn no_instruction<From, To>(_bits: From) -> Option<To> {
 }
 
 pub use {
-    no_instruction as e4m3_to_f16, no_instruction as narrow_bf16, no_instruction as narrow_e4m3,
-    no_instruction as narrow_e5m2, no_instruction as narrow_f16, no_instruction as widen_f16,
+    no_instruction as e4m3_to_f16, no_instruction as narrow_bf16,
+    no_instruction as narrow_bf16_pair, no_instruction as narrow_e4m3_pair,
+    no_instruction as narrow_e4m3, no_instruction as narrow_e5m2, no_instruction as narrow_f16,
+    no_instruction as widen_f16,
 };

@@ -55,6 +55,30 @@ macro_rules! conversions {
     )+};
 }
 
+/// Conversions of two values in one instruction. The first value goes to the low half.
+macro_rules! pair_conversions {
+    ($($name:ident -> $to:ty, $to_reg:ident => $text:literal;)+) => {$(
+        #[inline(always)]
+        pub fn $name([low, high]: [u32; 2]) -> Option<$to> {
+            if !cfg!(gin_sm90) {
+                return None;
+            }
+            let result;
+            // SAFETY: arithmetic on registers.
+            unsafe {
+                asm!($text, out($to_reg) result, in(reg32) high, in(reg32) low,
+                    options(pure, nomem, nostack));
+            }
+            Some(result)
+        }
+    )+};
+}
+
+pair_conversions! {
+    narrow_bf16_pair -> u32, reg32 => "cvt.rn.bf16x2.f32 {}, {}, {};";
+    narrow_e4m3_pair -> u16, reg16 => "cvt.rn.satfinite.e4m3x2.f32 {}, {}, {};";
+}
+
 conversions! {
     narrow_f16(u32, reg32) -> u16, reg16 if all() => "cvt.rn.f16.f32 {}, {};";
     narrow_bf16(u32, reg32) -> u16, reg16 if gin_sm90 => "cvt.rn.bf16.f32 {}, {};";

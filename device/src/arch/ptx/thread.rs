@@ -34,6 +34,14 @@ macro_rules! special_xyz {
 
 #[inline(always)]
 pub fn position() -> Position {
+    if cfg!(feature = "whole-warps") {
+        return Position {
+            thread: [special!("tid.x"), 0, 0],
+            block_dims: [special!("ntid.x"), 1, 1],
+            block: [special!("ctaid.x"), 0, 0],
+            grid_dims: [special!("nctaid.x"), 1, 1],
+        };
+    }
     Position {
         thread: special_xyz!("tid"),
         block_dims: special_xyz!("ntid"),
@@ -73,6 +81,16 @@ pub fn dynamic_shared_memory() -> (*mut u8, usize) {
     }
     // The distance is a constant, so a kernel keeps one generic address in registers and not two.
     (block_header().wrapping_add(distance as usize), special!("dynamic_smem_size") as usize)
+}
+
+/// Starts to fetch the line at `address` into the L2 cache.
+///
+/// # Safety
+/// The address is readable.
+#[inline(always)]
+pub(crate) unsafe fn prefetch(address: u64) {
+    // SAFETY: the caller's contract, and a prefetch changes no memory.
+    unsafe { asm!("prefetch.L2 [{}];", in(reg64) address, options(nostack)) };
 }
 
 /// Keeps ptxas from unrolling the loop that starts with it.

@@ -2,7 +2,7 @@
 
 use super::handles::{Combining, Dispatched, Dispatching, Half};
 use super::inputs::{Tokens, TopK, check_rows};
-use super::launches::LaunchBuilder;
+use super::launches::{CombineInput, Halves, Launcher};
 use super::plan::UntypedMoe;
 use gin_base::fail;
 use gin_host::{DataType, Result, Stream, UntypedBuffer};
@@ -22,7 +22,7 @@ impl UntypedMoe {
     /// As [`Moe::dispatch_with`](crate::Moe::dispatch_with).
     pub fn dispatch_with(&self, stream: &Stream, tokens: Tokens, topk: TopK) -> Result<Dispatched> {
         let input = self.check_input(Some(tokens), topk)?;
-        self.start_dispatch(stream)?.dispatch(input)?;
+        self.start_dispatch(stream)?.dispatch(Halves::Both, input)?;
         Ok(Dispatched(self.order.issue(input.count, None)))
     }
 
@@ -45,14 +45,14 @@ impl UntypedMoe {
         topk: TopK,
     ) -> Result<Dispatching> {
         let input = self.check_input(Some(tokens), topk)?;
-        self.start_dispatch(stream)?.dispatch_send(input)?;
+        self.start_dispatch(stream)?.dispatch(Halves::First, input)?;
         Ok(Dispatching(self.order.issue(input.count, Some(Half::DispatchReceive))))
     }
 
     /// As [`Moe::dispatch_receive`](crate::Moe::dispatch_receive).
     pub fn dispatch_receive(&self, stream: &Stream, sent: &Dispatching) -> Result<Dispatched> {
         let count = self.order.check(&sent.0)?;
-        LaunchBuilder::new(self, stream).dispatch_receive()?;
+        Launcher { moe: self, stream }.dispatch(Halves::Second, self.no_input(0))?;
         Ok(Dispatched(self.order.issue(count, None)))
     }
 
@@ -76,7 +76,7 @@ impl UntypedMoe {
         count: usize,
     ) -> Result<Dispatched> {
         let input = self.check_input(None, TopK::saved(routing, count))?;
-        self.start_dispatch(stream)?.dispatch(input)?;
+        self.start_dispatch(stream)?.dispatch(Halves::Both, input)?;
         Ok(Dispatched(self.order.issue(count, None)))
     }
 
@@ -133,7 +133,8 @@ impl UntypedMoe {
     ) -> Result<()> {
         let count = self.order.check(&sent.0)?;
         self.check_sums(sums, count)?;
-        LaunchBuilder::new(self, stream).combine_receive(sums, count)?;
+        Launcher { moe: self, stream }
+            .combine(Halves::Second, CombineInput { sums, ..self.no_outputs(count) })?;
         self.order.finish();
         Ok(())
     }
@@ -149,7 +150,8 @@ impl UntypedMoe {
         let count = self.check_combine(outputs, weights, dispatched)?;
         self.check_sums(sums, count)?;
         let weights = weights.map_or_else(|| self.unit_weights(stream, count), Ok)?;
-        LaunchBuilder::new(self, stream).combine(outputs, weights, sums, count)?;
+        let input = CombineInput { private: self.private(outputs), weights, sums, count };
+        Launcher { moe: self, stream }.combine(Halves::Both, input)?;
         self.order.finish();
         Ok(())
     }
@@ -163,20 +165,33 @@ impl UntypedMoe {
     ) -> Result<Combining> {
         let count = self.check_combine(outputs, weights, dispatched)?;
         let weights = weights.map_or_else(|| self.unit_weights(stream, count), Ok)?;
-        LaunchBuilder::new(self, stream).combine_send(outputs, weights, count)?;
+        let input =
+            CombineInput { private: self.private(outputs), weights, ..self.no_outputs(count) };
+        Launcher { moe: self, stream }.combine(Halves::First, input)?;
         Ok(Combining(self.order.issue(count, Some(Half::CombineReceive))))
     }
 
     /// Finishes a call whose second half was dropped, so that a dispatch can follow.
-    fn start_dispatch<'a>(&'a self, stream: &'a Stream) -> Result<LaunchBuilder<'a>> {
+    fn start_dispatch<'a>(&'a self, stream: &'a Stream) -> Result<Launcher<'a>> {
         let abandoned = self.order.abandoned()?;
-        let mut launches = LaunchBuilder::new(self, stream);
+        let launches = Launcher { moe: self, stream };
         match abandoned {
-            Some(Half::DispatchReceive) => launches.dispatch_receive()?,
-            Some(Half::CombineReceive) => launches.combine_receive(&self.outputs, 0)?,
+            Some(Half::DispatchReceive) => launches.dispatch(Halves::Second, self.no_input(0))?,
+            Some(Half::CombineReceive) => launches.combine(Halves::Second, self.no_outputs(0))?,
             None => {}
         }
         Ok(launches)
+    }
+
+    /// The `outputs`, or nothing if they are in place.
+    fn private<'a>(&'a self, outputs: &'a UntypedBuffer) -> &'a UntypedBuffer {
+        if outputs.as_ptr() == self.outputs.as_ptr().cast() { &self.own.nothing } else { outputs }
+    }
+
+    /// The input of a combine of `count` tokens that has none of the caller's buffers.
+    fn no_outputs(&self, count: usize) -> CombineInput<'_> {
+        let nothing = &self.own.nothing;
+        CombineInput { private: nothing, weights: nothing, sums: nothing, count }
     }
 
     fn check_sums(&self, sums: &UntypedBuffer, count: usize) -> Result<()> {

@@ -122,7 +122,7 @@ impl Forwarders {
             inbox: NONE,
             its_link: NONE,
             its_inbox: NONE,
-            is_evicted: 0,
+            padding: 0,
         };
         let mut peers: Vec<_> = ranks.iter().enumerate().map(blank).collect();
         for (destination, members) in self.destinations.iter().enumerate() {

@@ -5,10 +5,34 @@
 
 use gin_base::fail;
 use gin_host::Result;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
-/// What is inside every handle: the number of tokens in its dispatch. Its address is its identity.
-pub(super) type Handle = Arc<usize>;
+/// In a [`CallOrder`], the bits that say which [`Half`] must come next, if one must.
+const DUE: u64 = 3;
+/// The latest call's handle still exists.
+const HELD: u64 = 4;
+/// One in the count of calls.
+const CALL: u64 = 8;
+
+/// What is inside every handle.
+#[derive(Debug)]
+pub(super) struct Handle {
+    order: Arc<AtomicU64>,
+    /// What `order` holds until the plan's next call.
+    state: u64,
+    /// The number of tokens in its dispatch.
+    tokens: usize,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        if self.state & DUE != 0 {
+            _ = self.order.compare_exchange(self.state, self.state - HELD, Relaxed, Relaxed);
+        }
+    }
+}
 
 /// A dispatch that has been sent. [`Moe::dispatch_receive`](crate::Moe::dispatch_receive) finishes it. If it is dropped, the next
 /// dispatch does that and discards the result.
@@ -29,60 +53,60 @@ pub struct Combining(pub(super) Handle);
 /// The second half of a call whose first half has been queued.
 #[derive(Clone, Copy)]
 pub(super) enum Half {
-    DispatchReceive,
-    CombineReceive,
+    DispatchReceive = 1,
+    CombineReceive = 2,
 }
 
 /// The state of a plan's sequence of calls on the host.
 #[derive(Default)]
-pub(super) struct CallOrder(Mutex<LatestCall>);
-
-/// The call that a plan has queued last.
-#[derive(Default)]
-struct LatestCall {
-    /// Its handle, which is the only one that may be used.
-    handle: Weak<usize>,
-    /// The half that must come next, if one must.
-    due: Option<Half>,
-}
+pub(super) struct CallOrder(Arc<AtomicU64>);
 
 impl CallOrder {
-    fn latest(&self) -> MutexGuard<'_, LatestCall> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Counts a call, after which all earlier handles are refused.
+    fn advance(&self, bits: u64) -> u64 {
+        let state = (self.0.load(Relaxed) / CALL + 1) * CALL + bits;
+        self.0.store(state, Relaxed);
+        state
     }
 
-    /// Makes the handle of a call with that many `tokens`. All earlier handles are then refused.
+    /// Makes the handle of a call with that many `tokens`.
     pub fn issue(&self, tokens: usize, due: Option<Half>) -> Handle {
-        let handle = Arc::new(tokens);
-        *self.latest() = LatestCall { handle: Arc::downgrade(&handle), due };
-        handle
+        let state = self.advance(HELD + due.map_or(0, |half| half as u64));
+        Handle { order: self.0.clone(), state, tokens }
     }
 
     /// Ends the sequence, so that no handle is accepted.
     pub fn finish(&self) {
-        *self.latest() = LatestCall::default();
+        self.advance(0);
     }
 
     /// The number of tokens in the dispatch of `handle`, if that is the latest handle.
     pub fn check(&self, handle: &Handle) -> Result<usize> {
-        if self.latest().handle.as_ptr() != Arc::as_ptr(handle) {
+        if !Arc::ptr_eq(&self.0, &handle.order) || self.0.load(Relaxed) != handle.state {
             fail!(
                 InvalidInput,
                 "the handle has been used, or is not of this MoE plan's latest dispatch"
             );
         }
-        Ok(**handle)
+        Ok(handle.tokens)
+    }
+
+    /// The half that must come next, if one must.
+    pub fn due(&self) -> Option<Half> {
+        let due = self.0.load(Relaxed) & DUE;
+        [Half::DispatchReceive, Half::CombineReceive].into_iter().find(|&half| half as u64 == due)
     }
 
     /// The half that is due, but whose handle was dropped. If that handle still exists, it is an error.
     pub fn abandoned(&self) -> Result<Option<Half>> {
-        let latest = self.latest();
-        let call = match latest.due {
-            _ if latest.handle.strong_count() == 0 => return Ok(latest.due),
-            None => return Ok(None),
+        let call = match self.due() {
             Some(Half::DispatchReceive) => "dispatch_receive",
             Some(Half::CombineReceive) => "combine_receive",
+            None => return Ok(None),
         };
-        fail!(InvalidInput, "a dispatch cannot start before `{call}`; use two plans")
+        if self.0.load(Relaxed) & HELD != 0 {
+            fail!(InvalidInput, "a dispatch cannot start before `{call}`; use two plans");
+        }
+        Ok(self.due())
     }
 }

@@ -1,17 +1,13 @@
 //! The launches that make up each half of a dispatch and of a combine.
 //!
-//! | Launches of a whole call | All members direct | Across the network |
-//! |---|---|---|
-//! | Decode dispatch | Dispatch | Control, dispatch, control, dispatch, control |
-//! | Decode combine | Combine | Return, control, combine |
-//!
-//! A combine from the caller's own buffer starts with one more, which moves the outputs. Prefill and
-//! ordered plans start by exchanging counts. `routing` has the launches before and after a dispatch.
+//! In decode, each call is one launch, and so is each half. Prefill and ordered plans start a dispatch by
+//! exchanging counts, and `routing` has the launches before and after it. Prefill waits in launches of one
+//! block, since after a long wait a launch's last block may have to do the work of all the others.
 
 use super::inputs::DispatchInput;
 use super::plan::UntypedMoe;
 use gin_device::Kernel;
-use gin_host::{Args, Buffer, DescribedCall, Grid, Result, Stream, UntypedBuffer};
+use gin_host::{Args, DescribedCall, Grid, Result, Stream, UntypedBuffer};
 use gin_moe_kernels::combine::{moe_combine, moe_combine_direct};
 use gin_moe_kernels::control::moe_control;
 use gin_moe_kernels::control::step::{CLOSE, MASK_FAILED, PACK, SEND, TAKE_COUNTS, WAIT};
@@ -19,50 +15,70 @@ use gin_moe_kernels::dispatch::{
     moe_dispatch_bf16, moe_dispatch_bf16_direct, moe_dispatch_fp8, moe_dispatch_fp8_direct,
 };
 use gin_moe_kernels::divisor::Divisor;
+use gin_moe_kernels::duplicates::moe_fill_duplicates;
 use gin_moe_kernels::launch::HEADER_BYTES;
 use gin_moe_kernels::messages::message::{
     COUNTS, FORWARDING_DONE, OUTPUTS_READY, READY, RETURNED, SENT,
 };
-use gin_moe_kernels::outputs::moe_send_outputs;
-use gin_moe_kernels::plan::Program;
-use gin_moe_kernels::plan::half::{RECEIVES, SENDS};
 use gin_moe_kernels::plan::input::NO_TOKENS;
+use gin_moe_kernels::plan::work::{FIRST_STAGE, RECEIVES, SECOND_STAGE, SENDS};
+use gin_moe_kernels::plan::{Program, Split};
 use gin_moe_kernels::returns::moe_return;
 use gin_moe_kernels::route::Route;
 use gin_moe_kernels::state::phase;
 
 /// The phases that a dispatch may start from.
 const BETWEEN_ROUNDS: &[u32] = &[phase::IDLE, phase::RECEIVED];
+/// The pieces for which a combine takes another block. A few tokens are spread thinly, since one SM would take
+/// long to read all of a token's rows.
+const PIECES_PER_BLOCK: usize = 4;
+
+/// The halves of a call that are being queued.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Halves {
+    First,
+    Second,
+    Both,
+}
 
 /// The place of one launch in its call.
 #[derive(Clone, Copy)]
-struct Stage {
+struct Launch {
     /// The phases that it may start from.
     after: &'static [u32],
     /// The phase that it leads to.
     next: u32,
-    /// The halves of the call that a kernel which moves rows signals and waits for by itself.
-    halves: u32,
+    /// Bits of `gin_moe_kernels::plan::work`.
+    work: u32,
 }
 
-/// Queues the launches of a call. It holds control steps back until another kernel has to follow
-/// them, so that consecutive steps share one launch of the control kernel.
-pub(super) struct LaunchBuilder<'a> {
-    moe: &'a UntypedMoe,
-    stream: &'a Stream,
-    steps: Vec<u8>,
-    /// Where the held steps start from and lead to.
-    held: Stage,
-    /// The tokens of a dispatch that starts by exchanging counts.
-    count: usize,
-    /// Whether that dispatch only sets up the routes.
-    sends_no_tokens: bool,
+/// The arguments of a combine.
+#[derive(Clone, Copy)]
+pub(super) struct CombineInput<'a> {
+    /// The caller's outputs. It is empty if they are in place, and in a second half.
+    pub private: &'a UntypedBuffer,
+    /// It is empty in a second half, which uses those that the first has kept.
+    pub weights: &'a UntypedBuffer,
+    /// It is empty in a first half.
+    pub sums: &'a UntypedBuffer,
+    pub count: usize,
 }
 
-impl Stage {
-    /// A kernel that only moves rows, and leaves the rank in the phase that it found.
-    fn within(phase: &'static [u32; 1]) -> Self {
-        Self { after: phase, next: phase[0], halves: 0 }
+/// Queues the launches of a call.
+#[derive(Clone, Copy)]
+pub(super) struct Launcher<'a> {
+    pub moe: &'a UntypedMoe,
+    pub stream: &'a Stream,
+}
+
+impl Launch {
+    /// A kernel that only does one `stage`, and leaves the rank in the `phase` that it found.
+    fn within(phase: &'static [u32; 1], stage: u32) -> Self {
+        Self { after: phase, next: phase[0], work: stage }
+    }
+
+    fn does(&self, work: u32) -> bool {
+        self.work & work != 0
     }
 }
 
@@ -76,14 +92,9 @@ impl UntypedMoe {
         self.shape.is_prefill != 0
     }
 
-    /// Whether forwarders take tokens for their whole node.
-    fn forwards_within_nodes(&self) -> bool {
-        self.uses_network() && self.is_prefill()
-    }
-
-    /// Whether `outputs` are the plan's own, which direct members can read.
-    fn is_in_place(&self, outputs: &UntypedBuffer) -> bool {
-        outputs.as_ptr() == self.outputs.as_ptr().cast()
+    /// The number of tokens that the inboxes have room for.
+    fn inbox_places(&self) -> usize {
+        self.shape.inboxes * self.shape.tokens
     }
 
     /// As many of the `wanted` blocks as the plan may use, and at least one.
@@ -91,267 +102,157 @@ impl UntypedMoe {
         self.blocks.min(wanted).max(1)
     }
 
-    /// The grid of a kernel that moves rows.
-    fn grid(&self, blocks: usize) -> Grid {
-        let batch = self.shape.batch * self.shape.topk * size_of::<Route>();
-        Grid::new(blocks, self.threads).shared_bytes(HEADER_BYTES + batch).independent_blocks()
+    /// The grid of a kernel that needs that many bytes of shared memory after its header.
+    fn grid(&self, blocks: usize, shared_bytes: usize) -> Grid {
+        Grid::new(blocks, self.threads)
+            .shared_bytes(HEADER_BYTES + shared_bytes)
+            .independent_blocks()
     }
 
     /// The call that a launch belongs to. The phase that it starts from tells a call's launches apart.
     /// Members may differ in whether they split a call into halves, so its description does not say.
-    fn call_of(&self, stage: Stage) -> DescribedCall {
-        let [dispatch, combine] = self.described;
-        match stage.after[0] {
-            phase::IDLE => dispatch,
-            phase::RECEIVED => combine,
+    fn call_of(&self, launch: Launch) -> DescribedCall {
+        let [dispatch, combine] = &self.described;
+        match launch.after[0] {
+            _ if !launch.does(SENDS | RECEIVES) => dispatch.part(u16::MAX), // It begins no call.
+            phase::IDLE => *dispatch,
+            phase::RECEIVED => *combine,
             first @ (phase::REDUCING | phase::OUTPUTS_READY) => combine.part(first as u16),
             first => dispatch.part(first as u16),
         }
     }
-
-    /// The program of a launch that signals or waits.
-    fn signalling_program(&self, stage: Stage) -> Program {
-        let Stage { after, next, halves } = stage;
-        let after = after.iter().map(|phase| 1 << phase).sum();
-        Program { label: self.call_of(stage).label(), after, next, halves, ..Program::default() }
-    }
-
-    /// The program of a kernel that moves the rows of `count` tokens, whose `blocks` share out `items`.
-    fn program(&self, stage: Stage, count: usize, items: usize, blocks: usize) -> Program {
-        let mut program = self.signalling_program(stage);
-        program.count = count as u32;
-        program.each = (items / blocks) as u32;
-        program.extra = (items % blocks) as u32;
-        if stage.halves == 0 {
-            program.label.part = u16::MAX; // It begins no call, whatever its phase.
-        }
-        program
-    }
 }
 
-impl<'a> LaunchBuilder<'a> {
-    pub fn new(moe: &'a UntypedMoe, stream: &'a Stream) -> Self {
-        Self {
-            moe,
-            stream,
-            steps: Vec::new(),
-            held: Stage::within(&[phase::IDLE]),
-            count: 0,
-            sends_no_tokens: false,
-        }
-    }
+/// The program of a `launch` of that `call`, for `count` tokens.
+fn program(launch: Launch, call: &DescribedCall, count: usize) -> Program {
+    let Launch { after, next, work } = launch;
+    let after = after.iter().map(|phase| 1 << phase).sum();
+    Program { label: call.label(), after, next, work, count: count as u32, ..Program::default() }
+}
 
-    pub fn dispatch(&mut self, input: DispatchInput) -> Result<()> {
-        let input = self.moe.choose(self.stream, input)?;
-        if self.moe.uses_network() {
-            self.send_to_forwarders(input)?;
-            return self.dispatch_receive();
-        }
-        self.dispatch_direct(input, SENDS | RECEIVES, phase::RECEIVED)?;
-        self.moe.label_rows(self.stream)
-    }
-
-    pub fn dispatch_send(&mut self, input: DispatchInput) -> Result<()> {
-        let input = self.moe.choose(self.stream, input)?;
-        if !self.moe.uses_network() {
-            return self.dispatch_direct(input, SENDS, phase::SENT);
-        }
-        self.send_to_forwarders(input)?;
-        self.flush()
-    }
-
-    pub fn dispatch_receive(&mut self) -> Result<()> {
-        let UntypedMoe { shape, own, .. } = self.moe;
-        if !self.moe.uses_network() {
-            let stage = Stage { after: &[phase::SENT], next: phase::RECEIVED, halves: RECEIVES };
-            self.deliver(stage, self.moe.no_input(0), &own.routes)?;
-            return self.moe.label_rows(self.stream);
-        }
-        self.control(&[phase::SENT], &[WAIT + SENT], phase::FORWARDING);
-        // The tokens and their ids are in the inboxes.
-        let places = shape.inboxes * shape.tokens;
-        self.deliver(
-            Stage::within(&[phase::FORWARDING]),
-            self.moe.no_input(places),
-            &own.forwarded_routes,
-        )?;
-        let steps: &[u8] = if self.moe.forwards_within_nodes() {
-            &[SEND + FORWARDING_DONE, WAIT + FORWARDING_DONE, CLOSE]
-        } else {
-            &[CLOSE]
-        };
-        self.control(&[phase::FORWARDING], steps, phase::RECEIVED);
-        self.flush()?;
-        self.moe.label_rows(self.stream)
-    }
-
-    pub fn combine(
-        &mut self,
-        outputs: &UntypedBuffer,
-        weights: &UntypedBuffer,
-        sums: &UntypedBuffer,
-        count: usize,
-    ) -> Result<()> {
-        if !self.moe.uses_network() && self.moe.is_in_place(outputs) {
-            let stage =
-                Stage { after: &[phase::RECEIVED], next: phase::IDLE, halves: SENDS | RECEIVES };
-            return self.combine_direct(stage, weights, sums, count);
-        }
-        let kept = if self.moe.forwards_within_nodes() { count } else { 0 };
-        self.send_outputs(outputs, weights, kept)?;
-        self.receive_outputs(weights, sums, count)
-    }
-
-    pub fn combine_send(
-        &mut self,
-        outputs: &UntypedBuffer,
-        weights: &UntypedBuffer,
-        count: usize,
-    ) -> Result<()> {
-        self.send_outputs(outputs, weights, count)?;
-        self.flush()
-    }
-
-    /// It uses the weights that the first half kept.
-    pub fn combine_receive(&mut self, sums: &UntypedBuffer, count: usize) -> Result<()> {
-        self.receive_outputs(&self.moe.own.nothing, sums, count)
-    }
-
-    /// Those `halves` of a dispatch among direct members, which lead to the phase `next`.
-    fn dispatch_direct(&mut self, input: DispatchInput, halves: u32, next: u32) -> Result<()> {
-        let mut after = BETWEEN_ROUNDS;
-        if self.moe.shape.exchanges_counts() {
-            self.prepare_rows(input);
-            after = &[phase::SENDING];
-        }
-        self.deliver(Stage { after, next, halves }, input, &self.moe.own.routes)
-    }
-
-    /// The first half of a dispatch across the network.
-    fn send_to_forwarders(&mut self, input: DispatchInput) -> Result<()> {
-        self.prepare_rows(input);
-        self.deliver(Stage::within(&[phase::SENDING]), input, &self.moe.own.routes)?;
-        self.control(&[phase::SENDING], &[SEND + SENT], phase::SENT);
-        Ok(())
-    }
-
-    /// The control steps after which the members' rows are free, and packed if counts are exchanged.
-    fn prepare_rows(&mut self, input: DispatchInput) {
-        let shape = &self.moe.shape;
-        self.count = input.count;
-        self.sends_no_tokens = input.form & NO_TOKENS != 0;
-        let mut steps = Vec::new();
-        if shape.masks_failures != 0 {
-            steps.push(MASK_FAILED);
-        }
-        if shape.exchanges_counts() {
-            steps.extend([TAKE_COUNTS, SEND + COUNTS, WAIT + COUNTS, PACK]);
-        }
-        steps.extend([SEND + READY, WAIT + READY]);
-        self.control(BETWEEN_ROUNDS, &steps, phase::SENDING);
-    }
-
-    /// The first half of a combine. It keeps the weights of the first `kept` tokens.
-    fn send_outputs(
-        &mut self,
-        outputs: &UntypedBuffer,
-        weights: &UntypedBuffer,
-        kept: usize,
-    ) -> Result<()> {
-        let UntypedMoe { shape, own, .. } = self.moe;
-        if !self.moe.uses_network() {
-            let stage =
-                Stage { after: &[phase::RECEIVED], next: phase::OUTPUTS_READY, halves: SENDS };
-            return self.move_outputs(stage, outputs, weights, kept);
-        }
-        if kept != 0 || !self.moe.is_in_place(outputs) {
-            self.move_outputs(Stage::within(&[phase::RECEIVED]), outputs, weights, kept)?;
-        }
-        if self.moe.forwards_within_nodes() {
-            let reducing = Stage::within(&[phase::REDUCING]);
-            let places = shape.inboxes * shape.tokens;
-            self.control(
-                &[phase::RECEIVED],
-                &[SEND + OUTPUTS_READY, WAIT + OUTPUTS_READY],
-                phase::REDUCING,
-            );
-            self.sum(reducing, places, &own.nothing, &own.forwarded_routes, &own.nothing)?;
-            self.send_back(reducing)?;
-            self.control(&[phase::REDUCING], &[SEND + RETURNED], phase::OUTPUTS_READY);
-        } else {
-            self.send_back(Stage::within(&[phase::RECEIVED]))?;
-            self.control(
-                &[phase::RECEIVED],
-                &[SEND + OUTPUTS_READY, SEND + RETURNED],
-                phase::OUTPUTS_READY,
-            );
-        }
-        Ok(())
-    }
-
-    /// The second half of a combine. With empty `weights`, it uses those that the first half kept.
-    fn receive_outputs(
-        &mut self,
-        weights: &UntypedBuffer,
-        sums: &UntypedBuffer,
-        count: usize,
-    ) -> Result<()> {
-        let after = &[phase::OUTPUTS_READY];
-        if !self.moe.uses_network() {
-            let stage = Stage { after, next: phase::IDLE, halves: RECEIVES };
-            return self.combine_direct(stage, weights, sums, count);
-        }
-        let steps: &[u8] = if self.moe.forwards_within_nodes() {
-            &[WAIT + RETURNED]
-        } else {
-            &[WAIT + OUTPUTS_READY, WAIT + RETURNED]
-        };
-        self.control(after, steps, phase::IDLE);
-        self.sum(Stage::within(&[phase::IDLE]), count, weights, &self.moe.own.routes, sums)
-    }
-
-    /// Waits for direct members' outputs, and sums them.
-    fn combine_direct(
-        &mut self,
-        stage: Stage,
-        weights: &UntypedBuffer,
-        sums: &UntypedBuffer,
-        count: usize,
-    ) -> Result<()> {
-        let routes = &self.moe.own.routes;
-        if !self.moe.is_prefill() {
-            return self.sum(stage, count, weights, routes, sums);
-        }
-        // After a long wait, a launch's leader does all its sums alone. Prefill has too many for that,
-        // so one block waits in a launch of its own.
-        self.sum(stage, 0, weights, routes, sums)?;
-        self.sum(Stage::within(&[phase::IDLE]), count, weights, routes, sums)
-    }
-
-    /// Adds control `steps`, which start from one of the phases `after` and lead to `next`.
-    fn control(&mut self, after: &'static [u32], steps: &[u8], next: u32) {
-        if self.steps.is_empty() {
-            self.held.after = after;
-        }
-        self.steps.extend(steps);
-        self.held.next = next;
-    }
-
-    /// Launches the held control steps. There are at most seven, which leaves the kernel room for
-    /// one of its own.
-    fn flush(&mut self) -> Result<()> {
+impl<'a> Launcher<'a> {
+    /// Queues those `halves` of a dispatch. A second half has no `input`.
+    pub fn dispatch(self, halves: Halves, mut input: DispatchInput<'a>) -> Result<()> {
         let moe = self.moe;
-        let steps = self.steps.drain(..).rev().fold(0, |steps, step| steps << 8 | u64::from(step));
-        if steps == 0 {
-            return Ok(());
+        let mut launch = Launch { after: &[phase::SENT], next: phase::SENT, work: 0 };
+        if halves != Halves::Second {
+            input = moe.choose(self.stream, input)?;
+            launch.work = FIRST_STAGE | SENDS;
+            launch.after = BETWEEN_ROUNDS;
+            if moe.shape.exchanges_counts() {
+                self.exchange_counts(input.count)?;
+                launch.after = &[phase::SENDING];
+            }
         }
+        if halves == Halves::First {
+            return self.deliver(launch, input);
+        }
+
+        if moe.uses_network() && moe.is_prefill() {
+            if halves == Halves::Both {
+                self.deliver(launch, input)?;
+            }
+            self.control(&[phase::SENT], &[WAIT + SENT], phase::FORWARDING, 0)?;
+            let launch = Launch::within(&[phase::FORWARDING], SECOND_STAGE);
+            self.deliver(
+                launch,
+                DispatchInput { form: input.form & NO_TOKENS, ..moe.no_input(0) },
+            )?;
+            let steps = [SEND + FORWARDING_DONE, WAIT + FORWARDING_DONE, CLOSE];
+            self.control(&[phase::FORWARDING], &steps, phase::RECEIVED, 0)?;
+        } else {
+            launch.work |= RECEIVES | if moe.uses_network() { SECOND_STAGE } else { 0 };
+            self.deliver(Launch { next: phase::RECEIVED, ..launch }, input)?;
+        }
+        if moe.shape.crosses_once != 0 {
+            let args = arguments!(
+                moe,
+                Program::default(),
+                &moe.own.counts,
+                &moe.own.offsets,
+                &moe.received
+            );
+            let grid = moe.grid(moe.blocks, 0);
+            moe.calls.launch_without_waits::<moe_fill_duplicates>(self.stream, grid, args)?;
+        }
+        moe.label_rows(self.stream)
+    }
+
+    /// Queues those `halves` of a combine.
+    pub fn combine(self, halves: Halves, input: CombineInput) -> Result<()> {
+        let moe = self.moe;
+        if moe.uses_network() && moe.is_prefill() {
+            return self.combine_through_forwarders(halves, input);
+        }
+        let sends = FIRST_STAGE | SENDS;
+        let mut launch = match halves {
+            Halves::First => {
+                let launch =
+                    Launch { after: &[phase::RECEIVED], next: phase::OUTPUTS_READY, work: sends };
+                return self.sum(launch, input);
+            }
+            Halves::Second => {
+                Launch { after: &[phase::OUTPUTS_READY], next: phase::IDLE, work: RECEIVES }
+            }
+            Halves::Both => {
+                let is_ready = input.private.is_empty() && !moe.uses_network();
+                let work = RECEIVES | if is_ready { SENDS } else { sends };
+                Launch { after: &[phase::RECEIVED], next: phase::IDLE, work }
+            }
+        };
+        if moe.is_prefill() {
+            self.sum(launch, input)?;
+            launch = Launch::within(&[phase::IDLE], 0);
+        }
+        self.sum(Launch { work: launch.work | SECOND_STAGE, ..launch }, input)
+    }
+
+    /// Prefill's combine across nodes, in which each forwarder sums its node's outputs.
+    fn combine_through_forwarders(self, halves: Halves, input: CombineInput) -> Result<()> {
+        let moe = self.moe;
+        if halves != Halves::Second {
+            self.sum(Launch::within(&[phase::RECEIVED], FIRST_STAGE), input)?;
+            let steps = [SEND + OUTPUTS_READY, WAIT + OUTPUTS_READY];
+            self.control(&[phase::RECEIVED], &steps, phase::REDUCING, 0)?;
+            let reducing = Launch::within(&[phase::REDUCING], SECOND_STAGE);
+            self.sum(reducing, CombineInput { count: moe.inbox_places(), ..input })?;
+
+            let call = moe.call_of(reducing);
+            let grid = moe.grid(moe.blocks_for(moe.inbox_places().div_ceil(moe.threads)), 0);
+            let args = arguments!(moe, program(reducing, &call, 0), &moe.own.routes);
+            self.launch::<moe_return>(reducing, &call, grid, args)?;
+        }
+        let (after, steps, next): (&[u32], &[u8], _) = match halves {
+            Halves::First => (&[phase::REDUCING], &[SEND + RETURNED], phase::OUTPUTS_READY),
+            Halves::Second => (&[phase::OUTPUTS_READY], &[WAIT + RETURNED], phase::IDLE),
+            Halves::Both => (&[phase::REDUCING], &[SEND + WAIT + RETURNED], phase::IDLE),
+        };
+        self.control(after, steps, next, 0)?;
+        if halves != Halves::First {
+            self.sum(Launch::within(&[phase::IDLE], SECOND_STAGE), input)?;
+        }
+        Ok(())
+    }
+
+    /// The control steps after which the members' rows are packed and free, for a dispatch of `count` tokens.
+    fn exchange_counts(self, count: usize) -> Result<()> {
+        let steps = [MASK_FAILED, TAKE_COUNTS, SEND + WAIT + COUNTS, PACK, SEND + WAIT + READY];
+        let first = usize::from(self.moe.shape.masks_failures == 0);
+        self.control(BETWEEN_ROUNDS, &steps[first..], phase::SENDING, count)
+    }
+
+    /// Launches at most seven control `steps`, which start from one of the phases `after` and lead to `next`.
+    fn control(self, after: &'static [u32], steps: &[u8], next: u32, count: usize) -> Result<()> {
+        let moe = self.moe;
+        let launch = Launch { after, next, work: SENDS | RECEIVES };
+        let call = moe.call_of(launch);
         // Threads with no member to wait for help to move what arrives through the proxy.
         let grid =
             Grid::new(1, moe.threads.min(moe_control::MAX_THREADS)).shared_bytes(HEADER_BYTES);
         let args = arguments!(
             moe,
-            Program { count: self.count as u32, ..moe.signalling_program(self.held) },
-            steps,
+            program(launch, &call, count),
+            steps.iter().rev().fold(0, |steps, &step| steps << 8 | u64::from(step)),
             &moe.own.send_counts,
             &moe.own.counts,
             &moe.own.offsets,
@@ -360,133 +261,110 @@ impl<'a> LaunchBuilder<'a> {
             &moe.origins,
             &moe.outputs,
         );
-        moe.calls.launch::<moe_control>(self.stream, &moe.call_of(self.held), grid, args)
+        self.launch::<moe_control>(launch, &call, grid, args)
     }
 
-    /// Queues a kernel that moves rows, after the held control steps.
-    fn launch<K: Kernel>(
-        &mut self,
-        stage: Stage,
-        blocks: usize,
-        args: impl Args<K::Params>,
-    ) -> Result<()> {
-        self.flush()?;
-        let calls = &self.moe.calls;
-        let grid = self.moe.grid(blocks);
-        match stage.halves {
-            0 => calls.launch_without_waits::<K>(self.stream, grid, args),
-            _ => calls.launch::<K>(self.stream, &self.moe.call_of(stage), grid, args),
-        }
-    }
-
-    /// Launches the dispatch kernel, for this rank's tokens or for those in its inboxes.
-    fn deliver(
-        &mut self,
-        stage: Stage,
-        input: DispatchInput,
-        routes: &Buffer<Route>,
-    ) -> Result<()> {
+    /// Launches the dispatch kernel.
+    fn deliver(self, launch: Launch, input: DispatchInput) -> Result<()> {
         let moe = self.moe;
-        let blocks = moe.blocks_for(input.count);
-        let program = moe.program(stage, input.count, input.count, blocks);
+        let mut shape = moe.shape;
+        if input.form & NO_TOKENS != 0 {
+            shape.dispatch_pieces = Divisor::new(0);
+        }
+        let places = if launch.does(SECOND_STAGE) { moe.inbox_places() } else { 0 };
+        let blocks = moe.blocks_for(input.count.max(places));
+        let batch = shape.batch.min(input.count.div_ceil(blocks));
+        let routed = batch.max(shape.forwarded_batch.min(places.div_ceil(blocks)));
+        let records = if shape.records_out.len == 0 { batch * shape.record } else { 0 };
+        let grid = moe.grid(blocks, routed * shape.topk * size_of::<Route>() + records);
+
+        let call = moe.call_of(launch);
+        let program = Program {
+            splits: [Split::new(input.count, blocks), Split::new(places, blocks)],
+            input: input.form,
+            scale_stride: input.scale_stride,
+            ..program(launch, &call, input.count)
+        };
         let mut args = arguments!(
             moe,
-            Program { input: input.form, scale_stride: input.scale_stride, ..program },
+            program,
             input.tokens,
             input.scales,
             input.ids,
-            routes,
+            &moe.own.routes,
             &moe.own.counts,
             &moe.own.offsets,
             &moe.received,
             &moe.scales,
             &moe.origins,
         );
-        if self.sends_no_tokens {
-            let shape = &mut args.0;
-            shape.dispatch_pieces = Divisor::new(0);
-        }
+        args.0 = shape;
         match (moe.is_fp8, moe.uses_network()) {
-            (true, true) => self.launch::<moe_dispatch_fp8>(stage, blocks, args),
-            (true, false) => self.launch::<moe_dispatch_fp8_direct>(stage, blocks, args),
-            (false, true) => self.launch::<moe_dispatch_bf16>(stage, blocks, args),
-            (false, false) => self.launch::<moe_dispatch_bf16_direct>(stage, blocks, args),
+            (true, true) => self.launch::<moe_dispatch_fp8>(launch, &call, grid, args),
+            (true, false) => self.launch::<moe_dispatch_fp8_direct>(launch, &call, grid, args),
+            (false, true) => self.launch::<moe_dispatch_bf16>(launch, &call, grid, args),
+            (false, false) => self.launch::<moe_dispatch_bf16_direct>(launch, &call, grid, args),
         }
     }
 
-    /// Launches the kernel that moves the caller's `outputs`, unless they are in place, and keeps the
-    /// weights of `kept` tokens.
-    fn move_outputs(
-        &mut self,
-        stage: Stage,
-        outputs: &UntypedBuffer,
-        weights: &UntypedBuffer,
-        kept: usize,
-    ) -> Result<()> {
+    /// Launches the combine kernel.
+    fn sum(self, launch: Launch, input: CombineInput) -> Result<()> {
         let moe = self.moe;
-        let (outputs, blocks): (&UntypedBuffer, _) = match moe.is_in_place(outputs) {
-            true => {
-                (&moe.own.nothing, moe.blocks_for((kept * moe.shape.topk).div_ceil(moe.threads)))
-            }
-            false => (outputs, moe.blocks),
+        let shape = &moe.shape;
+        let pieces =
+            if launch.does(SECOND_STAGE) { input.count * shape.sum_pieces.get() } else { 0 };
+        // Forwarders and a second half need the weights after the caller may have changed them.
+        let kept = if launch.does(FIRST_STAGE) && !launch.does(RECEIVES) { input.count } else { 0 };
+        let moves_rows = !input.private.is_empty() || moe.uses_network() && !moe.is_prefill();
+        let blocks = if launch.does(FIRST_STAGE) && moves_rows {
+            moe.blocks
+        } else {
+            moe.blocks_for(
+                pieces.div_ceil(PIECES_PER_BLOCK).max((kept * shape.topk).div_ceil(moe.threads)),
+            )
+        };
+
+        let call = moe.call_of(launch);
+        let program = Program {
+            splits: [Split::default(), Split::new(pieces, blocks)],
+            ..program(launch, &call, kept)
         };
         let args = arguments!(
             moe,
-            moe.program(stage, kept, 0, blocks),
+            program,
+            input.weights,
+            &moe.own.routes,
+            moe.outputs.untyped(),
+            input.sums,
+            &moe.own.lost,
+            input.private,
             &moe.own.counts,
             &moe.own.offsets,
             &moe.origins,
-            outputs,
-            &moe.outputs,
-            weights,
-        );
-        self.launch::<moe_send_outputs>(stage, blocks, args)
-    }
-
-    /// Launches the kernel that returns outputs, or their sums, to remote members.
-    fn send_back(&mut self, stage: Stage) -> Result<()> {
-        let moe = self.moe;
-        let routes = &moe.own.forwarded_routes;
-        let blocks = moe.blocks_for(routes.len().div_ceil(moe.threads));
-        let program = moe.program(stage, 0, 0, blocks);
-        let args = arguments!(moe, program, routes, &moe.outputs);
-        self.launch::<moe_return>(stage, blocks, args)
-    }
-
-    /// Launches the combine kernel, for this rank's tokens or for those in its inboxes.
-    fn sum(
-        &mut self,
-        stage: Stage,
-        count: usize,
-        weights: &UntypedBuffer,
-        routes: &Buffer<Route>,
-        sums: &UntypedBuffer,
-    ) -> Result<()> {
-        let moe = self.moe;
-        // A few tokens are spread thinly, since one SM would take long to read all of a token's rows.
-        let pieces = count * moe.shape.sum_pieces.get();
-        let blocks = moe.blocks_for(pieces.div_ceil(moe.shape.warps.get().div_ceil(4)));
-        let args = arguments!(
-            moe,
-            moe.program(stage, count, pieces, blocks),
-            weights,
-            routes,
-            &moe.own.counts,
-            &moe.own.offsets,
-            &moe.outputs,
-            sums,
-            &moe.own.lost,
         );
         match moe.uses_network() {
-            true => self.launch::<moe_combine>(stage, blocks, args),
-            false => self.launch::<moe_combine_direct>(stage, blocks, args),
+            true => self.launch::<moe_combine>(launch, &call, moe.grid(blocks, 0), args),
+            false => self.launch::<moe_combine_direct>(launch, &call, moe.grid(blocks, 0), args),
+        }
+    }
+
+    fn launch<K: Kernel>(
+        self,
+        launch: Launch,
+        call: &DescribedCall,
+        grid: Grid,
+        args: impl Args<K::Params>,
+    ) -> Result<()> {
+        match launch.does(SENDS | RECEIVES) {
+            true => self.moe.calls.launch::<K>(self.stream, call, grid, args),
+            false => self.moe.calls.launch_without_waits::<K>(self.stream, grid, args),
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{COUNTS, DispatchInput, LaunchBuilder, SEND, phase};
+    use super::{COUNTS, DispatchInput, Halves, Launcher, SEND, phase};
     use crate::{MoeOptions, UntypedMoe};
     use gin_device::Bf16;
     use gin_host::DataType;
@@ -501,7 +379,7 @@ mod tests {
             let tokens = comm.buffer::<Bf16>(16 - 8 * comm.rank())?;
             let ids = comm.buffer::<i32>(2)?;
             let input = DispatchInput { tokens: &tokens, ids: &ids, ..moe.no_input(2) };
-            LaunchBuilder::new(&moe, stream).dispatch(input)?;
+            Launcher { moe: &moe, stream }.dispatch(Halves::Both, input)?;
             Ok::<_, gin_host::Error>(stream.synchronize().err().map(|error| error.culprit()))
         });
         assert_eq!(culprits.unwrap(), [Some(Some(1)), Some(None)]);
@@ -525,9 +403,12 @@ mod tests {
             let tokens = comm.buffer::<Bf16>(8)?;
             let ids = comm.buffer_from(&[1])?;
             if comm.rank() == 1 {
-                let mut launches = LaunchBuilder::new(&moe, stream);
-                launches.control(&[phase::IDLE], &[SEND + COUNTS], phase::IDLE);
-                launches.flush()?;
+                Launcher { moe: &moe, stream }.control(
+                    &[phase::IDLE],
+                    &[SEND + COUNTS],
+                    phase::IDLE,
+                    0,
+                )?;
                 while comm.failed_ranks().is_empty() {
                     std::thread::yield_now();
                 }

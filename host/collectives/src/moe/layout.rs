@@ -10,6 +10,7 @@ use gin_moe_kernels::divisor::Divisor;
 use gin_moe_kernels::order::Marks;
 use gin_moe_kernels::partition::Partition;
 use gin_moe_kernels::plan::{Area, CURSOR_STRIDE, DISPATCH_PIECE, SUM_PIECE, Shape};
+use gin_moe_kernels::route::Route;
 use gin_moe_kernels::scales::{ScaleLayout, format};
 use gin_moe_kernels::state::MAX_BLOCKS;
 use gin_moe_kernels::tables::entry;
@@ -17,6 +18,11 @@ use std::time::Duration;
 
 /// The longest that a dispatch waits for a masked member's kernel to stop writing rows.
 const EVICTION_WAIT: Duration = Duration::from_millis(500);
+/// The shared memory for a batch of tokens. With the headers it is under 48 KiB, which any GPU gives a block.
+const BATCH_BYTES: usize = 47 << 10;
+/// The bytes that a dispatch must keep off NVLink for tokens to cross once. At 450 GB/s, less the time to read and
+/// write them at 2,800 GB/s, they pay for a launch of 4 µs.
+const LEAST_BYTES_SAVED: f64 = 4e-6 / (1.0 / 450e9 - 2.0 / 2800e9);
 /// Rows are padded to this many elements, so that each starts on 16 bytes.
 const PITCH: usize = 16;
 /// A column of scales has a multiple of this many words, since TMA needs strides of 16 bytes.
@@ -41,6 +47,17 @@ fn check_count(what: &str, count: usize) -> Result<()> {
         fail!(InvalidInput, "the MoE plan would have {count} {what}, but the limit is {MAX_COUNT}");
     }
     Ok(())
+}
+
+/// How many rows after the first a token has on a member with `local` of the `experts`, on average, if it
+/// chooses `topk` different ones at random.
+fn duplicates_per_member(topk: usize, experts: usize, local: usize) -> f64 {
+    let topk = topk.min(experts);
+    let mut has_none = 1.0;
+    for chosen in 0..topk {
+        has_none *= (experts - chosen).saturating_sub(local) as f64 / (experts - chosen) as f64;
+    }
+    (topk * local) as f64 / experts as f64 - (1.0 - has_none)
 }
 
 /// The least multiple of `alignment` rows that also suits the plan's scales.
@@ -68,12 +85,14 @@ fn scale_layout(options: &MoeOptions, channels: usize, matrix_rows: usize) -> Sc
 
 impl Layout {
     /// `options` have been checked, and `timeout` is the communicator's. A block that moves rows has `threads`.
+    /// Each member has at least that many direct `peers_on_other_gpus`.
     pub fn new(
         options: &MoeOptions,
         team: &Team,
         forwarders: &Forwarders,
         is_fp8: bool,
         threads: usize,
+        peers_on_other_gpus: usize,
         timeout: Duration,
     ) -> Result<Self> {
         let MoeOptions { tokens, hidden, topk, is_prefill, .. } = *options;
@@ -108,6 +127,15 @@ impl Layout {
         let entry_words = if options.send_weights { entry::WORDS } else { options.ordered.into() };
         let counts = usize::from(is_prefill || options.ordered) * 8 * members * (1 + local);
 
+        let duplicates = duplicates_per_member(topk, experts, local) * peers_on_other_gpus as f64;
+        let crosses_once = options
+            .cross_once
+            .unwrap_or(duplicates * (tokens * record) as f64 >= LEAST_BYTES_SAVED);
+        // A batch has about a thread for each choice, or fewer if its records then fit in shared memory.
+        let forwarded_batch = (threads / topk).max(1);
+        let batch = BATCH_BYTES / (record + topk * size_of::<Route>());
+        let has_records_out = inboxes != 0 || batch == 0;
+
         let on_network = usize::from(inboxes != 0);
         let prefill = usize::from(is_prefill);
         let mut staging_bytes = 0;
@@ -123,13 +151,16 @@ impl Layout {
             tokens,
             hidden,
             pitch,
+            row_chunks: (pitch / if is_fp8 { 16 } else { 8 }) as u32,
+            crosses_once: crosses_once.into(),
             topk,
             scales,
             record,
             capacity,
             alignment,
             inboxes,
-            batch: (threads / topk).max(1),
+            batch: batch.clamp(1, forwarded_batch),
+            forwarded_batch,
             by_topk: Divisor::new(topk),
             warps: Divisor::new(threads / 32),
             dispatch_pieces: Divisor::new(pitch.div_ceil(DISPATCH_PIECE)),
@@ -145,8 +176,9 @@ impl Layout {
             first_refusal: CURSOR_STRIDE * local + rows,
             cursors: area(8 * (CURSOR_STRIDE * local + rows + members)),
             row_choices: area(4 * rows),
-            pushed: area(8 * members),
-            gates: area(4 * MAX_BLOCKS),
+            row_sources: area(usize::from(crosses_once) * 4 * rows),
+            evicted: area(4 * members),
+            left_shares: area(2 * MAX_BLOCKS / 8),
             senders: area(4 * inboxes),
             counts_out: area(counts),
             counts_in: area(counts),
@@ -154,7 +186,7 @@ impl Layout {
             tables: area(8 * (1 + inboxes) * choices * entry_words),
             ids_out: area(on_network * 4 * choices),
             ids_in: area(inboxes * 4 * choices),
-            records_out: area(on_network * tokens * record),
+            records_out: area(usize::from(has_records_out) * tokens * record),
             records_in: area(inboxes * tokens * record),
             weights_out: area(4 * choices),
             weights_in: area(prefill * inboxes * 4 * choices),
@@ -178,7 +210,18 @@ impl Layout {
 
 #[cfg(test)]
 mod tests {
-    use super::{Divisor, MAX_COUNT};
+    use super::{Divisor, MAX_COUNT, duplicates_per_member};
+
+    #[test]
+    fn duplicates_are_the_average_over_all_choices_of_experts() {
+        for (topk, experts, local) in [(1, 6, 3), (3, 8, 2), (4, 12, 6), (5, 5, 1), (6, 8, 4)] {
+            let choices = Vec::from_iter((0..1u32 << experts).filter(|it| it.count_ones() == topk));
+            let duplicates = |choice: &u32| (choice % (1 << local)).count_ones().saturating_sub(1);
+            let average =
+                f64::from(choices.iter().map(duplicates).sum::<u32>()) / choices.len() as f64;
+            assert!((duplicates_per_member(topk as usize, experts, local) - average).abs() < 1e-9);
+        }
+    }
 
     #[test]
     fn a_divisor_divides_exactly_up_to_the_limit_on_counts() {

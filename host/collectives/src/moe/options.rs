@@ -56,6 +56,7 @@ pub struct MoeOptions {
     pub(super) expert_slots: Option<usize>,
     pub(super) scale_format: ScaleFormat,
     pub(super) scales_by_column: bool,
+    pub(super) cross_once: Option<bool>,
     pub(super) mask_failures: bool,
     pub(super) sms: Option<usize>,
 }
@@ -78,6 +79,7 @@ impl MoeOptions {
             expert_slots: None,
             scale_format: ScaleFormat::F32,
             scales_by_column: false,
+            cross_once: None,
             mask_failures: false,
             sms: None,
         }
@@ -152,6 +154,12 @@ impl MoeOptions {
     /// [`scale_stride`](super::Moe::scale_stride).
     pub fn scales_by_column(self, scales_by_column: bool) -> Self {
         Self { scales_by_column, ..self }
+    }
+
+    /// Whether a token crosses just once to a member of its node that has several of its experts. That member
+    /// then copies it for the others, in one more launch. By default it does where that is faster over NVLink.
+    pub fn cross_once(self, cross_once: bool) -> Self {
+        Self { cross_once: Some(cross_once), ..self }
     }
 
     /// Masks a member as soon as it is found to have failed, even in the middle of a call, which then

@@ -2,7 +2,7 @@
 
 use super::expert_map::ExpertMap;
 use super::forwarders::Forwarders;
-use super::handles::CallOrder;
+use super::handles::{CallOrder, Half};
 use super::layout::Layout;
 use super::options::{MoeOptions, ScaleFormat};
 use super::routing::RoutingBuffers;
@@ -70,10 +70,8 @@ pub(super) struct LocalBuffers {
     pub counts: Buffer<u32>,
     pub offsets: Buffer<u32>,
     pub lost: Buffer<u32>,
-    /// Where each choice of this rank's tokens went.
+    /// Where each choice of this rank's tokens went, and then each choice in its inboxes.
     pub routes: Buffer<Route>,
-    /// The same for the tokens in its inboxes.
-    pub forwarded_routes: Buffer<Route>,
     /// An empty argument, for the launches that need no ids, weights or outputs from the caller.
     pub nothing: Buffer<u8>,
     /// Empty too. It stands for the scales in the form that the plan does not have.
@@ -100,8 +98,7 @@ impl LocalBuffers {
             counts: comm.buffer(experts)?,
             offsets: comm.buffer_from(&offsets)?,
             lost: comm.buffer(shape.tokens)?,
-            routes: comm.buffer(shape.choices())?,
-            forwarded_routes: comm.buffer(shape.inboxes * shape.choices())?,
+            routes: comm.buffer((1 + shape.inboxes) * shape.choices())?,
             nothing: comm.buffer(0)?,
             no_scales: comm.buffer(0)?,
         })
@@ -136,7 +133,7 @@ impl UntypedMoe {
         let options = &options.with_implied();
         let checked = check_arguments(comm, options, format);
         let common = format!("{:?} for {format}", MoeOptions { sms: None, ..*options });
-        let blocks = plan::check_members_agree(comm, team, "`Moe`", common, checked)?;
+        let mut blocks = plan::check_members_agree(comm, team, "`Moe`", common, checked)?;
         let is_fp8 = format == DataType::F8E4M3;
 
         let mut direct_members = Vec::new();
@@ -145,17 +142,31 @@ impl UntypedMoe {
                 direct_members.push(member);
             }
         }
-        let direct_members = plan::allgather(comm, team, direct_members)?;
+        let on_other_gpus = match comm.sms() {
+            Some(_) => direct_members.len().saturating_sub(comm.ranks_on_device()),
+            None => 0,
+        };
+        let (direct_members, on_other_gpus): (Vec<_>, Vec<_>) =
+            plan::allgather(comm, team, (direct_members, on_other_gpus))?.into_iter().unzip();
+        let on_other_gpus = on_other_gpus.into_iter().min().unwrap_or(0);
         let forwarders = Forwarders::new(&direct_members, options.is_prefill);
+        if let Some(sms) = comm.sms()
+            && forwarders.most_inboxes() != 0
+            && !options.is_prefill
+        {
+            // Many blocks wait for the network, and must leave room for the kernel that copies staged data.
+            blocks = blocks.min(sms - sms.div_ceil(8)).max(1);
+        }
         let threads = plan::threads(comm, THREADS);
-        let layout = Layout::new(options, team, &forwarders, is_fp8, threads, comm.timeout());
+        let layout =
+            Layout::new(options, team, &forwarders, is_fp8, threads, on_other_gpus, comm.timeout());
         let layout = plan::share_outcome(comm, layout)?;
         let Layout { shape, mut slots, rows, staging_bytes, .. } = layout;
 
         comm.load_kernels(&MOE_KERNELS)?;
         let signals = comm.reserve_signals(message::ALL)?;
         let staging = comm.window(staging_bytes)?;
-        let state = comm.window::<u64>(state::WORDS)?;
+        let state = comm.window::<u64>(state::words(shape.members))?;
         let counter = CallCounter::word(&state, 8 * state::CALLS);
         let calls = plan::share_outcome(comm, PlanCalls::new(comm, team, counter))?;
         let kind = (team.world_ranks(), team.rank(), slots.count, shape.topk, shape.is_by_rank);
@@ -223,6 +234,38 @@ impl UntypedMoe {
         self.write_tables()
     }
 
+    /// As [`Moe::swap_outputs`](crate::Moe::swap_outputs).
+    pub fn swap_outputs(&mut self, window: &mut Window<Bf16>) -> Result<()> {
+        let needed = self.rows * self.shape.pitch;
+        let bytes = window.untyped().byte_lens();
+        for &rank in self.team.world_ranks() {
+            let len = bytes.get(rank).map_or(0, |&bytes| bytes as usize / size_of::<Bf16>());
+            if len < needed {
+                fail!(
+                    InvalidInput,
+                    "the window has {len} elements on rank {rank}, but the outputs need {needed}"
+                );
+            }
+        }
+        if !window.untyped().is_mapped_by_direct_peers() {
+            fail!(
+                InvalidInput,
+                "peers cannot read the window in place; pass it to `combine` as a buffer"
+            );
+        } else if matches!(self.order.due(), Some(Half::CombineReceive)) {
+            fail!(InvalidInput, "the outputs cannot be swapped between the halves of a combine");
+        }
+        std::mem::swap(&mut self.outputs, window);
+        let id = self.outputs.untyped().id();
+        self.described[1] = self.calls.describe(format_args!("MoE `combine` from window {id}"));
+        Ok(())
+    }
+
+    /// As [`Moe::crosses_once`](crate::Moe::crosses_once).
+    pub fn crosses_once(&self) -> bool {
+        self.shape.crosses_once != 0
+    }
+
     /// As [`Moe::set_expert_map`](crate::Moe::set_expert_map).
     pub fn set_expert_map(&mut self, experts: &[i32]) -> Result<()> {
         let slots = self.expert_map().len();
@@ -261,7 +304,6 @@ impl UntypedMoe {
         let mut peers = self.forwarders.peers(me, self.team.world_ranks());
         for (peer, on_device) in peers.iter_mut().zip(self.own.peers.to_vec()?) {
             peer.is_masked |= on_device.is_masked;
-            peer.is_evicted = on_device.is_evicted;
         }
         self.own.peers.write(0, &peers)?;
         if self.sends_weights() {
@@ -362,7 +404,7 @@ impl UntypedMoe {
 
     /// As [`Moe::bytes`](crate::Moe::bytes).
     pub fn bytes(&self) -> usize {
-        let routes = self.own.routes.len() + self.own.forwarded_routes.len();
+        let routes = self.own.routes.len();
         let row = self.shape.pitch * (self.received.element().size() + 2)
             + 4 * self.shape.scales.words()
             + 8;

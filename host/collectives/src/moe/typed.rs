@@ -5,7 +5,7 @@ use super::inputs::{Tokens, TopK};
 use super::options::MoeOptions;
 use super::plan::UntypedMoe;
 use gin_device::{Bf16, F8E4M3, Pod};
-use gin_host::{Buffer, Communicator, DataType, Result, Stream, Team};
+use gin_host::{Buffer, Communicator, DataType, Result, Stream, Team, Window};
 use std::marker::PhantomData;
 use std::ops::Range;
 
@@ -196,6 +196,21 @@ impl<T: TokenFormat> Moe<T> {
     /// it fails with [`Mismatch`](gin_host::ErrorKind::Mismatch).
     pub fn mask(&mut self, ranks: &[usize]) -> Result<()> {
         self.untyped.mask(ranks)
+    }
+
+    /// Makes `window` the plan's [`outputs`](Self::outputs), and leaves the earlier ones in its place. So a combine
+    /// can read any window in place, such as one on the application's own memory. It needs `rows()` rows of
+    /// `pitch()` on each member.
+    ///
+    /// It waits for nothing, and graphs keep the window that they were captured with. Every member swaps in the same
+    /// window before the same combine. Otherwise that fails with [`Mismatch`](gin_host::ErrorKind::Mismatch).
+    pub fn swap_outputs(&mut self, window: &mut Window<Bf16>) -> Result<()> {
+        self.untyped.swap_outputs(window)
+    }
+
+    /// Whether a token [crosses once](MoeOptions::cross_once) to each member of its node.
+    pub fn crosses_once(&self) -> bool {
+        self.untyped.crosses_once()
     }
 
     /// Says which expert each of the plan's [slots](MoeOptions::expert_slots) holds from now on, or -1 for

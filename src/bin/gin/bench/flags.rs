@@ -178,6 +178,7 @@ pub enum MoeVariant {
     Unordered,
     Replicas,
     ByRank,
+    CrossOnce,
     Columns,
     Ue8m0,
 }

@@ -50,6 +50,7 @@ fn plan<T: TokenFormat>(
         MoeVariant::Unordered => options.ordered(false),
         MoeVariant::Replicas => options.expert_slots(settings.experts + comm.world_size()),
         MoeVariant::ByRank => options.layout(RowLayout::ByRank),
+        MoeVariant::CrossOnce => options.cross_once(true),
         MoeVariant::Columns => options.scales_by_column(true),
         MoeVariant::Ue8m0 => options.scales_by_column(true).scale_format(ScaleFormat::Ue8m0),
     };

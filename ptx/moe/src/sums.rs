@@ -1,0 +1,258 @@
+//! The second stage of a combine, in which each warp sums some pieces of a token at a time.
+
+use crate::chunk::{self, Chunk, VALUES};
+use crate::divisor::divide;
+use crate::messages::message;
+use crate::outputs::place;
+use crate::plan::{KernelPlan, SUM_PIECE, every, rarely_reached, row_start};
+use crate::route::{Route, kind};
+use core::ops::Range;
+use gin_device::collective::keep_order;
+use gin_device::prelude::*;
+
+/// The terms whose loads are under way together: a token's first ones, and then each further group.
+const FIRST_GROUP: usize = 8;
+const LATER_GROUP: usize = 4;
+
+/// What one choice adds to its token's sum. Each lane of a warp holds that of one choice.
+#[derive(Clone, Copy)]
+pub(crate) struct Term {
+    /// In a direct member's outputs, or among the rows that were pushed or sent back. It is empty if the choice
+    /// adds nothing.
+    row: Buffer<Chunk>,
+    weight: f32,
+    is_lost: bool,
+}
+
+/// The arguments of the sums.
+#[derive(Clone, Copy)]
+pub(crate) struct Sums {
+    pub plan: KernelPlan,
+    /// Whether they are for the tokens in the inboxes.
+    pub is_forwarding: bool,
+    /// If it is empty, the weights are in the staging window.
+    pub weights: Buffer<f32>,
+    pub routes: Buffer<Route>,
+    pub outputs: Window<Chunk>,
+    pub sums: Buffer<Bf16>,
+    pub lost: Buffer<u32>,
+}
+
+impl Sums {
+    /// The calling warp's pieces of a `share`, counted over all tokens. They are consecutive, so that it finds a
+    /// token's terms only once.
+    #[inline(always)]
+    pub(crate) fn pieces_of_warp(&self, share: usize) -> Range<usize> {
+        let plan = &self.plan;
+        let warps = plan.shape.warps;
+        let all = plan.program.splits[1].share(share);
+        let each = warps.divide(all.len() + warps.get() - 1).0 as u32;
+        let start = all.start as u32 + plan.gin.warp().index_in_block() as u32 * each;
+        start as usize..(start + each).min(all.end as u32) as usize
+    }
+
+    /// The calling warp sums `pieces`. It may know its `first_term` already.
+    #[inline(always)]
+    pub(crate) fn sum_pieces(
+        &self,
+        mut pieces: Range<usize>,
+        mut known: Option<Term>,
+    ) -> Result<(), Fatal> {
+        while !pieces.is_empty() {
+            let this = Self { plan: self.plan.fresh(), ..*self };
+            let term = match known.take() {
+                Some(term) => term,
+                None => this.first_term(&pieces, false)?,
+            };
+            pieces.start = this.sum_first_token(pieces.clone(), term)?;
+        }
+        Ok(())
+    }
+
+    /// The calling lane's term of the first token of `pieces`. If it `assumes_in_place`, the members' notices need
+    /// not have come, but no member may be masked.
+    #[inline(always)]
+    pub(crate) fn first_term(
+        &self,
+        pieces: &Range<usize>,
+        assumes_in_place: bool,
+    ) -> Result<Term, Fatal> {
+        let token = self.plan.shape.sum_pieces.divide(pieces.start).0;
+        let choice =
+            if pieces.is_empty() { u32::MAX as usize } else { self.plan.gin.warp().member() };
+        self.term(token, choice, assumes_in_place)
+    }
+
+    /// The calling warp sums those of its `pieces` that belong to their first token, and returns where they end.
+    /// `term` is the `first_term`.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn sum_first_token(&self, pieces: Range<usize>, term: Term) -> Result<usize, Fatal> {
+        let plan = &self.plan;
+        let shape = &plan.shape;
+        let warp = plan.gin.warp();
+        let (token, first_piece) = shape.sum_pieces.divide(pieces.start);
+        let end_piece = shape.sum_pieces.get().min(first_piece + pieces.len());
+        let row = match self.is_forwarding {
+            true => *plan.area(shape.sums_out)?.chunk(token, shape.pitch)?,
+            false => {
+                let start = row_start(token as u32, shape.hidden);
+                self.sums.slice(start..start + shape.hidden as u32 as usize)?
+            }
+        };
+        // A forwarder only reports on a token that has no expert in its node.
+        let is_unused = self.is_forwarding
+            && shape.topk <= 32
+            && warp.ballot(term.is_lost || !term.row.is_empty()) == 0;
+
+        let first_group = TermGroup::<FIRST_GROUP>::of(warp, term, 0)?;
+        for piece in every(first_piece, 1, if is_unused { 1 } else { end_piece }) {
+            let at = (piece as u32 * (SUM_PIECE / VALUES) as u32 + warp.member() as u32) as usize;
+            let mut sum = first_group.add_to([0.0; VALUES], at)?;
+            // Of the warps that share a token, the one with its first piece reports on it.
+            if piece == 0 {
+                self.report(token, 0, term)?;
+            }
+            let mut term = term;
+            for choice in every(FIRST_GROUP, LATER_GROUP, shape.topk) {
+                rarely_reached();
+                if choice % 32 == 0 {
+                    let this = Self { plan: plan.fresh(), ..*self };
+                    term = this.term(token, choice + warp.member(), false)?;
+                    if piece == 0 {
+                        this.report(token, choice, term)?;
+                    }
+                }
+                sum = TermGroup::<LATER_GROUP>::of(warp, term, choice)?.add_to(sum, at)?;
+            }
+            chunk::store_in_row(row, at, Chunk::narrow(sum))?;
+        }
+        Ok(pieces.start + end_piece - first_piece)
+    }
+
+    /// The calling warp records which of a token's terms from `first_choice` on are missing: for the caller, or for
+    /// the token's owner.
+    #[inline(always)]
+    fn report(&self, token: usize, first_choice: usize, term: Term) -> Result<(), Fatal> {
+        let plan = &self.plan;
+        let warp = plan.gin.warp();
+        let lost = warp.ballot(term.is_lost).count_ones();
+        if self.is_forwarding {
+            let served = plan.area(plan.shape.served_out)?.chunk(token, plan.shape.topk)?;
+            chunk::store(*served, first_choice + warp.member(), u8::from(!term.row.is_empty()))?;
+        } else if warp.member() == 0 {
+            let earlier = if first_choice == 0 { 0 } else { self.lost.load(token)? };
+            self.lost.store(token, earlier + lost)?;
+        }
+        Ok(())
+    }
+
+    /// The term of a token's `choice`, which may be beyond its last.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn term(&self, token: usize, choice: usize, assumes_in_place: bool) -> Result<Term, Fatal> {
+        let plan = &self.plan;
+        let shape = &plan.shape;
+        let nothing = Term { row: (*self.outputs).slice(..0)?, weight: 0.0, is_lost: false };
+        let lost = Term { is_lost: true, ..nothing };
+        if choice >= shape.topk {
+            return Ok(nothing);
+        }
+        let mut weights = self.weights;
+        if self.is_forwarding {
+            if plan.sender(divide(token, shape.tokens).0)?.is_none() {
+                return Ok(nothing);
+            }
+            weights = *plan.area(shape.weights_in)?;
+        } else if weights.is_empty() {
+            weights = *plan.area(shape.weights_out)?;
+        }
+        let routes = plan.routes_of(self.routes, self.is_forwarding)?;
+        let first_choice = row_start(token as u32, shape.topk);
+        let index = first_choice + choice;
+        let mut route = routes.load(index)?;
+        let mut term = Term { weight: weights.load(index)?, ..nothing };
+        let mut first = index;
+        if route.kind == kind::REPEAT {
+            rarely_reached();
+            first = first_choice + route.row as usize;
+            route = routes.load(first)?;
+        }
+        let is_masked = !assumes_in_place && plan.peers.load(route.member as usize)?.is_masked != 0;
+        let chunks = (shape.pitch / VALUES) as u32 as usize;
+        let mut returned_row = first;
+        match route.kind {
+            kind::NOTHING => return Ok(nothing),
+            _ if route.kind == kind::LOST || is_masked => return Ok(lost),
+            _ if route.kind == kind::ROW || !plan.has_network => {
+                let its_place = match assumes_in_place {
+                    true => place::IN_PLACE,
+                    false => plan.notice_data(message::OUTPUTS_READY, route.member as usize)?,
+                };
+                if its_place == place::IN_PLACE {
+                    let start = row_start(route.row, chunks);
+                    let row = plan.view(route.rank, self.outputs.slice(start..start + chunks)?)?;
+                    return Ok(Term { row, ..term });
+                } else if its_place == place::WITHHELD {
+                    return Ok(lost);
+                }
+            }
+            _ => {
+                let link = plan.peers.load(route.member as usize)?.link as usize;
+                let served = plan.area::<u8>(shape.served_in)?.chunk(link, shape.choices())?;
+                term.is_lost = served.load(first)? == 0;
+                // In prefill, one row has a whole node's sum, and belongs to its first choice.
+                if shape.is_prefill != 0 && route.kind == kind::FORWARDED && first == index {
+                    returned_row = link * shape.tokens + token;
+                    term.weight = 1.0;
+                } else if shape.is_prefill != 0 || term.is_lost {
+                    return Ok(Term { weight: 0.0, ..term });
+                }
+            }
+        }
+        Ok(Term { row: *plan.area(shape.returns)?.chunk(returned_row, chunks)?, ..term })
+    }
+}
+
+/// Consecutive terms of a token, of which each lane has a copy.
+struct TermGroup<const N: usize> {
+    rows: [Buffer<Chunk>; N],
+    weights: [f32; N],
+}
+
+impl<const N: usize> TermGroup<N> {
+    /// The whole warp calls this, and gets the terms of its lanes from `first_lane` on, modulo 32.
+    #[inline(always)]
+    fn of(warp: Warp, own: Term, first_lane: usize) -> Result<Self, Fatal> {
+        let (rows, weights) = warp.gather_buffers(own.row, own.weight, first_lane)?;
+        Ok(Self { rows, weights })
+    }
+
+    /// Adds chunk `at` of each row to `sum`, in order.
+    #[inline(always)]
+    fn add_to(&self, mut sum: [f32; VALUES], at: usize) -> Result<[f32; VALUES], Fatal> {
+        // The compiler would not unroll loops here, and the arrays would then not be registers.
+        let mut chunks = [Chunk::default(); N];
+        macro_rules! add {
+            ($($term:literal)+) => {{
+                $(if let (Some(chunk), Some(&row)) = (chunks.get_mut($term), self.rows.get($term)) {
+                    *chunk = chunk::load(row, at)?;
+                })+
+                // All the loads are under way before the first is used.
+                keep_order();
+                $(if let (Some(&chunk), Some(&weight)) = (chunks.get($term), self.weights.get($term)) {
+                    sum = add(sum, weight, chunk);
+                })+
+            }};
+        }
+        add!(0 1 2 3 4 5 6 7);
+        Ok(sum)
+    }
+}
+
+#[inline(always)]
+fn add(mut sum: [f32; VALUES], weight: f32, chunk: Chunk) -> [f32; VALUES] {
+    let values = chunk.widen();
+    for at in 0..VALUES {
+        sum[at] = math::mul_add(weight, values[at], sum[at]);
+    }
+    sum
+}
