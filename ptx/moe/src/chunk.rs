@@ -47,22 +47,26 @@ pub fn store<T: Pod>(elements: Buffer<T>, index: usize, value: T) -> Result<(), 
     Ok(())
 }
 
-/// The calling warp copies a row, as far as `to` goes. Each lane has several loads under way at once.
+/// The calling warp copies a row, as far as `to` goes. Each lane has `LOADS` loads under way at once, which is at
+/// most 14. Seven are the cheapest, since each takes one of a GPU thread's seven predicate registers.
 #[inline(always)]
-pub fn copy_row(warp: Warp, to: Buffer<Chunk>, from: Buffer<Chunk>) -> Result<(), Fatal> {
-    const TURNS: usize = 8;
-    let len = to.len() as u32;
-    let from = from.slice(..len as usize)?;
-    let to = to.slice(..len as usize)?;
-    for first in every(warp.member(), 32 * TURNS, len as usize) {
+pub fn copy_row<const LOADS: usize>(
+    warp: Warp,
+    to: Buffer<Chunk>,
+    from: Buffer<Chunk>,
+) -> Result<(), Fatal> {
+    let len = to.len() as u32 as usize;
+    let from = from.slice(..len)?;
+    let to = to.slice(..len)?;
+    for first in every(warp.member(), 32 * LOADS, len) {
         // A load does not overtake a store, so the loads come first.
         macro_rules! copy {
             ($($turn:literal)+) => {{
-                let loaded: [Chunk; TURNS] = [$(load(from, first + 32 * $turn)?),+];
-                $(store(to, first + 32 * $turn, loaded[$turn])?;)+
+                let loaded = [$(if $turn < LOADS { load(from, first + 32 * $turn)? } else { Chunk::default() }),+];
+                $(if $turn < LOADS { store(to, first + 32 * $turn, loaded[$turn])?; })+
             }};
         }
-        copy!(0 1 2 3 4 5 6 7);
+        copy!(0 1 2 3 4 5 6 7 8 9 10 11 12 13);
     }
     Ok(())
 }

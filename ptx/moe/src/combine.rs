@@ -1,8 +1,8 @@
 //! The combine kernels. The first stage sends the `outputs` that their tokens' owners cannot read, and the
 //! second makes the `sums`: for this rank's own tokens, or in prefill for those that it forwards.
 //!
-//! Among direct members, a launch with no first stage is usually *quick*: it has no leader, and each block
-//! looks for the members' notices by itself while its warps find their rows.
+//! Among direct members, the second stage is usually *quick*: it has no leader, and each block looks for the
+//! members' notices by itself while its warps find their rows.
 
 use crate::launch::{Access, Stage, note};
 use crate::messages::message;
@@ -19,8 +19,8 @@ use gin_device::prelude::*;
 mod found {
     /// The launch is unusual, and must go the long way.
     pub const NOTHING: u32 = 0;
-    /// Each member's outputs are in place.
-    pub const IN_PLACE: u32 = 1;
+    /// Each member's outputs are where this rank's are.
+    pub const AS_ASSUMED: u32 = 1;
     /// Each member's notice has come, but some outputs are elsewhere.
     pub const ELSEWHERE: u32 = 2;
     pub const LATE_MEMBER: u32 = 3;
@@ -64,9 +64,10 @@ macro_rules! entry {
                 has_network,
             };
             let is_forwarding = has_network && program.next == phase::REDUCING;
-            let sums =
-                Sums { plan, is_forwarding, weights, routes, outputs: outputs.cast()?, sums, lost };
-            run(&sums, Segments { counts, offsets }, origins, private_outputs)
+            let outputs = outputs.cast()?;
+            let private = private_outputs;
+            let sums = Sums { plan, is_forwarding, weights, routes, outputs, private, sums, lost };
+            run(&sums, Segments { counts, offsets }, origins)
         }
     };
 }
@@ -75,60 +76,66 @@ entry!(moe_combine, network: true);
 entry!(moe_combine_direct, network: false);
 
 #[inline(always)]
-fn run(
-    sums: &Sums,
-    segments: Segments,
-    origins: Buffer<[u32; 2]>,
-    private: Buffer<Bf16>,
-) -> Result<(), Fatal> {
+fn run(sums: &Sums, segments: Segments, origins: Buffer<[u32; 2]>) -> Result<(), Fatal> {
     let plan = &sums.plan;
     let program = &plan.program;
     plan.check_sizes()?;
-    // If a wait may mask a member, only a leader makes it, so that all blocks agree.
-    let is_quick = !plan.has_network
-        && program.work & !work::SENDS == work::RECEIVES | work::SECOND_STAGE
-        && plan.shape.masks_failures == 0;
-    let mut has_the_rest = false;
+    let is_quick = !plan.has_network && program.does(work::QUICK);
+    let has_first_stage = program.does(work::FIRST_STAGE);
+    let outputs =
+        Outputs { segments, origins, private: sums.private, shared: sums.outputs.cast()? };
+    let mut is_leader = false;
+    if has_first_stage || !is_quick {
+        rarely_reached();
+        if !plan.enter(if has_first_stage { Access::Peers } else { Access::Local })? {
+            return Ok(());
+        } else if has_first_stage {
+            is_leader = send_outputs(&plan.fresh(), &outputs, sums.weights)?;
+        }
+        if is_quick && is_leader && plan.is_usual()? {
+            plan.send(message::OUTPUTS_READY, 1, outputs.place(plan)?)?;
+            stop_writing(plan)?;
+        }
+    }
+
+    let mut shares = None;
+    let mut is_last = false;
     if is_quick {
         match run_quickly(sums)? {
             Quick::Done => return Ok(()),
-            Quick::HasTheRest => has_the_rest = true,
+            Quick::SharesWereLeft { was_last } => {
+                shares = Some(Shares::the_rest(Stage::Second));
+                is_last = was_last;
+            }
+            Quick::Unusual if !plan.is_in_step()? => return Ok(()),
             Quick::Unusual => {}
         }
         rarely_reached();
-    } else {
-        plan.enter(if program.does(work::FIRST_STAGE) { Access::Peers } else { Access::Local })?;
-    }
-    if !plan.is_in_step()? {
-        return Ok(());
     }
 
     let plan = &plan.fresh();
-    let shared = sums.outputs.cast()?;
-    let outputs = Outputs { segments, origins, private, shared };
-    let mut is_leader = has_the_rest || plan.was_first()?;
-    if program.does(work::FIRST_STAGE) {
-        is_leader = send_outputs(plan, &outputs, sums.weights)?;
+    if shares.is_some() {
+        is_leader = is_last;
+    } else if !has_first_stage {
+        is_leader = plan.was_first()?;
     }
     if is_leader {
-        lead(plan, &outputs, program.does(work::SENDS) && !has_the_rest)?;
+        lead(plan, &outputs, shares.is_none())?;
+    }
+    if !program.does(work::SECOND_STAGE) {
+        return if is_leader { plan.advance() } else { Ok(()) };
     }
 
-    let mut is_last = is_leader;
-    if program.does(work::SECOND_STAGE) {
-        let mut shares = if has_the_rest {
-            Shares::the_rest(Stage::Second)
-        } else if program.does(work::RECEIVES) {
-            plan.pass_gate(Stage::Second, is_leader)?
-        } else {
-            Shares::at_once(Stage::Second)
-        };
-        while let Some(share) = shares.next(plan)? {
-            sums.sum_pieces(sums.pieces_of_warp(share), None)?;
-        }
-        is_last = shares.was_last();
+    let is_counted = shares.is_some();
+    let mut shares = match shares {
+        Some(shares) => shares,
+        None if program.does(work::RECEIVES) => plan.pass_gate(Stage::Second, is_leader)?,
+        None => Shares::at_once(Stage::Second),
+    };
+    while let Some(share) = shares.next(plan)? {
+        sums.sum_pieces(sums.pieces_of_warp(share), None)?;
     }
-    if is_last { plan.advance() } else { Ok(()) }
+    if is_last || !is_counted && shares.was_last() { plan.advance() } else { Ok(()) }
 }
 
 /// The first stage. It returns whether the block was the last to finish.
@@ -144,14 +151,14 @@ fn send_outputs(plan: &KernelPlan, outputs: &Outputs, weights: Buffer<f32>) -> R
     plan.finish_stage(Stage::First)
 }
 
-/// The leader tells the members of this rank's outputs if it `sends`, and waits for theirs.
+/// The leader tells the members of this rank's outputs, if it `may_send`, and waits for theirs.
 #[inline(always)]
-fn lead(plan: &KernelPlan, outputs: &Outputs, sends: bool) -> Result<(), Fatal> {
+fn lead(plan: &KernelPlan, outputs: &Outputs, may_send: bool) -> Result<(), Fatal> {
     let program = &plan.program;
     // In decode, remote members get their outputs and then a message of their own.
     let messages = 1 + usize::from(plan.has_network);
     let message = |turn| if turn == 0 { message::OUTPUTS_READY } else { message::RETURNED };
-    if sends {
+    if may_send && program.does(work::SENDS) {
         if !plan.is_usual()? {
             rarely_reached();
             plan.meet_members(false)?;
@@ -162,8 +169,8 @@ fn lead(plan: &KernelPlan, outputs: &Outputs, sends: bool) -> Result<(), Fatal> 
             plan.send(message(turn), 1, place)?;
         }
     }
-    if program.does(work::FIRST_STAGE) {
-        plan.stop_writing(sends)?;
+    if may_send && program.does(work::FIRST_STAGE) {
+        stop_writing(plan)?;
     }
     for turn in every(0, 1, if program.does(work::RECEIVES) { messages } else { 0 }) {
         plan.wait(message(turn), 1)?;
@@ -171,87 +178,99 @@ fn lead(plan: &KernelPlan, outputs: &Outputs, sends: bool) -> Result<(), Fatal> 
     Ok(())
 }
 
-/// How a block ends a quick launch.
+#[inline(always)]
+fn stop_writing(plan: &KernelPlan) -> Result<(), Fatal> {
+    if plan.gin.block().member() == 0 {
+        plan.stop_writing(plan.program.does(work::SENDS))?;
+    }
+    Ok(())
+}
+
+/// How a block ends a quick second stage.
 enum Quick {
     Done,
-    /// It was the last to finish, but some blocks have left their shares.
-    HasTheRest,
-    /// It has only entered the launch.
+    /// It has been counted, and goes on to the shares that others have left.
+    SharesWereLeft {
+        was_last: bool,
+    },
+    /// It has done nothing but enter the launch.
     Unusual,
 }
 
+/// The members fit in a warp. A launch with a first stage has been entered already.
 #[inline(always)]
 fn run_quickly(sums: &Sums) -> Result<Quick, Fatal> {
     let plan = &sums.plan;
     let block = plan.gin.block();
+    let assumed =
+        if plan.program.does(work::FIRST_STAGE) { place::PUSHED } else { place::IN_PLACE };
+    let pieces = sums.pieces_of_warp(block.index());
     if plan.is_in_control_warp() {
-        let found = exchange_notices(plan)?;
+        let found = exchange_notices(plan, assumed)?;
         if plan.is_keeper() {
-            plan.header()?.store(note::FOUND, found.into())?;
+            plan.header()?.store(note::FOUND, found)?;
         }
     }
-    let pieces = sums.pieces_of_warp(block.index());
-    let term = sums.first_term(&pieces, true)?;
+    let run = if pieces.is_empty() { None } else { Some(sums.prepare(&pieces, Some(assumed))?) };
     block.sync()?;
 
     let found = plan.note(note::FOUND)?;
-    let is_last = if found == found::NOTHING {
+    let was_last = if found == found::NOTHING {
         return Ok(Quick::Unusual);
     } else if found == found::LATE_MEMBER {
         plan.leave_share(Stage::Second)?
     } else {
-        // Nothing depends on the sums, so the count overlaps with them.
-        plan.count_block(Stage::Second, 1, Ordering::Relaxed)?;
-        sums.sum_pieces(pieces, (found == found::IN_PLACE).then_some(term))?;
+        // Nothing depends on the sums, so the count and the end of the launch overlap with them.
+        let count = plan.count_block(Stage::Second, 1, Ordering::Relaxed)?;
+        if count == Some(block.count() as u32) {
+            plan.advance()?;
+        }
+        sums.sum_pieces(pieces, run.filter(|_| found == found::AS_ASSUMED))?;
         plan.was_last()?
     };
-    if !is_last {
-        return Ok(Quick::Done);
-    } else if plan.has_any_left()? {
-        return Ok(Quick::HasTheRest);
-    }
-    plan.advance()?;
-    Ok(Quick::Done)
+    let goes_on = plan.has_any_left()? && (was_last || found != found::LATE_MEMBER);
+    Ok(if goes_on { Quick::SharesWereLeft { was_last } } else { Quick::Done })
 }
 
-/// The control warp enters a quick launch, sends the rank's notices if its block is the first, and looks for the
-/// members'. It returns what it has `found`.
+/// The control warp looks for the members' notices, and returns what it has `found`. With no first stage, it
+/// first enters the launch, and sends the rank's own notices if its block is the first.
 #[inline(always)]
-fn exchange_notices(plan: &KernelPlan) -> Result<u32, Fatal> {
+fn exchange_notices(plan: &KernelPlan, assumed: u32) -> Result<u32, Fatal> {
     let warp = plan.gin.warp();
-    let entry = plan.take_ticket(Access::Local)?;
-    let mut notice = None;
-    if warp.member() < plan.shape.members {
-        notice = plan.notice_for(message::OUTPUTS_READY, plan.peer(warp.member())?)?;
-    }
-    plan.fill_header(entry)?;
-    if !plan.is_usual()? {
-        return Ok(found::NOTHING);
-    }
-
-    // Earlier kernels wrote the outputs, so a GPU needs no fence. Partner: the acquire in `try_for_notice`.
-    let order = if cfg!(target_arch = "nvptx64") { Ordering::Relaxed } else { Ordering::Release };
-    if plan.program.does(work::SENDS) && plan.was_first()? {
-        for member in every(warp.member(), 32, plan.shape.members) {
-            if member >= 32 {
-                rarely_reached();
-                notice = plan.notice_for(message::OUTPUTS_READY, plan.peer(member)?)?;
-            }
-            if let Some(word) = notice {
-                word.store(plan.notice_with(place::IN_PLACE)?, order);
-            }
+    let has_member = warp.member() < plan.shape.members as u32 as usize;
+    let mut is_in_the_way = false;
+    if plan.program.does(work::FIRST_STAGE) {
+        // The members may be waiting for rows from a block that has no room to start.
+        is_in_the_way = warp.ballot(!plan.have_all_started()?) != 0;
+    } else {
+        let entry = plan.take_ticket(Access::Local)?;
+        let mut notice = None;
+        if has_member {
+            notice = plan.notice_for(message::OUTPUTS_READY, plan.peer(warp.member())?)?;
+        }
+        plan.fill_header(entry)?;
+        if let Some(word) = notice
+            && plan.program.does(work::SENDS) & plan.is_usual()? & plan.was_first()?
+        {
+            // Earlier kernels wrote the outputs, so a GPU needs no fence. Partner: the acquire in `try_for_notice`.
+            let order =
+                if cfg!(target_arch = "nvptx64") { Ordering::Relaxed } else { Ordering::Release };
+            word.store(plan.notice_with(place::IN_PLACE)?, order);
         }
     }
-    let mut is_late = false;
-    let mut is_elsewhere = false;
-    for member in every(warp.member(), 32, plan.shape.members) {
-        let place = plan.try_for_notice(message::OUTPUTS_READY, member)?;
-        is_late |= place.is_none();
-        is_elsewhere |= place != Some(place::IN_PLACE);
+    if !plan.is_usual()? {
+        return Ok(found::NOTHING);
+    } else if is_in_the_way {
+        return Ok(found::LATE_MEMBER);
     }
-    Ok(if warp.ballot(is_elsewhere) == 0 {
-        found::IN_PLACE
-    } else if warp.ballot(is_late) == 0 {
+
+    let mut place = Some(assumed);
+    if has_member {
+        place = plan.try_for_notice(message::OUTPUTS_READY, warp.member())?;
+    }
+    Ok(if warp.ballot(place != Some(assumed)) == 0 {
+        found::AS_ASSUMED
+    } else if warp.ballot(place.is_none()) == 0 {
         found::ELSEWHERE
     } else {
         found::LATE_MEMBER

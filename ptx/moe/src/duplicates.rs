@@ -68,7 +68,11 @@ pub fn moe_fill_duplicates(
         let source =
             plan.place_of(plan.area::<u32>(shape.row_sources)?.load(row)? as usize, round)?;
         if source != row {
-            chunk::copy_row(gin.warp(), rows.chunk(row, chunks)?, rows.chunk(source, chunks)?)?;
+            chunk::copy_row::<14>(
+                gin.warp(),
+                rows.chunk(row, chunks)?,
+                rows.chunk(source, chunks)?,
+            )?;
         }
         Ok(())
     };

@@ -14,23 +14,28 @@ const LANES_PER_SCALE: usize = 8;
 const ONE: u32 = 1f32.to_bits();
 const MANTISSA: u32 = (1 << 23) - 1;
 
-/// A token in the form in which it is staged and crosses the network.
+/// Consecutive tokens in the form in which they are staged and cross the network: each token's row, and then its
+/// scales, padded to a whole chunk.
 #[derive(Clone, Copy)]
-pub struct Record {
-    pub row: Buffer<Chunk>,
-    /// The words of its scales, padded to a whole chunk.
-    pub scales: Buffer<f32>,
-}
+pub struct Records(pub Buffer<Chunk>);
 
-impl Record {
-    /// Record number `index` of `records`.
+impl Records {
     #[inline(always)]
-    pub fn of(shape: &Shape, records: Buffer<Chunk>, index: usize) -> Result<Self, Fatal> {
-        let len = shape.record as u32 as usize / size_of::<Chunk>();
-        let start = row_start(index as u32, len);
-        let record = records.slice(start..start + len)?;
-        let row_chunks = shape.row_chunks as usize;
-        Ok(Self { row: record.slice(..row_chunks)?, scales: record.slice(row_chunks..)?.cast()? })
+    pub fn row(self, shape: &Shape, token: usize) -> Result<Buffer<Chunk>, Fatal> {
+        let start = Self::start(shape, token);
+        Ok(self.0.slice(start..start + shape.row_chunks as usize)?)
+    }
+
+    #[inline(always)]
+    pub fn scales(self, shape: &Shape, token: usize) -> Result<Buffer<f32>, Fatal> {
+        let start = 4 * (Self::start(shape, token) + shape.row_chunks as usize);
+        Ok(self.0.cast()?.slice(start..start + shape.scales.words())?)
+    }
+
+    /// A batch has fewer than 2^32 chunks.
+    #[inline(always)]
+    fn start(shape: &Shape, token: usize) -> usize {
+        (token as u32 * (shape.record as u32 / size_of::<Chunk>() as u32)) as usize
     }
 }
 
@@ -60,7 +65,11 @@ impl<const FP8: bool> Part<FP8> {
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub fn read(warp: Warp, token: Buffer<u8>, piece: usize) -> Result<Self, Fatal> {
         let place = Self::place(warp, piece);
-        let places = if FP8 { [2 * place, 2 * place + 1] } else { [place, place + 32] };
+        let places = if FP8 {
+            [2 * place, 2 * place + 1].map(|it| it as u32 as usize)
+        } else {
+            [place, place + 32]
+        };
         Ok(Self { chunks: chunk::load_from_row(token, places)?, scale: 0.0 })
     }
 
@@ -91,27 +100,27 @@ impl<const FP8: bool> Part<FP8> {
         Ok(Self { chunks, scale })
     }
 
-    /// Stores the part in a token's `record`.
+    /// Stores the part in the record of a `token`.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub fn store(
         &self,
         warp: Warp,
-        record: Record,
-        layout: &ScaleLayout,
+        shape: &Shape,
+        records: Records,
+        token: usize,
         piece: usize,
     ) -> Result<(), Fatal> {
         let place = Self::place(warp, piece);
-        chunk::store(record.row, place, self.chunks[0])?;
+        let row = records.row(shape, token)?;
+        chunk::store(row, place, self.chunks[0])?;
         if !FP8 {
-            chunk::store(record.row, place + 32, self.chunks[1])?;
-        } else if warp.member() & (layout.lanes() - 1) == 0 {
-            chunk::store(
-                record.scales,
-                Self::scale_place(warp, layout, piece) as usize,
-                self.scale,
-            )?;
+            return chunk::store(row, place + 32, self.chunks[1]);
         }
-        Ok(())
+        // Of the lanes that share a word, the first stores it.
+        let word = Self::scale_place(warp, &shape.scales, piece);
+        let is_first = word << shape.scales.lane_shift == place as u32;
+        let word = if is_first { word } else { u32::MAX };
+        chunk::store(records.scales(shape, token)?, word as usize, self.scale)
     }
 }
 

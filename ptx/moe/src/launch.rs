@@ -31,9 +31,11 @@ pub(crate) mod note {
     pub const NEWLY_MASKED: usize = COPIED + 2;
     /// The result of a wait or a search that the keeper has made for the block.
     pub const RESULT: usize = COPIED + 3;
-    /// What the control warp of a quick combine has found.
+    /// What the control warp of a quick launch has found.
     pub const FOUND: usize = COPIED + 4;
     pub const END: usize = COPIED + 5;
+    /// This one is never read, and does not start as zero.
+    pub const UNUSED: usize = END;
 }
 
 /// In the count of a stage's finished blocks, one that has left its share to the others.
@@ -55,7 +57,7 @@ pub(crate) enum Stage {
 }
 
 /// What a thread of the control warp has asked the rank's state for. A GPU waits for it only where it is used.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(crate) struct Entry {
     added: u32,
     found: u32,
@@ -171,19 +173,20 @@ impl KernelPlan {
         self.was_last()
     }
 
-    /// The keeper adds `amount` to the count of the blocks that have finished a `stage`.
+    /// The keeper adds `amount` to the count of the blocks that have finished a `stage`, and gets the sum.
     #[inline(always)]
     pub(crate) fn count_block(
         &self,
         stage: Stage,
         amount: u32,
         order: Ordering,
-    ) -> Result<(), Fatal> {
-        if self.is_keeper() {
-            let count = self.finished(stage)?.fetch_add(amount, order) + amount;
-            self.header()?.store(note::FINISHED, count)?;
+    ) -> Result<Option<u32>, Fatal> {
+        if !self.is_keeper() {
+            return Ok(None);
         }
-        Ok(())
+        let count = self.finished(stage)?.fetch_add(amount, order) + amount;
+        self.header()?.store(note::FINISHED, count)?;
+        Ok(Some(count))
     }
 
     /// Whether the block's `count_block` was the last of its stage. It starts with a barrier.
@@ -194,15 +197,13 @@ impl KernelPlan {
         Ok((self.note(note::FINISHED)? % HAS_LEFT) as usize == block.count())
     }
 
-    /// Tells a member that is evicting this rank that the launch's stores to peers are complete. The last block
-    /// to finish them calls this. If it has just sent a message, its first thread needs no further fence.
+    /// Tells a member that is evicting this rank that the launch's stores to peers are complete. One thread of the
+    /// last block to finish them calls this. If it has just sent a message, it needs no further fence.
     #[inline(always)]
     pub(crate) fn stop_writing(&self, has_sent: bool) -> Result<(), Fatal> {
-        if self.gin.block().member() == 0 {
-            // Partner: `KernelPlan::evict_masked`.
-            let order = if has_sent { Ordering::Relaxed } else { Ordering::Release };
-            self.tickets()?.fetch_and(!WRITERS, order);
-        }
+        // Partner: `KernelPlan::evict_masked`.
+        let order = if has_sent { Ordering::Relaxed } else { Ordering::Release };
+        self.tickets()?.fetch_and(!WRITERS, order);
         Ok(())
     }
 

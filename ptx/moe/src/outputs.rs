@@ -6,12 +6,13 @@
 
 use crate::chunk::{self, Chunk, VALUES};
 use crate::divisor::divide;
-use crate::plan::{DIRECT, KernelPlan, Peer};
+use crate::plan::{DIRECT, KernelPlan, Peer, input};
 use crate::segments::Segments;
 use gin_device::prelude::*;
 
-/// The most chunks that a warp pushes at a time.
-const TILE: usize = 8 * 32;
+/// The loads that a lane has under way at once, and so the most chunks that a warp pushes at a time.
+const LOADS: usize = 14;
+const TILE: usize = 32 * LOADS;
 
 /// Where a member's outputs are, which is the data of its notice `OUTPUTS_READY`.
 pub(crate) mod place {
@@ -72,8 +73,11 @@ impl Outputs {
         let mut remote = None;
         if shape.is_prefill == 0 {
             let choice = plan.area::<u32>(shape.row_choices)?.load(row)? as usize;
-            let owner = plan.peer(self.origins.load(row)?[0] as usize)?;
-            if owner.is_masked != 0 {
+            let member = self.origins.load(row)?[0] as usize;
+            let owner = plan.peer(member)?;
+            if owner.is_masked != 0
+                || member == shape.member && plan.program.has(input::KEEPS_OWN_OUTPUTS)
+            {
                 return Ok(());
             } else if owner.forwarder != DIRECT {
                 remote = Some((owner, choice));
@@ -86,7 +90,7 @@ impl Outputs {
         }
         if !self.private.is_empty() {
             let from = self.private.chunk(row, shape.pitch)?.cast::<Chunk>()?;
-            chunk::copy_row(warp, to.cast()?.slice(tile.clone())?, from.slice(tile)?)?;
+            chunk::copy_row::<LOADS>(warp, to.cast()?.slice(tile.clone())?, from.slice(tile)?)?;
         }
         if let Some((Peer { rank, its_inbox, .. }, choice)) = remote {
             // A forwarder counts the choices over all its inboxes.

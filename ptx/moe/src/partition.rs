@@ -36,12 +36,12 @@ impl Partition {
     /// The member that has `expert`, and the expert's number there.
     #[inline(always)]
     pub fn owner(&self, expert: usize) -> (usize, usize) {
-        match expert.checked_sub(self.larger_members * self.more.get()) {
-            None => self.more.divide(expert),
-            Some(rest) => {
-                let (member, local) = self.fewer.divide(rest);
-                (self.larger_members + member, local)
-            }
-        }
+        // It has no branch, and takes 32 bits.
+        let larger_members = self.larger_members as u32;
+        let (rest, is_on_larger) =
+            (expert as u32).overflowing_sub(larger_members * self.more.value);
+        let on_larger = self.more.divide(expert);
+        let (member, local) = self.fewer.divide(rest as usize % (1 << 31));
+        if is_on_larger { on_larger } else { ((larger_members + member as u32) as usize, local) }
     }
 }

@@ -85,6 +85,8 @@ pub struct Shape {
     /// The tokens that a block sends at a time, and the places of its inboxes that it forwards at a time.
     pub batch: usize,
     pub forwarded_batch: usize,
+    /// The tokens that it sends in the quick way, whose choices fit in a warp.
+    pub quick_batch: usize,
     pub by_topk: Divisor,
     /// The warps of a block that moves rows.
     pub warps: Divisor,
@@ -187,6 +189,8 @@ pub mod work {
     pub const RECEIVES: u32 = 4;
     /// Its blocks work on what has come: they forward tokens, or sum outputs.
     pub const SECOND_STAGE: u32 = 8;
+    /// It first tries the short way, which `dispatch::quick` and `combine` describe.
+    pub const QUICK: u32 = 16;
 }
 
 /// The bits of [`Program::input`].
@@ -201,6 +205,8 @@ pub mod input {
     pub const FP8_TOKENS: u32 = 8;
     /// The dispatch only sets up the routes.
     pub const NO_TOKENS: u32 = 16;
+    /// A combine reads the outputs for this rank's own tokens from the caller's buffer, and does not push them.
+    pub const KEEPS_OWN_OUTPUTS: u32 = 32;
 }
 
 /// What one launch does.
@@ -219,7 +225,7 @@ pub struct Program {
     pub count: u32,
     /// How the blocks share the work of the first stage, and that of the second.
     pub splits: [Split; 2],
-    /// The form of a dispatch's arguments.
+    /// The form of the call's arguments.
     pub input: u32,
     /// If the scales of FP8 tokens are stored by column, the distance between the columns. Otherwise zero.
     pub scale_stride: u32,
@@ -301,13 +307,6 @@ impl KernelPlan {
             return Err(Fault::custom(code::UNMAPPED).into());
         }
         Ok(view)
-    }
-
-    /// Brings the address of `window` on `rank` into a GPU's L1 cache, so that a later `view` need not wait.
-    #[inline(always)]
-    pub fn fetch_address<T: Pod>(&self, rank: u32, window: Window<T>) -> Result<(), Fatal> {
-        // The check of the address keeps the compiler from dropping the load.
-        self.view(rank, window).map(drop)
     }
 
     /// The entry of `member`.

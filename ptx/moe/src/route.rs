@@ -80,6 +80,7 @@ impl KernelPlan {
         }
         let (member, expert) = shape.partition.owner(id as usize);
         let peer = self.peer(member)?;
+        let repeated = ids.find_before(choice, id)?;
         let is_delivered_here =
             if shape.is_prefill != 0 { peer.forwarder == DIRECT } else { member == shape.member };
         if is_forwarding && !is_delivered_here {
@@ -88,7 +89,7 @@ impl KernelPlan {
         let forwarder = self.forwarder_to(peer)?;
         if forwarder == NONE {
             return Ok((Route::of(kind::LOST), false));
-        } else if let Some(first) = ids.find_before(choice, id)? {
+        } else if let Some(first) = repeated {
             return Ok((
                 Route { row: first as u32, ..Route::of(kind::REPEAT) },
                 forwarder != DIRECT,

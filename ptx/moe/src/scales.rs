@@ -59,12 +59,6 @@ impl ScaleLayout {
         self.matrix_rows.get()
     }
 
-    /// The lanes of a warp whose channels belong to one word.
-    #[inline(always)]
-    pub(crate) fn lanes(&self) -> usize {
-        (1u32 << self.lane_shift) as usize
-    }
-
     /// The part of `scales` from the first word of `row` to its last.
     #[inline(always)]
     #[track_caller]

@@ -194,19 +194,50 @@ impl KernelPlan {
 
     /// Counts the rows that were claimed, and frees them for the next dispatch.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub(crate) fn count_rows(&self, Segments { counts, offsets }: Segments) -> Result<(), Fatal> {
-        let cursors = self.area::<u64>(self.shape.cursors)?;
+    pub(crate) fn count_rows(&self, segments: Segments) -> Result<(), Fatal> {
         let block = self.gin.block();
-        for expert in every(block.member(), block.size(), counts.len()) {
-            let cursor = cursors.load(expert * CURSOR_STRIDE)?;
-            let offset = offsets.load(expert)?;
-            let claimed = cursor as u32 - offset;
-            let room = (cursor >> 32) as u32 - offset;
-            counts.store(expert, claimed.min(room))?;
-            cursors.store(expert * CURSOR_STRIDE, cursor - u64::from(claimed))?;
-            if claimed > room {
-                self.report_overflow(expert, claimed as usize, room as usize);
-            }
+        for expert in every(block.member(), block.size(), segments.counts.len()) {
+            self.row_counter(segments, expert)?.count(self)?;
+        }
+        Ok(())
+    }
+
+    /// It may be made before the members' rows have come.
+    #[inline(always)]
+    pub(crate) fn row_counter(
+        &self,
+        segments: Segments,
+        expert: usize,
+    ) -> Result<RowCounter, Fatal> {
+        let cursors = self.area::<u64>(self.shape.cursors)?;
+        Ok(RowCounter {
+            expert,
+            cursor: (*cursors).slice(expert * CURSOR_STRIDE..expert * CURSOR_STRIDE + 1)?,
+            offset: segments.offsets.load(expert)?,
+            count: segments.counts.slice(expert..expert + 1)?,
+        })
+    }
+}
+
+/// What it takes to count one expert's rows.
+#[derive(Clone, Copy)]
+pub(crate) struct RowCounter {
+    expert: usize,
+    cursor: Buffer<u64>,
+    offset: u32,
+    count: Buffer<u32>,
+}
+
+impl RowCounter {
+    #[inline(always)]
+    pub(crate) fn count(self, plan: &KernelPlan) -> Result<(), Fatal> {
+        let cursor = self.cursor.load(0)?;
+        let claimed = cursor as u32 - self.offset;
+        let room = (cursor >> 32) as u32 - self.offset;
+        self.count.store(0, claimed.min(room))?;
+        self.cursor.store(0, cursor - u64::from(claimed))?;
+        if claimed > room {
+            plan.report_overflow(self.expert, claimed as usize, room as usize);
         }
         Ok(())
     }

@@ -49,7 +49,7 @@ impl Shares {
         }
     }
 
-    /// For the last block to finish, once it has seen the end of the wait.
+    /// For a block that has been counted, and has seen the end of the wait.
     #[inline(always)]
     pub(crate) fn the_rest(stage: Stage) -> Self {
         Self { stage, next: Step::DoTheRest, follows_wait: true }

@@ -4,7 +4,7 @@ use crate::chunk::{self, Chunk, VALUES};
 use crate::divisor::divide;
 use crate::messages::message;
 use crate::outputs::place;
-use crate::plan::{KernelPlan, SUM_PIECE, every, rarely_reached, row_start};
+use crate::plan::{KernelPlan, SUM_PIECE, every, input, rarely_reached, row_start};
 use crate::route::{Route, kind};
 use core::ops::Range;
 use gin_device::collective::keep_order;
@@ -16,12 +16,24 @@ const LATER_GROUP: usize = 4;
 
 /// What one choice adds to its token's sum. Each lane of a warp holds that of one choice.
 #[derive(Clone, Copy)]
-pub(crate) struct Term {
+struct Term {
     /// In a direct member's outputs, or among the rows that were pushed or sent back. It is empty if the choice
     /// adds nothing.
     row: Buffer<Chunk>,
     weight: f32,
     is_lost: bool,
+}
+
+/// Consecutive pieces of one token, with all that a warp needs to sum them.
+#[derive(Clone, Copy)]
+pub(crate) struct Run {
+    token: u32,
+    first_piece: u32,
+    end_piece: u32,
+    sums: Buffer<Bf16>,
+    /// The calling lane's, among the token's first 32.
+    term: Term,
+    first_group: TermGroup<FIRST_GROUP>,
 }
 
 /// The arguments of the sums.
@@ -34,6 +46,8 @@ pub(crate) struct Sums {
     pub weights: Buffer<f32>,
     pub routes: Buffer<Route>,
     pub outputs: Window<Chunk>,
+    /// The caller's outputs. It is empty if they are in the window.
+    pub private: Buffer<Bf16>,
     pub sums: Buffer<Bf16>,
     pub lost: Buffer<u32>,
 }
@@ -51,104 +65,117 @@ impl Sums {
         start as usize..(start + each).min(all.end as u32) as usize
     }
 
-    /// The calling warp sums `pieces`. It may know its `first_term` already.
+    /// The calling warp sums `pieces`. It may have prepared the `first` of their runs already.
     #[inline(always)]
     pub(crate) fn sum_pieces(
         &self,
         mut pieces: Range<usize>,
-        mut known: Option<Term>,
+        mut first: Option<Run>,
     ) -> Result<(), Fatal> {
         while !pieces.is_empty() {
-            let this = Self { plan: self.plan.fresh(), ..*self };
-            let term = match known.take() {
-                Some(term) => term,
-                None => this.first_term(&pieces, false)?,
+            let run = match first.take() {
+                Some(run) => run,
+                None => Self { plan: self.plan.fresh(), ..*self }.prepare(&pieces, None)?,
             };
-            pieces.start = this.sum_first_token(pieces.clone(), term)?;
+            pieces.start += (run.end_piece - run.first_piece) as usize;
+            self.sum(run)?;
         }
         Ok(())
     }
 
-    /// The calling lane's term of the first token of `pieces`. If it `assumes_in_place`, the members' notices need
-    /// not have come, but no member may be masked.
-    #[inline(always)]
-    pub(crate) fn first_term(
+    /// The calling warp prepares the first run of `pieces`, which are not empty. If a place is `assumed` for all
+    /// members' outputs, their notices need not have come, but none of them may be masked.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    pub(crate) fn prepare(
         &self,
         pieces: &Range<usize>,
-        assumes_in_place: bool,
-    ) -> Result<Term, Fatal> {
-        let token = self.plan.shape.sum_pieces.divide(pieces.start).0;
-        let choice =
-            if pieces.is_empty() { u32::MAX as usize } else { self.plan.gin.warp().member() };
-        self.term(token, choice, assumes_in_place)
-    }
-
-    /// The calling warp sums those of its `pieces` that belong to their first token, and returns where they end.
-    /// `term` is the `first_term`.
-    #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn sum_first_token(&self, pieces: Range<usize>, term: Term) -> Result<usize, Fatal> {
+        assumed: Option<u32>,
+    ) -> Result<Run, Fatal> {
         let plan = &self.plan;
         let shape = &plan.shape;
         let warp = plan.gin.warp();
         let (token, first_piece) = shape.sum_pieces.divide(pieces.start);
-        let end_piece = shape.sum_pieces.get().min(first_piece + pieces.len());
-        let row = match self.is_forwarding {
+        let term = self.term(token, warp.member(), assumed)?;
+        let sums = match self.is_forwarding {
             true => *plan.area(shape.sums_out)?.chunk(token, shape.pitch)?,
             false => {
                 let start = row_start(token as u32, shape.hidden);
                 self.sums.slice(start..start + shape.hidden as u32 as usize)?
             }
         };
+        Ok(Run {
+            token: token as u32,
+            first_piece: first_piece as u32,
+            end_piece: (shape.sum_pieces.get() as u32).min((first_piece + pieces.len()) as u32),
+            sums,
+            term,
+            first_group: TermGroup::of(warp, term, 0)?,
+        })
+    }
+
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn sum(&self, run: Run) -> Result<(), Fatal> {
+        let Run { sums, term, first_group, .. } = run;
+        let plan = &self.plan;
+        let shape = &plan.shape;
+        let warp = plan.gin.warp();
+        let token = run.token as usize;
         // A forwarder only reports on a token that has no expert in its node.
         let is_unused = self.is_forwarding
             && shape.topk <= 32
             && warp.ballot(term.is_lost || !term.row.is_empty()) == 0;
-
-        let first_group = TermGroup::<FIRST_GROUP>::of(warp, term, 0)?;
-        for piece in every(first_piece, 1, if is_unused { 1 } else { end_piece }) {
+        let mut later_lost = 0;
+        for piece in
+            every(run.first_piece as usize, 1, if is_unused { 1 } else { run.end_piece as usize })
+        {
             let at = (piece as u32 * (SUM_PIECE / VALUES) as u32 + warp.member() as u32) as usize;
             let mut sum = first_group.add_to([0.0; VALUES], at)?;
-            // Of the warps that share a token, the one with its first piece reports on it.
-            if piece == 0 {
-                self.report(token, 0, term)?;
-            }
             let mut term = term;
             for choice in every(FIRST_GROUP, LATER_GROUP, shape.topk) {
                 rarely_reached();
                 if choice % 32 == 0 {
                     let this = Self { plan: plan.fresh(), ..*self };
-                    term = this.term(token, choice + warp.member(), false)?;
+                    term = this.term(token, choice + warp.member(), None)?;
                     if piece == 0 {
-                        this.report(token, choice, term)?;
+                        later_lost = this.report(token, choice, term, later_lost)?;
                     }
                 }
                 sum = TermGroup::<LATER_GROUP>::of(warp, term, choice)?.add_to(sum, at)?;
             }
-            chunk::store_in_row(row, at, Chunk::narrow(sum))?;
+            chunk::store_in_row(sums, at, Chunk::narrow(sum))?;
         }
-        Ok(pieces.start + end_piece - first_piece)
-    }
-
-    /// The calling warp records which of a token's terms from `first_choice` on are missing: for the caller, or for
-    /// the token's owner.
-    #[inline(always)]
-    fn report(&self, token: usize, first_choice: usize, term: Term) -> Result<(), Fatal> {
-        let plan = &self.plan;
-        let warp = plan.gin.warp();
-        let lost = warp.ballot(term.is_lost).count_ones();
-        if self.is_forwarding {
-            let served = plan.area(plan.shape.served_out)?.chunk(token, plan.shape.topk)?;
-            chunk::store(*served, first_choice + warp.member(), u8::from(!term.row.is_empty()))?;
-        } else if warp.member() == 0 {
-            let earlier = if first_choice == 0 { 0 } else { self.lost.load(token)? };
-            self.lost.store(token, earlier + lost)?;
+        // Of the warps that share a token, the one with its first piece reports on it.
+        if run.first_piece == 0 {
+            self.report(token, 0, term, later_lost)?;
         }
         Ok(())
     }
 
+    /// The calling warp records which of a token's terms from `first_choice` on are missing: for the caller, or for
+    /// the token's owner. It returns their number, plus those that were `lost` before.
+    #[inline(always)]
+    fn report(
+        &self,
+        token: usize,
+        first_choice: usize,
+        term: Term,
+        lost: u32,
+    ) -> Result<u32, Fatal> {
+        let plan = &self.plan;
+        let warp = plan.gin.warp();
+        let lost = lost + warp.ballot(term.is_lost).count_ones();
+        if self.is_forwarding {
+            let served = plan.area(plan.shape.served_out)?.chunk(token, plan.shape.topk)?;
+            chunk::store(*served, first_choice + warp.member(), u8::from(!term.row.is_empty()))?;
+        } else if warp.member() == 0 {
+            self.lost.store(token, lost)?;
+        }
+        Ok(lost)
+    }
+
     /// The term of a token's `choice`, which may be beyond its last.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn term(&self, token: usize, choice: usize, assumes_in_place: bool) -> Result<Term, Fatal> {
+    fn term(&self, token: usize, choice: usize, assumed: Option<u32>) -> Result<Term, Fatal> {
         let plan = &self.plan;
         let shape = &plan.shape;
         let nothing = Term { row: (*self.outputs).slice(..0)?, weight: 0.0, is_lost: false };
@@ -176,21 +203,29 @@ impl Sums {
             first = first_choice + route.row as usize;
             route = routes.load(first)?;
         }
-        let is_masked = !assumes_in_place && plan.peers.load(route.member as usize)?.is_masked != 0;
+        let is_masked = assumed.is_none() && plan.peers.load(route.member as usize)?.is_masked != 0;
         let chunks = (shape.pitch / VALUES) as u32 as usize;
         let mut returned_row = first;
         match route.kind {
             kind::NOTHING => return Ok(nothing),
             _ if route.kind == kind::LOST || is_masked => return Ok(lost),
             _ if route.kind == kind::ROW || !plan.has_network => {
-                let its_place = match assumes_in_place {
-                    true => place::IN_PLACE,
-                    false => plan.notice_data(message::OUTPUTS_READY, route.member as usize)?,
+                let its_place = match assumed {
+                    Some(place) => place,
+                    None => plan.notice_data(message::OUTPUTS_READY, route.member as usize)?,
                 };
                 if its_place == place::IN_PLACE {
                     let start = row_start(route.row, chunks);
                     let row = plan.view(route.rank, self.outputs.slice(start..start + chunks)?)?;
                     return Ok(Term { row, ..term });
+                } else if route.member as usize == shape.member
+                    && plan.program.has(input::KEEPS_OWN_OUTPUTS)
+                {
+                    let mut row = route.row as usize;
+                    if assumed.is_none() && plan.had_masked()? {
+                        row = plan.place_of(row, plan.round()?)?;
+                    }
+                    return Ok(Term { row: self.private.chunk(row, shape.pitch)?.cast()?, ..term });
                 } else if its_place == place::WITHHELD {
                     return Ok(lost);
                 }
@@ -213,6 +248,7 @@ impl Sums {
 }
 
 /// Consecutive terms of a token, of which each lane has a copy.
+#[derive(Clone, Copy)]
 struct TermGroup<const N: usize> {
     rows: [Buffer<Chunk>; N],
     weights: [f32; N],

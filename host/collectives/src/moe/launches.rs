@@ -14,14 +14,13 @@ use gin_moe_kernels::control::step::{CLOSE, MASK_FAILED, PACK, SEND, TAKE_COUNTS
 use gin_moe_kernels::dispatch::{
     moe_dispatch_bf16, moe_dispatch_bf16_direct, moe_dispatch_fp8, moe_dispatch_fp8_direct,
 };
-use gin_moe_kernels::divisor::Divisor;
 use gin_moe_kernels::duplicates::moe_fill_duplicates;
 use gin_moe_kernels::launch::HEADER_BYTES;
 use gin_moe_kernels::messages::message::{
     COUNTS, FORWARDING_DONE, OUTPUTS_READY, READY, RETURNED, SENT,
 };
-use gin_moe_kernels::plan::input::NO_TOKENS;
-use gin_moe_kernels::plan::work::{FIRST_STAGE, RECEIVES, SECOND_STAGE, SENDS};
+use gin_moe_kernels::plan::input::{FP8_TOKENS, KEEPS_OWN_OUTPUTS, NO_TOKENS};
+use gin_moe_kernels::plan::work::{FIRST_STAGE, QUICK, RECEIVES, SECOND_STAGE, SENDS};
 use gin_moe_kernels::plan::{Program, Split};
 use gin_moe_kernels::returns::moe_return;
 use gin_moe_kernels::route::Route;
@@ -90,6 +89,11 @@ impl UntypedMoe {
 
     fn is_prefill(&self) -> bool {
         self.shape.is_prefill != 0
+    }
+
+    /// Whether launches may try the short way. There, no leader can mask a member before the blocks go on.
+    fn may_be_quick(&self) -> bool {
+        !self.uses_network() && self.shape.masks_failures == 0 && self.shape.members <= 32
     }
 
     /// The number of tokens that the inboxes have room for.
@@ -267,10 +271,7 @@ impl<'a> Launcher<'a> {
     /// Launches the dispatch kernel.
     fn deliver(self, launch: Launch, input: DispatchInput) -> Result<()> {
         let moe = self.moe;
-        let mut shape = moe.shape;
-        if input.form & NO_TOKENS != 0 {
-            shape.dispatch_pieces = Divisor::new(0);
-        }
+        let shape = &moe.shape;
         let places = if launch.does(SECOND_STAGE) { moe.inbox_places() } else { 0 };
         let blocks = moe.blocks_for(input.count.max(places));
         let batch = shape.batch.min(input.count.div_ceil(blocks));
@@ -278,14 +279,21 @@ impl<'a> Launcher<'a> {
         let records = if shape.records_out.len == 0 { batch * shape.record } else { 0 };
         let grid = moe.grid(blocks, routed * shape.topk * size_of::<Route>() + records);
 
+        let is_quick = moe.may_be_quick()
+            && launch.after == BETWEEN_ROUNDS
+            && input.form & FP8_TOKENS == 0
+            && shape.hidden == shape.pitch
+            && shape.quick_batch != 0
+            && moe.own.counts.len() <= moe.threads;
         let call = moe.call_of(launch);
         let program = Program {
             splits: [Split::new(input.count, blocks), Split::new(places, blocks)],
             input: input.form,
             scale_stride: input.scale_stride,
+            work: launch.work | if is_quick { QUICK } else { 0 },
             ..program(launch, &call, input.count)
         };
-        let mut args = arguments!(
+        let args = arguments!(
             moe,
             program,
             input.tokens,
@@ -298,7 +306,6 @@ impl<'a> Launcher<'a> {
             &moe.scales,
             &moe.origins,
         );
-        args.0 = shape;
         match (moe.is_fp8, moe.uses_network()) {
             (true, true) => self.launch::<moe_dispatch_fp8>(launch, &call, grid, args),
             (true, false) => self.launch::<moe_dispatch_fp8_direct>(launch, &call, grid, args),
@@ -324,9 +331,13 @@ impl<'a> Launcher<'a> {
             )
         };
 
+        let is_quick = moe.may_be_quick() && launch.does(RECEIVES) && launch.does(SECOND_STAGE);
+        let keeps_own_outputs = launch.does(FIRST_STAGE) && launch.does(SECOND_STAGE);
         let call = moe.call_of(launch);
         let program = Program {
             splits: [Split::default(), Split::new(pieces, blocks)],
+            work: launch.work | if is_quick { QUICK } else { 0 },
+            input: if keeps_own_outputs { KEEPS_OWN_OUTPUTS } else { 0 },
             ..program(launch, &call, kept)
         };
         let args = arguments!(

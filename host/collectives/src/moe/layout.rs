@@ -128,9 +128,11 @@ impl Layout {
         let counts = usize::from(is_prefill || options.ordered) * 8 * members * (1 + local);
 
         let duplicates = duplicates_per_member(topk, experts, local) * peers_on_other_gpus as f64;
+        // Decode's batches are often far from full.
+        let usual_tokens = if is_prefill { tokens } else { tokens / 2 };
         let crosses_once = options
             .cross_once
-            .unwrap_or(duplicates * (tokens * record) as f64 >= LEAST_BYTES_SAVED);
+            .unwrap_or(duplicates * (usual_tokens * record) as f64 >= LEAST_BYTES_SAVED);
         // A batch has about a thread for each choice, or fewer if its records then fit in shared memory.
         let forwarded_batch = (threads / topk).max(1);
         let batch = BATCH_BYTES / (record + topk * size_of::<Route>());
@@ -161,6 +163,7 @@ impl Layout {
             inboxes,
             batch: batch.clamp(1, forwarded_batch),
             forwarded_batch,
+            quick_batch: batch.min(32 / topk),
             by_topk: Divisor::new(topk),
             warps: Divisor::new(threads / 32),
             dispatch_pieces: Divisor::new(pitch.div_ceil(DISPATCH_PIECE)),

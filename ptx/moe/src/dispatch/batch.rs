@@ -1,0 +1,315 @@
+//! How a block sends a *batch* of tokens. Its last warps route their choices and claim rows, while the others
+//! convert the tokens and stage them as records. Then each warp copies a record to a row.
+
+use super::Dispatch;
+use crate::chunk;
+use crate::divisor::divide;
+use crate::encode::{Part, Records};
+use crate::ids::Ids;
+use crate::plan::{KernelPlan, Peer, Shape, every, input, rarely_reached, row_start};
+use crate::route::{Route, kind};
+use core::ops::Range;
+use gin_device::collective::keep_rolled;
+use gin_device::prelude::*;
+
+/// The bytes that a GPU's caches fetch at a time.
+const CACHE_LINE: usize = 128;
+/// The most that a block fetches ahead, so that all blocks together take only a part of the cache.
+const PREFETCH_BYTES: usize = 128 << 10;
+
+/// Consecutive tokens that a block works on together.
+#[derive(Clone, Copy)]
+pub(super) struct Batch {
+    first: usize,
+    tokens: usize,
+    /// The routes of their choices, in shared memory.
+    pub routes: Buffer<Route>,
+    records: Records,
+}
+
+impl<const FP8: bool> Dispatch<FP8> {
+    /// The block sends `tokens`, in batches of `most`.
+    #[inline(always)]
+    pub(super) fn send_tokens(&self, tokens: Range<usize>, most: usize) -> Result<(), Fatal> {
+        self.prefetch_tokens(tokens.start, most.min(tokens.len()));
+        for first in every(tokens.start, most, tokens.end) {
+            let this = self.fresh();
+            let left = tokens.end - first;
+            this.send_batch(
+                this.batch(first, most.min(left))?,
+                most.min(left.saturating_sub(most)),
+            )?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn batch(&self, first: usize, tokens: usize) -> Result<Batch, Fatal> {
+        let plan = &self.plan;
+        let shape = &plan.shape;
+        let scratch = plan.scratch::<Route>()?;
+        let choices = (tokens as u32 * shape.topk as u32) as usize;
+        let mut records = scratch.slice(choices..)?.cast()?;
+        if plan.has_network || shape.records_out.len != 0 {
+            let area = if self.is_forwarding { shape.records_in } else { shape.records_out };
+            records = area.of::<u8>(*plan.staging)?.slice(first * shape.record..)?.cast()?;
+        }
+        Ok(Batch { first, tokens, routes: scratch.slice(..choices)?, records: Records(records) })
+    }
+
+    /// The block sends a `batch`, and ends with a barrier. The next batch has that many `next_tokens`.
+    #[inline(always)]
+    fn send_batch(&self, batch: Batch, next_tokens: usize) -> Result<(), Fatal> {
+        let plan = &self.plan;
+        let block = plan.gin.block();
+        let warp = plan.gin.warp();
+        let choices = batch.routes.len();
+        for index in plan.share_from_end(choices) {
+            let this = self.fresh();
+            batch.routes.store(index, this.claim(batch, index, this.route(batch, index)?)?)?;
+        }
+        // The warps that route are spared the staging, unless they are most of the block.
+        let warps = plan.shape.warps.get();
+        let staging_warps = warps - choices.div_ceil(32).min(warps / 2);
+        if !self.is_forwarding && warp.index_in_block() < staging_warps {
+            if plan.shape.hidden == plan.shape.pitch && !plan.program.has(input::FP8_TOKENS) {
+                self.fresh().with_whole_chunks().stage_tokens(batch, staging_warps)?;
+            } else {
+                rarely_reached();
+                self.fresh().stage_tokens(batch, staging_warps)?;
+            }
+        }
+        self.prefetch_tokens(batch.first + batch.tokens, next_tokens);
+        block.sync()?;
+
+        for index in plan.share_from_end(choices) {
+            self.fresh().record_choice(batch, index)?;
+        }
+        if !plan.program.has(input::NO_TOKENS) {
+            self.fresh().write_rows(batch)?;
+        }
+        Ok(block.sync()?)
+    }
+
+    /// The same arguments, but the compiler knows that the tokens are BF16 and need no padding.
+    #[inline(always)]
+    pub(super) fn with_whole_chunks(mut self) -> Self {
+        self.plan.shape = Shape { hidden: self.plan.shape.hidden & !15, ..self.plan.shape };
+        self.plan.program.input &= !input::FP8_TOKENS;
+        self
+    }
+
+    /// The member that has token number `token` of this stage and its index there, unless it is in
+    /// an inbox that is not in use.
+    #[inline(always)]
+    fn origin(&self, token: usize) -> Result<Option<[u32; 2]>, Fatal> {
+        let shape = &self.plan.shape;
+        if !self.is_forwarding {
+            return Ok(Some([shape.member as u32, token as u32]));
+        }
+        let (inbox, token) = divide(token, shape.tokens);
+        Ok(self.plan.sender(inbox)?.map(|(sender, _)| [sender, token as u32]))
+    }
+
+    /// The number of a batch's choice `index`, counted over all tokens.
+    #[inline(always)]
+    fn choice_of(&self, batch: Batch, index: usize) -> usize {
+        (batch.first as u32 * self.plan.shape.topk as u32 + index as u32) as usize
+    }
+
+    /// Routes a batch's choice `index`. It has yet to `claim` its row.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    pub(super) fn route(&self, batch: Batch, index: usize) -> Result<Route, Fatal> {
+        let plan = &self.plan;
+        let shape = &plan.shape;
+        let index = self.choice_of(batch, index);
+        let (token, choice) = shape.by_topk.divide(index);
+        if self.origin(token)?.is_none() {
+            return Ok(Route::of(kind::NOTHING));
+        }
+        let ids = match self.is_forwarding {
+            true => Ids::new(*plan.area(shape.ids_in)?, false),
+            false => self.ids,
+        };
+        let own_ids = ids.of_token(index - choice, shape.topk)?;
+        let (route, is_remote) = plan.route(own_ids, choice, self.is_forwarding)?;
+        if plan.has_network && !self.is_forwarding {
+            let id = if is_remote { ids.load(index)? as i32 } else { -1 };
+            plan.area(shape.ids_out)?.store(index, id)?;
+        }
+        Ok(route)
+    }
+
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    pub(super) fn claim(&self, batch: Batch, index: usize, route: Route) -> Result<Route, Fatal> {
+        let plan = &self.plan;
+        let index = self.choice_of(batch, index);
+        if route.kind == kind::ROW
+            && let Some([owner, _]) = self.origin(plan.shape.by_topk.divide(index).0)?
+        {
+            return plan.claim_row(route, index, owner as usize);
+        }
+        Ok(route)
+    }
+
+    /// Has a GPU start to fetch that many of this rank's `tokens` into its L2 cache.
+    #[inline(always)]
+    pub(super) fn prefetch_tokens(&self, first: usize, tokens: usize) {
+        let KernelPlan { gin, shape, program, .. } = &self.plan;
+        let block = gin.block();
+        let bytes = shape.hidden << u32::from(!program.has(input::FP8_TOKENS));
+        let start = row_start(first as u32, bytes);
+        let len = if self.is_forwarding {
+            0
+        } else {
+            row_start(tokens as u32, bytes).min(PREFETCH_BYTES)
+        };
+        for at in every(CACHE_LINE * block.member(), CACHE_LINE * block.size(), len) {
+            self.tokens.prefetch(start + at);
+        }
+    }
+
+    /// The calling warp, which is one of the block's first `warps`, converts its share of a batch's pieces and
+    /// stores them in their records.
+    #[inline(always)]
+    pub(super) fn stage_tokens(&self, batch: Batch, warps: usize) -> Result<(), Fatal> {
+        let KernelPlan { gin, shape, program, .. } = &self.plan;
+        let warp = gin.warp();
+        let pieces = batch.tokens as u32 * shape.dispatch_pieces.get() as u32;
+        let mut index = warp.index_in_block() as u32;
+        if index >= pieces || program.has(input::NO_TOKENS) {
+            return Ok(());
+        }
+        // Each piece is read while the one before it is converted.
+        let (mut token, mut piece) = shape.dispatch_pieces.divide(index as usize);
+        let mut next = self.read(batch.first + token, piece)?;
+        while index < pieces {
+            keep_rolled();
+            let mut part = next;
+            let place = (token, piece);
+            index += warps as u32;
+            if index < pieces {
+                (token, piece) = shape.dispatch_pieces.divide(index as usize);
+                next = self.read(batch.first + token, piece)?;
+            }
+            if !program.has(input::FP8_TOKENS) {
+                part = part.convert(warp, &shape.scales);
+            }
+            part.store(warp, shape, batch.records, place.0, place.1)?;
+        }
+        Ok(())
+    }
+
+    /// The calling warp reads a `piece` of a `token`.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn read(&self, token: usize, piece: usize) -> Result<Part<FP8>, Fatal> {
+        let KernelPlan { gin, shape, program, .. } = &self.plan;
+        if FP8 && program.has(input::FP8_TOKENS) {
+            return self.read_fp8(token, piece);
+        }
+        let bytes = (size_of::<Bf16>() * shape.hidden) as u32 as usize;
+        let start = row_start(token as u32, bytes);
+        Part::read(gin.warp(), self.tokens.slice(start..start + bytes)?, piece)
+    }
+
+    /// The calling warp reads a `piece` of a `token` that is FP8 already.
+    #[inline(always)]
+    fn read_fp8(&self, token: usize, piece: usize) -> Result<Part<FP8>, Fatal> {
+        let KernelPlan { gin, shape, program, .. } = &self.plan;
+        let start = row_start(token as u32, shape.hidden);
+        let row = self.tokens.slice(start..start + shape.hidden)?;
+        let (first_scale, stride) = match program.scale_stride {
+            0 => (row_start(token as u32, shape.scales.words()), 1),
+            stride => (token, stride as usize),
+        };
+        let scales = self.token_scales.slice(first_scale..)?;
+        Part::read_fp8(gin.warp(), row, scales, stride, &shape.scales, piece)
+    }
+
+    /// Keeps the route of a batch's choice `index` for the combine. It also labels the choice's row, or puts
+    /// its token to a forwarder.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    pub(super) fn record_choice(&self, batch: Batch, index: usize) -> Result<(), Fatal> {
+        let plan = &self.plan;
+        let shape = &plan.shape;
+        let route = batch.routes.load(index)?;
+        let token = batch.first + shape.by_topk.divide(index).0;
+        let choice = self.choice_of(batch, index);
+        let has_tokens = !plan.program.has(input::NO_TOKENS);
+        plan.routes_of(self.routes, self.is_forwarding)?.store(choice, route)?;
+        if self.is_forwarding && shape.is_prefill == 0 {
+            plan.area(shape.served_out)?.store(choice, u8::from(route.kind == kind::ROW))?;
+        }
+        if route.kind == kind::ROW
+            && let Some(origin) = self.origin(token)?
+        {
+            plan.label_row(route, choice, origin, self.origins)?;
+            if shape.crosses_once != 0 {
+                rarely_reached();
+                let source =
+                    if has_tokens { plan.source_row(batch.routes, index)? } else { route.row };
+                plan.note_source(route, source)?;
+            }
+        } else if plan.has_network
+            && route.kind == kind::FORWARDED
+            && has_tokens
+            && !self.is_forwarding
+        {
+            self.post(token, route)?;
+        }
+        Ok(())
+    }
+
+    /// The calling warp writes its share of a batch's rows.
+    #[inline(always)]
+    pub(super) fn write_rows(&self, batch: Batch) -> Result<(), Fatal> {
+        let plan = &self.plan;
+        for index in
+            every(plan.gin.warp().index_in_block(), plan.shape.warps.get(), batch.routes.len())
+        {
+            let route = batch.routes.load(index)?;
+            if route.kind == kind::ROW {
+                self.write_row(batch, index, route)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn write_row(&self, batch: Batch, index: usize, route: Route) -> Result<(), Fatal> {
+        let plan = &self.plan;
+        let shape = &plan.shape;
+        let warp = plan.gin.warp();
+        let token = shape.by_topk.divide(index).0;
+        if shape.crosses_once == 0 || plan.source_row(batch.routes, index)? == route.row {
+            let from = batch.records.row(shape, token)?;
+            let start = row_start(route.row, from.len());
+            let to = plan.view(route.rank, self.rows)?.slice(start..start + from.len())?;
+            chunk::copy_row::<7>(warp, to, from)?;
+        }
+        if FP8 {
+            // A row's scales are stored together, since memory is slow to take parts of a 32-byte sector.
+            let layout = &shape.scales;
+            let from = batch.records.scales(shape, token)?;
+            let to = layout.span_of(plan.view(route.rank, self.scales)?, route.row)?;
+            for word in every(warp.member(), 32, from.len()) {
+                to.store(row_start(word as u32, layout.stride()), from.load(word)?)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts a token to the forwarder of its `route`.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn post(&self, token: usize, route: Route) -> Result<(), Fatal> {
+        let plan = &self.plan;
+        let shape = &self.plan.shape;
+        let Peer { rank, inbox, .. } = plan.peers.load(route.member as usize)?;
+        let to = plan
+            .area::<u8>(shape.records_in)?
+            .chunk(inbox as usize * shape.tokens + token, shape.record)?;
+        let from = plan.area(shape.records_out)?.chunk(token, shape.record)?;
+        // The signal that follows the rows reports their loss, unless the plan masks failures.
+        Ok(plan.context_for(rank)?.best_effort().put(plan.gin.thread(), rank as usize, to, from)?)
+    }
+}

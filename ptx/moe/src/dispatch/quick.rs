@@ -1,0 +1,155 @@
+//! The short way through a usual decode dispatch among direct members.
+//!
+//! With few tokens, a dispatch takes as long as the longest chain of instructions that its warps run one after
+//! another. So this has no loops, and each warp prepares its next step while it would otherwise be waiting. Its
+//! steps are those of the long way, which it joins if anything is unusual.
+
+use super::Dispatch;
+use crate::launch::{Access, Stage, note};
+use crate::messages::message;
+use crate::plan::{Area, Shape, input, rarely_reached, work};
+use crate::route::{Route, kind};
+use crate::segments::Segments;
+use gin_device::prelude::*;
+
+/// How far a block has come.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Progress {
+    /// It has entered the launch, and sent that many of its tokens.
+    Entered {
+        sent: usize,
+    },
+    /// It was the last to send its tokens, and has told the members. Some of them are late.
+    Announced,
+    Done,
+}
+
+impl<const FP8: bool> Dispatch<FP8> {
+    /// The same arguments, but the compiler knows what the host has checked before it asks for a quick launch.
+    #[inline(always)]
+    fn simplified(&self) -> Self {
+        let mut this = self.with_whole_chunks();
+        let shape = this.plan.shape;
+        this.plan.shape = Shape {
+            is_prefill: 0,
+            is_ordered: 0,
+            masks_failures: 0,
+            records_out: Area::default(),
+            ..shape
+        };
+        this.plan.program.input &= !input::NO_TOKENS;
+        this
+    }
+
+    /// The members fit in a warp, and the local experts in the block.
+    #[inline(always)]
+    pub(super) fn run_quickly(&self, segments: Segments) -> Result<Progress, Fatal> {
+        let this = self.simplified();
+        let plan = &this.plan;
+        let block = plan.gin.block();
+        let warp = plan.gin.warp();
+        let lane = warp.member();
+        let own = plan.program.splits[0].share(block.index());
+        let tokens = (own.len() as u32).min(plan.shape.quick_batch as u32) as usize;
+        let batch = this.batch(own.start, tokens)?;
+        let has_choice = plan.is_in_control_warp() && lane < batch.routes.len();
+        // The warp before the control warp has the fewest pieces to stage. It has a lane for each member.
+        let signals = plan.thread_from_end() / 32 == 1 && lane < plan.shape.members as u32 as usize;
+
+        let mut notice = None;
+        if plan.is_in_control_warp() {
+            let entry = plan.take_ticket(Access::Peers)?;
+            let route =
+                if has_choice { this.route(batch, lane)? } else { Route::of(kind::NOTHING) };
+            plan.fill_header(entry)?;
+            if has_choice && plan.is_usual()? {
+                batch.routes.store(lane, this.claim(batch, lane, route)?)?;
+            }
+        } else {
+            if own.len() > 1 {
+                this.prefetch_tokens(own.start + 1, own.len() - 1);
+            }
+            if signals {
+                notice = this.fetch_addresses(lane)?;
+            }
+            this.stage_tokens(batch, plan.shape.warps.get() - 1)?;
+        }
+        block.sync()?;
+        if !plan.is_usual()? {
+            return Ok(Progress::Entered { sent: 0 });
+        }
+
+        if has_choice {
+            this.record_choice(batch, lane)?;
+        }
+        this.write_rows(batch)?;
+        block.sync()?;
+        if tokens < own.len() {
+            return Ok(Progress::Entered { sent: tokens });
+        } else if !plan.finish_stage(Stage::First)? {
+            return Ok(Progress::Done);
+        }
+
+        // No member is masked, so each of these lanes has a notice to send.
+        if let Some(word) = notice {
+            let notice = plan.notice_with(0)?;
+            // Partner: the acquire in `try_for_notice`.
+            plan.gin.release(plan.gin.thread())?;
+            word.store(notice, Ordering::Relaxed);
+            if lane == 0 {
+                plan.stop_writing(true)?;
+            }
+        }
+        if plan.program.does(work::RECEIVES) && !this.receive_quickly(segments)? {
+            rarely_reached();
+            return Ok(Progress::Announced);
+        }
+        plan.advance()?;
+        Ok(Progress::Done)
+    }
+
+    /// Brings the addresses of the windows on `member` into a GPU's L1 cache, where the other warps will look for
+    /// them. It returns the word for this rank's notice there.
+    #[inline(always)]
+    fn fetch_addresses(&self, member: usize) -> Result<Option<gin_device::Atomic<u64>>, Fatal> {
+        let plan = &self.plan;
+        let gin = plan.gin;
+        let peer = plan.peer(member)?;
+        let rank = peer.rank as usize;
+        let addresses = gin.peer_view_or_empty(rank, plan.staging).as_ptr() as u32
+            ^ gin.peer_view_or_empty(rank, self.rows).as_ptr() as u32
+            ^ gin.peer_view_or_empty(rank, self.scales).as_ptr() as u32
+            ^ gin.peer_view_or_empty(rank, self.origins).as_ptr() as u32;
+        let notice = plan.notice_for(message::SENT, peer)?;
+        // The assembler would drop loads whose values are not used.
+        plan.header()?.atomic(note::UNUSED, Scope::Block)?.store(addresses, Ordering::Relaxed);
+        Ok(notice)
+    }
+
+    /// The block waits for the members' notices, and counts its rows. It returns false instead if one is late.
+    #[inline(always)]
+    fn receive_quickly(&self, segments: Segments) -> Result<bool, Fatal> {
+        let plan = &self.plan;
+        let block = plan.gin.block();
+        let warp = plan.gin.warp();
+        let mut counter = None;
+        if block.member() < segments.counts.len() {
+            counter = Some(plan.row_counter(segments, block.member())?);
+        }
+        if plan.is_in_control_warp() {
+            let is_late = warp.member() < plan.shape.members
+                && plan.try_for_notice(message::SENT, warp.member())?.is_none();
+            let late = warp.ballot(is_late);
+            if plan.is_keeper() {
+                plan.header()?.store(note::FOUND, late)?;
+            }
+        }
+        block.sync()?;
+        if plan.note(note::FOUND)? != 0 {
+            return Ok(false);
+        } else if let Some(counter) = counter {
+            counter.count(plan)?;
+        }
+        Ok(true)
+    }
+}
