@@ -15,7 +15,7 @@
 //! | Link, inbox | A sender numbers its forwarders by link. A forwarder has an inbox for each of its senders. |
 //! | Masked member | One that is left out, since it has failed or the host said so |
 //! | Round | A dispatch and its combine, if it has one |
-//! | Segment | The rows of one local expert. In the layout by rank, a member has one segment. See [`choose`]. |
+//! | Segment | The rows of one local expert. In the layout by rank, a member has one segment. See [`slots`]. |
 //! | Share | The part of a launch's work that belongs to one block |
 //!
 //! This crate is internal and changes between releases. Copy from it freely.
@@ -27,6 +27,7 @@ pub mod choose;
 mod chunk;
 pub mod combine;
 pub mod control;
+pub mod counts;
 pub mod dispatch;
 pub mod divisor;
 pub mod duplicates;
@@ -47,6 +48,7 @@ pub mod saved;
 pub mod scales;
 mod segments;
 mod shares;
+pub mod slots;
 pub mod state;
 mod sums;
 pub mod tables;

@@ -250,11 +250,11 @@ impl KernelPlan {
         let shape = &self.shape;
         let choices = self.shape.choices();
         let (from, part, to, place, len): (Area, _, Area, _, _) = match message {
+            _ if peer.forwarder == DIRECT => Default::default(),
             message::COUNTS => {
-                let [from, to] = self.counts(shape.member, member, self.round()? as usize)?;
+                let [from, to] = self.list_put(member, self.round()? as usize)?;
                 return Ok([from.cast()?, to.cast()?]);
             }
-            _ if peer.forwarder == DIRECT => Default::default(),
             message::SENT => (shape.ids_out, 0, shape.ids_in, peer.inbox, 4 * choices),
             message::OUTPUTS_READY => {
                 (shape.weights_out, 0, shape.weights_in, peer.inbox, 4 * choices)

@@ -4,11 +4,11 @@
 //! counts, the receiver gives each member a *range* of each segment. A token's row is then the start of that
 //! range plus its place, whoever writes it and whenever.
 
-use crate::choose::Slots;
-use crate::ids::NO_EXPERT;
-use crate::plan::{CURSOR_STRIDE, KernelPlan, Peer, Program, Shape, every, row_start};
+use crate::chunk;
+use crate::plan::{CURSOR_STRIDE, KernelPlan, Shape, every, row_start};
 use crate::segments::Segments;
 use crate::tables::entry;
+use core::ops::Range;
 use gin_device::prelude::*;
 
 /// The tokens of a word of marks.
@@ -16,6 +16,8 @@ const WORD_TOKENS: usize = 32;
 /// The words whose marks are also counted together, so that a place takes few loads.
 const GROUP_WORDS: usize = 16;
 const GROUP_TOKENS: usize = GROUP_WORDS * WORD_TOKENS;
+/// The loads that a thread has under way at once.
+const LOADS: usize = 8;
 
 /// For each segment, a bit for each of this rank's tokens that goes there, and a count for each group of
 /// tokens. Even and odd rounds have a set each, and each clears the other's.
@@ -36,7 +38,7 @@ impl Marks {
     }
 
     #[inline(always)]
-    fn set_of_round(marks: Buffer<u32>, round: u32) -> Result<Buffer<u32>, Fatal> {
+    pub(crate) fn set_of_round(marks: Buffer<u32>, round: u32) -> Result<Buffer<u32>, Fatal> {
         Ok(marks.chunk(round as usize % 2, marks.len() / 2)?)
     }
 
@@ -60,27 +62,44 @@ impl Marks {
         Ok(())
     }
 
-    /// How many tokens of the first `groups` go to `segment`.
+    /// How many tokens go to `segment`, of a dispatch that has that many `tokens`.
     #[inline(always)]
-    fn count_groups(&self, segment: usize, groups: usize) -> Result<u32, Fatal> {
-        let mut count = 0;
-        for group in 0..groups {
-            count += self.counts.load(self.index(group, segment))?;
-        }
-        Ok(count)
+    pub(crate) fn count_all(&self, segment: usize, tokens: usize) -> Result<u32, Fatal> {
+        self.sum(self.counts, segment, 0..tokens.div_ceil(GROUP_TOKENS), |count| count)
     }
 
     /// How many tokens before `token` go to `segment`.
     #[inline(always)]
-    fn count_before(&self, segment: usize, token: usize) -> Result<u32, Fatal> {
+    pub(crate) fn count_before(&self, segment: usize, token: usize) -> Result<u32, Fatal> {
         let group = token / GROUP_TOKENS;
-        let own_word = token / WORD_TOKENS;
-        let own_bits = self.bits.load(self.index(own_word, segment))?;
-        let mut count = (own_bits & ((1 << (token % WORD_TOKENS)) - 1)).count_ones();
-        for word in group * GROUP_WORDS..own_word {
-            count += self.bits.load(self.index(word, segment))?.count_ones();
+        let word = token / WORD_TOKENS;
+        let bits = self.bits.load(self.index(word, segment))?;
+        let in_group = self.sum(self.bits, segment, group * GROUP_WORDS..word, u32::count_ones)?;
+        let before_group = self.sum(self.counts, segment, 0..group, |count| count)?;
+        Ok(before_group + in_group + (bits & ((1 << (token % WORD_TOKENS)) - 1)).count_ones())
+    }
+
+    /// The sum of `value` over the words that `segment` has in some `lines` of a `table`.
+    #[inline(always)]
+    fn sum(
+        &self,
+        table: Buffer<u32>,
+        segment: usize,
+        lines: Range<usize>,
+        value: impl Fn(u32) -> u32,
+    ) -> Result<u32, Fatal> {
+        let table = table.slice(..self.index(lines.end, 0))?;
+        let mut sum = 0;
+        for first in every(lines.start, LOADS, lines.end) {
+            let mut words = [0; LOADS];
+            for (turn, word) in words.iter_mut().enumerate() {
+                *word = chunk::load(table, self.index(first + turn, segment))?;
+            }
+            for word in words {
+                sum += value(word);
+            }
         }
-        Ok(count + self.count_groups(segment, group)?)
+        Ok(sum)
     }
 
     #[inline(always)]
@@ -89,83 +108,15 @@ impl Marks {
     }
 }
 
-/// Follows `moe_choose`. It stores each choice's place, and each segment's count. In the layout by rank,
-/// it also stores the member that each choice sends its token to, unless an earlier choice does that.
-#[kernel(max_threads = 512)]
-pub fn moe_place(
-    gin: Gin,
-    shape: Shape,
-    program: Program,
-    peers: Buffer<Peer>,
-    staging: Window<u8>,
-    state: Window<u64>,
-    stall_record: Buffer<u64>,
-    signals: Signal,
-    slots: Slots,
-    chosen: Buffer<i32>,
-    chosen_members: Buffer<i32>,
-    marks: Buffer<u32>,
-    send_counts: Buffer<u32>,
-    expert_counts: Buffer<u32>,
-) -> Result<(), Fatal> {
-    let plan = KernelPlan {
-        gin,
-        shape,
-        program,
-        peers,
-        staging,
-        state,
-        stall_record,
-        signals,
-        has_network: true,
-    };
-    let thread = gin.thread();
-    let round = plan.rounds_begun()?.wrapping_add(1);
-    let table = plan.table(round, 0)?;
-    let next_marks = Marks::set_of_round(marks, !round)?;
-    let marks = Marks::of_round(&shape, marks, round)?;
-    let tokens = program.count as usize;
-    for index in thread.grid_stride(tokens * shape.topk) {
-        let (token, choice) = shape.by_topk.divide(index);
-        let mut segment = slots.segment(&shape, chosen.load(index)?);
-        if shape.is_by_rank != 0 {
-            for earlier in every(index - choice, 1, index) {
-                if segment >= 0 && slots.segment(&shape, chosen.load(earlier)?) == segment {
-                    segment = NO_EXPERT;
-                }
-            }
-            chosen_members.store(index, segment)?;
-        }
-        if segment >= 0 {
-            let place = marks.count_before(segment as usize, token)?;
-            table.store(index * shape.entry_words + entry::PLACE, place)?;
-        }
+impl Shape {
+    /// The place in the area `ranges` of the start and the end of the rows that `sender` has in `segment`.
+    #[inline(always)]
+    pub(crate) fn range_index(&self, sender: usize, segment: usize) -> usize {
+        row_start(sender as u32, self.partition.count(0)) + segment
     }
-    for segment in thread.grid_stride(shape.experts) {
-        send_counts.store(segment, marks.count_groups(segment, tokens.div_ceil(GROUP_TOKENS))?)?;
-    }
-    for expert in thread.grid_stride(expert_counts.len()) {
-        expert_counts.store(expert, 0)?;
-    }
-    for word in thread.grid_stride(next_marks.len()) {
-        next_marks.store(word, 0)?;
-    }
-    Ok(())
 }
 
 impl KernelPlan {
-    /// The start and the end of the rows that `sender` has in each segment, on the member whose staging
-    /// window is given.
-    #[inline(always)]
-    pub(crate) fn ranges(
-        &self,
-        staging: Buffer<u8>,
-        sender: usize,
-    ) -> Result<Buffer<[u32; 2]>, Fatal> {
-        let shape = &self.shape;
-        Ok(shape.ranges.of(staging)?.chunk(sender, shape.partition.count(0))?)
-    }
-
     /// The row for choice `index` of `sender` in a direct member's `segment`, and the end of the rows that
     /// the sender may use. A forwarder counts `index` over all its inboxes.
     #[inline(always)]
@@ -177,7 +128,8 @@ impl KernelPlan {
         index: usize,
     ) -> Result<(u32, u32), Fatal> {
         let shape = &self.shape;
-        let [start, end] = self.ranges(its_staging, sender)?.load(segment)?;
+        let ranges = shape.ranges.of::<[u32; 2]>(its_staging)?;
+        let [start, end] = ranges.load(shape.range_index(sender, segment))?;
         let first_table = usize::from(sender != shape.member);
         let entry = (first_table * shape.choices() + index) * shape.entry_words;
         let place = self.tables(*self.staging, self.round()?)?.load(entry + entry::PLACE)?;

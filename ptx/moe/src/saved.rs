@@ -4,8 +4,8 @@
 //! members lead to the same rows. The members compare their routings' tags when they exchange counts, and
 //! each then checks that its rows have the origins that they had.
 
-use crate::choose::Slots;
 use crate::plan::{code, every};
+use crate::slots::Slots;
 use crate::state::ROUND;
 use gin_device::prelude::*;
 
@@ -111,13 +111,15 @@ fn hash_rows(
     Ok(block.reduce(hash, u32::wrapping_add)?)
 }
 
-/// Saves the routing of the dispatch of that many `tokens` which has just ended. It has `choices` slots.
+/// Saves the routing of the dispatch of that many `tokens` which has just ended. It has `choices` slots, which
+/// are in `chosen` from number `first_slot` on.
 #[kernel(max_threads = 512)]
 pub fn moe_save_routing(
     gin: Gin,
     slots: Slots,
     tokens: usize,
     choices: usize,
+    first_slot: usize,
     state: Buffer<u64>,
     notes: Buffer<u32>,
     chosen: Buffer<i32>,
@@ -127,7 +129,7 @@ pub fn moe_save_routing(
     routing: Buffer<u32>,
 ) -> Result<(), Fatal> {
     for index in gin.thread().grid_stride(choices) {
-        routing.store(HEADER_WORDS + index, chosen.load(index)? as u32)?;
+        routing.store(HEADER_WORDS + index, chosen.load(first_slot + index)? as u32)?;
     }
     let block = gin.block();
     if block.index() != 0 {

@@ -1,12 +1,20 @@
 //! The form of an FP8 row's scales, and where they lie.
 
+use crate::chunk;
 use crate::divisor::Divisor;
-use crate::plan::{rarely_reached, row_start};
+use crate::plan::{every, rarely_reached, row_start};
 use bytemuck::{Pod, Zeroable};
 use gin_device::prelude::*;
 
 /// The channels that share a scale.
 pub const SCALE_GROUP: usize = 128;
+
+/// The rows that a warp transposes at a time, whose words fill a 32-byte sector of each column.
+const TILE_ROWS: usize = 8;
+/// The columns that its lanes take in one load.
+const TILE_COLUMNS: usize = 32 / TILE_ROWS;
+/// The loads that a lane has under way at once.
+const LOADS: usize = 16;
 
 /// The values of [`ScaleLayout::format`].
 pub mod format {
@@ -71,4 +79,37 @@ impl ScaleLayout {
         }
         Ok(scales.slice(start..start + self.span as usize)?)
     }
+}
+
+/// Follows a prefill dispatch, and copies the `words` of each row from `by_row` to `by_column`, whose columns
+/// are `stride` apart. Senders do not write the columns themselves, since those outgrow a GPU's cache and its
+/// memory is slow to take parts of a sector.
+#[kernel(max_threads = 512)]
+pub fn moe_transpose_scales(
+    gin: Gin,
+    words: usize,
+    stride: usize,
+    counts: Buffer<u32>,
+    offsets: Buffer<u32>,
+    by_row: Buffer<f32>,
+    by_column: Buffer<f32>,
+) -> Result<(), Fatal> {
+    let Some(last) = counts.len().checked_sub(1) else { return Ok(()) };
+    let rows = (offsets.load(last)? + counts.load(last)?) as usize;
+    let warp = gin.warp();
+    let lane = warp.member();
+    for row in every(warp.index() * TILE_ROWS + lane % TILE_ROWS, warp.count() * TILE_ROWS, rows) {
+        let from = by_row.chunk(row, words)?;
+        let to = by_column.slice(row..)?;
+        for first in every(lane / TILE_ROWS, LOADS * TILE_COLUMNS, words) {
+            let mut loaded = [0.0; LOADS];
+            for (turn, word) in loaded.iter_mut().enumerate() {
+                *word = chunk::load(from, first + turn * TILE_COLUMNS)?;
+            }
+            for (turn, word) in loaded.into_iter().enumerate() {
+                chunk::store(to, row_start((first + turn * TILE_COLUMNS) as u32, stride), word)?;
+            }
+        }
+    }
+    Ok(())
 }

@@ -1,10 +1,11 @@
 //! The kernels that give the received rows their ids and weights, and an unweighted combine its ones.
 
-use crate::choose::Slots;
 use crate::ids::NO_EXPERT;
 use crate::plan::{KernelPlan, NONE, Peer, Program, Shape, every};
 use crate::route::{Route, kind};
 use crate::segments::Segments;
+use crate::slots::Slots;
+use crate::state::HAS_MASKED;
 use crate::tables::entry;
 use bytemuck::{Pod, Zeroable};
 use gin_device::prelude::*;
@@ -49,7 +50,7 @@ struct Labels {
 }
 
 /// Follows a dispatch, and stores each row's weights. In the layout by rank it also stores each row's
-/// local ids and each member's `counts` and `offsets`, and adds to `expert_counts`, which `moe_place` has cleared.
+/// local ids and each member's `counts` and `offsets`, and adds to `expert_counts`, which `moe_choose` has cleared.
 #[kernel(max_threads = 512)]
 pub fn moe_label_rows(
     gin: Gin,
@@ -134,7 +135,7 @@ fn label_by_rank(
     let shape = &plan.shape;
     let thread = plan.gin.thread();
     let range_of = |member: usize| -> Result<[u32; 2], Fatal> {
-        Ok(plan.ranges(*plan.staging, member)?.load(0)?)
+        Ok(plan.area(shape.ranges)?.load(shape.range_index(member, 0))?)
     };
     for member in thread.grid_stride(shape.members) {
         let [start, end] = range_of(member)?;
@@ -142,6 +143,7 @@ fn label_by_rank(
         labels.sources.counts.store(member, end - start)?;
     }
 
+    let has_masked = plan.state.atomic(HAS_MASKED, Scope::Device)?.load(Ordering::Relaxed) != 0;
     let mut source = 0;
     for row in thread.grid_stride(origins.len()) {
         while source < shape.members && range_of(source)?[1] as usize <= row {
@@ -149,7 +151,7 @@ fn label_by_rank(
         }
         let mut entries = labels.expert_counts.slice(..0)?;
         if source < shape.members {
-            if plan.is_whole(row, senders.round)? {
+            if !has_masked || plan.is_whole(row, senders.round)? {
                 entries = senders.entries(origins.load(row)?)?;
             } else {
                 origins.store(row, [source as u32, NONE])?;

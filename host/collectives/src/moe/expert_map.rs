@@ -2,8 +2,8 @@
 
 use gin_base::fail;
 use gin_host::Result;
-use gin_moe_kernels::choose::map;
 use gin_moe_kernels::partition::Partition;
+use gin_moe_kernels::slots::map;
 
 /// In a map, a slot that holds no expert.
 const EMPTY: i32 = -1;
@@ -34,7 +34,7 @@ impl ExpertMap {
         map::LISTS + experts + 1 + slots
     }
 
-    /// Checks a map, and returns its table with that `hash`. See `gin_moe_kernels::choose::map`.
+    /// Checks a map, and returns its table with that `hash`. See `gin_moe_kernels::slots::map`.
     pub fn table(by_slot: &[i32], experts: usize, hash: u32) -> Result<Vec<u32>> {
         let mut replicas = vec![Vec::new(); experts];
         for (slot, &expert) in by_slot.iter().enumerate() {

@@ -5,13 +5,14 @@ use super::forwarders::Forwarders;
 use super::options::{MAX_COUNT, MoeOptions, RowLayout, ScaleFormat};
 use gin_base::fail;
 use gin_host::{Result, Team};
-use gin_moe_kernels::choose::Slots;
+use gin_moe_kernels::counts::list_words;
 use gin_moe_kernels::divisor::Divisor;
 use gin_moe_kernels::order::Marks;
 use gin_moe_kernels::partition::Partition;
 use gin_moe_kernels::plan::{Area, CURSOR_STRIDE, DISPATCH_PIECE, SUM_PIECE, Shape};
 use gin_moe_kernels::route::Route;
 use gin_moe_kernels::scales::{ScaleLayout, format};
+use gin_moe_kernels::slots::Slots;
 use gin_moe_kernels::state::MAX_BLOCKS;
 use gin_moe_kernels::tables::entry;
 use std::time::Duration;
@@ -35,6 +36,9 @@ pub(super) struct Layout {
     pub slots: Slots,
     /// The length of the expert map's table, or zero if there is none.
     pub map_words: usize,
+    /// The distance between a row's words of scales, as the experts get them. Where that differs from the
+    /// shape's, a kernel transposes them after each dispatch.
+    pub scale_stride: usize,
     /// The rows that this member can receive.
     pub rows: usize,
     /// The length of the window that holds the shape's areas.
@@ -69,18 +73,13 @@ fn matrix_alignment(options: &MoeOptions) -> usize {
     alignment
 }
 
-/// The layout of the scales of rows with that many scaled `channels`, of which a GEMM takes `matrix_rows`.
-fn scale_layout(options: &MoeOptions, channels: usize, matrix_rows: usize) -> ScaleLayout {
-    let format = match options.scale_format {
+/// The kernels' code for a format of scales.
+fn format_code(scale_format: ScaleFormat) -> u32 {
+    match scale_format {
         ScaleFormat::F32 => format::F32,
         ScaleFormat::PowerOfTwo => format::POWER_OF_TWO,
         ScaleFormat::Ue8m0 => format::UE8M0,
-    };
-    ScaleLayout::new(
-        format,
-        channels,
-        if options.scales_by_column { matrix_rows.max(1) } else { 1 },
-    )
+    }
 }
 
 impl Layout {
@@ -120,12 +119,18 @@ impl Layout {
             "pieces of rows",
             rows.max(inboxes.max(1) * tokens) * pitch.div_ceil(SUM_PIECE),
         )?;
-        let scales = scale_layout(options, if is_fp8 { hidden } else { 0 }, matrix_rows);
+        let scale_stride = if options.scales_by_column { matrix_rows.max(1) } else { 1 };
+        let written_stride = if is_prefill { 1 } else { scale_stride };
+        let scales = ScaleLayout::new(
+            format_code(options.scale_format),
+            if is_fp8 { hidden } else { 0 },
+            written_stride,
+        );
         check_count("words of scales", rows * scales.words())?;
         let record =
             if is_fp8 { pitch + (4 * scales.words()).next_multiple_of(16) } else { 2 * pitch };
         let entry_words = if options.send_weights { entry::WORDS } else { options.ordered.into() };
-        let counts = usize::from(is_prefill || options.ordered) * 8 * members * (1 + local);
+        let counts = usize::from(is_prefill || options.ordered) * 8 * members * list_words(local);
 
         let duplicates = duplicates_per_member(topk, experts, local) * peers_on_other_gpus as f64;
         // Decode's batches are often far from full.
@@ -207,7 +212,7 @@ impl Layout {
         };
         let map_words =
             options.expert_slots.map_or(0, |slots| ExpertMap::table_len(options.experts, slots));
-        Ok(Self { shape, slots, map_words, rows, staging_bytes })
+        Ok(Self { shape, slots, map_words, scale_stride, rows, staging_bytes })
     }
 }
 

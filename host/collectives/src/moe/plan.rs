@@ -14,10 +14,10 @@ use gin_host::{
     Buffer, CallCounter, Communicator, DataType, DescribedCall, Memory, PlanCalls, Result, Signals,
     Team, Transport, UntypedBuffer, UntypedWindow, Window,
 };
-use gin_moe_kernels::choose::Slots;
 use gin_moe_kernels::messages::message;
 use gin_moe_kernels::plan::{CURSOR_STRIDE, Peer, Shape};
 use gin_moe_kernels::route::Route;
+use gin_moe_kernels::slots::Slots;
 use gin_moe_kernels::{saved, state};
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -347,19 +347,27 @@ impl UntypedMoe {
 
     /// As [`Moe::scales`](crate::Moe::scales).
     pub fn scales(&self) -> &Buffer<f32> {
-        if self.has_packed_scales { &self.own.no_scales } else { &self.scales }
+        if self.has_packed_scales { &self.own.no_scales } else { self.scale_words() }
     }
 
     /// As [`Moe::packed_scales`](crate::Moe::packed_scales).
     pub fn packed_scales(&self) -> &Buffer<u32> {
-        let words: &Buffer<f32> =
-            if self.has_packed_scales { &self.scales } else { &self.own.no_scales };
+        let words = if self.has_packed_scales { self.scale_words() } else { &self.own.no_scales };
         words.typed().expect("`u32` has the size and the alignment of `f32`")
     }
 
     /// As [`Moe::scale_stride`](crate::Moe::scale_stride).
     pub fn scale_stride(&self) -> usize {
-        self.shape.scales.stride()
+        self.routing.scale_stride
+    }
+
+    /// The scales that the experts get, in whichever format.
+    fn scale_words(&self) -> &Buffer<f32> {
+        if self.routing.scale_columns.is_empty() {
+            &self.scales
+        } else {
+            &self.routing.scale_columns
+        }
     }
 
     /// As [`Moe::origins`](crate::Moe::origins).
