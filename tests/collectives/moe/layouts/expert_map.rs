@@ -50,7 +50,8 @@ fn a_member_may_have_tokens_but_no_experts_or_experts_but_no_tokens() {
 
 #[test]
 fn after_a_rank_is_masked_its_experts_tokens_go_to_their_replicas() {
-    for setup in setups() {
+    let by_rank = setups().map(|setup| Setup { slots: setup.slots, ..Setup::by_rank(setup.shape) });
+    for setup in setups().into_iter().chain(by_rank) {
         for paths in [Paths::Direct, Paths::Nodes(2)] {
             run(4, paths, |comm| {
                 let mut rank = Rank::new(comm, setup)?;

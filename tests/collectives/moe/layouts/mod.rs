@@ -56,7 +56,10 @@ fn gradients(batches: &[Batch]) -> Vec<Batch> {
 
 /// Steps with no barrier between them, in which each rank makes its calls in its own ways.
 fn steps(comm: &Communicator, setup: Setup, seed: u64) -> Result<()> {
-    let mut rank = Rank::new(comm, setup)?;
+    let mut ranks = Vec::from_iter(0..comm.world_size());
+    fastrand::Rng::with_seed(seed).shuffle(&mut ranks);
+    let options = setup.options().cross_once(seed % 3 == 1);
+    let mut rank = Rank::on_team(comm, comm.team(&ranks)?, setup, options)?;
     let routing = rank.routing()?;
     comm.host_barrier()?;
     let mut random = fastrand::Rng::with_seed(seed << 8 | comm.rank() as u64);
@@ -160,6 +163,19 @@ fn in_the_simulator(seeds: Range<u64>) {
         let ranks = 3 + seed as usize % 3;
         simulate(ranks, Paths::of_seed(seed), seed..seed + 1, |comm| steps(comm, setup, seed));
     }
+}
+
+/// These have too many choices for one block to find both their slots and their places.
+#[test]
+fn rows_that_several_blocks_order_are_clean_in_the_simulator() {
+    let shape = Shape { is_prefill: true, tokens: 50, hidden: 1, experts: 4, ..SMALL };
+    simulate(2, Paths::Direct, 0..1, |comm| {
+        let rank = Rank::new(comm, Setup::by_rank(shape))?;
+        let batches = rank.batches(3);
+        assert!(batches.iter().any(|batch| batch.tokens.len() == shape.tokens));
+        rank.step(&batches, Way::default())?;
+        comm.host_barrier()
+    });
 }
 
 #[test]

@@ -4,7 +4,7 @@ use super::model::{Encoded, Model, Row, Setup};
 use crate::moe::reference::{self, Batch};
 use bytemuck::cast_slice;
 use gin_rt::collectives::{Dispatched, MoeOptions, ScaleFormat, Tokens, TopK, UntypedMoe};
-use gin_rt::{Buffer, Communicator, Result, Transport};
+use gin_rt::{Buffer, Communicator, Result, Team, Transport};
 use half::bf16;
 
 /// The forms of one rank's calls, in which members may differ.
@@ -50,9 +50,10 @@ fn scale_words(scales: &[f32], format: ScaleFormat) -> Vec<u32> {
     scales.chunks(4).map(|four| four.iter().rfold(0, |word, it| word << 8 | byte(it))).collect()
 }
 
-/// One rank's plan on the whole communicator, with the buffers of its arguments.
+/// One rank's plan, with the buffers of its arguments.
 pub struct Rank<'a> {
     pub comm: &'a Communicator,
+    team: Team,
     pub moe: UntypedMoe,
     pub model: Model,
     pub tokens: Buffer<u8>,
@@ -69,13 +70,25 @@ impl<'a> Rank<'a> {
     }
 
     pub fn with_options(comm: &'a Communicator, setup: Setup, options: MoeOptions) -> Result<Self> {
+        Self::on_team(comm, comm.world()?, setup, options)
+    }
+
+    pub fn on_team(
+        comm: &'a Communicator,
+        team: Team,
+        setup: Setup,
+        options: MoeOptions,
+    ) -> Result<Self> {
         let shape = setup.shape;
         let node = comm.placement().paths.iter().position(|&path| path == Transport::Direct);
         let nodes = comm.host_allgather(&[node.unwrap_or(comm.rank()) as u8])?;
-        let moe = UntypedMoe::new(comm, &comm.world()?, &options, setup.format())?;
+        let moe = UntypedMoe::new(comm, &team, &options, setup.format())?;
         Ok(Self {
             comm,
-            model: Model::new(setup, nodes.iter().map(|node| node[0].into()).collect()),
+            model: Model::new(
+                setup,
+                team.world_ranks().iter().map(|&rank| nodes[rank][0].into()).collect(),
+            ),
             tokens: comm.buffer(2 * shape.tokens * shape.hidden)?,
             scales: comm.buffer((shape.tokens + 3) * shape.hidden.div_ceil(128))?,
             ids: comm.buffer(8 * shape.tokens * shape.topk)?,
@@ -83,11 +96,12 @@ impl<'a> Rank<'a> {
             sums: comm.buffer(shape.tokens * shape.hidden)?,
             outputs: comm.buffer(moe.outputs().len())?,
             moe,
+            team,
         })
     }
 
     pub fn batches(&self, seed: u64) -> Vec<Batch> {
-        self.model.setup.shape.batches(self.comm.world_size(), seed)
+        self.model.setup.shape.batches(self.team.size(), seed)
     }
 
     pub fn set_map(&mut self, map: &[i32]) -> Result<()> {
@@ -145,12 +159,12 @@ impl<'a> Rank<'a> {
     }
 
     pub fn dispatch(&self, batches: &[Batch], way: Way) -> Result<Dispatched> {
-        self.dispatch_to(self.load_ids(&batches[self.comm.rank()], way)?, batches, way)
+        self.dispatch_to(self.load_ids(&batches[self.team.rank()], way)?, batches, way)
     }
 
     /// Dispatches the tokens and the weights of `batches`, but not their ids.
     pub fn dispatch_to(&self, topk: TopK, batches: &[Batch], way: Way) -> Result<Dispatched> {
-        let batch = &batches[self.comm.rank()];
+        let batch = &batches[self.team.rank()];
         let stream = self.comm.stream();
         let tokens = self.load_tokens(batch, way)?;
         self.weights.write(0, &batch.weights.concat())?;
@@ -218,7 +232,7 @@ impl<'a> Rank<'a> {
 
         let mut height = 1;
         if setup.by_column {
-            let slots = self.model.homes.len().div_ceil(self.comm.world_size());
+            let slots = self.model.homes.len().div_ceil(self.team.size());
             height = moe.rows() / if setup.shape.is_prefill || setup.by_rank { 1 } else { slots };
             assert!(height.is_multiple_of(4));
         }
@@ -235,7 +249,7 @@ impl<'a> Rank<'a> {
 
     pub fn check_rows(&self, batches: &[Batch]) -> Result<()> {
         let setup = self.model.setup;
-        let member = self.comm.rank();
+        let member = self.team.rank();
         let mut rows = self.rows()?;
         if !setup.ordered {
             for segment in &mut rows {
@@ -269,7 +283,7 @@ impl<'a> Rank<'a> {
         for (segment, offset) in moe.offsets().to_vec()?.into_iter().enumerate() {
             for (index, row) in (offset as usize..).zip(&rows[segment]) {
                 let gain = match model.setup.by_rank {
-                    true => model.gain_of_row(self.comm.rank(), &row.ids, &row.weights),
+                    true => model.gain_of_row(self.team.rank(), &row.ids, &row.weights),
                     false => model.gain(moe.local_experts().start + segment),
                 };
                 let output = bf16_bits(&row.token.output(gain));
@@ -292,7 +306,7 @@ impl<'a> Rank<'a> {
     }
 
     pub fn check_sums(&self, batches: &[Batch], way: Way) -> Result<()> {
-        let member = self.comm.rank();
+        let member = self.team.rank();
         let setup = self.model.setup;
         let batch = &batches[member];
         let sums = self.sums.to_vec()?;
@@ -336,6 +350,6 @@ impl<'a> Rank<'a> {
         batches: &[Batch],
         way: Way,
     ) -> Result<Dispatched> {
-        self.dispatch_to(TopK::saved(routing, batches[self.comm.rank()].tokens.len()), batches, way)
+        self.dispatch_to(TopK::saved(routing, batches[self.team.rank()].tokens.len()), batches, way)
     }
 }
