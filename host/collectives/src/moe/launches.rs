@@ -438,4 +438,37 @@ mod tests {
         });
         assert_eq!(counts.unwrap()[1], [1]);
     }
+
+    /// Rank 2 sends its counts and then fails. Only its forwarder, rank 0, waits for it again. So rank 1, which
+    /// has set a row aside for it, has masked nobody.
+    #[test]
+    fn an_ordered_row_that_never_comes_is_not_counted() {
+        let turn = std::sync::Barrier::new(3);
+        let config = gin_host::Config::default().pretend_node_size(2);
+        let counts = gin_host::run_local(3, &config, |comm| {
+            let options =
+                MoeOptions::prefill().tokens(1).hidden(8).topk(1).experts(3).mask_failures(true);
+            let moe = UntypedMoe::new(comm, &comm.world()?, &options, DataType::Bf16)?;
+            let stream = comm.stream();
+            let tokens = comm.buffer::<Bf16>(8)?;
+            let ids = comm.buffer_from(&[1])?;
+            let mut sent = None;
+            if comm.rank() == 2 {
+                moe.choose(stream, DispatchInput { ids: &ids, ..moe.no_input(1) })?;
+                Launcher { moe: &moe, stream }.exchange_counts(1)?;
+            } else {
+                sent = Some(moe.dispatch_send(stream, &tokens, &ids, 1)?);
+            }
+            stream.synchronize()?;
+            turn.wait();
+            match sent {
+                Some(sent) => _ = moe.dispatch_receive(stream, &sent)?,
+                None => comm.monitor().abort(),
+            }
+            let outcome = stream.synchronize();
+            turn.wait();
+            Ok::<_, gin_host::Error>(outcome.and_then(|()| moe.counts().to_vec()).ok())
+        });
+        assert_eq!(counts.unwrap()[1], Some(vec![2]));
+    }
 }
