@@ -127,7 +127,7 @@ impl KernelPlan {
         block.sync()?;
 
         for expert in every(block.member(), block.size(), counts.len()) {
-            let (offset, room) = if shape.is_prefill != 0 {
+            let (offset, room) = if shape.is_prefill | shape.is_by_rank != 0 {
                 self.packed_rows(counts, expert)?
             } else {
                 let due = counts.load(expert)? as usize;
@@ -165,7 +165,7 @@ impl KernelPlan {
         Ok(())
     }
 
-    /// In prefill, the first row of `expert` and its number of rows, if the experts are due those `counts`.
+    /// In prefill or by rank, the first row of `expert` and its number of rows, if the experts are due those `counts`.
     #[inline(always)]
     fn packed_rows(&self, counts: Buffer<u32>, expert: usize) -> Result<(usize, usize), Fatal> {
         let shape = &self.shape;

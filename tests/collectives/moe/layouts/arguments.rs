@@ -105,7 +105,13 @@ fn an_ordered_plan_that_overflows_drops_the_last_rows() {
                 let outcome = rank.synchronize();
                 let rows = rank.rows()?;
                 if comm.rank() == 0 {
-                    assert_fails(outcome, ErrorKind::Kernel, "9 tokens were routed to");
+                    let is_shared = shape.is_prefill || setup.by_rank;
+                    let whose = if is_shared { "this rank's experts" } else { "expert 0" };
+                    assert_fails(
+                        outcome,
+                        ErrorKind::Kernel,
+                        &format!("9 tokens were routed to {whose}"),
+                    );
                     let origins = Vec::from_iter(rows.iter().flatten().map(|row| row.origin));
                     assert_eq!(origins, [[0, 0], [0, 1], [0, 2], [1, 0], [1, 1]]);
                 } else {
