@@ -9,11 +9,11 @@
 //! The hosts compare their records and end the waits with an error. A call that does not stall writes
 //! nothing.
 
-use crate::arch::Scope;
+use crate::arch::{self, Scope, WARP};
 use crate::call::Call;
 use crate::fault::{Fault, FaultKind};
 use crate::gin::Gin;
-use crate::group::no_arguments;
+use crate::group::{Group, GroupOps, Warp, no_arguments};
 use crate::memory::Buffer;
 use bytemuck::{Pod, Zeroable};
 use core::sync::atomic::Ordering;
@@ -272,5 +272,39 @@ impl Gin {
             Err(fault) if fault.kind() == FaultKind::Timeout => Ok(None),
             outcome => outcome.map(Some),
         }
+    }
+}
+
+impl Warp {
+    /// Gives every lane the `buffer` and the `value` of each of the `N` lanes from `first_lane` on, modulo 32. So
+    /// each lane can look up one of several buffers that all lanes use. A buffer is cut at 2^32 - 1 elements.
+    ///
+    /// It fails unless all 32 lanes call it.
+    #[doc(hidden)]
+    #[inline(always)]
+    #[track_caller]
+    pub fn gather_buffers<T: Pod, V: Pod, const N: usize>(
+        self,
+        buffer: Buffer<T>,
+        value: V,
+        first_lane: usize,
+    ) -> Result<([Buffer<T>; N], [V; N]), Fault> {
+        let site = Call::Sync.here();
+        if !self.enter(site, no_arguments)?.is_complete || self.size() != WARP as usize {
+            return Err(site.fault(FaultKind::Cancelled, [0; 3]));
+        }
+        let own_len = buffer.len().min(u32::MAX as usize) as u32;
+        let mut buffers = [buffer; N];
+        let mut values = [value; N];
+        for index in 0..N {
+            let lane = (first_lane + index) as u32 % WARP;
+            let start = arch::shuffle_value(u32::MAX, buffer.as_ptr() as u64, lane);
+            let len = arch::shuffle_value(u32::MAX, own_len, lane);
+            // SAFETY: that lane is making this call too, so these are the parts of its buffer. All of a warp's
+            // lanes may use the same memory.
+            buffers[index] = unsafe { Buffer::from_raw_parts(start as *mut T, len as usize) };
+            values[index] = arch::shuffle_value(u32::MAX, value, lane);
+        }
+        Ok((buffers, values))
     }
 }

@@ -46,24 +46,6 @@ impl Gin {
         }
     }
 
-    /// As [`peer_view`](Self::peer_view), but the view is empty where that would fail or give nothing. It
-    /// has no branch, so a kernel can look several peers up at once, and its accesses do the checking.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn peer_view_or_empty<T: Pod>(self, peer: usize, elements: Window<T>) -> Buffer<T> {
-        const { assert!(align_of::<T>() <= 16, "a peer's copy is only known to be aligned to 16") };
-        let Remote { window, offset, .. } = Remote::from(elements);
-        let is_reachable = (peer < self.world_size()) & (self.view.direct_peers != 0);
-        let rank = if is_reachable { peer } else { 0 };
-        let start = window.address(rank);
-        let end = offset + (elements.len() * size_of::<T>()) as u64;
-        let is_mapped = is_reachable & (start != 0) & (end <= window.bytes(rank));
-        let len = if is_mapped { elements.len() } else { 0 };
-        // SAFETY: the range is empty, or inside the peer's copy, which stays mapped while a launch has the
-        // window. All copies are aligned to 16.
-        unsafe { Buffer::from_raw_parts((start + offset) as *mut T, len) }
-    }
-
     #[inline(always)]
     pub(super) fn all_direct(&self) -> bool {
         self.view.direct_peers == self.view.layout.senders

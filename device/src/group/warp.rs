@@ -5,7 +5,6 @@ use crate::abi::{FAULT_WORDS, LaunchState};
 use crate::arch::{self, Scope, WARP};
 use crate::call::{Call, CallSite};
 use crate::fault::{Fault, FaultKind};
-use crate::memory::Buffer;
 use bytemuck::Pod;
 
 /// The caller's warp: 32 consecutive threads of a block, or fewer at the block's end.
@@ -66,38 +65,6 @@ impl Warp {
         arch::shuffle_value(self.lanes(), value, from as u32 % WARP)
     }
 
-    /// Gives every lane the `buffer` and the `value` of each of the `N` lanes from `first_lane` on, modulo 32. So
-    /// each lane can look up one of several buffers that all lanes use. A buffer is cut at 2^32 - 1 elements.
-    ///
-    /// It fails unless all 32 lanes call it.
-    #[doc(hidden)]
-    #[inline(always)]
-    #[track_caller]
-    pub fn gather_buffers<T: Pod, V: Pod, const N: usize>(
-        self,
-        buffer: Buffer<T>,
-        value: V,
-        first_lane: usize,
-    ) -> Result<([Buffer<T>; N], [V; N]), Fault> {
-        let site = Call::Sync.here();
-        if self.enter(site, no_arguments)?.lanes != u32::MAX {
-            return Err(site.fault(FaultKind::Cancelled, [0; 3]));
-        }
-        let own_len = buffer.len().min(u32::MAX as usize) as u32;
-        let mut buffers = [buffer; N];
-        let mut values = [value; N];
-        for index in 0..N {
-            let lane = (first_lane + index) as u32 % WARP;
-            let start = arch::shuffle_value(u32::MAX, buffer.as_ptr() as u64, lane);
-            let len = arch::shuffle_value(u32::MAX, own_len, lane);
-            // SAFETY: that lane is making this call too, so these are the parts of its buffer. All of a warp's
-            // lanes may use the same memory.
-            buffers[index] = unsafe { Buffer::from_raw_parts(start as *mut T, len as usize) };
-            values[index] = arch::shuffle_value(u32::MAX, value, lane);
-        }
-        Ok((buffers, values))
-    }
-
     /// A bit for each lane that voted true.
     #[inline(always)]
     #[track_caller]
@@ -116,9 +83,6 @@ impl Warp {
 impl Group for Warp {
     #[inline(always)]
     fn size(self) -> usize {
-        if cfg!(all(target_arch = "nvptx64", feature = "whole-warps")) {
-            return WARP as usize;
-        }
         let at = arch::position();
         (at.block_size() - at.thread_in_block() / WARP * WARP).min(WARP) as usize
     }

@@ -28,7 +28,7 @@ mod found {
 
 macro_rules! entry {
     ($name:ident, network: $has_network:literal) => {
-        /// The second stage's shares are counted in `SUM_PIECE`s. The first stage also keeps the weights of the
+        /// The second stage's shares are counted in runs. The first stage also keeps the weights of the
         /// program's tokens in the staging window, for forwarders and for a later launch with no `weights`.
         #[kernel(max_threads = 512)]
         pub fn $name(
@@ -133,7 +133,7 @@ fn run(sums: &Sums, segments: Segments, origins: Buffer<[u32; 2]>) -> Result<(),
         None => Shares::at_once(Stage::Second),
     };
     while let Some(share) = shares.next(plan)? {
-        sums.sum_pieces(sums.pieces_of_warp(share), None)?;
+        sums.sum_share(share)?;
     }
     if is_last || !is_counted && shares.was_last() { plan.advance() } else { Ok(()) }
 }
@@ -197,21 +197,22 @@ enum Quick {
     Unusual,
 }
 
-/// The members fit in a warp. A launch with a first stage has been entered already.
+/// The members fit in a warp, and no warp has more than one run. A launch with a first stage has been entered already.
 #[inline(always)]
 fn run_quickly(sums: &Sums) -> Result<Quick, Fatal> {
     let plan = &sums.plan;
     let block = plan.gin.block();
     let assumed =
         if plan.program.does(work::FIRST_STAGE) { place::PUSHED } else { place::IN_PLACE };
-    let pieces = sums.pieces_of_warp(block.index());
     if plan.is_in_control_warp() {
         let found = exchange_notices(plan, assumed)?;
         if plan.is_keeper() {
             plan.header()?.store(note::FOUND, found)?;
         }
     }
-    let run = if pieces.is_empty() { None } else { Some(sums.prepare(&pieces, Some(assumed))?) };
+    let runs = plan.program.splits[1].share(block.index());
+    let index = runs.start + plan.gin.warp().index_in_block();
+    let run = if index < runs.end { Some(sums.prepare(index, Some(assumed))?) } else { None };
     block.sync()?;
 
     let found = plan.note(note::FOUND)?;
@@ -225,7 +226,13 @@ fn run_quickly(sums: &Sums) -> Result<Quick, Fatal> {
         if count == Some(block.count() as u32) {
             plan.advance()?;
         }
-        sums.sum_pieces(pieces, run.filter(|_| found == found::AS_ASSUMED))?;
+        if let Some(mut run) = run {
+            if found != found::AS_ASSUMED {
+                rarely_reached();
+                run = Sums { plan: plan.fresh(), ..*sums }.prepare(index, None)?;
+            }
+            sums.sum(run)?;
+        }
         plan.was_last()?
     };
     let goes_on = plan.has_any_left()? && (was_last || found != found::LATE_MEMBER);

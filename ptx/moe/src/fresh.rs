@@ -51,7 +51,6 @@ impl KernelPlan {
             by_topk: divisor(old.by_topk),
             warps: divisor(old.warps),
             dispatch_pieces: divisor(old.dispatch_pieces),
-            sum_pieces: divisor(old.sum_pieces),
             partition: Partition {
                 larger_members: old.partition.larger_members ^ zero,
                 more: divisor(old.partition.more),

@@ -92,7 +92,7 @@ pub struct Shape {
     pub warps: Divisor,
     /// A token's number of `DISPATCH_PIECE`s, and of `SUM_PIECE`s.
     pub dispatch_pieces: Divisor,
-    pub sum_pieces: Divisor,
+    pub sum_pieces: usize,
     /// Which member has which of the `experts`.
     pub partition: Partition,
     pub is_prefill: usize,
@@ -225,6 +225,10 @@ pub struct Program {
     pub count: u32,
     /// How the blocks share the work of the first stage, and that of the second.
     pub splits: [Split; 2],
+    /// In a combine, the runs that a token is divided into, and the `SUM_PIECE`s of a run.
+    pub runs: Divisor,
+    pub run_pieces: u32,
+    pub padding: u32,
     /// The form of the call's arguments.
     pub input: u32,
     /// If the scales of FP8 tokens are stored by column, the distance between the columns. Otherwise zero.
@@ -300,7 +304,7 @@ impl KernelPlan {
     #[inline(always)]
     #[track_caller]
     pub fn view<T: Pod>(&self, rank: u32, window: Window<T>) -> Result<Buffer<T>, Fatal> {
-        let theirs = self.gin.peer_view_or_empty(rank as usize, window);
+        let theirs = self.gin.world().view_or_empty(rank as usize, window);
         // A rank may be set to reach even itself through the proxy.
         let view = if rank as usize == self.gin.rank() { *window } else { theirs };
         if view.len() != window.len() {

@@ -1,4 +1,4 @@
-//! The second stage of a combine, in which each warp sums some pieces of a token at a time.
+//! The second stage of a combine, in which each token is divided into *runs* of pieces, and a warp sums a run at a time.
 
 use crate::chunk::{self, Chunk, VALUES};
 use crate::divisor::divide;
@@ -6,7 +6,6 @@ use crate::messages::message;
 use crate::outputs::place;
 use crate::plan::{KernelPlan, SUM_PIECE, every, input, rarely_reached, row_start};
 use crate::route::{Route, kind};
-use core::ops::Range;
 use gin_device::collective::keep_order;
 use gin_device::prelude::*;
 
@@ -53,48 +52,29 @@ pub(crate) struct Sums {
 }
 
 impl Sums {
-    /// The calling warp's pieces of a `share`, counted over all tokens. They are consecutive, so that it finds a
-    /// token's terms only once.
+    /// The calling warp sums its runs of a `share`.
     #[inline(always)]
-    pub(crate) fn pieces_of_warp(&self, share: usize) -> Range<usize> {
+    pub(crate) fn sum_share(&self, share: usize) -> Result<(), Fatal> {
         let plan = &self.plan;
-        let warps = plan.shape.warps;
-        let all = plan.program.splits[1].share(share);
-        let each = warps.divide(all.len() + warps.get() - 1).0 as u32;
-        let start = all.start as u32 + plan.gin.warp().index_in_block() as u32 * each;
-        start as usize..(start + each).min(all.end as u32) as usize
-    }
-
-    /// The calling warp sums `pieces`. It may have prepared the `first` of their runs already.
-    #[inline(always)]
-    pub(crate) fn sum_pieces(
-        &self,
-        mut pieces: Range<usize>,
-        mut first: Option<Run>,
-    ) -> Result<(), Fatal> {
-        while !pieces.is_empty() {
-            let run = match first.take() {
-                Some(run) => run,
-                None => Self { plan: self.plan.fresh(), ..*self }.prepare(&pieces, None)?,
-            };
-            pieces.start += (run.end_piece - run.first_piece) as usize;
-            self.sum(run)?;
+        let runs = plan.program.splits[1].share(share);
+        for run in
+            every(runs.start + plan.gin.warp().index_in_block(), plan.shape.warps.get(), runs.end)
+        {
+            let this = Self { plan: plan.fresh(), ..*self };
+            this.sum(this.prepare(run, None)?)?;
         }
         Ok(())
     }
 
-    /// The calling warp prepares the first run of `pieces`, which are not empty. If a place is `assumed` for all
-    /// members' outputs, their notices need not have come, but none of them may be masked.
+    /// The calling warp prepares run number `index`. If a place is `assumed` for all members' outputs, their
+    /// notices need not have come, but none of them may be masked.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub(crate) fn prepare(
-        &self,
-        pieces: &Range<usize>,
-        assumed: Option<u32>,
-    ) -> Result<Run, Fatal> {
+    pub(crate) fn prepare(&self, index: usize, assumed: Option<u32>) -> Result<Run, Fatal> {
         let plan = &self.plan;
         let shape = &plan.shape;
         let warp = plan.gin.warp();
-        let (token, first_piece) = shape.sum_pieces.divide(pieces.start);
+        let (token, run) = plan.program.runs.divide(index);
+        let first_piece = run as u32 * plan.program.run_pieces;
         let term = self.term(token, warp.member(), assumed)?;
         let sums = match self.is_forwarding {
             true => *plan.area(shape.sums_out)?.chunk(token, shape.pitch)?,
@@ -105,8 +85,8 @@ impl Sums {
         };
         Ok(Run {
             token: token as u32,
-            first_piece: first_piece as u32,
-            end_piece: (shape.sum_pieces.get() as u32).min((first_piece + pieces.len()) as u32),
+            first_piece,
+            end_piece: (shape.sum_pieces as u32).min(first_piece + plan.program.run_pieces),
             sums,
             term,
             first_group: TermGroup::of(warp, term, 0)?,
@@ -114,7 +94,7 @@ impl Sums {
     }
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn sum(&self, run: Run) -> Result<(), Fatal> {
+    pub(crate) fn sum(&self, run: Run) -> Result<(), Fatal> {
         let Run { sums, term, first_group, .. } = run;
         let plan = &self.plan;
         let shape = &plan.shape;

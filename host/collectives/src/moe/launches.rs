@@ -14,6 +14,7 @@ use gin_moe_kernels::control::step::{CLOSE, MASK_FAILED, PACK, SEND, TAKE_COUNTS
 use gin_moe_kernels::dispatch::{
     moe_dispatch_bf16, moe_dispatch_bf16_direct, moe_dispatch_fp8, moe_dispatch_fp8_direct,
 };
+use gin_moe_kernels::divisor::Divisor;
 use gin_moe_kernels::duplicates::moe_fill_duplicates;
 use gin_moe_kernels::launch::HEADER_BYTES;
 use gin_moe_kernels::messages::message::{
@@ -28,9 +29,10 @@ use gin_moe_kernels::state::phase;
 
 /// The phases that a dispatch may start from.
 const BETWEEN_ROUNDS: &[u32] = &[phase::IDLE, phase::RECEIVED];
-/// The pieces for which a combine takes another block. A few tokens are spread thinly, since one SM would take
+/// The runs for which a combine takes another block. A few tokens are spread thinly, since one SM would take
 /// long to read all of a token's rows.
-const PIECES_PER_BLOCK: usize = 4;
+const RUNS_PER_BLOCK: usize = 4;
+const RUNS_PER_WARP: usize = 6;
 
 /// The halves of a call that are being queued.
 #[derive(Clone, Copy, PartialEq)]
@@ -318,8 +320,13 @@ impl<'a> Launcher<'a> {
     fn sum(self, launch: Launch, input: CombineInput) -> Result<()> {
         let moe = self.moe;
         let shape = &moe.shape;
-        let pieces =
-            if launch.does(SECOND_STAGE) { input.count * shape.sum_pieces.get() } else { 0 };
+        let tokens = if launch.does(SECOND_STAGE) { input.count } else { 0 };
+        // Each warp gets one run if that is enough. Otherwise it gets several, so that all end at about the same time.
+        let warps = moe.blocks * shape.warps.get();
+        let wanted_runs = if tokens <= warps { warps } else { RUNS_PER_WARP * warps };
+        let run_pieces = shape.sum_pieces.div_ceil((wanted_runs / tokens.max(1)).max(1));
+        let runs_per_token = shape.sum_pieces.div_ceil(run_pieces);
+        let runs = tokens * runs_per_token;
         // Forwarders and a second half need the weights after the caller may have changed them.
         let kept = if launch.does(FIRST_STAGE) && !launch.does(RECEIVES) { input.count } else { 0 };
         let moves_rows = !input.private.is_empty() || moe.uses_network() && !moe.is_prefill();
@@ -327,15 +334,21 @@ impl<'a> Launcher<'a> {
             moe.blocks
         } else {
             moe.blocks_for(
-                pieces.div_ceil(PIECES_PER_BLOCK).max((kept * shape.topk).div_ceil(moe.threads)),
+                runs.div_ceil(RUNS_PER_BLOCK.min(shape.warps.get()))
+                    .max((kept * shape.topk).div_ceil(moe.threads)),
             )
         };
 
-        let is_quick = moe.may_be_quick() && launch.does(RECEIVES) && launch.does(SECOND_STAGE);
+        let is_quick = moe.may_be_quick()
+            && launch.does(RECEIVES)
+            && launch.does(SECOND_STAGE)
+            && runs <= warps;
         let keeps_own_outputs = launch.does(FIRST_STAGE) && launch.does(SECOND_STAGE);
         let call = moe.call_of(launch);
         let program = Program {
-            splits: [Split::default(), Split::new(pieces, blocks)],
+            splits: [Split::default(), Split::new(runs, blocks)],
+            runs: Divisor::new(runs_per_token),
+            run_pieces: run_pieces as u32,
             work: launch.work | if is_quick { QUICK } else { 0 },
             input: if keeps_own_outputs { KEEPS_OWN_OUTPUTS } else { 0 },
             ..program(launch, &call, kept)
@@ -415,7 +428,7 @@ mod tests {
             let ids = comm.buffer_from(&[1])?;
             if comm.rank() == 1 {
                 Launcher { moe: &moe, stream }.control(
-                    &[phase::IDLE],
+                    &[phase::SENDING, phase::IDLE],
                     &[SEND + COUNTS],
                     phase::IDLE,
                     0,

@@ -172,7 +172,7 @@ impl Layout {
             by_topk: Divisor::new(topk),
             warps: Divisor::new(threads / 32),
             dispatch_pieces: Divisor::new(pitch.div_ceil(DISPATCH_PIECE)),
-            sum_pieces: Divisor::new(pitch.div_ceil(SUM_PIECE)),
+            sum_pieces: pitch.div_ceil(SUM_PIECE),
             partition: Partition::new(experts, members),
             is_prefill: prefill,
             is_ordered: options.ordered.into(),

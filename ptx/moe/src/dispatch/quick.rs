@@ -116,10 +116,10 @@ impl<const FP8: bool> Dispatch<FP8> {
         let gin = plan.gin;
         let peer = plan.peer(member)?;
         let rank = peer.rank as usize;
-        let addresses = gin.peer_view_or_empty(rank, plan.staging).as_ptr() as u32
-            ^ gin.peer_view_or_empty(rank, self.rows).as_ptr() as u32
-            ^ gin.peer_view_or_empty(rank, self.scales).as_ptr() as u32
-            ^ gin.peer_view_or_empty(rank, self.origins).as_ptr() as u32;
+        let addresses = gin.world().view_or_empty(rank, plan.staging).as_ptr() as u32
+            ^ gin.world().view_or_empty(rank, self.rows).as_ptr() as u32
+            ^ gin.world().view_or_empty(rank, self.scales).as_ptr() as u32
+            ^ gin.world().view_or_empty(rank, self.origins).as_ptr() as u32;
         let notice = plan.notice_for(message::SENT, peer)?;
         // The assembler would drop loads whose values are not used.
         plan.header()?.atomic(note::UNUSED, Scope::Block)?.store(addresses, Ordering::Relaxed);
