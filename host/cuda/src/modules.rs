@@ -205,18 +205,34 @@ impl Modules {
     }
 }
 
+/// The option that lets the driver compile a module's kernels on several threads, and a CUDA version that has it.
+const CU_JIT_SPLIT_COMPILE: u32 = 34;
+const SPLIT_COMPILE_VERSION: i32 = 13_000;
+const MOST_JIT_THREADS: usize = 8;
+
 fn load_module(text: &str) -> Result<sys::CUmodule> {
     let Ok(text) = CString::new(text) else { fail!(InvalidInput, "the PTX holds a zero byte") };
     let mut module = Default::default();
     let mut log = vec![0u8; 4096];
-    let mut options = [sys::CU_JIT_ERROR_LOG_BUFFER, sys::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
-    let mut values = [log.as_mut_ptr().cast(), (log.len() - 1) as *mut c_void];
-    // SAFETY: terminated text, two options with their values, and room for the handle.
+    let mut options = [
+        sys::CU_JIT_ERROR_LOG_BUFFER,
+        sys::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
+        CU_JIT_SPLIT_COMPILE,
+    ];
+    let threads =
+        std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_JIT_THREADS));
+    let mut values =
+        [log.as_mut_ptr().cast(), (log.len() - 1) as *mut c_void, threads as *mut c_void];
+    let mut version = 0;
+    // SAFETY: there is room for the result.
+    unsafe { call!(cuDriverGetVersion(&mut version)) }?;
+    let option_count = if version >= SPLIT_COMPILE_VERSION { 3 } else { 2 };
+    // SAFETY: terminated text, that many options with their values, and room for the handle.
     let loaded = unsafe {
         call!(cuModuleLoadDataEx(
             &mut module,
             text.as_ptr().cast(),
-            2,
+            option_count,
             options.as_mut_ptr(),
             values.as_mut_ptr()
         ))
