@@ -86,7 +86,7 @@ impl Ring {
         let layout =
             ControlBlockLayout { world, contexts: CONTEXTS, counters: 1, ring_shift: RING_SHIFT };
         let control_block =
-            Arc::new(ControlBlock::new(Arc::new(Allocation::host(layout.bytes(), None)?), layout));
+            Arc::new(ControlBlock::new(Arc::new(Allocation::host(layout.bytes())?), layout));
         let settings = Settings {
             rank: 0,
             layout: SignalLayout { signals: 1, senders: world as u32, words: 1 },

@@ -47,7 +47,7 @@ struct ShmSink {
 pub fn shm(world: usize) -> Result<(Ring, Box<dyn Sink>)> {
     let fabric = Shm { rank: 0, world, queue_depth: 256, gpu: None, inbox: None };
     let share = |bytes, usage| -> Result<_> {
-        let memory = Arc::new(Allocation::host(bytes, None)?);
+        let memory = Arc::new(Allocation::host(bytes)?);
         let offer = fabric.offer(&memory, usage)?;
         Ok((memory, fabric.attach(&offer.held, &vec![offer.key.clone(); world])?))
     };

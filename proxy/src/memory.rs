@@ -62,9 +62,9 @@ impl Allocation {
         }
     }
 
-    /// Allocates zeroed host memory that `gpu` can reach, and that other processes of this user can
-    /// map. Its file has no name, so a crash leaves nothing behind.
-    pub fn host(len: u64, gpu: Option<&dyn Gpu>) -> Result<Self, SetupError> {
+    /// Allocates zeroed host memory that other processes of this user can map.
+    /// Its file has no name, so a crash leaves nothing behind.
+    pub fn host(len: u64) -> Result<Self, SetupError> {
         let what = format!("allocating {len} bytes of host memory");
         // Pages are allocated only when they are touched, so too large a request would end in the
         // OOM killer, and not in an error.
@@ -76,14 +76,18 @@ impl Allocation {
         let file =
             memfd_create("gin-rt", MemfdFlags::CLOEXEC).map_err(SetupError::during(&what))?;
         ftruncate(&file, len.max(1).next_multiple_of(4096)).map_err(SetupError::during(&what))?;
-        let mut allocation = Self::map(&file, gpu).map_err(SetupError::during(&what))?;
-        allocation.file = Mutex::new(Some(file));
-        Ok(allocation)
+        Ok(Self::map(&file, None).map_err(SetupError::during(&what))?.with_file(Some(file)))
+    }
+
+    /// Gives it the file that `take_file` took from an allocation of the same memory.
+    #[must_use]
+    pub fn with_file(self, file: Option<OwnedFd>) -> Self {
+        Self { file: Mutex::new(file), ..self }
     }
 
     /// Like `host`, but other processes cannot map it.
-    pub fn private(len: u64, gpu: Option<&dyn Gpu>) -> Result<Self, SetupError> {
-        let allocation = Self::host(len, gpu)?;
+    pub fn private(len: u64) -> Result<Self, SetupError> {
+        let allocation = Self::host(len)?;
         drop(allocation.take_file());
         Ok(allocation)
     }
@@ -153,7 +157,15 @@ impl Allocation {
 pub trait Gpu: Send + Sync {
     /// Makes host memory reachable by kernels.
     fn pin(&self, host: Allocation) -> Result<Allocation, SetupError>;
-    /// Returns a handle with which another process can `import` this GPU memory.
+    /// Allocates zeroed host memory that kernels can reach, and other processes cannot.
+    fn allocate_pinned(&self, len: u64) -> Result<Allocation, SetupError> {
+        self.pin(Allocation::private(len)?)
+    }
+    /// Whether `export` and `maps` apply to it: it is GPU memory, or host memory that the driver shares.
+    fn manages(&self, allocation: &Allocation) -> bool {
+        allocation.memory() == Memory::Device
+    }
+    /// Returns a handle with which another process can `import` this memory.
     fn export(&self, allocation: &Allocation) -> Result<Vec<u8>, SetupError>;
     fn import(&self, handle: &[u8]) -> Result<Allocation, SetupError>;
     /// Returns a DMA-BUF that holds this GPU memory, and that starts at its address rounded down to
@@ -161,7 +173,7 @@ pub trait Gpu: Send + Sync {
     fn export_dmabuf(&self, allocation: &Allocation) -> Result<OwnedFd, SetupError>;
     /// Whether a running kernel sees a NIC's writes to this GPU in the order that they were made.
     fn orders_rdma_writes(&self) -> bool;
-    /// Whether this GPU's kernels can access that GPU memory, which may be another GPU's.
+    /// Whether this GPU's kernels can access that memory, which may be another GPU's.
     fn maps(&self, _: &Allocation) -> bool {
         true
     }

@@ -35,7 +35,7 @@ unsafe impl Device for Cpu {
     }
 
     fn allocate(&self, bytes: u64, _: Memory, for_peers: bool) -> Result<Allocation> {
-        allocate_host(bytes, None, for_peers)
+        allocate_host(bytes, for_peers)
     }
 
     unsafe fn adopt(

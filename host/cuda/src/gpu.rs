@@ -16,6 +16,8 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 /// The driver versions that read PTX 8.4, for 128-bit stores, and 8.6, for one-way fences.
 const PORTABLE_DRIVER: i32 = 12_040;
 const SM90_DRIVER: i32 = 12_070;
+/// The first driver with which NCCL, too, shares VMM host memory between processes.
+const SHARED_HOST_MEMORY_DRIVER: i32 = 12_060;
 
 /// One GPU, as this process uses it. It is opened once, and stays open until the process ends.
 pub struct CudaGpu {
@@ -134,6 +136,7 @@ impl CudaGpu {
             numa_node: ask(sys::CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID)?.max(0),
             supports_rdma: ask(sys::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)?
                 != 0,
+            shares_host_memory: driver_version >= SHARED_HOST_MEMORY_DRIVER,
         };
         let shares_vmm = ask(sys::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)? != 0
             && ask(sys::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)? != 0;

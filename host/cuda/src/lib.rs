@@ -131,7 +131,7 @@ unsafe impl Device for Cuda {
     fn allocate(&self, bytes: u64, memory: Memory, for_peers: bool) -> Result<Allocation> {
         release::limit_backlog();
         match memory {
-            Memory::Host if for_peers => Ok(Allocation::host(bytes, Some(&*self.sharing))?),
+            Memory::Host if for_peers => self.gpu.allocate_host_pages(bytes, true),
             Memory::Host => self.gpu.allocate_pinned(bytes),
             _ => self.gpu.allocate(bytes, for_peers),
         }

@@ -70,7 +70,7 @@ mod tests {
     #[test]
     fn a_dropped_block_is_reused_zeroed_and_a_live_one_is_not() {
         let pool = PinnedPool::default();
-        let pin = |size| Ok(Allocation::private(size, None)?);
+        let pin = |size| Ok(Allocation::private(size)?);
         let first = pool.allocate(5000, pin).unwrap();
         let second = pool.allocate(5000, pin).unwrap();
         assert_ne!(first.address(), second.address());
@@ -88,7 +88,7 @@ mod tests {
     #[test]
     fn a_forked_child_leaves_its_parents_blocks_alone() {
         let pool = PinnedPool::default();
-        let block = pool.allocate(8, |size| Ok(Allocation::private(size, None)?)).unwrap();
+        let block = pool.allocate(8, |size| Ok(Allocation::private(size)?)).unwrap();
         // SAFETY: the pool keeps the block mapped.
         let word = unsafe { std::sync::atomic::AtomicU64::from_ptr(block.address() as _) };
         drop(block);
@@ -99,7 +99,7 @@ mod tests {
             let child = libc::fork();
             assert!(child >= 0);
             if child == 0 {
-                _ = pool.allocate(8, |size| Ok(Allocation::private(size, None)?));
+                _ = pool.allocate(8, |size| Ok(Allocation::private(size)?));
                 libc::_exit(0);
             }
             assert_eq!(libc::waitpid(child, std::ptr::null_mut(), 0), child);

@@ -1,6 +1,6 @@
 //! When dropped memory is released.
 //!
-//! Buffers and GPU windows that gin-rt allocated are freed at once, by calls that wait for no kernel.
+//! Memory that gin-rt allocated is freed at once, by calls that wait for no kernel.
 //! CUDA has no such call to unpin registered host memory or to close an IPC mapping, and the
 //! application's destructor may call `cudaFree`. These *blocking releases* wait for every kernel on the
 //! GPU. Meanwhile they block the other threads' launches, and a kernel may be waiting for one of those.

@@ -22,6 +22,8 @@ pub struct Vmm {
     pub numa_node: i32,
     /// Whether the GPU lets NICs reach VMM memory.
     pub supports_rdma: bool,
+    /// Whether the driver can give VMM host memory to other processes.
+    pub shares_host_memory: bool,
 }
 
 /// What another process needs to map part of a VMM allocation.
@@ -33,9 +35,10 @@ pub struct VmmHandle {
     allocation_bytes: u64,
     offset: u64,
     bytes: u64,
+    memory: Memory,
 }
 
-/// A GPU allocation of this process that peers may ask for.
+/// An allocation of this process that peers may ask for.
 struct Shareable {
     id: u64,
     bytes: u64,
@@ -82,7 +85,12 @@ fn open_descriptor(id: u64) -> Result<OwnedFd, String> {
     Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
 }
 
-/// The handle of `memory` for other processes, if it lies in GPU memory from [`Vmm::allocate`].
+/// Whether `memory` lies in an allocation that [`Vmm::allocate`] made for peers.
+pub fn is_shareable(memory: &Allocation) -> bool {
+    registry().find(memory).is_some()
+}
+
+/// The handle of `memory` for other processes, if it [`is_shareable`].
 pub fn export(memory: &Allocation) -> Result<Option<VmmHandle>> {
     let mut registry = registry();
     let Some((start, &Shareable { id, bytes: allocation_bytes, .. })) = registry.find(memory)
@@ -96,7 +104,8 @@ pub fn export(memory: &Allocation) -> Result<Option<VmmHandle>> {
     };
     registry.socket = Some(socket.clone());
     let offset = memory.address() - start;
-    Ok(Some(VmmHandle { socket, id, allocation_bytes, offset, bytes: memory.bytes() }))
+    let bytes = memory.bytes();
+    Ok(Some(VmmHandle { socket, id, allocation_bytes, offset, bytes, memory: memory.memory() }))
 }
 
 impl Vmm {
@@ -104,23 +113,29 @@ impl Vmm {
         CUmemLocation { type_: sys::CU_MEM_LOCATION_TYPE_DEVICE, id: self.device }
     }
 
-    /// At least `bytes` of memory that is not zeroed. Other processes can map GPU memory, and the CPU
-    /// can access host memory.
-    pub fn allocate(&self, bytes: u64, memory: Memory) -> Result<Allocation> {
-        let mut properties = sys::CUmemAllocationProp {
+    fn host(&self) -> CUmemLocation {
+        CUmemLocation { type_: sys::CU_MEM_LOCATION_TYPE_HOST_NUMA, id: self.numa_node }
+    }
+
+    /// Who may access that kind of memory.
+    fn users(&self, memory: Memory) -> Vec<CUmemLocation> {
+        if memory == Memory::Host { vec![self.gpu(), self.host()] } else { vec![self.gpu()] }
+    }
+
+    /// At least `bytes` of memory that is not zeroed. If it is `for_peers`, other processes can map it.
+    pub fn allocate(&self, bytes: u64, memory: Memory, for_peers: bool) -> Result<Allocation> {
+        let is_on_gpu = memory == Memory::Device;
+        let properties = sys::CUmemAllocationProp {
             type_: sys::CU_MEM_ALLOCATION_TYPE_PINNED,
-            location: self.gpu(),
+            location: if is_on_gpu { self.gpu() } else { self.host() },
+            requestedHandleTypes: if for_peers {
+                sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+            } else {
+                0
+            },
+            gpuDirectRDMACapable: (is_on_gpu && self.supports_rdma).into(),
             ..Default::default()
         };
-        let mut users = vec![self.gpu()];
-        if memory == Memory::Host {
-            properties.location =
-                CUmemLocation { type_: sys::CU_MEM_LOCATION_TYPE_HOST_NUMA, id: self.numa_node };
-            users.push(properties.location);
-        } else {
-            properties.requestedHandleTypes = sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-            properties.gpuDirectRDMACapable = self.supports_rdma.into();
-        }
         self.context.with(|| {
             let mut page = 0;
             let option = sys::CU_MEM_ALLOC_GRANULARITY_RECOMMENDED;
@@ -131,21 +146,21 @@ impl Vmm {
             // SAFETY: valid properties, and room for the handle.
             unsafe { call!(cuMemCreate(&mut handle, len as usize, &properties, 0)) }?;
             // SAFETY: the handle was just made.
-            let (address, owner) = unsafe { self.map(handle, len, &users) }?;
-            if memory == Memory::Device {
+            let (address, owner) = unsafe { self.map(handle, len, &self.users(memory)) }?;
+            if for_peers {
                 let mut registry = registry();
                 let id = registry.next_id;
                 registry.next_id += 1;
                 registry.by_address.insert(address, Shareable { id, bytes: len, handle });
             }
-            // SAFETY: whole pages, which stay mapped for `users` until the owner's release.
+            // SAFETY: whole pages, which stay mapped for their users until the owner's release.
             Ok(unsafe { Allocation::new(address, address, len, memory, owner) })
         })
     }
 
     /// Maps memory that another process has exported, and waits for that process to hand it over.
     pub fn import(&self, exported: &VmmHandle, limit: &WaitLimit) -> Result<Allocation> {
-        let &VmmHandle { ref socket, id, allocation_bytes, offset, bytes } = exported;
+        let &VmmHandle { ref socket, id, allocation_bytes, offset, bytes, memory } = exported;
         if offset.saturating_add(bytes) > allocation_bytes || !offset.is_multiple_of(16) {
             fail!(
                 Setup,
@@ -166,11 +181,10 @@ impl Vmm {
                 ))
             }?;
             // SAFETY: the handle was just made. The driver refuses a length that is not the allocation's.
-            let (address, owner) = unsafe { self.map(handle, allocation_bytes, &[self.gpu()]) }?;
+            let (address, owner) =
+                unsafe { self.map(handle, allocation_bytes, &self.users(memory)) }?;
             // SAFETY: the mapping holds that range until the owner's release.
-            Ok(unsafe {
-                Allocation::new(address + offset, address + offset, bytes, Memory::Device, owner)
-            })
+            Ok(unsafe { Allocation::new(address + offset, address + offset, bytes, memory, owner) })
         })
     }
 

@@ -116,7 +116,7 @@ mod rdma {
                 address: port.gid,
                 roce_version: port.roce_version,
             });
-            let trial = Allocation::host(TEST_REGISTRATION_BYTES, None).map_err(Into::into);
+            let trial = Allocation::host(TEST_REGISTRATION_BYTES).map_err(Into::into);
             Rdma { gids: gids.collect(), registration: register(&verbs, trial).map(drop) }
         };
         Some(Verbs::new(options, None).map(examine).map_err(|error| error.0))

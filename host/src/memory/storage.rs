@@ -106,11 +106,11 @@ impl Storage {
         }
     }
 
-    /// Fails in a forked child if this is a GPU's buffer. The parent may have reused its pinned memory for
+    /// Fails in a forked child if this is a GPU's memory. The parent may have reused its pinned memory for
     /// something else, and the driver's own mappings may be missing from the child.
     pub fn check_host_access(&self) -> Result<()> {
-        if self.creator.is_ancestor() && self.copies.is_none() && self.device.gpu().is_some() {
-            fail!(InvalidInput, "this process was forked, and the buffer is its parent's");
+        if self.creator.is_ancestor() && self.device.gpu().is_some() {
+            fail!(InvalidInput, "this process was forked, and the memory is its parent's");
         }
         Ok(())
     }

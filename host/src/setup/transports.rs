@@ -95,7 +95,7 @@ impl Bootstrapped {
             transports.push(transport);
             addresses.push(by_peer);
         }
-        let mailbox = Arc::new(Allocation::host(mailbox_bytes(self.world()), None)?);
+        let mailbox = Arc::new(Allocation::host(mailbox_bytes(self.world()))?);
         let mailbox = OfferedMemory::new(&plan.fabric, mailbox, Usage::Signals)?;
         Ok(Opened { plan, transports, addresses, mailbox })
     }

@@ -36,7 +36,7 @@ const SHM: Shm = Shm { rank: 0, world: 0, queue_depth: 0, gpu: None, inbox: None
 impl StagingFlags {
     /// Creates this transport's flag, and returns the key for the neighbours' `watch`.
     pub fn offer(&mut self) -> Result<Vec<u8>, SetupError> {
-        let own = self.own.insert(Arc::new(Allocation::host(8, None)?));
+        let own = self.own.insert(Arc::new(Allocation::host(8)?));
         let offer = SHM.offer(own, Usage::Direct)?;
         self.offer = Some(offer.held);
         Ok(offer.key)

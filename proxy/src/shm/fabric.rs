@@ -79,7 +79,7 @@ impl Shm {
     ) -> Result<Handle, SetupError> {
         match (file, &self.gpu) {
             (Some(file), _) => Ok(Handle::File(SharedFile::new(file)?)),
-            (None, Some(gpu)) if allocation.memory() == Memory::Device => {
+            (None, Some(gpu)) if gpu.manages(allocation) => {
                 Ok(Handle::Gpu(gpu.export(allocation)?))
             }
             (None, _) => Err(SetupError(
@@ -98,8 +98,11 @@ impl Shm {
         if as_thread && key.process == process_identity() {
             let offered = on_offer().get(&key.serial).cloned();
             let offered = offered.ok_or(SetupError("it has given up".into()))?;
-            let on_gpu = offered.memory() == Memory::Device;
-            if on_gpu && !self.gpu.as_ref().is_some_and(|gpu| gpu.maps(&offered)) {
+            let is_reachable = match &self.gpu {
+                Some(gpu) => !gpu.manages(&offered) || gpu.maps(&offered),
+                None => offered.memory() == Memory::Host,
+            };
+            if !is_reachable {
                 return Err(SetupError("it is on a GPU that peer access does not reach".into()));
             }
             return Ok(offered);

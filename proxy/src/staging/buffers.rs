@@ -24,7 +24,7 @@ pub struct Buffers {
 
 impl Buffers {
     pub fn new(gpu: &dyn Gpu) -> Result<Self, SetupError> {
-        let memory = Allocation::private(SEND_BLOCKS as u64 * u64::from(SEND_BLOCK), Some(gpu))?;
+        let memory = gpu.allocate_pinned(SEND_BLOCKS as u64 * u64::from(SEND_BLOCK))?;
         let block = |index| SendBlock {
             address: memory.address() + index * u64::from(SEND_BLOCK),
             kernel_address: memory.kernel_address() + index * u64::from(SEND_BLOCK),
@@ -55,7 +55,11 @@ pub struct ReceiveBuffer {
 impl ReceiveBuffer {
     /// With no GPU, only the start of the first block is ever touched.
     pub fn new(gpu: Option<&dyn Gpu>) -> Result<Self, SetupError> {
-        let memory = Allocation::private((RECEIVE_BLOCKS * RECEIVE_BLOCK) as u64, gpu)?;
+        let len = (RECEIVE_BLOCKS * RECEIVE_BLOCK) as u64;
+        let memory = match gpu {
+            Some(gpu) => gpu.allocate_pinned(len)?,
+            None => Allocation::private(len)?,
+        };
         Ok(Self { memory, busy_until: [0; RECEIVE_BLOCKS], block: 0, used: 0 })
     }
 

@@ -29,7 +29,7 @@ impl CompletionResources {
     /// `requests` counts every request that can be outstanding, signaled or not, because a queue
     /// pair that fails completes them all.
     pub fn new(nic: &Arc<Nic>, requests: u32) -> Result<Arc<Self>, SetupError> {
-        let scratch = Arc::new(Allocation::private(READ_BACK + 8, None)?);
+        let scratch = Arc::new(Allocation::private(READ_BACK + 8)?);
         Ok(Arc::new(Self {
             completions: CompletionQueue::new(nic, requests, None)?,
             scratch: RegisteredMemory::new(

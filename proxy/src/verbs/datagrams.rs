@@ -45,7 +45,7 @@ pub struct DatagramSocket {
 impl DatagramSocket {
     pub fn new(nic: &Arc<Nic>) -> Result<Self, SetupError> {
         let slots = RECEIVES + SENDS;
-        let memory = Arc::new(Allocation::private(u64::from(slots) * SLOT as u64, None)?);
+        let memory = Arc::new(Allocation::private(u64::from(slots) * SLOT as u64)?);
         let registered =
             RegisteredMemory::new(std::slice::from_ref(nic), &memory, Usage::Signals, None)?;
         // SAFETY: an open device, and the verbs are counterparts.

@@ -95,7 +95,7 @@ impl VerbsStreams {
         let share = if carries_data { ALL_RINGS / count.next_power_of_two() } else { 0 };
         let ring_bytes = share.clamp(RING_BOUNDS.0, RING_BOUNDS.1);
         let rings = (count * COUNTS).next_multiple_of(4096);
-        let memory = Arc::new(Allocation::private(rings + 2 * count * ring_bytes, None)?);
+        let memory = Arc::new(Allocation::private(rings + 2 * count * ring_bytes)?);
         let memory = RegisteredMemory::new(nics, &memory, Usage::Signals, None)
             .map_err(SetupError::during("making the staging rings"))?;
         let lanes = VerbsTransport::new(

@@ -10,7 +10,7 @@ fn proxy() -> Proxy<FakeTransport> {
     let layout =
         ControlBlockLayout { world: WORLD as usize, contexts: 8, counters: 1, ring_shift: 4 };
     let control_block =
-        ControlBlock::new(Arc::new(Allocation::host(layout.bytes(), None).unwrap()), layout);
+        ControlBlock::new(Arc::new(Allocation::host(layout.bytes()).unwrap()), layout);
     let engine = Engine::new(dispatcher, Arc::new(control_block), 0);
     Proxy::spawn("pinned".into(), engine, Idle { spin: false, share_cores: true }, health).unwrap()
 }

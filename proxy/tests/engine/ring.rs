@@ -17,7 +17,7 @@ impl Ring {
         let world = WORLD as usize;
         let counters = LAYOUT.signals as usize;
         let layout = ControlBlockLayout { world, contexts: CONTEXTS[0] + 1, counters, ring_shift };
-        let memory = Arc::new(Allocation::host(layout.bytes(), None).unwrap());
+        let memory = Arc::new(Allocation::host(layout.bytes()).unwrap());
         Self {
             control_block: Arc::new(ControlBlock::new(memory.clone(), layout)),
             slots: 1 << ring_shift,

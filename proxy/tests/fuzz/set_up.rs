@@ -58,7 +58,7 @@ fn fuzz_window_keys() {
     let target = Target { name: "window keys", cost: 1, max_bytes: 16 << 10, least_percent: 20 };
     let [(ours, own), (_theirs, valid)] = [0, 1].map(|rank| {
         let fabric = fabric(rank, Carrier::Shm);
-        let memory = Allocation::host(4096, None).unwrap();
+        let memory = Allocation::host(4096).unwrap();
         memory.write_host(0, &[rank as u8 + 1]);
         let offer = fabric.offer(&Arc::new(memory), Usage::Data).unwrap();
         (fabric, offer)

@@ -74,7 +74,7 @@ impl Default for FakeGpu {
     fn default() -> Self {
         let controls = Arc::new(Controls::default());
         let [ring, cursor] = [size_of::<InboxRing>(), size_of::<InboxCursor>()]
-            .map(|bytes| Allocation::private(bytes as u64, None).unwrap());
+            .map(|bytes| Allocation::private(bytes as u64).unwrap());
         let served = controls.clone();
         let inbox = Inbox::start(ring, cursor, move |inbox| served.run_service_kernel(inbox));
         Self { controls, inbox: inbox.unwrap() }

@@ -108,8 +108,7 @@ fn send_to_rank_0(bytes: &[u8]) -> String {
     let mut member = TcpStream::connect(at).unwrap();
     member.write_all(&hello(secret, 1, 0)).unwrap();
     fabric.connect(transport, &addresses).unwrap();
-    let offer =
-        fabric.offer(&Arc::new(Allocation::host(4096, None).unwrap()), Usage::Data).unwrap();
+    let offer = fabric.offer(&Arc::new(Allocation::host(4096).unwrap()), Usage::Data).unwrap();
     transport
         .set_region(0, Some(fabric.attach(&offer.held, &[offer.key.clone(), offer.key]).unwrap()));
 

@@ -218,7 +218,7 @@ impl Rig {
     ) -> Vec<(Arc<Allocation>, Arc<Region>)> {
         let offer = |rank: &Rank| {
             let memory = Arc::new(match kind {
-                Kind::Host => Allocation::host(len, None).unwrap(),
+                Kind::Host => Allocation::host(len).unwrap(),
                 Kind::Gpu => application_memory(len, 0, Memory::Device),
                 Kind::Owned => application_memory(len, 3, Memory::Host),
             });

@@ -78,7 +78,7 @@ fn the_allgather_works_over_tcp_and_ranks_may_leave_right_after_it() {
     let ranks = [0, 1, 2].map(|rank| {
         let fabric = Mixed::new(options(rank, vec![Carrier::Tcp; WORLD]), None);
         let bytes = gin_proxy::mailbox_bytes(WORLD);
-        let mailbox = Arc::new(Allocation::host(bytes, None).unwrap());
+        let mailbox = Arc::new(Allocation::host(bytes).unwrap());
         (
             fabric.open(&[0]).unwrap(),
             fabric.offer(&mailbox, Usage::Signals).unwrap(),

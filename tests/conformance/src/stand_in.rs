@@ -79,7 +79,7 @@ struct StandInDevice {
 impl StandInDevice {
     fn new(gpu: StandIn) -> Self {
         let [ring, cursor] = [size_of::<InboxRing>(), size_of::<InboxCursor>()]
-            .map(|bytes| Allocation::private(bytes as u64, None).unwrap());
+            .map(|bytes| Allocation::private(bytes as u64).unwrap());
         let running = Arc::new(AtomicUsize::new(0));
         let blockers = running.clone();
         let inbox = Inbox::start(ring, cursor, move |inbox| {

@@ -46,7 +46,7 @@ mod tests {
 
     #[test]
     fn copies_of_any_offset_and_length_touch_only_their_bytes() {
-        let memory = Allocation::private(64, None).unwrap();
+        let memory = Allocation::private(64).unwrap();
         for offset in 0..16 {
             for len in 0..32 {
                 let data = Vec::from_iter(1..=len as u8);

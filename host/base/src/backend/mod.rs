@@ -246,8 +246,7 @@ pub unsafe trait Device: Send + Sync {
     }
 }
 
-/// Allocates zeroed host memory, which is pinned for `gpu` if there is one. `for_peers` is as in
-/// [`Device::allocate`].
-pub fn allocate_host(bytes: u64, gpu: Option<&dyn Gpu>, for_peers: bool) -> Result<Allocation> {
-    Ok(if for_peers { Allocation::host(bytes, gpu)? } else { Allocation::private(bytes, gpu)? })
+/// Allocates zeroed host memory that is not pinned. `for_peers` is as in [`Device::allocate`].
+pub fn allocate_host(bytes: u64, for_peers: bool) -> Result<Allocation> {
+    Ok(if for_peers { Allocation::host(bytes)? } else { Allocation::private(bytes)? })
 }

@@ -12,6 +12,7 @@ use crate::gpu::CudaGpu;
 use crate::pinned_pool::LARGEST_BLOCK;
 use crate::release::Deferred;
 use crate::sys;
+use gin_base::backend::allocate_host;
 use gin_base::error::Result;
 use gin_proxy::{Allocation, Memory};
 
@@ -22,7 +23,7 @@ impl CudaGpu {
     /// Zeroed GPU memory. If it is `for_peers`, other processes and NICs can be given it.
     pub fn allocate(&self, bytes: u64, for_peers: bool) -> Result<Allocation> {
         let allocated = match &self.vmm {
-            Some(vmm) if for_peers => vmm.allocate(bytes, Memory::Device),
+            Some(vmm) if for_peers => vmm.allocate(bytes, Memory::Device, true),
             _ => self.mem_alloc(bytes.max(1).next_multiple_of(if for_peers {
                 GPU_PAGE
             } else {
@@ -60,16 +61,22 @@ impl CudaGpu {
     /// Zeroed host memory that this GPU's kernels can reach, and no other process can.
     pub fn allocate_pinned(&self, bytes: u64) -> Result<Allocation> {
         if bytes <= LARGEST_BLOCK {
-            return self
-                .pinned_pool
-                .allocate(bytes, |size| self.pin(Allocation::private(size, None)?));
+            return self.pinned_pool.allocate(bytes, |size| self.pin(Allocation::private(size)?));
         }
+        self.allocate_host_pages(bytes, false)
+    }
+
+    /// Zeroed host memory, in pages of its own, that this GPU's kernels can reach. If it is `for_peers`,
+    /// other processes can map it.
+    pub fn allocate_host_pages(&self, bytes: u64, for_peers: bool) -> Result<Allocation> {
         // This takes no pages yet, and refuses more than the host has.
-        let ordinary = Allocation::private(bytes, None)?;
+        let ordinary = allocate_host(bytes, for_peers)?;
+        let vmm = self.vmm.as_ref().filter(|vmm| vmm.shares_host_memory || !for_peers);
         // Some containers and virtual machines forbid the NUMA calls that VMM host memory needs.
-        let Some(Ok(allocation)) = self.vmm.as_ref().map(|vmm| vmm.allocate(bytes, Memory::Host))
+        let Some(Ok(allocation)) = vmm.map(|vmm| vmm.allocate(bytes, Memory::Host, for_peers))
         else {
-            return self.pin(ordinary);
+            let file = ordinary.take_file();
+            return Ok(self.pin(ordinary)?.with_file(file));
         };
         // SAFETY: host memory that was just allocated.
         unsafe { (allocation.address() as *mut u8).write_bytes(0, allocation.bytes() as usize) };

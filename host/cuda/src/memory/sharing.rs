@@ -7,7 +7,7 @@ use crate::gpu::CudaGpu;
 use crate::sys;
 use crate::vmm::{self, VmmHandle};
 use gin_base::error::{Error, Result};
-use gin_proxy::{Allocation, Gpu, SetupError};
+use gin_proxy::{Allocation, Gpu, Memory, SetupError};
 use serde::{Deserialize, Serialize};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::Arc;
@@ -19,7 +19,7 @@ pub struct Sharing {
     pub limit: WaitLimit,
 }
 
-/// GPU memory on its way to another process.
+/// The driver's memory on its way to another process.
 #[derive(Serialize, Deserialize)]
 enum Handle {
     Vmm(VmmHandle),
@@ -52,6 +52,14 @@ impl Sharing {
 impl Gpu for Sharing {
     fn pin(&self, host: Allocation) -> Result<Allocation, SetupError> {
         self.gpu.pin(host).map_err(setup_error)
+    }
+
+    fn allocate_pinned(&self, len: u64) -> Result<Allocation, SetupError> {
+        self.gpu.allocate_pinned(len).map_err(setup_error)
+    }
+
+    fn manages(&self, memory: &Allocation) -> bool {
+        memory.memory() == Memory::Device || vmm::is_shareable(memory)
     }
 
     fn export(&self, memory: &Allocation) -> Result<Vec<u8>, SetupError> {

@@ -119,8 +119,9 @@ fn shared_memory_outlives_its_owner_and_every_step_is_undone() {
     let limit =
         WaitLimit { timeout: std::time::Duration::from_secs(30), health: Default::default() };
     let context = Context(CUcontext::default());
-    let vmm = Vmm { context, device: 0, numa_node: 0, supports_rdma: false };
-    let own = vmm.allocate(PAGE as u64 + 1, Memory::Device).unwrap();
+    let vmm =
+        Vmm { context, device: 0, numa_node: 0, supports_rdma: false, shares_host_memory: false };
+    let own = vmm.allocate(PAGE as u64 + 1, Memory::Device, true).unwrap();
     assert_eq!(own.bytes(), 2 * PAGE as u64);
     give((own.address() + 48) as *mut u64, 0x5eed);
 

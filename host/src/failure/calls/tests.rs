@@ -29,8 +29,7 @@ impl Rank {
     fn new(rank: usize) -> Self {
         let log = CallLog::default();
         let plans = [(); 2].map(|()| {
-            let [record, counter] =
-                [(); 2].map(|()| Arc::new(Allocation::private(4096, None).unwrap()));
+            let [record, counter] = [(); 2].map(|()| Arc::new(Allocation::private(4096).unwrap()));
             let id = PlanId { serial: log.next_serial(), lowest_rank: 0 };
             let memory = Arc::downgrade(&counter);
             let on_device = DeviceCounter { memory, offset: 0, is_history: false, inbox: None };

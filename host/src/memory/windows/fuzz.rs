@@ -58,7 +58,7 @@ fn fuzz_the_messages_that_make_a_window() {
             control.allgather(NEXT).unwrap();
             let request =
                 WindowRequest { memory: Memory::Host, element: Layout::new::<u8>(), len: 8 };
-            let obtain = |bytes| Ok(Allocation::host(bytes, None)?);
+            let obtain = |bytes| Ok(Allocation::host(bytes)?);
             let outcome = case.measure(|| table.add(comm.runtime(), request, obtain).map(drop));
             comm.monitor().async_error().unwrap();
             outcome.is_ok()

@@ -7,7 +7,7 @@ use gin_rt::{Backend, Communicator, Config, ErrorKind, Job, Result, Setup};
 use std::time::{Duration, Instant};
 
 /// The settings for a job inside this process, on the run's backend and path.
-fn config_like(rank: &Rank) -> Result<Config> {
+pub fn config_like(rank: &Rank) -> Result<Config> {
     let placement = rank.placement();
     Ok(Config::from_env()?
         .backend(placement.backend)

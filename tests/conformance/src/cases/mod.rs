@@ -156,7 +156,7 @@ pub static CASES: &[Case] = cases! {
     memory::dozens_of_graphs_hold_thousands_of_launches;
     memory::queued_launches_take_no_threads [Process];
     release::dropped_gpu_memory_comes_back_while_a_kernel_waits [Gpu];
-    release::windows_and_buffers_are_freed_while_the_applications_kernel_runs [GpuProcess];
+    release::memory_and_communicators_are_freed_while_the_applications_kernel_runs [GpuProcess];
     release::lent_memory_comes_back_while_launches_overlap [Gpu];
     release::deregistered_memory_comes_back_while_the_application_keeps_a_graph [Gpu];
     release::a_running_graph_of_the_application_holds_back_releases_and_reads [Gpu];

@@ -2,10 +2,11 @@
 
 use super::application_graphs::ApplicationGraph;
 use super::driver::{Handle, cuda, enter_context, used_gpu_bytes};
+use super::lifecycle::config_like;
 use super::memory::{add_one, delay, while_rank_0_waits};
 use crate::rank::{Rank, assert_fault};
 use gin_rt::device::{FaultKind, Signal};
-use gin_rt::{Buffer, Memory, Result, Window};
+use gin_rt::{Buffer, Communicator, Job, Memory, Result, Window};
 use std::ffi::{CStr, c_char};
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -86,10 +87,14 @@ again:
 }";
 
 /// The application's kernel stands for one of NCCL's, which waits for something that the host does later.
-pub fn windows_and_buffers_are_freed_while_the_applications_kernel_runs(rank: &Rank) -> Result<()> {
+pub fn memory_and_communicators_are_freed_while_the_applications_kernel_runs(
+    rank: &Rank,
+) -> Result<()> {
     let flag = rank.buffer_in::<u32>(Memory::Host, 1)?;
     let mut address = flag.as_ptr();
     let mut parameters = [(&raw mut address).cast()];
+    let other_communicator = Communicator::connect(&Job::local(1)?[0], &config_like(rank)?)?;
+    drop(other_communicator.window::<u8>(8)?); // Over tcp, this brings the buffers for staging.
     let [mut module, mut function, mut stream] = [null_mut(); 3];
     enter_context(rank);
     cuda!(c"cuModuleLoadData"(&mut module => *mut Handle, SPIN.as_ptr() => *const c_char));
@@ -102,11 +107,13 @@ pub fn windows_and_buffers_are_freed_while_the_applications_kernel_runs(rank: &R
     for _ in 0..4 {
         rank.deregister(&mut rank.window::<u8>(256 * MIB)?)?;
         for bytes in [100, 3 * MIB] {
+            rank.deregister(&mut rank.window_in::<u8>(Memory::Host, bytes)?)?;
             let buffer = rank.buffer_in::<u8>(Memory::Host, bytes)?;
             assert_eq!(buffer.to_vec()?, vec![0; bytes]);
             buffer.write(bytes - 1, &[1])?;
         }
     }
+    drop(other_communicator);
     let after = used_gpu_bytes(rank);
     assert_eq!(flag.to_vec()?, [0], "a release waited until the kernel gave up");
     assert!(after < before + 256 * MIB, "{before} bytes in use became {after}");

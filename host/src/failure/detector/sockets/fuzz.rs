@@ -105,10 +105,8 @@ fn frame(case: &mut Case, number: u64) -> Frame {
 #[test]
 fn fuzz_the_failure_detectors_frames() {
     let shape = ControlBlockLayout { world: WORLD, contexts: 1, counters: 1, ring_shift: 1 };
-    let control_block = Arc::new(ControlBlock::new(
-        Arc::new(Allocation::host(shape.bytes(), None).unwrap()),
-        shape,
-    ));
+    let control_block =
+        Arc::new(ControlBlock::new(Arc::new(Allocation::host(shape.bytes()).unwrap()), shape));
     let target = Target { name: "gossip", cost: 2, max_bytes: 32 << 10, least_percent: 50 };
     target.run(|case| {
         let health = Arc::new(Health::default());
