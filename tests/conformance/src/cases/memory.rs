@@ -166,8 +166,10 @@ pub fn the_host_allocates_copies_and_frees_while_a_kernel_waits(rank: &Rank) -> 
             rank.deregister(&mut window)?;
         }
         let memory = Arc::new(rank.buffer_in::<u8>(rank.memory, 16)?);
+        let idle = rank.new_stream()?;
         // SAFETY: the whole allocation, which the owner keeps.
-        let mut lent = unsafe { rank.register(rank.memory, memory.as_ptr(), 16, memory.clone()) }?;
+        let mut lent =
+            unsafe { rank.register_on(&idle, rank.memory, memory.as_ptr(), 16, memory.clone()) }?;
         rank.deregister(&mut lent)
     })
 }
