@@ -95,10 +95,8 @@ pub mod peer_state {
 pub struct LaunchState {
     /// Non-zero once a thread has faulted.
     pub faulted: Word,
-    /// Blocks that have reached the current grid barrier.
-    pub arrived: Word,
-    /// Flips when a grid barrier opens. Either value is a clean start.
-    pub phase: Word,
+    /// The grid barrier. Its top bit flips when the barrier opens, and the other bits are then zero again.
+    pub barrier: Word,
     /// The low half counts the threads that wanted the launch's record, and the high half is set once
     /// a report has been written to it.
     pub record_claims: Word,

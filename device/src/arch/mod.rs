@@ -19,6 +19,8 @@ pub use cpu::*;
 
 /// Threads in a warp.
 pub const WARP: u32 = 32;
+/// The loads that a thread has in flight in a long copy. Each needs one of its seven predicate registers.
+pub const TILE_UNITS: u32 = 7;
 /// The shared memory that the runtime takes in each block, for its `SharedHeader`.
 pub const BLOCK_HEADER_BYTES: usize = 640;
 
@@ -88,19 +90,6 @@ impl Position {
 /// The widest single access, up to 16 bytes, that `size` bytes divide into.
 pub const fn widest_unit(size: usize) -> usize {
     1 << (size | 16).trailing_zeros()
-}
-
-/// Polls `is_done` up to `polls` times, in the tightest loop possible, and returns whether it held.
-#[inline(always)]
-pub(crate) fn within(mut polls: u32, is_done: impl Fn() -> bool) -> bool {
-    loop {
-        keep_rolled();
-        let done = is_done();
-        polls -= 1;
-        if done | (polls == 0) {
-            return done;
-        }
-    }
 }
 
 /// Loads a `T` in pieces of `unit` bytes. A racing store gives an unspecified value.

@@ -8,9 +8,27 @@ use crate::gin::Gin;
 use crate::observe::{self, Count, KernelEvent};
 use crate::spin::WaitStatus;
 
-/// The polls in a tight loop with which a wait for one word begins. They take about 40 µs on host
-/// memory, and the deadline starts after them.
-const QUICK_POLLS: u32 = 32;
+/// The polls with which a wait for one word begins on a GPU. They take about 4 µs on device memory and 30 µs on
+/// host memory, and the deadline starts after them.
+const QUICK_POLLS: u32 = 24;
+
+/// Whether `is_done` holds within the quick polls.
+///
+/// The compiler unrolls all of them. In a loop ptxas would make the thread yield to the other lanes of its warp.
+/// Those would run ahead of it, and each of the warp's next barriers would take several times as long.
+#[inline(always)]
+pub(super) fn is_soon(is_done: impl Fn() -> bool) -> bool {
+    let mut polls = QUICK_POLLS;
+    loop {
+        if is_done() || is_done() || is_done() || is_done() {
+            return true;
+        }
+        polls -= 4;
+        if polls == 0 {
+            return false;
+        }
+    }
+}
 
 /// The condition that ends a wait for a count.
 #[derive(Clone, Copy)]
@@ -86,10 +104,9 @@ impl Gin {
             seen if reached(seen, target) => Ok(()),
             seen => Err([index, target.wrapping_sub(zero), seen.wrapping_sub(zero)]),
         };
-        // Each instruction between a GPU's polls delays the end of a short wait.
         let word = word.filter(|_| cfg!(target_arch = "nvptx64") && self.is_testing == 0);
         let is_there = |word: &Word| reached(word.load(Scope::System), target);
-        if !word.is_some_and(|word| arch::within(QUICK_POLLS, || is_there(word))) {
+        if !word.is_some_and(|word| is_soon(|| is_there(word))) {
             self.poll_until(site, sender, poll, find_failure)?;
         }
         // Partner: the release with which a transport or a direct sender updates the count.

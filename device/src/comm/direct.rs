@@ -64,10 +64,18 @@ impl Gin {
         unsafe { arch::load_constant(self.view.peer_signals.add(peer)) }
     }
 
-    /// The address of this rank's word in a direct peer's signal. Both indices must be in range.
+    /// The address of a direct peer's table of signals, and the offset of this rank's word of `signal`. Both
+    /// indices must be in range.
+    #[inline(always)]
+    pub(super) fn signal_place(&self, peer: usize, signal: usize) -> [u64; 2] {
+        [self.peer_signals(peer), 8 * self.view.layout.cell(signal, self.rank()) as u64]
+    }
+
+    /// The address of that word.
     #[inline(always)]
     pub(super) fn signal_address(&self, peer: usize, signal: usize) -> u64 {
-        self.peer_signals(peer) + 8 * self.view.layout.cell(signal, self.rank()) as u64
+        let [table, offset] = self.signal_place(peer, signal);
+        table + offset
     }
 
     /// The address of a byte in `peer`'s copy, or zero if only the proxy reaches it. The rank must

@@ -1,11 +1,15 @@
 //! The barrier across a launch's blocks.
 
+use super::count::is_soon;
 use crate::arch::{self, Scope};
 use crate::call::{Call, CallSite};
 use crate::fault::{Fault, FaultKind};
 use crate::gin::Gin;
 use crate::group::{Group, no_arguments};
 use crate::observe::{self, KernelEvent};
+
+/// The bit of `LaunchState::barrier` that flips each time the barrier opens.
+const PHASE: u64 = 1 << 63;
 
 impl Gin {
     /// Waits for every block of this rank's launch, and makes their earlier writes visible.
@@ -39,26 +43,31 @@ impl Gin {
     }
 
     /// The sense-reversing barrier, which one thread of each block runs.
+    ///
+    /// Each block adds one to the same word, and block 0 adds what is missing from `PHASE` too. So the last
+    /// addition itself opens the barrier.
     #[inline(always)]
     fn await_blocks(&self, site: CallSite) -> Result<(), Fault> {
-        let state = self.state();
+        let barrier = &self.state().barrier;
         let blocks = self.block().count() as u64;
-        let phase = state.phase.load(Scope::Device);
-        // Partner: the acquire fence of the last block to arrive.
+        let extra = if self.block().index() == 0 { PHASE - blocks } else { 0 };
+        // Partner: the acquire fence below, in every other block.
         arch::fence_release(Scope::Device);
-        if state.arrived.fetch_add(1, Scope::Device) + 1 == blocks {
-            // Partner: the release fence of each block that arrived.
-            arch::fence_acquire(Scope::Device);
-            state.arrived.store(0, Scope::Device);
-            // Partner: the waiting blocks' acquiring load of the phase.
-            arch::fence_release(Scope::Device);
-            state.phase.store(phase ^ 1, Scope::Device);
-            return Ok(());
+        let before = barrier.fetch_add(1 + extra, Scope::Device);
+        let is_open = |word: u64| (word ^ before) & PHASE != 0;
+        let is_last = is_open(before.wrapping_add(1 + extra));
+        let opens_soon =
+            || cfg!(target_arch = "nvptx64") && is_soon(|| is_open(barrier.load(Scope::Device)));
+        if !is_last && !opens_soon() {
+            let poll = || match barrier.load(Scope::Device) {
+                word if is_open(word) => Ok(()),
+                word if word % PHASE < blocks => Err([word % PHASE, blocks, 0]),
+                word => Err([word % PHASE - (PHASE - blocks), blocks, 0]),
+            };
+            self.poll_until(site, None, poll, |_| None)?;
         }
-        let poll = || match state.phase.load_acquire(Scope::Device) {
-            now if now != phase => Ok(()),
-            _ => Err([state.arrived.load(Scope::Device), blocks, 0]),
-        };
-        self.poll_until(site, None, poll, |_| None)
+        // Partner: the release fence above, in every other block.
+        arch::fence_acquire(Scope::Device);
+        Ok(())
     }
 }

@@ -2,7 +2,7 @@
 
 use super::signal::{Signal, SignalUpdate};
 use crate::abi::{COUNTER_SHIFT, Descriptor, WindowId, flag, opcode};
-use crate::arch::{self, Scope};
+use crate::arch;
 use crate::call::{Argument, CallSite, GroupCall};
 use crate::copy::{CopyGroup, store_value};
 use crate::fault::{Fault, FaultKind};
@@ -25,7 +25,7 @@ pub struct Operation {
     pub(super) remote_offset: u64,
     pub(super) len: u64,
     local_window: WindowId,
-    local_address: u64,
+    pub(super) local_address: u64,
     /// The local offset, or the value.
     operand: u64,
     /// Whether the value is a `Packet`.
@@ -129,34 +129,10 @@ impl Operation {
     }
 
     #[inline(always)]
-    pub(super) fn puts_an_aligned_word(&self) -> bool {
+    fn puts_an_aligned_word(&self) -> bool {
         self.opcode == opcode::PUT
             && self.len == 8
             && (self.local_address | self.remote_offset).is_multiple_of(8)
-    }
-
-    /// Does `Gin::locate` and, on the direct path, the copy too. After a wait both the source and
-    /// the window's table miss the cache, and this way the two misses overlap.
-    ///
-    /// # Safety
-    /// The operation has been checked, and `puts_an_aligned_word`.
-    #[inline(always)]
-    pub(super) unsafe fn put_word(&self) -> u64 {
-        // SAFETY: the caller's contract. A wait drops the cache, so a plain load sees a peer's data.
-        let word = unsafe { arch::load(self.local_address as *const u64, 8) };
-        let start = self.remote.address(self.peer);
-        let mut discarded = 0;
-        let remote_address = if start == 0 { 0 } else { start + self.remote_offset };
-        // SAFETY: the caller's contract, and windows are aligned. The store is unconditional, since
-        // the compiler would move the first load into a branch with it.
-        unsafe {
-            arch::store(
-                if remote_address == 0 { &raw mut discarded } else { remote_address as _ },
-                word,
-                8,
-            )
-        };
-        remote_address
     }
 
     /// The destination and the source, given where the remote range is.
@@ -178,14 +154,41 @@ impl Operation {
     }
 }
 
+impl SignalUpdate {
+    /// Adds the amount to a direct peer's `word`. With `release`, whoever sees that also sees the caller's
+    /// earlier accesses.
+    ///
+    /// # Safety
+    /// `word` is the direct address of the checked signal or element.
+    #[inline(always)]
+    pub(super) unsafe fn add_directly(self, word: u64, release: bool) {
+        // SAFETY: the caller's contract, and windows are aligned.
+        unsafe {
+            if release {
+                // Partner: the acquire fence that ends the peer's wait.
+                arch::add_global_release(word as _, self.amount);
+            } else {
+                arch::add_global(word as _, self.amount);
+            }
+        }
+        observe::note(|| KernelEvent::Added(word));
+    }
+}
+
 impl Gin {
+    /// The end of the signals that `signal` must be one of.
+    #[inline(always)]
+    pub(super) fn end_of(&self, signal: Signal) -> usize {
+        if signal.reserved_end != 0 { signal.reserved_end } else { self.signals() }
+    }
+
     #[inline(always)]
     pub(super) fn check_signal(&self, site: CallSite, signal: Signal) -> Result<(), Fault> {
-        let is_reserved = signal.reserved_end != 0;
-        let end = if is_reserved { signal.reserved_end } else { self.signals() };
+        let end = self.end_of(signal);
         if signal.index() < end {
             return Ok(());
         }
+        let is_reserved = signal.reserved_end != 0;
         let details = [signal.index() as u64, end as u64, is_reserved.into()];
         Err(site.fault(FaultKind::BadSignal, details))
     }
@@ -347,13 +350,8 @@ impl Gin {
         };
         let adds_directly = if update.in_window { word != 0 } else { direct };
         if adds_directly {
-            if !fenced {
-                // Partner: the acquire fence that ends the peer's wait.
-                arch::fence_release(Scope::System);
-            }
-            // SAFETY: the signal or the element has been checked, and windows are aligned.
-            unsafe { arch::add_global(word as _, update.amount) };
-            observe::note(|| KernelEvent::Added(word));
+            // SAFETY: the signal or the element has been checked.
+            unsafe { update.add_directly(word, !fenced) };
             return Ok(());
         } else if follows_put && update.fits_a_put() {
             return Ok(()); // Unreachable. Saying so removes a second `post` from most puts.

@@ -5,7 +5,7 @@ use super::operation::Operation;
 use super::signal::SignalUpdate;
 use crate::abi::opcode;
 use crate::arch::{self, Scope};
-use crate::call::Call;
+use crate::call::{Call, CallSite};
 use crate::fault::Fault;
 use crate::gin::Gin;
 use crate::group::Group;
@@ -30,7 +30,7 @@ impl Gin {
         let site = Call::Put.here();
         let to = to.into();
         let put = Operation::copy(opcode::PUT, peer, to, from);
-        group.issue(&self, site, same_length(site, to.len(), from.len()), &put)
+        self.copy(group, site, [to.len(), from.len()], &put)
     }
 
     /// A [`put`](Self::put) and then a [`signal`](Self::signal), for the cost of one operation.
@@ -47,7 +47,7 @@ impl Gin {
         let site = Call::Put.here();
         let to = to.into();
         let put = Operation::copy(opcode::PUT, peer, to, from).then(signal);
-        group.issue(&self, site, same_length(site, to.len(), from.len()), &put)
+        self.copy(group, site, [to.len(), from.len()], &put)
     }
 
     /// Starts to write `value`, of at most 8 bytes, to element `index` of `to` at `peer`. The value
@@ -102,7 +102,22 @@ impl Gin {
         let site = Call::Get.here();
         let from = from.into();
         let get = Operation::copy(opcode::GET, peer, from, to);
-        group.issue(&self, site, same_length(site, to.len(), from.len()), &get)
+        self.copy(group, site, [to.len(), from.len()], &get)
+    }
+
+    /// Issues a put or a get, whose destination and source have those numbers of elements.
+    #[inline(always)]
+    fn copy(
+        &self,
+        group: impl Issuer,
+        site: CallSite,
+        [to_len, from_len]: [usize; 2],
+        operation: &Operation,
+    ) -> Result<(), Fault> {
+        if group.try_copy(self, site, to_len == from_len, operation) {
+            return Ok(());
+        }
+        group.issue(self, site, same_length(site, to_len, from_len), operation)
     }
 
     /// Adds to a signal at `peer`. Unless the update is weak, whoever sees it also sees every earlier

@@ -160,6 +160,16 @@ impl GroupOps for Block {
         })
     }
 
+    #[inline(always)]
+    fn synchronize_all(self) -> bool {
+        arch::block_count(true) == arch::position().block_size()
+    }
+
+    #[inline(always)]
+    fn barrier(self) {
+        arch::block_count(false);
+    }
+
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn share_outcome(self, site: CallSite, mine: Result<(), Fault>) -> Result<(), Fault> {
         if arch::block_count(mine.is_err()) == 0 {

@@ -75,6 +75,10 @@ pub trait GroupOps: Copy {
 
     /// Synchronises the group. It fails for everyone if a member is missing after a fault.
     fn synchronize(self, site: CallSite) -> Result<Participants, Fault>;
+    /// Synchronises the group, and tells everyone whether all members are present.
+    fn synchronize_all(self) -> bool;
+    /// Synchronises a group whose members are known to be present.
+    fn barrier(self);
     /// Synchronises the group and gives everyone the lowest member's fault, if any has one.
     fn share_outcome(self, site: CallSite, mine: Result<(), Fault>) -> Result<(), Fault>;
     /// Combines the values of those present, lowest member first.

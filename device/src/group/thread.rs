@@ -58,6 +58,14 @@ impl GroupOps for Thread {
     }
 
     #[inline(always)]
+    fn synchronize_all(self) -> bool {
+        true
+    }
+
+    #[inline(always)]
+    fn barrier(self) {}
+
+    #[inline(always)]
     fn share_outcome(self, _: CallSite, mine: Result<(), Fault>) -> Result<(), Fault> {
         mine
     }

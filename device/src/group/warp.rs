@@ -123,6 +123,17 @@ impl GroupOps for Warp {
         })
     }
 
+    #[inline(always)]
+    fn synchronize_all(self) -> bool {
+        self.barrier();
+        self.vote(true) == self.lanes()
+    }
+
+    #[inline(always)]
+    fn barrier(self) {
+        arch::warp_sync(self.lanes());
+    }
+
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn share_outcome(self, site: CallSite, mine: Result<(), Fault>) -> Result<(), Fault> {
         arch::warp_sync(self.lanes());

@@ -17,14 +17,32 @@ pub(crate) struct WindowRef {
     /// The shortest copy's length. A range within it is checked with no look at the table.
     pub least_bytes: u64,
     pub id: WindowId,
+    /// The `mapped_ranks` ranks from this one on are direct peers whose copies are mapped. Others may be too,
+    /// which only the table tells.
+    pub first_mapped: u16,
+    pub mapped_ranks: u8,
     /// Non-zero if additions to its elements go through the proxy, even to a direct peer.
-    pub proxy_adds: u32,
+    pub proxy_adds: u8,
 }
 
 impl WindowRef {
     /// The window of operations that touch none. It has no table.
-    pub const NONE: Self =
-        Self { copies: core::ptr::null(), least_bytes: u64::MAX, id: WindowId(0), proxy_adds: 0 };
+    pub const NONE: Self = Self {
+        copies: core::ptr::null(),
+        least_bytes: u64::MAX,
+        id: WindowId(0),
+        first_mapped: 0,
+        mapped_ranks: 0,
+        proxy_adds: 0,
+    };
+
+    /// Whether it is known, with no look at the table, that `rank` is in range and that kernels reach the first
+    /// `bytes` of its copy.
+    #[inline(always)]
+    pub fn surely_maps(self, rank: usize, bytes: u64) -> bool {
+        let place = rank.wrapping_sub(self.first_mapped.into());
+        (place < self.mapped_ranks.into()) & (bytes <= self.least_bytes)
+    }
 
     /// The length of `rank`'s copy. The rank must be in range.
     #[inline(always)]

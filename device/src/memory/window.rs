@@ -4,7 +4,7 @@ use super::{Buffer, Remote, WindowRef};
 use crate::abi::{WindowCopy, WindowId};
 use crate::fault::Fault;
 use bytemuck::Pod;
-use core::ops::{Deref, RangeBounds};
+use core::ops::{Deref, Range, RangeBounds};
 
 /// Elements of a window: memory that every rank registered together, and that peers can reach.
 ///
@@ -54,7 +54,7 @@ impl<T: Pod> Window<T> {
         Self {
             local,
             base: local.as_ptr().addr(),
-            window: WindowRef { copies, least_bytes, id, proxy_adds: 0 },
+            window: WindowRef { copies, least_bytes, id, ..WindowRef::NONE },
         }
     }
 
@@ -64,6 +64,18 @@ impl<T: Pod> Window<T> {
     #[inline(always)]
     pub fn with_proxy_adds(self) -> Self {
         Self { window: WindowRef { proxy_adds: 1, ..self.window }, ..self }
+    }
+
+    /// The same window, with faster puts and gets to the first 255 of `ranks`.
+    ///
+    /// # Safety
+    /// They are direct peers, and the table of copies has their addresses.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub unsafe fn with_mapped(self, ranks: Range<usize>) -> Self {
+        let Ok(first_mapped) = ranks.start.try_into() else { return self };
+        let mapped_ranks = ranks.len().try_into().unwrap_or(u8::MAX);
+        Self { window: WindowRef { first_mapped, mapped_ranks, ..self.window }, ..self }
     }
 
     /// The same memory under another id, which the proxy checks on every use.

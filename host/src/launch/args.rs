@@ -82,8 +82,12 @@ impl Arg<gin_device::Window<u8>> for &UntypedWindow {
         self.check_owner(binder.communicator)?;
         let local = (&self.buffer).bind(binder)?;
         let (copies, least_bytes) = self.copies();
-        // SAFETY: the launch keeps the window's storage, and so the table and what it points to.
-        let window = unsafe { gin_device::Window::new(local, self.id, copies as _, least_bytes) };
+        // SAFETY: the launch keeps the window's storage, and so the table and what it points to. The run
+        // was read off that table.
+        let window = unsafe {
+            gin_device::Window::new(local, self.id, copies as _, least_bytes)
+                .with_mapped(self.mapped_run())
+        };
         let is_across_pcie =
             self.storage.allocation.memory() == Memory::Host && self.storage.device.gpu().is_some();
         Ok(if is_across_pcie { window.with_proxy_adds() } else { window })

@@ -70,6 +70,9 @@ pub(crate) struct Copies {
     pub least_bytes: u64,
     /// By rank, the mappings that the table points to.
     pub mapped: Vec<Option<Arc<Allocation>>>,
+    /// The unbroken run of ranks around this one whose copies are mapped. Ranks are usually numbered node by
+    /// node, and then these are all the direct peers.
+    pub mapped_run: Range<usize>,
     /// The communicator whose proxies transfer to and from the window.
     pub runtime: Weak<Runtime>,
 }

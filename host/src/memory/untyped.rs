@@ -7,7 +7,7 @@ use gin_device::abi::{MAX_WINDOW_BYTES, WindowId};
 use gin_proxy::{Allocation, Memory};
 use std::alloc::Layout;
 use std::fmt;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::panic::Location;
 use std::sync::Arc;
 
@@ -221,6 +221,11 @@ impl UntypedWindow {
     pub(crate) fn copies(&self) -> (u64, u64) {
         let Some(copies) = &self.storage.copies else { return (0, 0) };
         (copies.table.kernel_address(), copies.least_bytes)
+    }
+
+    /// See `Copies::mapped_run`.
+    pub(crate) fn mapped_run(&self) -> Range<usize> {
+        self.storage.copies.as_ref().map_or(0..0, |copies| copies.mapped_run.clone())
     }
 
     pub(crate) fn check_owner(&self, communicator: u64) -> Result<()> {

@@ -187,7 +187,11 @@ fn describe(
         runtime.monitor.0.activity.start_using_rings();
     }
     let least_bytes = lens.iter().copied().min().unwrap_or(0);
+    let (below, from_here) = mapped.split_at(runtime.rank());
+    let start = below.iter().rposition(Option::is_none).map_or(0, |gap| gap + 1);
+    let end = runtime.rank() + from_here.iter().take_while(|copy| copy.is_some()).count();
     Ok(Copies {
+        mapped_run: start..end,
         table: table(&*runtime.device, &entries)?,
         lens,
         least_bytes,

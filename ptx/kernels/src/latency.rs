@@ -5,6 +5,7 @@
 //! there.
 
 use crate::stamp;
+use gin_device::Atomic;
 use gin_device::prelude::*;
 
 const ARRIVED: Signal = Signal::new(0);
@@ -37,24 +38,30 @@ pub fn ping_pong(
     times: Buffer<u64>,
     wrong: Buffer<u64>,
 ) -> Result<(), Fault> {
+    let wrong = wrong.atomic(0, Scope::Device)?;
+    stamp::require_aligned(*send)?;
+    stamp::require_aligned(*recv)?;
     as_one_group!(gin, |group| {
         for index in 0..times.len() {
             let round = first_round + index as u64;
             let start = gin.now_ns();
-            if starts == 0 {
-                gin.wait_next_from(group, peer, ARRIVED)?;
-                check_stamp(group, *recv, round, wrong)?;
-            }
-            // The peer has answered the last put, so `send` is free without a flush.
+            // One thread is enough to wait, since the put synchronises its group.
             if group.member() == 0 {
+                if starts == 0 {
+                    gin.wait_next_from(gin.thread(), peer, ARRIVED)?;
+                    stamp::check(*recv, round, wrong)?;
+                }
+                // The peer has answered the last put, so `send` is free without a flush.
                 stamp::write(*send, round)?;
             }
             gin.put_signal(group, peer, recv, send, ARRIVED)?;
-            if starts != 0 {
-                gin.wait_next_from(group, peer, ARRIVED)?;
-                check_stamp(group, *recv, round, wrong)?;
+            if group.member() == 0 {
+                if starts != 0 {
+                    gin.wait_next_from(gin.thread(), peer, ARRIVED)?;
+                    stamp::check(*recv, round, wrong)?;
+                }
+                times.store(index, gin.now_ns() - start)?;
             }
-            store_time(group, times, index, gin.now_ns() - start)?;
         }
         gin.flush(group)
     })
@@ -72,6 +79,7 @@ pub fn get_and_flush(
     times: Buffer<u64>,
     wrong: Buffer<u64>,
 ) -> Result<(), Fault> {
+    let wrong = wrong.atomic(0, Scope::Device)?;
     as_one_group!(gin, |group| {
         for index in 0..times.len() {
             let half = (first_round + index as u64) % 2;
@@ -97,6 +105,7 @@ pub fn put_and_barrier(
     times: Buffer<u64>,
     wrong: Buffer<u64>,
 ) -> Result<(), Fault> {
+    let wrong = wrong.atomic(0, Scope::Device)?;
     let block = gin.block();
     let next = if gin.rank() + 1 == gin.world_size() { 0 } else { gin.rank() + 1 };
     for index in 0..times.len() {
@@ -122,13 +131,9 @@ fn check_stamp(
     group: impl Group,
     message: Buffer<u8>,
     round: u64,
-    wrong: Buffer<u64>,
+    wrong: Atomic<u64>,
 ) -> Result<(), Fault> {
-    if group.member() == 0 {
-        stamp::report(wrong, stamp::wrong_bytes(message, round)?)
-    } else {
-        Ok(())
-    }
+    if group.member() == 0 { stamp::check(message, round, wrong) } else { Ok(()) }
 }
 
 #[inline(always)]

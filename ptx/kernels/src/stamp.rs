@@ -3,6 +3,7 @@
 //! A message is a fixed pattern, which the host checks in full. The round's number is written over
 //! its first eight bytes and its last byte, and the kernel checks those in every round.
 
+use gin_device::Atomic;
 use gin_device::prelude::*;
 
 /// Byte `index` of pattern `seed`. Patterns with neighbouring seeds differ in every byte.
@@ -23,27 +24,25 @@ pub fn write(message: Buffer<u8>, round: u64) -> Result<(), Fault> {
     Ok(())
 }
 
-/// The number of bytes in which `message` is not marked as that of `round`.
+/// Adds to `wrong` the number of bytes in which `message` is not marked as that of `round`.
 #[inline(always)]
-pub fn wrong_bytes(message: Buffer<u8>, round: u64) -> Result<u64, Fault> {
+pub fn check(message: Buffer<u8>, round: u64, wrong: Atomic<u64>) -> Result<(), Fault> {
     let head = if message.len() >= 8 { u64::from_le_bytes(message.load_vector(0)?) } else { round };
     let last = if matches!(message.len(), 0 | 8) {
         round as u8
     } else {
         message.load(message.len() - 1)?
     };
-    if head == round && last == round as u8 {
-        return Ok(0);
-    }
-    let in_head = (head ^ round).to_le_bytes().into_iter().filter(|&byte| byte != 0).count();
-    Ok(in_head as u64 + u64::from(last != round as u8))
-}
-
-/// Adds to the count of wrong bytes.
-#[inline(always)]
-pub fn report(total: Buffer<u64>, wrong: u64) -> Result<(), Fault> {
-    if wrong != 0 {
-        total.atomic(0, Scope::Device)?.fetch_add(wrong, Ordering::Relaxed);
+    if (head != round) | (last != round as u8) {
+        let in_head = (head ^ round).to_le_bytes().into_iter().filter(|&byte| byte != 0).count();
+        let bytes = in_head as u64 + u64::from(last != round as u8);
+        wrong.fetch_add(bytes, Ordering::Relaxed);
     }
     Ok(())
+}
+
+/// Fails unless `message` is aligned for its stamp. After this, a timed loop has no branches for one that is not.
+#[inline(always)]
+pub fn require_aligned(message: Buffer<u8>) -> Result<(), Fault> {
+    message.slice(..0)?.cast::<u64>().map(drop)
 }

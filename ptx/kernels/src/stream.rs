@@ -11,7 +11,7 @@ const CHECKED: Signal = Signal::new(1);
 const SENT: Signal = Signal::new(2);
 const RECEIVED: Signal = Signal::new(3);
 
-/// On the direct path, a whole block copies each message of at least this length.
+/// On the direct path, a warp or a block copies each message of at least this length.
 pub const BLOCK_COPY_BYTES: usize = 512;
 
 /// Stores each round's nanoseconds, from before the first put until the answer. The messages take
@@ -27,7 +27,6 @@ pub fn send_rounds(
     times: Buffer<u64>,
 ) -> Result<(), Fault> {
     let me = gin.thread();
-    let block = gin.block();
     for index in 0..times.len() {
         for message in me.grid_stride(messages) {
             stamp::write(*send.chunk(message, bytes)?, first_round + index as u64)?;
@@ -37,8 +36,11 @@ pub fn send_rounds(
         let start = gin.now_ns();
         gin.grid_sync()?;
         if gin.is_direct(peer) && bytes >= BLOCK_COPY_BYTES {
-            for message in (block.index()..messages).step_by(block.count().max(1)) {
-                batch.put(block, peer, recv.chunk(message, bytes)?, send.chunk(message, bytes)?)?;
+            // Warps overlap each other's latencies, but only a block keeps all threads busy with few messages.
+            if messages >= gin.warp().count() {
+                put_each(batch, gin.warp(), peer, [recv, send], [messages, bytes])?;
+            } else {
+                put_each(batch, gin.block(), peer, [recv, send], [messages, bytes])?;
             }
         } else {
             for message in me.grid_stride(messages) {
@@ -60,6 +62,21 @@ pub fn send_rounds(
     Ok(())
 }
 
+/// The launch's groups of this kind divide the messages.
+#[inline(always)]
+fn put_each(
+    gin: Gin,
+    group: impl Group,
+    peer: usize,
+    [recv, send]: [Window<u8>; 2],
+    [messages, bytes]: [usize; 2],
+) -> Result<(), Fault> {
+    for message in (group.index()..messages).step_by(group.count().max(1)) {
+        gin.put(group, peer, recv.chunk(message, bytes)?, send.chunk(message, bytes)?)?;
+    }
+    Ok(())
+}
+
 /// Answers each round at once, and then checks it before the next may come.
 #[kernel]
 pub fn receive_rounds(
@@ -72,6 +89,7 @@ pub fn receive_rounds(
     wrong: Buffer<u64>,
 ) -> Result<(), Fault> {
     let me = gin.thread();
+    let wrong = wrong.atomic(0, Scope::Device)?;
     for round in first_round..first_round + rounds as u64 {
         if me.index() == 0 {
             gin.wait_more_from(me, peer, SENT, contexts as u64)?;
@@ -79,7 +97,7 @@ pub fn receive_rounds(
         }
         gin.grid_sync()?;
         for message in me.grid_stride(messages) {
-            stamp::report(wrong, stamp::wrong_bytes(*recv.chunk(message, bytes)?, round)?)?;
+            stamp::check(*recv.chunk(message, bytes)?, round, wrong)?;
         }
         gin.grid_sync()?;
         if me.index() == 0 {

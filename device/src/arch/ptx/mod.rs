@@ -2,11 +2,13 @@
 //!
 //! Only `core` and register operands are used, so that other Rust-to-PTX compilers can build it.
 
+mod direct;
 mod float;
 mod memory;
 mod thread;
 mod word;
 
+pub use direct::*;
 pub use float::*;
 pub use memory::*;
 pub use thread::*;

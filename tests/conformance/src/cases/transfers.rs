@@ -8,7 +8,7 @@ use gin_test_kernels::script::by;
 
 const LEN: usize = 300_000;
 
-/// Spans of awkward lengths and offsets, with a gap after each on both sides.
+/// Spans of awkward lengths and offsets, and then aligned ones, with a gap after each on both sides.
 fn spans() -> Vec<Span> {
     let mut remote = 0;
     let mut local = 3;
@@ -19,7 +19,17 @@ fn spans() -> Vec<Span> {
         local += len + 2;
         span
     };
-    lengths.into_iter().map(span).collect()
+    let mut spans: Vec<_> = lengths.into_iter().map(span).collect();
+    // The direct path has code of its own for aligned copies, which differs by length and group.
+    for len in [8, 16, 24, 56, 64, 72, 128, 504, 512, 520, 1016, 1024, 3600, 60_000] {
+        remote = remote.next_multiple_of(16);
+        local = local.next_multiple_of(16);
+        spans.push([remote, local, len]);
+        remote += len + 1;
+        local += len + 1;
+    }
+    spans.push([remote.next_multiple_of(16) + 8, local.next_multiple_of(16), 8]);
+    spans
 }
 
 /// Zeros, with each span of `source` copied in as a put would.

@@ -3,7 +3,11 @@
 //! It copies an unaligned head, then a body in 16-byte stores, and then a tail, however the two
 //! sides are aligned. On the CPU backend a group's threads share one core, so one of them copies it all.
 
-use crate::arch::{self, Scope, WARP, atomic32, atomic64};
+mod inline;
+
+pub(crate) use inline::InlineCopy;
+
+use crate::arch::{self, Scope, TILE_UNITS, WARP, atomic32, atomic64};
 use bytemuck::Pod;
 
 /// The shortest copy that has a body. A shorter one is all tail.
@@ -56,37 +60,23 @@ impl CopyGroup {
     }
 
     /// Copies the caller's share of an aligned body. Each team of `LANES` members takes tiles of
-    /// seven 16-byte units a thread, since a thread has seven predicate registers. All seven loads
-    /// start before the first store.
+    /// `TILE_UNITS` rows, and a row has 16 bytes for each of them.
     ///
     /// # Safety
     /// As for `units`, and the group has at least `LANES` members.
     #[inline(always)]
-    unsafe fn tiles<const LANES: u32>(self, to: u64, from: u64, len: usize) {
+    unsafe fn tiles<const LANES: u32>(self, [start, offset]: [u64; 2], from: u64, len: usize) {
         let row = 16 * LANES;
         let team = self.member / LANES;
         let teams = self.size / LANES;
-        let first = team * 7 * row + self.member % LANES * 16;
-        let step = teams * 7 * row;
+        let first = team * TILE_UNITS * row + self.member % LANES * 16;
+        let step = teams * TILE_UNITS * row;
         let mut at = if team < teams { u64::from(first) } else { len as u64 };
         while at < len as u64 {
-            let to = to + at;
-            let from = from + at;
-            let near = (len as u64 - at).min(1 << 16) as u32;
-            macro_rules! move_rows {
-                ($($unit:ident $turn:literal)+) => {
-                    $(let mut $unit = [0u64; 2];
-                    if $turn * row < near {
-                        // SAFETY: the caller's contract, and the unit lies inside.
-                        $unit = unsafe { arch::load_fresh((from + u64::from($turn * row)) as _) };
-                    })+
-                    $(if $turn * row < near {
-                        // SAFETY: the caller's contract, and the unit lies inside.
-                        unsafe { arch::store((to + u64::from($turn * row)) as _, $unit, 16) };
-                    })+
-                };
-            }
-            move_rows!(a 0 b 1 c 2 d 3 e 4 f 5 g 6);
+            arch::keep_rolled();
+            let end = (len as u64 - at).min(1 << 16) as u32;
+            // SAFETY: the caller's contract, and `end` is inside.
+            unsafe { arch::copy_tile([start, offset + at], from + at, row, end) };
             at += u64::from(step);
         }
     }
@@ -117,22 +107,31 @@ impl CopyGroup {
     #[inline(always)]
     pub(crate) unsafe fn copy_share(self, to: u64, from: u64, len: usize) {
         let mut head = 0;
-        let mut body = 0;
-        if len >= LEAST_WITH_BODY {
-            head = (to.wrapping_neg() % 16) as usize;
-            // A source that is misaligned by `skew` is read in whole words, which must not reach
-            // outside it.
-            let skew = (from as usize + head) % 8;
-            head += if head < skew { 16 } else { 0 };
-            body = (len - head - (8 - skew) % 8) / 16 * 16;
+        let mut body = len;
+        if !(to | from | len as u64).is_multiple_of(16) {
+            body = 0;
+            if len >= LEAST_WITH_BODY {
+                head = (to.wrapping_neg() % 16) as usize;
+                // A source that is misaligned by `skew` is read in whole words, which must not reach
+                // outside it.
+                let skew = (from as usize + head) % 8;
+                head += if head < skew { 16 } else { 0 };
+                body = (len - head - (8 - skew) % 8) / 16 * 16;
+            }
+            let tail = head + body;
+            // The edges go to the last members, who have the least of a short body to copy.
+            let from_last = Self { member: self.size - 1 - self.member, ..self };
+            // SAFETY: both lie inside.
+            unsafe {
+                if head != 0 {
+                    from_last.edge(to, from, head);
+                }
+                from_last.edge(to + tail as u64, from + tail as u64, len - tail);
+            }
         }
-        // SAFETY: all three lie inside, as do the words around the body, whose destination is aligned.
-        unsafe {
-            self.edge(to, from, head);
-            self.edge(to + (head + body) as u64, from + (head + body) as u64, len - head - body);
-            // The body needs the most registers, so it comes last, when nothing else is live.
-            self.body(to + head as u64, from + head as u64, body);
-        }
+        // The body needs the most registers, so it comes last, when nothing else is live.
+        // SAFETY: it lies inside, as do the words around it, and its destination is aligned.
+        unsafe { self.body(to + head as u64, from + head as u64, body) };
     }
 
     /// A slower `copy` that takes a third of the registers. It moves one unit at a time: the widest to
@@ -209,8 +208,8 @@ impl CopyGroup {
             // SAFETY: the caller's contract.
             return unsafe {
                 match self.size {
-                    WARP.. => self.tiles::<WARP>(to, from, len),
-                    _ => self.tiles::<1>(to, from, len),
+                    WARP.. => self.tiles::<WARP>([to, 0], from, len),
+                    _ => self.tiles::<1>([to, 0], from, len),
                 }
             };
         }
@@ -256,8 +255,17 @@ mod tests {
 
     #[test]
     fn every_alignment_and_length_copies_exactly_its_bytes() {
+        unsafe fn in_two_halves(group: CopyGroup, to: u64, from: u64, len: usize) {
+            let split = |address: u64| [address - address % 16, address % 16];
+            // SAFETY: the caller's contract.
+            unsafe {
+                InlineCopy::begin(group, group.size == 1, split(to), split(from), len as u64)
+                    .finish()
+            }
+        }
         check_every_alignment_and_length(CopyGroup::copy);
         check_every_alignment_and_length(CopyGroup::copy_share);
+        check_every_alignment_and_length(in_two_halves);
     }
 
     fn check_every_alignment_and_length(copy: unsafe fn(CopyGroup, u64, u64, usize)) {
@@ -266,10 +274,11 @@ mod tests {
         struct Memory([u8; 9024]);
 
         let source = Memory(core::array::from_fn(|at| (at % 251) as u8 + 1));
-        for (to, from, size) in
-            (0..256).map(|case| (case % 16, case / 16, [1, 3, 32, 40, 64][case % 5]))
-        {
-            for len in (0..100).chain([239, 4200, 9000]) {
+        const SIZES: [u32; 5] = [1, 3, 32, 40, 64];
+        let skewed = (0..256).map(|case| (case % 16, case / 16, SIZES[case % 5]));
+        let aligned = SIZES.into_iter().flat_map(|size| [(0, 0, size), (8, 8, size), (0, 8, size)]);
+        for (to, from, size) in skewed.chain(aligned) {
+            for len in (0..100).chain([239, 504, 512, 520, 1024, 4200, 8992, 9000]) {
                 let mut got = Memory([0; 9024]);
                 let mut expected = [0; 9024];
                 expected[to..to + len].copy_from_slice(&source.0[from..from + len]);
