@@ -5,8 +5,8 @@
 
 /// The entry's name. It takes an `InboxView`.
 pub const ENTRY: &str = "gin_serve_inbox";
-/// Enough loads in flight to fill a PCIe link, on few SMs.
-pub const BLOCKS: u32 = 8;
+/// Eight would fill a PCIe link. A copy within the GPU or over NVLink needs more loads in flight.
+pub const BLOCKS: u32 = 24;
 pub const THREADS: u32 = 256;
 /// Room for the entry that each lane of a warp claims, and for the first one's ticket.
 pub const SHARED_BYTES: u32 = 32 * 16 + 8;

@@ -15,6 +15,10 @@ const LIFETIME_NS: u64 = 2_000_000;
 /// So that the blocks share long transfers, a batch takes half of the bytes in sight, or up to this many.
 const LEAST_BATCH_BYTES: u32 = 112 << 10;
 
+/// A full warp of entries is cut into shares if it has more bytes than this. Half of them would keep one block
+/// busy long after the others have finished.
+const MOST_UNSHARED_BYTES: u32 = 1 << 20;
+
 #[unsafe(no_mangle)]
 extern "ptx-kernel" fn gin_serve_inbox(view: InboxView) {
     // SAFETY: the host keeps the inbox until this launch has ended.
@@ -116,9 +120,10 @@ fn claim_batch(server: InboxServer, cursor: &InboxCursor, started: u64) -> Optio
         let fits = words.is_some() && (lane == 0 || bytes <= limit);
         let mut count = arch::ballot(ALL_LANES, fits).trailing_ones();
         let mut claimed = count;
-        // With a longer queue, the other blocks are busy, and their claims overlap with copying.
+        // With a longer queue of short entries, the other blocks are busy, and their claims overlap with
+        // copying.
         if count < posted
-            && posted < WARP
+            && (posted < WARP || all_bytes > MOST_UNSHARED_BYTES)
             && let Some(share_len) = shares::offer(cursor, head, posted, words.unwrap_or_default())
         {
             count = share_len;
