@@ -196,14 +196,20 @@ template <class Measure> std::vector<double> repeat(int repeats, Measure measure
     return runs;
 }
 
-// Prints one JSON line. Zero `bytes` means no size. The note gains the settings that `run` chose.
-inline void report(const std::string &name, size_t bytes, const char *unit, const std::vector<double> &runs,
-                   std::string note) {
+// Prints one JSON line, with the extra `fields`. The note gains the settings that `run` chose.
+inline void report_with(const std::string &name, const std::string &fields, const char *unit,
+                        const std::vector<double> &runs, std::string note) {
     const char *settings = getenv("PEER_SETTINGS");
     if (settings && *settings) note += std::string(", ") + settings;
-    std::string size = bytes ? text("\"bytes\":%zu,", bytes) : "", figures;
+    std::string figures;
     for (double run : runs) figures += text(figures.empty() ? "%.5g" : ",%.5g", run);
-    printf("{\"name\":\"%s\",%s\"unit\":\"%s\",\"runs\":[%s],\"note\":\"%s\"}\n", name.c_str(), size.c_str(), unit,
+    printf("{\"name\":\"%s\",%s\"unit\":\"%s\",\"runs\":[%s],\"note\":\"%s\"}\n", name.c_str(), fields.c_str(), unit,
            figures.c_str(), note.c_str());
     fflush(stdout);
+}
+
+// The same for a message size. Zero `bytes` means no size.
+inline void report(const std::string &name, size_t bytes, const char *unit, const std::vector<double> &runs,
+                   const std::string &note) {
+    report_with(name, bytes ? text("\"bytes\":%zu,", bytes) : "", unit, runs, note);
 }

@@ -68,7 +68,7 @@ void measure(const Job &job, int repeats, float *send, float *recv) {
         return result;
     };
     bool graphed = cheapest<bool>({false, true}, microseconds);
-    report_once(job.measure, job.bytes, "us", repeat(repeats, [&] { return microseconds(graphed); }),
+    report_once("nvshmem." + job.measure, job.bytes, "us", repeat(repeats, [&] { return microseconds(graphed); }),
                 text("%d calls %s", calls, graphed ? "in a graph" : "on a stream"));
     CHECK(cudaGraphExecDestroy(replay));
     CHECK(cudaGraphDestroy(graph));

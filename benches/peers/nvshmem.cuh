@@ -29,10 +29,10 @@ inline double largest_of_all(double mine) {
     return mine;
 }
 
-inline void report_once(const std::string &measure, size_t bytes, const char *unit, const std::vector<double> &runs,
+inline void report_once(const std::string &name, size_t bytes, const char *unit, const std::vector<double> &runs,
                         const std::string &how) {
     if (nvshmem_my_pe() != 0) return;
-    report("nvshmem." + measure, bytes, unit, runs,
+    report(name, bytes, unit, runs,
            text("NVSHMEM %d.%d.%d, %s", NVSHMEM_VENDOR_MAJOR_VERSION, NVSHMEM_VENDOR_MINOR_VERSION,
                 NVSHMEM_VENDOR_PATCH_VERSION, how.c_str()));
 }

@@ -47,6 +47,9 @@ struct Options {
     /// The gin command, if the programs were built on another machine
     #[arg(long, default_value = env!("CARGO_BIN_EXE_gin"))]
     gin: PathBuf,
+    /// A copy of DeepEP's source at commit dd758ca, to compare MoE decoding with
+    #[arg(long, value_name = "FOLDER")]
+    deepep: Option<PathBuf>,
     /// `cargo bench` passes this
     #[arg(long = "bench", hide = true)]
     _bench: bool,
@@ -54,7 +57,11 @@ struct Options {
 
 /// Runs the chosen parts, and prints their samples as they come.
 fn measure(options: &Options) -> Results {
-    let settings = Settings { repeats: options.repeats.into(), gin: options.gin.clone() };
+    let settings = Settings {
+        repeats: options.repeats.into(),
+        gin: options.gin.clone(),
+        deepep: options.deepep.clone(),
+    };
     let is_chosen = |part: &&Part| {
         let mut names = options.parts.iter();
         options.parts.is_empty() || names.any(|name| name.eq_ignore_ascii_case(part.name))
@@ -66,7 +73,7 @@ fn measure(options: &Options) -> Results {
             Ok(samples) => {
                 eprintln!("{name}, in {:.0} s", started.elapsed().as_secs_f64());
                 for sample in &samples {
-                    let size = sample.bytes.map_or(String::new(), |bytes| format!(", {bytes} B"));
+                    let size = sample.case().map_or(String::new(), |case| format!(", {case}"));
                     let figure = report::figure(sample.spread(), &sample.unit);
                     eprintln!("  {}{size}: {figure}", sample.name);
                 }
@@ -82,6 +89,7 @@ fn measure(options: &Options) -> Results {
             }
         }
     }
+    gpu::stop_mps();
     results
 }
 

@@ -10,11 +10,14 @@ pub struct Part {
 }
 
 /// What every part is given.
+#[derive(Clone)]
 pub struct Settings {
     /// The runs of each measurement.
     pub repeats: usize,
     /// The `gin` command.
     pub gin: PathBuf,
+    /// The user's copy of DeepEP.
+    pub deepep: Option<PathBuf>,
 }
 
 /// What a part returns.

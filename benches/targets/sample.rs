@@ -1,5 +1,6 @@
 //! The unit of a result: one quantity, measured several times.
 
+use gin_base::units::format_size;
 use gin_rt::report::Spread;
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +12,9 @@ pub struct Sample {
     pub name: String,
     /// The message size, if it has one.
     pub bytes: Option<u64>,
+    /// The shape of a MoE layer, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shape: Option<Shape>,
     pub unit: String,
     /// The value in each run.
     pub runs: Vec<f64>,
@@ -19,10 +23,28 @@ pub struct Sample {
     pub note: String,
 }
 
+/// The shape of a MoE layer, as `gin bench moe` takes it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Shape {
+    pub ranks: u64,
+    pub experts: u64,
+    /// On each rank.
+    pub tokens: u64,
+    pub hidden: u64,
+    pub skew: f64,
+}
+
 impl Sample {
     pub fn new(name: &str, unit: &str, runs: impl IntoIterator<Item = f64>) -> Self {
         let runs = runs.into_iter().collect();
-        Self { name: name.into(), bytes: None, unit: unit.into(), runs, note: String::new() }
+        Self {
+            name: name.into(),
+            bytes: None,
+            shape: None,
+            unit: unit.into(),
+            runs,
+            note: String::new(),
+        }
     }
 
     pub fn with_bytes(self, bytes: usize) -> Self {
@@ -31,6 +53,15 @@ impl Sample {
 
     pub fn with_note(self, note: impl Into<String>) -> Self {
         Self { note: note.into(), ..self }
+    }
+
+    /// Its size or shape in words, if it has one.
+    pub fn case(&self) -> Option<String> {
+        let Some(Shape { ranks, tokens, hidden, skew, .. }) = self.shape else {
+            return self.bytes.map(|bytes| format!("{} bytes", format_size(bytes as usize)));
+        };
+        let skew = if skew == 0.0 { String::new() } else { format!(", skew {skew}") };
+        Some(format!("{ranks} ranks of {tokens} × {hidden}{skew}"))
     }
 
     pub fn spread(&self) -> Spread {

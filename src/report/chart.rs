@@ -18,14 +18,23 @@ const MAX_SIZE_LABELS: i32 = 10;
 
 type DrawResult<T> = Result<T, Box<dyn std::error::Error>>;
 
-/// A plot of lines against message size. Both axes are logarithmic.
+/// A plot of lines against size. Both axes are logarithmic.
 pub struct Chart {
     pub title: String,
     /// Says where the figures come from.
     pub subtitle: String,
+    pub axis: Axis,
     /// The label of the vertical axis.
     pub unit: String,
     pub lines: Vec<Line>,
+}
+
+/// What the sizes on a chart's horizontal axis are.
+#[derive(Clone, Copy)]
+pub enum Axis {
+    Bytes,
+    /// Numbers of what the text names.
+    Count(&'static str),
 }
 
 /// One series of a chart.
@@ -37,10 +46,10 @@ pub struct Line {
     pub points: Vec<Point>,
 }
 
-/// The result for one message size.
+/// The result for one size.
 #[derive(Clone, Copy)]
 pub struct Point {
-    pub bytes: u64,
+    pub size: u64,
     pub value: f64,
     /// The lower and upper end of its error bar.
     pub range: Option<[f64; 2]>,
@@ -51,7 +60,7 @@ impl Line {
     fn visible_points(&self) -> Vec<Point> {
         let mut points = self.points.clone();
         points.retain(|point| point.ends().iter().all(|end| *end > 0.0 && end.is_finite()));
-        points.sort_by_key(|point| point.bytes);
+        points.sort_by_key(|point| point.size);
         points
     }
 }
@@ -59,7 +68,7 @@ impl Line {
 impl Point {
     /// The coordinate on the size axis. An empty message is drawn one doubling before one byte.
     fn x(&self) -> i32 {
-        ((self.bytes as f64).max(0.5).log2() * f64::from(DOUBLING)).round() as i32
+        ((self.size as f64).max(0.5).log2() * f64::from(DOUBLING)).round() as i32
     }
 
     fn ends(&self) -> [f64; 2] {
@@ -67,8 +76,11 @@ impl Point {
     }
 }
 
-fn size_label(x: i32) -> String {
+fn size_label(x: i32, axis: Axis) -> String {
     let Ok(power) = usize::try_from(x / DOUBLING) else { return "0".into() };
+    if let Axis::Count(_) = axis {
+        return 2f64.powi(power as i32).to_string();
+    }
     let unit = (power / 10).min(3);
     format!("{} {}", 1u64 << (power - 10 * unit), ["B", "KiB", "MiB", "GiB"][unit])
 }
@@ -121,15 +133,20 @@ impl Chart {
         // The extra room at the top is for the legend.
         let value_axis = ends().fold(f64::MAX, f64::min) / 2.0..ends().fold(0.0, f64::max) * 5.0;
 
+        let counted = match self.axis {
+            Axis::Bytes => "",
+            Axis::Count(counted) => counted,
+        };
         let mut chart = ChartBuilder::on(area)
             .margin(14)
             .margin_right(30)
-            .x_label_area_size(28)
+            .x_label_area_size(if counted.is_empty() { 28 } else { 44 })
             .y_label_area_size(64)
             .build_cartesian_2d(size_axis, value_axis.log_scale())?;
         chart
             .configure_mesh()
-            .x_label_formatter(&|&x| size_label(x))
+            .x_label_formatter(&|&x| size_label(x, self.axis))
+            .x_desc(counted)
             .y_label_formatter(&|&value| (value as f32).to_string())
             .y_desc(&self.unit)
             .label_style(("sans-serif", 14))

@@ -9,7 +9,7 @@ mod format;
 mod row;
 mod statistics;
 
-pub use chart::{Chart, Line, Point};
+pub use chart::{Axis, Chart, Line, Point};
 pub use format::{Format, Formatter};
 pub use row::Row;
 pub use statistics::{Spread, Timing, percentile};

@@ -1,53 +1,23 @@
-//! The parts that run `gin bench`, which checks its own data.
+//! The parts that time transfers and standard collectives with `gin bench`.
 
-use super::config;
-use crate::part::{PartError, PartResult, Settings};
-use crate::program;
+use super::runs::Runs;
+use crate::part::{PartResult, Settings};
 use crate::sample::Sample;
-use serde_json::Value;
-use std::process::Command;
 
 const LATENCY_SIZES: &str = "8,512,4K,64K,1M";
+const DIRECT_LATENCY_SIZES: &str = "8,16,32,64,256,512,4K,8K,16K,64K,1M";
 const BANDWIDTH_SIZES: &str = "4K,16K,64K,256K,1M";
+const COLLECTIVE_SIZES: &str = "1K,4K,16K,64K,256K,1M,4M,16M,64M";
 
-/// The output of several runs of one `gin bench` command.
-struct Runs {
-    /// For each run, its JSON rows.
-    rows: Vec<Vec<Value>>,
-    arguments: String,
-}
-
-impl Runs {
-    fn of(settings: &Settings, arguments: &str) -> Result<Self, PartError> {
-        config::gpu_name()?;
-        // Processes that share a GPU need MPS.
-        let runner = if arguments.contains("--processes") { "benches/with-mps" } else { "env" };
-        let mut command = Command::new(runner);
-        command.arg(&settings.gin).arg("bench").args(arguments.split_whitespace());
-        command.args(["--backend", "cuda", "--json"]);
-        let mut rows = Vec::new();
-        for _ in 0..settings.repeats {
-            rows.push(program::run(&mut command)?);
-        }
-        Ok(Self { rows, arguments: arguments.into() })
+/// The bandwidth of each size's median round, which is what the peers report. `gb_per_s` is that of the mean.
+fn median_rates(runs: &Runs, name: &str) -> PartResult {
+    let mut samples = Vec::new();
+    for (row, times) in runs.by_size(name, "p50_us")?.into_iter().enumerate() {
+        let bytes = runs.values(row, "bytes")?[0] * runs.values(row, "ops_per_iter")?[0];
+        let rates = times.runs.iter().map(|us| bytes / us / 1e3).collect();
+        samples.push(Sample { unit: "GB/s".into(), runs: rates, ..times });
     }
-
-    /// The sample of one field of one row, over all the runs.
-    fn sample(&self, row: usize, name: &str, field: &str) -> Result<Sample, PartError> {
-        let read = |run: &Vec<Value>, field: &str| {
-            let value = run.get(row).and_then(|row| row[field].as_f64());
-            value.ok_or_else(|| PartError::Failed(format!("{} gave no {field}", self.arguments)))
-        };
-        let runs = self.rows.iter().map(|run| read(run, field)).collect::<Result<Vec<_>, _>>()?;
-        let sample = Sample::new(name, if field == "gb_per_s" { "GB/s" } else { "us" }, runs);
-        let bytes = read(&self.rows[0], "bytes")? as usize;
-        Ok(sample.with_bytes(bytes).with_note(format!("gin bench {}", self.arguments)))
-    }
-
-    /// A sample of `field` for each row.
-    fn by_size(&self, name: &str, field: &str) -> PartResult {
-        (0..self.rows[0].len()).map(|row| self.sample(row, name, field)).collect()
-    }
+    Ok(samples)
 }
 
 fn latency_and_bandwidth(
@@ -60,7 +30,7 @@ fn latency_and_bandwidth(
     let bandwidth =
         Runs::of(settings, &format!("bandwidth --sizes {BANDWIDTH_SIZES} {flags} {bulk_flags}"))?;
     let mut samples = latency.by_size(&format!("gin.{path}.round_trip"), "p50_us")?;
-    samples.extend(bandwidth.by_size(&format!("gin.{path}.bandwidth"), "gb_per_s")?);
+    samples.extend(median_rates(&bandwidth, &format!("gin.{path}.bandwidth"))?);
     Ok(samples)
 }
 
@@ -78,32 +48,40 @@ pub fn gpu_windows(settings: &Settings) -> PartResult {
 }
 
 pub fn direct(settings: &Settings) -> PartResult {
-    latency_and_bandwidth(settings, "direct", "--transport direct --processes", "")
+    let flags = "--transport direct --processes";
+    let latency =
+        Runs::of_list(settings, &format!("put-latency {flags} --sizes {DIRECT_LATENCY_SIZES}"))?;
+    let mut samples = latency.by_size("gin.direct.round_trip", "p50_us")?;
+    let streams = Runs::of_list(
+        settings,
+        &format!("bandwidth {flags} --iters 50 --sizes {BANDWIDTH_SIZES}"),
+    )?;
+    samples.extend(median_rates(&streams, "gin.direct.bandwidth")?);
+    Ok(samples)
 }
 
 pub fn tcp(settings: &Settings) -> PartResult {
     latency_and_bandwidth(settings, "tcp", "--transport tcp --processes", "--contexts 4")
 }
 
-pub fn moe(settings: &Settings) -> PartResult {
-    let mut samples = Vec::new();
-    for (mode, tokens) in [("decode", 128), ("prefill", 4096)] {
-        let runs = Runs::of(settings, &format!("moe --ranks 8 --mode {mode} --tokens {tokens}"))?;
-        for (row, call) in ["dispatch", "combine", "in_place"].into_iter().enumerate() {
-            samples.push(runs.sample(row, &format!("gin.moe.{mode}.{call}"), "p50_us")?);
-            samples.push(runs.sample(row, &format!("bare.moe.{mode}.{call}"), "floor_us")?);
-        }
-    }
-    Ok(samples)
-}
-
 /// NVSHMEM's collectives work on its symmetric memory, so ours work on windows.
 pub fn collectives(settings: &Settings) -> PartResult {
     let mut samples = Vec::new();
     for name in ["allreduce", "alltoall"] {
-        let runs =
-            Runs::of(settings, &format!("{name} --ranks 4 --processes --windows --iters 10"))?;
+        let flags =
+            format!("--ranks 4 --processes --windows --iters 10 --sizes {COLLECTIVE_SIZES}");
+        let runs = Runs::of_list(settings, &format!("{name} {flags}"))?;
         samples.extend(runs.by_size(&format!("gin.{name}"), "p50_us")?);
+    }
+    Ok(samples)
+}
+
+/// A small `alltoallv`, and an `alltoall` of the same size. Both are on buffers.
+pub fn alltoallv(settings: &Settings) -> PartResult {
+    let mut samples = Vec::new();
+    for name in ["alltoallv", "alltoall"] {
+        let runs = Runs::of_list(settings, &format!("{name} --ranks 4 --processes --sizes 1K"))?;
+        samples.extend(runs.by_size(&format!("gin.buffers.{name}"), "p50_us")?);
     }
     Ok(samples)
 }

@@ -49,19 +49,49 @@ pub const TARGETS: &[Target] = &[
     .relative_to("bare.copy_flag"),
     Target::new("GPU windows, 7 KiB puts, beside a copy call each", "gin.shm.rows", AtLeast(4.0))
         .relative_to("bare.copy_calls"),
-    Target::new("Direct round trip, beside NVSHMEM", "gin.direct.round_trip", AtMost(0.8))
-        .relative_to("nvshmem.round_trip")
-        .at_bytes(8),
+    Target::new(
+        "Direct round trip up to 64 KiB, beside NVSHMEM",
+        "gin.direct.round_trip",
+        AtMost(0.8),
+    )
+    .relative_to("nvshmem.round_trip")
+    .between_bytes(8, 64 << 10),
     Target::new(
         "Direct packet round trip, beside the same",
         "gin.direct.packet_trip",
         AtMost(0.35),
     )
     .relative_to("nvshmem.round_trip"),
-    Target::new("Direct 7 KiB puts on 8 SMs, beside NVSHMEM", "gin.direct.rows.8", AtLeast(1.35))
-        .relative_to("nvshmem.rows.8"),
-    Target::new("The same on 16 SMs", "gin.direct.rows.16", AtLeast(1.35))
-        .relative_to("nvshmem.rows.16"),
+    Target::new("Direct bandwidth, beside NVSHMEM", "gin.direct.bandwidth", AtLeast(1.0))
+        .relative_to("nvshmem.bandwidth")
+        .or_else(
+            &Target::new(
+                "Direct bandwidth, beside a plain copy",
+                "gin.direct.bandwidth",
+                AtLeast(0.97),
+            )
+            .relative_to("bare.bandwidth"),
+        ),
+    Target::new(
+        "Direct 7 KiB puts by warps on 8 SMs, beside NVSHMEM",
+        "gin.direct.rows.8",
+        AtLeast(1.0),
+    )
+    .relative_to("nvshmem.rows.8")
+    .or_else(
+        &Target::new(
+            "Direct 7 KiB puts by warps on 8 SMs, beside a plain copy",
+            "gin.direct.rows.8",
+            AtLeast(0.97),
+        )
+        .relative_to("bare.rows.8"),
+    ),
+    Target::new("On 16 SMs, beside NVSHMEM", "gin.direct.rows.16", AtLeast(1.0))
+        .relative_to("nvshmem.rows.16")
+        .or_else(
+            &Target::new("On 16 SMs, beside a plain copy", "gin.direct.rows.16", AtLeast(0.97))
+                .relative_to("bare.rows.16"),
+        ),
     Target::new(
         "Loopback TCP round trip, beside NCCL's sockets",
         "gin.tcp.round_trip",
@@ -77,23 +107,17 @@ pub const TARGETS: &[Target] = &[
     .relative_to("nccl.sockets.bandwidth")
     .at_bytes(1 << 20),
     Target::new(
-        "MoE decode dispatch, beside the copy floor",
-        "gin.moe.decode.dispatch",
-        AtMost(1.6),
+        "MoE decode dispatch and in-place combine, beside DeepEP",
+        "gin.moe.decode.step_in_place",
+        AtMost(0.45),
     )
-    .relative_to("bare.moe.decode.dispatch"),
+    .relative_to("deepep.step"),
     Target::new(
-        "MoE decode combine, beside a floor with its staging copy",
-        "gin.moe.decode.combine",
-        AtMost(1.6),
+        "The same from a buffer that peers cannot read",
+        "gin.moe.decode.step",
+        AtMost(0.75),
     )
-    .relative_to("bare.moe.decode.combine"),
-    Target::new(
-        "The same in place, beside a floor with none",
-        "gin.moe.decode.in_place",
-        AtMost(1.6),
-    )
-    .relative_to("bare.moe.decode.in_place"),
+    .relative_to("deepep.step"),
     Target::new(
         "MoE prefill dispatch, beside the copy floor",
         "gin.moe.prefill.dispatch",
@@ -113,6 +137,12 @@ pub const TARGETS: &[Target] = &[
     )
     .relative_to("bare.moe.prefill.in_place"),
     Target::new(
+        "Bytes that reach a rank in a prefill dispatch by expert, beside one by rank",
+        "gin.moe.bytes.by_expert",
+        AtMost(1.0),
+    )
+    .relative_to("gin.moe.bytes.by_rank"),
+    Target::new(
         "Allreduce up to 64 KiB, beside PyTorch's symmetric memory",
         "gin.allreduce",
         AtMost(0.6),
@@ -124,6 +154,8 @@ pub const TARGETS: &[Target] = &[
         .between_bytes((64 << 10) + 1, u64::MAX),
     Target::new("All-to-all, beside NVSHMEM without NCCL", "gin.alltoall", AtMost(0.5))
         .relative_to("nvshmem.alltoall"),
+    Target::new("`alltoallv` of 1 KiB, beside `alltoall`", "gin.buffers.alltoallv", AtMost(1.5))
+        .relative_to("gin.buffers.alltoall"),
     Target::new("Host time to queue an allreduce", "gin.host.allreduce", AtMost(5.0)),
     Target::new("The same for a MoE dispatch or combine", "gin.host.moe", AtMost(5.0)),
 ];

@@ -2,7 +2,7 @@
 
 use crate::parse::usage_error;
 use gin_rt::Result;
-use gin_rt::report::{Chart, Line, Point, Row};
+use gin_rt::report::{Axis, Chart, Line, Point, Row};
 use rustix::fs::{Access, access};
 use std::fs::OpenOptions;
 use std::io;
@@ -63,7 +63,7 @@ pub fn chart(rows: &[Row]) -> Chart {
         rows[0].get("ranks"),
         text("transport")
     );
-    Chart { title, subtitle: subtitle(rows), unit: unit.into(), lines }
+    Chart { title, subtitle: subtitle(rows), axis: Axis::Bytes, unit: unit.into(), lines }
 }
 
 fn series_of(row: &Row) -> Option<&str> {
@@ -71,7 +71,7 @@ fn series_of(row: &Row) -> Option<&str> {
 }
 
 fn point(row: &Row, field: &str) -> Option<Point> {
-    Some(Point { bytes: row.get("bytes").as_u64()?, value: row.get(field).as_f64()?, range: None })
+    Some(Point { size: row.get("bytes").as_u64()?, value: row.get(field).as_f64()?, range: None })
 }
 
 /// A plot gets passed around without its table, so its subtitle repeats the table's warnings.
