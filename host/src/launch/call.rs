@@ -166,7 +166,7 @@ unsafe fn capture(
     let application_replays = replays.as_ref().map(Arc::downgrade);
     if let Some(replays) = replays {
         for storage in &arguments {
-            storage.used_by(&replays);
+            storage.captured_in(&replays);
         }
         let _unseen = runtime.monitor.0.activity.expect_unseen_kernels();
         runtime.launches().captured.insert(index, CapturedKernel { name, replays, _unseen });

@@ -2,7 +2,7 @@
 
 use super::outcome::{self, Ended};
 use super::slot::LaunchSlot;
-use crate::memory::Storage;
+use crate::memory::{Storage, users};
 use crate::runtime::Runtime;
 use gin_base::backend::{Recording, Running};
 use gin_base::error::Result;
@@ -47,9 +47,7 @@ impl Launch {
     /// Records that the work has been queued, so that the host's accesses to its memory wait for
     /// it.
     pub(crate) fn started(&mut self, running: Arc<dyn Running>) {
-        for storage in self.arguments() {
-            storage.used_by(&running);
-        }
+        users::note_launch(&running, self.arguments());
         self.running = Some(running);
     }
 

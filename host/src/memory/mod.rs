@@ -6,9 +6,10 @@
 mod storage;
 mod typed;
 mod untyped;
+pub(crate) mod users;
 pub mod windows;
 
-pub(crate) use storage::{Hold, Storage, await_users_of};
+pub(crate) use storage::{Hold, Storage, await_users_of, is_any_dropped_memory_kept};
 pub(crate) use typed::layout_of;
 pub use typed::{Buffer, Window};
 pub use untyped::{UntypedBuffer, UntypedWindow};

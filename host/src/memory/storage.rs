@@ -1,5 +1,6 @@
 //! The memory behind a buffer or window, and which launches are using it.
 
+use super::users;
 use crate::runtime::Runtime;
 use gin_base::backend::{Device, Running};
 use gin_base::error::{Result, fail};
@@ -23,8 +24,8 @@ pub(crate) struct Storage {
     holds: AtomicUsize,
     /// Whether the application has dropped its handle.
     is_dropped: AtomicBool,
-    /// The launches, replays and application's graphs that were given it.
-    launches: Mutex<Vec<Weak<dyn Running>>>,
+    /// The application's own graphs that were given it. `users` has the launches and the other replays.
+    application_graphs: Mutex<Vec<Weak<dyn Running>>>,
     /// The last field, so that it is dropped after the memory.
     _release: ReleaseOnDrop,
 }
@@ -45,6 +46,14 @@ type Storages = BTreeMap<usize, (Range<u64>, Weak<Storage>)>;
 fn storages() -> MutexGuard<'static, Storages> {
     static STORAGES: Mutex<Storages> = Mutex::new(BTreeMap::new());
     STORAGES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// How many `Storage`s outlive their handles.
+static DROPPED_STORAGES: AtomicUsize = AtomicUsize::new(0);
+
+/// Whether launches or graphs keep any memory that the application has dropped.
+pub(crate) fn is_any_dropped_memory_kept() -> bool {
+    DROPPED_STORAGES.load(Relaxed) != 0
 }
 
 /// Waits for the launches that were given any memory in `range`, through whichever handle.
@@ -94,7 +103,7 @@ impl Storage {
             creator: Creator::default(),
             holds: AtomicUsize::new(0),
             is_dropped: AtomicBool::new(false),
-            launches: Mutex::default(),
+            application_graphs: Mutex::default(),
         });
         storages().insert(Arc::as_ptr(&storage).addr(), (addresses, Arc::downgrade(&storage)));
         storage
@@ -102,7 +111,9 @@ impl Storage {
 
     /// Called when the application drops its handle.
     pub fn handle_dropped(self: &Arc<Self>) {
-        self.is_dropped.store(true, Relaxed);
+        if !self.is_dropped.swap(true, Relaxed) {
+            DROPPED_STORAGES.fetch_add(1, Relaxed);
+        }
         if self.creator.is_ancestor() {
             // A forked child must not call the driver, or drop the application's owner.
             std::mem::forget(self.clone());
@@ -128,26 +139,25 @@ impl Storage {
         if self.is_dropped.load(Relaxed) { self.allocation.bytes() } else { 0 }
     }
 
-    fn launches(&self) -> MutexGuard<'_, Vec<Weak<dyn Running>>> {
-        self.launches.lock().unwrap_or_else(PoisonError::into_inner)
+    fn application_graphs(&self) -> MutexGuard<'_, Vec<Weak<dyn Running>>> {
+        self.application_graphs.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Records that `launch` took it as an argument.
-    pub fn used_by(&self, launch: &Arc<dyn Running>) {
-        let launch = Arc::downgrade(launch);
-        let mut launches = self.launches();
-        if launches.len() == launches.capacity() {
-            launches.retain(|launch| launch.strong_count() != 0);
-        }
-        if !launches.last().is_some_and(|last| last.ptr_eq(&launch)) {
-            launches.push(launch);
+    /// Records that the application has captured a kernel that takes it, in the graph with those `replays`.
+    pub fn captured_in(&self, replays: &Arc<dyn Running>) {
+        let replays = Arc::downgrade(replays);
+        let mut graphs = self.application_graphs();
+        if !graphs.last().is_some_and(|last| last.ptr_eq(&replays)) {
+            graphs.retain(|graph| graph.strong_count() != 0);
+            graphs.push(replays);
         }
     }
 
     /// Waits for the kernels that were given it, and returns whether there were any. Their errors stay
     /// with their launches.
     pub fn await_launches(&self) -> bool {
-        let launches = Vec::from_iter(self.launches().iter().filter_map(Weak::upgrade));
+        let mut launches = users::launches_with(self);
+        launches.extend(self.application_graphs().iter().filter_map(Weak::upgrade));
         for launch in &launches {
             _ = launch.wait();
         }
@@ -170,6 +180,7 @@ impl Storage {
 
 impl Drop for Storage {
     fn drop(&mut self) {
+        DROPPED_STORAGES.fetch_sub(usize::from(*self.is_dropped.get_mut()), Relaxed);
         storages().remove(&std::ptr::from_ref(self).addr());
     }
 }

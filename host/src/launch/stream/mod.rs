@@ -10,6 +10,7 @@ pub use graph::Graph;
 
 use crate::failure::calls::StreamTicket;
 use crate::launch::{Args, Call, Grid, Launch, LaunchOrder, OrderState, Submitted, finish_all};
+use crate::memory::is_any_dropped_memory_kept;
 use crate::runtime::Runtime;
 use crate::runtime::shared::HALT_WORDS;
 use gin_base::backend::{Queue, Running};
@@ -289,6 +290,9 @@ fn retirable(pending: &[Launch]) -> Option<usize> {
     // While the device lags behind the host, asking at every launch would only slow the host.
     if !pending.is_empty() && pending.len().is_multiple_of(RETIRED_TOGETHER) {
         return Some(RETIRED_TOGETHER);
+    }
+    if !is_any_dropped_memory_kept() {
+        return None;
     }
     let first = pending
         .iter()
