@@ -52,12 +52,8 @@ impl Kernel {
         let shared_bytes = gin_device::arch::BLOCK_HEADER_BYTES;
         let shape = Shape { blocks: [1; 3], threads: [1; 3], shared_bytes, resident: false };
         // SAFETY: a view has only integers and raw pointers.
-        Self {
-            name: "test",
-            shape,
-            body: std::sync::Arc::new(body),
-            view: unsafe { std::mem::zeroed() },
-        }
+        let view = unsafe { std::mem::zeroed() };
+        Self { name: "test", shape, body: std::sync::Arc::new(body), view }
     }
 
     /// How many of its blocks run at the same time. Each further block starts when one has ended.
