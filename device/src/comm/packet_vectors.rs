@@ -140,11 +140,17 @@ impl PacketReceiver {
         Ok(Self { site, place: low, pairs, call })
     }
 
-    /// The data, if it arrives while the calling thread [polls briefly](polls_briefly).
+    /// The whole warp calls this, and [polls briefly](polls_briefly) until each lane that `waits` has its data.
+    /// The other lanes get unspecified data. If only some lanes polled, a GPU would run them apart from the others
+    /// for the rest of the kernel.
     #[inline(always)]
-    pub fn try_receive(self, gin: Gin) -> Option<[u32; 4]> {
-        let packets = polls_briefly(gin, || self.load(), |packets| self.is_complete(packets))?;
-        Some(self.take(packets))
+    pub fn try_receive(self, gin: Gin, waits: bool) -> Option<[u32; 4]> {
+        let load = || {
+            let packets = self.load();
+            (packets, gin.warp().ballot(waits & !self.is_complete(packets)))
+        };
+        let (packets, _) = polls_briefly(gin, load, |(_, missing)| missing == 0)?;
+        Some(if waits { self.take(packets) } else { packets.map(Packet::data) })
     }
 
     /// The calling thread waits for the data. `shows_stall` is as for [`CollectiveCall::wait`].

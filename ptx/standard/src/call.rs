@@ -1,9 +1,11 @@
 //! What the host tells a kernel about one call. All lengths and offsets are in bytes.
 
+use crate::member_groups::MemberGroups;
 use crate::reduce::Reduction;
-use crate::spans::{Span, Split};
+use crate::spans::Span;
 use bytemuck::{Pod, Zeroable};
 use gin_device::collective::CallLabel;
+use gin_device::prelude::*;
 
 /// The division of a buffer into one piece for each member. By default no member has a piece.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -25,15 +27,37 @@ pub struct Pieces {
 }
 
 impl Pieces {
+    /// The number of `member`'s piece, in a team of `size`.
+    #[inline(always)]
+    fn place(self, member: usize, size: usize) -> u32 {
+        let member = member as u32;
+        let first = self.first_member;
+        if member < first { member + size as u32 - first } else { member - first }
+    }
+
     /// Where `span` of `member`'s piece is, in a team of `size`.
     #[inline(always)]
     pub(crate) fn locate(self, member: usize, size: usize, span: Span) -> Span {
-        let member = member as u32;
-        let first = self.first_member;
-        let place = if member < first { member + size as u32 - first } else { member - first };
+        let place = self.place(member, size);
         let start = self.start + place as usize * self.stride;
         let len = if place < self.count { self.len.min(self.end.saturating_sub(start)) } else { 0 };
         Span { start, len }.part(span.start, span.len)
+    }
+
+    /// `member`'s piece of `buffer` in a call by packets. Those are short, and 32-bit arithmetic takes a GPU
+    /// a third of the instructions.
+    #[inline(always)]
+    pub(crate) fn short_piece(
+        self,
+        member: usize,
+        size: usize,
+        buffer: Buffer<u8>,
+    ) -> Result<Buffer<u8>, Fatal> {
+        let place = self.place(member, size);
+        let start = (self.start as u32 + place * self.stride as u32).min(self.end as u32);
+        let len = (self.len as u32).min(self.end as u32 - start);
+        let [start, len] = if place < self.count { [start, len] } else { [0, 0] };
+        Ok(buffer.slice(start as usize..start as usize + len as usize)?)
     }
 }
 
@@ -49,6 +73,25 @@ pub struct Hop {
     pub reduction: Reduction,
 }
 
+/// Consecutive members, wrapping round the team.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Members {
+    /// The first of them, which is in the team.
+    pub first: u32,
+    /// How many there are.
+    pub count: u32,
+}
+
+impl Members {
+    /// The one at `place`, in a team of `size`.
+    #[inline(always)]
+    pub(crate) fn at(self, place: u32, size: usize) -> usize {
+        let member = self.first + place;
+        (if member < size as u32 { member } else { member - size as u32 }) as usize
+    }
+}
+
 /// The parameters of a call whose counts the host knows.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -62,33 +105,16 @@ pub struct Call {
     pub hops: usize,
     /// The bytes of each piece that one channel moves. Channel `c` starts at `c * share`.
     pub share: usize,
-    /// The most that a block sends to a member in a round.
+    /// The most that a block sends to a member in a round in bulk.
     pub slot: usize,
-    /// With packets, how a member's share of words is cut up among a block's warps to be sent.
-    pub send_split: Split,
-    /// With packets, how it is cut up to be received.
-    pub receive_split: Split,
+    /// The same by packets.
+    pub packet_slot: u32,
+    /// With packets, how a block's threads are divided among the members.
+    pub groups: MemberGroups,
+    /// In a reduction between windows, the members whose copies of this rank's piece it combines.
+    pub sources: Members,
+    /// And those on which it stores the result.
+    pub destinations: Members,
     /// The call's hash, for the check that all members make the same call.
     pub label: CallLabel,
-    /// Non-zero if all members reach each other without a proxy.
-    pub is_direct: u32,
-    /// Zero.
-    pub padding: u32,
-}
-
-impl Call {
-    /// Sets the splits of a call by packets, for a team of `size` and blocks of `threads`. The host
-    /// does this, since its divisions would delay each block's first packet.
-    pub fn split_packets(&mut self, size: usize, threads: usize) {
-        /// With a packet for each thread, a warp has all its loads in flight at once.
-        const GRAIN: usize = 32;
-        let words = self.share / size_of::<u32>();
-        // Finding a member's mailboxes takes longer than moving a grain, so a warp keeps to one
-        // member if it can.
-        let warps_per_member = threads / 32 / size.max(1);
-        self.receive_split = Split::new(words, GRAIN, warps_per_member);
-        // For the proxy, one long put is better than many short ones.
-        self.send_split =
-            Split::new(words, GRAIN, if self.is_direct != 0 { warps_per_member } else { 1 });
-    }
 }

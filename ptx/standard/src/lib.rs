@@ -9,10 +9,13 @@
 //!
 //! | Kernel | Algorithm | File |
 //! |---|---|---|
-//! | [`by_packets()`] | One round of packets that carry their own flag, like NCCL's LL protocol | `packets` |
+//! | [`by_packets()`] | Packets that carry their own flag, like NCCL's LL protocol | `packets`, `packet_channel` |
 //! | [`in_bulk()`] | Rounds of plain data and a signal, like NCCL's Simple protocol | `bulk`, `slot_channel` |
-//! | [`copy_between_windows()`], [`reduce_between_windows()`] | One pass straight between the members' own buffers | `zero_copy` |
+//! | [`copy_between_windows()`], [`reduce_between_windows()`] | One pass straight between the members' own buffers | `zero_copy`, `meetings` |
 //! | [`all_to_all_v()`] | As in bulk, with counts that only the device knows | `variable_counts` |
+//!
+//! The kernels with `direct` in their names are for a team whose members all map each other's mailboxes.
+//! They have none of the proxy's code, and meet where the others signal.
 //!
 //! This crate is internal and changes between releases. Copy from it freely.
 #![no_std]
@@ -20,7 +23,12 @@
 
 mod bulk;
 mod call;
+mod copies;
 mod mailboxes;
+mod meetings;
+mod member_groups;
+mod packed_pieces;
+mod packet_channel;
 mod packets;
 mod reduce;
 mod reduce_buffers;
@@ -30,17 +38,22 @@ mod slot_channel;
 mod spans;
 mod tickets;
 mod variable_counts;
+mod vectors;
+mod workers;
 mod zero_copy;
 
 pub use bulk::{in_bulk, in_direct_bulk};
-pub use call::{Call, Hop, Pieces};
-pub use mailboxes::MAILBOXES_PER_MEMBER;
+pub use call::{Call, Hop, Members, Pieces};
+pub use mailboxes::{MAILBOXES_PER_MEMBER, pairs_per_mailbox};
+pub use member_groups::MemberGroups;
 pub use packets::{by_direct_packets, by_packets};
-pub use reduce::{Reduction, VECTOR_BYTES, data_type, operator};
+pub use reduce::{Reduction, data_type, operator};
+pub use reduce_buffers::VECTORS_IN_FLIGHT;
 pub use slot_channel::HEADER_BYTES;
-pub use spans::{LINE_BYTES, Split};
+pub use spans::LINE_BYTES;
 pub use tickets::TICKET_BYTES;
-pub use variable_counts::{VariableCall, all_to_all_v};
+pub use variable_counts::{VariableCall, all_to_all_v, direct_all_to_all_v};
+pub use vectors::VECTOR_BYTES;
 pub use zero_copy::{copy_between_windows, reduce_between_windows};
 
 /// The codes of the errors that these kernels report.
@@ -49,8 +62,6 @@ pub mod error {
     pub const BAD_COUNTS: u32 = 2;
     /// More was sent to this rank than its destination holds.
     pub const NO_ROOM: u32 = 3;
-    /// A window that should be mapped is not, which would be a defect in gin-rt.
-    pub const UNMAPPED_WINDOW: u32 = 4;
     /// An earlier call left the members out of step.
     pub const BROKEN_PLAN: u32 = 5;
 }

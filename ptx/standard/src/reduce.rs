@@ -3,7 +3,10 @@
 //! Data moves as untyped 16-byte vectors, and only the arithmetic looks at the data type and the
 //! operator.
 
-use bytemuck::{Pod, Zeroable, cast};
+use crate::vectors::Vector;
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+use core::convert::identity;
+use core::ops::Add;
 use gin_device::prelude::*;
 
 /// The values of [`Reduction::data_type`].
@@ -25,14 +28,6 @@ pub mod operator {
     pub const MAX: u32 = 2;
 }
 
-/// Reductions work on aligned vectors of this many bytes.
-pub const VECTOR_BYTES: usize = size_of::<Vector>();
-
-/// Sixteen bytes of numbers of any type.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(16))]
-pub struct Vector([u64; 2]);
-
 /// A vector's numbers while they are being combined. 16-bit floats become `f32`, and then fill both
 /// halves.
 type Accumulator = [Vector; 2];
@@ -47,6 +42,53 @@ pub struct Reduction {
     pub operator: u32,
 }
 
+/// A type that can be reduced.
+pub(crate) trait Number: Pod {
+    /// The type in which its numbers are combined.
+    type Wide: Pod + PartialOrd;
+    fn widen(self) -> Self::Wide;
+    fn narrow(wide: Self::Wide) -> Self;
+    fn add(a: Self::Wide, b: Self::Wide) -> Self::Wide;
+}
+
+macro_rules! numbers {
+    ($($type:ty: $wide:ty, $widen:path, $narrow:path, $add:path;)+) => {$(
+        impl Number for $type {
+            type Wide = $wide;
+
+            #[inline(always)]
+            fn widen(self) -> $wide {
+                $widen(self)
+            }
+
+            #[inline(always)]
+            fn narrow(wide: $wide) -> Self {
+                $narrow(wide)
+            }
+
+            #[inline(always)]
+            fn add(a: $wide, b: $wide) -> $wide {
+                $add(a, b)
+            }
+        }
+    )+};
+}
+
+numbers! {
+    f32: f32, identity, identity, Add::add;
+    f64: f64, identity, identity, Add::add;
+    F16: f32, F16::to_f32, F16::from_f32, Add::add;
+    Bf16: f32, Bf16::to_f32, Bf16::from_f32, Add::add;
+    i32: i32, identity, identity, i32::wrapping_add;
+    i64: i64, identity, identity, i64::wrapping_add;
+}
+
+/// Work whose code depends on the type of the numbers.
+pub(crate) trait TypedWork {
+    type Output;
+    fn run<T: Number>(self, operator: u32) -> Self::Output;
+}
+
 impl Reduction {
     /// Whether there is anything to combine.
     #[inline(always)]
@@ -54,79 +96,130 @@ impl Reduction {
         self.data_type != 0
     }
 
+    /// Runs `work` for this reduction's type and operator.
+    #[inline(always)]
+    pub(crate) fn run<Work: TypedWork>(self, work: Work) -> Work::Output {
+        match self.data_type {
+            data_type::F64 => work.run::<f64>(self.operator),
+            data_type::F16 => work.run::<F16>(self.operator),
+            data_type::BF16 => work.run::<Bf16>(self.operator),
+            data_type::I32 => work.run::<i32>(self.operator),
+            data_type::I64 => work.run::<i64>(self.operator),
+            _ => work.run::<f32>(self.operator),
+        }
+    }
+
     /// Combines `N` vectors of each of `members`. `load` gives those of `AHEAD` members at once, from the
     /// member that it is given on, so that their latencies overlap.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(crate) fn fold<const N: usize, const AHEAD: usize>(
         self,
-        members: usize,
-        load: impl Fn(usize) -> Result<[[Vector; N]; AHEAD], Fatal>,
+        members: u32,
+        load: impl Fn(u32) -> Result<[[Vector; N]; AHEAD], Fatal>,
     ) -> Result<[Vector; N], Fatal> {
         let mut totals = [Accumulator::zeroed(); N];
-        let mut loaded = [[Vector::zeroed(); N]; AHEAD];
-        for member in 0..members {
-            if member % AHEAD == 0 {
-                loaded = load(member)?;
+        let mut done = 0;
+        loop {
+            let vectors = load(done)?;
+            let left = members - done;
+            totals = self.run(Batch { totals, vectors, is_first: done == 0, left });
+            if left <= AHEAD as u32 {
+                break;
             }
-            let next = self.widen(loaded[0]);
-            totals = if member == 0 { next } else { self.combine(totals, next) };
-            // Shifting, and not indexing, keeps the array in registers and the arithmetic in one copy.
-            for ahead in 1..AHEAD {
-                loaded[ahead - 1] = loaded[ahead];
-            }
+            done += AHEAD as u32;
         }
-        Ok(self.narrow(totals))
+        let mut results = [Vector::zeroed(); N];
+        for index in 0..N {
+            results[index] = totals[index][0];
+        }
+        Ok(results)
     }
+}
+
+/// The vectors of up to `AHEAD` members, and the totals of the members before them. A GPU's branches are
+/// slow, so a thread chooses the type and the operator once for all of these.
+struct Batch<const N: usize, const AHEAD: usize> {
+    totals: [Accumulator; N],
+    vectors: [[Vector; N]; AHEAD],
+    is_first: bool,
+    /// The members in this batch and after it.
+    left: u32,
+}
+
+impl<const N: usize, const AHEAD: usize> TypedWork for Batch<N, AHEAD> {
+    /// The new totals. After the last batch, the first half of each holds its result.
+    type Output = [Accumulator; N];
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn widen<const N: usize>(self, vectors: [Vector; N]) -> [Accumulator; N] {
-        match self.data_type {
-            data_type::F16 => {
-                map_array(vectors, |it| cast(map_array(cast::<_, [_; 8]>(it), F16::to_f32)))
+    fn run<T: Number>(self, operator: u32) -> Self::Output {
+        let mut totals = match operator {
+            operator::MIN => self.combine::<T>(minimum),
+            operator::MAX => self.combine::<T>(maximum),
+            _ => self.combine::<T>(T::add),
+        };
+        if size_of::<T>() < size_of::<T::Wide>() && self.left <= AHEAD as u32 {
+            for total in &mut totals {
+                let mut result = [Vector::zeroed()];
+                update(cast_slice_mut(&mut result), cast_slice(total), |_, it| T::narrow(it));
+                total[0] = result[0].hidden(0);
             }
-            data_type::BF16 => {
-                map_array(vectors, |it| cast(map_array(cast::<_, [_; 8]>(it), Bf16::to_f32)))
-            }
-            _ => map_array(vectors, |it| [it, Vector([0; 2])]),
         }
+        totals
+    }
+}
+
+impl<const N: usize, const AHEAD: usize> Batch<N, AHEAD> {
+    #[inline(always)]
+    fn hide<T: Number>(&self, vector: Vector) -> Vector {
+        vector.hidden(if size_of::<T>() == 2 { self.left >> 31 } else { 0 })
     }
 
-    #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn narrow<const N: usize>(self, totals: [Accumulator; N]) -> [Vector; N] {
-        match self.data_type {
-            data_type::F16 => {
-                map_array(totals, |it| cast(map_array(cast::<_, [_; 8]>(it), F16::from_f32)))
-            }
-            data_type::BF16 => {
-                map_array(totals, |it| cast(map_array(cast::<_, [_; 8]>(it), Bf16::from_f32)))
-            }
-            _ => map_array(totals, |it| it[0]),
-        }
+    #[inline(always)]
+    fn combine<T: Number>(&self, op: impl Fn(T::Wide, T::Wide) -> T::Wide) -> [Accumulator; N] {
+        let mut totals = self.totals;
+        const { assert!(AHEAD <= 4) };
+        // The compiler would not unroll a loop over these, and would then keep the vectors in memory.
+        self.combine_member::<T, 0>(&mut totals, &op);
+        self.combine_member::<T, 1>(&mut totals, &op);
+        self.combine_member::<T, 2>(&mut totals, &op);
+        self.combine_member::<T, 3>(&mut totals, &op);
+        totals
     }
 
-    #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn combine<const N: usize>(self, a: [Accumulator; N], b: [Accumulator; N]) -> [Accumulator; N] {
-        match self.data_type {
-            data_type::F64 => self.combine_as::<f64, 4, 2, N>(a, b, |a, b| a + b),
-            data_type::I32 => self.combine_as::<i32, 8, 4, N>(a, b, i32::wrapping_add),
-            data_type::I64 => self.combine_as::<i64, 4, 2, N>(a, b, i64::wrapping_add),
-            _ => self.combine_as::<f32, 8, 8, N>(a, b, |a, b| a + b),
+    #[inline(always)]
+    fn combine_member<T: Number, const MEMBER: usize>(
+        &self,
+        totals: &mut [Accumulator; N],
+        op: &impl Fn(T::Wide, T::Wide) -> T::Wide,
+    ) {
+        if MEMBER >= AHEAD || MEMBER > 0 && MEMBER as u32 >= self.left {
+            return;
+        }
+        for (total, &vector) in totals.iter_mut().zip(&self.vectors[MEMBER]) {
+            update(
+                cast_slice_mut(total),
+                cast_slice(&[self.hide::<T>(vector)]),
+                |total, next: T| {
+                    if MEMBER == 0 && self.is_first {
+                        next.widen()
+                    } else {
+                        op(total, next.widen())
+                    }
+                },
+            );
         }
     }
+}
 
-    /// An accumulator has room for `LANES` values of `T`, of which the first `USED` count.
-    #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn combine_as<T: Pod + PartialOrd, const LANES: usize, const USED: usize, const N: usize>(
-        self,
-        a: [Accumulator; N],
-        b: [Accumulator; N],
-        add: impl Fn(T, T) -> T,
-    ) -> [Accumulator; N] {
-        match self.operator {
-            operator::MIN => lanewise::<T, LANES, USED, N>(a, b, minimum),
-            operator::MAX => lanewise::<T, LANES, USED, N>(a, b, maximum),
-            _ => lanewise::<T, LANES, USED, N>(a, b, add),
-        }
+/// Replaces each of `values` with `combine` of it and its counterpart in `others`.
+#[inline(always)]
+pub(crate) fn update<A: Copy, B: Copy>(
+    values: &mut [A],
+    others: &[B],
+    combine: impl Fn(A, B) -> A,
+) {
+    for (value, &other) in values.iter_mut().zip(others) {
+        *value = combine(*value, other);
     }
 }
 
@@ -145,31 +238,4 @@ pub(crate) fn maximum<T: Copy + PartialOrd>(a: T, b: T) -> T {
 #[inline(always)]
 fn is_nan<T: PartialOrd>(value: T) -> bool {
     value.partial_cmp(&value).is_none()
-}
-
-#[inline(always)]
-fn lanewise<T: Pod, const LANES: usize, const USED: usize, const N: usize>(
-    a: [Accumulator; N],
-    b: [Accumulator; N],
-    op: impl Fn(T, T) -> T,
-) -> [Accumulator; N] {
-    let mut results = a;
-    for index in 0..N {
-        let [mut a, b]: [[T; LANES]; 2] = [cast(a[index]), cast(b[index])];
-        for lane in 0..USED {
-            a[lane] = op(a[lane], b[lane]);
-        }
-        results[index] = cast(a);
-    }
-    results
-}
-
-/// As `map`, which is not always inlined and would then keep the arrays in memory.
-#[inline(always)]
-fn map_array<A: Copy, B: Pod, const N: usize>(values: [A; N], convert: impl Fn(A) -> B) -> [B; N] {
-    let mut results = [B::zeroed(); N];
-    for index in 0..N {
-        results[index] = convert(values[index]);
-    }
-    results
 }

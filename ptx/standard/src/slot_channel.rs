@@ -1,16 +1,18 @@
-//! A channel that works in rounds: a block fills a slot for each member, signals it, and waits for
-//! its signal.
+//! A channel that works in rounds: a block fills a slot for each member, tells it so, and waits to be
+//! told the same.
 
 use crate::mailboxes::Mailboxes;
-use crate::tickets::{self, Ticket};
+use crate::meetings::{Meetings, Moment};
+use crate::spans::LINE_BYTES;
+use crate::tickets::Ticket;
+use crate::vectors::{VECTOR_BYTES, Vector};
+use crate::workers::Workers;
 use gin_device::collective::{CallLabel, CollectiveCall, Needs, opaque};
 use gin_device::prelude::*;
 
 /// A mailbox starts with a header, and its slot follows a line later.
-pub const HEADER_BYTES: usize = crate::spans::LINE_BYTES;
-/// Each header has a *vote*, and every member learns the greatest. This vote ends the call on all
-/// members.
-pub const STOP: u64 = u64::MAX;
+pub const HEADER_BYTES: usize = LINE_BYTES;
+const HEADER_VECTORS: usize = HEADER_BYTES / VECTOR_BYTES;
 /// A count that no signal ever reaches.
 const NEVER: u64 = 1 << 62;
 
@@ -20,13 +22,27 @@ const SIGNATURE: usize = 0;
 const VOTE: usize = 1;
 const EXTRA: usize = 2;
 
-/// The plan's memory and signals, which last from one call to the next.
-pub struct PlanState {
-    /// The first of the signals, of which each channel has one.
-    pub signals: Signal,
-    pub scratch: Window<u8>,
-    pub tickets: Buffer<u64>,
-    pub stall_record: Buffer<u64>,
+/// How a block tells the other members that it has filled their slots.
+#[derive(Clone, Copy)]
+pub enum Notice {
+    /// With a header and the channel's signal, on any paths.
+    Signal(Signal, CollectiveCall),
+    /// With a meeting, which carries no votes and no extra values.
+    Meeting(Meetings),
+}
+
+impl Notice {
+    /// `signals` is the first of the plan's, of which each channel has one.
+    #[inline(always)]
+    pub fn by_signal(
+        signals: Signal,
+        stall_record: Buffer<u64>,
+        label: CallLabel,
+        ticket: Ticket,
+    ) -> Self {
+        let call = CollectiveCall { label, number: ticket.call(), record: stall_record };
+        Self::Signal(signals.at(ticket.channel()), call)
+    }
 }
 
 /// One block's connection to the same channel on the other members.
@@ -35,147 +51,181 @@ pub struct SlotChannel {
     pub team: Team,
     /// The channel's number.
     pub index: usize,
-    call: CollectiveCall,
-    mailboxes: Mailboxes<u8>,
-    signal: Signal,
-    tickets: Buffer<u64>,
+    /// The threads that fill and empty the slots.
+    pub workers: Workers,
+    scratch: Window<Vector>,
+    mailboxes: Mailboxes,
+    notice: Notice,
     ticket: Ticket,
     /// The round that is being prepared.
     round: u32,
 }
 
 impl SlotChannel {
-    /// Takes the block's ticket. There is no channel if an earlier call has failed.
-    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    /// The channel of a `ticket` that was taken for a call through slots.
+    #[inline(always)]
     pub fn open(
-        gin: Gin,
+        mut gin: Gin,
         team: Team,
-        state: PlanState,
+        scratch: Window<u8>,
         slot: usize,
-        label: CallLabel,
-    ) -> Result<Option<Self>, Fatal> {
-        let PlanState { signals, scratch, tickets, stall_record } = state;
-        let Some(ticket) = tickets::take(gin, tickets, true)? else { return Ok(None) };
+        notice: Notice,
+        ticket: Ticket,
+    ) -> Result<Self, Fatal> {
         let index = ticket.channel();
-        Ok(Some(Self {
-            gin: gin
-                .context((index as u32).checked_rem(gin.contexts() as u32).unwrap_or(0) as usize)?,
-            team,
-            index,
-            call: CollectiveCall { label, number: ticket.call(), record: stall_record },
-            mailboxes: Mailboxes::new(index, team, scratch, HEADER_BYTES + slot)?,
-            signal: signals.at(index),
-            tickets,
-            ticket,
-            round: ticket.first_round(),
-        }))
-    }
-
-    /// Ends the channel after at least one exchange, and leaves the next round's parity for the
-    /// next call.
-    #[inline(always)]
-    pub fn close(self) -> Result<(), Fatal> {
-        self.ticket.finish(self.gin, self.tickets, Some(self.round))
-    }
-
-    /// The mailbox to fill for `member`: its own inbox if this rank can store to that, and
-    /// otherwise an outbox.
-    #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn mailbox_for(&self, member: usize) -> Result<Buffer<u8>, Fatal> {
-        let inbox = self.mailboxes.inbox(self.round, self.team.rank())?;
-        if member == self.team.rank() {
-            return Ok(*inbox);
+        let mut workers = Workers::beside_meetings(gin.block());
+        if let Notice::Signal(..) = notice {
+            workers = Workers::all(gin.block());
+            let context = (index as u32).checked_rem(gin.contexts() as u32).unwrap_or(0);
+            gin = gin.context(context as usize)?;
         }
-        match self.gin.peer_view(self.team.world_rank(member)?, inbox)? {
-            Some(view) => Ok(view),
-            None => Ok(*self.mailboxes.outbox(self.round, member)?),
-        }
+        let scratch = scratch.cast()?;
+        let mailboxes = Mailboxes::new(index, team, (HEADER_BYTES + slot) / VECTOR_BYTES);
+        let round = ticket.first_round();
+        Ok(Self { gin, team, index, workers, scratch, mailboxes, notice, ticket, round })
     }
 
-    /// Where to write what the next exchange takes to `member`.
+    /// Ends the channel, and leaves the next round's parity for the next call. The block has passed a
+    /// barrier since its last wait, as it does in an exchange.
     #[inline(always)]
-    pub fn outgoing(&self, member: usize) -> Result<Buffer<u8>, Fatal> {
-        Ok(self.mailbox_for(member)?.slice(HEADER_BYTES..)?)
+    pub fn close(self) {
+        self.ticket.finish(self.gin, Some(self.round));
+    }
+
+    #[inline(always)]
+    fn mailbox(&self, start: usize) -> Result<Window<Vector>, Fatal> {
+        Ok(self.scratch.slice(start..start + self.mailboxes.len)?)
+    }
+
+    #[inline(always)]
+    fn inbox(&self, round: u32, sender: usize) -> Result<Window<Vector>, Fatal> {
+        self.mailbox(self.mailboxes.inbox(round, sender))
+    }
+
+    #[inline(always)]
+    fn outbox(&self, receiver: usize) -> Result<Window<Vector>, Fatal> {
+        self.mailbox(self.mailboxes.outbox(self.round, receiver))
+    }
+
+    /// Where to write what the next exchange takes to another `member`: its own inbox if this rank can store to
+    /// that, and otherwise an outbox.
+    #[inline(always)]
+    pub fn outgoing(&self, member: usize) -> Result<Buffer<Vector>, Fatal> {
+        let slot = self.inbox(self.round, self.team.rank())?.slice(HEADER_VECTORS..)?;
+        let view = self.team.view_or_empty(member, slot);
+        match self.notice {
+            Notice::Signal(..) if view.is_empty() => {
+                Ok(*self.outbox(member)?.slice(HEADER_VECTORS..)?)
+            }
+            _ => Ok(view),
+        }
     }
 
     /// What the last exchange brought from `member`.
     #[inline(always)]
-    pub fn incoming(&self, member: usize) -> Result<Buffer<u8>, Fatal> {
-        Ok(*self.mailboxes.inbox(self.round.wrapping_sub(1), member)?.slice(HEADER_BYTES..)?)
+    pub fn incoming(&self, member: usize) -> Result<Buffer<Vector>, Fatal> {
+        Ok(*self.inbox(self.round.wrapping_sub(1), member)?.slice(HEADER_VECTORS..)?)
     }
 
     /// The extra value in the header that the last exchange brought from `member`.
     #[inline(always)]
     pub fn extra_from(&self, member: usize) -> Result<u64, Fatal> {
-        Ok(self.mailboxes.inbox(self.round.wrapping_sub(1), member)?.cast::<u64>()?.load(EXTRA)?)
+        Ok(self.inbox(self.round.wrapping_sub(1), member)?.cast::<u64>()?.load(EXTRA)?)
     }
 
     /// The whole block calls this to end a round: it sends each member its slot, and waits for each
     /// member's. For each member, `sent` gives the bytes in its slot and the header's extra value.
     ///
-    /// Returns the greatest `vote` of all members, or nothing if one has voted to stop. All members
-    /// get the same answer.
+    /// Returns the greatest `vote` of all members. The block may then find its slots, but must call
+    /// [`finish_exchange`](Self::finish_exchange) before it touches them.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub fn exchange(
+    pub fn start_exchange(
         &mut self,
         vote: u64,
-        sent: impl Fn(usize) -> Result<(usize, u64), Fatal>,
-    ) -> Result<Option<u64>, Fatal> {
+        sent: impl Fn(&Self, usize) -> Result<(usize, u64), Fatal>,
+    ) -> Result<u64, Fatal> {
         let block = self.gin.block();
         let mut greatest = vote;
         block.sync()?;
+        let (signal, call) = match self.notice {
+            Notice::Signal(signal, call) => (signal, call),
+            Notice::Meeting(meetings) => {
+                meetings.meet(self.gin, self.team, self.round, Moment::Midway)?;
+                self.round = self.round.wrapping_add(1);
+                return Ok(vote);
+            }
+        };
         for member in block.stride(self.team.size()) {
-            let (len, extra) = sent(member)?;
-            self.send(member, len, [self.call.signature(), vote, extra, 0])?;
+            let (len, extra) = sent(self, member)?;
+            self.send(signal, member, len, [call.signature(), vote, extra, 0])?;
         }
         for member in block.stride(self.team.size()) {
             if member != self.team.rank() {
-                greatest = greatest.max(self.await_vote(member)?);
+                greatest = greatest.max(self.await_vote(signal, &call, member)?);
             }
         }
         self.gin.help_waiting_threads();
         self.round = self.round.wrapping_add(1);
-        greatest = block.max(greatest)?;
-        Ok((greatest < STOP).then_some(greatest))
+        Ok(block.max(greatest)?)
+    }
+
+    /// The whole block calls this after `start_exchange`.
+    #[inline(always)]
+    pub fn finish_exchange(&self) -> Result<(), Fatal> {
+        if let Notice::Meeting(_) = self.notice {
+            self.gin.block().sync()?;
+        }
+        Ok(())
     }
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn send(&self, member: usize, len: usize, header: [u64; 4]) -> Result<(), Fatal> {
+    fn send(
+        &self,
+        signal: Signal,
+        member: usize,
+        len: usize,
+        header: [u64; 4],
+    ) -> Result<(), Fatal> {
         let gin = self.gin;
-        let mailbox = self.mailbox_for(member)?;
-        mailbox.cast::<u64>()?.store_vector(0, header)?;
+        let inbox = self.inbox(self.round, self.team.rank())?.cast::<u8>()?;
         if member == self.team.rank() {
-            return Ok(());
+            return Ok(inbox.cast::<u64>()?.store_vector(0, header)?);
         }
-        let inbox = self.mailboxes.inbox(self.round, self.team.rank())?;
-        let outbox = self.mailboxes.outbox(self.round, member)?;
+        let outbox = self.outbox(member)?.cast::<u8>()?;
+        let view = self.team.view_or_empty(member, inbox);
         // What was stored through a view is there already, and needs only the signal.
-        let len = if mailbox.as_ptr() == outbox.as_ptr() { HEADER_BYTES + len } else { 0 };
+        let (mailbox, len) =
+            if view.is_empty() { (*outbox, HEADER_BYTES + len) } else { (view, 0) };
+        mailbox.cast::<u64>()?.store_vector(0, header)?;
         let peer = self.team.world_rank(member)?;
         let to = inbox.slice(..len)?;
         let from = outbox.slice(..len)?;
-        Ok(gin.put_signal(gin.thread(), peer, to, from, self.signal)?)
+        Ok(gin.put_signal(gin.thread(), peer, to, from, signal)?)
     }
 
     /// Waits for `member`'s slot of this round, and returns the vote in its header.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn await_vote(&self, member: usize) -> Result<u64, Fatal> {
+    fn await_vote(
+        &self,
+        signal: Signal,
+        call: &CollectiveCall,
+        member: usize,
+    ) -> Result<u64, Fatal> {
         let gin = self.gin;
         let peer = self.team.world_rank(member)?;
         let mut count = 1;
         loop {
-            self.call.wait_after_trying(
+            call.wait_after_trying(
                 gin,
                 (peer, Needs::ThisCall),
                 self.index == 0,
                 #[inline(always)]
-                |gin| gin.wait_more_from(gin.thread(), peer, self.signal, count),
+                |gin| gin.wait_more_from(gin.thread(), peer, signal, count),
             )?;
             // Finding the inbox only now is cheaper than the registers that would hold it during the wait.
             let member = opaque(member as u64) as usize;
-            let header =
-                self.mailboxes.inbox(self.round, member)?.cast::<u64>()?.load_vector::<2>(0)?;
-            if header[SIGNATURE] == self.call.signature() {
+            let header = self.inbox(self.round, member)?.cast::<u64>()?.load_vector::<2>(0)?;
+            if header[SIGNATURE] == call.signature() {
                 return Ok(header[VOTE]);
             }
             // The member is making another call. Stall, so that the hosts compare the two and say so.

@@ -16,6 +16,8 @@
 //! | 32-63 | The calls that have begun, which the host's call log reads too |
 
 use crate::error;
+use gin_device::Atomic;
+use gin_device::collective::opaque;
 use gin_device::prelude::*;
 
 /// One in the field of channels.
@@ -30,45 +32,73 @@ const UNFINISHED: u64 = 1 << 16;
 /// One in the field of calls.
 const CALL: u64 = 1 << 32;
 
-/// A launch needs this much shared memory for the ticket, after all that the kernel uses itself.
-pub const TICKET_BYTES: usize = size_of::<u64>();
+/// A block's shared memory starts with this much for the ticket.
+pub const TICKET_BYTES: usize = 16;
 
-/// A block's ticket: the value of the plan's counter before the block added to it.
+/// A block's place in its launch, and the launch's place among the plan's calls.
 #[derive(Clone, Copy)]
-pub struct Ticket(u64);
+pub struct Ticket {
+    /// The value of the plan's counter before the block added to it.
+    before: u64,
+    counter: Atomic<u64>,
+}
 
-/// The whole block calls this to take its ticket. If an earlier call has failed and left the
-/// members out of step, it reports an error and returns nothing, so that no call mistakes old data
-/// for its own.
-#[cfg_attr(target_arch = "nvptx64", inline(always))]
-pub fn take(gin: Gin, counter: Buffer<u64>, uses_slots: bool) -> Result<Option<Ticket>, Fatal> {
-    let block = gin.block();
-    let blocks = block.count() as u64;
-    let counter = counter.atomic(0, Scope::Device)?;
-    // A word that nothing else uses needs one barrier, where `broadcast` needs three.
-    let shared = block.shared::<u64>();
-    let shared_word = shared.len().wrapping_sub(1);
-    let is_leader = block.member() == 0;
-    if is_leader {
-        shared.store(shared_word, counter.fetch_add(CHANNEL + UNFINISHED, Ordering::Relaxed))?;
+/// A ticket that the block's first thread has asked for. The block can prepare its work meanwhile.
+pub struct TicketRequest {
+    counter: Atomic<u64>,
+    /// The ticket, in the first thread.
+    before: u64,
+}
+
+impl TicketRequest {
+    /// The whole block calls this.
+    #[inline(always)]
+    pub fn new(gin: Gin, counter: Buffer<u64>) -> Result<Self, Fatal> {
+        let counter = counter.atomic(0, Scope::Device)?;
+        // Knowing this, the compiler leaves out the atomics' code for shared memory.
+        if !counter.is_global() {
+            return Err(Fault::custom(error::BROKEN_PLAN).into());
+        }
+        let thread = gin.block().member();
+        // If it saw a constant, ptxas would add code to combine a warp's additions, which waits for the result.
+        let amount = CHANNEL + UNFINISHED + opaque(thread as u64);
+        let before = if thread == 0 { counter.start_fetch_add(amount) } else { 0 };
+        Ok(Self { counter, before })
     }
-    block.sync()?;
-    let before = shared.load(shared_word)?;
-    let channel = before % TURN;
-    // More unfinished blocks than this call has started mean that an earlier block has failed. This
-    // call's blocks then take themselves out of the count, and that one stays in it.
-    let is_broken = before % CALL / UNFINISHED > channel || channel >= blocks;
-    if is_leader && channel == blocks - 1 {
-        let returned = blocks * if is_broken { CHANNEL + UNFINISHED } else { CHANNEL };
-        let turn = if uses_slots { flip(before, TURN) } else { 0 };
-        counter.add_without_waiting((CALL - returned).wrapping_add(turn));
+
+    /// The whole block calls this to get its ticket, and passes a barrier. If an earlier call has failed
+    /// and left the members out of step, it reports an error and returns nothing, so that no call
+    /// mistakes old data for its own.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    pub fn take(self, gin: Gin, uses_slots: bool) -> Result<Option<Ticket>, Fatal> {
+        let block = gin.block();
+        let blocks = block.count() as u32;
+        // A word that nothing else uses needs one barrier, where `broadcast` needs three.
+        let shared = block.shared::<u64>();
+        let is_leader = block.member() == 0;
+        if is_leader {
+            shared.store(0, self.before)?;
+        }
+        block.sync()?;
+        let before = shared.load(0)?;
+        let channel = (before % TURN) as u32;
+        // More unfinished blocks than this call has started mean that an earlier block has failed. This
+        // call's blocks then take themselves out of the count, and that one stays in it.
+        let is_broken = (before as u32 / UNFINISHED as u32 > channel) | (channel >= blocks);
+        if is_leader & (channel == blocks - 1) {
+            let returned =
+                u64::from(blocks) * if is_broken { CHANNEL + UNFINISHED } else { CHANNEL };
+            let turn = if uses_slots { flip(before, TURN) } else { 0 };
+            self.counter.add_without_waiting((CALL - returned).wrapping_add(turn));
+        }
+        if is_broken {
+            let text =
+                "an earlier call of this plan has failed or is still running; make a new plan";
+            gin.report(error::BROKEN_PLAN, text, []);
+            return Ok(None);
+        }
+        Ok(Some(Ticket { before, counter: self.counter }))
     }
-    if is_broken {
-        let text = "an earlier call of this plan has failed or is still running; make a new plan";
-        gin.report(error::BROKEN_PLAN, text, []);
-        return Ok(None);
-    }
-    Ok(Some(Ticket(before)))
 }
 
 /// What to add to `word` to invert `bit`.
@@ -81,45 +111,40 @@ impl Ticket {
     /// The block's channel, which is below the number of blocks.
     #[inline(always)]
     pub fn channel(self) -> usize {
-        (self.0 % TURN) as usize
+        (self.before % TURN) as usize
     }
 
     /// How many calls the plan made before this one.
     #[inline(always)]
     pub fn call(self) -> u32 {
-        (self.0 / CALL) as u32
+        (self.before / CALL) as u32
     }
 
     /// The bits that hold the first round of this call through slots, and of the next.
     #[inline(always)]
     fn round_bits(self) -> [u64; 2] {
         let [even, odd] = FIRST_ROUNDS;
-        if self.0 & TURN == 0 { [even, odd] } else { [odd, even] }
+        if self.before & TURN == 0 { [even, odd] } else { [odd, even] }
     }
 
     /// The parity of the first round of a call through slots. All its channels run the same number
     /// of rounds.
     #[inline(always)]
     pub fn first_round(self) -> u32 {
-        u32::from(self.0 & self.round_bits()[0] != 0)
+        u32::from(self.before & self.round_bits()[0] != 0)
     }
 
     /// Marks the block as finished. It must have passed a barrier since its last wait, which shows
     /// that none of its threads failed. A call through slots gives the number of the round that
     /// would come next.
     #[inline(always)]
-    pub fn finish(
-        self,
-        gin: Gin,
-        counter: Buffer<u64>,
-        next_round: Option<u32>,
-    ) -> Result<(), Fatal> {
+    pub fn finish(self, gin: Gin, next_round: Option<u32>) {
         if gin.block().member() == 0 {
             let bit = self.round_bits()[1];
-            let is_stale = next_round.is_some_and(|round| (round % 2 == 1) != (self.0 & bit != 0));
-            let change = if is_stale && self.channel() == 0 { flip(self.0, bit) } else { 0 };
-            counter.atomic(0, Scope::Device)?.add_without_waiting(change.wrapping_sub(UNFINISHED));
+            let is_stale =
+                next_round.is_some_and(|round| (round % 2 == 1) != (self.before & bit != 0));
+            let change = if is_stale && self.channel() == 0 { flip(self.before, bit) } else { 0 };
+            self.counter.add_without_waiting(change.wrapping_sub(UNFINISHED));
         }
-        Ok(())
     }
 }

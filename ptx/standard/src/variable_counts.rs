@@ -1,29 +1,51 @@
 //! All-to-all-v, whose counts only the device knows.
 //!
-//! The first round carries the counts in its headers, along with the first slots of data. So a
-//! short call takes only that round.
+//! The first round carries the counts along with data, so a short call takes only that round. Each member
+//! also *votes* for the length of its longest piece, from which all learn how many rounds there are.
 
+use crate::copies::{Copies, CopyShape};
 use crate::error;
-use crate::slot_channel::{PlanState, STOP, SlotChannel};
-use crate::spans::{LINE_BYTES, Span, copy_each};
-use bytemuck::{Pod, Zeroable};
-use gin_device::collective::CallLabel;
+use crate::meetings::MeetingMemory;
+use crate::member_groups::MemberGroups;
+use crate::packed_pieces::{self, Offer, PackedPieces, STOP, Sums};
+use crate::packet_channel::{Link, Message, PacketChannel, PacketMemory, Share};
+use crate::slot_channel::{Notice, SlotChannel};
+use crate::spans::{LINE_BYTES, Span};
+use crate::tickets::TicketRequest;
+use crate::vectors::{VECTOR_BYTES, Vector};
+use bytemuck::{Pod, Zeroable, cast};
+use gin_device::collective::{CallLabel, PacketPair, keep_rolled, rarely_reached};
 use gin_device::prelude::*;
 
-/// What a member whose counts are bad sends in place of a count.
+/// The tables in shared memory. Slots need the second and the third, which have each piece's start and count.
+const OFFERS: usize = 0;
+const SOURCE_PLACES: usize = 1;
+const DESTINATION_PLACES: usize = 2;
+/// What a member whose counts are bad offers in place of a count.
 const REFUSED: u64 = u64::MAX;
 
-/// The parameters of a call of [`all_to_all_v()`].
+/// The fractional bits of [`VariableCall::per_channel`]. They leave room for pieces of a petabyte.
+const SHARE_SHIFT: u32 = 20;
+
+/// The parameters of an all-to-all-v.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct VariableCall {
     /// The size of an element.
     pub element_bytes: usize,
-    /// The most bytes that a block sends to a member in a round.
+    /// The most bytes that a block sends to a member in a round in bulk.
     pub slot: usize,
-    /// The fewest bytes of a piece that a channel takes. A short piece uses fewer channels. It fits
+    /// The fewest bytes of a piece that a channel takes in bulk. A short piece uses fewer channels. It fits
     /// in a slot.
     pub least_share: usize,
+    /// Each channel's part of a piece, from [`per_channel`](Self::per_channel).
+    pub per_channel: usize,
+    /// The most elements of a piece that goes by packets. It is zero unless the team maps all its mailboxes.
+    pub most_by_packets: u64,
+    /// The most bytes of such a piece that one channel takes.
+    pub packet_slot: u32,
+    /// How a block's threads are divided among the members, for packets.
+    pub groups: MemberGroups,
     /// The call's hash, for the check that all members make the same call.
     pub label: CallLabel,
 }
@@ -31,73 +53,43 @@ pub struct VariableCall {
 impl VariableCall {
     /// The shared memory that a block needs in a team of `size`.
     pub fn shared_bytes(size: usize) -> usize {
-        4 * size * size_of::<u64>() + crate::tickets::TICKET_BYTES
+        packed_pieces::shared_bytes(size)
     }
 
-    /// The share that `channel_index` has of a piece of `len` bytes.
+    /// One over the number of `channels`, in fixed point and rounded up.
+    pub fn per_channel(channels: usize) -> usize {
+        (1usize << SHARE_SHIFT).div_ceil(channels)
+    }
+
+    /// What each channel takes of a piece of `len` bytes if all take part. It may be a line too long, but needs
+    /// no division.
     #[inline(always)]
-    fn share(self, gin: Gin, channel_index: usize, len: usize) -> Span {
-        let even = len.div_ceil(gin.block().count()).next_multiple_of(LINE_BYTES);
-        Span::of_channel(channel_index, even.max(self.least_share))
-    }
-}
-
-/// A buffer that holds a piece for each member, one after another.
-#[derive(Clone, Copy)]
-struct PackedPieces {
-    bytes: Buffer<u8>,
-    /// In shared memory: each member's count, and then where its piece starts.
-    counts: Buffer<u64>,
-    starts: Buffer<u64>,
-}
-
-impl PackedPieces {
-    /// Fills in the counts and the starts. Returns the sum of the counts, which saturates, and the
-    /// greatest count.
-    #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn lay_out(
-        self,
-        block: Block,
-        count_of: impl Fn(usize) -> Result<u64, Fatal>,
-    ) -> Result<[u64; 2], Fatal> {
-        for member in block.stride(self.counts.len()) {
-            self.counts.store(member, count_of(member)?)?;
-        }
-        block.sync()?;
-        let mut total = 0u64;
-        let mut greatest = 0;
-        if block.member() == 0 {
-            for member in 0..self.counts.len() {
-                let count = self.counts.load(member)?;
-                self.starts.store(member, total)?;
-                total = total.saturating_add(count);
-                greatest = count.max(greatest);
-            }
-        }
-        Ok(block.broadcast([total, greatest], 0)?)
+    fn even_share(&self, len: usize) -> usize {
+        ((((len / LINE_BYTES + 1) * self.per_channel) >> SHARE_SHIFT) + 1) * LINE_BYTES
     }
 
-    /// What this block moves of `member`'s piece in the round after `done` bytes of its share.
+    /// The share that `channel` has of a piece of `len` bytes in bulk.
     #[inline(always)]
-    fn part(
-        self,
-        gin: Gin,
-        channel_index: usize,
-        call: VariableCall,
-        member: usize,
-        done: usize,
-    ) -> Result<Buffer<u8>, Fatal> {
-        let start = self.starts.load(member)? as usize * call.element_bytes;
-        let len = self.counts.load(member)? as usize * call.element_bytes;
-        Ok(call
-            .share(gin, channel_index, len)
-            .part(done, call.slot)
-            .of(Span { start, len }.of(self.bytes)))
+    fn bulk_share(&self, channel: &SlotChannel, len: usize) -> Span {
+        Span::of_channel(channel.index, self.even_share(len).max(self.least_share))
+    }
+
+    /// The share that `channel` has of a piece of `count` elements, and the vectors that it moves of that by
+    /// packets.
+    #[inline(always)]
+    fn packet_share(&self, channel: &PacketChannel, count: u64) -> (u32, Share) {
+        let is_short = count <= self.most_by_packets;
+        let len = if is_short { count as u32 * self.element_bytes as u32 } else { 0 };
+        let least = self.groups.threads * VECTOR_BYTES as u32;
+        let even = self.even_share(len as usize) as u32;
+        let share = Share::new(channel.index, even.max(least).min(self.packet_slot));
+        (share.vectors(len as usize), share)
     }
 }
 
 /// Sends the next `from_counts[m]` elements of `from` to each member `m`. Packs what arrives into
-/// `to`, in the members' order, and stores its counts in `to_counts`.
+/// `to`, in the members' order, and stores its counts in `to_counts`. The counts travel in the headers of
+/// the first slots.
 ///
 /// A block needs [`VariableCall::shared_bytes`].
 #[kernel(max_threads = 256)]
@@ -115,103 +107,362 @@ pub fn all_to_all_v(
     from_counts: Buffer<u64>,
 ) -> Result<(), Fatal> {
     let block = gin.block();
-    let me = team.rank();
-    let state = PlanState { signals, scratch, tickets, stall_record };
-    let Some(mut channel) = SlotChannel::open(gin, team, state, call.slot, call.label)? else {
-        return Ok(());
-    };
-    let channel_index = channel.index;
-    let table = |index| block.shared::<u64>().chunk(index, team.size());
-    let from = PackedPieces { bytes: from, counts: table(0)?, starts: table(1)? };
-    let to = PackedPieces { bytes: to, counts: table(2)?, starts: table(3)? };
-
-    let [total, greatest] = from.lay_out(block, |member| Ok(from_counts.load(member)?))?;
-    let source_len = (from.bytes.len() / call.element_bytes) as u64;
-    let are_counts_valid = total <= source_len;
-    if !are_counts_valid && block.member() == 0 {
-        let text =
-            "the counts of an all-to-all-v add up to {} or more, but its source has {} elements";
-        gin.report(
-            error::BAD_COUNTS,
-            text,
-            [total.min(i64::MAX as u64) as usize, source_len as usize],
-        );
-    }
-    let sent = |member, done| match are_counts_valid {
-        true => from.part(gin, channel_index, call, member, done),
-        false => Ok(from.bytes.slice(..0)?),
-    };
-    let count_for = |member| if are_counts_valid { from.counts.load(member) } else { Ok(REFUSED) };
-    let vote = if are_counts_valid { greatest } else { STOP };
+    let request = TicketRequest::new(gin, tickets)?;
+    let mut transfer = Transfer::new(gin, team, &call, to, from, from_counts)?;
+    let source = transfer.source_sums(0)?;
+    transfer.record_places(SOURCE_PLACES, |member| transfer.source_sums(member))?;
+    let Some(ticket) = request.take(gin, true)? else { return Ok(()) };
+    let notice = Notice::by_signal(signals, stall_record, call.label, ticket);
+    let mut channel = SlotChannel::open(gin, team, scratch, call.slot, notice, ticket)?;
+    let vote = transfer.vote(source)?;
 
     let mut done = 0;
-    let mut has_room = false;
     loop {
-        copy_each(gin, team, call.slot, |member| {
-            let part = sent(member, done)?;
-            Ok([if member == me { part } else { channel.outgoing(member)? }, part])
+        transfer.fill_slots(&channel, vote, done)?;
+        let longest = channel.start_exchange(vote, |channel, member| {
+            let len = transfer.part(channel, SOURCE_PLACES, member, done)?.len();
+            Ok((len, offer(from_counts.load(member)?, vote).count))
         })?;
-        let longest =
-            channel.exchange(vote, |member| Ok((sent(member, done)?.len(), count_for(member)?)))?;
-        let Some(longest) = longest else {
-            report_refusals(&channel)?;
-            break;
-        };
         if done == 0 {
-            // A rank with no room still sends, and keeps step with the others.
-            has_room = read_counts(&channel, call, to, to_counts)?;
+            for member in block.stride(team.size()) {
+                transfer.record_offer(
+                    member,
+                    Offer { count: channel.extra_from(member)?, vote: longest },
+                )?;
+            }
+            block.sync()?;
+            let sums = transfer.destination_sums(0)?;
+            transfer.accept_offers(sums, (channel.index == 0).then_some(to_counts))?;
+            transfer
+                .record_places(DESTINATION_PLACES, |member| transfer.destination_sums(member))?;
+            block.sync()?;
         }
-        if has_room {
-            copy_each(gin, team, call.slot, |member| {
-                let part = to.part(gin, channel_index, call, member, done)?;
-                let source =
-                    if member == me { sent(me, done)? } else { channel.incoming(member)? };
-                Ok([part, source])
-            })?;
-        }
+        transfer.empty_slots(&channel, longest, done)?;
         done += call.slot;
-        if done >= call.share(gin, channel_index, longest as usize * call.element_bytes).len {
+        if longest == STOP || transfer.round_len(&channel, longest, done) == 0 {
             break;
         }
     }
-    channel.close()
-}
-
-/// Reads the counts from the first round's headers. Returns whether `to` has room for them.
-#[cfg_attr(target_arch = "nvptx64", inline(always))]
-fn read_counts(
-    channel: &SlotChannel,
-    call: VariableCall,
-    to: PackedPieces,
-    to_counts: Buffer<u64>,
-) -> Result<bool, Fatal> {
-    let gin = channel.gin;
-    let block = channel.gin.block();
-    let [total, _] = to.lay_out(block, |member| {
-        let count = channel.extra_from(member)?;
-        if channel.index == 0 {
-            to_counts.store(member, count)?;
-        }
-        Ok(count)
-    })?;
-    let room = (to.bytes.len() / call.element_bytes) as u64;
-    if total > room && block.member() == 0 {
-        let text = "an all-to-all-v sends {} elements to this rank, but its destination has {}";
-        gin.report(error::NO_ROOM, text, [total as usize, room as usize]);
-    }
-    Ok(total <= room)
-}
-
-/// Reports the members whose counts were bad.
-#[cfg_attr(target_arch = "nvptx64", inline(always))]
-fn report_refusals(channel: &SlotChannel) -> Result<(), Fatal> {
-    let SlotChannel { gin, team, .. } = *channel;
-    for member in gin.block().stride(team.size()) {
-        if channel.extra_from(member)? == REFUSED {
-            let text =
-                "the counts of an all-to-all-v on rank {} add up to more than its source has";
-            gin.report(error::BAD_COUNTS, text, [team.world_rank(member)?]);
-        }
-    }
+    channel.close();
     Ok(())
+}
+
+/// The same for a team that maps all its mailboxes. The counts and the short pieces travel as packets, and
+/// only long pieces take rounds through slots.
+///
+/// A block also has the threads that the call's groups ask for.
+#[kernel(max_threads = 384)]
+pub fn direct_all_to_all_v(
+    gin: Gin,
+    team: Team,
+    packets: Window<PacketPair>,
+    scratch: Window<u8>,
+    tickets: Buffer<u64>,
+    stall_record: Buffer<u64>,
+    call: VariableCall,
+    to: Buffer<u8>,
+    to_counts: Buffer<u64>,
+    from: Buffer<u8>,
+    from_counts: Buffer<u64>,
+) -> Result<(), Fatal> {
+    let gin = gin.direct_only();
+    let block = gin.block();
+    let request = TicketRequest::new(gin, tickets)?;
+    let link = Link::new(gin, team, packets, call.groups.first_member(block))?;
+    let mut transfer = Transfer::new(gin, team, &call, to, from, from_counts)?;
+    let source = transfer.source_sums(link.member)?;
+    let vote = transfer.vote(source)?;
+    let Some(ticket) = request.take(gin, true)? else { return Ok(()) };
+    let memory = PacketMemory { packets, slot: call.packet_slot, stall_record };
+    let channel = PacketChannel::new(gin, team, call.groups, memory, call.label, ticket);
+
+    transfer.send_packets(&channel, (link, source), vote)?;
+    channel.receive_from_each(
+        Message::Offer,
+        (link, (1, link.member)),
+        |link| Ok((1, link.member)),
+        #[inline(always)]
+        |&member, _, vector| transfer.record_offer(member, Offer::from_vector(vector)),
+    )?;
+    block.sync()?;
+    let destination = transfer.destination_sums(link.member)?;
+    transfer.accept_offers(destination, (channel.index == 0).then_some(to_counts))?;
+    transfer.receive_packets(&channel, link, [destination, source])?;
+    let longest = destination.longest;
+    let needs_slots = longest > call.most_by_packets && longest != STOP;
+    if needs_slots {
+        transfer.record_places(SOURCE_PLACES, |member| transfer.source_sums(member))?;
+        transfer.record_places(DESTINATION_PLACES, |member| transfer.destination_sums(member))?;
+    }
+    block.sync()?;
+    if !needs_slots {
+        ticket.finish(gin, Some(ticket.first_round()));
+        return Ok(());
+    }
+
+    let meetings = MeetingMemory::new(gin, team, memory)?.meetings(team, call.label, ticket);
+    let notice = Notice::Meeting(meetings);
+    let mut channel = SlotChannel::open(gin, team, scratch, call.slot, notice, ticket)?;
+    let mut done = 0;
+    while transfer.round_len(&channel, longest, done) != 0 {
+        transfer.fill_slots(&channel, vote, done)?;
+        channel.start_exchange(0, |_, _| Ok((0, 0)))?;
+        transfer.empty_slots(&channel, longest, done)?;
+        done += call.slot;
+    }
+    channel.close();
+    Ok(())
+}
+
+/// What a rank with that `vote` tells a member for which it has `count` elements.
+#[inline(always)]
+fn offer(count: u64, vote: u64) -> Offer {
+    Offer { count: if vote == STOP { REFUSED } else { count }, vote }
+}
+
+/// One block's view of a call's source and destination.
+struct Transfer<'a> {
+    gin: Gin,
+    team: Team,
+    call: &'a VariableCall,
+    to: PackedPieces,
+    from: PackedPieces,
+    from_counts: Buffer<u64>,
+}
+
+/// The counts.
+impl<'a> Transfer<'a> {
+    #[inline(always)]
+    fn new(
+        gin: Gin,
+        team: Team,
+        call: &'a VariableCall,
+        to: Buffer<u8>,
+        from: Buffer<u8>,
+        from_counts: Buffer<u64>,
+    ) -> Result<Self, Fatal> {
+        let to = PackedPieces::new(to, call.element_bytes);
+        let from = PackedPieces::new(from, call.element_bytes);
+        Ok(Self { gin, team, call, to, from, from_counts: from_counts.slice(..team.size())? })
+    }
+
+    #[inline(always)]
+    fn table(&self, index: usize) -> Result<Buffer<Vector>, Fatal> {
+        packed_pieces::table(self.gin.block(), self.team, index)
+    }
+
+    #[inline(always)]
+    fn source_sums(&self, member: usize) -> Result<Sums, Fatal> {
+        Sums::new(self.team, member, |member| {
+            let count = self.from_counts.load(member)?;
+            Ok(Offer { count, vote: count })
+        })
+    }
+
+    /// The block has passed a barrier since it recorded the offers.
+    #[inline(always)]
+    fn destination_sums(&self, member: usize) -> Result<Sums, Fatal> {
+        Sums::new(self.team, member, |member| self.offer_of(member))
+    }
+
+    /// Checks the source's counts, and returns this rank's vote.
+    #[inline(always)]
+    fn vote(&mut self, source: Sums) -> Result<u64, Fatal> {
+        Ok(if self.from.check_source(self.gin, source.total)? { source.longest } else { STOP })
+    }
+
+    #[inline(always)]
+    fn record_offer(&self, member: usize, offer: Offer) -> Result<(), Fatal> {
+        Ok(self.table(OFFERS)?.store(member, offer.to_vector())?)
+    }
+
+    #[inline(always)]
+    fn offer_of(&self, member: usize) -> Result<Offer, Fatal> {
+        Ok(Offer::from_vector(self.table(OFFERS)?.load(member)?))
+    }
+
+    /// Checks the offers, and stores their counts in `to_counts`. A rank with no room stores no data, but still
+    /// sends, and keeps step with the others.
+    #[inline(always)]
+    fn accept_offers(&mut self, sums: Sums, to_counts: Option<Buffer<u64>>) -> Result<(), Fatal> {
+        let Self { gin, team, .. } = *self;
+        if sums.longest == STOP {
+            rarely_reached();
+            for member in gin.block().stride(team.size()) {
+                if self.offer_of(member)?.count == REFUSED {
+                    let text = "the counts of an all-to-all-v on rank {} add up to more than its source has";
+                    gin.report(error::BAD_COUNTS, text, [team.world_rank(member)?]);
+                }
+            }
+            return self.to.discard();
+        }
+        self.to.check_destination(gin, sums.total)?;
+        if let Some(to_counts) = to_counts {
+            for member in gin.block().stride(team.size()) {
+                keep_rolled();
+                to_counts.store(member, self.offer_of(member)?.count)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The short pieces.
+impl Transfer<'_> {
+    /// Sends the offers and the short pieces. `first` is the calling thread's first member, with its sums.
+    #[inline(always)]
+    fn send_packets(
+        &self,
+        channel: &PacketChannel,
+        first: (Link, Sums),
+        vote: u64,
+    ) -> Result<(), Fatal> {
+        channel.for_each_member(
+            first,
+            #[inline(always)]
+            |link| Ok((link, self.source_sums(link.member)?)),
+            #[inline(always)]
+            |(link, sums)| {
+                let offer = offer(sums.count, vote);
+                if channel.groups.place(self.gin.block()) == 0 {
+                    match link.is_own {
+                        true => self.record_offer(link.member, offer)?,
+                        false => channel.send(&link, Message::Offer, [0, 1], offer.to_vector())?,
+                    }
+                }
+                let (vectors, share) = self.call.packet_share(channel, offer.count);
+                channel.for_each_vector(
+                    if link.is_own { 0 } else { vectors },
+                    #[inline(always)]
+                    |index| {
+                        let piece = self.from.piece(sums.start, sums.count);
+                        let vector = Vector::load(piece, share.offset(index))?;
+                        channel.send(&link, Message::Data, [index, vectors], vector)
+                    },
+                )
+            },
+        )
+    }
+
+    /// Receives the short pieces, and copies this rank's own. Their packets must be cleared even if there is no
+    /// room for the data. `sums` are those of the `first` member, in the destination and in the source.
+    #[inline(always)]
+    fn receive_packets(
+        &self,
+        channel: &PacketChannel,
+        first: Link,
+        sums: [Sums; 2],
+    ) -> Result<(), Fatal> {
+        let arrival = |destination: Sums| {
+            let (vectors, share) = self.call.packet_share(channel, destination.count);
+            (vectors, (share, self.to.piece(destination.start, destination.count)))
+        };
+        channel.for_each_member(
+            (first, sums),
+            #[inline(always)]
+            |link| {
+                Ok((link, [self.destination_sums(link.member)?, self.source_sums(link.member)?]))
+            },
+            #[inline(always)]
+            |(link, [destination, source])| {
+                let (vectors, (share, to)) = arrival(destination);
+                channel.for_each_vector(
+                    if link.is_own { vectors } else { 0 },
+                    #[inline(always)]
+                    |index| {
+                        let from = self.from.piece(source.start, source.count);
+                        Vector::load(from, share.offset(index))?.store(to, share.offset(index))
+                    },
+                )
+            },
+        )?;
+        channel.receive_from_each(
+            Message::Data,
+            (first, arrival(sums[0])),
+            #[inline(always)]
+            |link| Ok(arrival(self.destination_sums(link.member)?)),
+            #[inline(always)]
+            |&(share, piece), index, vector| vector.store(piece, share.offset(index)),
+        )
+    }
+}
+
+/// The long pieces. A round comes after `done` bytes of each channel's share.
+impl Transfer<'_> {
+    /// Fills a table of places, which is complete after a barrier.
+    #[inline(always)]
+    fn record_places(
+        &self,
+        table: usize,
+        sums_of: impl Fn(usize) -> Result<Sums, Fatal>,
+    ) -> Result<(), Fatal> {
+        for member in self.gin.block().stride(self.team.size()) {
+            keep_rolled();
+            let Sums { start, count, .. } = sums_of(member)?;
+            self.table(table)?.store(member, cast([start, count]))?;
+        }
+        Ok(())
+    }
+
+    /// What `channel` moves in a round of `member`'s piece, in the buffer that `table` describes.
+    #[inline(always)]
+    fn part(
+        &self,
+        channel: &SlotChannel,
+        table: usize,
+        member: usize,
+        done: usize,
+    ) -> Result<Buffer<u8>, Fatal> {
+        let [start, count] = cast(self.table(table)?.load(member)?);
+        let piece = if table == SOURCE_PLACES { self.from } else { self.to }.piece(start, count);
+        let slot = if count <= self.call.most_by_packets { 0 } else { self.call.slot };
+        Ok(self.call.bulk_share(channel, piece.len()).part(done, slot).of(piece))
+    }
+
+    /// The most that `channel` moves of any piece in a round, if the longest has `longest` elements.
+    #[inline(always)]
+    fn round_len(&self, channel: &SlotChannel, longest: u64, done: usize) -> usize {
+        let bytes = if longest == STOP { 0 } else { longest as usize * self.call.element_bytes };
+        self.call.bulk_share(channel, bytes).part(done, self.call.slot).len
+    }
+
+    #[inline(always)]
+    fn fill_slots(&self, channel: &SlotChannel, longest: u64, done: usize) -> Result<(), Fatal> {
+        let len = self.round_len(channel, longest, done);
+        let busy_members = self.team.size() as u32 - 1;
+        let copies = Copies::prepare(
+            self.gin,
+            self.team,
+            channel.workers,
+            CopyShape { len, busy_members, includes_own: false },
+            #[inline(always)]
+            |member, part: Span| {
+                let from = self.part(channel, SOURCE_PLACES, member, done)?;
+                Ok([part.of(channel.outgoing(member)?.cast()?), part.of(from)])
+            },
+        )?;
+        copies.run(self.gin)
+    }
+
+    /// Finishes the exchange, and copies what it has brought to the destination.
+    #[inline(always)]
+    fn empty_slots(&self, channel: &SlotChannel, longest: u64, done: usize) -> Result<(), Fatal> {
+        let len = self.round_len(channel, longest, done);
+        let copies = Copies::prepare(
+            self.gin,
+            self.team,
+            channel.workers,
+            CopyShape { len, busy_members: self.team.size() as u32, includes_own: true },
+            #[inline(always)]
+            |member, part: Span| {
+                let from = match member == self.team.rank() {
+                    true => self.part(channel, SOURCE_PLACES, member, done)?,
+                    false => channel.incoming(member)?.cast()?,
+                };
+                Ok([part.of(self.part(channel, DESTINATION_PLACES, member, done)?), part.of(from)])
+            },
+        )?;
+        channel.finish_exchange()?;
+        copies.run(self.gin)
+    }
 }

@@ -106,8 +106,10 @@ fn exchange(
     Ok((comm.stream().synchronize(), to.to_vec()?, to_counts.to_vec()?))
 }
 
-fn bad_counts(comm: &Communicator) -> Result<()> {
-    let plan = plan(comm)?;
+/// Pieces of up to `packet_limit` bytes go by packets on the direct path.
+fn bad_counts(comm: &Communicator, packet_limit: usize) -> Result<()> {
+    let plan =
+        Standard::new(comm, &comm.world()?, &Trial::cramped().low_latency_limit(packet_limit))?;
     for counts in [[50, 51, 50], [1, u64::MAX, 1]] {
         let (outcome, to, to_counts) = exchange(comm, &plan, counts, 150)?;
         let words =
@@ -133,12 +135,17 @@ fn bad_counts(comm: &Communicator) -> Result<()> {
 
 #[test]
 fn small_bad_counts_are_reported_store_nothing_and_leave_the_plan_usable() {
-    run(3, Paths::Nodes(2), bad_counts);
+    for (paths, packet_limit) in [(Paths::Nodes(2), 32), (Paths::Direct, 32), (Paths::Direct, 256)]
+    {
+        run(3, paths, |comm| bad_counts(comm, packet_limit));
+    }
 }
 
 #[test]
 fn bad_counts_are_clean_in_the_simulator() {
-    simulate(3, Paths::Nodes(2), 0..1, bad_counts);
+    for paths in [Paths::Nodes(2), Paths::Direct] {
+        simulate(3, paths, 0..1, |comm| bad_counts(comm, 256));
+    }
 }
 
 #[test]

@@ -93,6 +93,35 @@ fn every_type_and_operator_gives_the_references_bits_with_the_default_options() 
     }
 }
 
+/// Pieces of up to 512 bytes go by packets, so the longer of these calls scatter and gather that way.
+fn trial_of_packets() -> Trial {
+    let mut trial = Trial::of_every_kind(Trial::cramped().low_latency_limit(512), &[]);
+    for (element, count) in
+        [(Type::Bf16, 255), (Type::Bf16, 259), (Type::F32, 250), (Type::F64, 192)]
+    {
+        for kind in [Kind::AllReduce, Kind::Broadcast, Kind::AllToAllV] {
+            trial.calls.push(Call {
+                in_place: kind.reduces() && count % 2 == 1,
+                ..Call::new(kind, element, count)
+            });
+        }
+    }
+    trial.calls.push(Call::new(Kind::AllToAll, Type::Triple, 167));
+    trial
+}
+
+#[test]
+fn packets_carry_ragged_pieces_and_calls_of_two_hops() {
+    for ranks in [2, 3, 5] {
+        check(ranks, Paths::Direct, &trial_of_packets());
+    }
+}
+
+#[test]
+fn packets_of_two_hops_are_clean_in_the_simulator() {
+    simulate(3, Paths::Direct, 0..1, |comm| trial_of_packets().run(comm));
+}
+
 #[test]
 fn a_graph_of_every_kind_is_replayed_on_new_data() {
     // An odd number of rounds, so that replays start in either set of mailboxes.

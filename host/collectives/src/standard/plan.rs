@@ -10,14 +10,16 @@ use crate::element::ElementType;
 use crate::kernels::STANDARD_KERNELS;
 use crate::plan;
 use gin_base::fail;
-use gin_device::{Kernel, Packet};
+use gin_device::Kernel;
+use gin_device::collective::PacketPair;
 use gin_host::{
     Backend, Buffer, CallCounter, Communicator, DescribedCall, Grid, Memory, PlanCalls, Result,
     Signals, Stream, Team, Transport, UntypedBuffer, UntypedWindow, Window,
 };
 use gin_standard_kernels::{
-    TICKET_BYTES, VariableCall, all_to_all_v, by_direct_packets, by_packets, copy_between_windows,
-    in_bulk, in_direct_bulk, reduce_between_windows,
+    MemberGroups, TICKET_BYTES, VECTOR_BYTES, VECTORS_IN_FLIGHT, VariableCall, all_to_all_v,
+    by_direct_packets, by_packets, copy_between_windows, direct_all_to_all_v, in_bulk,
+    in_direct_bulk, reduce_between_windows,
 };
 use serde::{Deserialize, Serialize};
 
@@ -59,13 +61,9 @@ pub struct Standard {
     /// The mailboxes of calls in bulk.
     scratch: Window<u8>,
     /// The mailboxes of calls by packets.
-    packets: Window<Packet>,
-    /// Whether this rank's kernels store to every member's mailboxes by themselves.
-    maps_mailboxes: bool,
+    packets: Window<PacketPair>,
     /// The counter from which the kernels' blocks take their tickets.
     tickets: Buffer<u64>,
-    /// What a call of no elements sends, since each member must still hear from this one.
-    filler: Buffer<u32>,
     calls: PlanCalls,
 }
 
@@ -110,7 +108,7 @@ impl Standard {
         // told its SMs keeps a GPU's grid, as it does in the simulator.
         let is_single_thread = comm.placement().backend == Backend::Cpu
             && !members.iter().any(|member| member.is_chosen);
-        let sizes = if is_single_thread {
+        let mut sizes = if is_single_thread {
             PlanSizes::for_single_thread(team, is_direct, scratch_bytes, low_latency_limit)
         } else {
             PlanSizes::new(team, is_direct, blocks, scratch_bytes, low_latency_limit)
@@ -123,11 +121,11 @@ impl Standard {
         let uses_tcp = plan::on_any_rank(comm, paths.contains(&Transport::Tcp))?;
         let memory = if uses_tcp { Memory::Host } else { Memory::Device };
         let scratch = comm.window_in(memory, sizes.scratch_bytes())?;
-        let packets = comm.window_in(memory, sizes.packets())?;
-        let is_mapped = |&rank: &usize| packets.is_mapped(rank) && scratch.is_mapped(rank);
-        let maps_mailboxes = team.world_ranks().iter().all(is_mapped);
-        let own_memory = || Ok((comm.buffer(1)?, comm.buffer(1)?));
-        let (tickets, filler): (Buffer<u64>, _) = plan::share_outcome(comm, own_memory())?;
+        let packets = comm.window_in(memory, sizes.packet_pairs())?;
+        sizes.maps_mailboxes = is_direct
+            && packets.untyped().is_mapped_by_direct_peers()
+            && scratch.untyped().is_mapped_by_direct_peers();
+        let tickets: Buffer<u64> = plan::share_outcome(comm, comm.buffer(1))?;
         let counter = CallCounter::word(&tickets, 0);
         let calls = plan::share_outcome(comm, PlanCalls::new(comm, team, counter))?;
         Ok(Self {
@@ -137,9 +135,7 @@ impl Standard {
             signals,
             scratch,
             packets,
-            maps_mailboxes,
             tickets,
-            filler,
             calls,
         })
     }
@@ -154,7 +150,7 @@ impl Standard {
         count: usize,
         element: ElementType,
     ) -> Result<()> {
-        let Self { team, signals, scratch, tickets, calls, .. } = self;
+        let Self { team, calls, .. } = self;
         let size = team.size();
         if let Collective::Broadcast { root } = collective
             && root >= size
@@ -178,34 +174,23 @@ impl Standard {
         schedule.call.label = described.label();
 
         if schedule.algorithm == Algorithm::Packets {
-            let buffers = (count != 0).then_some([to, from]);
-            return self.launch_by_packets(stream, &described, schedule, buffers);
-        }
-        if let Some((to, from)) = windows {
-            return self.launch_between_windows(stream, &described, schedule, [to, from]);
-        }
-        let record = calls.record();
-        let call = schedule.call;
-        let args = (team, signals, scratch, tickets, record, call, to, from);
-        let threads = self.threads.min(in_bulk::MAX_THREADS);
-        let grid = grid(schedule.blocks, threads, TICKET_BYTES);
-        if self.maps_mailboxes {
-            calls.launch::<in_direct_bulk>(stream, &described, grid, args)
+            self.launch_by_packets(stream, &described, schedule, [to, from])
+        } else if let Some((to, from)) = windows {
+            self.launch_between_windows(stream, &described, schedule, [to, from])
         } else {
-            calls.launch::<in_bulk>(stream, &described, grid, args)
+            self.launch_in_bulk(stream, &described, schedule, [to, from])
         }
     }
 
     /// Whether every member's kernels reach every member's copy of these windows. All members get the
     /// same answer.
     fn maps_everywhere(&self, [to, from]: [&UntypedWindow; 2]) -> bool {
-        let windows = [to, from, self.packets.untyped()];
         // A team of one counts as direct even if the rank reaches itself through the proxy.
         let own_rank = self.team.world_ranks()[self.team.rank()];
         let is_mapped = |window: &UntypedWindow| {
             window.is_mapped_by_direct_peers() && window.is_mapped(own_rank)
         };
-        self.sizes.is_direct && windows.into_iter().all(is_mapped)
+        self.sizes.maps_mailboxes && is_mapped(to) && is_mapped(from)
     }
 
     fn launch_between_windows(
@@ -216,38 +201,63 @@ impl Standard {
         [to, from]: [&UntypedWindow; 2],
     ) -> Result<()> {
         let Self { team, packets, tickets, calls, .. } = self;
-        let grid = grid(blocks, self.threads.min(copy_between_windows::MAX_THREADS), TICKET_BYTES);
+        let grid = |most_threads| grid(blocks, self.threads.min(most_threads), TICKET_BYTES);
         let args = (team, packets, tickets, calls.record(), call, to, from);
         if call.first.reduction.is_some() {
-            calls.launch::<reduce_between_windows>(stream, described, grid, args)
+            // One warp holds the meetings. Warps with no data would only compete for issue slots.
+            let workers = call.share.div_ceil(VECTORS_IN_FLIGHT * VECTOR_BYTES);
+            let threads =
+                (32 + workers.next_multiple_of(32)).min(reduce_between_windows::MAX_THREADS);
+            calls.launch::<reduce_between_windows>(stream, described, grid(threads), args)
         } else {
+            let grid = grid(copy_between_windows::MAX_THREADS);
             calls.launch::<copy_between_windows>(stream, described, grid, args)
         }
     }
 
-    /// `buffers` are the destination and the source. A call of no elements has none.
     fn launch_by_packets(
         &self,
         stream: &Stream,
         described: &DescribedCall,
         Schedule { blocks, mut call, .. }: Schedule,
-        buffers: Option<[&UntypedBuffer; 2]>,
+        [to, from]: [&UntypedBuffer; 2],
     ) -> Result<()> {
-        let Self { team, packets, tickets, filler, calls, .. } = self;
-        let [to, from] = buffers.unwrap_or([filler.untyped(); 2]);
-        let most_threads = if self.maps_mailboxes {
-            by_direct_packets::MAX_THREADS
-        } else {
-            by_packets::MAX_THREADS
+        let Self { team, sizes, packets, tickets, calls, .. } = self;
+        let most_threads = match sizes.maps_mailboxes {
+            true => by_direct_packets::MAX_THREADS,
+            false => by_packets::MAX_THREADS,
         };
-        let threads = self.threads.min(most_threads);
-        call.split_packets(team.size(), threads);
-        let grid = grid(blocks, threads, team.size() * call.share + TICKET_BYTES);
+        call.groups = MemberGroups::new(team.size(), call.share, self.threads.min(most_threads));
+        let grid = grid(blocks, call.groups.block_size(), TICKET_BYTES + team.size() * call.share);
         let args = (team, packets, tickets, calls.record(), call, to, from);
-        if self.maps_mailboxes {
+        if sizes.maps_mailboxes {
             calls.launch::<by_direct_packets>(stream, described, grid, args)
         } else {
             calls.launch::<by_packets>(stream, described, grid, args)
+        }
+    }
+
+    fn launch_in_bulk(
+        &self,
+        stream: &Stream,
+        described: &DescribedCall,
+        Schedule { blocks, call, .. }: Schedule,
+        [to, from]: [&UntypedBuffer; 2],
+    ) -> Result<()> {
+        let Self { team, sizes, signals, packets, scratch, tickets, calls, .. } = self;
+        let grid = |most_threads| grid(blocks, self.threads.min(most_threads), TICKET_BYTES);
+        let record = calls.record();
+        if sizes.maps_mailboxes {
+            let args = (team, packets, scratch, tickets, record, call, to, from);
+            calls.launch::<in_direct_bulk>(
+                stream,
+                described,
+                grid(in_direct_bulk::MAX_THREADS),
+                args,
+            )
+        } else {
+            let args = (team, signals, scratch, tickets, record, call, to, from);
+            calls.launch::<in_bulk>(stream, described, grid(in_bulk::MAX_THREADS), args)
         }
     }
 
@@ -259,23 +269,44 @@ impl Standard {
         [from, from_counts]: [&UntypedBuffer; 2],
         element: ElementType,
     ) -> Result<()> {
-        let Self { team, sizes, signals, scratch, tickets, calls, .. } = self;
+        let Self { team, sizes, signals, packets, scratch, tickets, calls, .. } = self;
         check_variable_counts(team.size(), element, [to, to_counts], [from, from_counts])?;
         let element_bytes = element.size();
         let described = calls
             .describe(format_args!("`all_to_all_v` of {element} ({element_bytes} bytes each)"));
+        // Long pieces need all the threads that there are.
+        let most_threads = self.threads.min(direct_all_to_all_v::MAX_THREADS);
+        let groups = MemberGroups::new(team.size(), usize::MAX, most_threads);
         let call = VariableCall {
             element_bytes,
             slot: sizes.slot,
             least_share: sizes.least_bulk_share(),
+            per_channel: VariableCall::per_channel(sizes.blocks),
+            most_by_packets: if sizes.maps_mailboxes {
+                sizes.packet_limit / element_bytes
+            } else {
+                0
+            } as u64,
+            packet_slot: sizes.packet_slot as u32,
+            groups,
             label: described.label(),
         };
-        let threads = self.threads.min(all_to_all_v::MAX_THREADS);
-        let grid = grid(sizes.blocks, threads, VariableCall::shared_bytes(team.size()));
+        let grid = |threads| grid(sizes.blocks, threads, VariableCall::shared_bytes(team.size()));
         let record = calls.record();
-        let args =
-            (team, signals, scratch, tickets, record, call, to, to_counts, from, from_counts);
-        calls.launch::<all_to_all_v>(stream, &described, grid, args)
+        if sizes.maps_mailboxes {
+            let args =
+                (team, packets, scratch, tickets, record, call, to, to_counts, from, from_counts);
+            calls.launch::<direct_all_to_all_v>(stream, &described, grid(groups.block_size()), args)
+        } else {
+            let args =
+                (team, signals, scratch, tickets, record, call, to, to_counts, from, from_counts);
+            calls.launch::<all_to_all_v>(
+                stream,
+                &described,
+                grid(self.threads.min(all_to_all_v::MAX_THREADS)),
+                args,
+            )
+        }
     }
 }
 

@@ -1,7 +1,9 @@
 //! Chooses a call's algorithm, and lays out its pieces for the kernel. All lengths are in bytes.
 
-use super::sizes::PlanSizes;
-use gin_standard_kernels::{Call, Hop, LINE_BYTES, Pieces, Reduction, VECTOR_BYTES};
+use super::sizes::{MOST_SHARE_BYTES, PlanSizes};
+use gin_standard_kernels::{
+    Call, Hop, LINE_BYTES, Members, Pieces, Reduction, VECTOR_BYTES, data_type, operator,
+};
 
 /// The kind of a call whose counts the host knows.
 #[derive(Clone, Copy, Debug)]
@@ -64,52 +66,88 @@ impl Collective {
 impl Request {
     pub fn schedule(&self, sizes: &PlanSizes) -> Schedule {
         let Self { collective, len, .. } = *self;
-        let uses_packets = len <= sizes.packet_limit && len.is_multiple_of(size_of::<u32>());
-        let is_long = len > sizes.one_round_limit;
-        // On a CPU, a second meeting costs more than the copies of a short call.
-        let is_worth_windows =
-            if sizes.is_bound_by_arithmetic { is_long } else { len > sizes.packet_limit };
-        let uses_windows = self.has_windows && is_worth_windows && self.suits_windows(sizes);
-        // With two members, a scatter and a gather move as much as one hop does.
-        let scatters = is_long && sizes.size > 2;
-        let divides_arithmetic = is_long && sizes.size == 2 && sizes.is_bound_by_arithmetic;
-        let (first, second) = match collective {
-            Collective::AllReduce(reduction) if scatters || divides_arithmetic || uses_windows => {
-                scattered_reduction(sizes, len, reduction)
+        let scattered = match collective {
+            Collective::AllReduce(reduction) => Some(scattered_reduction(sizes, len, reduction)),
+            Collective::Broadcast { root } if sizes.size > 2 => {
+                Some(scattered_broadcast(sizes, len, root))
             }
-            Collective::Broadcast { root } if scatters => scattered_broadcast(sizes, len, root),
+            _ => None,
+        };
+        let scattered_piece = scattered.map(|(_, gather)| gather.received.len);
+        let (algorithm, scatters) = self.choose(sizes, scattered_piece);
+        let (first, second) = match scattered {
+            Some((scatter, gather)) if scatters => (scatter, Some(gather)),
             _ => (self.single_hop(sizes), None),
         };
         // A call of no elements still takes a block, which hears that the others make it too.
         let piece = second.map_or(len, |second| second.received.len).max(1);
-        let (algorithm, share, slot) = if uses_packets {
-            (Algorithm::Packets, sizes.packet_share(piece), sizes.packet_slot)
-        } else if uses_windows {
-            (Algorithm::BetweenWindows, sizes.bulk_share(piece), sizes.packet_slot)
-        } else {
-            (Algorithm::Slots, sizes.bulk_share(piece), sizes.slot)
+        let share = match algorithm {
+            Algorithm::Packets => sizes.packet_share(piece),
+            _ => sizes.bulk_share(piece),
         };
-        let call = Call {
+        let mut call = Call {
             first,
             second: second.unwrap_or_default(),
             hops: 1 + usize::from(second.is_some()),
             share,
-            slot,
-            is_direct: sizes.is_direct.into(),
+            slot: sizes.slot,
+            packet_slot: sizes.packet_slot as u32,
             ..Call::default()
         };
+        if algorithm == Algorithm::BetweenWindows {
+            self.join_hops(sizes, &mut call);
+        }
         Schedule { algorithm, blocks: piece.div_ceil(share), call }
+    }
+
+    /// The algorithm, and whether the call scatters and then gathers. A call that can has a `scattered_piece`.
+    fn choose(&self, sizes: &PlanSizes, scattered_piece: Option<usize>) -> (Algorithm, bool) {
+        if self.len <= sizes.one_hop_limit {
+            return (Algorithm::Packets, false);
+        }
+        let is_long = self.len > sizes.one_round_limit;
+        // On a CPU, a second meeting costs more than the copies of a short call.
+        let is_worth_windows = is_long || !sizes.is_bound_by_arithmetic;
+        if self.has_windows && is_worth_windows && self.suits_windows(sizes) {
+            return (Algorithm::BetweenWindows, true);
+        }
+        // Two hops of packets are quicker than one through slots, which has a fence.
+        if sizes.maps_mailboxes && scattered_piece.is_some_and(|len| len <= sizes.packet_limit) {
+            return (Algorithm::Packets, true);
+        }
+        if self.len <= sizes.packet_limit {
+            return (Algorithm::Packets, false);
+        }
+        // With two members, a scatter and a gather move as much as one hop does, but divide the arithmetic.
+        let saves_work = sizes.size > 2 || sizes.size == 2 && sizes.is_bound_by_arithmetic;
+        (Algorithm::Slots, is_long && saves_work)
     }
 
     fn suits_windows(&self, sizes: &PlanSizes) -> bool {
         match self.collective {
+            _ if self.len / sizes.blocks > MOST_SHARE_BYTES => false,
             Collective::AllToAll => !self.is_in_place,
             Collective::AllGather => true,
-            Collective::Broadcast { .. } => sizes.size <= 2,
-            Collective::ReduceScatter(_) | Collective::AllReduce(_) => {
-                self.len.is_multiple_of(VECTOR_BYTES)
-            }
+            Collective::Broadcast { .. } if sizes.size <= 2 => true,
+            _ => self.len.is_multiple_of(VECTOR_BYTES),
         }
+    }
+
+    /// Folds a call's hops into one pass between windows, in which a member reads its piece from its sources
+    /// and stores it on its destinations.
+    fn join_hops(&self, &PlanSizes { size, rank, .. }: &PlanSizes, call: &mut Call) {
+        let members = |first, count| Members { first: first as u32, count: count as u32 };
+        (call.sources, call.destinations) = match self.collective {
+            Collective::AllReduce(_) => (members(0, size), members(rank, size)),
+            Collective::Broadcast { root } if size > 2 => {
+                let pieces = broadcast_pieces(size, self.len, root);
+                // Any reduction of one source is a copy.
+                let reduction = Reduction { data_type: data_type::I64, operator: operator::SUM };
+                call.first = Hop { sent: pieces, received: pieces, reduction };
+                (members(root, 1), members((root + 1) % size, size - 1))
+            }
+            _ => (members(0, size), members(rank, 1)),
+        };
     }
 
     /// The call as one hop, in which every member sends each of the others all that that one needs.
@@ -136,11 +174,11 @@ fn scattered_reduction(
     &PlanSizes { size, rank, .. }: &PlanSizes,
     len: usize,
     reduction: Reduction,
-) -> (Hop, Option<Hop>) {
+) -> (Hop, Hop) {
     let each = cut(len, len.div_ceil(size).next_multiple_of(LINE_BYTES), 0, size);
     let own = repeat(each, rank);
     let gather = Hop { sent: own, received: each, ..Hop::default() };
-    (Hop { sent: each, received: own, reduction }, Some(gather))
+    (Hop { sent: each, received: own, reduction }, gather)
 }
 
 /// A broadcast as two hops. The root sends each byte once, and the other members pass their pieces
@@ -149,16 +187,20 @@ fn scattered_broadcast(
     &PlanSizes { size, rank, .. }: &PlanSizes,
     len: usize,
     root: usize,
-) -> (Hop, Option<Hop>) {
-    let piece = len.div_ceil(size - 1).next_multiple_of(LINE_BYTES);
-    let each = cut(len, piece, (root + 1) % size, size - 1);
+) -> (Hop, Hop) {
+    let each = broadcast_pieces(size, len, root);
     if rank == root {
         let idle = Hop { received: Pieces { count: 0, ..each }, ..Hop::default() };
-        return (Hop { sent: each, ..Hop::default() }, Some(idle));
+        return (Hop { sent: each, ..Hop::default() }, idle);
     }
     let own = repeat(each, (rank + size - root - 1) % size);
     let gather = Hop { sent: own, received: each, ..Hop::default() };
-    (Hop { received: only(own, root), ..Hop::default() }, Some(gather))
+    (Hop { received: only(own, root), ..Hop::default() }, gather)
+}
+
+/// A piece for each member but the root.
+fn broadcast_pieces(size: usize, len: usize, root: usize) -> Pieces {
+    cut(len, len.div_ceil(size - 1).next_multiple_of(LINE_BYTES), (root + 1) % size, size - 1)
 }
 
 /// `total` bytes in pieces of `len`, for `count` members from `first_member` on.

@@ -2,22 +2,22 @@
 
 use gin_base::fail;
 use gin_host::{Result, Team};
-use gin_standard_kernels::{HEADER_BYTES, LINE_BYTES, MAILBOXES_PER_MEMBER, VECTOR_BYTES};
+use gin_standard_kernels::{
+    HEADER_BYTES, LINE_BYTES, MAILBOXES_PER_MEMBER, VECTOR_BYTES, pairs_per_mailbox,
+};
 
-/// The bytes that a block takes by packets from all members together: by default on the direct
-/// path, by default through the proxy, and at most. Packets double the bytes, which costs more on a
-/// network.
-const DIRECT_PACKET_BYTES: usize = 8 << 10;
-const PROXIED_PACKET_BYTES: usize = 4 << 10;
+/// The most bytes that a block takes by packets from all members together, which is the default on the direct
+/// path. Packets double the bytes, which costs more on a network.
 const MOST_PACKET_BYTES: usize = 16 << 10;
+const PROXIED_PACKET_BYTES: usize = 4 << 10;
 /// On the direct path, a call gets one more block for each this many bytes of all its pieces
 /// together.
-const LEAST_PACKET_BYTES: usize = 2 << 10;
+const LEAST_PACKET_BYTES: usize = 4 << 10;
 const LEAST_BULK_BYTES: usize = 8 << 10;
 /// Through the proxy, each block costs a message for each member. So it takes at least this much of
 /// each piece.
 const LEAST_PROXIED_SHARE: usize = 32 << 10;
-/// A call takes one round up to this many times the limit of packets.
+/// A call takes one round through slots up to this many times the limit of one hop of packets.
 const ONE_ROUND_FACTOR: usize = 4;
 /// On a CPU, it does up to this many bytes from all members together.
 const CPU_ONE_ROUND_BYTES: usize = 64 << 10;
@@ -25,6 +25,9 @@ const CPU_ONE_ROUND_BYTES: usize = 64 << 10;
 const CPU_PACKET_BYTES: usize = 16;
 /// A CPU's slots are short enough to be still in its caches when they are read.
 const CPU_SLOT_BYTES: usize = 256 << 10;
+
+/// The kernels count the vectors of a slot, or of a block's share of a window, in 31 bits.
+pub const MOST_SHARE_BYTES: usize = 16 << 30;
 
 /// The sizes of a plan. They are the same on every member, except for `rank`.
 #[derive(Clone, Copy, Debug)]
@@ -34,6 +37,9 @@ pub struct PlanSizes {
     pub rank: usize,
     /// Whether all members reach each other on the direct path.
     pub is_direct: bool,
+    /// Whether they also all map each other's mailboxes, and so run the kernels that have no proxy code. That is
+    /// known only once the mailboxes exist.
+    pub maps_mailboxes: bool,
     pub blocks: usize,
     /// The bytes that a block can send to a member in one round in bulk.
     pub slot: usize,
@@ -41,6 +47,8 @@ pub struct PlanSizes {
     pub packet_slot: usize,
     /// The longest piece that goes by packets.
     pub packet_limit: usize,
+    /// The longest call for which one hop of packets is quicker than two, and than a pass between windows.
+    pub one_hop_limit: usize,
     /// The longest call for which a second round costs more than the copies that it saves.
     pub one_round_limit: usize,
     /// Whether a reduction's arithmetic costs more than moving its data.
@@ -48,13 +56,20 @@ pub struct PlanSizes {
 }
 
 impl PlanSizes {
-    /// Refuses scratch memory that is too small for even one block.
+    /// Refuses scratch memory that is too small for even one block, or too large for its slots.
     pub fn check(size: usize, scratch_bytes: usize) -> Result<()> {
         let least = least_scratch(size);
         if scratch_bytes < least {
             fail!(
                 InvalidInput,
                 "{scratch_bytes} bytes of scratch memory are too few: a team of {size} needs {least}"
+            );
+        }
+        let most = MAILBOXES_PER_MEMBER * size * MOST_SHARE_BYTES;
+        if scratch_bytes > most {
+            fail!(
+                InvalidInput,
+                "{scratch_bytes} bytes of scratch memory are too many: the limit for a team of {size} is {most}"
             );
         }
         Ok(())
@@ -73,20 +88,24 @@ impl PlanSizes {
         let rank = team.rank();
         let blocks = blocks.min(scratch_bytes / least_scratch(size));
         let mailbox = scratch_bytes / (MAILBOXES_PER_MEMBER * size * blocks);
-        let usual = if is_direct { DIRECT_PACKET_BYTES } else { PROXIED_PACKET_BYTES };
+        let usual = if is_direct { MOST_PACKET_BYTES } else { PROXIED_PACKET_BYTES };
         let wanted = packet_limit.unwrap_or(blocks * usual / size);
         let most = MOST_PACKET_BYTES / size / VECTOR_BYTES * VECTOR_BYTES;
         let packet_slot = wanted.div_ceil(blocks).min(most).max(1).next_multiple_of(VECTOR_BYTES);
+        let is_default = packet_limit.is_none();
         let packet_limit = wanted.min(blocks * packet_slot);
+        let one_hop_limit = if is_direct && is_default { packet_limit / 2 } else { packet_limit };
         Self {
             size,
             rank,
             is_direct,
+            maps_mailboxes: false,
             blocks,
             slot: (mailbox - HEADER_BYTES) / LINE_BYTES * LINE_BYTES,
             packet_slot,
             packet_limit,
-            one_round_limit: ONE_ROUND_FACTOR * packet_limit,
+            one_hop_limit,
+            one_round_limit: ONE_ROUND_FACTOR * one_hop_limit,
             is_bound_by_arithmetic: false,
         }
     }
@@ -114,8 +133,8 @@ impl PlanSizes {
         self.mailboxes() * (HEADER_BYTES + self.slot)
     }
 
-    pub fn packets(&self) -> usize {
-        self.mailboxes() * self.packet_slot / size_of::<u32>()
+    pub fn packet_pairs(&self) -> usize {
+        self.mailboxes() * pairs_per_mailbox(self.packet_slot as u32)
     }
 
     fn mailboxes(&self) -> usize {
