@@ -7,6 +7,7 @@ use crate::support::{
     Finished, Running, command, eventually, finish_all, test_command_line, this_test, unique,
 };
 use gin_device::prelude::*;
+use gin_rt::collectives::{ReduceOp, Standard, StandardOptions};
 use gin_rt::{Communicator, Config, ErrorKind, Grid, Job, Result};
 use rustix::process::{Pid, Signal as OsSignal, WaitOptions, waitpid};
 use std::io::{BufRead, BufReader, Read, Write};
@@ -348,17 +349,26 @@ fn a_forked_child_drops_what_it_inherited_and_the_parent_goes_on() {
     if let Some(comm) = as_rank() {
         let peer = 1 - comm.rank();
         let window = comm.window::<u8>(8).unwrap();
+        let plan =
+            Standard::new(&comm, &comm.world().unwrap(), &StandardOptions::default()).unwrap();
+        let sum = comm.buffer_from(&[1]).unwrap();
+        let all_reduce = |stream| plan.all_reduce(stream, &sum, &sum, 1, ReduceOp::Sum);
         let stream = comm.new_stream().unwrap();
         let graph = stream.capture(|| stream.put(peer, &window, 0, &window, 4..)).unwrap();
         let launch = comm.launch::<wait_for_peer>(Grid::new(1, 1), ()).unwrap();
         // Both streams have work that only the parent will finish.
         stream.wait_from(peer, Signal::new(1), 1).unwrap();
+        all_reduce(&stream).unwrap();
         let Some(child) = fork() else {
-            let refusal = comm.host_barrier().unwrap_err().to_string();
+            // SAFETY: it only sets a timer, which ends a child that hangs.
+            unsafe { libc::alarm(15) };
+            let refusals = [comm.host_barrier(), all_reduce(comm.stream())];
+            let is_refused =
+                refusals.into_iter().all(|it| it.unwrap_err().to_string().contains("forked"));
             assert!(stream.synchronize().is_err());
             comm.monitor().abort();
-            drop((launch, graph, stream, window, comm));
-            std::process::exit(if refusal.contains("forked") { 0 } else { 3 });
+            drop((launch, graph, stream, window, plan, sum, comm));
+            std::process::exit(if is_refused { 0 } else { 3 });
         };
         let (_, status) = waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap();
         assert_eq!(status.exit_status(), Some(0), "{status:?}");
@@ -371,6 +381,7 @@ fn a_forked_child_drops_what_it_inherited_and_the_parent_goes_on() {
         launch.wait().unwrap();
         stream.replay(&graph).unwrap();
         stream.synchronize().unwrap();
+        assert_eq!(sum.to_vec().unwrap(), [2]);
         comm.monitor().async_error().unwrap();
         return comm.host_barrier().unwrap();
     }

@@ -155,6 +155,7 @@ impl PlanCalls {
         grid: Grid,
         args: impl Args<K::Params>,
     ) -> Result<()> {
+        stream.check_not_inherited()?;
         let turn = Turn { order: &self.order, state: &mut self.order.lock() };
         self.log.note_launch(self.serial, call.description, call.label.part, stream.number());
         match stream.launch_in_turn::<K>(turn, grid, args) {
@@ -179,6 +180,7 @@ impl PlanCalls {
         grid: Grid,
         args: impl Args<K::Params>,
     ) -> Result<()> {
+        stream.check_not_inherited()?;
         let turn = Turn { order: &self.order, state: &mut self.order.lock() };
         stream.launch_in_turn::<K>(turn, grid, args).map(drop)
     }

@@ -2,12 +2,13 @@
 
 use gin_base::backend::{Device, GraphEvent, Queue, Running};
 use gin_base::error::Result;
+use gin_proxy::fork::LeakOnFork;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 /// Runs a series of launches and graph replays one after another, on whichever streams they are queued.
-/// A plan has one for its calls, and a graph has one for its replays.
+/// A plan has one for its calls, and a graph has one for its replays. A forked child must not destroy its event.
 #[derive(Default)]
-pub(crate) struct LaunchOrder(Mutex<OrderState>);
+pub(crate) struct LaunchOrder(LeakOnFork<Mutex<OrderState>>);
 
 /// What the next launch of a [`LaunchOrder`] has to wait for. Its lock is held until that has been queued.
 #[derive(Default)]

@@ -118,6 +118,11 @@ impl Stream {
         self.submit(state, Call::new::<K>(&self.runtime), Some(turn), grid, args)
     }
 
+    /// Fails in a forked child, which must neither wait for the parent's work nor take the parent's locks.
+    pub(crate) fn check_not_inherited(&self) -> Result<()> {
+        self.runtime.monitor.check_not_inherited()
+    }
+
     /// A number that no other stream of the communicator has.
     pub(crate) fn number(&self) -> u64 {
         self.ticket.number
@@ -143,7 +148,6 @@ impl Stream {
     #[track_caller]
     pub fn synchronize(&self) -> Result<()> {
         self.runtime.note_call();
-        self.runtime.monitor.check_not_inherited()?;
         let mut state = self.outside_capture("`synchronize`")?;
         let mut pending = std::mem::take(&mut state.pending);
         let unreported = state.unreported.take();
@@ -265,6 +269,7 @@ impl Stream {
 
     /// Locks the state, or fails if the calling thread has a group open. `what` names the refused call.
     fn outside_group(&self, what: &str) -> Result<MutexGuard<'_, State>> {
+        self.check_not_inherited()?;
         let state = self.state();
         if state.groups.contains_key(&thread::current().id()) {
             fail!(

@@ -246,6 +246,7 @@ impl Stream {
     #[track_caller]
     fn add(&self, operation: Operation, windows: &[&Arc<Storage>]) -> Result<()> {
         self.runtime.note_call();
+        self.check_not_inherited()?;
         let mut state = self.state();
         let mut alone = None;
         let batch = state
