@@ -103,3 +103,23 @@ fn escape_characters_in_settings_stay_text() {
         assert!(shown.contains("[31m") && !shown.contains(red), "{name:?}: {shown:?}");
     }
 }
+
+/// Under MPS, a few processes with 32 hardware queues each exhaust the GPU's.
+#[test]
+fn ranks_that_are_processes_keep_cudas_number_of_queues() {
+    let endless = ["8"; 10_000].join(",");
+    let mut command =
+        bench(&format!("put-latency --sizes {endless} --iters 20 --json --processes"));
+    command.env_remove("CUDA_DEVICE_MAX_CONNECTIONS").process_group(0);
+    let mut child = command.spawn().unwrap();
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+    let row: Value = lines.next().unwrap().unwrap().parse().unwrap();
+    // Rank 1 has inherited whatever rank 0 has set for itself.
+    let environment = std::fs::read(format!("/proc/{}/environ", row["sides"][1]["pid"]));
+    kill_process_group(Pid::from_child(&child), Signal::INT).unwrap();
+    lines.for_each(drop);
+    child.wait().unwrap();
+    let environment = String::from_utf8_lossy(&environment.unwrap()).into_owned();
+    assert!(environment.contains("GIN_RANK=1"));
+    assert!(!environment.contains("CUDA_DEVICE_MAX_CONNECTIONS"));
+}

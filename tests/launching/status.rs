@@ -259,6 +259,15 @@ fn what_is_not_a_dump_is_refused_by_name() {
 }
 
 #[test]
+fn escape_characters_in_a_host_name_stay_text() {
+    let scratch = Scratch::new();
+    let dump = fs::read_to_string(FIXTURE).unwrap().replace("node09", r"node\u001b[31m");
+    fs::write(scratch.path("file"), dump).unwrap();
+    let shown = status(&[&scratch.path("file")]).succeeded().stdout;
+    assert!(shown.contains("[31m") && !shown.contains('\x1b'), "{shown:?}");
+}
+
+#[test]
 fn a_closed_pipe_is_no_error() {
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
