@@ -53,7 +53,7 @@ impl RecordNode {
     /// # Safety
     /// The capture is of the node's graph and still under way, and its context is current.
     unsafe fn follow(&mut self, capture: &Capture) -> Result<()> {
-        let Some(kernel) = capture.last_node else {
+        let Some(&kernel) = capture.last_nodes.first() else {
             fail!(Device, "the stream's capture has lost a kernel")
         };
         // SAFETY: nodes of a live graph, which may be edited while it is captured.
@@ -97,8 +97,8 @@ struct Capture {
     id: u64,
     stream: CUstream,
     graph: CUgraph,
-    /// Just after a launch, this is its kernel.
-    last_node: Option<CUgraphNode>,
+    /// What the stream's next node will depend on. Just after a launch, that is its kernel.
+    last_nodes: Vec<CUgraphNode>,
 }
 
 impl Capture {
@@ -129,8 +129,8 @@ impl Capture {
             _ => fail!(Device, "the stream's capture has been invalidated"),
         }
         // SAFETY: the driver's list has `count` nodes, and lasts until the next call on the stream.
-        let last_node = (count != 0).then(|| unsafe { *last_nodes });
-        Ok(Some(Self { id, stream, graph, last_node }))
+        let last_nodes = Vec::from_iter((0..count).map(|index| unsafe { *last_nodes.add(index) }));
+        Ok(Some(Self { id, stream, graph, last_nodes }))
     }
 }
 
@@ -187,7 +187,7 @@ impl Graphs {
             RecordNode::add(capture, replays)?
         };
         Ok(ApplicationGraph {
-            _outstanding: Outstanding::of_graph(replays.event.clone()),
+            _outstanding: Outstanding::of_graph(context, replays.event.clone()),
             keep_alives: Vec::new(),
             replays,
             plans: BTreeMap::new(),
@@ -233,6 +233,8 @@ impl GraphEvent for PlanEvent {
         self.context.with(|| unsafe {
             let Some(capture) = Capture::of(stream)? else { return self.event.precede(queue) };
             let mut earlier = self.nodes_to_follow(&capture)?;
+            // The application may have ordered its streams already, and a graph refuses a second such edge.
+            earlier.retain(|node| !capture.last_nodes.contains(node));
             if earlier.is_empty() {
                 return Ok(());
             }

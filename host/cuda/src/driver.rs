@@ -90,7 +90,7 @@ pub fn log_failure(result: Result<()>) {
 }
 
 /// A GPU's primary context. gin-rt retains it until the process ends.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Context(pub CUcontext);
 
 impl Context {

@@ -7,10 +7,11 @@ use crate::stream::{Stream, StreamPool, hardware_queues};
 use crate::sys::{self, CUcontext, CUdevice};
 use crate::vmm::Vmm;
 use gin_base::error::{Result, fail};
-use gin_base::topology::choose_gpu;
+use gin_base::topology::{all_cpus_have_local_memory, choose_gpu};
 use gin_proxy::{Allocation, Inbox};
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_uint};
+use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 /// The driver versions that read PTX 8.4, for 128-bit stores, and 8.6, for one-way fences.
@@ -136,6 +137,8 @@ impl CudaGpu {
             numa_node: ask(sys::CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID)?.max(0),
             supports_rdma: ask(sys::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)?
                 != 0,
+            // On other hosts some drivers crash in `cuMemCreate`, or serve only some of the ranks.
+            has_host_memory: all_cpus_have_local_memory(Path::new("/sys")),
             shares_host_memory: driver_version >= SHARED_HOST_MEMORY_DRIVER,
         };
         let shares_vmm = ask(sys::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)? != 0

@@ -17,6 +17,8 @@ mod pinned_pool;
 mod progress;
 mod queue;
 mod release;
+#[cfg(test)]
+mod stand_in;
 mod stream;
 mod sys;
 mod vmm;

@@ -127,8 +127,12 @@ impl Modules {
             let functions =
                 loaded.functions.entry(kernels.is_foreign().then_some(kernels.name())).or_default();
             let mut all_fingerprints = gin_base::ptx::fingerprints(text);
+            // It is the text that counts, since even this GPU may have been given the one for sm_70.
+            let awaits_previous_kernel =
+                !kernels.is_foreign() && text.contains("griddepcontrol.wait");
             for (symbol, _) in gin_base::ptx::entries(text) {
                 let function = self.prepare(module, &symbol, spare_stack)?;
+                let function = Function { awaits_previous_kernel, ..function };
                 let fingerprints = all_fingerprints.remove(&*symbol).unwrap_or_default();
                 functions.insert(symbol, LoadedEntry { function, fingerprints });
             }
@@ -198,8 +202,7 @@ impl Modules {
         if let Some(types) = entry.param_types {
             gin_base::ptx::check_parameters(types, &found.fingerprints)?;
         }
-        let awaits_previous_kernel = self.runs_sm90 && entry.param_types.is_some();
-        let function = Function { awaits_previous_kernel, ..found.function };
+        let function = found.function;
         loaded.checked.insert(identity_of(entry), function);
         Ok(function)
     }
@@ -244,5 +247,41 @@ fn load_module(text: &str) -> Result<sys::CUmodule> {
             "{error} {}",
             CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy()
         ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::stand_in;
+
+    /// Any other kernel would run beside the stream's previous one, and read what that has yet to write.
+    #[test]
+    fn only_a_kernel_that_waits_for_the_previous_one_is_a_dependent_launch() {
+        let sm70 = ".entry step() { ret; }";
+        let sm90 = ".entry step() { griddepcontrol.wait; ret; }";
+        // SAFETY: the stand-in launches nothing.
+        let kernels = unsafe { Kernels::new("steps", sm70, sm90) };
+        let entry = Entry { name: "step", symbol: "step", foreign: None, param_types: Some(&[]) };
+        let cases = [
+            (true, kernels, entry, true),
+            (false, kernels, entry, false),
+            (true, kernels.portable_only(), entry, false),
+            (
+                true,
+                Kernels::from_ptx("other", sm90),
+                Entry { foreign: Some("other"), param_types: None, ..entry },
+                false,
+            ),
+        ];
+        for (case, (runs_sm90, kernels, entry, expected)) in cases.into_iter().enumerate() {
+            let modules = Modules::new(stand_in::context(0), runs_sm90, 0);
+            modules.load(&kernels).unwrap();
+            assert_eq!(
+                modules.function(entry).unwrap().awaits_previous_kernel,
+                expected,
+                "case {case}"
+            );
+        }
     }
 }

@@ -66,7 +66,7 @@ impl StreamProgress {
         let raw_event = event.raw;
         let number = AtomicU64::new(UNQUEUED);
         let launch = Arc::new(Launched { number, event: Some(event), progress: self.clone() });
-        release::note_launch(Arc::<Launched>::downgrade(&launch));
+        release::note_launch(self.context, Arc::<Launched>::downgrade(&launch));
         let mut queued = lock(&self.queued);
         self.context.with_for_launch(|| {
             enqueue()?;

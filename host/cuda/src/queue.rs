@@ -111,8 +111,10 @@ impl Queue for CudaQueue {
     fn begin_capture(&self) -> Result<()> {
         // The stricter modes would make the proxies' and other ranks' calls fail meanwhile.
         let mode = sys::CU_STREAM_CAPTURE_MODE_RELAXED;
-        let capture =
-            OwnCapture { keep_alives: Vec::new(), _outstanding: Outstanding::of_capture() };
+        let capture = OwnCapture {
+            keep_alives: Vec::new(),
+            _outstanding: Outstanding::of_capture(self.gpu.context),
+        };
         // SAFETY: a live stream.
         self.in_context(|| unsafe { call!(cuStreamBeginCapture_v2(self.raw, mode)) })?;
         *self.own_capture() = Some(capture);

@@ -56,9 +56,9 @@ impl Release {
 /// Something of this process, other than a launch, that holds back blocking releases.
 enum Work {
     /// A capture that is under way, which those would invalidate.
-    Capture,
+    Capture(Context),
     /// A graph that the application replays when it likes, and the thread that captured it.
-    Graph(Arc<dyn Running>, ThreadId),
+    Graph(Context, Arc<dyn Running>, ThreadId),
     /// A device handle. Nothing shows when its kernels run, so no wait can include them.
     DeviceHandle,
 }
@@ -66,17 +66,21 @@ enum Work {
 impl Work {
     fn is_finished(&self) -> bool {
         match self {
-            Self::Capture => false,
+            Self::Capture(_) => false,
             Self::DeviceHandle => true,
-            Self::Graph(replays, _) => replays.is_finished(),
+            Self::Graph(_, replays, _) => replays.is_finished(),
         }
+    }
+
+    fn is_on(&self, gpu: Context) -> bool {
+        matches!(self, Self::Capture(context) | Self::Graph(context, ..) if *context == gpu)
     }
 }
 
 /// The process's outstanding work, and the releases that wait for it or for leases.
 struct Backlog {
-    /// The launches and replays, oldest first. One is dropped only after it has ended.
-    launches: Vec<Weak<dyn Running>>,
+    /// The launches and replays, oldest first, each with its GPU. One is dropped only after it has ended.
+    launches: Vec<(Context, Weak<dyn Running>)>,
     work: BTreeMap<u64, Work>,
     next_work: u64,
     /// A thread is running releases or is about to, so no launch may start.
@@ -117,7 +121,8 @@ fn has_ended(launch: &Weak<dyn Running>) -> bool {
 impl Backlog {
     /// The latest launch is the likeliest to be running, so it is asked first.
     fn is_idle(&self) -> bool {
-        self.launches.iter().rev().all(has_ended) && self.work.values().all(Work::is_finished)
+        self.launches.iter().rev().all(|(_, launch)| has_ended(launch))
+            && self.work.values().all(Work::is_finished)
     }
 
     /// Whether a kernel may be running although all work looks finished. That is so with a device handle,
@@ -126,8 +131,8 @@ impl Backlog {
         let this_thread = thread::current().id();
         self.work.values().any(|work| match work {
             Work::DeviceHandle => true,
-            Work::Graph(_, captured_by) => *captured_by != this_thread,
-            Work::Capture => false,
+            Work::Graph(.., captured_by) => *captured_by != this_thread,
+            Work::Capture(_) => false,
         })
     }
 }
@@ -273,15 +278,16 @@ fn reclaim_from(least_bytes: u64) {
     }
 }
 
-/// Waits for the launches and replays that the process has queued so far. Returns false if one of them
-/// takes longer than `limit`.
-pub fn await_launches(limit: Duration) -> bool {
+/// Waits for the launches and replays that the process has queued on `gpu` so far. Returns false if one of
+/// them takes longer than `limit`.
+pub fn await_launches(gpu: Context, limit: Duration) -> bool {
     let state = backlog();
-    let launches = state.launches.clone();
-    let others = Vec::from_iter(state.work.keys().copied());
+    let launches = Vec::from_iter(state.launches.iter().filter(|(on, _)| *on == gpu).cloned());
+    let others =
+        Vec::from_iter(state.work.iter().filter(|(_, work)| work.is_on(gpu)).map(|(&id, _)| id));
     drop(state);
     let is_finished = |id| backlog().work.get(id).is_none_or(Work::is_finished);
-    launches.iter().all(|launch| happens_within(limit, || has_ended(launch)))
+    launches.iter().all(|(_, launch)| happens_within(limit, || has_ended(launch)))
         && others.iter().all(|id| happens_within(limit, || is_finished(id)))
 }
 
@@ -340,25 +346,25 @@ fn between_releases() -> MutexGuard<'static, Backlog> {
 }
 
 /// Holds back blocking releases until `launch`, which is about to be queued, has ended.
-pub fn note_launch(launch: Weak<dyn Running>) {
+pub fn note_launch(gpu: Context, launch: Weak<dyn Running>) {
     let launches = &mut between_releases().launches;
     if launches.len() == launches.capacity() {
-        launches.retain(|launch| launch.strong_count() != 0);
+        launches.retain(|(_, launch)| launch.strong_count() != 0);
         launches.reserve(launches.len()); // So that the next search is as far away as it is long.
     }
-    launches.push(launch);
+    launches.push((gpu, launch));
 }
 
 /// A guard that holds back blocking releases while its graph or handle may have a kernel running.
 pub struct Outstanding(u64);
 
 impl Outstanding {
-    pub fn of_capture() -> Self {
-        Self::new(Work::Capture)
+    pub fn of_capture(gpu: Context) -> Self {
+        Self::new(Work::Capture(gpu))
     }
 
-    pub fn of_graph(replays: Arc<dyn Running>) -> Self {
-        Self::new(Work::Graph(replays, thread::current().id()))
+    pub fn of_graph(gpu: Context, replays: Arc<dyn Running>) -> Self {
+        Self::new(Work::Graph(gpu, replays, thread::current().id()))
     }
 
     pub fn of_device_handle() -> Self {
@@ -378,5 +384,40 @@ impl Drop for Outstanding {
     fn drop(&mut self) {
         backlog().work.remove(&self.0);
         release_dropped();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::stand_in;
+
+    /// A kernel that waits for something which has yet to be queued.
+    struct Waiting;
+
+    impl Running for Waiting {
+        fn is_finished(&self) -> bool {
+            false
+        }
+
+        fn wait(&self) -> Result<()> {
+            unreachable!("it would never return")
+        }
+    }
+
+    #[test]
+    fn work_on_one_gpu_is_not_awaited_for_another() {
+        let [busy, idle] = [1, 2].map(stand_in::context);
+        let ended = || [busy, idle].map(|gpu| await_launches(gpu, Duration::ZERO));
+        let launch: Arc<dyn Running> = Arc::new(Waiting);
+        note_launch(busy, Arc::downgrade(&launch));
+        assert_eq!(ended(), [false, true]);
+        drop(launch);
+        assert_eq!(ended(), [true, true]);
+
+        // Dropping these would run other tests' releases on this thread.
+        std::mem::forget(Outstanding::of_graph(busy, Arc::new(Waiting)));
+        std::mem::forget(Outstanding::of_capture(busy));
+        assert_eq!(ended(), [false, true]);
     }
 }

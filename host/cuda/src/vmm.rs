@@ -22,6 +22,8 @@ pub struct Vmm {
     pub numa_node: i32,
     /// Whether the GPU lets NICs reach VMM memory.
     pub supports_rdma: bool,
+    /// Whether the driver can be asked for VMM host memory.
+    pub has_host_memory: bool,
     /// Whether the driver can give VMM host memory to other processes.
     pub shares_host_memory: bool,
 }

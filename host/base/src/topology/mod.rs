@@ -12,4 +12,4 @@ pub use gpu::choose_gpu;
 pub use locality::{GpuLocality, gpus_on_bus};
 pub use nodes::{Nodes, RankLocation};
 pub use pinning::Pinning;
-pub use sysfs::Distance;
+pub use sysfs::{Distance, all_cpus_have_local_memory};

@@ -1,4 +1,4 @@
-//! Where devices sit on the PCIe tree, as sysfs tells it.
+//! Where devices sit on the PCIe tree and among the NUMA nodes, as sysfs tells it.
 
 use crate::config::parse_cpu_list;
 use std::fs;
@@ -40,6 +40,17 @@ pub enum Distance {
 
 fn read(directory: &Path, attribute: &str) -> Option<String> {
     Some(fs::read_to_string(directory.join(attribute)).ok()?.trim().to_owned())
+}
+
+/// Whether each NUMA node that has CPUs also has memory. It is true if sysfs does not say.
+pub fn all_cpus_have_local_memory(sysfs: &Path) -> bool {
+    let nodes = |that| parse_cpu_list(&read(&sysfs.join("devices/system/node"), that)?);
+    match (nodes("has_cpu"), nodes("has_memory")) {
+        (Some(with_cpus), Some(with_memory)) => {
+            with_cpus.iter().all(|node| with_memory.contains(node))
+        }
+        _ => true,
+    }
 }
 
 impl PciDevice {

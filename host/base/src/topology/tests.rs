@@ -201,3 +201,16 @@ fn the_distance_to_a_nic_is_that_of_the_furthest_hop() {
     let expected = [Distance::Switch, Distance::Processor, Distance::Sockets].map(Some);
     assert_eq!((&distances[..3], distances[3]), (&expected[..], None));
 }
+
+#[test]
+fn a_numa_node_with_cpus_and_no_memory_is_noticed() {
+    let host = Host::empty();
+    assert!(all_cpus_have_local_memory(host.0.path()));
+    let nodes = host.0.path().join("devices/system/node");
+    fs::create_dir_all(&nodes).unwrap();
+    fs::write(nodes.join("has_cpu"), "0-3\n").unwrap();
+    for (with_memory, expected) in [("0-3\n", true), ("0-4,12\n", true), ("1-2\n", false)] {
+        fs::write(nodes.join("has_memory"), with_memory).unwrap();
+        assert_eq!(all_cpus_have_local_memory(host.0.path()), expected, "{with_memory}");
+    }
+}

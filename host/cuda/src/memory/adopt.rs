@@ -101,7 +101,7 @@ impl CudaGpu {
     /// Waits for the work on all streams of the context, unless one of our kernels is waiting for a call
     /// that has yet to be made.
     pub fn await_application(&self, launch_limit: Duration, deadline: Duration) -> Result<bool> {
-        if !release::await_launches(launch_limit) {
+        if !release::await_launches(self.context, launch_limit) {
             return Ok(false);
         }
         // The driver's call has no deadline, so it gets a thread that can be left behind.

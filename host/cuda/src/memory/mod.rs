@@ -71,7 +71,10 @@ impl CudaGpu {
     pub fn allocate_host_pages(&self, bytes: u64, for_peers: bool) -> Result<Allocation> {
         // This takes no pages yet, and refuses more than the host has.
         let ordinary = allocate_host(bytes, for_peers)?;
-        let vmm = self.vmm.as_ref().filter(|vmm| vmm.shares_host_memory || !for_peers);
+        let vmm = self
+            .vmm
+            .as_ref()
+            .filter(|vmm| vmm.has_host_memory && (vmm.shares_host_memory || !for_peers));
         // Some containers and virtual machines forbid the NUMA calls that VMM host memory needs.
         let Some(Ok(allocation)) = vmm.map(|vmm| vmm.allocate(bytes, Memory::Host, for_peers))
         else {

@@ -56,7 +56,7 @@ pub fn a_plans_calls_keep_their_order_across_streams_and_graphs(rank: &Rank) -> 
         return rank.host_barrier();
     }
     let mut cells = vec![rank.buffer_from(&[7])?];
-    for _ in 0..6 {
+    for _ in 0..8 {
         cells.push(rank.buffer::<i32>(1)?);
     }
     let copy = |stream, from: usize| {
@@ -76,7 +76,14 @@ pub fn a_plans_calls_keep_their_order_across_streams_and_graphs(rank: &Rank) -> 
         follow(b, c);
         Ok(())
     })?;
-    let last = ApplicationGraph::capture(rank, b, || copy(b, 5))?;
+    let last = ApplicationGraph::capture(rank, b, || {
+        copy(b, 5)?;
+        // Here the application has ordered the calls itself, as a framework does for its side streams.
+        follow(c, b);
+        copy(c, 6)?;
+        follow(b, c);
+        copy(b, 7)
+    })?;
     simple.replay(b);
     forked.replay(c);
     copy(a, 4)?;
