@@ -33,7 +33,6 @@ pub const PARTS: &[Part] = &[
     Part { name: "deepep", measure: moe::deepep },
     Part { name: "moe-decode", measure: moe::decode },
     Part { name: "moe-prefill", measure: moe::prefill },
-    Part { name: "moe-bytes", measure: moe::crossings },
     Part { name: "moe-sweep", measure: moe::sweep },
     Part {
         name: "nvshmem-pair",

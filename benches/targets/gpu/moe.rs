@@ -48,19 +48,6 @@ pub fn prefill(settings: &Settings) -> PartResult {
     Ok(samples)
 }
 
-/// The rows that each rank counts as received, all of which their senders wrote. A plan whose layout is by rank
-/// gets one for each token that has an expert there, which is the least.
-pub fn crossings(settings: &Settings) -> PartResult {
-    let once = Settings { repeats: 1, ..settings.clone() };
-    let runs = Runs::of(&once, "moe --ranks 8 --tokens 1K --iters 1 --variant plain,by-rank")?;
-    let mut samples = Vec::new();
-    for (row, name) in [(0, "gin.moe.bytes.by_expert"), (CALLS.len(), "gin.moe.bytes.by_rank")] {
-        let megabytes = runs.values(row, "bytes")?.into_iter().map(|bytes| bytes / 1e6);
-        samples.push(Sample::new(name, "MB", megabytes));
-    }
-    Ok(samples)
-}
-
 /// No target depends on these, so each shape is run once.
 pub fn sweep(settings: &Settings) -> PartResult {
     let once = Settings { repeats: 1, ..settings.clone() };

@@ -137,12 +137,6 @@ pub const TARGETS: &[Target] = &[
     )
     .relative_to("bare.moe.prefill.in_place"),
     Target::new(
-        "Bytes that reach a rank in a prefill dispatch by expert, beside one by rank",
-        "gin.moe.bytes.by_expert",
-        AtMost(1.0),
-    )
-    .relative_to("gin.moe.bytes.by_rank"),
-    Target::new(
         "Allreduce up to 64 KiB, beside PyTorch's symmetric memory",
         "gin.allreduce",
         AtMost(0.6),

@@ -2,6 +2,7 @@
 
 mod child;
 mod collectives;
+mod crossings;
 #[cfg(feature = "verbs")]
 mod doorbells;
 mod engine;
@@ -24,6 +25,7 @@ pub const PARTS: &[Part] = &[
     Part { name: "doorbells", measure: |_| Err(guest::needs_verbs()) },
     Part { name: "perftest", measure: perftest::measure },
     Part { name: "many-peers", measure: engine::measure },
+    Part { name: "moe-crossings", measure: crossings::measure },
     Part { name: "cpu-collectives", measure: collectives::measure },
     Part { name: "open-mpi", measure: collectives::measure_open_mpi },
     Part { name: "idle", measure: idle::measure },

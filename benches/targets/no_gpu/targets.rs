@@ -57,6 +57,14 @@ pub const TARGETS: &[Target] = &[
         AtMost(20.0),
     ),
     Target::new(
+        "Rows that cross to a rank in a dispatch with `cross_once`, beside one for each token",
+        "gin.moe.crossings.once",
+        AtMost(1.0),
+    )
+    .relative_to("bare.moe.crossings"),
+    Target::new("The same without it", "gin.moe.crossings", Bound::None)
+        .relative_to("bare.moe.crossings"),
+    Target::new(
         "A rank's set-up CPU time, direct, 80 ranks beside 8",
         "gin.set_up.direct.cpu.80",
         LINEAR,
