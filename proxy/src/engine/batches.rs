@@ -103,14 +103,25 @@ impl Batches {
     /// Issues what is left of the run. Nothing else may be issued on the channel before that.
     #[inline]
     pub fn end_run<T: Transport>(&mut self, issuer: &mut Issuer<T>, lanes: &mut [Lane]) {
-        if let Some(template) = &self.template {
-            for peer in self.peers.drain(..) {
-                let batch = &mut self.pending[peer];
-                issue(issuer, &mut lanes[peer], template, batch);
-                batch.capacity = 0;
-            }
+        if self.is_in_run() {
+            self.issue_all(issuer, lanes);
             self.template = None;
         }
+    }
+
+    /// With many peers the batches are short, so this loop makes no call for each.
+    #[inline(never)]
+    fn issue_all<T: Transport>(&mut self, issuer: &mut Issuer<T>, lanes: &mut [Lane]) {
+        let Some(template) = &self.template else { return };
+        let model = template.operation;
+        for &peer in &self.peers {
+            let batch = &mut self.pending[peer];
+            let offsets = &batch.offsets[..batch.len as usize];
+            issuer.issue_batch(&mut lanes[peer], &model, batch.first_ticket, offsets);
+            batch.len = 0;
+            batch.capacity = 0;
+        }
+        self.peers.clear();
     }
 }
 

@@ -33,6 +33,8 @@ pub struct Lane {
     pub signals_on_gpu: bool,
     /// Whether the next signal must be fenced behind a flush read that has been issued.
     pub signal_awaits_read: bool,
+    /// Whether it has had a receipt or an unflushed get since it was listed.
+    pub has_follow_ups: bool,
     /// How many gets into GPU memory are outstanding.
     pub gpu_gets: u32,
     pub failure: Option<Arc<TransferError>>,
@@ -62,6 +64,7 @@ impl Lane {
             is_open: false,
             signals_on_gpu: false,
             signal_awaits_read: false,
+            has_follow_ups: false,
             gpu_gets: 0,
             unread_writes: [None; 2],
             receipts: VecDeque::new(),
@@ -119,7 +122,8 @@ impl Channel {
     /// Returns whether new requests may go straight to the lane, and lists it if so.
     #[inline(always)]
     pub fn open(&mut self, lane: &mut Lane) -> bool {
-        lane.is_open = lane.backlog.is_empty() && lane.failure.is_none();
+        // Only a listed lane has a backlog, which lies in another cache line.
+        lane.is_open = (!lane.listed || lane.backlog.is_empty()) && lane.failure.is_none();
         if lane.is_open {
             self.list(lane);
         }

@@ -73,6 +73,12 @@ impl<T: Transport> Dispatcher<T> {
         let state = &mut self.channels[channel];
         state.listed.retain(|&index| {
             let lane = &mut self.lanes[index];
+            // This is all that most lanes need, and it reads only their first cache line.
+            if lane.is_open && !lane.has_follow_ups && lane.outstanding() == 0 {
+                lane.listed = false;
+                lane.is_open = false;
+                return false;
+            }
             let oldest = self.requests.oldest_incomplete_ticket(lane);
             if let Some(ticket) = oldest {
                 furthest_behind = furthest_behind.max(next_ticket.wrapping_sub(ticket));
@@ -89,6 +95,7 @@ impl<T: Transport> Dispatcher<T> {
             }
             lane.listed = oldest.is_some();
             lane.is_open &= lane.listed;
+            lane.has_follow_ups &= lane.listed;
             lane.listed
         });
         next_ticket.wrapping_sub(furthest_behind)
@@ -158,6 +165,7 @@ impl<T: Transport> Dispatcher<T> {
                 lane.gpu_gets -= 1;
                 if lane.unflushed.is_none() {
                     channel.unflushed.push(index);
+                    lane.has_follow_ups = true;
                     lane.unflushed = Some(request.ticket);
                 }
             }

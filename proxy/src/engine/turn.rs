@@ -157,6 +157,7 @@ impl<T: Transport> Turn<'_, T> {
             receipt.counter = counter.filter(|_| counter_exists.is_ok());
             receipt.loss = self.issuer.channel.halted.then_some(Loss::Refused);
             self.issuer.channel.list(&mut self.lanes[peer]);
+            self.lanes[peer].has_follow_ups = true;
             self.lanes[peer].receipts.push_back(*receipt);
         }
         self.budget -= 1;
