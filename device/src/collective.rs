@@ -37,6 +37,14 @@ pub fn keep_rolled() {
     crate::arch::keep_rolled();
 }
 
+/// Lets a GPU launch the stream's next kernel while this one ends. That kernel's blocks then take up SMs, so a
+/// block calls this only after its last wait.
+#[inline(always)]
+pub fn launch_dependents() {
+    #[cfg(target_arch = "nvptx64")]
+    arch::launch_dependents();
+}
+
 /// How many of its latest calls a plan with a history remembers on the device.
 pub const HISTORY_WORDS: usize = 8;
 

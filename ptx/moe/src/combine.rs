@@ -13,6 +13,7 @@ use crate::segments::Segments;
 use crate::shares::Shares;
 use crate::state::phase;
 use crate::sums::Sums;
+use gin_device::collective::launch_dependents;
 use gin_device::prelude::*;
 
 /// What the control warp of a quick launch has found.
@@ -200,7 +201,7 @@ enum Quick {
 /// The members fit in a warp, and no warp has more than one run. A launch with a first stage has been entered already.
 #[inline(always)]
 fn run_quickly(sums: &Sums) -> Result<Quick, Fatal> {
-    let plan = &sums.plan;
+    let plan = &sums.plan.if_usual();
     let block = plan.gin.block();
     let assumed =
         if plan.program.does(work::FIRST_STAGE) { place::PUSHED } else { place::IN_PLACE };
@@ -221,6 +222,9 @@ fn run_quickly(sums: &Sums) -> Result<Quick, Fatal> {
     } else if found == found::LATE_MEMBER {
         plan.leave_share(Stage::Second)?
     } else {
+        if plan.program.padding & 1 == 0 {
+            launch_dependents();
+        }
         // Nothing depends on the sums, so the count and the end of the launch overlap with them.
         let count = plan.count_block(Stage::Second, 1, Ordering::Relaxed)?;
         if count == Some(block.count() as u32) {
@@ -229,7 +233,7 @@ fn run_quickly(sums: &Sums) -> Result<Quick, Fatal> {
         if let Some(mut run) = run {
             if found != found::AS_ASSUMED {
                 rarely_reached();
-                run = Sums { plan: plan.fresh(), ..*sums }.prepare(index, None)?;
+                run = Sums { plan: sums.plan.fresh(), ..*sums }.prepare(index, None)?;
             }
             sums.sum(run)?;
         }
@@ -255,15 +259,17 @@ fn exchange_notices(plan: &KernelPlan, assumed: u32) -> Result<u32, Fatal> {
         if has_member {
             notice = plan.notice_for(message::OUTPUTS_READY, plan.peer(warp.member())?)?;
         }
-        plan.fill_header(entry)?;
+        let is_usual = plan.fill_header(entry)?;
+        warp.sync()?;
         if let Some(word) = notice
-            && plan.program.does(work::SENDS) & plan.is_usual()? & plan.was_first()?
+            && plan.program.does(work::SENDS) & is_usual & plan.was_first()?
         {
             // Earlier kernels wrote the outputs, so a GPU needs no fence. Partner: the acquire in `try_for_notice`.
             let order =
                 if cfg!(target_arch = "nvptx64") { Ordering::Relaxed } else { Ordering::Release };
             word.store(plan.notice_with(place::IN_PLACE)?, order);
         }
+        plan.check_ticket(entry)?;
     }
     if !plan.is_usual()? {
         return Ok(found::NOTHING);

@@ -23,7 +23,7 @@ pub const HEADER_BYTES: usize = 64;
 pub(crate) mod note {
     use crate::state::COPIED;
 
-    /// The launch is out of step, or the members may have to meet before it moves rows.
+    /// The launch is out of step, the rank is evicted, or the members may have to meet before it moves rows.
     pub const IS_UNUSUAL: usize = COPIED;
     /// The count of a stage's finished blocks, just after this block added to it.
     pub const FINISHED: usize = COPIED + 1;
@@ -89,7 +89,9 @@ impl KernelPlan {
     pub(crate) fn enter(&self, access: Access) -> Result<bool, Fatal> {
         self.check_sizes()?;
         if self.is_in_control_warp() {
-            self.fill_header(self.take_ticket(access)?)?;
+            let entry = self.take_ticket(access)?;
+            self.fill_header(entry)?;
+            self.check_ticket(entry)?;
         }
         self.gin.block().sync()?;
         self.is_in_step()
@@ -110,37 +112,42 @@ impl KernelPlan {
         Ok(entry)
     }
 
-    /// The control warp's second step of `enter`. It ends with a barrier of that warp.
+    /// The control warp's second step of `enter`. It returns what `is_usual` will say after a barrier.
     #[inline(always)]
-    pub(crate) fn fill_header(&self, Entry { added, found }: Entry) -> Result<(), Fatal> {
-        let warp = self.gin.warp();
+    pub(crate) fn fill_header(&self, Entry { found, .. }: Entry) -> Result<bool, Fatal> {
         let word = self.thread_from_end();
         // Usually the rank is in the first of the phases that the launch may start from.
-        let usual_phase = self.program.after & self.program.after.wrapping_neg();
+        let usual_ticket = (self.program.after | 1 << 31).trailing_zeros() * PHASE;
+        let ticket_differs = found & (!(PHASE - 1) | EVICTED) != usual_ticket;
         let has_changed = (word >= HAS_MASKED) & (found != 0);
-        let is_unusual = warp
-            .ballot(has_changed | (word == TICKETS) & (1 << (found / PHASE) != usual_phase))
-            != 0;
+        let is_unusual =
+            self.gin.warp().ballot(has_changed | (word == TICKETS) & ticket_differs) != 0;
         // These are bits, since comparisons would become a table of jumps.
         let raised =
             u32::from(self.starts_round()) << ROUND | u32::from(is_unusual) << note::IS_UNUSUAL;
         if word < note::END {
             self.header()?.store(word, found.wrapping_add(raised >> word & 1))?;
         }
-        if (word == TICKETS)
-            & (started(found) == self.gin.block().count() - 1)
-            & self.may_start(found)
-        {
-            self.tickets()?.fetch_add(CLOSED, Ordering::Relaxed);
+        Ok(!is_unusual)
+    }
+
+    /// The control warp's last step of `enter`, which nothing in the launch waits for.
+    #[inline(always)]
+    pub(crate) fn check_ticket(&self, Entry { added, found }: Entry) -> Result<(), Fatal> {
+        if !self.is_keeper() {
+            return Ok(());
         }
-        if (word == TICKETS) & !self.may_start(found) {
+        let tickets = self.tickets()?;
+        if !self.may_start(found) {
             rarely_reached();
-            self.tickets()?.fetch_or(CLOSED, Ordering::Relaxed);
-            self.tickets()?.fetch_add(added.wrapping_neg(), Ordering::Relaxed);
+            tickets.fetch_or(CLOSED, Ordering::Relaxed);
+            tickets.fetch_add(added.wrapping_neg(), Ordering::Relaxed);
             let text = "the MoE plan is out of step: a call has failed, or graphs were replayed out of order; make a new plan";
             self.gin.report(code::OUT_OF_STEP, text, []);
+        } else if started(found) == self.gin.block().count() - 1 {
+            tickets.fetch_add(CLOSED, Ordering::Relaxed);
         }
-        Ok(warp.sync()?)
+        Ok(())
     }
 
     /// Whether the launch may run at all.
@@ -258,7 +265,7 @@ impl KernelPlan {
     /// to any member.
     #[inline(always)]
     pub(crate) fn is_evicted(&self) -> Result<bool, Fatal> {
-        Ok(self.ticket()? & EVICTED != 0)
+        Ok(self.shape.is_known_usual == 0 && self.ticket()? & EVICTED != 0)
     }
 
     /// Brings `is_evicted` up to date, after a wait that may have outlasted an eviction's.

@@ -102,6 +102,12 @@ pub struct Shape {
     /// The words of an entry in the [`tables`](crate::tables).
     pub entry_words: usize,
     pub masks_failures: usize,
+    /// The world rank of the first member and the distance between members, which wraps. It is zero unless they are
+    /// evenly spaced.
+    pub first_rank: u32,
+    pub rank_stride: u32,
+    /// It is zero from the host. See `KernelPlan::if_usual`.
+    pub is_known_usual: usize,
     /// How long to wait for a masked member's kernel to stop writing rows. A dead member's never says so.
     pub eviction_ns: u64,
     /// From this word of `cursors` on, each row has a *claim*: which member wrote it, and in which
@@ -293,6 +299,13 @@ pub(crate) struct KernelPlan {
 }
 
 impl KernelPlan {
+    /// The same plan, for a quick launch that turns out to be usual. The compiler then knows that the members are
+    /// evenly spaced, that none is masked, and that none has evicted this rank.
+    #[inline(always)]
+    pub fn if_usual(&self) -> Self {
+        Self { shape: Shape { is_known_usual: 1, masks_failures: 0, ..self.shape }, ..*self }
+    }
+
     /// This rank's `area` of the staging window.
     #[inline(always)]
     #[track_caller]
@@ -317,7 +330,16 @@ impl KernelPlan {
     #[inline(always)]
     #[track_caller]
     pub fn peer(&self, member: usize) -> Result<Peer, Fatal> {
-        let peer = self.peers.load(member)?;
+        let shape = &self.shape;
+        let peer = match shape.is_known_usual {
+            0 => self.peers.load(member)?,
+            _ => Peer {
+                rank: shape
+                    .first_rank
+                    .wrapping_add((member as u32).wrapping_mul(shape.rank_stride)),
+                ..Peer::zeroed()
+            },
+        };
         Ok(match self.has_network {
             true => peer,
             false => Peer { forwarder: DIRECT, link: NONE, its_inbox: NONE, ..peer },

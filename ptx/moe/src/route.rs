@@ -42,6 +42,31 @@ impl Route {
     }
 }
 
+/// The answer to a choice's claim for a row. A GPU waits for it only where it is used.
+#[derive(Clone, Copy)]
+pub(crate) struct Claim {
+    route: Route,
+    row: u32,
+    /// The end of the rows that it may use.
+    end: u32,
+}
+
+impl Claim {
+    /// For a `route` that needs no row, or may have none.
+    #[inline(always)]
+    pub(crate) fn none(route: Route) -> Self {
+        Self { route, row: 0, end: 0 }
+    }
+
+    /// The final route. If it needed a row and there was no room, it is `LOST`.
+    #[inline(always)]
+    pub(crate) fn route(self) -> Route {
+        let Self { route, row, end } = self;
+        let kind = if route.kind == kind::ROW && row >= end { kind::LOST } else { route.kind };
+        Route { kind, row: if row < end { row } else { route.row }, ..route }
+    }
+}
+
 /// Whether one of a token's `routes` is of a `wanted` kind.
 #[inline(always)]
 pub(crate) fn any_route(
@@ -111,16 +136,15 @@ impl KernelPlan {
     }
 
     /// Claims a row for a `route` of the kind `ROW`. `index` is the number of the choice, counted over all
-    /// tokens, and `owner` is the member that has its token. If there is no room, the route becomes `LOST`.
+    /// tokens, and `owner` is the member that has its token.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(crate) fn claim_row(
         &self,
         route: Route,
         index: usize,
         owner: usize,
-    ) -> Result<Route, Fatal> {
+    ) -> Result<Claim, Fatal> {
         let shape = &self.shape;
-        let lost = Route { kind: kind::LOST, ..route };
         let staging = self.view(route.rank, self.staging)?;
         let cursors = shape.cursors.of::<u64>(staging)?;
         let mut is_refused = self.is_evicted()?;
@@ -129,7 +153,7 @@ impl KernelPlan {
             is_refused |= cursors.atomic(word, Scope::System)?.load(Ordering::Relaxed) != 0;
         }
         if is_refused {
-            return Ok(lost);
+            return Ok(Claim::none(route));
         }
 
         let halves = cursors.cast::<u32>()?;
@@ -145,7 +169,7 @@ impl KernelPlan {
             cursor.fetch_add(u32::from(row < end), Ordering::Relaxed);
             (row, end)
         };
-        Ok(if row < end { Route { row, ..route } } else { lost })
+        Ok(Claim { route, row, end })
     }
 
     /// Writes beside the row of a `route` whose token it has, which of its choices it is, and who wrote it.

@@ -255,6 +255,16 @@ pub fn await_previous_kernel() {
     unsafe { asm!("griddepcontrol.wait;", options(nostack)) };
 }
 
+/// Lets the stream's next kernel start its blocks, if that is a programmatic dependent. It does so once each block
+/// of this launch has made this call or ended, and they wait for this launch's end before they use its data.
+#[inline(always)]
+pub(crate) fn launch_dependents() {
+    if cfg!(gin_sm90) {
+        // SAFETY: it touches no register and no memory.
+        unsafe { asm!("griddepcontrol.launch_dependents;", options(nostack)) };
+    }
+}
+
 /// If `word` is not null and holds an address, stores `value` there and ends the thread.
 ///
 /// The instructions are predicated, since the same check as a Rust branch at the start of a kernel

@@ -95,7 +95,10 @@ impl UntypedMoe {
 
     /// Whether launches may try the short way. There, no leader can mask a member before the blocks go on.
     fn may_be_quick(&self) -> bool {
-        !self.uses_network() && self.shape.masks_failures == 0 && self.shape.members <= 32
+        !self.uses_network()
+            && self.shape.masks_failures == 0
+            && self.shape.members <= 32
+            && self.shape.rank_stride != 0
     }
 
     /// The number of tokens that the inboxes have room for.

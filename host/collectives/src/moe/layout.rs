@@ -97,6 +97,10 @@ impl Layout {
         let MoeOptions { tokens, hidden, topk, is_prefill, .. } = *options;
         let members = team.size();
         let member = team.rank();
+        let ranks = team.world_ranks();
+        let rank_stride = ranks.get(1).map_or(1, |second| second.wrapping_sub(ranks[0]));
+        let is_evenly_spaced =
+            ranks.windows(2).all(|pair| pair[1].wrapping_sub(pair[0]) == rank_stride);
         let links = forwarders.most_links();
         let inboxes = forwarders.most_inboxes();
         let choices = tokens * topk;
@@ -178,6 +182,9 @@ impl Layout {
             is_ordered: options.ordered.into(),
             is_by_rank: is_by_rank.into(),
             entry_words,
+            first_rank: ranks[0] as u32,
+            rank_stride: if is_evenly_spaced { rank_stride as u32 } else { 0 },
+            is_known_usual: 0,
             masks_failures: options.mask_failures.into(),
             eviction_ns: EVICTION_WAIT.min(timeout / 4).as_nanos() as u64,
             first_claim: CURSOR_STRIDE * local,

@@ -7,7 +7,7 @@ use crate::divisor::divide;
 use crate::encode::{Part, Records};
 use crate::ids::Ids;
 use crate::plan::{KernelPlan, Peer, Shape, every, input, rarely_reached, row_start};
-use crate::route::{Route, kind};
+use crate::route::{Claim, Route, kind};
 use core::ops::Range;
 use gin_device::collective::keep_rolled;
 use gin_device::prelude::*;
@@ -66,7 +66,9 @@ impl<const FP8: bool> Dispatch<FP8> {
         let choices = batch.routes.len();
         for index in plan.share_from_end(choices) {
             let this = self.fresh();
-            batch.routes.store(index, this.claim(batch, index, this.route(batch, index)?)?)?;
+            batch
+                .routes
+                .store(index, this.claim(batch, index, this.route(batch, index)?)?.route())?;
         }
         // The warps that route are spared the staging, unless they are most of the block.
         let warps = plan.shape.warps.get();
@@ -141,7 +143,7 @@ impl<const FP8: bool> Dispatch<FP8> {
     }
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub(super) fn claim(&self, batch: Batch, index: usize, route: Route) -> Result<Route, Fatal> {
+    pub(super) fn claim(&self, batch: Batch, index: usize, route: Route) -> Result<Claim, Fatal> {
         let plan = &self.plan;
         let index = self.choice_of(batch, index);
         if route.kind == kind::ROW
@@ -149,7 +151,7 @@ impl<const FP8: bool> Dispatch<FP8> {
         {
             return plan.claim_row(route, index, owner as usize);
         }
-        Ok(route)
+        Ok(Claim::none(route))
     }
 
     /// Has a GPU start to fetch that many of this rank's `tokens` into its L2 cache.

@@ -8,8 +8,9 @@ use super::Dispatch;
 use crate::launch::{Access, Stage, note};
 use crate::messages::message;
 use crate::plan::{Area, Shape, input, rarely_reached, work};
-use crate::route::{Route, kind};
+use crate::route::{Claim, Route, kind};
 use crate::segments::Segments;
+use gin_device::collective::launch_dependents;
 use gin_device::prelude::*;
 
 /// How far a block has come.
@@ -29,14 +30,9 @@ impl<const FP8: bool> Dispatch<FP8> {
     #[inline(always)]
     fn simplified(&self) -> Self {
         let mut this = self.with_whole_chunks();
-        let shape = this.plan.shape;
-        this.plan.shape = Shape {
-            is_prefill: 0,
-            is_ordered: 0,
-            masks_failures: 0,
-            records_out: Area::default(),
-            ..shape
-        };
+        let shape = this.plan.if_usual().shape;
+        this.plan.shape =
+            Shape { is_prefill: 0, is_ordered: 0, records_out: Area::default(), ..shape };
         this.plan.program.input &= !input::NO_TOKENS;
         this
     }
@@ -61,9 +57,11 @@ impl<const FP8: bool> Dispatch<FP8> {
             let entry = plan.take_ticket(Access::Peers)?;
             let route =
                 if has_choice { this.route(batch, lane)? } else { Route::of(kind::NOTHING) };
-            plan.fill_header(entry)?;
-            if has_choice && plan.is_usual()? {
-                batch.routes.store(lane, this.claim(batch, lane, route)?)?;
+            let is_usual = plan.fill_header(entry)?;
+            let claim = if is_usual { this.claim(batch, lane, route)? } else { Claim::none(route) };
+            plan.check_ticket(entry)?;
+            if has_choice {
+                batch.routes.store(lane, claim.route())?;
             }
         } else {
             if own.len() > 1 {
@@ -147,7 +145,11 @@ impl<const FP8: bool> Dispatch<FP8> {
         block.sync()?;
         if plan.note(note::FOUND)? != 0 {
             return Ok(false);
-        } else if let Some(counter) = counter {
+        }
+        if plan.program.padding & 1 == 0 {
+            launch_dependents();
+        }
+        if let Some(counter) = counter {
             counter.count(plan)?;
         }
         Ok(true)
