@@ -211,7 +211,7 @@ fn run_quickly(sums: &Sums) -> Result<Quick, Fatal> {
             plan.header()?.store(note::FOUND, found)?;
         }
     }
-    let runs = plan.program.splits[1].share(block.index());
+    let runs = plan.program.split.share(block.index());
     let index = runs.start + plan.gin.warp().index_in_block();
     let run = if index < runs.end { Some(sums.prepare(index, Some(assumed))?) } else { None };
     block.sync()?;
@@ -222,9 +222,7 @@ fn run_quickly(sums: &Sums) -> Result<Quick, Fatal> {
     } else if found == found::LATE_MEMBER {
         plan.leave_share(Stage::Second)?
     } else {
-        if plan.program.padding & 1 == 0 {
-            launch_dependents();
-        }
+        launch_dependents();
         // Nothing depends on the sums, so the count and the end of the launch overlap with them.
         let count = plan.count_block(Stage::Second, 1, Ordering::Relaxed)?;
         if count == Some(block.count() as u32) {

@@ -22,20 +22,20 @@ pub struct Records(pub Buffer<Chunk>);
 impl Records {
     #[inline(always)]
     pub fn row(self, shape: &Shape, token: usize) -> Result<Buffer<Chunk>, Fatal> {
-        let start = Self::start(shape, token);
+        let start = Self::start(shape, token) as usize;
         Ok(self.0.slice(start..start + shape.row_chunks as usize)?)
     }
 
     #[inline(always)]
     pub fn scales(self, shape: &Shape, token: usize) -> Result<Buffer<f32>, Fatal> {
-        let start = 4 * (Self::start(shape, token) + shape.row_chunks as usize);
+        let start = 4 * (Self::start(shape, token) as usize + shape.row_chunks as usize);
         Ok(self.0.cast()?.slice(start..start + shape.scales.words())?)
     }
 
     /// A batch has fewer than 2^32 chunks.
     #[inline(always)]
-    fn start(shape: &Shape, token: usize) -> usize {
-        (token as u32 * (shape.record as u32 / size_of::<Chunk>() as u32)) as usize
+    fn start(shape: &Shape, token: usize) -> u32 {
+        token as u32 * (shape.record as u32 / size_of::<Chunk>() as u32)
     }
 }
 
@@ -110,17 +110,21 @@ impl<const FP8: bool> Part<FP8> {
         token: usize,
         piece: usize,
     ) -> Result<(), Fatal> {
-        let place = Self::place(warp, piece);
-        let row = records.row(shape, token)?;
-        chunk::store(row, place, self.chunks[0])?;
-        if !FP8 {
-            return chunk::store(row, place + 32, self.chunks[1]);
+        let place = Self::place(warp, piece) as u32;
+        let start = Records::start(shape, token);
+        if place < shape.row_chunks {
+            records.0.store((start + place) as usize, self.chunks[0])?;
+        }
+        if !FP8 && place + 32 < shape.row_chunks {
+            records.0.store((start + place + 32) as usize, self.chunks[1])?;
         }
         // Of the lanes that share a word, the first stores it.
         let word = Self::scale_place(warp, &shape.scales, piece);
-        let is_first = word << shape.scales.lane_shift == place as u32;
-        let word = if is_first { word } else { u32::MAX };
-        chunk::store(records.scales(shape, token)?, word as usize, self.scale)
+        if FP8 & (word << shape.scales.lane_shift == place) & (word < shape.scales.words) {
+            let index = 4 * (start + shape.row_chunks) + word;
+            records.0.cast()?.store(index as usize, self.scale)?;
+        }
+        Ok(())
     }
 }
 

@@ -45,7 +45,6 @@ impl KernelPlan {
                 lane_shift: old.scales.lane_shift ^ zero as u32,
             },
             record: old.record ^ zero,
-            batch: old.batch ^ zero,
             row_chunks: old.row_chunks ^ zero as u32,
             first_claim: old.first_claim ^ zero,
             by_topk: divisor(old.by_topk),

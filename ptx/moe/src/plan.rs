@@ -82,11 +82,6 @@ pub struct Shape {
     pub capacity: usize,
     pub alignment: usize,
     pub inboxes: usize,
-    /// The tokens that a block sends at a time, and the places of its inboxes that it forwards at a time.
-    pub batch: usize,
-    pub forwarded_batch: usize,
-    /// The tokens that it sends in the quick way, whose choices fit in a warp.
-    pub quick_batch: usize,
     pub by_topk: Divisor,
     /// The warps of a block that moves rows.
     pub warps: Divisor,
@@ -229,8 +224,11 @@ pub struct Program {
     pub work: u32,
     /// The number of this rank's tokens.
     pub count: u32,
-    /// How the blocks share the work of the first stage, and that of the second.
-    pub splits: [Split; 2],
+    /// In a dispatch, the tokens that a block sends at a time, and the places of the inboxes that it forwards at a time.
+    pub batch: u32,
+    pub forwarded_batch: u32,
+    /// In a combine, how the blocks share the runs.
+    pub split: Split,
     /// In a combine, the runs that a token is divided into, and the `SUM_PIECE`s of a run.
     pub runs: Divisor,
     pub run_pieces: u32,

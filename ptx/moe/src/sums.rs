@@ -56,7 +56,7 @@ impl Sums {
     #[inline(always)]
     pub(crate) fn sum_share(&self, share: usize) -> Result<(), Fatal> {
         let plan = &self.plan;
-        let runs = plan.program.splits[1].share(share);
+        let runs = plan.program.split.share(share);
         for run in
             every(runs.start + plan.gin.warp().index_in_block(), plan.shape.warps.get(), runs.end)
         {

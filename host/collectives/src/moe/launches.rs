@@ -5,6 +5,7 @@
 //! block, since after a long wait a launch's last block may have to do the work of all the others.
 
 use super::inputs::DispatchInput;
+use super::layout::BATCH_BYTES;
 use super::plan::UntypedMoe;
 use gin_device::Kernel;
 use gin_host::{Args, DescribedCall, Grid, Result, Stream, UntypedBuffer};
@@ -29,6 +30,8 @@ use gin_moe_kernels::state::phase;
 
 /// The phases that a dispatch may start from.
 const BETWEEN_ROUNDS: &[u32] = &[phase::IDLE, phase::RECEIVED];
+/// The channels of a batch of tokens. With more, the blocks read and write in bursts that the L2 cache cannot absorb.
+const BATCH_CHANNELS: usize = 22 << 10;
 /// The runs for which a combine takes another block. A few tokens are spread thinly, since one SM would take
 /// long to read all of a token's rows.
 const RUNS_PER_BLOCK: usize = 4;
@@ -109,6 +112,12 @@ impl UntypedMoe {
     /// As many of the `wanted` blocks as the plan may use, and at least one.
     pub(super) fn blocks_for(&self, wanted: usize) -> usize {
         self.blocks.min(wanted).max(1)
+    }
+
+    /// The size of batch that divides `tokens` most evenly among the plan's blocks. It is one, or at most `most`.
+    fn batch_for(&self, tokens: usize, most: usize) -> usize {
+        let per_block = tokens.div_ceil(self.blocks).max(1);
+        per_block.div_ceil(per_block.div_ceil(most.max(1)))
     }
 
     /// The grid of a kernel that needs that many bytes of shared memory after its header.
@@ -278,21 +287,30 @@ impl<'a> Launcher<'a> {
         let moe = self.moe;
         let shape = &moe.shape;
         let places = if launch.does(SECOND_STAGE) { moe.inbox_places() } else { 0 };
-        let blocks = moe.blocks_for(input.count.max(places));
-        let batch = shape.batch.min(input.count.div_ceil(blocks));
-        let routed = batch.max(shape.forwarded_batch.min(places.div_ceil(blocks)));
-        let records = if shape.records_out.len == 0 { batch * shape.record } else { 0 };
-        let grid = moe.grid(blocks, routed * shape.topk * size_of::<Route>() + records);
-
+        let route_bytes = shape.topk * size_of::<Route>();
         let is_quick = moe.may_be_quick()
             && launch.after == BETWEEN_ROUNDS
             && input.form & FP8_TOKENS == 0
             && shape.hidden == shape.pitch
-            && shape.quick_batch != 0
+            && shape.records_out.len == 0
+            && shape.topk <= 32
             && moe.own.counts.len() <= moe.threads;
+        // A batch has at most a thread for each choice, or in a quick launch a lane.
+        let most_routed = moe.threads / shape.topk;
+        let most_sent =
+            if is_quick { 32 / shape.topk } else { most_routed.min(BATCH_CHANNELS / shape.pitch) };
+        let batch =
+            moe.batch_for(input.count, most_sent.min(BATCH_BYTES / (shape.record + route_bytes)));
+        let forwarded_batch = moe.batch_for(places, most_routed);
+        let blocks =
+            moe.blocks_for(input.count.div_ceil(batch).max(places.div_ceil(forwarded_batch)));
+        let records = if shape.records_out.len == 0 { batch * shape.record } else { 0 };
+        let grid = moe.grid(blocks, batch.max(forwarded_batch) * route_bytes + records);
+
         let call = moe.call_of(launch);
         let program = Program {
-            splits: [Split::new(input.count, blocks), Split::new(places, blocks)],
+            batch: batch as u32,
+            forwarded_batch: forwarded_batch as u32,
             input: input.form,
             scale_stride: input.scale_stride,
             work: launch.work | if is_quick { QUICK } else { 0 },
@@ -349,7 +367,7 @@ impl<'a> Launcher<'a> {
         let keeps_own_outputs = launch.does(FIRST_STAGE) && launch.does(SECOND_STAGE);
         let call = moe.call_of(launch);
         let program = Program {
-            splits: [Split::default(), Split::new(runs, blocks)],
+            split: Split::new(runs, blocks),
             runs: Divisor::new(runs_per_token),
             run_pieces: run_pieces as u32,
             work: launch.work | if is_quick { QUICK } else { 0 },

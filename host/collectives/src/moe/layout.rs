@@ -20,7 +20,7 @@ use std::time::Duration;
 /// The longest that a dispatch waits for a masked member's kernel to stop writing rows.
 const EVICTION_WAIT: Duration = Duration::from_millis(500);
 /// The shared memory for a batch of tokens. With the headers it is under 48 KiB, which any GPU gives a block.
-const BATCH_BYTES: usize = 47 << 10;
+pub(super) const BATCH_BYTES: usize = 47 << 10;
 /// The bytes that a dispatch must keep off NVLink for tokens to cross once. At 450 GB/s, less the time to read and
 /// write them at 2,800 GB/s, they pay for a launch of 4 µs.
 const LEAST_BYTES_SAVED: f64 = 4e-6 / (1.0 / 450e9 - 2.0 / 2800e9);
@@ -142,10 +142,7 @@ impl Layout {
         let crosses_once = options
             .cross_once
             .unwrap_or(duplicates * (usual_tokens * record) as f64 >= LEAST_BYTES_SAVED);
-        // A batch has about a thread for each choice, or fewer if its records then fit in shared memory.
-        let forwarded_batch = (threads / topk).max(1);
-        let batch = BATCH_BYTES / (record + topk * size_of::<Route>());
-        let has_records_out = inboxes != 0 || batch == 0;
+        let has_records_out = inboxes != 0 || record + topk * size_of::<Route>() > BATCH_BYTES;
 
         let on_network = usize::from(inboxes != 0);
         let prefill = usize::from(is_prefill);
@@ -170,9 +167,6 @@ impl Layout {
             capacity,
             alignment,
             inboxes,
-            batch: batch.clamp(1, forwarded_batch),
-            forwarded_batch,
-            quick_batch: batch.min(32 / topk),
             by_topk: Divisor::new(topk),
             warps: Divisor::new(threads / 32),
             dispatch_pieces: Divisor::new(pitch.div_ceil(DISPATCH_PIECE)),

@@ -8,14 +8,11 @@ use crate::encode::{Part, Records};
 use crate::ids::Ids;
 use crate::plan::{KernelPlan, Peer, Shape, every, input, rarely_reached, row_start};
 use crate::route::{Claim, Route, kind};
-use core::ops::Range;
 use gin_device::collective::keep_rolled;
 use gin_device::prelude::*;
 
 /// The bytes that a GPU's caches fetch at a time.
 const CACHE_LINE: usize = 128;
-/// The most that a block fetches ahead, so that all blocks together take only a part of the cache.
-const PREFETCH_BYTES: usize = 128 << 10;
 
 /// Consecutive tokens that a block works on together.
 #[derive(Clone, Copy)]
@@ -28,17 +25,19 @@ pub(super) struct Batch {
 }
 
 impl<const FP8: bool> Dispatch<FP8> {
-    /// The block sends `tokens`, in batches of `most`.
+    /// The block sends the batches of a `share`, but for the first few that it has `sent` already. The shares take
+    /// turns, so that the rows which are written at any time lie close together.
     #[inline(always)]
-    pub(super) fn send_tokens(&self, tokens: Range<usize>, most: usize) -> Result<(), Fatal> {
-        self.prefetch_tokens(tokens.start, most.min(tokens.len()));
-        for first in every(tokens.start, most, tokens.end) {
+    pub(super) fn send_share(&self, share: usize, sent: usize) -> Result<(), Fatal> {
+        let KernelPlan { gin, shape, program, .. } = &self.plan;
+        let (most, end) = match self.is_forwarding {
+            true => (program.forwarded_batch as usize, shape.inboxes * shape.tokens),
+            false => (program.batch as usize, program.count as usize),
+        };
+        let step = gin.block().count() * most;
+        for first in every(share * most + sent * step, step, end) {
             let this = self.fresh();
-            let left = tokens.end - first;
-            this.send_batch(
-                this.batch(first, most.min(left))?,
-                most.min(left.saturating_sub(most)),
-            )?;
+            this.send_batch(this.batch(first, most.min(end - first))?)?;
         }
         Ok(())
     }
@@ -57,13 +56,14 @@ impl<const FP8: bool> Dispatch<FP8> {
         Ok(Batch { first, tokens, routes: scratch.slice(..choices)?, records: Records(records) })
     }
 
-    /// The block sends a `batch`, and ends with a barrier. The next batch has that many `next_tokens`.
+    /// The block sends a `batch`, and ends with a barrier.
     #[inline(always)]
-    fn send_batch(&self, batch: Batch, next_tokens: usize) -> Result<(), Fatal> {
+    fn send_batch(&self, batch: Batch) -> Result<(), Fatal> {
         let plan = &self.plan;
         let block = plan.gin.block();
         let warp = plan.gin.warp();
         let choices = batch.routes.len();
+        self.prefetch_tokens(batch);
         for index in plan.share_from_end(choices) {
             let this = self.fresh();
             batch
@@ -81,7 +81,6 @@ impl<const FP8: bool> Dispatch<FP8> {
                 self.fresh().stage_tokens(batch, staging_warps)?;
             }
         }
-        self.prefetch_tokens(batch.first + batch.tokens, next_tokens);
         block.sync()?;
 
         for index in plan.share_from_end(choices) {
@@ -154,18 +153,14 @@ impl<const FP8: bool> Dispatch<FP8> {
         Ok(Claim::none(route))
     }
 
-    /// Has a GPU start to fetch that many of this rank's `tokens` into its L2 cache.
+    /// Has a GPU start to fetch a batch's tokens into its L2 cache. Any sooner, and stores would evict them first.
     #[inline(always)]
-    pub(super) fn prefetch_tokens(&self, first: usize, tokens: usize) {
+    pub(super) fn prefetch_tokens(&self, batch: Batch) {
         let KernelPlan { gin, shape, program, .. } = &self.plan;
         let block = gin.block();
         let bytes = shape.hidden << u32::from(!program.has(input::FP8_TOKENS));
-        let start = row_start(first as u32, bytes);
-        let len = if self.is_forwarding {
-            0
-        } else {
-            row_start(tokens as u32, bytes).min(PREFETCH_BYTES)
-        };
+        let start = row_start(batch.first as u32, bytes);
+        let len = if self.is_forwarding { 0 } else { row_start(batch.tokens as u32, bytes) };
         for at in every(CACHE_LINE * block.member(), CACHE_LINE * block.size(), len) {
             self.tokens.prefetch(start + at);
         }

@@ -19,8 +19,7 @@ use quick::Progress;
 
 macro_rules! entry {
     ($name:ident, fp8: $is_fp8:literal, network: $has_network:literal) => {
-        /// The first stage's shares are counted in tokens, and the second's in places of the inboxes. After the
-        /// header, shared memory needs a `Route` for each choice of a batch, and then room for the batch's
+        /// After the header, shared memory needs a `Route` for each choice of a batch, and then room for the batch's
         /// records unless the plan has `records_out`.
         #[kernel(max_threads = 512)]
         pub fn $name(
@@ -165,7 +164,7 @@ impl<const FP8: bool> Dispatch<FP8> {
         Ok(())
     }
 
-    /// The first stage, of whose share the block has `sent` some tokens. It returns whether the block was the
+    /// The first stage, of whose share the block has `sent` some batches. It returns whether the block was the
     /// last to finish.
     #[inline(always)]
     fn send_own_tokens(&self, sent: usize) -> Result<bool, Fatal> {
@@ -187,8 +186,7 @@ impl<const FP8: bool> Dispatch<FP8> {
             if meets {
                 plan.check_eviction_again()?;
             }
-            let tokens = plan.program.splits[0].share(share);
-            self.send_tokens(tokens.start + sent..tokens.end, plan.shape.batch)?;
+            self.send_share(share, sent)?;
         }
         if meets && shares.was_last() {
             plan.check_masks_again()?;
@@ -206,7 +204,7 @@ impl<const FP8: bool> Dispatch<FP8> {
             false => Shares::at_once(Stage::Second),
         };
         while let Some(share) = shares.next(plan)? {
-            self.send_tokens(plan.program.splits[1].share(share), plan.shape.forwarded_batch)?;
+            self.send_share(share, 0)?;
         }
         if shares.was_last() && has_waited {
             plan.check_masks_again()?;

@@ -7,7 +7,7 @@
 use super::Dispatch;
 use crate::launch::{Access, Stage, note};
 use crate::messages::message;
-use crate::plan::{Area, Shape, input, rarely_reached, work};
+use crate::plan::{Area, Program, Shape, input, rarely_reached, work};
 use crate::route::{Claim, Route, kind};
 use crate::segments::Segments;
 use gin_device::collective::launch_dependents;
@@ -16,7 +16,7 @@ use gin_device::prelude::*;
 /// How far a block has come.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Progress {
-    /// It has entered the launch, and sent that many of its tokens.
+    /// It has entered the launch, and sent that many of its batches.
     Entered {
         sent: usize,
     },
@@ -37,7 +37,7 @@ impl<const FP8: bool> Dispatch<FP8> {
         this
     }
 
-    /// The members fit in a warp, and the local experts in the block.
+    /// A batch's choices fit in a warp, and so do the members. The local experts fit in the block.
     #[inline(always)]
     pub(super) fn run_quickly(&self, segments: Segments) -> Result<Progress, Fatal> {
         let this = self.simplified();
@@ -45,9 +45,9 @@ impl<const FP8: bool> Dispatch<FP8> {
         let block = plan.gin.block();
         let warp = plan.gin.warp();
         let lane = warp.member();
-        let own = plan.program.splits[0].share(block.index());
-        let tokens = (own.len() as u32).min(plan.shape.quick_batch as u32) as usize;
-        let batch = this.batch(own.start, tokens)?;
+        let Program { count, batch: most, .. } = plan.program;
+        let first = block.index() as u32 * most;
+        let batch = this.batch(first as usize, most.min(count.saturating_sub(first)) as usize)?;
         let has_choice = plan.is_in_control_warp() && lane < batch.routes.len();
         // The warp before the control warp has the fewest pieces to stage. It has a lane for each member.
         let signals = plan.thread_from_end() / 32 == 1 && lane < plan.shape.members as u32 as usize;
@@ -64,8 +64,8 @@ impl<const FP8: bool> Dispatch<FP8> {
                 batch.routes.store(lane, claim.route())?;
             }
         } else {
-            if own.len() > 1 {
-                this.prefetch_tokens(own.start + 1, own.len() - 1);
+            if most > 1 {
+                this.prefetch_tokens(batch);
             }
             if signals {
                 notice = this.fetch_addresses(lane)?;
@@ -82,8 +82,8 @@ impl<const FP8: bool> Dispatch<FP8> {
         }
         this.write_rows(batch)?;
         block.sync()?;
-        if tokens < own.len() {
-            return Ok(Progress::Entered { sent: tokens });
+        if block.count() as u32 * most < count {
+            return Ok(Progress::Entered { sent: 1 });
         } else if !plan.finish_stage(Stage::First)? {
             return Ok(Progress::Done);
         }
