@@ -83,6 +83,9 @@ impl Warp {
 impl Group for Warp {
     #[inline(always)]
     fn size(self) -> usize {
+        if cfg!(all(target_arch = "nvptx64", feature = "whole-warps")) {
+            return WARP as usize;
+        }
         let at = arch::position();
         (at.block_size() - at.thread_in_block() / WARP * WARP).min(WARP) as usize
     }
