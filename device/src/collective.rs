@@ -79,10 +79,11 @@ pub fn launch_id(number: u32, part: u16) -> u64 {
     u64::from(number) << 32 | u64::from(part) << 1 | 1
 }
 
-/// The flag in the packets of a plan's call `number`, whose label has that `signature`. It is never zero.
+/// The flag in the packets of a plan's call `number`, whose label has that `signature`. It is never zero, and
+/// differs from call to call.
 #[inline(always)]
 pub fn call_flag(signature: u64, number: u32) -> u32 {
-    (signature as u32).wrapping_add(number).max(1)
+    (signature as u32).wrapping_add(number) | 1 << 31
 }
 
 /// What the host tells a kernel about the call that it is part of.
@@ -285,9 +286,9 @@ impl Gin {
 
 impl Warp {
     /// Gives every lane the `buffer` and the `value` of each of the `N` lanes from `first_lane` on, modulo 32. So
-    /// each lane can look up one of several buffers that all lanes use. A buffer is cut at 2^32 - 1 elements.
+    /// each lane can look up one of several buffers that all lanes use.
     ///
-    /// It fails unless all 32 lanes call it.
+    /// It fails unless all 32 lanes call it, with buffers of one length below 2^32.
     #[doc(hidden)]
     #[inline(always)]
     #[track_caller]
@@ -296,23 +297,39 @@ impl Warp {
         buffer: Buffer<T>,
         value: V,
         first_lane: usize,
-    ) -> Result<([Buffer<T>; N], [V; N]), Fault> {
+    ) -> Result<(LaneBuffers<T, N>, [V; N]), Fault> {
         let site = Call::Sync.here();
         if !self.enter(site, no_arguments)?.is_complete || self.size() != WARP as usize {
             return Err(site.fault(FaultKind::Cancelled, [0; 3]));
         }
-        let own_len = buffer.len().min(u32::MAX as usize) as u32;
-        let mut buffers = [buffer; N];
+        let len = arch::shuffle_value(u32::MAX, buffer.len() as u32, 0);
+        if self.vote(buffer.len() != len as usize) != 0 {
+            return Err(site.fault(FaultKind::OutOfBounds, [0, len.into(), buffer.len() as u64]));
+        }
+        let mut starts = [buffer.as_ptr(); N];
         let mut values = [value; N];
         for index in 0..N {
             let lane = (first_lane + index) as u32 % WARP;
-            let start = arch::shuffle_value(u32::MAX, buffer.as_ptr() as u64, lane);
-            let len = arch::shuffle_value(u32::MAX, own_len, lane);
-            // SAFETY: that lane is making this call too, so these are the parts of its buffer. All of a warp's
-            // lanes may use the same memory.
-            buffers[index] = unsafe { Buffer::from_raw_parts(start as *mut T, len as usize) };
+            starts[index] = arch::shuffle_value(u32::MAX, buffer.as_ptr() as u64, lane) as *mut T;
             values[index] = arch::shuffle_value(u32::MAX, value, lane);
         }
-        Ok((buffers, values))
+        Ok((LaneBuffers { starts, len }, values))
+    }
+}
+
+/// Buffers of one length that a warp's lanes have looked up. See [`Warp::gather_buffers`].
+#[derive(Clone, Copy)]
+pub struct LaneBuffers<T, const N: usize> {
+    starts: [*mut T; N],
+    len: u32,
+}
+
+impl<T: Pod, const N: usize> LaneBuffers<T, N> {
+    /// The buffer of lane number `index` among them.
+    #[inline(always)]
+    pub fn get(&self, index: usize) -> Buffer<T> {
+        // SAFETY: that lane made the call too, with a buffer of this start and length. All of a warp's lanes may
+        // use the same memory.
+        unsafe { Buffer::from_raw_parts(self.starts[index], self.len as usize) }
     }
 }

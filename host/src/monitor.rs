@@ -27,6 +27,11 @@ impl Monitor {
         }
     }
 
+    /// Whether `rank` is among the communicator's [`failed_ranks`](crate::Communicator::failed_ranks).
+    pub fn has_failed(&self, rank: usize) -> bool {
+        self.0.failure_of(rank).is_some_and(|failure| failure.kind.is_fatal())
+    }
+
     /// Ends this rank's waits, in kernels and on the host, and makes its later calls fail. To the
     /// other ranks, this one has then failed.
     pub fn abort(&self) {

@@ -4,15 +4,16 @@
 //! Among direct members, the second stage is usually *quick*: it has no leader, and each block looks for the
 //! members' notices by itself while its warps find their rows.
 
+use crate::chunk::Chunk;
 use crate::launch::{Access, Stage, note};
 use crate::messages::message;
 use crate::outputs::{Outputs, place};
-use crate::plan::{KernelPlan, Peer, Program, Shape, every, rarely_reached, work};
+use crate::plan::{KernelPlan, Peer, Program, Shape, rarely_reached, work};
 use crate::route::Route;
 use crate::segments::Segments;
 use crate::shares::Shares;
 use crate::state::phase;
-use crate::sums::Sums;
+use crate::sums::{Partial, Sums};
 use gin_device::collective::launch_dependents;
 use gin_device::prelude::*;
 
@@ -28,10 +29,10 @@ mod found {
 }
 
 macro_rules! entry {
-    ($name:ident, network: $has_network:literal) => {
+    ($name:ident, network: $has_network:literal, threads: $threads:tt) => {
         /// The second stage's shares are counted in runs. The first stage also keeps the weights of the
         /// program's tokens in the staging window, for forwarders and for a later launch with no `weights`.
-        #[kernel(max_threads = 512)]
+        #[kernel(max_threads = $threads)]
         pub fn $name(
             gin: Gin,
             shape: Shape,
@@ -65,7 +66,8 @@ macro_rules! entry {
                 has_network,
             };
             let is_forwarding = has_network && program.next == phase::REDUCING;
-            let outputs = outputs.cast()?;
+            // A window of the application's may have any length.
+            let outputs = outputs.slice(..outputs.len() & !(size_of::<Chunk>() - 1))?.cast()?;
             let private = private_outputs;
             let sums = Sums { plan, is_forwarding, weights, routes, outputs, private, sums, lost };
             run(&sums, Segments { counts, offsets }, origins)
@@ -73,8 +75,9 @@ macro_rules! entry {
     };
 }
 
-entry!(moe_combine, network: true);
-entry!(moe_combine_direct, network: false);
+// The network's code needs more registers, and so leaves room for fewer threads.
+entry!(moe_combine, network: true, threads: 384);
+entry!(moe_combine_direct, network: false, threads: 512);
 
 #[inline(always)]
 fn run(sums: &Sums, segments: Segments, origins: Buffer<[u32; 2]>) -> Result<(), Fatal> {
@@ -156,9 +159,6 @@ fn send_outputs(plan: &KernelPlan, outputs: &Outputs, weights: Buffer<f32>) -> R
 #[inline(always)]
 fn lead(plan: &KernelPlan, outputs: &Outputs, may_send: bool) -> Result<(), Fatal> {
     let program = &plan.program;
-    // In decode, remote members get their outputs and then a message of their own.
-    let messages = 1 + usize::from(plan.has_network);
-    let message = |turn| if turn == 0 { message::OUTPUTS_READY } else { message::RETURNED };
     if may_send && program.does(work::SENDS) {
         if !plan.is_usual()? {
             rarely_reached();
@@ -166,15 +166,20 @@ fn lead(plan: &KernelPlan, outputs: &Outputs, may_send: bool) -> Result<(), Fata
             plan.restore_outputs(outputs.segments, *outputs.shared)?;
         }
         let place = outputs.place(plan)?;
-        for turn in every(0, 1, messages) {
-            plan.send(message(turn), 1, place)?;
+        plan.send(message::OUTPUTS_READY, 1, place)?;
+        // In decode, remote members get their outputs and then a message of their own.
+        if plan.has_network {
+            plan.send(message::RETURNED, 1, 0)?;
         }
     }
     if may_send && program.does(work::FIRST_STAGE) {
         stop_writing(plan)?;
     }
-    for turn in every(0, 1, if program.does(work::RECEIVES) { messages } else { 0 }) {
-        plan.wait(message(turn), 1)?;
+    if program.does(work::RECEIVES) {
+        plan.wait(message::OUTPUTS_READY, 1)?;
+        if plan.has_network {
+            plan.wait(message::RETURNED, 1)?;
+        }
     }
     Ok(())
 }
@@ -198,7 +203,7 @@ enum Quick {
     Unusual,
 }
 
-/// The members fit in a warp, and no warp has more than one run. A launch with a first stage has been entered already.
+/// The members fit in a warp, as do a token's choices, and no warp has more than one run. A launch with a first stage has been entered already.
 #[inline(always)]
 fn run_quickly(sums: &Sums) -> Result<Quick, Fatal> {
     let plan = &sums.plan.if_usual();
@@ -213,7 +218,7 @@ fn run_quickly(sums: &Sums) -> Result<Quick, Fatal> {
     }
     let runs = plan.program.split.share(block.index());
     let index = runs.start + plan.gin.warp().index_in_block();
-    let run = if index < runs.end { Some(sums.prepare(index, Some(assumed))?) } else { None };
+    let run = if index < runs.end { Some(sums.prepare(index, 0, Some(assumed))?) } else { None };
     block.sync()?;
 
     let found = plan.note(note::FOUND)?;
@@ -231,9 +236,9 @@ fn run_quickly(sums: &Sums) -> Result<Quick, Fatal> {
         if let Some(mut run) = run {
             if found != found::AS_ASSUMED {
                 rarely_reached();
-                run = Sums { plan: sums.plan.fresh(), ..*sums }.prepare(index, None)?;
+                run = Sums { plan: sums.plan.fresh(), ..*sums }.prepare(index, 0, None)?;
             }
-            sums.sum(run)?;
+            sums.sum(run, Partial::default())?;
         }
         plan.was_last()?
     };

@@ -1,6 +1,6 @@
 //! The signals and waits between members. A block makes them with a thread for each member.
 
-use crate::plan::{Area, DIRECT, KernelPlan, NONE, Peer, every, rarely_reached};
+use crate::plan::{Area, DIRECT, KernelPlan, NONE, Peer, rarely_reached};
 use crate::shares::PATIENCE;
 use crate::state::{FIRST_NOTICE, NOTICES};
 use gin_device::Atomic;
@@ -179,7 +179,8 @@ impl KernelPlan {
     #[inline(always)]
     pub(crate) fn meet_members(&self, frees_rows: bool) -> Result<(), Fatal> {
         // The loop gives the kernel a single copy of this code.
-        for turn in every(0, 1, 1 + usize::from(frees_rows)) {
+        for turn in 0..1 + u64::from(frees_rows) {
+            let turn = if frees_rows { opaque(turn) } else { 0 };
             let (message, amount) = if turn == 0 {
                 (message::MASKS, self.masks_to_compare()?)
             } else {

@@ -75,9 +75,10 @@ impl Outputs {
             let choice = plan.area::<u32>(shape.row_choices)?.load(row)? as usize;
             let member = self.origins.load(row)?[0] as usize;
             let owner = plan.peer(member)?;
-            if owner.is_masked != 0
-                || member == shape.member && plan.program.has(input::KEEPS_OWN_OUTPUTS)
-            {
+            let is_kept = member == shape.member
+                && plan.program.has(input::KEEPS_OWN_OUTPUTS)
+                && !plan.had_masked()?;
+            if owner.is_masked != 0 || is_kept {
                 return Ok(());
             } else if owner.forwarder != DIRECT {
                 remote = Some((owner, choice));

@@ -141,6 +141,8 @@ pub struct Shape {
     pub served_out: Area,
     pub served_in: Area,
     pub sums_out: Area,
+    /// A row of outputs that stays zero.
+    pub zeros: Area,
     /// What forwarders send back and direct members push: a row for each choice in decode, and for
     /// each link and token in prefill.
     pub returns: Area,
@@ -207,6 +209,7 @@ pub mod input {
     /// The dispatch only sets up the routes.
     pub const NO_TOKENS: u32 = 16;
     /// A combine reads the outputs for this rank's own tokens from the caller's buffer, and does not push them.
+    /// Once a member is masked it pushes them all the same, since their rows may have moved.
     pub const KEEPS_OWN_OUTPUTS: u32 = 32;
 }
 

@@ -44,6 +44,11 @@ pub(crate) mod tickets {
     pub const CLOSED: u32 = 1 << 31;
 }
 
+/// The [`phase`] of a rank whose state has those `words`.
+pub fn phase_of(words: &[u64]) -> u32 {
+    words[TICKETS] as u32 % tickets::CLOSED / tickets::PHASE
+}
+
 /// The most blocks in a launch.
 pub const MAX_BLOCKS: usize = 256;
 

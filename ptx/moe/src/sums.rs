@@ -6,33 +6,49 @@ use crate::messages::message;
 use crate::outputs::place;
 use crate::plan::{KernelPlan, SUM_PIECE, every, input, rarely_reached, row_start};
 use crate::route::{Route, kind};
-use gin_device::collective::keep_order;
+use gin_device::collective::{LaneBuffers, keep_order};
 use gin_device::prelude::*;
 
-/// The terms whose loads are under way together: a token's first ones, and then each further group.
-const FIRST_GROUP: usize = 8;
-const LATER_GROUP: usize = 4;
+/// The terms whose loads are under way together.
+const GROUP: usize = 8;
+
+/// What has become of a choice.
+mod status {
+    /// It names no expert, or another term has its output.
+    pub const NOTHING: u32 = 0;
+    pub const SERVED: u32 = 1;
+    pub const LOST: u32 = 2;
+}
 
 /// What one choice adds to its token's sum. Each lane of a warp holds that of one choice.
 #[derive(Clone, Copy)]
 struct Term {
-    /// In a direct member's outputs, or among the rows that were pushed or sent back. It is empty if the choice
-    /// adds nothing.
+    /// In a direct member's outputs, or among the rows that were pushed or sent back. If the choice adds nothing,
+    /// it is a row of zeros.
     row: Buffer<Chunk>,
     weight: f32,
-    is_lost: bool,
+    /// One of the values in `status`.
+    status: u32,
 }
 
-/// Consecutive pieces of one token, with all that a warp needs to sum them.
+/// Consecutive pieces of one token, with all that a warp needs to sum up to 32 of their terms.
 #[derive(Clone, Copy)]
 pub(crate) struct Run {
     token: u32,
+    first_choice: u32,
     first_piece: u32,
     end_piece: u32,
     sums: Buffer<Bf16>,
-    /// The calling lane's, among the token's first 32.
+    /// The calling lane's, among the 32 from `first_choice` on.
     term: Term,
-    first_group: TermGroup<FIRST_GROUP>,
+    first_group: TermGroup,
+}
+
+/// What a token's earlier terms have come to. Where a token has more than 32, the host makes each run one piece.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Partial {
+    sum: [f32; VALUES],
+    lost: u32,
 }
 
 /// The arguments of the sums.
@@ -60,22 +76,31 @@ impl Sums {
         for run in
             every(runs.start + plan.gin.warp().index_in_block(), plan.shape.warps.get(), runs.end)
         {
-            let this = Self { plan: plan.fresh(), ..*self };
-            this.sum(this.prepare(run, None)?)?;
+            let mut partial = Partial::default();
+            for first_choice in every(0, 32, plan.shape.topk) {
+                let this = Self { plan: plan.fresh(), ..*self };
+                partial = this.sum(this.prepare(run, first_choice, None)?, partial)?;
+            }
         }
         Ok(())
     }
 
-    /// The calling warp prepares run number `index`. If a place is `assumed` for all members' outputs, their
+    /// The calling warp prepares 32 terms of run number `index`, from `first_choice` on.
+    /// If a place is `assumed` for all members' outputs, their
     /// notices need not have come, but none of them may be masked.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub(crate) fn prepare(&self, index: usize, assumed: Option<u32>) -> Result<Run, Fatal> {
+    pub(crate) fn prepare(
+        &self,
+        index: usize,
+        first_choice: usize,
+        assumed: Option<u32>,
+    ) -> Result<Run, Fatal> {
         let plan = &self.plan;
         let shape = &plan.shape;
         let warp = plan.gin.warp();
         let (token, run) = plan.program.runs.divide(index);
         let first_piece = run as u32 * plan.program.run_pieces;
-        let term = self.term(token, warp.member(), assumed)?;
+        let term = self.term(token, first_choice + warp.member(), assumed)?;
         let sums = match self.is_forwarding {
             true => *plan.area(shape.sums_out)?.chunk(token, shape.pitch)?,
             false => {
@@ -85,6 +110,7 @@ impl Sums {
         };
         Ok(Run {
             token: token as u32,
+            first_choice: first_choice as u32,
             first_piece,
             end_piece: (shape.sum_pieces as u32).min(first_piece + plan.program.run_pieces),
             sums,
@@ -93,64 +119,67 @@ impl Sums {
         })
     }
 
+    /// The calling warp adds a run's terms to the `partial` sum, and stores the result.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub(crate) fn sum(&self, run: Run) -> Result<(), Fatal> {
+    pub(crate) fn sum(&self, run: Run, mut partial: Partial) -> Result<Partial, Fatal> {
         let Run { sums, term, first_group, .. } = run;
-        let plan = &self.plan;
-        let shape = &plan.shape;
-        let warp = plan.gin.warp();
-        let token = run.token as usize;
+        let warp = self.plan.gin.warp();
+        let terms = (self.plan.shape.topk as u32 - run.first_choice).min(32);
         // A forwarder only reports on a token that has no expert in its node.
         let is_unused = self.is_forwarding
-            && shape.topk <= 32
-            && warp.ballot(term.is_lost || !term.row.is_empty()) == 0;
-        let mut later_lost = 0;
-        for piece in
-            every(run.first_piece as usize, 1, if is_unused { 1 } else { run.end_piece as usize })
-        {
-            let at = (piece as u32 * (SUM_PIECE / VALUES) as u32 + warp.member() as u32) as usize;
-            let mut sum = first_group.add_to([0.0; VALUES], at)?;
-            let mut term = term;
-            for choice in every(FIRST_GROUP, LATER_GROUP, shape.topk) {
-                rarely_reached();
-                if choice % 32 == 0 {
-                    let this = Self { plan: plan.fresh(), ..*self };
-                    term = this.term(token, choice + warp.member(), None)?;
-                    if piece == 0 {
-                        later_lost = this.report(token, choice, term, later_lost)?;
-                    }
-                }
-                sum = TermGroup::<LATER_GROUP>::of(warp, term, choice)?.add_to(sum, at)?;
+            && self.plan.shape.topk <= 32
+            && warp.ballot(term.status != status::NOTHING) == 0;
+        let pieces =
+            every(run.first_piece as usize, 1, if is_unused { 0 } else { run.end_piece as usize });
+        let places = pieces.map(|piece| {
+            (piece as u32 * (SUM_PIECE / VALUES) as u32 + warp.member() as u32) as usize
+        });
+        if self.plan.shape.topk <= GROUP {
+            for at in places {
+                chunk::store_in_row(
+                    sums,
+                    at,
+                    Chunk::narrow(first_group.add_to([0.0; VALUES], at)?),
+                )?;
             }
-            chunk::store_in_row(sums, at, Chunk::narrow(sum))?;
+        } else {
+            rarely_reached();
+            for at in places {
+                if run.first_choice == 0 {
+                    partial.sum = [0.0; VALUES];
+                }
+                for lane in every(0, GROUP, terms as usize) {
+                    partial.sum = TermGroup::of(warp, term, lane)?.add_to(partial.sum, at)?;
+                }
+                chunk::store_in_row(sums, at, Chunk::narrow(partial.sum))?;
+            }
         }
         // Of the warps that share a token, the one with its first piece reports on it.
         if run.first_piece == 0 {
-            self.report(token, 0, term, later_lost)?;
+            partial.lost += warp.ballot(term.status == status::LOST).count_ones();
+            self.report(&run, partial.lost)?;
         }
-        Ok(())
+        Ok(partial)
     }
 
-    /// The calling warp records which of a token's terms from `first_choice` on are missing: for the caller, or for
-    /// the token's owner. It returns their number, plus those that were `lost` before.
+    /// The calling warp records which of a run's terms are missing, for the token's owner, or else for the caller
+    /// how many of its token's are `lost` so far.
     #[inline(always)]
-    fn report(
-        &self,
-        token: usize,
-        first_choice: usize,
-        term: Term,
-        lost: u32,
-    ) -> Result<u32, Fatal> {
+    fn report(&self, run: &Run, lost: u32) -> Result<(), Fatal> {
         let plan = &self.plan;
-        let warp = plan.gin.warp();
-        let lost = lost + warp.ballot(term.is_lost).count_ones();
+        let lane = plan.gin.warp().member();
         if self.is_forwarding {
-            let served = plan.area(plan.shape.served_out)?.chunk(token, plan.shape.topk)?;
-            chunk::store(*served, first_choice + warp.member(), u8::from(!term.row.is_empty()))?;
-        } else if warp.member() == 0 {
-            self.lost.store(token, lost)?;
+            let served =
+                plan.area(plan.shape.served_out)?.chunk(run.token as usize, plan.shape.topk)?;
+            chunk::store(
+                *served,
+                run.first_choice as usize + lane,
+                u8::from(run.term.status == status::SERVED),
+            )?;
+        } else if lane == 0 {
+            self.lost.store(run.token as usize, lost)?;
         }
-        Ok(lost)
+        Ok(())
     }
 
     /// The term of a token's `choice`, which may be beyond its last.
@@ -158,8 +187,10 @@ impl Sums {
     fn term(&self, token: usize, choice: usize, assumed: Option<u32>) -> Result<Term, Fatal> {
         let plan = &self.plan;
         let shape = &plan.shape;
-        let nothing = Term { row: (*self.outputs).slice(..0)?, weight: 0.0, is_lost: false };
-        let lost = Term { is_lost: true, ..nothing };
+        let chunks = (shape.pitch / VALUES) as u32 as usize;
+        let zeros = *plan.area(shape.zeros)?.slice(..chunks)?;
+        let nothing = Term { row: zeros, weight: 0.0, status: status::NOTHING };
+        let lost = Term { status: status::LOST, ..nothing };
         if choice >= shape.topk {
             return Ok(nothing);
         }
@@ -176,15 +207,19 @@ impl Sums {
         let first_choice = row_start(token as u32, shape.topk);
         let index = first_choice + choice;
         let mut route = routes.load(index)?;
-        let mut term = Term { weight: weights.load(index)?, ..nothing };
+        let mut term = Term { weight: weights.load(index)?, status: status::SERVED, ..nothing };
+        let mut is_counted_already = false;
         let mut first = index;
         if route.kind == kind::REPEAT {
             rarely_reached();
             first = first_choice + route.row as usize;
             route = routes.load(first)?;
+            // An unweighted combine adds each row once, even if that is not finite.
+            is_counted_already = term.weight == 0.0;
         }
         let is_masked = assumed.is_none() && plan.peers.load(route.member as usize)?.is_masked != 0;
-        let chunks = (shape.pitch / VALUES) as u32 as usize;
+        let with_row =
+            |term: Term, row| Ok(if is_counted_already { nothing } else { Term { row, ..term } });
         let mut returned_row = first;
         match route.kind {
             kind::NOTHING => return Ok(nothing),
@@ -197,15 +232,14 @@ impl Sums {
                 if its_place == place::IN_PLACE {
                     let start = row_start(route.row, chunks);
                     let row = plan.view(route.rank, self.outputs.slice(start..start + chunks)?)?;
-                    return Ok(Term { row, ..term });
+                    return with_row(term, row);
                 } else if route.member as usize == shape.member
+                    && (assumed.is_some() || !plan.had_masked()?)
                     && plan.program.has(input::KEEPS_OWN_OUTPUTS)
                 {
-                    let mut row = route.row as usize;
-                    if assumed.is_none() && plan.had_masked()? {
-                        row = plan.place_of(row, plan.round()?)?;
-                    }
-                    return Ok(Term { row: self.private.chunk(row, shape.pitch)?.cast()?, ..term });
+                    let start = row_start(route.row, shape.pitch);
+                    let row = self.private.slice(start..start + VALUES * chunks)?.cast()?;
+                    return with_row(term, row);
                 } else if its_place == place::WITHHELD {
                     return Ok(lost);
                 }
@@ -213,28 +247,33 @@ impl Sums {
             _ => {
                 let link = plan.peers.load(route.member as usize)?.link as usize;
                 let served = plan.area::<u8>(shape.served_in)?.chunk(link, shape.choices())?;
-                term.is_lost = served.load(first)? == 0;
+                if served.load(first)? == 0 {
+                    term.status = status::LOST;
+                }
                 // In prefill, one row has a whole node's sum, and belongs to its first choice.
                 if shape.is_prefill != 0 && route.kind == kind::FORWARDED && first == index {
                     returned_row = link * shape.tokens + token;
                     term.weight = 1.0;
-                } else if shape.is_prefill != 0 || term.is_lost {
-                    return Ok(Term { weight: 0.0, ..term });
+                } else if term.status == status::LOST {
+                    return Ok(lost);
+                } else if shape.is_prefill != 0 {
+                    return Ok(nothing);
                 }
             }
         }
-        Ok(Term { row: *plan.area(shape.returns)?.chunk(returned_row, chunks)?, ..term })
+        let start = row_start(returned_row as u32, chunks);
+        with_row(term, *plan.area(shape.returns)?.slice(start..start + chunks)?)
     }
 }
 
 /// Consecutive terms of a token, of which each lane has a copy.
 #[derive(Clone, Copy)]
-struct TermGroup<const N: usize> {
-    rows: [Buffer<Chunk>; N],
-    weights: [f32; N],
+struct TermGroup {
+    rows: LaneBuffers<Chunk, GROUP>,
+    weights: [f32; GROUP],
 }
 
-impl<const N: usize> TermGroup<N> {
+impl TermGroup {
     /// The whole warp calls this, and gets the terms of its lanes from `first_lane` on, modulo 32.
     #[inline(always)]
     fn of(warp: Warp, own: Term, first_lane: usize) -> Result<Self, Fatal> {
@@ -245,18 +284,15 @@ impl<const N: usize> TermGroup<N> {
     /// Adds chunk `at` of each row to `sum`, in order.
     #[inline(always)]
     fn add_to(&self, mut sum: [f32; VALUES], at: usize) -> Result<[f32; VALUES], Fatal> {
-        // The compiler would not unroll loops here, and the arrays would then not be registers.
-        let mut chunks = [Chunk::default(); N];
+        if at >= self.rows.get(0).len() {
+            return Ok(sum);
+        }
+        // All the loads are under way before the first is used.
         macro_rules! add {
             ($($term:literal)+) => {{
-                $(if let (Some(chunk), Some(&row)) = (chunks.get_mut($term), self.rows.get($term)) {
-                    *chunk = chunk::load(row, at)?;
-                })+
-                // All the loads are under way before the first is used.
+                let chunks: [Chunk; GROUP] = [$(self.rows.get($term).load(at)?),+];
                 keep_order();
-                $(if let (Some(&chunk), Some(&weight)) = (chunks.get($term), self.weights.get($term)) {
-                    sum = add(sum, weight, chunk);
-                })+
+                $(sum = add(sum, self.weights[$term], chunks[$term]);)+
             }};
         }
         add!(0 1 2 3 4 5 6 7);

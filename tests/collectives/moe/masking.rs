@@ -266,6 +266,28 @@ fn a_masked_rank_that_combines_late_overwrites_no_output() {
     });
 }
 
+#[test]
+fn a_running_rank_on_another_node_can_be_masked_only_after_the_combine() {
+    run(3, Paths::Nodes(1), |comm| {
+        let mut layer = Layer::<Bf16>::new(comm, &comm.world()?, SHAPE, SHAPE.options())?;
+        let batches = SHAPE.batches(3, 0);
+        let dispatched = layer.dispatch(&batches, false)?;
+        comm.stream().synchronize()?;
+        if comm.rank() != VICTIM && comm.placement().paths[VICTIM] != Transport::Direct {
+            let error = layer.moe.mask(&[VICTIM]).unwrap_err();
+            assert!(error.to_string().contains("only after this step's combine"), "{error}");
+        }
+        layer.combine(&dispatched, false, false)?;
+        comm.stream().synchronize()?;
+        layer.check_sums(&batches, |_| false)?;
+        if comm.rank() != VICTIM {
+            layer.moe.mask(&[VICTIM])?;
+            step_without_victim(&layer, SHAPE, 1)?;
+        }
+        comm.host_barrier()
+    });
+}
+
 /// Opens the gate that holds the victim's stream.
 static SURVIVORS_HAVE_DISPATCHED: AtomicBool = AtomicBool::new(false);
 

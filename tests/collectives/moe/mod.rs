@@ -5,6 +5,7 @@ mod late_peers;
 mod layer;
 mod layouts;
 mod masking;
+mod outputs;
 mod reference;
 mod traffic;
 mod untyped;

@@ -146,6 +146,7 @@ fn memory_is_as_the_manual_says() {
                 local * 20 * (token + output)
                     + tokens * ((1 + far) * (token + 22 * topk) + topk * output)
             };
+            let expected = expected + output;
             assert!(moe.bytes().abs_diff(expected) < 4096, "{} for {expected}", moe.bytes());
             Ok(())
         });

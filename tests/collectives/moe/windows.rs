@@ -14,7 +14,7 @@ fn a_window_that_was_swapped_in_is_read_in_place() {
             run(3, paths, |comm| {
                 let mut layer = Layer::<Bf16>::new(comm, &comm.world()?, shape, shape.options())?;
                 // Its copies differ in length.
-                let mut window = comm.window(layer.moe.outputs().len() + 8 * comm.rank())?;
+                let mut window = comm.window(layer.moe.outputs().len() + comm.rank())?;
                 for seed in 0..4 {
                     let address = window.as_ptr();
                     layer.moe.swap_outputs(&mut window)?;

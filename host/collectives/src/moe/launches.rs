@@ -100,7 +100,7 @@ impl UntypedMoe {
     fn may_be_quick(&self) -> bool {
         !self.uses_network()
             && self.shape.masks_failures == 0
-            && self.shape.members <= 32
+            && self.shape.members.max(self.shape.topk) <= 32
             && self.shape.rank_stride != 0
     }
 
@@ -139,6 +139,12 @@ impl UntypedMoe {
             first => dispatch.part(first as u16),
         }
     }
+}
+
+/// Whether two buffers share any byte. Those on the application's memory can do so at an offset.
+fn overlap(a: &UntypedBuffer, b: &UntypedBuffer) -> bool {
+    let [a_start, b_start] = [a, b].map(|buffer| buffer.as_ptr().addr());
+    a_start < b_start + b.byte_len() && b_start < a_start + a.byte_len()
 }
 
 /// The program of a `launch` of that `call`, for `count` tokens.
@@ -293,7 +299,6 @@ impl<'a> Launcher<'a> {
             && input.form & FP8_TOKENS == 0
             && shape.hidden == shape.pitch
             && shape.records_out.len == 0
-            && shape.topk <= 32
             && moe.own.counts.len() <= moe.threads;
         // A batch has at most a thread for each choice, or in a quick launch a lane.
         let most_routed = moe.threads / shape.topk;
@@ -345,7 +350,10 @@ impl<'a> Launcher<'a> {
         // Each warp gets one run if that is enough. Otherwise it gets several, so that all end at about the same time.
         let warps = moe.blocks * shape.warps.get();
         let wanted_runs = if tokens <= warps { warps } else { RUNS_PER_WARP * warps };
-        let run_pieces = shape.sum_pieces.div_ceil((wanted_runs / tokens.max(1)).max(1));
+        let run_pieces = match shape.topk {
+            ..=32 => shape.sum_pieces.div_ceil((wanted_runs / tokens.max(1)).max(1)),
+            _ => 1,
+        };
         let runs_per_token = shape.sum_pieces.div_ceil(run_pieces);
         let runs = tokens * runs_per_token;
         // Forwarders and a second half need the weights after the caller may have changed them.
@@ -364,7 +372,11 @@ impl<'a> Launcher<'a> {
             && launch.does(RECEIVES)
             && launch.does(SECOND_STAGE)
             && runs <= warps;
-        let keeps_own_outputs = launch.does(FIRST_STAGE) && launch.does(SECOND_STAGE);
+        // The second stage writes the sums, and peers may write the next step's rows meanwhile.
+        let keeps_own_outputs = launch.does(FIRST_STAGE)
+            && launch.does(SECOND_STAGE)
+            && !overlap(input.private, input.sums)
+            && !overlap(input.private, &moe.received);
         let call = moe.call_of(launch);
         let program = Program {
             split: Split::new(runs, blocks),

@@ -202,6 +202,7 @@ impl Layout {
             served_out: area(inboxes * choices),
             served_in: area(links * choices),
             sums_out: area(prefill * inboxes * tokens * 2 * pitch),
+            zeros: area(2 * pitch),
             returns: area(if is_prefill { links * tokens } else { choices } * 2 * pitch),
         };
         check_count("words to order its rows", Marks::words(&shape))?;

@@ -10,20 +10,20 @@ use crate::kernels::MOE_KERNELS;
 use crate::plan;
 use gin_base::fail;
 use gin_device::Bf16;
+use gin_device::Kernel;
 use gin_host::{
-    Buffer, CallCounter, Communicator, DataType, DescribedCall, Memory, PlanCalls, Result, Signals,
-    Team, Transport, UntypedBuffer, UntypedWindow, Window,
+    Buffer, CallCounter, Communicator, DataType, DescribedCall, Memory, Monitor, PlanCalls, Result,
+    Signals, Team, Transport, UntypedBuffer, UntypedWindow, Window,
 };
+use gin_moe_kernels::combine::{moe_combine, moe_combine_direct};
 use gin_moe_kernels::messages::message;
-use gin_moe_kernels::plan::{CURSOR_STRIDE, Peer, Shape};
+use gin_moe_kernels::plan::{CURSOR_STRIDE, NONE, Peer, Shape};
 use gin_moe_kernels::route::Route;
 use gin_moe_kernels::slots::Slots;
+use gin_moe_kernels::state::phase;
 use gin_moe_kernels::{saved, state};
 use std::collections::BTreeSet;
 use std::ops::Range;
-
-/// The threads of a block that moves rows, on a GPU.
-const THREADS: usize = 512;
 
 /// A [`Moe`](crate::Moe) whose token format is known only at run time, as in a binding to another language.
 ///
@@ -38,6 +38,7 @@ pub struct UntypedMoe {
     pub(super) blocks: usize,
     pub(super) threads: usize,
     team: Team,
+    monitor: Monitor,
     forwarders: Forwarders,
     /// The world ranks that `mask` has left out, in that order.
     masked: Vec<usize>,
@@ -157,7 +158,10 @@ impl UntypedMoe {
             // Many blocks wait for the network, and must leave room for the kernel that copies staged data.
             blocks = blocks.min(sms - sms.div_ceil(8)).max(1);
         }
-        let threads = plan::threads(comm, THREADS);
+        let threads = match forwarders.most_inboxes() {
+            0 => plan::threads(comm, moe_combine_direct::MAX_THREADS),
+            _ => plan::threads(comm, moe_combine::MAX_THREADS),
+        };
         let layout =
             Layout::new(options, team, &forwarders, is_fp8, threads, on_other_gpus, comm.timeout());
         let layout = plan::share_outcome(comm, layout)?;
@@ -188,6 +192,7 @@ impl UntypedMoe {
             slots,
             threads,
             team: team.clone(),
+            monitor: comm.monitor(),
             order: CallOrder::default(),
             masked: Vec::new(),
             described: ["dispatch", "combine"]
@@ -216,6 +221,7 @@ impl UntypedMoe {
         if ranks.contains(&members[me]) {
             fail!(InvalidInput, "rank {} cannot mask itself", members[me]);
         }
+        self.check_none_can_return(ranks)?;
         let masked_before = self.masked.len();
         for &rank in BTreeSet::from_iter(ranks) {
             if let Some(member) = self.team.rank_of(rank)
@@ -232,6 +238,27 @@ impl UntypedMoe {
         self.compare_in_next_call()?;
         self.state.write(state::HAS_MASKED, &[1])?;
         self.write_tables()
+    }
+
+    /// Fails if one of `ranks` could still put this round's outputs here after it was masked, where they might replace
+    /// a later round's. A direct member is evicted, but nothing stops the puts of a remote one that is running.
+    fn check_none_can_return(&self, ranks: &[usize]) -> Result<()> {
+        let is_due = match state::phase_of(&self.state.to_vec()?) {
+            phase::IDLE => false,
+            // In prefill, a forwarder first needs this rank's weights.
+            phase => self.shape.is_prefill == 0 || phase == phase::OUTPUTS_READY,
+        };
+        for peer in self.own.peers.to_vec()? {
+            let rank = peer.rank as usize;
+            let is_running = peer.is_masked == 0 && !self.monitor.has_failed(rank);
+            if is_due && is_running && peer.link != NONE && ranks.contains(&rank) {
+                fail!(
+                    InvalidInput,
+                    "rank {rank} is running on another node, and can be masked only after this step's combine"
+                );
+            }
+        }
+        Ok(())
     }
 
     /// As [`Moe::swap_outputs`](crate::Moe::swap_outputs).

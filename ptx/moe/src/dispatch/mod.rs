@@ -18,10 +18,10 @@ use gin_device::prelude::*;
 use quick::Progress;
 
 macro_rules! entry {
-    ($name:ident, fp8: $is_fp8:literal, network: $has_network:literal) => {
+    ($name:ident, fp8: $is_fp8:literal, network: $has_network:literal, threads: $threads:tt) => {
         /// After the header, shared memory needs a `Route` for each choice of a batch, and then room for the batch's
         /// records unless the plan has `records_out`.
-        #[kernel(max_threads = 512)]
+        #[kernel(max_threads = $threads)]
         pub fn $name(
             gin: Gin,
             shape: Shape,
@@ -69,10 +69,11 @@ macro_rules! entry {
     };
 }
 
-entry!(moe_dispatch_bf16, fp8: false, network: true);
-entry!(moe_dispatch_fp8, fp8: true, network: true);
-entry!(moe_dispatch_bf16_direct, fp8: false, network: false);
-entry!(moe_dispatch_fp8_direct, fp8: true, network: false);
+// The network's code needs more registers, and so leaves room for fewer threads.
+entry!(moe_dispatch_bf16, fp8: false, network: true, threads: 384);
+entry!(moe_dispatch_fp8, fp8: true, network: true, threads: 384);
+entry!(moe_dispatch_bf16_direct, fp8: false, network: false, threads: 512);
+entry!(moe_dispatch_fp8_direct, fp8: true, network: false, threads: 512);
 
 /// The arguments of a dispatch kernel.
 #[derive(Clone, Copy)]

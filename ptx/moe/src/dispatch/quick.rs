@@ -146,9 +146,7 @@ impl<const FP8: bool> Dispatch<FP8> {
         if plan.note(note::FOUND)? != 0 {
             return Ok(false);
         }
-        if plan.program.padding & 1 == 0 {
-            launch_dependents();
-        }
+        launch_dependents();
         if let Some(counter) = counter {
             counter.count(plan)?;
         }
