@@ -172,7 +172,7 @@ fn bad_usage_exits_2_and_a_failed_run_1() {
         ("rate --dtype f32", "--dtype does not apply to rate"),
         ("allgather --op max", "only to reduce-scatter, allreduce"),
         ("allreduce --pair 0,1", "--pair does not apply"),
-        ("alltoallv --low-latency-limit 1K", "--low-latency-limit does not apply"),
+        ("alltoallv --windows", "--windows does not apply"),
         ("allreduce --dtype fp8", "not f32, f64"),
         ("allreduce --calls 0", "from 1 to 1024"),
         ("alltoallv --scratch 1k", "a team of 2 needs 2048"),

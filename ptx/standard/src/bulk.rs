@@ -5,7 +5,8 @@ use crate::call::{Call, Hop, Members, Pieces};
 use crate::copies::{Copies, CopyShape};
 use crate::meetings::MeetingMemory;
 use crate::packet_channel::PacketMemory;
-use crate::reduce_buffers::{MEMBERS_IN_FLIGHT, Operands, reduce_buffers};
+use crate::reduce::Reduction;
+use crate::reduce_buffers::{MEMBERS_IN_FLIGHT, Operands, VECTORS_IN_FLIGHT, reduce_buffers};
 use crate::slot_channel::{Notice, SlotChannel};
 use crate::spans::Span;
 use crate::tickets::TicketRequest;
@@ -30,7 +31,7 @@ pub fn in_bulk(
     let Some(ticket) = TicketRequest::new(gin, tickets)?.take(gin, true)? else { return Ok(()) };
     let notice = Notice::by_signal(signals, stall_record, call.label, ticket);
     let channel = SlotChannel::open(gin, team, scratch, call.slot, notice, ticket)?;
-    call_by_slots::<2, 0>(channel, &call, to, from)
+    call_by_slots::<4, 1, 0>(channel, &call, to, from)
 }
 
 /// Runs a call of any length, for a team that maps all its mailboxes.
@@ -53,13 +54,13 @@ pub fn in_direct_bulk(
     let Some(ticket) = request.take(gin, true)? else { return Ok(()) };
     let notice = Notice::Meeting(memory.meetings(team, call.label, ticket));
     let channel = SlotChannel::open(gin, team, scratch, call.slot, notice, ticket)?;
-    call_by_slots::<MEMBERS_IN_FLIGHT, 1>(channel, &call, to, from)
+    call_by_slots::<VECTORS_IN_FLIGHT, MEMBERS_IN_FLIGHT, 1>(channel, &call, to, from)
 }
 
 /// Moves the channel's share of the call through the mailboxes, one slot at a time. The constants are those
-/// of [`Operands`].
+/// of [`reduce_buffers`].
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
-fn call_by_slots<const N: usize, const READY: usize>(
+fn call_by_slots<const VECTORS: usize, const N: usize, const READY: usize>(
     mut channel: SlotChannel,
     call: &Call,
     to: Buffer<u8>,
@@ -68,14 +69,16 @@ fn call_by_slots<const N: usize, const READY: usize>(
     let team = channel.team;
     let me = team.rank();
     let share = Span::of_channel(channel.index, call.share);
+    // A reduction stores its results in the next hop's slots too. On a CPU, one long copy afterwards is quicker.
+    let is_on_cpu = !cfg!(target_arch = "nvptx64") && channel.workers.count == 1;
+    let forwards = call.hops == 2 && call.first.reduction.is_some() && !is_on_cpu;
     let mut done = 0;
     while done < share.len {
         let span = share.part(done, call.slot);
         for index in 0..call.hops {
             let (hop, from) = if index == 0 { (call.first, from) } else { (call.second, to) };
             let round = Round { team, hop, span, to, from };
-            // A reduction has left its results in the next hop's slots already.
-            if index == 0 || !call.first.reduction.is_some() {
+            if index == 0 || !forwards {
                 // This rank's own piece needs no slot, and in a call of two hops it is in place.
                 round.fill_slots(&channel, call.hops == 1 && !hop.reduction.is_some())?;
             }
@@ -86,7 +89,7 @@ fn call_by_slots<const N: usize, const READY: usize>(
             channel
                 .start_exchange(0, |_, member| Ok((round.sent(member, round.whole()).len(), 0)))?;
             if hop.reduction.is_some() {
-                reduce_slots::<N, READY>(&channel, call, own)?;
+                reduce_slots::<VECTORS, N, READY>(&channel, hop.reduction, own, forwards)?;
             } else {
                 round.empty_slots(&channel)?;
                 if index + 1 < call.hops {
@@ -176,13 +179,14 @@ impl Round {
     }
 }
 
-/// Finishes the exchange, and combines what it has brought with this rank's `own` piece into `to`. If the call has
-/// a second hop, the results go to that hop's slots too.
+/// Finishes the exchange, and combines what it has brought with this rank's `own` piece into `to`. If it
+/// `forwards` the results, they go to the next round's slots too.
 #[inline(always)]
-fn reduce_slots<const N: usize, const READY: usize>(
+fn reduce_slots<const VECTORS: usize, const N: usize, const READY: usize>(
     channel: &SlotChannel,
-    call: &Call,
+    reduction: Reduction,
     [to, own]: [Buffer<u8>; 2],
+    forwards: bool,
 ) -> Result<(), Fatal> {
     let SlotChannel { gin, team, workers, .. } = *channel;
     let block = gin.block();
@@ -199,7 +203,7 @@ fn reduce_slots<const N: usize, const READY: usize>(
         let slot = channel.incoming(member as usize)?;
         Ok(if member as usize == me { own_source } else { slot })
     };
-    let members = Members { first: me as u32, count: if call.hops == 2 { size as u32 } else { 1 } };
+    let members = Members { first: me as u32, count: if forwards { size as u32 } else { 1 } };
     let destination = |place| {
         let slot = channel.outgoing(members.at(place, size))?;
         Ok(if place == 0 { own_destination } else { slot })
@@ -214,7 +218,7 @@ fn reduce_slots<const N: usize, const READY: usize>(
     if opaque(is_ragged.into()) != 0 {
         block.copy(spare.slice(..own.len())?, own)?;
     }
-    reduce_buffers::<N, READY>(call.first.reduction, workers, sources, destinations)?;
+    reduce_buffers::<VECTORS, N, READY>(reduction, workers, 0..len, sources, destinations)?;
     if is_ragged {
         block.copy(to, spare.slice(..to.len())?)?;
     }

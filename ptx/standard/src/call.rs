@@ -35,13 +35,19 @@ impl Pieces {
         if member < first { member + size as u32 - first } else { member - first }
     }
 
-    /// Where `span` of `member`'s piece is, in a team of `size`.
+    /// Where `member`'s piece is.
     #[inline(always)]
-    pub(crate) fn locate(self, member: usize, size: usize, span: Span) -> Span {
+    pub(crate) fn piece(self, member: usize, size: usize) -> Span {
         let place = self.place(member, size);
         let start = self.start + place as usize * self.stride;
         let len = if place < self.count { self.len.min(self.end.saturating_sub(start)) } else { 0 };
-        Span { start, len }.part(span.start, span.len)
+        Span { start, len }
+    }
+
+    /// Where `span` of that piece is.
+    #[inline(always)]
+    pub(crate) fn locate(self, member: usize, size: usize, span: Span) -> Span {
+        self.piece(member, size).part(span.start, span.len)
     }
 
     /// `member`'s piece of `buffer` in a call by packets. Those are short, and 32-bit arithmetic takes a GPU

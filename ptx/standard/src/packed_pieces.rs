@@ -10,6 +10,8 @@ use gin_device::prelude::*;
 
 /// The vote of a member whose counts are bad. It ends the call on all members.
 pub const STOP: u64 = u64::MAX;
+/// No buffer holds this many elements, and a sum of smaller counts cannot wrap.
+const HUGE_COUNT: u64 = 1 << 44;
 /// A thread has the counts of this many members in flight.
 const COUNTS_IN_FLIGHT: u32 = 4;
 
@@ -55,7 +57,7 @@ pub struct Sums {
     pub start: u64,
     /// That piece's length.
     pub count: u64,
-    /// The sum of all counts, which saturates.
+    /// The sum of all counts. If one is huge, it is only that one.
     pub total: u64,
     /// The greatest vote.
     pub longest: u64,
@@ -76,16 +78,19 @@ impl Sums {
             keep_rolled();
             let mut offers = [Offer { count: 0, vote: 0 }; COUNTS_IN_FLIGHT as usize];
             for (next, offer) in (first..).zip(&mut offers) {
-                *offer = offer_of(next.min(size - 1) as usize)?;
+                *offer = offer_of((next as usize).min(team.size() - 1))?;
             }
             for (next, offer) in (first..).zip(offers) {
                 if next == member as u32 {
                     sums.start = sums.total;
                 }
-                sums.total = sums.total.saturating_add(if next < size { offer.count } else { 0 });
+                sums.total = sums.total.wrapping_add(if next < size { offer.count } else { 0 });
                 sums.longest = sums.longest.max(offer.vote);
             }
             first += COUNTS_IN_FLIGHT;
+        }
+        if sums.longest >= HUGE_COUNT {
+            sums.total = sums.longest;
         }
         Ok(sums)
     }

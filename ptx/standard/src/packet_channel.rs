@@ -53,7 +53,7 @@ impl Share {
     #[inline(always)]
     pub fn vectors(self, len: usize) -> u32 {
         let bytes = self.len.min((len as u32).saturating_sub(self.start));
-        bytes.next_multiple_of(VECTOR_BYTES as u32) / VECTOR_BYTES as u32
+        bytes.div_ceil(VECTOR_BYTES as u32)
     }
 
     /// Where its vector `index` starts in a piece.

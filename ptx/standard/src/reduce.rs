@@ -158,11 +158,15 @@ impl<const N: usize, const AHEAD: usize> TypedWork for Batch<N, AHEAD> {
             _ => self.combine::<T>(T::add),
         };
         if size_of::<T>() < size_of::<T::Wide>() && self.left <= AHEAD as u32 {
-            for total in &mut totals {
-                let mut result = [Vector::zeroed()];
-                update(cast_slice_mut(&mut result), cast_slice(total), |_, it| T::narrow(it));
-                total[0] = result[0].hidden(0);
-            }
+            unrolled::<N>(
+                #[inline(always)]
+                |index| {
+                    let mut result = [Vector::zeroed()];
+                    let total = cast_slice(&totals[index]);
+                    update(cast_slice_mut(&mut result), total, |_, wide| T::narrow(wide));
+                    totals[index][0] = result[0].hidden(0);
+                },
+            );
         }
         totals
     }
@@ -177,38 +181,37 @@ impl<const N: usize, const AHEAD: usize> Batch<N, AHEAD> {
     #[inline(always)]
     fn combine<T: Number>(&self, op: impl Fn(T::Wide, T::Wide) -> T::Wide) -> [Accumulator; N] {
         let mut totals = self.totals;
-        const { assert!(AHEAD <= 4) };
-        // The compiler would not unroll a loop over these, and would then keep the vectors in memory.
-        self.combine_member::<T, 0>(&mut totals, &op);
-        self.combine_member::<T, 1>(&mut totals, &op);
-        self.combine_member::<T, 2>(&mut totals, &op);
-        self.combine_member::<T, 3>(&mut totals, &op);
+        unrolled::<AHEAD>(
+            #[inline(always)]
+            |member| {
+                if member == 0 || (member as u32) < self.left {
+                    unrolled::<N>(
+                        #[inline(always)]
+                        |index| {
+                            let vector = [self.hide::<T>(self.vectors[member][index])];
+                            let is_first = member == 0 && self.is_first;
+                            let total = cast_slice_mut(&mut totals[index]);
+                            update(total, cast_slice(&vector), |total, next: T| {
+                                if is_first { next.widen() } else { op(total, next.widen()) }
+                            });
+                        },
+                    );
+                }
+            },
+        );
         totals
     }
+}
 
-    #[inline(always)]
-    fn combine_member<T: Number, const MEMBER: usize>(
-        &self,
-        totals: &mut [Accumulator; N],
-        op: &impl Fn(T::Wide, T::Wide) -> T::Wide,
-    ) {
-        if MEMBER >= AHEAD || MEMBER > 0 && MEMBER as u32 >= self.left {
-            return;
-        }
-        for (total, &vector) in totals.iter_mut().zip(&self.vectors[MEMBER]) {
-            update(
-                cast_slice_mut(total),
-                cast_slice(&[self.hide::<T>(vector)]),
-                |total, next: T| {
-                    if MEMBER == 0 && self.is_first {
-                        next.widen()
-                    } else {
-                        op(total, next.widen())
-                    }
-                },
-            );
-        }
+/// Runs `body` for each index below `N`. The compiler would not unroll so long a loop, and would then keep the
+/// arrays that it indexes in memory.
+#[inline(always)]
+fn unrolled<const N: usize>(mut body: impl FnMut(usize)) {
+    const { assert!(N <= 4) };
+    macro_rules! for_each {
+        ($($index:literal)+) => {$(if $index < N { body($index) })+};
     }
+    for_each!(0 1 2 3);
 }
 
 /// Replaces each of `values` with `combine` of it and its counterpart in `others`.

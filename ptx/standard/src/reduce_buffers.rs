@@ -4,10 +4,11 @@ use crate::reduce::Reduction;
 use crate::vectors::Vector;
 use crate::workers::{Workers, find_now, no_elements};
 use bytemuck::Zeroable;
+use core::ops::Range;
 use gin_device::collective::keep_rolled;
 use gin_device::prelude::*;
 
-/// A thread loads this many vectors from each source of a batch before it waits for the first.
+/// On the direct path, a thread has this many vectors of each source of a batch in flight.
 pub const VECTORS_IN_FLIGHT: usize = 2;
 /// The length of a batch on the direct path. Before sm_90, more would spill.
 pub const MEMBERS_IN_FLIGHT: usize = if cfg!(gin_sm90) { 4 } else { 2 };
@@ -43,21 +44,29 @@ where
     #[inline(always)]
     fn prepare<const BATCH: usize>(&mut self) -> Result<(), Fatal> {
         if BATCH < READY && (BATCH * N) < self.count as usize {
-            self.ready[BATCH] = self.find_batch((BATCH * N) as u32)?;
-            for buffer in self.ready[BATCH] {
+            let batch = self.find_batch((BATCH * N) as u32)?;
+            // A buffer that is too short is a fault only once it is used, since until a meeting has ended the
+            // members may be in different calls. With one length for all, the batch takes half the registers.
+            let mut fits = true;
+            for buffer in &batch {
+                fits &= buffer.len() >= self.len as usize;
+            }
+            self.ready[BATCH] = cut(batch, if fits { self.len as usize } else { 0 })?;
+            for &buffer in &self.ready[BATCH] {
                 find_now(buffer);
             }
         }
         Ok(())
     }
 
-    /// The batch that starts with buffer `first`. If it reaches past the last buffer, that is repeated.
+    /// The first `len` vectors of the batch that starts with buffer `first`. If it reaches past the last buffer,
+    /// that is repeated.
     #[inline(always)]
-    fn batch(&self, first: u32) -> Result<[Buffer<Vector>; N], Fatal> {
+    fn batch(&self, first: u32, len: usize) -> Result<[Buffer<Vector>; N], Fatal> {
         match self.ready[..] {
-            [batch, ..] if first == 0 => Ok(batch),
-            [_, batch] if first == N as u32 => Ok(batch),
-            _ => self.find_batch(first),
+            [batch, ..] if first == 0 => cut(batch, len),
+            [_, batch] if first == N as u32 => cut(batch, len),
+            _ => cut(self.find_batch(first)?, len),
         }
     }
 
@@ -67,47 +76,59 @@ where
         for (ahead, buffer) in buffers.iter_mut().enumerate().skip(1) {
             *buffer = (self.find)((first + ahead as u32).min(self.count - 1))?;
         }
-        // Finding a buffer takes a load. With the checks afterwards, those are in flight together.
-        for buffer in &mut buffers {
-            *buffer = buffer.slice(..self.len as usize)?;
-        }
         Ok(buffers)
     }
 }
 
-/// The calling thread does its share, as one of the `workers`, of combining the `sources`, and of storing
-/// the results in each of the `destinations`. A source may be a destination.
+/// The first `len` vectors of each buffer. Finding a buffer takes a load, and with the checks afterwards those are in
+/// flight together.
+#[inline(always)]
+fn cut<const N: usize>(
+    mut buffers: [Buffer<Vector>; N],
+    len: usize,
+) -> Result<[Buffer<Vector>; N], Fatal> {
+    for buffer in &mut buffers {
+        *buffer = buffer.slice(..len)?;
+    }
+    Ok(buffers)
+}
+
+/// The calling thread does its share, as one of the `workers`, of combining the vectors in `range` of the
+/// `sources`, and of storing the results in each of the `destinations`. A source may be a destination.
+///
+/// It loads `VECTORS` vectors from each source of a batch before it waits for the first.
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
-pub fn reduce_buffers<const N: usize, const READY: usize>(
+pub fn reduce_buffers<const VECTORS: usize, const N: usize, const READY: usize>(
     reduction: Reduction,
     workers: Workers,
+    range: Range<u32>,
     sources: Operands<N, READY, impl Fn(u32) -> Result<Buffer<Vector>, Fatal>>,
     destinations: Operands<N, READY, impl Fn(u32) -> Result<Buffer<Vector>, Fatal>>,
 ) -> Result<(), Fatal> {
-    let len = sources.len as usize;
     #[cfg(not(target_arch = "nvptx64"))]
     if workers.count == 1 {
         let work = crate::reduce_on_cpu::TiledReduction {
-            len,
+            range: range.start as usize..range.end as usize,
             sources: (sources.count, &sources.find),
             destinations: (destinations.count, &destinations.find),
         };
         return reduction.run(work);
     }
-    let mut first = workers.place;
-    while (first as usize) < len {
+    let end = range.end as usize;
+    let mut first = range.start.saturating_add(workers.place);
+    while (first as usize) < end {
         keep_rolled();
         let place = |turn: usize| (first + turn as u32 * workers.count) as usize;
-        let results = reduction.fold::<VECTORS_IN_FLIGHT, N>(
+        let results = reduction.fold::<VECTORS, N>(
             sources.count,
             #[inline(always)]
             |member| {
-                let mut vectors = [[Vector::zeroed(); VECTORS_IN_FLIGHT]; N];
-                for (ahead, buffer) in sources.batch(member)?.into_iter().enumerate() {
+                let mut vectors = [[Vector::zeroed(); VECTORS]; N];
+                for (ahead, buffer) in sources.batch(member, end)?.into_iter().enumerate() {
                     if ahead == 0 || member + (ahead as u32) < sources.count {
                         for (turn, vector) in vectors[ahead].iter_mut().enumerate() {
                             // Past the end, loading the first again is quicker than a branch.
-                            let is_inside = place(turn) < buffer.len();
+                            let is_inside = place(turn) < end;
                             *vector =
                                 buffer.load(if is_inside { place(turn) } else { place(0) })?;
                         }
@@ -119,17 +140,17 @@ pub fn reduce_buffers<const N: usize, const READY: usize>(
         let mut index = 0;
         while index < destinations.count {
             keep_rolled();
-            let buffers = destinations.batch(index)?;
+            let buffers = destinations.batch(index, end)?;
             for (turn, &result) in results.iter().enumerate() {
                 for (ahead, to) in buffers.into_iter().enumerate() {
-                    if place(turn) < to.len() && index + (ahead as u32) < destinations.count {
+                    if place(turn) < end && index + (ahead as u32) < destinations.count {
                         to.store(place(turn), result)?;
                     }
                 }
             }
             index += N as u32;
         }
-        first += VECTORS_IN_FLIGHT as u32 * workers.count;
+        first += VECTORS as u32 * workers.count;
     }
     Ok(())
 }

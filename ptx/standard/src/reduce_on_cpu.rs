@@ -6,6 +6,7 @@
 use crate::reduce::{Number, TypedWork, maximum, minimum, operator, update};
 use crate::vectors::{VECTOR_BYTES, Vector};
 use bytemuck::Zeroable;
+use core::ops::Range;
 use gin_device::arch::with_wide_vectors;
 use gin_device::prelude::*;
 
@@ -20,10 +21,9 @@ struct Tile<T>([T; TILE]);
 type Buffers<'a> = (u32, &'a dyn Fn(u32) -> Result<Buffer<Vector>, Fatal>);
 
 /// What one reduction reads and writes. A source may be a destination.
-#[derive(Clone, Copy)]
 pub struct TiledReduction<'a> {
-    /// How many vectors of each are used.
-    pub len: usize,
+    /// The vectors that are used of each.
+    pub range: Range<usize>,
     pub sources: Buffers<'a>,
     pub destinations: Buffers<'a>,
 }
@@ -35,7 +35,7 @@ impl TypedWork for TiledReduction<'_> {
     fn run<T: Number>(self, op: u32) -> Self::Output {
         let (sources, source) = self.sources;
         let (destinations, destination) = self.destinations;
-        let len = self.len * VECTOR_BYTES / size_of::<T>();
+        let len = self.range.len() * VECTOR_BYTES / size_of::<T>();
         let Tile(tile) = &mut Tile([T::zeroed(); TILE]);
         let Tile(totals) = &mut Tile([T::Wide::zeroed(); TILE]);
         with_wide_vectors(
@@ -44,7 +44,10 @@ impl TypedWork for TiledReduction<'_> {
                 for start in (0..len).step_by(TILE) {
                     let tile = &mut tile[..TILE.min(len - start)];
                     for member in 0..sources {
-                        source(member)?.slice(..self.len)?.cast()?.load_slice(start, tile)?;
+                        source(member)?
+                            .slice(self.range.clone())?
+                            .cast()?
+                            .load_slice(start, tile)?;
                         match (member, op) {
                             (0, _) => update(totals, tile, |_, next| T::widen(next)),
                             (_, operator::MIN) => {
@@ -58,7 +61,10 @@ impl TypedWork for TiledReduction<'_> {
                     }
                     update(tile, totals, |_, total| T::narrow(total));
                     for index in 0..destinations {
-                        destination(index)?.slice(..self.len)?.cast()?.store_slice(start, tile)?;
+                        destination(index)?
+                            .slice(self.range.clone())?
+                            .cast()?
+                            .store_slice(start, tile)?;
                     }
                 }
                 Ok(())

@@ -71,33 +71,58 @@ impl TicketRequest {
     /// mistakes old data for its own.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub fn take(self, gin: Gin, uses_slots: bool) -> Result<Option<Ticket>, Fatal> {
-        let block = gin.block();
-        let blocks = block.count() as u32;
-        // A word that nothing else uses needs one barrier, where `broadcast` needs three.
-        let shared = block.shared::<u64>();
-        let is_leader = block.member() == 0;
-        if is_leader {
-            shared.store(0, self.before)?;
+        self.publish(gin)?;
+        gin.block().sync()?;
+        Ok(self.accept(gin, self.published(gin)?, uses_slots))
+    }
+
+    /// As `take` for a call that uses no slots, but only the first warp calls it, and there is no barrier.
+    #[inline(always)]
+    pub fn take_in_first_warp(&self, gin: Gin) -> Result<Option<Ticket>, Fatal> {
+        self.publish(gin)?;
+        let before = gin.warp().shuffle(self.before, 0);
+        Ok(self.accept(gin, Ticket { before, counter: self.counter }, false))
+    }
+
+    /// What `take_in_first_warp` has returned, for any thread that has passed a barrier since.
+    #[inline(always)]
+    pub fn taken(&self, gin: Gin) -> Result<Option<Ticket>, Fatal> {
+        let ticket = self.published(gin)?;
+        Ok((!ticket.is_broken(gin)).then_some(ticket))
+    }
+
+    /// A word that nothing else uses needs one barrier, where `broadcast` needs three.
+    #[inline(always)]
+    fn publish(&self, gin: Gin) -> Result<(), Fatal> {
+        if gin.block().member() == 0 {
+            gin.block().shared().store(0, self.before)?;
         }
-        block.sync()?;
-        let before = shared.load(0)?;
-        let channel = (before % TURN) as u32;
-        // More unfinished blocks than this call has started mean that an earlier block has failed. This
-        // call's blocks then take themselves out of the count, and that one stays in it.
-        let is_broken = (before as u32 / UNFINISHED as u32 > channel) | (channel >= blocks);
-        if is_leader & (channel == blocks - 1) {
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn published(&self, gin: Gin) -> Result<Ticket, Fatal> {
+        Ok(Ticket { before: gin.block().shared().load(0)?, counter: self.counter })
+    }
+
+    /// The block with the last ticket prepares the counter for the next call.
+    #[inline(always)]
+    fn accept(&self, gin: Gin, ticket: Ticket, uses_slots: bool) -> Option<Ticket> {
+        let blocks = gin.block().count() as u32;
+        let is_broken = ticket.is_broken(gin);
+        if (gin.block().member() == 0) & (ticket.channel() as u32 == blocks - 1) {
             let returned =
                 u64::from(blocks) * if is_broken { CHANNEL + UNFINISHED } else { CHANNEL };
-            let turn = if uses_slots { flip(before, TURN) } else { 0 };
+            let turn = if uses_slots { flip(ticket.before, TURN) } else { 0 };
             self.counter.add_without_waiting((CALL - returned).wrapping_add(turn));
         }
         if is_broken {
             let text =
                 "an earlier call of this plan has failed or is still running; make a new plan";
             gin.report(error::BROKEN_PLAN, text, []);
-            return Ok(None);
+            return None;
         }
-        Ok(Some(Ticket { before, counter: self.counter }))
+        Some(ticket)
     }
 }
 
@@ -108,6 +133,14 @@ fn flip(word: u64, bit: u64) -> u64 {
 }
 
 impl Ticket {
+    /// More unfinished blocks than this call has started mean that an earlier block has failed. This call's
+    /// blocks then take themselves out of the count, and that one stays in it.
+    #[inline(always)]
+    fn is_broken(self, gin: Gin) -> bool {
+        let channel = self.channel() as u32;
+        (self.before as u32 / UNFINISHED as u32 > channel) | (channel >= gin.block().count() as u32)
+    }
+
     /// The block's channel, which is below the number of blocks.
     #[inline(always)]
     pub fn channel(self) -> usize {

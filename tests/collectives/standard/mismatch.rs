@@ -81,6 +81,20 @@ fn long_calls_between_different_windows_are_a_mismatch() {
 }
 
 #[test]
+fn a_count_that_another_members_window_is_too_short_for_is_a_mismatch() {
+    simulate(2, Paths::Direct, 0..1, |comm| {
+        let count = [100, 400][comm.rank()];
+        let to = comm.window::<i32>(2 * count)?;
+        let from = comm.window::<i32>(2 * count)?;
+        plan(comm)?.all_to_all(comm.stream(), &to, &from, count)?;
+        assert_mismatch(comm.stream().synchronize(), &["of 100 i32", "of 400 i32"]);
+        plan(comm)?.all_reduce(comm.stream(), &to, &from, count, ReduceOp::Sum)?;
+        assert_mismatch(comm.stream().synchronize(), &["of 100 i32", "of 400 i32"]);
+        comm.host_barrier()
+    });
+}
+
+#[test]
 fn graphs_that_are_replayed_in_different_orders_are_a_mismatch() {
     run(2, Paths::Direct, |comm| {
         let plan = plan(comm)?;

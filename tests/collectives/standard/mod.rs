@@ -44,8 +44,9 @@ fn small_calls_of_every_kind_and_algorithm() {
 
 #[test]
 fn calls_between_windows_match_the_reference() {
-    for ranks in [1, 2, 4] {
-        let mut trial = Trial::of_every_kind(Trial::cramped(), &[104]);
+    // Ten members take more batches than a reduction keeps in registers.
+    for ranks in [1, 2, 4, 10] {
+        let mut trial = Trial::of_every_kind(Trial::cramped().scratch_bytes(20 << 10), &[104]);
         for call in trial.calls.iter_mut() {
             call.in_windows = true;
         }

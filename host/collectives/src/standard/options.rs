@@ -23,14 +23,14 @@ impl StandardOptions {
     }
 
     /// The memory through which long calls pass, a part at a time: by default 32 MiB, and at
-    /// least 1 KiB for each member. Packets take up to 128 KiB more for each SM.
+    /// least 1 KiB for each member. Packets take up to 128 KiB more for each SM, and half a
+    /// KiB for each SM and member.
     pub fn scratch_bytes(self, bytes: usize) -> Self {
         Self { scratch_bytes: bytes, ..self }
     }
 
-    /// The most bytes that a call's `count` may come to and still go by packets. By default that is
-    /// 8 KiB for each SM, divided by the team's size, or half of that unless all paths are direct. It is
-    /// cut to 16 KiB for each SM, divided likewise.
+    /// The longest piece that goes by packets, in bytes. It is at most 16 KiB for each SM, divided by the team's
+    /// size. That is the default if all paths are direct, and otherwise a quarter of it is.
     pub fn low_latency_limit(self, bytes: usize) -> Self {
         Self { low_latency_limit: Some(bytes), ..self }
     }

@@ -274,6 +274,8 @@ impl Standard {
         let element_bytes = element.size();
         let described = calls
             .describe(format_args!("`all_to_all_v` of {element} ({element_bytes} bytes each)"));
+        // One thread on a CPU sends so little by packets that their round would only delay the slots.
+        let uses_packets = sizes.maps_mailboxes && self.threads > 1;
         // Long pieces need all the threads that there are.
         let most_threads = self.threads.min(direct_all_to_all_v::MAX_THREADS);
         let groups = MemberGroups::new(team.size(), usize::MAX, most_threads);
@@ -282,18 +284,18 @@ impl Standard {
             slot: sizes.slot,
             least_share: sizes.least_bulk_share(),
             per_channel: VariableCall::per_channel(sizes.blocks),
-            most_by_packets: if sizes.maps_mailboxes {
-                sizes.packet_limit / element_bytes
+            most_by_packets: if uses_packets {
+                (sizes.packet_limit / element_bytes) as u64
             } else {
                 0
-            } as u64,
+            },
             packet_slot: sizes.packet_slot as u32,
             groups,
             label: described.label(),
         };
         let grid = |threads| grid(sizes.blocks, threads, VariableCall::shared_bytes(team.size()));
         let record = calls.record();
-        if sizes.maps_mailboxes {
+        if uses_packets {
             let args =
                 (team, packets, scratch, tickets, record, call, to, to_counts, from, from_counts);
             calls.launch::<direct_all_to_all_v>(stream, &described, grid(groups.block_size()), args)

@@ -1,6 +1,6 @@
 //! Chooses a call's algorithm, and lays out its pieces for the kernel. All lengths are in bytes.
 
-use super::sizes::{MOST_SHARE_BYTES, PlanSizes};
+use super::sizes::{MOST_REDUCED_BYTES, PlanSizes};
 use gin_standard_kernels::{
     Call, Hop, LINE_BYTES, Members, Pieces, Reduction, VECTOR_BYTES, data_type, operator,
 };
@@ -105,18 +105,18 @@ impl Request {
         if self.len <= sizes.one_hop_limit {
             return (Algorithm::Packets, false);
         }
-        let is_long = self.len > sizes.one_round_limit;
-        // On a CPU, a second meeting costs more than the copies of a short call.
-        let is_worth_windows = is_long || !sizes.is_bound_by_arithmetic;
-        if self.has_windows && is_worth_windows && self.suits_windows(sizes) {
-            return (Algorithm::BetweenWindows, true);
-        }
-        // Two hops of packets are quicker than one through slots, which has a fence.
+        // Two hops of packets are quicker than any other algorithm, since those have fences.
         if sizes.maps_mailboxes && scattered_piece.is_some_and(|len| len <= sizes.packet_limit) {
             return (Algorithm::Packets, true);
         }
         if self.len <= sizes.packet_limit {
             return (Algorithm::Packets, false);
+        }
+        let is_long = self.len > sizes.one_round_limit;
+        // On a CPU, a second meeting costs more than the copies of a short call.
+        let is_worth_windows = is_long || !sizes.is_bound_by_arithmetic;
+        if self.has_windows && is_worth_windows && self.suits_windows(sizes) {
+            return (Algorithm::BetweenWindows, true);
         }
         // With two members, a scatter and a gather move as much as one hop does, but divide the arithmetic.
         let saves_work = sizes.size > 2 || sizes.size == 2 && sizes.is_bound_by_arithmetic;
@@ -125,11 +125,10 @@ impl Request {
 
     fn suits_windows(&self, sizes: &PlanSizes) -> bool {
         match self.collective {
-            _ if self.len / sizes.blocks > MOST_SHARE_BYTES => false,
             Collective::AllToAll => !self.is_in_place,
             Collective::AllGather => true,
             Collective::Broadcast { .. } if sizes.size <= 2 => true,
-            _ => self.len.is_multiple_of(VECTOR_BYTES),
+            _ => self.len.is_multiple_of(VECTOR_BYTES) && self.len <= MOST_REDUCED_BYTES,
         }
     }
 

@@ -26,8 +26,8 @@ const CPU_PACKET_BYTES: usize = 16;
 /// A CPU's slots are short enough to be still in its caches when they are read.
 const CPU_SLOT_BYTES: usize = 256 << 10;
 
-/// The kernels count the vectors of a slot, or of a block's share of a window, in 31 bits.
-pub const MOST_SHARE_BYTES: usize = 16 << 30;
+/// A reduction counts the vectors of a slot, or of a piece of a window, in 31 bits.
+pub const MOST_REDUCED_BYTES: usize = 16 << 30;
 
 /// The sizes of a plan. They are the same on every member, except for `rank`.
 #[derive(Clone, Copy, Debug)]
@@ -47,7 +47,7 @@ pub struct PlanSizes {
     pub packet_slot: usize,
     /// The longest piece that goes by packets.
     pub packet_limit: usize,
-    /// The longest call for which one hop of packets is quicker than two, and than a pass between windows.
+    /// The longest call for which one hop of packets is quicker than two.
     pub one_hop_limit: usize,
     /// The longest call for which a second round costs more than the copies that it saves.
     pub one_round_limit: usize,
@@ -65,7 +65,7 @@ impl PlanSizes {
                 "{scratch_bytes} bytes of scratch memory are too few: a team of {size} needs {least}"
             );
         }
-        let most = MAILBOXES_PER_MEMBER * size * MOST_SHARE_BYTES;
+        let most = MAILBOXES_PER_MEMBER * size * MOST_REDUCED_BYTES;
         if scratch_bytes > most {
             fail!(
                 InvalidInput,

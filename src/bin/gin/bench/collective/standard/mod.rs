@@ -30,7 +30,7 @@ pub const ALL_TO_ALL: Benchmark = Benchmark {
 pub const ALL_TO_ALL_V: Benchmark = Benchmark {
     names: &["alltoallv", "all-to-all-v", "all_to_all_v"],
     about: "The same with uneven pieces, whose counts are on the device",
-    flags: &["sizes", "dtype", "sms", "scratch", "calls"],
+    flags: &["sizes", "dtype", "sms", "scratch", "calls", "low-latency-limit"],
     prepare: |request| Settings::prepare(Kind::AllToAllV, request),
     ..ALL_TO_ALL
 };
