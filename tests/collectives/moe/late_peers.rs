@@ -3,7 +3,7 @@
 use super::SMALL;
 use super::layer::{Layer, Shape};
 use super::reference::Batch;
-use crate::support::{Paths, run, simulate};
+use crate::support::{Paths, run, simulate, simulate_on_a_busy_gpu};
 use gin_device::Bf16;
 use gin_rt::{Communicator, Result};
 use std::time::Duration;
@@ -26,7 +26,7 @@ fn full_batches(shape: Shape, first: f32) -> Vec<Batch> {
 
 /// Rank 1 calls `be_late` before each call in which rank 0's blocks wait for it.
 fn steps(comm: &Communicator, masks_failures: bool, be_late: impl Fn()) -> Result<()> {
-    let options = SHAPE.options().mask_failures(masks_failures);
+    let options = SHAPE.options().mask_failures(masks_failures).sms(4);
     let layer = Layer::<Bf16>::new(comm, &comm.world()?, SHAPE, options)?;
     for (first, in_place) in [(1.0, true), (20.0, false)] {
         let batches = full_batches(SHAPE, first);
@@ -55,6 +55,14 @@ fn nothing_is_left_undone_when_a_peer_is_late() {
             steps(comm, masks_failures, || std::thread::sleep(delay))
         });
         simulate(2, paths, 0..2, |comm| steps(comm, masks_failures, || ()));
+    }
+}
+
+/// Blocks that would keep later ones from starting leave their shares at once.
+#[test]
+fn nothing_is_left_undone_when_blocks_start_one_at_a_time() {
+    for paths in [Paths::Direct, Paths::Nodes(1)] {
+        simulate_on_a_busy_gpu(2, paths, 0, |comm| steps(comm, false, || ()));
     }
 }
 

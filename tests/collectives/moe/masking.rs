@@ -267,13 +267,15 @@ fn a_masked_rank_that_combines_late_overwrites_no_output() {
 }
 
 #[test]
-fn a_running_rank_on_another_node_can_be_masked_only_after_the_combine() {
-    run(3, Paths::Nodes(1), |comm| {
+fn across_nodes_a_running_rank_can_be_masked_only_after_the_combine() {
+    run(3, Paths::Nodes(2), |comm| {
         let mut layer = Layer::<Bf16>::new(comm, &comm.world()?, SHAPE, SHAPE.options())?;
         let batches = SHAPE.batches(3, 0);
         let dispatched = layer.dispatch(&batches, false)?;
         comm.stream().synchronize()?;
-        if comm.rank() != VICTIM && comm.placement().paths[VICTIM] != Transport::Direct {
+        if comm.rank() != VICTIM
+            && comm.placement().paths.iter().any(|&path| path != Transport::Direct)
+        {
             let error = layer.moe.mask(&[VICTIM]).unwrap_err();
             assert!(error.to_string().contains("only after this step's combine"), "{error}");
         }

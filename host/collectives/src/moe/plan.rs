@@ -17,7 +17,7 @@ use gin_host::{
 };
 use gin_moe_kernels::combine::{moe_combine, moe_combine_direct};
 use gin_moe_kernels::messages::message;
-use gin_moe_kernels::plan::{CURSOR_STRIDE, NONE, Peer, Shape};
+use gin_moe_kernels::plan::{CURSOR_STRIDE, Peer, Shape};
 use gin_moe_kernels::route::Route;
 use gin_moe_kernels::slots::Slots;
 use gin_moe_kernels::state::phase;
@@ -242,6 +242,7 @@ impl UntypedMoe {
 
     /// Fails if one of `ranks` could still put this round's outputs here after it was masked, where they might replace
     /// a later round's. A direct member is evicted, but nothing stops the puts of a remote one that is running.
+    /// The members of its own node refuse it too, so that all agree.
     fn check_none_can_return(&self, ranks: &[usize]) -> Result<()> {
         let is_due = match state::phase_of(&self.state.to_vec()?) {
             phase::IDLE => false,
@@ -251,10 +252,10 @@ impl UntypedMoe {
         for peer in self.own.peers.to_vec()? {
             let rank = peer.rank as usize;
             let is_running = peer.is_masked == 0 && !self.monitor.has_failed(rank);
-            if is_due && is_running && peer.link != NONE && ranks.contains(&rank) {
+            if is_due && is_running && self.shape.inboxes != 0 && ranks.contains(&rank) {
                 fail!(
                     InvalidInput,
-                    "rank {rank} is running on another node, and can be masked only after this step's combine"
+                    "rank {rank} is still running, so across nodes it can be masked only after this step's combine"
                 );
             }
         }

@@ -191,7 +191,9 @@ impl<T: TokenFormat> Moe<T> {
     /// [`failed_ranks`](Communicator::failed_ranks). Tokens lose their experts, as [`lost`](Self::lost) shows.
     ///
     /// Every other member calls this with the same ranks between the same two steps, once its stream
-    /// has been synchronised. It needs no word from any rank. Ranks outside the team are ignored.
+    /// has been synchronised. It needs no word from any rank. Ranks outside the team are ignored. In a team that spans
+    /// nodes, a rank that is still running is refused while a dispatch's outputs are due.
+    ///
     /// The next call waits for all members, even where it otherwise would not. If their lists differ,
     /// it fails with [`Mismatch`](gin_host::ErrorKind::Mismatch).
     pub fn mask(&mut self, ranks: &[usize]) -> Result<()> {

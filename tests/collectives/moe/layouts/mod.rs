@@ -31,6 +31,7 @@ fn random_setup(shape: Shape, seed: u64) -> Setup {
         slots: random.bool().then(|| shape.experts + random.usize(..12)),
         scales,
         by_column: scales.is_some() && random.bool(),
+        cross_once: random.bool(),
     }
 }
 

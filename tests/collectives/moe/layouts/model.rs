@@ -16,6 +16,7 @@ pub struct Setup {
     /// The experts get BF16 if there is none.
     pub scales: Option<ScaleFormat>,
     pub by_column: bool,
+    pub cross_once: bool,
 }
 
 impl Setup {
@@ -29,6 +30,7 @@ impl Setup {
             slots: None,
             scales: None,
             by_column: false,
+            cross_once: false,
         }
     }
 
@@ -37,7 +39,7 @@ impl Setup {
     }
 
     pub fn options(self) -> MoeOptions {
-        let mut options = self.shape.options();
+        let mut options = self.shape.options().cross_once(self.cross_once);
         options = if self.by_rank {
             options.layout(RowLayout::ByRank)
         } else {
