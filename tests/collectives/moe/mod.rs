@@ -6,6 +6,7 @@ mod layer;
 mod layouts;
 mod masking;
 mod outputs;
+mod queued;
 mod reference;
 mod traffic;
 mod untyped;
