@@ -39,6 +39,31 @@ fn windows_that_overlap_are_refused_unless_the_call_stops_short() {
 }
 
 #[test]
+fn in_place_a_handle_that_lacks_the_members_piece_is_refused() {
+    gin_rt::run_local(2, &Config::default(), |comm| -> Result<()> {
+        let plan = Standard::new(comm, &comm.world()?, &Default::default())?;
+        let stream = comm.stream();
+        let [all, first] = windows(comm, Vec::from_iter(0..200), [0..200, 0..100])?;
+        if comm.rank() == 1 {
+            for outcome in [
+                plan.all_gather(stream, &all, &first, 100),
+                plan.reduce_scatter(stream, &first, &all, 100, ReduceOp::Sum),
+            ] {
+                let error = outcome.unwrap_err().to_string();
+                assert!(error.contains("in place on member 1"), "{error}");
+                assert!(error.contains("needs 200 elements, but has 100"), "{error}");
+            }
+        }
+        let own = if comm.rank() == 0 { &first } else { &all };
+        plan.all_gather(stream, &all, own, 100)?;
+        stream.synchronize()?;
+        assert_eq!(all.to_vec()?, Vec::from_iter(0..200));
+        comm.host_barrier()
+    })
+    .unwrap();
+}
+
+#[test]
 fn a_transpose_between_windows_that_overlap_needs_in_place() {
     gin_rt::run_local(1, &Config::default(), |comm| -> Result<()> {
         let options = PencilOptions::new([2, 4, 1], [1, 1]).axis_contiguous();

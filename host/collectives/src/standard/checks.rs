@@ -4,7 +4,7 @@ use super::schedule::Collective;
 use crate::element::ElementType;
 use crate::ranges::{addresses, overlap};
 use gin_base::fail;
-use gin_host::{DataType, Result, UntypedBuffer};
+use gin_host::{DataType, Result, Team, UntypedBuffer};
 use std::fmt::Display;
 use std::ops::Range;
 
@@ -23,17 +23,17 @@ fn first_elements(
     Ok(addresses(buffer, len as usize * element.size()))
 }
 
-/// Checks a call with `count` elements in each piece, in a team of `size`. Returns whether the call is
-/// in place.
+/// Checks a call with `count` elements in each piece. Returns whether the call is in place.
 pub fn check_fixed_counts(
     collective: Collective,
-    size: usize,
+    team: &Team,
     count: usize,
     element: ElementType,
     to: &UntypedBuffer,
     from: &UntypedBuffer,
 ) -> Result<bool> {
     let name = collective.name();
+    let size = team.size();
     let [to_pieces, from_pieces] = collective.pieces(size);
     let used = |buffer: &UntypedBuffer, pieces: usize, role: &str| {
         first_elements(
@@ -43,14 +43,27 @@ pub fn check_fixed_counts(
             format_args!("with a count of {count} on {size} members, the {role} of `{name}`"),
         )
     };
-    let from = used(from, from_pieces, "source")?;
-    let to = used(to, to_pieces, "destination")?;
-    let is_in_place = to.start == from.start;
-    if !is_in_place && overlap(&to, &from) {
+    let read = used(from, from_pieces, "source")?;
+    let written = used(to, to_pieces, "destination")?;
+    let is_in_place = written.start == read.start;
+    if !is_in_place && overlap(&written, &read) {
         fail!(
             InvalidInput,
             "the source and the destination of `{name}` overlap, but do not start together"
         );
+    }
+    if is_in_place && to_pieces != from_pieces {
+        // The side that has one piece then has it at the member's own place.
+        let (buffer, role) = if to_pieces == 1 { (to, "destination") } else { (from, "source") };
+        let member = team.rank();
+        first_elements(
+            buffer,
+            element,
+            (member as u128 + 1) * count as u128,
+            format_args!(
+                "with a count of {count} in place on member {member}, the {role} of `{name}`"
+            ),
+        )?;
     }
     Ok(is_in_place)
 }

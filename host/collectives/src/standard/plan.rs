@@ -164,7 +164,7 @@ impl Standard {
             to.window().zip(from.window()).filter(|&(to, from)| self.maps_everywhere([to, from]));
         let to = to.buffer();
         let from = from.buffer();
-        let is_in_place = check_fixed_counts(collective, size, count, element, to, from)?;
+        let is_in_place = check_fixed_counts(collective, team, count, element, to, from)?;
         let len = count * element.size();
         let request = Request { collective, len, is_in_place, has_windows: windows.is_some() };
         let mut schedule = request.schedule(&self.sizes);
