@@ -7,7 +7,7 @@
 
 use gin_base::rank_names::name_ranks;
 use gin_base::{fail, outcome};
-use gin_host::{Communicator, Result, Team};
+use gin_host::{Backend, Communicator, Memory, Result, Team, UntypedWindow};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::fmt::Display;
@@ -129,4 +129,23 @@ pub fn blocks(comm: &Communicator, sms: Option<usize>) -> Result<usize> {
 /// The number of threads for a block that has `on_gpu` of them on a GPU.
 pub fn threads(comm: &Communicator, on_gpu: usize) -> usize {
     if comm.sms().is_some() { on_gpu } else { on_gpu.min(THREADS_ON_CPU) }
+}
+
+/// Decides which windows the members of a collective may read and write where they lie.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct InPlace {
+    is_on_gpu: bool,
+}
+
+impl InPlace {
+    pub fn new(comm: &Communicator) -> Self {
+        Self { is_on_gpu: comm.placement().backend == Backend::Cuda }
+    }
+
+    /// All ranks get the same answer. A call tells its peers with no fence that a window is ready, and so
+    /// relies on the end of the previous kernel. That orders a GPU's writes to its own memory, through
+    /// whose cache peers read it, but is not promised to order its writes to host memory.
+    pub fn allows(self, window: &UntypedWindow) -> bool {
+        window.is_mapped_by_direct_peers() && !(self.is_on_gpu && window.memory() == Memory::Host)
+    }
 }

@@ -2,8 +2,9 @@
 //! map or exchanges counts.
 
 use crate::ids::{Ids, NO_EXPERT, report_bad_id};
+use crate::indices::every;
 use crate::order::Marks;
-use crate::plan::{KernelPlan, Peer, Program, Shape, every, input, work};
+use crate::plan::{KernelPlan, Peer, Program, Shape, input, work};
 use crate::saved::{self, Header, INVALID_TAG, note};
 use crate::slots::{BAD_SLOT, Slots, choose_replica, map};
 use crate::tables::entry;

@@ -1,8 +1,8 @@
 //! Loads and stores of rows in 16-byte chunks.
 
-use crate::plan::{every, rarely_reached};
+use crate::indices::every;
 use bytemuck::{Pod, Zeroable};
-use gin_device::collective::keep_rolled;
+use gin_device::collective::{keep_rolled, rarely_reached};
 use gin_device::prelude::*;
 
 /// The BF16 values in a chunk.

@@ -8,13 +8,13 @@ use crate::chunk::Chunk;
 use crate::launch::{Access, Stage, note};
 use crate::messages::message;
 use crate::outputs::{Outputs, place};
-use crate::plan::{KernelPlan, Peer, Program, Shape, rarely_reached, work};
+use crate::plan::{KernelPlan, Peer, Program, Shape, work};
 use crate::route::Route;
 use crate::segments::Segments;
 use crate::shares::Shares;
 use crate::state::phase;
 use crate::sums::{Partial, Sums};
-use gin_device::collective::launch_dependents;
+use gin_device::collective::{launch_dependents, rarely_reached};
 use gin_device::prelude::*;
 
 /// What the control warp of a quick launch has found.

@@ -5,7 +5,8 @@
 //! lists in different places.
 
 use crate::divisor::divide;
-use crate::plan::{Area, CURSOR_STRIDE, DIRECT, KernelPlan, Shape, code, every, row_start};
+use crate::indices::{every, row_start};
+use crate::plan::{Area, CURSOR_STRIDE, DIRECT, KernelPlan, Shape, code};
 use crate::segments::Segments;
 use gin_device::prelude::*;
 

@@ -5,7 +5,8 @@
 //! a GPU's own memory is several times as fast as NVLink.
 
 use crate::chunk::{self, Chunk};
-use crate::plan::{KernelPlan, Peer, Program, Shape, every};
+use crate::indices::every;
+use crate::plan::{KernelPlan, Peer, Program, Shape};
 use crate::route::{Route, kind};
 use crate::segments::Segments;
 use gin_device::prelude::*;

@@ -1,8 +1,10 @@
 //! Converts a token to the form in which experts get it, BF16 or FP8, one warp's piece at a time.
 
 use crate::chunk::{self, Chunk};
-use crate::plan::{Shape, rarely_reached, row_start};
+use crate::indices::row_start;
+use crate::plan::Shape;
 use crate::scales::{ScaleLayout, format};
+use gin_device::collective::rarely_reached;
 use gin_device::prelude::*;
 
 const LARGEST_FP8: f32 = 448.0;

@@ -6,16 +6,10 @@
 //! computed any earlier. The assembler then removes the zero.
 
 use crate::divisor::Divisor;
+use crate::indices::hidden_zero;
 use crate::partition::Partition;
 use crate::plan::{KernelPlan, Program, Shape};
 use crate::scales::ScaleLayout;
-use gin_device::collective::opaque;
-
-/// A zero whose value the compiler does not know.
-#[inline(always)]
-pub(crate) fn hidden_zero() -> usize {
-    opaque(0) as usize
-}
 
 impl KernelPlan {
     /// The same plan, with fresh sizes.

@@ -5,8 +5,9 @@
 //! still look for their outputs in the old places, so a combine first copies the outputs back.
 
 use crate::chunk::Chunk;
-use crate::plan::{CURSOR_STRIDE, KernelPlan, rarely_reached};
+use crate::plan::{CURSOR_STRIDE, KernelPlan};
 use crate::segments::Segments;
+use gin_device::collective::rarely_reached;
 use gin_device::prelude::*;
 
 /// Marks a claim that holds a row's new place, instead of the member that wrote it.
@@ -162,6 +163,6 @@ impl KernelPlan {
     #[inline(always)]
     fn experts_of_warp(&self, segments: Segments) -> impl Iterator<Item = usize> + use<> {
         let warps = self.gin.block().size() / 32;
-        crate::plan::every(self.gin.warp().index_in_block(), warps, segments.counts.len())
+        crate::indices::every(self.gin.warp().index_in_block(), warps, segments.counts.len())
     }
 }

@@ -1,6 +1,8 @@
 //! The caller's top-k ids, which have 32 or 64 bits.
 
-use crate::plan::{code, every, rarely_reached};
+use crate::indices::every;
+use crate::plan::code;
+use gin_device::collective::rarely_reached;
 use gin_device::prelude::*;
 
 /// The id of a choice that names no expert.

@@ -5,14 +5,14 @@
 //! next phase. A block that faults never finishes, so no peer is told that the work is done, and every later
 //! launch finds the plan out of step.
 
-use crate::plan::{KernelPlan, code, rarely_reached};
+use crate::plan::{KernelPlan, code};
 use crate::state::tickets::{CLOSED, EVICTED, PHASE, STARTED, WRITER, WRITERS};
 use crate::state::{
     CALLS, COPIED, FINISHED, FIRST_NOTICE, HAS_MASKED, MASKS_TO_COMPARE, ROUND, TICKETS, phase,
 };
 use bytemuck::Pod;
 use gin_device::Atomic;
-use gin_device::collective::CollectiveCall;
+use gin_device::collective::{CollectiveCall, rarely_reached};
 use gin_device::prelude::*;
 
 /// The bytes at the start of a block's shared memory that hold its *header*: 32 bits of each word of the

@@ -36,6 +36,7 @@ mod eviction;
 mod fresh;
 mod holes;
 mod ids;
+mod indices;
 pub mod launch;
 pub mod messages;
 pub mod order;

@@ -1,10 +1,10 @@
 //! The signals and waits between members. A block makes them with a thread for each member.
 
-use crate::plan::{Area, DIRECT, KernelPlan, NONE, Peer, rarely_reached};
+use crate::plan::{Area, DIRECT, KernelPlan, NONE, Peer};
 use crate::shares::PATIENCE;
 use crate::state::{FIRST_NOTICE, NOTICES};
 use gin_device::Atomic;
-use gin_device::collective::{Needs, opaque};
+use gin_device::collective::{Needs, opaque, rarely_reached};
 use gin_device::prelude::*;
 
 /// The messages between members. Each is a signal, and some have a put before it. But between direct

@@ -5,7 +5,8 @@
 //! range plus its place, whoever writes it and whenever.
 
 use crate::chunk;
-use crate::plan::{CURSOR_STRIDE, KernelPlan, Shape, every, row_start};
+use crate::indices::{every, row_start};
+use crate::plan::{CURSOR_STRIDE, KernelPlan, Shape};
 use crate::segments::Segments;
 use crate::tables::entry;
 use core::ops::Range;

@@ -1,12 +1,12 @@
 //! The parameters and tables that the host works out once, and that every kernel takes.
 
 use crate::divisor::{Divisor, divide};
-use crate::fresh::hidden_zero;
+use crate::indices::{every, hidden_zero};
 use crate::partition::Partition;
 use crate::scales::ScaleLayout;
 use bytemuck::{Pod, Zeroable};
 use core::ops::Range;
-use gin_device::collective::{CallLabel, keep_rolled, opaque};
+use gin_device::collective::CallLabel;
 use gin_device::prelude::*;
 
 /// No member, link or inbox.
@@ -398,31 +398,4 @@ impl KernelPlan {
     ) -> Result<Buffer<T>, Fatal> {
         Ok(if of_inboxes { routes.slice(self.shape.choices()..)? } else { routes })
     }
-}
-
-/// The number of the first element of row `row`, where rows have `len`. Both are below 2^32, which
-/// makes this one instruction.
-#[inline(always)]
-pub(crate) fn row_start(row: u32, len: usize) -> usize {
-    row as usize * len as u32 as usize
-}
-
-/// Has the compiler lay the caller's branch out of the usual path. The call itself is optimised away.
-#[cold]
-#[inline(never)]
-pub(crate) fn rarely_reached() {}
-
-/// The numbers from `next` to `end`, `step` apart, all of which are below 2^31.
-///
-/// Most of these loops run once or twice. So they are not unrolled, and the compiler cannot see how their
-/// numbers rise, or it would prepare a running sum for each address.
-#[inline(always)]
-pub(crate) fn every(next: usize, step: usize, end: usize) -> impl Iterator<Item = usize> {
-    let mut next = next as u32;
-    core::iter::from_fn(move || {
-        keep_rolled();
-        let index = opaque(next.into()) as u32;
-        next = index + step as u32;
-        (index < end as u32).then_some(index as usize)
-    })
 }

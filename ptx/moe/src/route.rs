@@ -2,9 +2,10 @@
 
 use crate::holes;
 use crate::ids::{Ids, NO_EXPERT, report_bad_id};
-use crate::plan::{CURSOR_STRIDE, DIRECT, KernelPlan, NONE, Peer, every, input, rarely_reached};
+use crate::indices::every;
+use crate::plan::{CURSOR_STRIDE, DIRECT, KernelPlan, NONE, Peer, input};
 use bytemuck::{Pod, Zeroable};
-use gin_device::collective::opaque;
+use gin_device::collective::{opaque, rarely_reached};
 use gin_device::prelude::*;
 
 /// The kinds of [`Route`].

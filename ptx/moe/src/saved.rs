@@ -4,7 +4,8 @@
 //! members lead to the same rows. The members compare their routings' tags when they exchange counts, and
 //! each then checks that its rows have the origins that they had.
 
-use crate::plan::{code, every};
+use crate::indices::every;
+use crate::plan::code;
 use crate::slots::Slots;
 use crate::state::ROUND;
 use gin_device::prelude::*;

@@ -2,8 +2,9 @@
 
 use crate::chunk;
 use crate::divisor::Divisor;
-use crate::plan::{every, rarely_reached, row_start};
+use crate::indices::{every, row_start};
 use bytemuck::{Pod, Zeroable};
+use gin_device::collective::rarely_reached;
 use gin_device::prelude::*;
 
 /// The channels that share a scale.

@@ -1,7 +1,8 @@
 //! Each local expert's segment of the rows: where it starts, and how many tokens it got.
 
 use crate::divisor::divide;
-use crate::plan::{CURSOR_STRIDE, KernelPlan, code, every};
+use crate::indices::every;
+use crate::plan::{CURSOR_STRIDE, KernelPlan, code};
 use gin_device::prelude::*;
 
 /// The number of rows and the first row of each local expert.

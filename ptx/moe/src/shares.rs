@@ -6,9 +6,11 @@
 //!
 //! The blocks that stay *adopt* the shares that were left, and the last block to finish does any that remain.
 
+use crate::indices::every;
 use crate::launch::{HAS_LEFT, Stage, note};
-use crate::plan::{KernelPlan, NONE, every, rarely_reached, work};
+use crate::plan::{KernelPlan, NONE, work};
 use crate::state::{GATE, MAX_BLOCKS};
+use gin_device::collective::rarely_reached;
 use gin_device::prelude::*;
 
 /// The longest that a block which is not the leader waits for one thing.

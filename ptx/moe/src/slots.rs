@@ -5,8 +5,9 @@
 //! members. Those kernels call every segment an expert.
 
 use crate::divisor::divide;
+use crate::indices::every;
 use crate::partition::Partition;
-use crate::plan::{KernelPlan, NONE, Shape, every};
+use crate::plan::{KernelPlan, NONE, Shape};
 use bytemuck::{Pod, Zeroable};
 use gin_device::prelude::*;
 

@@ -1,7 +1,7 @@
 //! The words of a rank's state, which lasts from one launch to the next.
 
 /// The low half counts the running launch's blocks, and holds the rank's [`phase`]. See [`tickets`].
-pub(crate) const TICKETS: usize = 0;
+pub const TICKETS: usize = 0;
 /// The high half is the number of dispatches and combines that have begun.
 pub const CALLS: usize = 1;
 /// The number of dispatches so far.
@@ -44,9 +44,9 @@ pub(crate) mod tickets {
     pub const CLOSED: u32 = 1 << 31;
 }
 
-/// The [`phase`] of a rank whose state has those `words`.
-pub fn phase_of(words: &[u64]) -> u32 {
-    words[TICKETS] as u32 % tickets::CLOSED / tickets::PHASE
+/// The [`phase`] of a rank whose word [`TICKETS`] has that value.
+pub fn phase_of(tickets: u64) -> u32 {
+    tickets as u32 % tickets::CLOSED / tickets::PHASE
 }
 
 /// The most blocks in a launch.

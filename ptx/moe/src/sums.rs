@@ -2,11 +2,12 @@
 
 use crate::chunk::{self, Chunk, VALUES};
 use crate::divisor::divide;
+use crate::indices::{every, row_start};
 use crate::messages::message;
 use crate::outputs::place;
-use crate::plan::{KernelPlan, SUM_PIECE, every, input, rarely_reached, row_start};
+use crate::plan::{KernelPlan, SUM_PIECE, input};
 use crate::route::{Route, kind};
-use gin_device::collective::{LaneBuffers, keep_order};
+use gin_device::collective::{LaneBuffers, keep_order, rarely_reached};
 use gin_device::prelude::*;
 
 /// The terms whose loads are under way together.

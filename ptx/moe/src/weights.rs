@@ -1,7 +1,8 @@
 //! The kernels that give the received rows their ids and weights, and an unweighted combine its ones.
 
 use crate::ids::NO_EXPERT;
-use crate::plan::{KernelPlan, NONE, Peer, Program, Shape, every};
+use crate::indices::every;
+use crate::plan::{KernelPlan, NONE, Peer, Program, Shape};
 use crate::route::{Route, kind};
 use crate::segments::Segments;
 use crate::slots::Slots;

@@ -271,9 +271,6 @@ impl Case {
             let mut steps = Vec::new();
             if !masked.contains(&me) {
                 moe.mask(masked)?;
-            }
-            comm.host_barrier()?;
-            if !masked.contains(&me) {
                 for number in 0..STEPS {
                     steps.push(self.step(comm, &moe, STEPS * turn as u64 + number)?);
                 }

@@ -37,6 +37,7 @@ mod layout;
 mod options;
 mod plan;
 mod routing;
+mod routing_buffers;
 mod typed;
 
 pub use handles::{Combining, Dispatched, Dispatching};

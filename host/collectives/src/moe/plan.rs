@@ -5,9 +5,9 @@ use super::forwarders::Forwarders;
 use super::handles::{CallOrder, Half};
 use super::layout::Layout;
 use super::options::{MoeOptions, ScaleFormat};
-use super::routing::RoutingBuffers;
+use super::routing_buffers::RoutingBuffers;
 use crate::kernels::MOE_KERNELS;
-use crate::plan;
+use crate::plan::{self, InPlace};
 use gin_base::fail;
 use gin_device::Bf16;
 use gin_device::Kernel;
@@ -40,6 +40,7 @@ pub struct UntypedMoe {
     team: Team,
     monitor: Monitor,
     forwarders: Forwarders,
+    in_place: InPlace,
     /// The world ranks that `mask` has left out, in that order.
     masked: Vec<usize>,
     expert_map: ExpertMap,
@@ -203,6 +204,7 @@ impl UntypedMoe {
             rows,
             blocks,
             forwarders,
+            in_place: InPlace::new(comm),
             signals,
             staging,
             state,
@@ -244,7 +246,10 @@ impl UntypedMoe {
     /// a later round's. A direct member is evicted, but nothing stops the puts of a remote one that is running.
     /// The members of its own node refuse it too, so that all agree.
     fn check_none_can_return(&self, ranks: &[usize]) -> Result<()> {
-        let is_due = match state::phase_of(&self.state.to_vec()?) {
+        // Only this word is read, since faster members may be storing their notices in the others.
+        let mut tickets = [0];
+        self.state.read(state::TICKETS, &mut tickets)?;
+        let is_due = match state::phase_of(tickets[0]) {
             phase::IDLE => false,
             // In prefill, a forwarder first needs this rank's weights.
             phase => self.shape.is_prefill == 0 || phase == phase::OUTPUTS_READY,
@@ -275,7 +280,7 @@ impl UntypedMoe {
                 );
             }
         }
-        if !window.untyped().is_mapped_by_direct_peers() {
+        if !self.in_place.allows(window.untyped()) {
             fail!(
                 InvalidInput,
                 "peers cannot read the window in place; pass it to `combine` as a buffer"

@@ -8,7 +8,7 @@ use super::schedule::{Algorithm, Collective, Request, Schedule};
 use super::sizes::PlanSizes;
 use crate::element::ElementType;
 use crate::kernels::STANDARD_KERNELS;
-use crate::plan;
+use crate::plan::{self, InPlace};
 use gin_base::fail;
 use gin_device::Kernel;
 use gin_device::collective::PacketPair;
@@ -65,6 +65,7 @@ pub struct Standard {
     /// The counter from which the kernels' blocks take their tickets.
     tickets: Buffer<u64>,
     calls: PlanCalls,
+    in_place: InPlace,
 }
 
 /// What a member tells the others, so that all use the same number of blocks and the same algorithms.
@@ -130,6 +131,7 @@ impl Standard {
         let calls = plan::share_outcome(comm, PlanCalls::new(comm, team, counter))?;
         Ok(Self {
             team: team.clone(),
+            in_place: InPlace::new(comm),
             sizes,
             threads: if is_single_thread { 1 } else { plan::threads(comm, usize::MAX) },
             signals,
@@ -187,9 +189,8 @@ impl Standard {
     fn maps_everywhere(&self, [to, from]: [&UntypedWindow; 2]) -> bool {
         // A team of one counts as direct even if the rank reaches itself through the proxy.
         let own_rank = self.team.world_ranks()[self.team.rank()];
-        let is_mapped = |window: &UntypedWindow| {
-            window.is_mapped_by_direct_peers() && window.is_mapped(own_rank)
-        };
+        let is_mapped =
+            |window: &UntypedWindow| self.in_place.allows(window) && window.is_mapped(own_rank);
         self.sizes.maps_mailboxes && is_mapped(to) && is_mapped(from)
     }
 

@@ -6,9 +6,10 @@ use crate::chunk;
 use crate::divisor::divide;
 use crate::encode::{Part, Records};
 use crate::ids::Ids;
-use crate::plan::{KernelPlan, Peer, Shape, every, input, rarely_reached, row_start};
+use crate::indices::{every, row_start};
+use crate::plan::{KernelPlan, Peer, Shape, input};
 use crate::route::{Claim, Route, kind};
-use gin_device::collective::keep_rolled;
+use gin_device::collective::{keep_rolled, rarely_reached};
 use gin_device::prelude::*;
 
 /// The bytes that a GPU's caches fetch at a time.

@@ -9,11 +9,12 @@ use crate::holes::Rows;
 use crate::ids::Ids;
 use crate::launch::{Access, Stage};
 use crate::messages::message;
-use crate::plan::{KernelPlan, Peer, Program, Shape, input, rarely_reached, work};
+use crate::plan::{KernelPlan, Peer, Program, Shape, input, work};
 use crate::route::Route;
 use crate::segments::Segments;
 use crate::shares::Shares;
 use crate::state::phase;
+use gin_device::collective::rarely_reached;
 use gin_device::prelude::*;
 use quick::Progress;
 

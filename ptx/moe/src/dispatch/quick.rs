@@ -7,10 +7,10 @@
 use super::Dispatch;
 use crate::launch::{Access, Stage, note};
 use crate::messages::message;
-use crate::plan::{Area, Program, Shape, input, rarely_reached, work};
+use crate::plan::{Area, Program, Shape, input, work};
 use crate::route::{Claim, Route, kind};
 use crate::segments::Segments;
-use gin_device::collective::launch_dependents;
+use gin_device::collective::{launch_dependents, rarely_reached};
 use gin_device::prelude::*;
 
 /// How far a block has come.
