@@ -13,6 +13,12 @@ const LOST_CORE: Duration = Duration::from_micros(500);
 /// It then naps for this long, even while a kernel runs, before it tries to spin again.
 const CROWDED_FOR: Duration = Duration::from_millis(50);
 
+/// Work that appears after a yield of at least this long, but less than `LOST_CORE`, probably came from a
+/// peer's proxy on the same core. Linux puts two there when one wakes the other through a socket.
+const OTHER_PROXYS_TURN: Duration = Duration::from_micros(100);
+/// For this long the proxy then yields as soon as it has no work, so that the other need not wait for its spin.
+const SHARED_FOR: Duration = Duration::from_millis(10);
+
 /// How a proxy thread behaves when it has no work.
 #[derive(Clone, Copy, Debug)]
 pub struct Idle {
@@ -35,20 +41,35 @@ pub enum Pause {
 pub struct Pacing {
     idle: Idle,
     last_work: Duration,
-    /// When the previous round of steps began, if it found no work and was followed by a yield.
+    /// When the previous round of steps began, if it was followed by a yield.
     yielded_at: Option<Duration>,
     crowded_until: Duration,
+    shared_until: Duration,
 }
 
 impl Pacing {
     pub fn new(idle: Idle) -> Self {
-        Self { idle, last_work: Duration::ZERO, yielded_at: None, crowded_until: Duration::ZERO }
+        Self {
+            idle,
+            last_work: Duration::ZERO,
+            yielded_at: None,
+            crowded_until: Duration::ZERO,
+            shared_until: Duration::ZERO,
+        }
     }
 
     /// The pause after a round of steps that began at `now`.
     pub fn next(&mut self, now: Duration, worked: bool, kernels: Kernels) -> Pause {
-        if self.yielded_at.take().is_some_and(|then| now - then >= LOST_CORE) {
-            self.crowded_until = now + CROWDED_FOR;
+        if let Some(then) = self.yielded_at.take() {
+            let away = now - then;
+            if away >= LOST_CORE {
+                self.shared_until = Duration::ZERO;
+                if then - self.last_work >= SLEEP_AFTER {
+                    self.crowded_until = now + CROWDED_FOR;
+                }
+            } else if away >= OTHER_PROXYS_TURN && worked {
+                self.shared_until = now + SHARED_FOR;
+            }
         }
         if worked {
             self.last_work = now;
@@ -59,10 +80,14 @@ impl Pacing {
                 Kernels::Idle => return Pause::Sleep(None),
                 Kernels::Unseen => return Pause::Sleep(Some(NAP)),
                 Kernels::Running if now < self.crowded_until => return Pause::Sleep(Some(NAP)),
-                Kernels::Running => self.yielded_at = Some(now),
+                Kernels::Running => {}
             }
         }
-        if self.idle.share_cores || idle_for >= YIELD_AFTER { Pause::Yield } else { Pause::None }
+        if self.idle.share_cores || now < self.shared_until || idle_for >= YIELD_AFTER {
+            self.yielded_at = Some(now);
+            return Pause::Yield;
+        }
+        Pause::None
     }
 }
 
@@ -101,6 +126,19 @@ mod tests {
         pauses(&mut pacing, [0, 5_000], Kernels::Running);
         let after_a_time_slice = pauses(&mut pacing, [8_000, 100_000], Kernels::Running);
         assert_eq!(after_a_time_slice, [Pause::Sleep(Some(NAP)), Pause::Yield]);
+    }
+
+    #[test]
+    fn two_proxies_on_one_core_stop_spinning_while_the_other_has_work() {
+        let mut pacing = Pacing::new(OWN_CORE);
+        pauses(&mut pacing, [0, 150], Kernels::Running);
+        // The other proxy answers, and spins before it gives the core back.
+        pacing.next(Duration::from_micros(320), true, Kernels::Running);
+        assert_eq!(pauses(&mut pacing, [330, 400], Kernels::Running), [Pause::Yield]);
+
+        // A thread that keeps the core for a whole time slice is no proxy.
+        pacing.next(Duration::from_micros(3_400), true, Kernels::Running);
+        assert_eq!(pauses(&mut pacing, [3_410, 3_500], Kernels::Running), [Pause::None]);
     }
 
     #[test]
