@@ -79,7 +79,7 @@ macro_rules! entry {
 entry!(moe_combine, network: true, threads: 384);
 entry!(moe_combine_direct, network: false, threads: 512);
 
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn run(sums: &Sums, segments: Segments, origins: Buffer<[u32; 2]>) -> Result<(), Fatal> {
     let plan = &sums.plan;
     let program = &plan.program;
@@ -156,7 +156,7 @@ fn send_outputs(plan: &KernelPlan, outputs: &Outputs, weights: Buffer<f32>) -> R
 }
 
 /// The leader tells the members of this rank's outputs, if it `may_send`, and waits for theirs.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn lead(plan: &KernelPlan, outputs: &Outputs, may_send: bool) -> Result<(), Fatal> {
     let program = &plan.program;
     if may_send && program.does(work::SENDS) {
@@ -204,7 +204,7 @@ enum Quick {
 }
 
 /// The members fit in a warp, as do a token's choices, and no warp has more than one run. A launch with a first stage has been entered already.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn run_quickly(sums: &Sums) -> Result<Quick, Fatal> {
     let plan = &sums.plan.if_usual();
     let block = plan.gin.block();
@@ -248,7 +248,7 @@ fn run_quickly(sums: &Sums) -> Result<Quick, Fatal> {
 
 /// The control warp looks for the members' notices, and returns what it has `found`. With no first stage, it
 /// first enters the launch, and sends the rank's own notices if its block is the first.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn exchange_notices(plan: &KernelPlan, assumed: u32) -> Result<u32, Fatal> {
     let warp = plan.gin.warp();
     let has_member = warp.member() < plan.shape.members as u32 as usize;

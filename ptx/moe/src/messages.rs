@@ -176,7 +176,7 @@ impl KernelPlan {
 
     /// In the first call after the host has changed its tables, the block compares them with the members'.
     /// With `frees_rows`, it then tells them that they may write to this rank, and waits for the same.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(crate) fn meet_members(&self, frees_rows: bool) -> Result<(), Fatal> {
         // The loop gives the kernel a single copy of this code.
         for turn in 0..1 + u64::from(frees_rows) {
@@ -226,7 +226,7 @@ impl KernelPlan {
 
     /// Whether a member sends `message` to a receiver that is direct, is its forwarder, or is one
     /// that it forwards for.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn is_sent_between(
         &self,
         message: u8,
@@ -246,7 +246,7 @@ impl KernelPlan {
     }
 
     /// The source and the destination of what goes with `message`.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn payload(&self, message: u8, member: usize, peer: Peer) -> Result<[Window<u8>; 2], Fatal> {
         let shape = &self.shape;
         let choices = self.shape.choices();

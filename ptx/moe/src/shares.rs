@@ -58,7 +58,7 @@ impl Shares {
     }
 
     /// The number of the next share to do. When there is none, the block has been counted.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(crate) fn next(&mut self, plan: &KernelPlan) -> Result<Option<usize>, Fatal> {
         let block = plan.gin.block();
         if self.next == Step::OwnShare {
@@ -97,7 +97,7 @@ impl Shares {
 impl KernelPlan {
     /// The leader, whose wait has ended with a barrier, lets the other blocks start a `stage`. They wait for
     /// that, and then see all that the leader has seen.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(crate) fn pass_gate(&self, stage: Stage, is_leader: bool) -> Result<Shares, Fatal> {
         let block = self.gin.block();
         if self.is_keeper() {
@@ -153,7 +153,7 @@ impl KernelPlan {
     }
 
     /// Clears the bit of a share that was left and returns its number, or else returns `NONE`.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn take_left_share(&self, stage: Stage) -> Result<u32, Fatal> {
         // Partner: the release in `leave_share`.
         if self.finished(stage)?.load(Ordering::Acquire) < HAS_LEFT {

@@ -47,7 +47,7 @@ entry!(
     by_direct_packets, is_direct: true, max_threads: 512
 );
 
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 fn exchange<const IS_DIRECT: bool>(
     gin: Gin,
     team: Team,
@@ -105,7 +105,7 @@ impl PacketHop {
     /// calling thread's first member.
     ///
     /// A copy in place needs no barrier: the thread that stores a vector is the one that has sent it.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn run<const IS_DIRECT: bool>(
         &self,
         channel: &PacketChannel,
@@ -179,7 +179,7 @@ impl PacketHop {
     }
 
     /// Combines the members' shares in shared memory.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn reduce_staged(
         &self,
         block: Block,

@@ -283,7 +283,7 @@ impl<'a> Transfer<'a> {
 
     /// Checks the offers, and stores their counts in `to_counts`. A rank with no room stores no data, but still
     /// sends, and keeps step with the others.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn accept_offers(&mut self, sums: Sums, to_counts: Option<Buffer<u64>>) -> Result<(), Fatal> {
         let Self { gin, team, .. } = *self;
         if sums.longest == STOP {
@@ -310,7 +310,7 @@ impl<'a> Transfer<'a> {
 /// The short pieces.
 impl Transfer<'_> {
     /// Sends the offers and the short pieces. `first` is the calling thread's first member, with its sums.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn send_packets(
         &self,
         channel: &PacketChannel,
@@ -346,7 +346,7 @@ impl Transfer<'_> {
 
     /// Receives the short pieces, and copies this rank's own. Their packets must be cleared even if there is no
     /// room for the data. `sums` are those of the `first` member, in the destination and in the source.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn receive_packets(
         &self,
         channel: &PacketChannel,
@@ -426,7 +426,7 @@ impl Transfer<'_> {
         self.call.bulk_share(channel, bytes).part(done, self.call.slot).len
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn fill_slots(&self, channel: &SlotChannel, longest: u64, done: usize) -> Result<(), Fatal> {
         let len = self.round_len(channel, longest, done);
         let busy_members = self.team.size() as u32 - 1;
@@ -445,7 +445,7 @@ impl Transfer<'_> {
     }
 
     /// Finishes the exchange, and copies what it has brought to the destination.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn empty_slots(&self, channel: &SlotChannel, longest: u64, done: usize) -> Result<(), Fatal> {
         let len = self.round_len(channel, longest, done);
         let copies = Copies::prepare(

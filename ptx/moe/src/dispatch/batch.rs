@@ -58,7 +58,7 @@ impl<const FP8: bool> Dispatch<FP8> {
     }
 
     /// The block sends a `batch`, and ends with a barrier.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn send_batch(&self, batch: Batch) -> Result<(), Fatal> {
         let plan = &self.plan;
         let block = plan.gin.block();
@@ -169,7 +169,7 @@ impl<const FP8: bool> Dispatch<FP8> {
 
     /// The calling warp, which is one of the block's first `warps`, converts its share of a batch's pieces and
     /// stores them in their records.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(super) fn stage_tokens(&self, batch: Batch, warps: usize) -> Result<(), Fatal> {
         let KernelPlan { gin, shape, program, .. } = &self.plan;
         let warp = gin.warp();

@@ -99,7 +99,7 @@ impl<const FP8: bool> Dispatch<FP8> {
         Self { plan: self.plan.fresh(), ..*self }
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn run(&self, segments: Segments) -> Result<(), Fatal> {
         let plan = &self.plan;
         let program = &plan.program;
@@ -119,7 +119,7 @@ impl<const FP8: bool> Dispatch<FP8> {
     }
 
     /// All that the block has to do after that much `progress`.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn finish(&self, progress: Progress, segments: Segments) -> Result<(), Fatal> {
         let plan = &self.plan;
         let program = &plan.program;
@@ -168,7 +168,7 @@ impl<const FP8: bool> Dispatch<FP8> {
 
     /// The first stage, of whose share the block has `sent` some batches. It returns whether the block was the
     /// last to finish.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn send_own_tokens(&self, sent: usize) -> Result<bool, Fatal> {
         let plan = &self.plan;
         let mut shares = Shares::at_once(Stage::First);
@@ -197,7 +197,7 @@ impl<const FP8: bool> Dispatch<FP8> {
     }
 
     /// The second stage. It returns whether the block was the last to finish.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn forward_tokens(&self, is_leader: bool) -> Result<bool, Fatal> {
         let plan = &self.plan;
         let has_waited = plan.program.does(work::RECEIVES);

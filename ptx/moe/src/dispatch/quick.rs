@@ -38,7 +38,7 @@ impl<const FP8: bool> Dispatch<FP8> {
     }
 
     /// A batch's choices fit in a warp, and so do the members. The local experts fit in the block.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(super) fn run_quickly(&self, segments: Segments) -> Result<Progress, Fatal> {
         let this = self.simplified();
         let plan = &this.plan;
@@ -108,7 +108,7 @@ impl<const FP8: bool> Dispatch<FP8> {
 
     /// Brings the addresses of the windows on `member` into a GPU's L1 cache, where the other warps will look for
     /// them. It returns the word for this rank's notice there.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn fetch_addresses(&self, member: usize) -> Result<Option<gin_device::Atomic<u64>>, Fatal> {
         let plan = &self.plan;
         let gin = plan.gin;
@@ -125,7 +125,7 @@ impl<const FP8: bool> Dispatch<FP8> {
     }
 
     /// The block waits for the members' notices, and counts its rows. It returns false instead if one is late.
-    #[inline(always)]
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn receive_quickly(&self, segments: Segments) -> Result<bool, Fatal> {
         let plan = &self.plan;
         let block = plan.gin.block();
