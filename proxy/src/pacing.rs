@@ -13,9 +13,9 @@ const LOST_CORE: Duration = Duration::from_micros(500);
 /// It then naps for this long, even while a kernel runs, before it tries to spin again.
 const CROWDED_FOR: Duration = Duration::from_millis(50);
 
-/// Work that appears after a yield of at least this long, but less than `LOST_CORE`, probably came from a
+/// Work that appears within this time of the end of a spin was probably held up by that spin: it comes from a
 /// peer's proxy on the same core. Linux puts two there when one wakes the other through a socket.
-const OTHER_PROXYS_TURN: Duration = Duration::from_micros(100);
+const JUST_AFTER_SPIN: Duration = Duration::from_micros(50);
 /// For this long the proxy then yields as soon as it has no work, so that the other need not wait for its spin.
 const SHARED_FOR: Duration = Duration::from_millis(10);
 
@@ -61,13 +61,14 @@ impl Pacing {
     /// The pause after a round of steps that began at `now`.
     pub fn next(&mut self, now: Duration, worked: bool, kernels: Kernels) -> Pause {
         if let Some(then) = self.yielded_at.take() {
-            let away = now - then;
-            if away >= LOST_CORE {
+            let was_idle_for = then - self.last_work;
+            if now - then >= LOST_CORE {
                 self.shared_until = Duration::ZERO;
-                if then - self.last_work >= SLEEP_AFTER {
+                if was_idle_for >= SLEEP_AFTER {
                     self.crowded_until = now + CROWDED_FOR;
                 }
-            } else if away >= OTHER_PROXYS_TURN && worked {
+            } else if worked && (YIELD_AFTER..YIELD_AFTER + JUST_AFTER_SPIN).contains(&was_idle_for)
+            {
                 self.shared_until = now + SHARED_FOR;
             }
         }
@@ -130,15 +131,18 @@ mod tests {
 
     #[test]
     fn two_proxies_on_one_core_stop_spinning_while_the_other_has_work() {
-        let mut pacing = Pacing::new(OWN_CORE);
-        pauses(&mut pacing, [0, 150], Kernels::Running);
-        // The other proxy answers, and spins before it gives the core back.
-        pacing.next(Duration::from_micros(320), true, Kernels::Running);
-        assert_eq!(pauses(&mut pacing, [330, 400], Kernels::Running), [Pause::Yield]);
-
-        // A thread that keeps the core for a whole time slice is no proxy.
-        pacing.next(Duration::from_micros(3_400), true, Kernels::Running);
-        assert_eq!(pauses(&mut pacing, [3_410, 3_500], Kernels::Running), [Pause::None]);
+        // The last yield, the work that follows it, and the pauses after that.
+        for (yielded, worked, pause) in [
+            (150, 320, Pause::Yield),  // The other proxy answers, and then spins too.
+            (170, 180, Pause::Yield),  // It answers, and yields.
+            (150, 3_400, Pause::None), // A thread that keeps the core for a time slice is no proxy.
+            (900, 910, Pause::None),   // The work has nothing to do with the spin.
+        ] {
+            let mut pacing = Pacing::new(OWN_CORE);
+            pauses(&mut pacing, [0, yielded], Kernels::Running);
+            pacing.next(Duration::from_micros(worked), true, Kernels::Running);
+            assert_eq!(pauses(&mut pacing, [worked + 10, worked + 100], Kernels::Running), [pause]);
+        }
     }
 
     #[test]
