@@ -85,7 +85,7 @@ pub fn draw_all(results: &Results, folder: &Path) -> gin_rt::Result<()> {
     let named = |name| results.samples.iter().filter(move |sample| sample.name == name);
     let gpu = results.gpu.as_deref().unwrap_or_default();
     let save = |stem: &str, title: &str, axis, unit: &str, lines| {
-        let subtitle = format!("Every rank on one {gpu}, so these are not network figures");
+        let subtitle = format!("Every rank on {gpu}, so these are not network figures");
         let chart =
             Chart { title: title.into(), subtitle, axis, unit: unit.replace("us", "µs"), lines };
         chart.save(&folder.join(format!("{stem}.svg")))
