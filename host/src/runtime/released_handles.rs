@@ -11,22 +11,25 @@
 use gin_base::backend::Device;
 use gin_base::error::Result;
 use gin_proxy::{Allocation, Memory};
-use std::mem::ManuallyDrop;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 /// An aligned address in the first page, which no process maps.
 const UNMAPPED_ADDRESS: u64 = 8;
 
+/// Every release word of the process. Owning them here tells a leak checker that they are kept on purpose.
+static ALL_WORDS: Mutex<Vec<Arc<Allocation>>> = Mutex::new(Vec::new());
+
 /// One handle's release word. Its memory is never freed, since a graph may keep its address for ever.
 pub struct ReleaseWord {
-    memory: ManuallyDrop<Allocation>,
+    memory: Arc<Allocation>,
     device: Arc<dyn Device>,
 }
 
 impl ReleaseWord {
     pub fn new(device: &Arc<dyn Device>) -> Result<Self> {
-        let memory = device.allocate(8, Memory::Device, false)?;
-        Ok(Self { memory: ManuallyDrop::new(memory), device: device.clone() })
+        let memory = Arc::new(device.allocate(8, Memory::Device, false)?);
+        ALL_WORDS.lock().unwrap_or_else(PoisonError::into_inner).push(memory.clone());
+        Ok(Self { memory, device: device.clone() })
     }
 
     /// Where kernels find the word.
