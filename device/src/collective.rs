@@ -284,6 +284,53 @@ impl Gin {
     }
 }
 
+impl<T: Pod> Buffer<T> {
+    /// Reads a 16-byte element as two relaxed atomic words at system scope. On a GPU that is one instruction.
+    #[doc(hidden)]
+    #[inline(always)]
+    #[track_caller]
+    pub fn load_atomic_pair(self, index: usize) -> Result<T, Fault> {
+        let words = self.pair(index)?;
+        #[cfg(target_arch = "nvptx64")]
+        // SAFETY: an element of the buffer, which is aligned to 16.
+        let pair = unsafe { arch::load_generic_pair(words.as_ptr()) };
+        #[cfg(not(target_arch = "nvptx64"))]
+        let pair = [
+            words.atomic(0, Scope::System)?.load(Ordering::Relaxed),
+            words.atomic(1, Scope::System)?.load(Ordering::Relaxed),
+        ];
+        Ok(bytemuck::cast(pair))
+    }
+
+    /// Writes a 16-byte element as two relaxed atomic words at system scope.
+    #[doc(hidden)]
+    #[inline(always)]
+    #[track_caller]
+    pub fn store_atomic_pair(self, index: usize, value: T) -> Result<(), Fault> {
+        let words = self.pair(index)?;
+        let pair: [u64; 2] = bytemuck::cast(value);
+        #[cfg(target_arch = "nvptx64")]
+        // SAFETY: an element of the buffer, which is aligned to 16.
+        unsafe {
+            arch::store_generic_pair(words.as_ptr(), pair)
+        };
+        #[cfg(not(target_arch = "nvptx64"))]
+        for (half, word) in pair.into_iter().enumerate() {
+            words.atomic(half, Scope::System)?.store(word, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn pair(self, index: usize) -> Result<Buffer<u64>, Fault> {
+        const { assert!(size_of::<T>() == 16 && align_of::<T>() == 16) };
+        let element = self.part(Call::Access.here(), index, 1)?;
+        // SAFETY: the same 16 bytes.
+        Ok(unsafe { Buffer::from_raw_parts(element.as_ptr().cast(), 2) })
+    }
+}
+
 impl Warp {
     /// Gives every lane the `buffer` and the `value` of each of the `N` lanes from `first_lane` on, modulo 32. So
     /// each lane can look up one of several buffers that all lanes use.

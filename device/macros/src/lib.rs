@@ -10,11 +10,11 @@ use syn::spanned::Spanned;
 use syn::{Error, FnArg, ItemFn, LitInt, ReturnType, Safety, Signature, Type};
 
 /// The host implements launching for tuples up to this length.
-const MAX_PARAMS: usize = 16;
+const MAX_PARAMS: usize = 24;
 
 /// Makes a function a kernel: `fn NAME(gin: Gin, ...) -> Result<(), Fault>`, or with `Fatal`.
 ///
-/// After the `Gin` it may take up to 16 windows, buffers and `Pod` values. The function stays an
+/// After the `Gin` it may take up to 24 windows, buffers and `Pod` values. The function stays an
 /// ordinary one that other kernels can call. Beside it appear a PTX entry and a type of the same
 /// name, which the host launches with `comm.launch::<NAME>(grid, arguments)`.
 ///
@@ -150,7 +150,7 @@ fn parameter_types(signature: &Signature) -> syn::Result<Vec<&Type>> {
         0 => refuse(&signature.ident, "a kernel's first parameter is a `Gin`"),
         count if count > MAX_PARAMS + 1 => refuse(
             &signature.inputs,
-            "a kernel takes at most 16 parameters after its `Gin`; gather values in a `Pod` struct",
+            "a kernel takes at most 24 parameters after its `Gin`; gather values in a `Pod` struct",
         ),
         _ => Ok(types.split_off(1)),
     }

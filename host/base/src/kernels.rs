@@ -94,7 +94,7 @@ pub struct ForeignKernel<P> {
     params: PhantomData<fn(P)>,
 }
 
-/// A tuple of up to 16 kernel parameters.
+/// A tuple of up to 24 kernel parameters.
 pub trait Params: Copy + 'static {
     #[doc(hidden)]
     const SIZES: &'static [usize];
@@ -110,7 +110,7 @@ macro_rules! tuples {
     };
 }
 
-tuples!(P1 P2 P3 P4 P5 P6 P7 P8 P9 P10 P11 P12 P13 P14 P15 P16);
+tuples!(P1 P2 P3 P4 P5 P6 P7 P8 P9 P10 P11 P12 P13 P14 P15 P16 P17 P18 P19 P20 P21 P22 P23 P24);
 
 impl<P: Params> ForeignKernel<P> {
     /// The entry of that name in `kernels`, which come from [`Kernels::from_ptx`] and are also given to

@@ -12,7 +12,7 @@ use std::ptr::from_ref;
 use std::sync::Arc;
 
 /// Room for this many arguments' memory saves most launches from growing their list.
-const USUAL_ARGUMENTS: usize = 16;
+const USUAL_ARGUMENTS: usize = 24;
 
 /// Collects the memory that a launch must keep alive. Users cannot name it, so the traits are sealed.
 pub struct Binder {
@@ -207,4 +207,5 @@ macro_rules! tuples {
     };
 }
 
-tuples!(A1 P1 A2 P2 A3 P3 A4 P4 A5 P5 A6 P6 A7 P7 A8 P8 A9 P9 A10 P10 A11 P11 A12 P12 A13 P13 A14 P14 A15 P15 A16 P16);
+tuples!(A1 P1 A2 P2 A3 P3 A4 P4 A5 P5 A6 P6 A7 P7 A8 P8 A9 P9 A10 P10 A11 P11 A12 P12 A13 P13 A14 P14 A15 P15 A16 P16
+    A17 P17 A18 P18 A19 P19 A20 P20 A21 P21 A22 P22 A23 P23 A24 P24);

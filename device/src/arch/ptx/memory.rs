@@ -144,6 +144,34 @@ pub unsafe fn store_pair(to: *mut u64, [first, second]: [u64; 2]) {
     }
 }
 
+/// As [`load_pair`], in any memory.
+///
+/// # Safety
+/// `from` is readable, and aligned to 16.
+#[inline(always)]
+pub unsafe fn load_generic_pair(from: *mut u64) -> [u64; 2] {
+    let (first, second);
+    // SAFETY: the caller's contract.
+    unsafe {
+        asm!("ld.relaxed.sys.v2.u64 {{{0}, {1}}}, [{2}];",
+            out(reg64) first, out(reg64) second, in(reg64) from, options(nostack));
+    }
+    [first, second]
+}
+
+/// As [`store_pair`], in any memory.
+///
+/// # Safety
+/// `to` is writable, and aligned to 16.
+#[inline(always)]
+pub unsafe fn store_generic_pair(to: *mut u64, [first, second]: [u64; 2]) {
+    // SAFETY: the caller's contract.
+    unsafe {
+        asm!("st.relaxed.sys.v2.u64 [{0}], {{{1}, {2}}};",
+            in(reg64) to, in(reg64) first, in(reg64) second, options(nostack));
+    }
+}
+
 /// Relaxed atomics of one width. Each function needs `at` to be live and aligned.
 macro_rules! atomics {
     ($module:ident, $int:ty, $reg:ident, $bits:literal) => {
