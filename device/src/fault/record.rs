@@ -1,7 +1,7 @@
 //! Writing faults and long waits to the records in host memory, and reading them back.
 
 use super::{Fault, FaultKind};
-use crate::abi::{FaultRecord, LaunchState, PERIOD_SHIFT, Text, WAIT_RECORDS, WaitRecord};
+use crate::abi::{FaultRecord, LaunchState, PERIOD_SHIFT, Text, WAIT_RECORDS, WaitRecord, hold};
 use crate::arch::{self, Scope, Update, Word, atomic64};
 use crate::call::Call;
 
@@ -44,7 +44,7 @@ impl FaultRecord {
             return;
         }
         // A fault replaces a report, but must first let the report's writer finish. That thread
-        // waits for nothing, so this loop ends.
+        // waits for nothing without a limit, so this loop ends.
         if state.record_claims.fetch_add(1, Scope::Device) != 0 {
             // Partner: the release fence in `report`.
             while state.record_claims.load_acquire(Scope::Device) < REPORTED {}
@@ -88,6 +88,31 @@ impl FaultRecord {
                 &file.as_bytes()[file.len().saturating_sub(200)..],
             );
             Text::write(&raw mut (*record).message, message.as_bytes());
+            Self::await_hook(&raw mut (*record).hold);
+        }
+    }
+
+    /// If the host has a hook for kernels' errors, waits until that has seen the record. The stream's
+    /// later work, which would use this kernel's results, cannot start meanwhile.
+    ///
+    /// # Safety
+    /// `word` is the `hold` of the running launch's record.
+    #[inline(always)]
+    unsafe fn await_hook(word: *mut u64) {
+        // SAFETY: the caller's contract.
+        unsafe {
+            if atomic64::load(word, Scope::System) != hold::ARMED {
+                return;
+            }
+            // Partner: the acquire fence in the host's `FaultPoller::start_hook`.
+            arch::fence_release(Scope::System);
+            atomic64::store(word, hold::WAITING, Scope::System);
+            let started = arch::now_ns();
+            while atomic64::load(word, Scope::System) != hold::ARMED
+                && arch::now_ns().wrapping_sub(started) < hold::LIMIT_NS
+            {
+                core::hint::spin_loop();
+            }
         }
     }
 

@@ -5,7 +5,8 @@ use crate::launch::stream::Stream;
 use crate::launch::{Args, DeviceHandle, Grid, Launch};
 use crate::network::Step;
 use crate::runtime::Runtime;
-use gin_base::error::Result;
+use gin_base::config::Backend;
+use gin_base::error::{Error, Result, fail};
 use gin_base::kernels::Kernels;
 use gin_device::Kernel;
 use std::ffi::c_void;
@@ -55,6 +56,22 @@ impl Communicator {
     pub fn device_handle(&self, name: &'static str) -> Result<DeviceHandle> {
         self.runtime.note_call();
         DeviceHandle::new(&self.runtime, name)
+    }
+
+    /// Has `hook` called, on another thread, with the error of each kernel that is launched or captured
+    /// from now on. The kernel does not end until the hook has returned, or for 5 s. So the application
+    /// learns of the error before any later work on the stream can use the kernel's results.
+    ///
+    /// `synchronize` still returns the error. A communicator can have only one hook, and none in
+    /// the simulator.
+    pub fn on_kernel_error(&self, hook: impl Fn(Error) + Send + Sync + 'static) -> Result<()> {
+        if self.placement().backend == Backend::Sim {
+            fail!(InvalidInput, "the simulator has no hook for kernels' errors");
+        }
+        if !self.runtime.set_kernel_error_hook(hook) {
+            fail!(InvalidInput, "the communicator already has a hook for kernels' errors");
+        }
+        Ok(())
     }
 
     /// This communicator's own stream, which [`launch`](Self::launch) uses.

@@ -1,6 +1,6 @@
 //! Where a communicator's errors go: to the failure handler, and into `gin status` and dumps.
 
-use super::Runtime;
+use super::{Runtime, error_of_record};
 use gin_base::{Error, ErrorKind};
 use gin_device::FaultKind;
 use std::sync::{Arc, PoisonError};
@@ -41,6 +41,23 @@ impl Runtime {
             let hook = hook.clone();
             let _ = std::thread::Builder::new().spawn(move || hook());
         });
+    }
+
+    /// See [`Communicator::on_kernel_error`](crate::Communicator::on_kernel_error). Returns false if
+    /// there is a hook already.
+    pub(crate) fn set_kernel_error_hook(
+        &self,
+        hook: impl Fn(Error) + Send + Sync + 'static,
+    ) -> bool {
+        let failures = Arc::downgrade(&self.failures);
+        self.fault_poller.set_hook(Arc::new(move |kernel, record| {
+            let Some(failures) = failures.upgrade() else { return };
+            failures.catch_up();
+            let cause = record.fault().and_then(|fault| failures.cause_of_fault(fault, &Ok(())));
+            if let Some(error) = error_of_record(failures.rank(), kernel, record, cause) {
+                hook(failures.trace_to_first_cause(error));
+            }
+        }))
     }
 
     /// Keeps `error` as the latest, and runs the hook.

@@ -2,8 +2,12 @@
 
 use super::slots::SlotMemory;
 use gin_base::{Error, KernelFault};
-use gin_device::abi::{FaultRecord, Text};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use gin_device::abi::{FaultRecord, Text, hold};
+use std::sync::atomic::{Ordering, fence};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+/// Gets the name and the record of a kernel that has an error, while that kernel waits.
+pub type Hook = Arc<dyn Fn(&'static str, &FaultRecord) + Send + Sync>;
 
 /// How far polling has got with the fault in one slot.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,11 +33,17 @@ pub struct FaultPoller {
     memory: Arc<SlotMemory>,
     /// By slot. A slot that no kernel has is `None`.
     slots: Mutex<Vec<Option<PolledSlot>>>,
+    hook: OnceLock<Hook>,
 }
 
 impl FaultPoller {
     pub fn new(rank: usize, memory: Arc<SlotMemory>) -> Self {
-        Self { rank, memory, slots: Mutex::default() }
+        Self { rank, memory, slots: Mutex::default(), hook: OnceLock::new() }
+    }
+
+    /// Sets the hook for the kernels that take their slots from now on. Returns false if there is one.
+    pub fn set_hook(&self, hook: Hook) -> bool {
+        self.hook.set(hook).is_ok()
     }
 
     fn slots(&self) -> MutexGuard<'_, Vec<Option<PolledSlot>>> {
@@ -47,6 +57,9 @@ impl FaultPoller {
             slots.resize_with(slot + 1, || None);
         }
         slots[slot] = Some(PolledSlot { kernel, fault: PolledFault::NotSeen });
+        if self.hook.get().is_some() {
+            self.memory.set_hold(slot, hold::ARMED);
+        }
     }
 
     /// Stops polling `slot`.
@@ -83,11 +96,14 @@ impl FaultPoller {
         let mut errors = Vec::new();
         for (slot, polled) in self.slots().iter_mut().enumerate() {
             let Some(polled) = polled else { continue };
-            if polled.fault == PolledFault::Returned || !self.has_faulted(slot) {
+            if !self.has_faulted(slot) {
                 continue;
             }
             let record = self.record(slot);
-            if record.is_report() {
+            if record.hold == hold::WAITING {
+                self.start_hook(slot, polled.kernel);
+            }
+            if polled.fault == PolledFault::Returned || record.is_report() {
                 continue;
             }
             if polled.fault == PolledFault::NotSeen {
@@ -98,6 +114,24 @@ impl FaultPoller {
             }
         }
         errors
+    }
+
+    /// Runs the hook for a kernel that waits for it, and then lets that kernel go on. The hook gets a
+    /// thread of its own, since the failure detector's must not wait.
+    fn start_hook(&self, slot: usize, kernel: &'static str) {
+        let Some(hook) = self.hook.get().cloned() else { return };
+        // Partner: the release fence in the kernel's `FaultRecord::await_hook`.
+        fence(Ordering::Acquire);
+        let record = self.record(slot);
+        let memory = self.memory.clone();
+        self.memory.set_hold(slot, hold::IN_HOOK);
+        let started = std::thread::Builder::new().name("gin-error-hook".into()).spawn(move || {
+            hook(kernel, &record);
+            memory.set_hold(slot, hold::ARMED);
+        });
+        if started.is_err() {
+            self.memory.set_hold(slot, hold::WAITING); // The next poll tries again.
+        }
     }
 
     /// Takes and clears the record of an ended kernel, if it has faulted. The fault also comes as an

@@ -6,6 +6,7 @@ use gin_base::error::{Result, fail};
 use gin_device::abi::{FaultRecord, LaunchState};
 use gin_proxy::{Allocation, Memory, UnseenKernels};
 use std::collections::BTreeMap;
+use std::mem::offset_of;
 use std::sync::{Arc, OnceLock};
 
 const SLOTS_PER_CHUNK: usize = 4096;
@@ -146,9 +147,16 @@ impl SlotMemory {
         self.chunk(slot).records.read_host(offset_in_chunk::<FaultRecord>(slot), to);
     }
 
+    /// Zeroes the slot's record, but for its `hold`.
     pub fn clear_record(&self, slot: usize) {
-        let zeros = [0; size_of::<FaultRecord>()];
+        let zeros = [0; offset_of!(FaultRecord, hold)];
         self.chunk(slot).records.write_host(offset_in_chunk::<FaultRecord>(slot), &zeros);
+    }
+
+    /// Sets the `hold` of the slot's record.
+    pub fn set_hold(&self, slot: usize, value: u64) {
+        let offset = offset_in_chunk::<FaultRecord>(slot) + offset_of!(FaultRecord, hold) as u64;
+        self.chunk(slot).records.write_host(offset, &value.to_ne_bytes());
     }
 
     /// Makes a slot whose kernel faulted ready for the next.

@@ -32,7 +32,7 @@ impl FailureHandler {
     }
 
     /// Moves the blame past a culprit that had only given up after another rank's failure.
-    pub(super) fn trace_to_first_cause(&self, error: Error) -> Error {
+    pub(crate) fn trace_to_first_cause(&self, error: Error) -> Error {
         let Some(blamed) = error.culprit() else { return error };
         self.catch_up();
         match self.health.first_cause(blamed, self.rank) {
