@@ -45,6 +45,10 @@ pub fn launch_dependents() {
     arch::launch_dependents();
 }
 
+/// The code of a [`Gin::report`] that the host gives as a mismatch. It is for a kernel that finds by itself
+/// that the members' calls disagree.
+pub const MISMATCH: u32 = u32::from_be_bytes(*b"diff");
+
 /// How many of its latest calls a plan with a history remembers on the device.
 pub const HISTORY_WORDS: usize = 8;
 
@@ -380,3 +384,8 @@ impl<T: Pod, const N: usize> LaneBuffers<T, N> {
         unsafe { Buffer::from_raw_parts(self.starts[index], self.len as usize) }
     }
 }
+
+/// A kernel's parameter that holds up to `N` buffers. Those after the last are empty.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct BufferList<const N: usize>(pub [Buffer<u8>; N]);

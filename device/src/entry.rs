@@ -37,6 +37,8 @@ unsafe impl<T: Pod> Param for Window<T> {
 }
 // SAFETY: `repr(C)`, and both sides have 64-bit pointers.
 unsafe impl Param for Team {}
+// SAFETY: `repr(C)`, and its buffers are parameters.
+unsafe impl<const N: usize> Param for crate::collective::BufferList<N> {}
 // SAFETY: `repr(C)`, and a `usize` has 64 bits on both sides.
 unsafe impl Param for Signal {}
 

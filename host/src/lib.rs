@@ -48,6 +48,8 @@ pub use gin_proxy::{
 };
 pub use launch::stream::{Graph, Stream};
 pub use launch::{AnyWindow, Arg, Args, Bytes, DeviceHandle, Dims, Grid, Launch};
+#[doc(hidden)]
+pub use launch::{ByteRange, Listed};
 pub use local::run_local;
 #[doc(hidden)]
 pub use local::run_setups;

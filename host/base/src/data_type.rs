@@ -8,7 +8,7 @@ use std::str::FromStr;
 macro_rules! data_types {
     ($($(#[$doc:meta])* $variant:ident = $code:literal, $rust:ty, [$name:literal $(, $alias:literal)*];)*) => {
         /// The type of a buffer's elements, for callers that have no Rust type to name. It corresponds to
-        /// `ncclDataType_t`, and has the same codes.
+        /// `ncclDataType_t`, and has the same codes. Types that NCCL lacks have codes from 64 on.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         #[repr(i32)]
@@ -62,6 +62,12 @@ data_types! {
     F8E4M3 = 10, gin_device::F8E4M3, ["F8E4M3", "float8_e4m3fn"];
     /// FP8 with five bits of exponent and two of mantissa.
     F8E5M2 = 11, gin_device::F8E5M2, ["F8E5M2", "float8_e5m2"];
+    /// `i16`.
+    I16 = 64, i16, ["i16", "int16"];
+    /// `u16`.
+    U16 = 65, u16, ["u16", "uint16"];
+    /// A byte that is zero or one.
+    Bool = 66, bool, ["bool"];
 }
 
 impl DataType {

@@ -6,9 +6,11 @@ use bytemuck::Pod;
 use gin_base::backend::Device;
 use gin_base::error::{Error, ErrorKind, Result, fail};
 use gin_device::Gin;
+use gin_device::collective::BufferList;
 use gin_proxy::Memory;
 use std::ffi::c_void;
-use std::ptr::from_ref;
+use std::ops::Range;
+use std::ptr::{dangling_mut, from_ref};
 use std::sync::Arc;
 
 /// Room for this many arguments' memory saves most launches from growing their list.
@@ -134,6 +136,45 @@ impl<T: Pod> Arg<gin_device::Buffer<u8>> for Bytes<&Window<T>> {
 impl<T: Pod> Arg<gin_device::Window<u8>> for Bytes<&Window<T>> {
     fn bind(self, binder: &mut Binder) -> Result<gin_device::Window<u8>> {
         self.0.untyped().bind(binder)
+    }
+}
+
+/// Passes a range of the bytes of an untyped buffer or window, which may have any alignment.
+#[derive(Clone, Debug)]
+pub struct ByteRange<A>(pub A, pub Range<usize>);
+
+impl Arg<gin_device::Buffer<u8>> for ByteRange<&UntypedBuffer> {
+    fn bind(self, binder: &mut Binder) -> Result<gin_device::Buffer<u8>> {
+        let whole: gin_device::Buffer<u8> = self.0.bind(binder)?;
+        whole.slice(self.1).map_err(|fault| Error::new(ErrorKind::InvalidInput, fault))
+    }
+}
+
+impl Arg<gin_device::Window<u8>> for ByteRange<&UntypedWindow> {
+    fn bind(self, binder: &mut Binder) -> Result<gin_device::Window<u8>> {
+        let whole: gin_device::Window<u8> = self.0.bind(binder)?;
+        whole.slice(self.1).map_err(|fault| Error::new(ErrorKind::InvalidInput, fault))
+    }
+}
+
+/// Passes an iterator's buffers for a [`BufferList`].
+#[derive(Clone, Debug)]
+pub struct Listed<I>(pub I);
+
+impl<I, const N: usize> Arg<BufferList<N>> for Listed<I>
+where
+    I: Iterator<Item: Arg<gin_device::Buffer<u8>>>,
+{
+    fn bind(self, binder: &mut Binder) -> Result<BufferList<N>> {
+        // SAFETY: it has no elements.
+        let mut buffers = [unsafe { gin_device::Buffer::from_raw_parts(dangling_mut(), 0) }; N];
+        for (index, buffer) in self.0.enumerate() {
+            let Some(place) = buffers.get_mut(index) else {
+                fail!(InvalidInput, "the kernel takes a list of at most {N} buffers");
+            };
+            *place = buffer.bind(binder)?;
+        }
+        Ok(BufferList(buffers))
     }
 }
 

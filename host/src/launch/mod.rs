@@ -16,7 +16,7 @@ mod slot;
 pub mod stream;
 
 pub(crate) use args::Binder;
-pub use args::{AnyWindow, Arg, Args, Bytes};
+pub use args::{AnyWindow, Arg, Args, ByteRange, Bytes, Listed};
 pub(crate) use call::{Call, Submitted};
 pub use grid::{Dims, Grid};
 pub use handle::DeviceHandle;

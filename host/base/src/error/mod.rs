@@ -122,7 +122,10 @@ impl Error {
         let failed_peer =
             fault.fault.peer().filter(|_| fault.fault.kind() == FaultKind::PeerFailed);
 
-        let mut error = Self::new(ErrorKind::Kernel, message);
+        let is_mismatch = fault.fault.kind() == FaultKind::Reported
+            && fault.fault.code() == Some(gin_device::collective::MISMATCH);
+        let kind = if is_mismatch { ErrorKind::Mismatch } else { ErrorKind::Kernel };
+        let mut error = Self::new(kind, message);
         error.0.culprit = failed_peer.or(cause.as_ref().and_then(Error::culprit));
         error.0.completion = cause.and_then(|cause| cause.0.completion);
         error.0.kernel_fault = Some(fault);
