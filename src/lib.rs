@@ -74,8 +74,8 @@ pub mod collectives {
     pub use gin_collectives::{
         Axis, Combining, Dispatched, Dispatching, Domain, Halo, HaloOptions, Moe, MoeOptions,
         Neighbour, Number, Operand, PencilOptions, Pencils, PendingHalo, Receive, ReduceOp,
-        RowLayout, ScaleFormat, Standard, StandardOptions, TokenFormat, Tokens, TopK, Transpose,
-        TransposeReport, TransposeTimes, UntypedMoe, UntypedOperand, UntypedPencils,
+        RowCopies, RowLayout, ScaleFormat, Standard, StandardOptions, TokenFormat, Tokens, TopK,
+        Transpose, TransposeReport, TransposeTimes, UntypedMoe, UntypedOperand, UntypedPencils,
     };
 }
 

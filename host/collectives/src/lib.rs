@@ -123,8 +123,8 @@ mod standard;
 pub use halo::{Halo, HaloOptions, Neighbour, PendingHalo};
 pub use kernels::KERNELS;
 pub use moe::{
-    Combining, Dispatched, Dispatching, Moe, MoeOptions, RowLayout, ScaleFormat, TokenFormat,
-    Tokens, TopK, UntypedMoe,
+    Combining, Dispatched, Dispatching, Moe, MoeOptions, RowCopies, RowLayout, ScaleFormat,
+    TokenFormat, Tokens, TopK, UntypedMoe,
 };
 pub use pencil::{
     Axis, PencilOptions, Pencils, Transpose, TransposeReport, TransposeTimes, UntypedPencils,

@@ -27,6 +27,7 @@ pub mod choose;
 mod chunk;
 pub mod combine;
 pub mod control;
+pub mod copy_rows;
 pub mod counts;
 pub mod dispatch;
 pub mod divisor;

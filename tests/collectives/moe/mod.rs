@@ -1,6 +1,7 @@
 //! MoE dispatch and combine on random shapes.
 
 mod cases;
+mod copies;
 mod late_peers;
 mod layer;
 mod layouts;

@@ -208,7 +208,10 @@ impl UntypedMoe {
         dispatched: &Dispatched,
     ) -> Result<usize> {
         let count = self.order.check(&dispatched.0)?;
-        check_rows("outputs", outputs, DataType::Bf16, self.rows, self.shape.pitch)?;
+        // Only the kernel knows how many packed rows are used. It would take no rows to mean the plan's own.
+        let is_packed = self.shape.is_prefill | self.shape.is_by_rank != 0;
+        let rows = if is_packed { self.rows.min(1) } else { self.rows };
+        check_rows("outputs", outputs, DataType::Bf16, rows, self.shape.pitch)?;
         if let Some(weights) = weights {
             if self.shape.is_by_rank != 0 {
                 fail!(

@@ -7,6 +7,7 @@
 //! | `calls`, `inputs`, `handles` | Its calls, the forms of their arguments, and the handles that keep them in order |
 //! | `launches` | The kernels and control steps that make up each call |
 //! | `routing` | The launches before and after those, which work out and record where tokens go |
+//! | `copy_rows` | Copying the received rows to the caller's buffers |
 //! | `expert_map` | Which expert is in which slot |
 //! | `options`, `layout` | The settings, and the sizes that follow from them |
 //! | `forwarders` | Which member takes whose tokens from the network |
@@ -28,6 +29,7 @@ macro_rules! arguments {
 }
 
 mod calls;
+mod copy_rows;
 mod expert_map;
 mod forwarders;
 mod handles;
@@ -40,6 +42,7 @@ mod routing;
 mod routing_buffers;
 mod typed;
 
+pub use copy_rows::RowCopies;
 pub use handles::{Combining, Dispatched, Dispatching};
 pub use inputs::{Tokens, TopK};
 pub use options::{MoeOptions, RowLayout, ScaleFormat};

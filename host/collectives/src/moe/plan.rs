@@ -35,7 +35,9 @@ pub struct UntypedMoe {
     pub(super) is_fp8: bool,
     has_packed_scales: bool,
     pub(super) rows: usize,
+    /// The most blocks of a launch, which `set_sms` can lower from `most_blocks`.
     pub(super) blocks: usize,
+    most_blocks: usize,
     pub(super) threads: usize,
     team: Team,
     monitor: Monitor,
@@ -203,6 +205,7 @@ impl UntypedMoe {
             is_fp8,
             rows,
             blocks,
+            most_blocks: blocks,
             forwarders,
             in_place: InPlace::new(comm),
             signals,
@@ -292,6 +295,22 @@ impl UntypedMoe {
         let id = self.outputs.untyped().id();
         self.described[1] = self.calls.describe(format_args!("MoE `combine` from window {id}"));
         Ok(())
+    }
+
+    /// As [`Moe::set_sms`](crate::Moe::set_sms).
+    pub fn set_sms(&mut self, sms: usize) -> Result<()> {
+        if sms == 0 {
+            fail!(InvalidInput, "a collective needs at least one SM");
+        }
+        self.blocks = sms.min(self.most_blocks);
+        Ok(())
+    }
+
+    /// Where work on the stream can read which members are masked. The result is `(table, first, stride)`, and the
+    /// `u32` number `first + member * stride` of `table` is non-zero once that member is.
+    pub fn mask_table(&self) -> (&UntypedBuffer, usize, usize) {
+        let word = size_of::<u32>();
+        (&self.own.peers, std::mem::offset_of!(Peer, is_masked) / word, size_of::<Peer>() / word)
     }
 
     /// As [`Moe::crosses_once`](crate::Moe::crosses_once).

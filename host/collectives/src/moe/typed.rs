@@ -1,5 +1,6 @@
 //! The generic form of the MoE plan, whose buffers' types the compiler checks.
 
+use super::copy_rows::RowCopies;
 use super::handles::{Combining, Dispatched, Dispatching};
 use super::inputs::{Tokens, TopK};
 use super::options::MoeOptions;
@@ -127,8 +128,15 @@ impl<T: TokenFormat> Moe<T> {
         self.untyped.resume(stream, routing, count)
     }
 
+    /// Queues one launch that copies the rows of the latest dispatch to the caller's buffers, each to the same
+    /// row there. It reads only the rows that hold tokens, and the stream reports it if those do not fit.
+    pub fn copy_rows(&self, stream: &Stream, to: RowCopies) -> Result<()> {
+        self.untyped.copy_rows(stream, to)
+    }
+
     /// Queues the combine of a dispatch. `outputs` has the experts' rows, laid out as they were
     /// received, and `topk_weights` a weight for each id. `sums` gets a row of `hidden` for each token.
+    /// In prefill and by rank, `outputs` may end after the last row that holds a token, but has at least one row.
     ///
     /// Each sum is accumulated in `f32`, in the order of the token's ids. In prefill, another node's part
     /// of it is summed there in the same way, rounded to BF16, and added at its first id.
@@ -208,6 +216,11 @@ impl<T: TokenFormat> Moe<T> {
     /// window before the same combine. Otherwise that fails with [`Mismatch`](gin_host::ErrorKind::Mismatch).
     pub fn swap_outputs(&mut self, window: &mut Window<Bf16>) -> Result<()> {
         self.untyped.swap_outputs(window)
+    }
+
+    /// Limits the SMs of this rank's later calls, to at most those that the plan was made with.
+    pub fn set_sms(&mut self, sms: usize) -> Result<()> {
+        self.untyped.set_sms(sms)
     }
 
     /// Whether a token [crosses once](MoeOptions::cross_once) to each member of its node.
