@@ -8,6 +8,7 @@ mod data_type;
 mod env;
 pub mod error;
 pub mod interface;
+pub mod interrupt;
 pub mod job;
 pub mod kernels;
 pub mod logging;

@@ -249,6 +249,7 @@ impl Scheduler {
             // What a thread waits for may need this core: the proxy, or another rank.
             if self.launch.has_paused.take() {
                 std::thread::yield_now();
+                gin_base::interrupt::poll();
             }
         }
     }

@@ -176,6 +176,7 @@ impl Running for Outcome {
             state.hand_to_thread();
         }
         drop(state);
+        gin_base::interrupt::poll_until(|| self.result.get().is_some());
         self.result.wait().clone()
     }
 }

@@ -36,6 +36,7 @@ impl Running for Event {
     }
 
     fn wait(&self) -> Result<()> {
+        gin_base::interrupt::poll_until(|| self.is_finished());
         // SAFETY: a live event.
         self.context.with(|| unsafe { call!(cuEventSynchronize(self.raw)) })
     }

@@ -90,6 +90,10 @@ unsafe impl Device for Cuda {
         self.gpu.pci_address.as_deref()
     }
 
+    fn gpu_index(&self) -> Option<usize> {
+        Some(self.gpu.ordinal as usize)
+    }
+
     fn multiprocessors(&self) -> Option<usize> {
         Some(self.gpu.multiprocessors)
     }

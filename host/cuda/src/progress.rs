@@ -3,10 +3,10 @@
 //! Each launch is numbered, and has an event behind it. A stream runs its work in order, so once the
 //! driver has said that one launch has ended, the earlier ones need no call.
 
-use crate::driver::{Context, call, log_failure};
+use crate::driver::{Context, call, code_of, log_failure};
 use crate::event::Event;
 use crate::release;
-use crate::sys::CUstream;
+use crate::sys::{CUDA_ERROR_NOT_READY, CUstream};
 use gin_base::backend::{Queue, Running};
 use gin_base::error::Result;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -88,6 +88,11 @@ impl StreamProgress {
     /// The stream is live.
     pub unsafe fn synchronize(&self) -> Result<()> {
         let latest = *lock(&self.queued);
+        gin_base::interrupt::poll_until(|| {
+            // SAFETY: the caller's contract.
+            let code = self.context.with(|| unsafe { code_of!(cuStreamQuery(self.stream)) });
+            !matches!(code, Ok(CUDA_ERROR_NOT_READY))
+        });
         // SAFETY: the caller's contract.
         unsafe { self.wait() }?;
         self.note_ended(latest);

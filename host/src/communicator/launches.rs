@@ -24,6 +24,11 @@ impl Communicator {
         })
     }
 
+    /// The index of this rank's GPU among the visible ones, or nothing if kernels run on the CPU.
+    pub fn gpu(&self) -> Option<usize> {
+        self.runtime.device.gpu_index()
+    }
+
     /// This rank's share of its GPU's SMs, or nothing if kernels run on the CPU.
     pub fn sms(&self) -> Option<usize> {
         let Runtime { device, sharers, .. } = &**self.runtime;

@@ -14,6 +14,9 @@ use std::time::Duration;
 /// `register` takes a launch that runs for longer than this to be waiting for a later call.
 const LONGEST_LAUNCH: Duration = Duration::from_secs(10);
 
+/// The address of lent memory that has no bytes. It is aligned for any element, and not null.
+const EMPTY_ADDRESS: u64 = 256;
+
 /// The untyped layer. `element` is the size and alignment of one element, such as
 /// [`DataType::layout`](crate::DataType::layout) gives.
 impl Communicator {
@@ -92,7 +95,9 @@ impl Communicator {
         })
     }
 
-    fn await_device(&self) -> Result<()> {
+    /// Waits for all work on this rank's GPU, the application's too.
+    #[doc(hidden)]
+    pub fn await_device(&self) -> Result<()> {
         let timeout = self.runtime.timeout;
         // This error should come before the kernel's own timeout, which would not name the cause.
         let launch_limit = LONGEST_LAUNCH.min(timeout / 2);
@@ -160,6 +165,29 @@ impl Communicator {
         let allocation =
             unsafe { adopt(&**device, memory, element, start as u64, bytes, Box::new(owner)) }?;
         Ok(UntypedBuffer::from_allocation(device, allocation, memory, element, len))
+    }
+
+    /// As `buffer_from_raw_untyped` in device memory, for a binding that lends a framework's tensors in
+    /// every call. It asks the driver nothing, and drops `owner` as soon as no launch has the buffer.
+    ///
+    /// # Safety
+    /// As for `buffer_from_raw`. The memory is on this rank's device and is aligned to 16 bytes, and
+    /// dropping `owner` neither blocks nor calls the driver.
+    #[doc(hidden)]
+    pub unsafe fn buffer_from_raw_unchecked(
+        &self,
+        element: Layout,
+        start: *mut u8,
+        len: usize,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<UntypedBuffer> {
+        let device = &self.runtime.device;
+        let bytes = bytes_of(element, len)?;
+        let address = if bytes == 0 { EMPTY_ADDRESS } else { start as u64 };
+        let kind = if device.gpu_index().is_some() { Memory::Device } else { Memory::Host };
+        // SAFETY: the caller's contract.
+        let allocation = unsafe { Allocation::new(address, address, bytes, kind, owner) };
+        Ok(UntypedBuffer::from_allocation(device, allocation, Memory::Device, element, len))
     }
 
     /// Collective. `obtain` gives this rank's copy, once all ranks have agreed on the window.

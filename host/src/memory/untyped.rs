@@ -6,6 +6,7 @@ use gin_base::error::{Result, fail};
 use gin_device::abi::{MAX_WINDOW_BYTES, WindowId};
 use gin_proxy::{Allocation, Memory};
 use std::alloc::Layout;
+use std::any::Any;
 use std::fmt;
 use std::ops::{Deref, Range};
 use std::panic::Location;
@@ -128,6 +129,12 @@ impl UntypedBuffer {
         self.storage.allocation.address() as *mut u8
     }
 
+    /// A value that keeps the memory at [`as_ptr`](Self::as_ptr) allocated, and a window's mappings too.
+    #[doc(hidden)]
+    pub fn keep_alive(&self) -> Arc<dyn Any + Send + Sync> {
+        self.storage.clone()
+    }
+
     /// Copies `bytes`, which are whole elements, to the elements from `start` on.
     #[track_caller]
     pub fn write_bytes(&self, start: usize, bytes: &[u8]) -> Result<()> {
@@ -187,8 +194,14 @@ pub struct UntypedWindow {
 impl UntypedWindow {
     /// Whether this rank's kernels reach `rank`'s copy with their own loads and stores.
     pub fn is_mapped(&self, rank: usize) -> bool {
-        let Some(copies) = &self.storage.copies else { return false };
-        copies.mapped.get(rank).is_some_and(Option::is_some)
+        self.peer_ptr(rank).is_some()
+    }
+
+    /// The address at which this rank has mapped `rank`'s copy, if it has. It is for other libraries, as
+    /// [`as_ptr`](UntypedBuffer::as_ptr) is.
+    pub fn peer_ptr(&self, rank: usize) -> Option<*mut u8> {
+        let mapping = self.storage.copies.as_ref()?.mapped.get(rank)?.as_ref()?;
+        Some(mapping.address() as *mut u8)
     }
 
     /// Whether every rank maps the copies of all its direct peers. It is the same on every rank, so a

@@ -3,7 +3,7 @@
 use super::slots::SlotMemory;
 use gin_base::{Error, KernelFault};
 use gin_device::abi::{FaultRecord, Text, hold};
-use std::sync::atomic::{Ordering, fence};
+use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 /// Gets the name and the record of a kernel that has an error, while that kernel waits.
@@ -34,11 +34,19 @@ pub struct FaultPoller {
     /// By slot. A slot that no kernel has is `None`.
     slots: Mutex<Vec<Option<PolledSlot>>>,
     hook: OnceLock<Hook>,
+    /// Whether a poll has seen a record that has not been taken since.
+    has_seen_record: AtomicBool,
 }
 
 impl FaultPoller {
     pub fn new(rank: usize, memory: Arc<SlotMemory>) -> Self {
-        Self { rank, memory, slots: Mutex::default(), hook: OnceLock::new() }
+        Self {
+            rank,
+            memory,
+            slots: Mutex::default(),
+            hook: OnceLock::new(),
+            has_seen_record: AtomicBool::new(false),
+        }
     }
 
     /// Sets the hook for the kernels that take their slots from now on. Returns false if there is one.
@@ -85,6 +93,11 @@ impl FaultPoller {
         head != [0; 8]
     }
 
+    /// Whether some slot may hold a fault or a report. It is quick, and up to one poll late.
+    pub fn has_seen_record(&self) -> bool {
+        self.has_seen_record.load(Ordering::Relaxed)
+    }
+
     fn record(&self, slot: usize) -> FaultRecord {
         let mut record: FaultRecord = bytemuck::Zeroable::zeroed();
         self.memory.read_record(slot, bytemuck::bytes_of_mut(&mut record));
@@ -99,6 +112,7 @@ impl FaultPoller {
             if !self.has_faulted(slot) {
                 continue;
             }
+            self.has_seen_record.store(true, Ordering::Relaxed);
             let record = self.record(slot);
             if record.hold == hold::WAITING {
                 self.start_hook(slot, polled.kernel);
@@ -143,6 +157,7 @@ impl FaultPoller {
         let mut slots = self.slots();
         let record = self.record(slot);
         self.memory.clear_record(slot);
+        self.has_seen_record.store(false, Ordering::Relaxed); // The next poll sees any other.
         let polled = slots.get_mut(slot)?.as_mut()?;
         let unreported = match std::mem::replace(&mut polled.fault, PolledFault::NotSeen) {
             PolledFault::Returned => None,

@@ -196,6 +196,10 @@ pub unsafe trait Device: Send + Sync {
     fn residency_hint(&self) -> &'static str {
         ""
     }
+    /// Its index among the visible GPUs, if it is one.
+    fn gpu_index(&self) -> Option<usize> {
+        None
+    }
     /// The number of SMs, if this is a GPU.
     fn multiprocessors(&self) -> Option<usize> {
         None

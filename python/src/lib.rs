@@ -1,0 +1,36 @@
+//! `gin_rt._native`, the native module of the Python package. It turns tensors into buffers and windows, and
+//! calls gin-rt's untyped API. It links no framework: tensors come and go by DLPack.
+//!
+//! | Module | Does |
+//! |---|---|
+//! | `errors`, `waits` | Exceptions, and waits that release the GIL and end on Ctrl-C |
+//! | `tensor`, `export` | Reads a framework's tensor, and makes one of gin-rt's memory |
+//! | `owners` | Keeps lent tensors alive while work uses them |
+//! | `rank`, `streams`, `windows` | An open communicator, on which calls lend tensors and queue work |
+//! | `handle`, `plan` | Closing a communicator, and its plans with it |
+//! | `communicator`, `symmetric`, `transfers` | The methods of Python's `Communicator` |
+
+mod communicator;
+mod errors;
+mod export;
+mod handle;
+mod owners;
+mod plan;
+mod rank;
+mod streams;
+mod symmetric;
+mod tensor;
+mod transfers;
+mod waits;
+mod windows;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _native(module: &Bound<PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<communicator::Communicator>()?;
+    module.add_function(wrap_pyfunction!(export::empty_cache, module)?)?;
+    module.add_function(wrap_pyfunction!(handle::close_all, module)?)?;
+    Ok(())
+}
