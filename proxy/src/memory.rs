@@ -37,7 +37,7 @@ pub struct Allocation {
     /// The memfd through which other processes map host memory. It is closed once they have.
     file: Mutex<Option<OwnedFd>>,
     /// Frees the memory when it is dropped.
-    _owner: Box<dyn Any + Send + Sync>,
+    owner: Box<dyn Any + Send + Sync>,
 }
 
 impl Allocation {
@@ -58,7 +58,7 @@ impl Allocation {
             len,
             memory,
             file: Mutex::new(None),
-            _owner: Box::new(owner),
+            owner: Box::new(owner),
         }
     }
 
@@ -131,6 +131,11 @@ impl Allocation {
         self.memory
     }
 
+    /// The owner that it was made with, if that is a `T`.
+    pub fn owner<T: Any>(&self) -> Option<&T> {
+        self.owner.downcast_ref()
+    }
+
     /// Whether `len` bytes at `offset` lie inside.
     #[inline]
     pub fn holds(&self, offset: u64, len: u64) -> bool {
@@ -152,6 +157,14 @@ impl Allocation {
     }
 }
 
+/// GPU memory on offer to other processes.
+pub struct Exported {
+    /// What they pass to [`Gpu::import`].
+    pub handle: Vec<u8>,
+    /// The offer may end once this is dropped.
+    pub guard: Box<dyn Any + Send + Sync>,
+}
+
 /// What the transports need of a GPU. The backends implement it. Any method may call the driver, so
 /// they are for set-up only, and no proxy thread calls them.
 pub trait Gpu: Send + Sync {
@@ -165,8 +178,8 @@ pub trait Gpu: Send + Sync {
     fn manages(&self, allocation: &Allocation) -> bool {
         allocation.memory() == Memory::Device
     }
-    /// Returns a handle with which another process can `import` this memory.
-    fn export(&self, allocation: &Allocation) -> Result<Vec<u8>, SetupError>;
+    /// Lets other processes `import` this memory.
+    fn export(&self, allocation: &Allocation) -> Result<Exported, SetupError>;
     fn import(&self, handle: &[u8]) -> Result<Allocation, SetupError>;
     /// Returns a DMA-BUF that holds this GPU memory, and that starts at its address rounded down to
     /// a host page.

@@ -6,6 +6,7 @@
 //! | Module | Holds | The simulator |
 //! |---|---|---|
 //! | `device` | [`Cpu`]: memory, and the limits of a launch | Wraps it |
+//! | `hooked` | The CPU with some calls replaced, for tests | |
 //! | `queue` | A stream's order, and graphs | Shares it |
 //! | `kernel`, `coroutine`, `panics` | One launch, and one turn of one of its threads | Shares them |
 //! | `block` | A block's barriers, shuffles and votes | Shares it |
@@ -15,6 +16,7 @@
 mod block;
 mod coroutine;
 mod device;
+mod hooked;
 mod kernel;
 mod panics;
 mod queue;
@@ -25,6 +27,8 @@ mod worker;
 pub use block::{BlockState, StuckThread};
 pub use coroutine::{Suspender, ThreadCoroutine};
 pub use device::{Cpu, refuse_foreign};
+#[doc(hidden)]
+pub use hooked::{Hooked, Hooks};
 pub use kernel::{Kernel, SHARED_MEMORY_FILL};
 pub use panics::panic_message;
 pub use queue::{CpuQueue, Runner};

@@ -154,7 +154,7 @@ impl CudaGpu {
             multiprocessors: ask(sys::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
             orders_rdma_writes: rdma_ordering >= sys::CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER,
             frees_in_stream_order: ask(sys::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0,
-            modules: Modules::new(context, runs_sm90, shared_bytes),
+            modules: Modules::new(context, driver_version, runs_sm90, shared_bytes),
             vmm: shares_vmm.then_some(vmm),
             pinned_pool: PinnedPool::default(),
             streams: StreamPool::new(context, hardware_queues(is_mps_client))?,

@@ -12,6 +12,9 @@ use std::sync::{Mutex, PoisonError};
 /// The driver cannot size the stack behind an indirect call. `debug_print!` makes those, and
 /// overflows the default stack when it formats a float.
 const INDIRECT_CALL_STACK: usize = 4096;
+/// The first driver with `CU_JIT_SPLIT_COMPILE`, and the most threads that it is given.
+const SPLIT_COMPILE_DRIVER: i32 = 13_000;
+const MOST_JIT_THREADS: usize = 8;
 
 /// A kernel that is ready to launch, and the largest block that it can have.
 #[derive(Clone, Copy)]
@@ -66,6 +69,7 @@ struct LoadedEntry {
 /// running kernel.
 pub struct Modules {
     context: Context,
+    driver_version: i32,
     runs_sm90: bool,
     /// The most shared memory that the GPU gives a block.
     shared_bytes: i32,
@@ -95,8 +99,8 @@ fn identity_of(Entry { symbol, foreign, param_types, .. }: Entry) -> [usize; 6] 
 }
 
 impl Modules {
-    pub fn new(context: Context, runs_sm90: bool, shared_bytes: i32) -> Self {
-        Self { context, runs_sm90, shared_bytes, loaded: Mutex::default() }
+    pub fn new(context: Context, driver_version: i32, runs_sm90: bool, shared_bytes: i32) -> Self {
+        Self { context, driver_version, runs_sm90, shared_bytes, loaded: Mutex::default() }
     }
 
     /// Loads every entry now, since a lazy load at its first launch would wait for running kernels.
@@ -122,7 +126,7 @@ impl Modules {
             None => {}
         }
         let done = self.context.with(|| {
-            let module = load_module(text)?;
+            let module = load_module(text, self.driver_version >= SPLIT_COMPILE_DRIVER)?;
             let spare_stack = if text.contains(".callprototype") { INDIRECT_CALL_STACK } else { 0 };
             let functions =
                 loaded.functions.entry(kernels.is_foreign().then_some(kernels.name())).or_default();
@@ -208,28 +212,21 @@ impl Modules {
     }
 }
 
-/// The option that lets the driver compile a module's kernels on several threads, and a CUDA version that has it.
-const CU_JIT_SPLIT_COMPILE: u32 = 34;
-const SPLIT_COMPILE_VERSION: i32 = 13_000;
-const MOST_JIT_THREADS: usize = 8;
-
-fn load_module(text: &str) -> Result<sys::CUmodule> {
+/// With `splits_compilation`, the driver compiles the module's kernels on several threads.
+fn load_module(text: &str, splits_compilation: bool) -> Result<sys::CUmodule> {
     let Ok(text) = CString::new(text) else { fail!(InvalidInput, "the PTX holds a zero byte") };
     let mut module = Default::default();
     let mut log = vec![0u8; 4096];
     let mut options = [
         sys::CU_JIT_ERROR_LOG_BUFFER,
         sys::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
-        CU_JIT_SPLIT_COMPILE,
+        sys::CU_JIT_SPLIT_COMPILE,
     ];
     let threads =
         std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_JIT_THREADS));
     let mut values =
         [log.as_mut_ptr().cast(), (log.len() - 1) as *mut c_void, threads as *mut c_void];
-    let mut version = 0;
-    // SAFETY: there is room for the result.
-    unsafe { call!(cuDriverGetVersion(&mut version)) }?;
-    let option_count = if version >= SPLIT_COMPILE_VERSION { 3 } else { 2 };
+    let option_count = if splits_compilation { 3 } else { 2 };
     // SAFETY: terminated text, that many options with their values, and room for the handle.
     let loaded = unsafe {
         call!(cuModuleLoadDataEx(
@@ -275,7 +272,7 @@ mod tests {
             ),
         ];
         for (case, (runs_sm90, kernels, entry, expected)) in cases.into_iter().enumerate() {
-            let modules = Modules::new(stand_in::context(0), runs_sm90, 0);
+            let modules = Modules::new(stand_in::context(0), 0, runs_sm90, 0);
             modules.load(&kernels).unwrap();
             assert_eq!(
                 modules.function(entry).unwrap().awaits_previous_kernel,

@@ -12,12 +12,12 @@
 //! Either kind of release first waits until no other process has a lease on the memory.
 
 use crate::driver::{Context, log_failure};
-use crate::lease::is_leased;
+use crate::lease::{LeaseId, LeaseTicket};
 use gin_base::backend::Running;
-use gin_base::error::Result;
+use gin_base::error::{Result, fail};
+use gin_proxy::Allocation;
 use std::collections::{BTreeMap, VecDeque};
-use std::ops::Range;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
@@ -33,19 +33,26 @@ const FIRST_WAIT: Duration = Duration::from_millis(100);
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
 const POLL_INTERVAL: Duration = Duration::from_micros(50);
 
+type ReleaseCall = Box<dyn FnOnce() -> Result<()> + Send + Sync>;
+
 /// A range of dropped memory, and the call that frees it.
 struct Release {
-    /// Its addresses. Other processes lease GPU memory by them.
-    range: Range<u64>,
+    bytes: u64,
+    /// Set once other processes have been given a ticket to lease it.
+    lease_id: OnceLock<LeaseId>,
     waits_for_kernels: bool,
     context: Context,
-    run: Box<dyn FnOnce() -> Result<()> + Send + Sync>,
+    run: ReleaseCall,
 }
 
 impl Release {
     /// What it adds to the backlog's bytes.
     fn weight(&self) -> u64 {
-        (self.range.end - self.range.start).max(LEAST_RELEASE_BYTES)
+        self.bytes.max(LEAST_RELEASE_BYTES)
+    }
+
+    fn is_leased(&self) -> bool {
+        self.lease_id.get().is_some_and(|id| id.is_leased())
     }
 
     fn run(self) {
@@ -205,7 +212,7 @@ fn submit(release: Release) {
 pub fn release_dropped() {
     let releases = std::mem::take(&mut *dropped());
     for release in releases {
-        if is_leased(&release.range) {
+        if release.is_leased() {
             backlog().leased.push((Instant::now(), release));
         } else {
             submit(release);
@@ -217,7 +224,7 @@ pub fn release_dropped() {
 /// As `release_dropped`, and also asks whether the leases on older memory have ended.
 pub fn release_due() {
     let returned =
-        Vec::from_iter(backlog().leased.extract_if(.., |(_, release)| !is_leased(&release.range)));
+        Vec::from_iter(backlog().leased.extract_if(.., |(_, release)| !release.is_leased()));
     for (_, release) in returned {
         submit(release);
     }
@@ -313,20 +320,32 @@ pub struct Deferred(Option<Release>);
 impl Deferred {
     /// For a release that may wait for the GPU's kernels.
     pub fn blocking(
-        range: Range<u64>,
+        bytes: u64,
         context: Context,
         release: impl FnOnce() -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        Self(Some(Release { range, waits_for_kernels: true, context, run: Box::new(release) }))
+        Self::new(bytes, true, context, Box::new(release))
     }
 
     /// For a release that never does, and so is held back only by leases.
     pub fn non_blocking(
-        range: Range<u64>,
+        bytes: u64,
         context: Context,
         release: impl FnOnce() -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        Self(Some(Release { range, waits_for_kernels: false, context, run: Box::new(release) }))
+        Self::new(bytes, false, context, Box::new(release))
+    }
+
+    fn new(bytes: u64, waits_for_kernels: bool, context: Context, run: ReleaseCall) -> Self {
+        Self(Some(Release { bytes, lease_id: OnceLock::new(), waits_for_kernels, context, run }))
+    }
+
+    /// A ticket with which other processes hold back the release of `memory`, whose owner is a `Deferred`.
+    pub fn lease_ticket(memory: &Allocation) -> Result<LeaseTicket> {
+        let Some(Self(Some(release))) = memory.owner() else {
+            fail!(Internal, "the memory is not the CUDA backend's");
+        };
+        Ok(LeaseTicket::new(*release.lease_id.get_or_init(LeaseId::unique))?)
     }
 }
 

@@ -1,11 +1,14 @@
-//! A stand-in for the driver, for this crate's tests. Its physical memory is files, whose handles are their
-//! descriptors, and it loads any module.
+//! A stand-in for the driver, for this crate's tests. It loads any module, and its physical memory is
+//! files. A handle has the file's descriptor in its low half, and the types that it can be exported as in
+//! its high half.
 
 use crate::driver::{Context, replace_driver};
 use crate::sys::{self, CUcontext, CUresult, Driver};
 use rustix::fs::{MemfdFlags, fstat, ftruncate, memfd_create};
+use std::collections::BTreeMap;
 use std::ffi::{c_uint, c_void};
 use std::os::fd::{BorrowedFd, IntoRawFd};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 
 pub const PAGE: usize = 1 << 16;
@@ -13,6 +16,9 @@ const INVALID_VALUE: CUresult = 1;
 
 /// The handles, reservations and mappings that have been made and not undone.
 pub static OUTSTANDING: AtomicIsize = AtomicIsize::new(0);
+
+/// The length and handle of each mapping, by its address.
+static MAPPINGS: Mutex<BTreeMap<u64, (usize, u64)>> = Mutex::new(BTreeMap::new());
 
 fn count(change: isize) -> CUresult {
     OUTSTANDING.fetch_add(change, Relaxed);
@@ -64,12 +70,14 @@ extern "C" fn granularity(
 extern "C" fn create(
     handle: *mut u64,
     size: usize,
-    _: *const sys::CUmemAllocationProp,
+    properties: *const sys::CUmemAllocationProp,
     _: u64,
 ) -> CUresult {
     let file = memfd_create("stand-in", MemfdFlags::CLOEXEC).unwrap();
     ftruncate(&file, size as u64).unwrap();
-    give(handle, file.into_raw_fd() as u64);
+    // SAFETY: the driver's callers pass valid properties.
+    let handle_types = unsafe { (*properties).requestedHandleTypes };
+    give(handle, file.into_raw_fd() as u64 | u64::from(handle_types) << 32);
     count(1)
 }
 
@@ -87,7 +95,44 @@ extern "C" fn map(address: u64, size: usize, _: usize, handle: u64, _: u64) -> C
         return INVALID_VALUE;
     }
     mmap(address, size, libc::MAP_SHARED | libc::MAP_FIXED, handle as i32);
+    MAPPINGS.lock().unwrap().insert(address, (size, handle));
     count(1)
+}
+
+extern "C" fn unmap(address: u64, size: usize) -> CUresult {
+    let mut mappings = MAPPINGS.lock().unwrap();
+    let before = mappings.len();
+    mappings.retain(|start, _| !(address..address + size as u64).contains(start));
+    count(mappings.len() as isize - before as isize)
+}
+
+/// The start, length and handle of the mapping that holds `address`.
+fn mapping_at(address: u64) -> Option<(u64, usize, u64)> {
+    let mappings = MAPPINGS.lock().unwrap();
+    let (&start, &(size, handle)) = mappings.range(..=address).next_back()?;
+    (address - start < size as u64).then_some((start, size, handle))
+}
+
+extern "C" fn address_range(start: *mut u64, size: *mut usize, address: u64) -> CUresult {
+    let Some((found_start, found_size, _)) = mapping_at(address) else { return INVALID_VALUE };
+    give(start, found_start);
+    give(size, found_size);
+    0
+}
+
+extern "C" fn retain(handle: *mut u64, address: *mut c_void) -> CUresult {
+    let Some((.., found)) = mapping_at(address as u64) else { return INVALID_VALUE };
+    give(handle, found);
+    count(1)
+}
+
+extern "C" fn properties(properties: *mut sys::CUmemAllocationProp, handle: u64) -> CUresult {
+    let handle_types = (handle >> 32) as c_uint;
+    give(
+        properties,
+        sys::CUmemAllocationProp { requestedHandleTypes: handle_types, ..Default::default() },
+    );
+    0
 }
 
 extern "C" fn undo(_: u64, _: usize) -> CUresult {
@@ -98,13 +143,25 @@ extern "C" fn allow(_: u64, _: usize, _: *const sys::CUmemAccessDesc, _: usize) 
     0
 }
 
-extern "C" fn export_handle(descriptor: *mut c_void, handle: u64, _: c_uint, _: u64) -> CUresult {
-    give(descriptor.cast(), file_of(handle).try_clone_to_owned().unwrap().into_raw_fd());
+/// A fabric handle starts with the handle itself.
+extern "C" fn export_handle(shared: *mut c_void, handle: u64, kind: c_uint, _: u64) -> CUresult {
+    if (handle >> 32) as c_uint & kind == 0 {
+        return INVALID_VALUE;
+    } else if kind == sys::CU_MEM_HANDLE_TYPE_FABRIC {
+        give(shared.cast(), handle);
+    } else {
+        give(shared.cast(), file_of(handle).try_clone_to_owned().unwrap().into_raw_fd());
+    }
     0
 }
 
-extern "C" fn import_handle(handle: *mut u64, descriptor: *mut c_void, _: c_uint) -> CUresult {
-    give(handle, file_of(descriptor as u64).try_clone_to_owned().unwrap().into_raw_fd() as u64);
+extern "C" fn import_handle(handle: *mut u64, shared: *mut c_void, kind: c_uint) -> CUresult {
+    let original = match kind {
+        // SAFETY: for this type the callers pass the address of a fabric handle.
+        sys::CU_MEM_HANDLE_TYPE_FABRIC => unsafe { *shared.cast() },
+        _ => shared as u64,
+    };
+    give(handle, file_of(original).try_clone_to_owned().unwrap().into_raw_fd() as u64);
     count(1)
 }
 
@@ -120,11 +177,13 @@ pub fn context(gpu: usize) -> Context {
         cuMemAddressReserve: reserve,
         cuMemAddressFree: undo,
         cuMemMap: map,
-        cuMemUnmap: undo,
+        cuMemUnmap: unmap,
         cuMemSetAccess: allow,
         cuMemExportToShareableHandle: export_handle,
         cuMemImportFromShareableHandle: import_handle,
-        cuDriverGetVersion: succeed,
+        cuMemGetAddressRange_v2: address_range,
+        cuMemRetainAllocationHandle: retain,
+        cuMemGetAllocationPropertiesFromHandle: properties,
         cuModuleLoadDataEx: succeed_5,
         cuModuleGetFunction: succeed_3,
         cuFuncGetAttribute: succeed_3,

@@ -13,6 +13,7 @@ pub type CUresult = c_uint;
 pub type CUdevice = c_int;
 pub type CUdeviceptr = u64;
 pub type CUmemGenericAllocationHandle = u64;
+pub type CUmemFabricHandle = [u64; 8];
 pub type CUhostFn = unsafe extern "C" fn(*mut c_void);
 
 macro_rules! handles {
@@ -116,8 +117,11 @@ pub struct CUlaunchAttribute {
 }
 
 pub const CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR: c_uint = 1;
+pub const CU_MEM_HANDLE_TYPE_FABRIC: c_uint = 8;
 pub const CU_MEMHOSTREGISTER_PORTABLE: c_uint = 1;
 pub const CU_MEMHOSTREGISTER_DEVICEMAP: c_uint = 2;
+/// From CUDA 13.0, and so not in the headers that the tests compare with.
+pub const CU_JIT_SPLIT_COMPILE: c_uint = 34;
 
 macro_rules! enumerators {
     ($($c_enum:ident { $($name:ident = $value:literal;)* })*) => {
@@ -327,6 +331,7 @@ functions! {
     cuMemFreeAsync(address: CUdeviceptr, stream: CUstream);
     cuMemGetAddressRange_v2(base: *mut CUdeviceptr, size: *mut usize, address: CUdeviceptr);
     cuMemGetAllocationGranularity(granularity: *mut usize, prop: *const CUmemAllocationProp, option: c_uint);
+    cuMemGetAllocationPropertiesFromHandle(prop: *mut CUmemAllocationProp, handle: CUmemGenericAllocationHandle);
     cuMemGetHandleForAddressRange(
         handle: *mut c_void, address: CUdeviceptr, size: usize, handle_type: c_uint, flags: u64
     );
@@ -338,6 +343,7 @@ functions! {
     );
     cuMemMap(address: CUdeviceptr, size: usize, offset: usize, handle: CUmemGenericAllocationHandle, flags: u64);
     cuMemRelease(handle: CUmemGenericAllocationHandle);
+    cuMemRetainAllocationHandle(handle: *mut CUmemGenericAllocationHandle, address: *mut c_void);
     cuMemSetAccess(address: CUdeviceptr, size: usize, desc: *const CUmemAccessDesc, count: usize);
     cuMemUnmap(address: CUdeviceptr, size: usize);
     cuMemcpy2DAsync_v2(copy: *const CUDA_MEMCPY2D, stream: CUstream);
@@ -403,6 +409,9 @@ fn the_structs_and_flags_are_those_of_the_headers() {
     );
     let descriptor = headers::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
     assert_eq!(CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, descriptor.0);
+    let fabric = headers::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_FABRIC;
+    assert_eq!(CU_MEM_HANDLE_TYPE_FABRIC, fabric.0);
+    assert_eq!(size_of::<CUmemFabricHandle>(), size_of::<headers::CUmemFabricHandle>());
     assert_eq!(CU_MEMHOSTREGISTER_PORTABLE, headers::CU_MEMHOSTREGISTER_PORTABLE);
     assert_eq!(CU_MEMHOSTREGISTER_DEVICEMAP, headers::CU_MEMHOSTREGISTER_DEVICEMAP);
 }

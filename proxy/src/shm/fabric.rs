@@ -8,12 +8,12 @@ use super::region::Region;
 use super::transport::ShmTransport;
 use crate::error::SetupError;
 use crate::inbox::Inbox;
-use crate::memory::{Allocation, Gpu, Memory};
+use crate::memory::{Allocation, Exported, Gpu, Memory};
 use crate::transport::{Fabric, Offer, Usage, decode_each, encode};
 use serde::{Deserialize, Serialize};
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
-use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
@@ -51,7 +51,8 @@ enum Handle {
 /// Keeps an allocation on offer until it is dropped.
 pub struct Held {
     serial: u64,
-    _file: Option<OwnedFd>,
+    /// What other processes map it through: its file, or the guard of the GPU's offer.
+    _source: Option<Box<dyn Any + Send + Sync>>,
 }
 
 impl Drop for Held {
@@ -72,15 +73,16 @@ pub struct Shm {
 }
 
 impl Shm {
+    /// Returns the handle for other processes, and what keeps it valid.
     fn handle(
         &self,
         allocation: &Allocation,
-        file: Option<&OwnedFd>,
-    ) -> Result<Handle, SetupError> {
-        match (file, &self.gpu) {
-            (Some(file), _) => Ok(Handle::File(SharedFile::new(file)?)),
+    ) -> Result<(Handle, Box<dyn Any + Send + Sync>), SetupError> {
+        match (allocation.take_file(), &self.gpu) {
+            (Some(file), _) => Ok((Handle::File(SharedFile::new(&file)?), Box::new(file))),
             (None, Some(gpu)) if gpu.manages(allocation) => {
-                Ok(Handle::Gpu(gpu.export(allocation)?))
+                let Exported { handle, guard } = gpu.export(allocation)?;
+                Ok((Handle::Gpu(handle), guard))
             }
             (None, _) => Err(SetupError(
                 "it is the application's own, which another process cannot map".into(),
@@ -151,8 +153,10 @@ unsafe impl Fabric for Shm {
     fn offer(&self, allocation: &Arc<Allocation>, _: Usage) -> Result<Offer<Held>, SetupError> {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
-        let file = allocation.take_file();
-        let handle = self.handle(allocation, file.as_ref()).map_err(|error| error.0);
+        let (handle, source) = match self.handle(allocation) {
+            Ok((handle, source)) => (Ok(handle), Some(source)),
+            Err(why) => (Err(why.0), None),
+        };
         let key = encode(&Key { process: process_identity(), serial, handle })?;
         on_offer().insert(serial, allocation.clone());
         let registration = match (allocation.memory(), &self.gpu) {
@@ -160,7 +164,7 @@ unsafe impl Fabric for Shm {
             (Memory::Host, Some(_)) => "pinned shared memory",
             (Memory::Host, None) => "shared memory",
         };
-        Ok(Offer { key, registration: registration.into(), held: Held { serial, _file: file } })
+        Ok(Offer { key, registration: registration.into(), held: Held { serial, _source: source } })
     }
 
     fn attach(&self, _: &Held, keys: &[Vec<u8>]) -> Result<Region, SetupError> {

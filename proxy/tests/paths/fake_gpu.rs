@@ -3,7 +3,7 @@
 use gin_device::abi::{InboxCursor, InboxEntry, InboxRing, InboxView};
 use gin_device::copy::CopyGroup;
 use gin_device::inbox::{InboxServer, execute_entry};
-use gin_proxy::{Allocation, Gpu, Inbox, Memory, SetupError};
+use gin_proxy::{Allocation, Exported, Gpu, Inbox, Memory, SetupError};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -104,8 +104,9 @@ impl Gpu for FakeGpu {
         Ok(host)
     }
 
-    fn export(&self, memory: &Allocation) -> Result<Vec<u8>, SetupError> {
-        Ok(bytemuck::bytes_of(&[memory.kernel_address(), memory.bytes()]).into())
+    fn export(&self, memory: &Allocation) -> Result<Exported, SetupError> {
+        let handle = bytemuck::bytes_of(&[memory.kernel_address(), memory.bytes()]).into();
+        Ok(Exported { handle, guard: Box::new(()) })
     }
 
     fn import(&self, handle: &[u8]) -> Result<Allocation, SetupError> {

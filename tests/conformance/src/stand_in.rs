@@ -10,7 +10,7 @@ use gin_cpu::Cpu;
 use gin_device::abi::{InboxCursor, InboxEntry, InboxRing, InboxView};
 use gin_device::copy::CopyGroup;
 use gin_device::inbox::{InboxServer, execute_entry};
-use gin_proxy::{Allocation, Gpu, Inbox, SetupError};
+use gin_proxy::{Allocation, Exported, Gpu, Inbox, SetupError};
 use gin_rt::{Config, Job, Memory, Result, Setup};
 use memmap2::MmapOptions;
 use std::collections::BTreeMap;
@@ -258,7 +258,7 @@ impl Gpu for StandIn {
         Ok(host)
     }
 
-    fn export(&self, _: &Allocation) -> Result<Vec<u8>, SetupError> {
+    fn export(&self, _: &Allocation) -> Result<Exported, SetupError> {
         Err(SetupError("a stand-in GPU serves one process".into()))
     }
 

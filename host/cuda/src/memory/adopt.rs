@@ -166,7 +166,7 @@ impl CudaGpu {
         } else if known.kind != 0 {
             // An owner may free the memory, which would wait for running kernels.
             let defer = if owner.is::<()>() { Deferred::non_blocking } else { Deferred::blocking };
-            let owner = defer(address..end, self.context, move || {
+            let owner = defer(bytes, self.context, move || {
                 drop(owner);
                 Ok(())
             });

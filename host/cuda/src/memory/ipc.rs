@@ -27,11 +27,12 @@ pub fn export(context: Context, memory: &Allocation) -> Result<IpcHandle> {
         call!(cuMemGetAddressRange_v2(&mut start, &mut 0, address))?;
         call!(cuIpcGetMemHandle(&mut handle, start))
     })?;
-    let ticket = LeaseTicket::new(address..address + bytes)?;
+    let ticket = Deferred::lease_ticket(memory)?;
     Ok(IpcHandle { handle: bytemuck::cast(handle.0), offset: address - start, bytes, ticket })
 }
 
 /// Maps the memory, and leases it from its owner until it has been unmapped. That can wait for a kernel.
+/// The driver counts a process's mappings of an allocation, so several parts of one may be imported.
 pub fn import(context: Context, exported: &IpcHandle) -> Result<Allocation> {
     let &IpcHandle { handle, offset, bytes, ref ticket } = exported;
     let handle = CUipcMemHandle(bytemuck::cast(handle));
@@ -41,12 +42,11 @@ pub fn import(context: Context, exported: &IpcHandle) -> Result<Allocation> {
         let flags = sys::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS;
         // SAFETY: room for the address. The driver checks the handle.
         unsafe { call!(cuIpcOpenMemHandle_v2(&mut address, handle, flags)) }?;
-        let owner =
-            Deferred::blocking(address..address.saturating_add(bytes), context, move || {
-                let _until_it_is_unmapped = lease;
-                // SAFETY: the release runs once, after the allocation's last use.
-                unsafe { call!(cuIpcCloseMemHandle(address)) }
-            });
+        let owner = Deferred::blocking(bytes, context, move || {
+            let _until_it_is_unmapped = lease;
+            // SAFETY: the release runs once, after the allocation's last use.
+            unsafe { call!(cuIpcCloseMemHandle(address)) }
+        });
         let mut len = 0;
         // SAFETY: room for the length, which comes from the driver and not from the peer.
         unsafe { call!(cuMemGetAddressRange_v2(&mut 0, &mut len, address)) }?;

@@ -42,17 +42,16 @@ impl CudaGpu {
         let mut address = 0;
         // SAFETY: room for the address.
         self.context.with(|| unsafe { call!(cuMemAlloc_v2(&mut address, len as usize)) })?;
-        let range = address..address + len;
         let owner = if self.frees_in_stream_order {
             // Unlike `cuMemFree`, this waits for no kernel. The memory comes back when the stream is synchronised.
             let utility = self.utility.clone();
-            Deferred::non_blocking(range, self.context, move || {
+            Deferred::non_blocking(len, self.context, move || {
                 // SAFETY: the release runs once, after the allocation's last use.
                 utility.finish(|stream| unsafe { call!(cuMemFreeAsync(address, stream)) })
             })
         } else {
             // SAFETY: the release runs once, after the allocation's last use.
-            Deferred::blocking(range, self.context, move || unsafe { call!(cuMemFree_v2(address)) })
+            Deferred::blocking(len, self.context, move || unsafe { call!(cuMemFree_v2(address)) })
         };
         // SAFETY: the driver's allocations are aligned to 256, and this one lives until its release.
         Ok(unsafe { Allocation::new(address, address, len, Memory::Device, owner) })
@@ -95,7 +94,7 @@ impl CudaGpu {
             // SAFETY: live host memory, which the owner below keeps until it is unregistered.
             unsafe { call!(cuMemHostRegister_v2(address as _, len as usize, flags)) }?;
             // SAFETY: the release runs once, after the allocation's last use.
-            let owner = Deferred::blocking(address..address + len, self.context, move || unsafe {
+            let owner = Deferred::blocking(len, self.context, move || unsafe {
                 call!(cuMemHostUnregister(host.address() as _))
             });
             let mut kernel_address = 0;

@@ -6,8 +6,9 @@ use crate::driver::call;
 use crate::gpu::CudaGpu;
 use crate::sys;
 use crate::vmm::{self, VmmHandle};
+use gin_base::backend::KeepAlive;
 use gin_base::error::{Error, Result};
-use gin_proxy::{Allocation, Gpu, Memory, SetupError};
+use gin_proxy::{Allocation, Exported, Gpu, Memory, SetupError};
 use serde::{Deserialize, Serialize};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::Arc;
@@ -62,12 +63,17 @@ impl Gpu for Sharing {
         memory.memory() == Memory::Device || vmm::is_shareable(memory)
     }
 
-    fn export(&self, memory: &Allocation) -> Result<Vec<u8>, SetupError> {
-        let handle = match vmm::export(memory).map_err(setup_error)? {
-            Some(handle) => Handle::Vmm(handle),
-            None => Handle::Ipc(ipc::export(self.gpu.context, memory).map_err(setup_error)?),
+    fn export(&self, memory: &Allocation) -> Result<Exported, SetupError> {
+        let context = self.gpu.context;
+        let (handle, guard): (_, KeepAlive) = match vmm::export(context, memory)
+            .map_err(setup_error)?
+        {
+            Some((handle, offer)) => (Handle::Vmm(handle), Box::new(offer)),
+            None => (Handle::Ipc(ipc::export(context, memory).map_err(setup_error)?), Box::new(())),
         };
-        postcard::to_stdvec(&handle).map_err(SetupError::during("writing a handle of GPU memory"))
+        let handle = postcard::to_stdvec(&handle)
+            .map_err(SetupError::during("writing a handle of GPU memory"))?;
+        Ok(Exported { handle, guard })
     }
 
     fn import(&self, handle: &[u8]) -> Result<Allocation, SetupError> {
@@ -76,7 +82,7 @@ impl Gpu for Sharing {
         match (handle, &self.gpu.vmm) {
             (Handle::Ipc(handle), _) => ipc::import(self.gpu.context, &handle).map_err(setup_error),
             (Handle::Vmm(handle), Some(vmm)) => {
-                vmm.import(&handle, &self.limit).map_err(setup_error)
+                vmm::import(vmm, &handle, &self.limit).map_err(setup_error)
             }
             (Handle::Vmm(_), None) => {
                 Err(SetupError(format!("{} cannot map VMM memory", self.gpu.name)))

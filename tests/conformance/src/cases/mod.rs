@@ -1,5 +1,6 @@
 //! The list of cases.
 
+mod allocators;
 mod application_graphs;
 mod blocked_driver;
 mod completion;
@@ -144,6 +145,8 @@ pub static CASES: &[Case] = cases! {
     windows::deregistering_waits_for_what_is_in_flight [Overlap];
     windows::gpu_memory_lasts_as_long_as_a_peer_maps_it [Gpu];
     windows::a_put_that_is_due_in_a_second_lands_in_a_dropped_window;
+    allocators::tensors_of_one_segment_are_mapped_and_released_one_by_one [Gpu];
+    allocators::virtual_memory_without_a_shareable_handle_is_staged_between_processes [Gpu];
     untyped::untyped_windows_move_elements_of_every_data_type;
     untyped::an_untyped_handle_is_bytes_to_a_kernel_and_refuses_other_types;
 

@@ -48,7 +48,7 @@ pub fn copies_may_differ_in_length(rank: &Rank) -> Result<()> {
     Ok(())
 }
 
-const LEN: usize = 100_000;
+pub const LEN: usize = 100_000;
 /// Where the registered part of the application's allocation starts.
 const START: usize = 48;
 
@@ -59,7 +59,7 @@ fn register_part(rank: &Rank, memory: &Arc<Buffer<u8>>) -> Result<Window<u8>> {
 }
 
 /// Sends noise to the next rank's `remote` in several ways, and reads it back.
-fn exchange(rank: &Rank, local: &Window<u8>, remote: &Window<u8>) -> Result<()> {
+pub fn exchange(rank: &Rank, local: &Window<u8>, remote: &Window<u8>) -> Result<()> {
     let next = rank.next();
     let previous = rank.previous();
     let mut script = Script::default();

@@ -232,7 +232,7 @@ fn an_error_of_the_device_ends_the_peers_waits_and_is_dumped() {
         Setup::new(&jobs[0], &long_timeout()),
         Setup::new(&jobs[1], &long_timeout().dump_dir(&folder)).on_device(device.clone()),
     ];
-    device.is_broken.store(true, SeqCst);
+    device.0.is_broken.store(true, SeqCst);
     let errors: Vec<Error> = run_ranks(setups, |comm| {
         let outcome = if comm.rank() == 0 { wait_for(&comm, 1) } else { signal(&comm, 1) };
         (outcome.unwrap_err(), Some(comm))

@@ -1,15 +1,16 @@
 //! A CPU backend that fails as a GPU's driver can, or holds up a set-up.
 
-use gin_base::backend::{Device, Entry, KeepAlive, Queue, Recording, Request, Running, Shape};
-use gin_cpu::Cpu;
-use gin_proxy::{Allocation, Gpu};
-use gin_rt::{Error, ErrorKind, Memory, Result};
+use gin_base::backend::{Device, KeepAlive, Queue, Recording, Request, Running};
+use gin_cpu::{Cpu, Hooked, Hooks};
+use gin_rt::{Error, ErrorKind, Result};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-/// The CPU backend, with two switches for a test.
+pub type FaultyDevice = Hooked<Faults>;
+
+/// The two switches that a test has.
 #[derive(Default)]
-pub struct FaultyDevice {
+pub struct Faults {
     /// While it is set, every launch ends with an error of the device.
     pub is_broken: Arc<AtomicBool>,
     /// Runs once, just before a set-up's last exchange.
@@ -17,50 +18,7 @@ pub struct FaultyDevice {
 }
 
 // SAFETY: it only fails or delays the calls of the CPU backend.
-unsafe impl Device for FaultyDevice {
-    fn name(&self) -> String {
-        Cpu.name()
-    }
-
-    fn identity(&self) -> String {
-        Cpu.identity()
-    }
-
-    fn uses_host_cores(&self) -> bool {
-        true
-    }
-
-    fn gpu(&self) -> Option<Arc<dyn Gpu>> {
-        None
-    }
-
-    fn allocate(&self, bytes: u64, memory: Memory, for_peers: bool) -> Result<Allocation> {
-        Cpu.allocate(bytes, memory, for_peers)
-    }
-
-    unsafe fn adopt(
-        &self,
-        at: u64,
-        len: u64,
-        memory: Memory,
-        owner: KeepAlive,
-    ) -> Result<Allocation> {
-        // SAFETY: the caller's contract.
-        unsafe { Cpu.adopt(at, len, memory, owner) }
-    }
-
-    fn write(&self, to: &Allocation, offset: u64, from: &[u8]) -> Result<()> {
-        Cpu.write(to, offset, from)
-    }
-
-    fn read(&self, from: &Allocation, offset: u64, to: &mut [u8]) -> Result<()> {
-        Cpu.read(from, offset, to)
-    }
-
-    fn resident_blocks(&self, entry: Entry, shape: Shape) -> Result<usize> {
-        Cpu.resident_blocks(entry, shape)
-    }
-
+unsafe impl Hooks for Faults {
     fn open_queue(&self) -> Result<Arc<dyn Queue>> {
         let before_last_exchange = self.before_last_exchange.lock().unwrap().take();
         if let Some(before_last_exchange) = before_last_exchange {

@@ -61,7 +61,7 @@ fn a_shrink_that_fails_at_the_very_end_on_one_rank_fails_on_all() {
     let outcomes = run_ranks(setups, |comm| {
         if comm.rank() == 2 {
             let has_given_up = has_given_up.lock().unwrap().take().unwrap();
-            *device.before_last_exchange.lock().unwrap() =
+            *device.0.before_last_exchange.lock().unwrap() =
                 Some(Box::new(move || has_given_up.recv().unwrap()));
         }
         let first = comm.shrink().is_ok();
