@@ -70,7 +70,7 @@ pub use error::{
 pub use failure::{Cause, Failure, FailureKind};
 pub use health::Health;
 pub use inbox::{CopyQueue, Inbox};
-pub use memory::{Allocation, Exported, Gpu, Memory};
+pub use memory::{Allocation, Exported, Gpu, HugePages, Memory};
 pub use name_list::NameList;
 pub use os::{fork, open_files};
 pub use pacing::Idle;

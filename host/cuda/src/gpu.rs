@@ -8,7 +8,7 @@ use crate::sys::{self, CUcontext, CUdevice};
 use crate::vmm::Vmm;
 use gin_base::error::{Result, fail};
 use gin_base::topology::{all_cpus_have_local_memory, choose_gpu};
-use gin_proxy::{Allocation, Inbox};
+use gin_proxy::{Allocation, HugePages, Inbox};
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_uint};
 use std::path::Path;
@@ -38,6 +38,7 @@ pub struct CudaGpu {
     /// The allocator of VMM memory, if the GPU can share that with other processes.
     pub vmm: Option<Vmm>,
     pub pinned_pool: PinnedPool,
+    pub huge_pages: HugePages,
     pub streams: StreamPool,
     /// The stream for the host's own copies and frees, which must not queue behind kernels.
     pub utility: Arc<Stream>,
@@ -157,6 +158,7 @@ impl CudaGpu {
             modules: Modules::new(context, driver_version, runs_sm90, shared_bytes),
             vmm: shares_vmm.then_some(vmm),
             pinned_pool: PinnedPool::default(),
+            huge_pages: HugePages::default(),
             streams: StreamPool::new(context, hardware_queues(is_mps_client))?,
             utility: Arc::new(Stream::high_priority(context)?),
             zeros: OnceLock::new(),

@@ -108,8 +108,10 @@ impl Mixed {
     /// Allocates staging buffers for each agent that has none yet.
     fn allocate_buffers(&self, gpu: &dyn Gpu) -> Result<Arc<SpareBuffers>, SetupError> {
         while self.agents_without_buffers.load(Ordering::Relaxed) > 0 {
-            self.spare_buffers
-                .put(Buffers::new(gpu).map_err(SetupError::during("making staging buffers"))?);
+            self.spare_buffers.put(
+                Buffers::new(gpu, self.options.uses(Carrier::Tcp))
+                    .map_err(SetupError::during("making staging buffers"))?,
+            );
             self.agents_without_buffers.fetch_sub(1, Ordering::Relaxed);
         }
         Ok(self.spare_buffers.clone())

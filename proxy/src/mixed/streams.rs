@@ -56,6 +56,13 @@ impl Streams for MixedStreams {
         }
     }
 
+    fn splice(&mut self, peer: usize, from: &[u8]) -> usize {
+        match self.verbs_to(peer) {
+            Some(verbs) => verbs.write(peer, &[IoSlice::new(from)]),
+            None => self.tcp.splice(peer, from),
+        }
+    }
+
     fn close(&mut self, peer: usize) {
         match self.verbs_to(peer) {
             Some(verbs) => verbs.close(peer),

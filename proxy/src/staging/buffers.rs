@@ -4,12 +4,18 @@
 use super::frame::CHUNK;
 use super::window::Span;
 use crate::error::SetupError;
-use crate::memory::{Allocation, Gpu};
+use crate::memory::{Allocation, Gpu, HugePages};
 
-const SEND_BLOCKS: usize = 16;
-/// The size of a send block. It exceeds a chunk, since a payload starts up to 15 bytes in so as to
-/// have the alignment of its source.
-const SEND_BLOCK: u32 = CHUNK + 128;
+/// As many as fit into three pages of 2 MiB.
+const SEND_BLOCKS: usize = 23;
+/// The size of a send block. It exceeds a chunk, since a payload may have its header before it, and
+/// starts up to 15 bytes in so as to have the alignment of its source.
+const SEND_BLOCK: u32 = CHUNK + 2048;
+/// Payloads are this far apart, and a header takes this much room.
+const SLOT_ALIGNMENT: u32 = 128;
+/// The most blocks that wait for peers to read them. Beyond that, payloads are copied. So a slow or
+/// distant peer costs no bandwidth, and lost peers cannot use up the pool.
+const MAX_SPLICED_BLOCKS: usize = 8;
 const RECEIVE_BLOCKS: usize = 4;
 const RECEIVE_BLOCK: usize = 2 * CHUNK as usize;
 /// A receive block with less room than this is not worth a read.
@@ -23,8 +29,17 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    pub fn new(gpu: &dyn Gpu) -> Result<Self, SetupError> {
-        let memory = gpu.allocate_pinned(SEND_BLOCKS as u64 * u64::from(SEND_BLOCK))?;
+    /// With `splices`, long payloads are sent without a copy if the system has huge pages.
+    pub fn new(gpu: &dyn Gpu, splices: bool) -> Result<Self, SetupError> {
+        let bytes = SEND_BLOCKS as u64 * u64::from(SEND_BLOCK);
+        let huge = gpu
+            .huge_pages()
+            .filter(|_| splices)
+            .and_then(|pages| Some((pages.take(bytes, |memory| gpu.pin(memory))?, Some(pages))));
+        let (memory, huge_pages) = match huge {
+            Some(huge) => huge,
+            None => (gpu.allocate_pinned(bytes)?, None),
+        };
         let block = |index| SendBlock {
             address: memory.address() + index * u64::from(SEND_BLOCK),
             kernel_address: memory.kernel_address() + index * u64::from(SEND_BLOCK),
@@ -33,7 +48,9 @@ impl Buffers {
         let pool = SendPool {
             blocks: (0..SEND_BLOCKS as u64).map(block).collect(),
             free: (0..SEND_BLOCKS).collect(),
-            _memory: Some(memory),
+            spliced_blocks: 0,
+            memory: Some(memory),
+            huge_pages,
         };
         Ok(Self { receive_buffer: ReceiveBuffer::new(Some(gpu))?, pool })
     }
@@ -100,8 +117,10 @@ struct SendBlock {
     address: u64,
     kernel_address: u64,
     used: u32,
-    /// How many payloads in it have not been sent yet.
-    payloads: u32,
+    /// One for each payload in it that has not been sent yet, and one for each that is `spliced`.
+    references: u32,
+    /// How many of its payloads a socket may still refer to.
+    spliced: u32,
 }
 
 /// The space for one payload in a block of the pool.
@@ -109,6 +128,8 @@ pub struct SendSlot {
     pub block: usize,
     pub address: u64,
     pub kernel_address: u64,
+    /// Whether it may be spliced. There is then room for its header just before it.
+    pub can_splice: bool,
 }
 
 /// The blocks of the send pool that one link holds.
@@ -124,14 +145,25 @@ pub struct PoolShare {
 pub struct SendPool {
     blocks: Vec<SendBlock>,
     free: Vec<usize>,
-    _memory: Option<Allocation>,
+    /// How many blocks have spliced payloads.
+    spliced_blocks: usize,
+    memory: Option<Allocation>,
+    /// Where the memory came from, if it can be spliced.
+    huge_pages: Option<HugePages>,
 }
 
 impl SendPool {
     /// Allocates space for a copy of `payload`, with the same alignment. It is at most `CHUNK`
     /// bytes long.
-    pub fn take(&mut self, share: &mut PoolShare, payload: &Span) -> Option<SendSlot> {
-        let skew = payload.kernel_address() % 16;
+    pub fn take(
+        &mut self,
+        share: &mut PoolShare,
+        payload: &Span,
+        wants_splice: bool,
+    ) -> Option<SendSlot> {
+        let can_splice = wants_splice && self.huge_pages.is_some();
+        let header_room = if can_splice { SLOT_ALIGNMENT } else { 0 };
+        let skew = u64::from(header_room) + payload.kernel_address() % 16;
         let len = skew as u32 + payload.len();
         let index = match share.filling {
             Some(index) if self.blocks[index].used + len <= SEND_BLOCK => index,
@@ -149,22 +181,57 @@ impl SendPool {
             block: index,
             address: block.address + u64::from(block.used) + skew,
             kernel_address: block.kernel_address + u64::from(block.used) + skew,
+            can_splice,
         };
-        block.used += len.next_multiple_of(128);
-        block.payloads += 1;
+        block.used += len.next_multiple_of(SLOT_ALIGNMENT);
+        block.references += 1;
         Some(room)
+    }
+
+    /// Keeps block `index` until `end_splice`. Returns false, having done nothing, if too many are kept.
+    pub fn start_splice(&mut self, index: usize) -> bool {
+        let block = &mut self.blocks[index];
+        if block.spliced == 0 {
+            if self.spliced_blocks == MAX_SPLICED_BLOCKS {
+                return false;
+            }
+            self.spliced_blocks += 1;
+        }
+        block.spliced += 1;
+        block.references += 1;
+        true
+    }
+
+    /// Notes that the peer has read one of the block's spliced payloads.
+    pub fn end_splice(&mut self, share: &mut PoolShare, index: usize) {
+        self.blocks[index].spliced -= 1;
+        self.spliced_blocks -= usize::from(self.blocks[index].spliced == 0);
+        self.give_back(share, index);
     }
 
     /// Frees one payload of block `index`. If a copy into the block may still be running, the
     /// caller must fence the copy queue.
     pub fn give_back(&mut self, share: &mut PoolShare, index: usize) {
         let block = &mut self.blocks[index];
-        block.payloads -= 1;
-        if block.payloads == 0 {
+        block.references -= 1;
+        if block.references == 0 {
             block.used = 0;
             self.free.push(index);
             share.blocks -= 1;
             share.filling.take_if(|filling| *filling == index);
+        }
+    }
+}
+
+/// If a peer may yet read a block, the memory is unmapped instead of reused. The kernel then keeps those
+/// pages as they are.
+impl Drop for SendPool {
+    fn drop(&mut self) {
+        if self.spliced_blocks == 0
+            && let Some(huge_pages) = &self.huge_pages
+            && let Some(memory) = self.memory.take()
+        {
+            huge_pages.give_back(memory);
         }
     }
 }

@@ -8,11 +8,13 @@ use bytemuck::{Pod, Zeroable};
 pub const CHUNK: u32 = 256 << 10;
 /// How many updates a lane may have unacknowledged, and how many reads it may have unanswered.
 pub const CREDIT: u64 = 1024;
-/// The `reason` of an `ADD` whose acknowledgement the target may delay.
+/// A flag of an `ADD` whose acknowledgement the target may delay.
 pub const ACK_MAY_WAIT: u8 = 1;
-/// The `reason` of a `WRITE` that needs no acknowledgement of its own, because that of a later update
-/// will cover it.
+/// A flag of a `WRITE` that needs no acknowledgement of its own, because that of a later update will
+/// cover it.
 pub const ACK_NOT_NEEDED: u8 = 2;
+/// A flag of a frame with a payload, which asks for a `CONSUMED` once all of that has been read.
+pub const REPORT_CONSUMED: u8 = 4;
 pub const HEADER: usize = size_of::<Header>();
 
 const _: () = assert!(HEADER == 32 && cfg!(target_endian = "little"));
@@ -37,6 +39,9 @@ pub mod kind {
     /// The frame after the lane's first `operand` updates and `offset` reads was refused, and all
     /// later ones are ignored.
     pub const REFUSAL: u8 = 8;
+    /// The stream has been read past its first `operand` frames with `REPORT_CONSUMED`. Their sender
+    /// may reuse the memory that it has spliced up to there.
+    pub const CONSUMED: u8 = 9;
 }
 
 /// The header of a frame.
@@ -44,8 +49,7 @@ pub mod kind {
 #[repr(C)]
 pub struct Header {
     pub kind: u8,
-    /// In a `REFUSAL`, a [`Refusal`]. In an `ADD`, zero or `ACK_MAY_WAIT`. In a `WRITE`, zero or
-    /// `ACK_NOT_NEEDED`.
+    /// In a `REFUSAL`, a [`Refusal`]. In other frames, their flags.
     pub reason: u8,
     pub channel: u16,
     pub slot: u32,

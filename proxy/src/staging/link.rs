@@ -32,6 +32,8 @@ pub struct Payload {
     pub to: Option<Span>,
     /// Whether the sender has asked for an acknowledgement.
     pub needs_ack: bool,
+    /// Whether it has asked for a `CONSUMED`.
+    pub needs_report: bool,
 }
 
 /// Both directions of an agent's traffic with one peer.
@@ -50,7 +52,10 @@ pub struct Link {
     pub partial: ([u8; HEADER], usize),
     /// Whether the latest payload was read straight into its window, as the next probably will be.
     pub expects_direct_payload: bool,
-    /// Whether some lane may be owed an acknowledgement or a refusal.
+    /// The frames with `REPORT_CONSUMED` that have been read, and how many of them the peer knows of.
+    pub consumed: u64,
+    reported: u64,
+    /// Whether the peer may be owed an acknowledgement, a refusal or a `CONSUMED`.
     pub owes_answers: bool,
     pub delayed_ack: DelayedAck,
     pub closed: bool,
@@ -107,9 +112,14 @@ impl Link {
         }
     }
 
-    /// Queues the acknowledgements and refusals that the peer is owed.
+    /// Queues the answers that the peer is owed.
     fn answer(&mut self) {
         self.owes_answers = false;
+        if self.consumed > self.reported {
+            self.reported = self.consumed;
+            let operand = self.consumed;
+            self.send_queue.put(&Header { kind: kind::CONSUMED, operand, ..Header::default() });
+        }
         for (channel, lane) in self.target_lanes.iter_mut().enumerate() {
             let header = Header { channel: channel as u16, ..Header::default() };
             if lane.visible > lane.acknowledged {

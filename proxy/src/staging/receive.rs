@@ -2,7 +2,8 @@
 
 use super::buffers::ReceiveBuffer;
 use super::frame::{
-    ACK_MAY_WAIT, ACK_NOT_NEEDED, CHUNK, CREDIT, FrameCount, HEADER, Header, Refusal, kind,
+    ACK_MAY_WAIT, ACK_NOT_NEEDED, CHUNK, CREDIT, FrameCount, HEADER, Header, REPORT_CONSUMED,
+    Refusal, kind,
 };
 use super::link::{Link, Payload};
 use super::send_queue::GpuStaging;
@@ -153,8 +154,9 @@ impl Receiver<'_> {
         self.link.expects_direct_payload = kind != kind::PACKETS
             && len >= DIRECT_PAYLOAD
             && to.as_ref().is_some_and(|to| !to.on_gpu());
-        let needs_ack = reason != ACK_NOT_NEEDED;
-        self.link.payload = Some(Payload { kind, channel, left: len, to, needs_ack });
+        let needs_ack = reason & ACK_NOT_NEEDED == 0;
+        let needs_report = reason & REPORT_CONSUMED != 0;
+        self.link.payload = Some(Payload { kind, channel, left: len, to, needs_ack, needs_report });
     }
 
     /// Copies what `bytes[at..]` has of the current payload to its destination, and returns how
@@ -207,6 +209,10 @@ impl Receiver<'_> {
         for to in payload.to.iter_mut() {
             to.skip(len);
         }
+        if payload.left == 0 && payload.needs_report {
+            self.link.consumed += 1;
+            self.link.owes_answers = true;
+        }
         match self.link.payload.take_if(|payload| payload.left == 0) {
             Some(Payload { kind: kind::DATA, channel, to: Some(_), .. }) => {
                 self.finish(channel.into(), FrameEffect::Read)
@@ -250,6 +256,8 @@ impl Receiver<'_> {
             }
             kind::ACK if lane.acknowledge(operand) => {}
             kind::ACK => return Err("an acknowledgement of what was not sent"),
+            kind::CONSUMED if self.link.send_queue.note_consumed(operand, &mut self.gpu.pool) => {}
+            kind::CONSUMED => return Err("a report that was not asked for"),
             kind::REFUSAL => {
                 let why =
                     format!("rank {} refused it: {}", self.peer, Refusal::explain(header.reason));

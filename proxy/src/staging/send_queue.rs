@@ -1,12 +1,17 @@
 //! The frames that wait to go into one stream. Many of them leave in one vectored write.
+//!
+//! A long payload of GPU data is *spliced* instead: the socket refers to its block of the send pool, which
+//! saves the sender's only copy on the CPU. TCP's own acknowledgement does not free the block, since a
+//! receiver on the same host reads those very pages later. So the peer's agent says when it has read them.
 
 use super::buffers::{PoolShare, SendPool};
-use super::frame::{Header, kind};
+use super::frame::{HEADER, Header, REPORT_CONSUMED, kind};
 use super::streams::Streams;
 use super::window::Span;
 use crate::inbox::CopyQueue;
 use std::collections::VecDeque;
 use std::io::IoSlice;
+use std::mem::offset_of;
 
 /// Host payloads up to this size are cheaper to copy than to name in a vectored write.
 const INLINE_PAYLOAD: u32 = 1024;
@@ -15,6 +20,12 @@ const INLINE_PAYLOAD: u32 = 1024;
 const MAX_BYTES: usize = 1 << 20;
 const MAX_INLINE: usize = 64 << 10;
 const MAX_PIECES: usize = 64;
+/// The shortest GPU payloads that are spliced. One that is alone in the queue must also make up for the
+/// system calls of its signal and its report.
+const SPLICED_IN_BULK: u32 = 32 << 10;
+const SPLICED_ALONE: u32 = 128 << 10;
+/// In a run of spliced frames, one in this many asks for a `CONSUMED`.
+const FRAMES_PER_REPORT: usize = 4;
 
 /// What all of an agent's links share in order to stage GPU data.
 pub struct GpuStaging {
@@ -35,6 +46,9 @@ enum Source {
     Window(Span, Option<u16>),
     /// In a block of the send pool.
     Block { index: usize, address: u64 },
+    /// A whole frame in a block, which is sent by itself. Just before that, it is decided whether it
+    /// `is_spliced`.
+    Frame { index: usize, address: u64, is_spliced: Option<bool> },
     /// In a copy of what an abandoned lane had yet to send.
     Saved(Vec<u8>),
 }
@@ -57,6 +71,12 @@ pub struct SendQueue {
     sent: usize,
     bytes: usize,
     share: PoolShare,
+    /// The block of each spliced frame that the peer may not have read, and the number of the report that
+    /// will say that it has.
+    spliced: VecDeque<(usize, u64)>,
+    /// How many frames have asked for a report, and how many have been spliced since the last of those.
+    reports_asked: u64,
+    unreported: usize,
 }
 
 impl SendQueue {
@@ -83,12 +103,24 @@ impl SendQueue {
     pub fn put_with(&mut self, header: &Header, payload: Span, gpu: &mut GpuStaging) -> bool {
         let len = payload.len();
         if payload.on_gpu() {
-            let Some(room) = gpu.pool.take(&mut self.share, &payload) else { return false };
+            let is_in_bulk = self.bytes >= SPLICED_IN_BULK as usize;
+            let wants_splice = len >= if is_in_bulk { SPLICED_IN_BULK } else { SPLICED_ALONE };
+            let Some(room) = gpu.pool.take(&mut self.share, &payload, wants_splice) else {
+                return false;
+            };
             // SAFETY: the pool outlives the queue, and `in_use` keeps the source.
             let mark = unsafe {
                 gpu.copies.copy(room.kernel_address, payload.kernel_address(), len.into())
             };
             gpu.in_use.push_back((mark, payload));
+            if room.can_splice {
+                let address = room.address - HEADER as u64;
+                // SAFETY: the slot has room for a header there, which no copy writes.
+                unsafe { (address as *mut Header).write_unaligned(*header) };
+                let source = Source::Frame { index: room.block, address, is_spliced: None };
+                self.put_piece(source, HEADER + len as usize, mark);
+                return true;
+            }
             // The header waits too, or it would cost a write of its own.
             self.put_inline(bytemuck::bytes_of(header), mark);
             let source = Source::Block { index: room.block, address: room.address };
@@ -123,9 +155,13 @@ impl SendQueue {
 
     /// Makes one write of all that is ready. Returns whether the stream took any.
     pub fn send(&mut self, streams: &mut impl Streams, peer: usize, gpu: &mut GpuStaging) -> bool {
-        let ready = |piece: &&Piece| piece.mark <= gpu.copies.reached();
+        let reached = gpu.copies.reached();
+        let ready = |piece: &&Piece| piece.mark <= reached;
         if self.pieces.front().filter(ready).is_none() {
             return false;
+        } else if let Some(written) = self.send_frame(streams, peer, &mut gpu.pool) {
+            self.consume(written, &mut gpu.pool);
+            return written > 0;
         }
         let mut slices = [IoSlice::new(&[]); MAX_PIECES];
         let mut inline = &self.inline[..];
@@ -139,6 +175,7 @@ impl SendQueue {
                 // SAFETY: this piece's part of a block, whose copy is done.
                 Source::Block { address, .. } => unsafe { bytes_at(*address, piece.len) },
                 Source::Saved(bytes) => bytes,
+                Source::Frame { .. } => break,
             };
             *slice = IoSlice::new(&bytes[std::mem::take(&mut sent)..]);
             count += 1;
@@ -146,6 +183,55 @@ impl SendQueue {
         let written = streams.write(peer, &slices[..count]);
         self.consume(written, &mut gpu.pool);
         written > 0
+    }
+
+    /// If the first piece, which is ready, is a `Source::Frame`, writes it and returns the bytes written.
+    fn send_frame(
+        &mut self,
+        streams: &mut impl Streams,
+        peer: usize,
+        pool: &mut SendPool,
+    ) -> Option<usize> {
+        let is_frame = |piece: &Piece| matches!(piece.source, Source::Frame { .. });
+        let is_followed = self.pieces.get(1).is_some_and(is_frame);
+        let piece = self.pieces.front_mut()?;
+        let Source::Frame { index, address, ref mut is_spliced } = piece.source else {
+            return None;
+        };
+        let is_spliced = *is_spliced.get_or_insert_with(|| {
+            let is_spliced = pool.start_splice(index);
+            if is_spliced {
+                self.spliced.push_back((index, self.reports_asked + 1));
+                self.unreported += 1;
+            }
+            if self.unreported > 0
+                && (!is_followed || !is_spliced || self.unreported >= FRAMES_PER_REPORT)
+            {
+                self.unreported = 0;
+                self.reports_asked += 1;
+                // SAFETY: a byte of the frame's header, none of which has been sent.
+                unsafe { *(address as *mut u8).add(offset_of!(Header, reason)) |= REPORT_CONSUMED };
+            }
+            is_spliced
+        });
+        // SAFETY: this piece's part of a block, whose copy is done.
+        let rest = &unsafe { bytes_at(address, piece.len) }[self.sent..];
+        Some(match is_spliced {
+            true => streams.splice(peer, rest),
+            false => streams.write(peer, &[IoSlice::new(rest)]),
+        })
+    }
+
+    /// Handles a `CONSUMED`. Returns false if that many reports were not asked for.
+    pub fn note_consumed(&mut self, reports: u64, pool: &mut SendPool) -> bool {
+        if reports > self.reports_asked {
+            return false;
+        }
+        while let Some(&(index, _)) = self.spliced.front().filter(|next| next.1 <= reports) {
+            self.spliced.pop_front();
+            pool.end_splice(&mut self.share, index);
+        }
+        true
     }
 
     /// Removes the first `bytes` bytes, and frees the blocks that they were in.
@@ -164,7 +250,7 @@ impl SendQueue {
             }
             if self.sent < piece.len {
                 break;
-            } else if let Source::Block { index, .. } = piece.source {
+            } else if let Source::Block { index, .. } | Source::Frame { index, .. } = piece.source {
                 pool.give_back(&mut self.share, index);
             }
             self.pieces.pop_front();
@@ -173,6 +259,8 @@ impl SendQueue {
         self.inline.drain(..inline);
     }
 
+    /// Drops what has not been sent. The blocks in `spliced` are never used again: a peer that was only
+    /// frozen may yet read them, and the signal behind them.
     pub fn clear(&mut self, gpu: &mut GpuStaging) {
         self.consume(self.bytes, &mut gpu.pool);
         // A copy into a block that was just given back must not land on the block's next payload.

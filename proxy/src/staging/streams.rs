@@ -16,6 +16,12 @@ pub trait Streams {
     /// Returns the number of bytes written, which is zero if there is no room. An error is left for
     /// `read` to report, since the peer's last acknowledgements may still be unread.
     fn write(&mut self, peer: usize, from: &[IoSlice]) -> usize;
+    /// Like `write`, but the stream may keep references to the bytes in place of a copy. The caller leaves
+    /// them unchanged until the peer has read them. If only some are written, its next call for this peer
+    /// is a `splice` of the rest.
+    fn splice(&mut self, peer: usize, from: &[u8]) -> usize {
+        self.write(peer, &[IoSlice::new(from)])
+    }
     /// Closes the stream with `peer`, which is not used again.
     fn close(&mut self, peer: usize);
     /// Whether all that was written will arrive, even if the streams are dropped now.

@@ -3,6 +3,7 @@
 mod connect;
 mod connector;
 mod handshake;
+mod splicer;
 mod state;
 mod streams;
 mod stripes;

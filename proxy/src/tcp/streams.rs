@@ -1,5 +1,6 @@
 //! The staging agent's streams over TCP: every peer's sockets, behind one epoll instance.
 
+use super::splicer::Splicer;
 use super::stripes::Stripes;
 use crate::error::ErrorStatus;
 use crate::error::SetupError;
@@ -23,6 +24,7 @@ pub struct TcpStreams {
     epoll: Option<OwnedFd>,
     events: Vec<epoll::Event>,
     peers: Vec<Option<Stripes>>,
+    splicer: Splicer,
     /// What this rank has sent itself, which needs no socket.
     looped: VecDeque<u8>,
 }
@@ -47,7 +49,14 @@ impl TcpStreams {
         let epoll = epoll.map_err(SetupError::during("watching the sockets with epoll"))?;
         let stripes = |each: Vec<_>| (!each.is_empty()).then(|| Stripes::new(each));
         let peers = sockets.into_iter().map(stripes).collect();
-        Ok(Self { rank, epoll, events: Vec::with_capacity(EVENTS), peers, looped: VecDeque::new() })
+        Ok(Self {
+            rank,
+            epoll,
+            events: Vec::with_capacity(EVENTS),
+            peers,
+            splicer: Splicer::default(),
+            looped: VecDeque::new(),
+        })
     }
 
     /// A descriptor that is readable while any socket is.
@@ -99,7 +108,15 @@ impl Streams for TcpStreams {
         self.looped.len() - before
     }
 
+    fn splice(&mut self, peer: usize, from: &[u8]) -> usize {
+        match self.peers.get_mut(peer) {
+            Some(Some(stripes)) if peer != self.rank => self.splicer.write(peer, stripes, from),
+            _ => self.write(peer, &[IoSlice::new(from)]),
+        }
+    }
+
     fn close(&mut self, peer: usize) {
+        self.splicer.close(peer);
         if peer == self.rank {
             self.looped.clear();
         } else if let Some(stripes) = self.peers.get_mut(peer) {

@@ -7,8 +7,10 @@ use super::state::can_close;
 use crate::error::ErrorStatus;
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
+use rustix::pipe::{SpliceFlags, splice};
 use std::io::{IoSlice, IoSliceMut};
 use std::net::{Shutdown, TcpStream};
+use std::os::fd::OwnedFd;
 
 /// The kernel builds packets of just under 64 KiB. A stripe of 256 KiB would need a fifth for its last
 /// few bytes.
@@ -97,7 +99,18 @@ impl Stripes {
         }
         let socket = &self.sockets[self.writing.socket];
         let mut none = SendAncillaryBuffer::default();
-        let written = match sendmsg(socket, &slices[..count], &mut none, SendFlags::NOSIGNAL) {
+        self.note_written(sendmsg(socket, &slices[..count], &mut none, SendFlags::NOSIGNAL))
+    }
+
+    /// Like `write`, with up to `len` bytes from a pipe.
+    pub fn splice(&mut self, pipe: &OwnedFd, len: usize) -> usize {
+        let socket = &self.sockets[self.writing.socket];
+        let len = len.min(self.writing.left(self.sockets.len()));
+        self.note_written(splice(pipe, None, socket, None, len, SpliceFlags::NONBLOCK))
+    }
+
+    fn note_written(&mut self, outcome: rustix::io::Result<usize>) -> usize {
+        let written = match outcome {
             Ok(written) => written,
             Err(Errno::AGAIN | Errno::INTR) => 0,
             Err(error) => self.stop_writing(error),

@@ -172,7 +172,7 @@ fn fuzz_staging_frames() {
         let script =
             ScriptedPeer { output: Vec::with_capacity(100 << 10), ..ScriptedPeer::default() };
         let mut agent = Agent::new(script, (0, 2), CHANNELS, Some(gpu.inbox.clone())).unwrap();
-        agent.take_buffers(|| Buffers::new(&gpu).ok());
+        agent.take_buffers(|| Buffers::new(&gpu, false).ok());
         for (slot, Guarded { window, .. }) in (0..).zip(&windows) {
             let window = Window { memory: window.clone(), epochs: [EPOCH; 2].into() };
             agent.set_window(slot, Some(window));

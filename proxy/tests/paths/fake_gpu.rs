@@ -3,7 +3,7 @@
 use gin_device::abi::{InboxCursor, InboxEntry, InboxRing, InboxView};
 use gin_device::copy::CopyGroup;
 use gin_device::inbox::{InboxServer, execute_entry};
-use gin_proxy::{Allocation, Exported, Gpu, Inbox, Memory, SetupError};
+use gin_proxy::{Allocation, Exported, Gpu, HugePages, Inbox, Memory, SetupError};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -26,6 +26,7 @@ pub struct Controls {
     pub paused: AtomicBool,
     pub broken: AtomicBool,
     pub pinned_bytes: AtomicUsize,
+    pub huge_pages: HugePages,
     claimed: Mutex<Vec<(u64, [u64; 2])>>,
     last_step: Mutex<Option<Instant>>,
 }
@@ -102,6 +103,10 @@ impl Gpu for FakeGpu {
     fn pin(&self, host: Allocation) -> Result<Allocation, SetupError> {
         self.controls.pinned_bytes.fetch_add(host.bytes() as usize, Relaxed);
         Ok(host)
+    }
+
+    fn huge_pages(&self) -> Option<HugePages> {
+        Some(self.controls.huge_pages.clone())
     }
 
     fn export(&self, memory: &Allocation) -> Result<Exported, SetupError> {

@@ -12,4 +12,5 @@ mod refusals;
 mod rig;
 mod set_up;
 mod sleeping;
+mod splicing;
 mod vanishing_peers;

@@ -159,7 +159,7 @@ fn more_ranks_than_buffers_read_and_write_each_others_gpus_at_once() {
     for rank in &rig.ranks {
         assert!(rank.lanes.values().all(|lane| lane.done == 1));
         assert!([written, read].iter().all(|&place| rank.read(place, data.len()) == data));
-        assert!(rank.gpu.controls.pinned_bytes.load(Relaxed) < 8 << 20);
+        assert!(rank.gpu.controls.pinned_bytes.load(Relaxed) <= 8 << 20);
     }
 }
 

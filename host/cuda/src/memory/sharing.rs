@@ -8,7 +8,7 @@ use crate::sys;
 use crate::vmm::{self, VmmHandle};
 use gin_base::backend::KeepAlive;
 use gin_base::error::{Error, Result};
-use gin_proxy::{Allocation, Exported, Gpu, Memory, SetupError};
+use gin_proxy::{Allocation, Exported, Gpu, HugePages, Memory, SetupError};
 use serde::{Deserialize, Serialize};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::Arc;
@@ -57,6 +57,10 @@ impl Gpu for Sharing {
 
     fn allocate_pinned(&self, len: u64) -> Result<Allocation, SetupError> {
         self.gpu.allocate_pinned(len).map_err(setup_error)
+    }
+
+    fn huge_pages(&self) -> Option<HugePages> {
+        Some(self.gpu.huge_pages.clone())
     }
 
     fn manages(&self, memory: &Allocation) -> bool {

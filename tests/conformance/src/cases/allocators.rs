@@ -109,6 +109,7 @@ pub fn tensors_of_one_segment_are_mapped_and_released_one_by_one(rank: &Rank) ->
 
         rank.stream().put(rank.next(), &long, 0, &long_source, ..)?;
         rank.stream().barrier(Signal::new(9))?;
+        rank.stream().synchronize()?;
         assert_same("the long tensor", &long.to_vec()?, &noise(rank.previous(), long_len));
         rank.deregister(&mut long)?;
         assert_owners(rank, &segment, 0)?;

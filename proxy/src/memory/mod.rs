@@ -1,6 +1,9 @@
 //! Memory that a transport can reach, and what it needs of a GPU for that.
 
+mod huge_pages;
+
 use crate::error::SetupError;
+pub use huge_pages::HugePages;
 use memmap2::MmapRaw;
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use std::any::Any;
@@ -173,6 +176,10 @@ pub trait Gpu: Send + Sync {
     /// Allocates zeroed host memory that kernels can reach, and other processes cannot.
     fn allocate_pinned(&self, len: u64) -> Result<Allocation, SetupError> {
         self.pin(Allocation::private(len)?)
+    }
+    /// The GPU's store of pinned huge pages, if it keeps one.
+    fn huge_pages(&self) -> Option<HugePages> {
+        None
     }
     /// Whether `export` and `maps` apply to it: it is GPU memory, or host memory that the driver shares.
     fn manages(&self, allocation: &Allocation) -> bool {
