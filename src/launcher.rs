@@ -133,7 +133,9 @@ impl Drop for Ranks {
 /// Starts this program again as the rank of `job`. It is killed if this process dies.
 fn spawn(job: &Job) -> std::io::Result<Child> {
     let mut command = Command::new(env::current_exe()?);
-    command.args(env::args_os().skip(1)).envs(job.env()).stdin(Stdio::null());
+    // If the program is Python, it finds its virtual environment by the name that it was started with.
+    let mut args = env::args_os();
+    command.arg0(args.next().unwrap_or_default()).args(args).envs(job.env()).stdin(Stdio::null());
     // SAFETY: the hook makes one system call and allocates nothing.
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
     command.spawn()

@@ -46,6 +46,9 @@
 //! | `cuda` | [`Backend::Cuda`]. Without it, kernels run on the CPU. |
 //! | `verbs` | [`Transport::Verbs`]. Without it, nodes talk over TCP. |
 
+#[cfg(feature = "command")]
+#[doc(hidden)]
+pub mod command;
 #[doc(hidden)]
 pub mod launcher;
 mod local;

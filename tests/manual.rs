@@ -69,8 +69,8 @@ fn every_link_leads_to_a_file_and_a_heading() {
 #[test]
 fn every_path_that_the_prose_names_exists() {
     // `src/` is left out, because the tutorial's project has one too.
-    const FOLDERS: [&str; 7] =
-        ["benches/", "device/", "examples/", "host/", "proxy/", "ptx/", "tests/"];
+    const FOLDERS: [&str; 8] =
+        ["benches/", "device/", "examples/", "host/", "proxy/", "ptx/", "python/", "tests/"];
     let mut missing = Vec::new();
     for page in all_pages() {
         for code in code_spans(&page) {
@@ -110,6 +110,7 @@ fn every_page_is_listed_and_its_rust_is_compiled() {
 fn every_call_that_the_prose_names_exists() {
     const RECEIVERS: [&str; 3] = ["gin.", "comm.", "moe."];
     let api = read("tests/api.txt");
+    let stubs = read("python/gin_rt/_native.pyi");
     let mut unknown = Vec::new();
     for page in all_pages() {
         for code in code_spans(&page) {
@@ -118,7 +119,11 @@ fn every_call_that_the_prose_names_exists() {
                 continue;
             };
             let name = call.split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap();
-            if !api.contains(&format!("fn {name}(")) && !api.contains(&format!("fn {name}<")) {
+            let in_rust =
+                api.contains(&format!("fn {name}(")) || api.contains(&format!("fn {name}<"));
+            let in_python =
+                stubs.contains(&format!("def {name}(")) && read(&page).contains("```python");
+            if !in_rust && !in_python {
                 unknown.push(format!("{}: {code}", page.display()));
             }
         }

@@ -10,6 +10,8 @@
 //! | `handle`, `plan` | Closing a communicator, and its plans with it |
 //! | `communicator`, `symmetric`, `transfers` | The methods of Python's `Communicator` |
 
+#[cfg(feature = "command")]
+mod command;
 mod communicator;
 mod errors;
 mod export;
@@ -32,5 +34,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<communicator::Communicator>()?;
     module.add_function(wrap_pyfunction!(export::empty_cache, module)?)?;
     module.add_function(wrap_pyfunction!(handle::close_all, module)?)?;
+    #[cfg(feature = "command")]
+    module.add_function(wrap_pyfunction!(command::run_command, module)?)?;
     Ok(())
 }
