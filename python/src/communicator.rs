@@ -142,6 +142,13 @@ impl Communicator {
         self.handle.is_closed()
     }
 
+    /// Whether calls tell torch's allocator which stream uses their tensors, as they do by default. Without
+    /// that, a tensor from another stream must be kept until its work has ended, as for a torch operator.
+    fn record_streams(&self, enabled: bool) -> PyResult<()> {
+        self.handle.open()?.set_records_streams(enabled);
+        Ok(())
+    }
+
     /// Waits for the work that has been queued on any stream, and raises its first error.
     fn synchronize(&self, py: Python) -> PyResult<()> {
         self.handle.open()?.synchronize(py)

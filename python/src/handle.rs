@@ -3,17 +3,11 @@
 use crate::errors::invalid;
 use crate::owners;
 use crate::rank::Rank;
-use crate::tensor::Device;
 use crate::waits::{self, lock};
 use gin_rt::{Communicator, Monitor};
 use pyo3::prelude::*;
 use std::any::Any;
 use std::sync::{Arc, Mutex, Weak};
-use std::thread;
-use std::time::Duration;
-
-/// How often a GPU's ended launches are made to let go of their tensors, when no later call does it.
-const RELEASE_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Every communicator that Python has made.
 static HANDLES: Mutex<Vec<Weak<Handle>>> = Mutex::new(Vec::new());
@@ -35,10 +29,6 @@ impl Handle {
         let monitor = comm.monitor();
         let rank = Rank::new(py, comm)?;
         let rank = Arc::new(rank);
-        if rank.device != Device::Cpu {
-            let rank = Arc::downgrade(&rank);
-            thread::Builder::new().name("gin-release".into()).spawn(|| release_tensors(rank))?;
-        }
         let open = Mutex::new(Some(rank));
         let process = std::process::id();
         let handle = Arc::new(Self { open, plans: Mutex::default(), monitor, process });
@@ -85,11 +75,7 @@ impl Handle {
         let windows = std::mem::take(&mut *lock(&rank.windows));
         py.detach(|| drop((plans, windows)));
         let freed = if waits::is_in_handler() { Ok(()) } else { rank.free_unused(py) };
-        py.detach(|| {
-            // The other holders are calls on other threads, and for a moment `release_tensors`.
-            let _no_release = lock(&RELEASING);
-            drop(rank);
-        });
+        py.detach(|| drop(rank));
         owners::drop_released(py);
         outcome.and(freed)
     }
@@ -102,20 +88,6 @@ impl Drop for Handle {
                 error.write_unraisable(py, None);
             }
         });
-    }
-}
-
-/// Held while `release_tensors` has a communicator, so that `close` has the last reference to it.
-static RELEASING: Mutex<()> = Mutex::new(());
-
-/// The body of a thread that ends with its communicator, which is closed before the interpreter ends.
-fn release_tensors(rank: Weak<Rank>) {
-    loop {
-        thread::sleep(RELEASE_INTERVAL);
-        let _releasing = lock(&RELEASING);
-        let Some(rank) = rank.upgrade() else { return };
-        rank.release_ended();
-        owners::schedule_drop();
     }
 }
 

@@ -5,7 +5,7 @@
 //! |---|---|
 //! | `errors`, `waits` | Exceptions, and waits that release the GIL and end on Ctrl-C |
 //! | `tensor`, `export` | Reads a framework's tensor, and makes one of gin-rt's memory |
-//! | `owners` | Keeps lent tensors alive while work uses them |
+//! | `owners` | Keeps registered tensors alive |
 //! | `rank`, `streams`, `windows` | An open communicator, on which calls lend tensors and queue work |
 //! | `handle`, `plan` | Closing a communicator, and its plans with it |
 //! | `communicator`, `symmetric`, `transfers` | The methods of Python's `Communicator` |

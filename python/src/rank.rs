@@ -2,7 +2,6 @@
 
 use crate::errors::{invalid, raise};
 use crate::export::Unused;
-use crate::owners::Owner;
 use crate::streams::{CpuStreams, TorchStreams};
 use crate::tensor::{Device, Tensor};
 use crate::waits::{self, lock};
@@ -10,6 +9,7 @@ use crate::windows::{ALIGNMENT, Lent, LentMemory, Windows};
 use gin_rt::{Communicator, Monitor, Result, Stream, UntypedBuffer};
 use pyo3::prelude::*;
 use std::alloc::Layout;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 /// A communicator's streams.
@@ -40,15 +40,6 @@ impl Rank {
             monitor: waits::listed(comm.monitor()),
             comm,
         })
-    }
-
-    /// Lets go of the tensors of the launches that have ended.
-    pub fn release_ended(&self) {
-        if let Streams::Torch(streams) = &self.streams {
-            for stream in streams.used().iter() {
-                stream.release_ended();
-            }
-        }
     }
 
     /// Has `queue` queue its work, without the GIL. On a GPU that goes to torch's current stream, after a check
@@ -115,6 +106,13 @@ impl Rank {
         })
     }
 
+    /// See `TorchStreams::records`.
+    pub fn set_records_streams(&self, records: bool) {
+        if let Streams::Torch(streams) = &self.streams {
+            streams.records.store(records, Relaxed);
+        }
+    }
+
     /// torch's current stream, if the communicator is on a GPU.
     pub fn current_stream(&self, py: Python) -> PyResult<Option<Arc<Stream>>> {
         match &self.streams {
@@ -123,7 +121,7 @@ impl Rank {
         }
     }
 
-    /// The memory of `tensor`, from its first element to its last. Work that is given it keeps it alive.
+    /// The memory of `tensor`, from its first element to its last. It is for a call on the current stream.
     pub fn lend(&self, tensor: &Tensor) -> PyResult<Lent> {
         tensor.check_device(self.device)?;
         let bytes = tensor.span();
@@ -162,10 +160,12 @@ impl Rank {
         element: Layout,
         len: usize,
     ) -> PyResult<UntypedBuffer> {
-        let owner = Owner::of(&tensor.object);
-        // SAFETY: the callers have checked the device, and `start` is aligned. The owner keeps the tensor,
-        // and never blocks. Any bytes before the tensor are on its first page, and no call touches them.
-        unsafe { self.comm.buffer_from_raw_unchecked(element, start as _, len, owner) }
-            .map_err(raise)
+        if let Streams::Torch(streams) = &self.streams {
+            streams.record(&tensor.object, &self.comm)?;
+        }
+        // SAFETY: the callers have checked the device, and `start` is aligned. Any bytes before the tensor are
+        // on its first page, and no call touches them. On the CPU, the call has the tensor until its work has
+        // ended. On a GPU, torch reuses the memory only after the work on the current stream.
+        unsafe { self.comm.buffer_from_raw_unchecked(element, start as _, len) }.map_err(raise)
     }
 }

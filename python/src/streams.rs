@@ -5,9 +5,12 @@ use crate::tensor::exchange_api;
 use crate::waits::lock;
 use dlpark::ffi::{DLDeviceType, DLPackExchangeAPI};
 use gin_rt::{Communicator, Result, Stream};
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
+use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 /// The streams of a communicator on the CPU, where a call waits for its work. Each call has a stream to itself,
@@ -39,6 +42,10 @@ pub struct TorchStreams {
     current_stream: unsafe extern "C" fn(DLDeviceType, i32, *mut *mut c_void) -> c_int,
     /// It is replaced when a stream is added, so that no call holds the lock while it uses one.
     used: Mutex<Arc<[Arc<Stream>]>>,
+    /// torch's object for each stream that has been recorded, by its `CUstream`.
+    objects: Mutex<BTreeMap<usize, Arc<Py<PyAny>>>>,
+    /// Whether `record` does anything. A caller that orders its tensors' streams by itself turns it off.
+    pub records: AtomicBool,
 }
 
 impl TorchStreams {
@@ -54,10 +61,16 @@ impl TorchStreams {
                 torch.getattr("__version__")?
             );
         };
-        Ok(Self { gpu, current_stream, used: Mutex::new(Arc::new([])) })
+        Ok(Self {
+            gpu,
+            current_stream,
+            used: Mutex::new(Arc::new([])),
+            objects: Mutex::default(),
+            records: AtomicBool::new(true),
+        })
     }
 
-    pub fn used(&self) -> Arc<[Arc<Stream>]> {
+    fn used(&self) -> Arc<[Arc<Stream>]> {
         lock(&self.used).clone()
     }
 
@@ -79,6 +92,28 @@ impl TorchStreams {
         }
         drop(used);
         adopted.map_err(raise)
+    }
+
+    /// Keeps torch's allocator from reusing `tensor`'s memory until the current stream's work has ended.
+    ///
+    /// A reference to the tensor would do that too. But it would also keep the same stream from reusing the
+    /// memory, so a graph, or a host that runs ahead, would need room for every layer's tensors at once.
+    pub fn record(&self, tensor: &Bound<PyAny>, comm: &Communicator) -> PyResult<()> {
+        if !self.records.load(Relaxed) {
+            return Ok(());
+        }
+        let py = tensor.py();
+        let raw = self.current(py, comm)?.as_raw().addr();
+        let known = lock(&self.objects).get(&raw).cloned();
+        let stream = match known {
+            Some(stream) => stream,
+            None => {
+                let stream =
+                    py.import("torch.cuda")?.call_method1("current_stream", (self.gpu,))?;
+                lock(&self.objects).entry(raw).or_insert(Arc::new(stream.unbind())).clone()
+            }
+        };
+        tensor.call_method1(intern!(py, "record_stream"), (&*stream,)).map(drop)
     }
 
     /// Returns the error of any work that is known to have failed. Only then does it wait.

@@ -81,7 +81,7 @@ pub struct Lent {
 
 /// The buffer or window, of bytes, that a lent tensor lies in.
 pub enum LentMemory {
-    /// It owns the tensor, and starts less than `ALIGNMENT` before it.
+    /// It starts less than `ALIGNMENT` before it.
     Buffer(UntypedBuffer),
     /// The tensor starts at the same offset of the window on every rank.
     Window(Arc<Symmetric>),

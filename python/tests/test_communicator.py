@@ -187,3 +187,30 @@ def test_only_an_exit_by_an_exception_is_a_failure(last, failed):
         env = {**os.environ, **job, "RANK": rank}
         processes.append(subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True))
     assert [process.communicate(timeout=60)[0].strip() for process in processes] == ["", failed]
+
+
+def drop_a_tensor_in_use():
+    comm = gin_rt.Communicator(device=DEVICE)
+    comm.all_reduce(torch.ones(1, device=DEVICE))
+    ones = torch.ones(1 << 20, device=DEVICE)
+    gathered = torch.zeros(1, 1 << 20, device=DEVICE)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(500_000_000)
+        comm.all_gather(gathered, ones)
+    del ones
+    torch.full((1 << 20,), 7.0, device=DEVICE)
+    comm.synchronize()
+    assert torch.all(gathered == 1)
+
+    # On its own stream the memory is reused at once, in a graph too.
+    before = torch.cuda.memory_reserved()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        for _ in range(30):
+            comm.all_reduce(torch.ones(16 << 20, device=DEVICE))
+    assert torch.cuda.memory_reserved() - before <= 2 * (64 << 20)
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+def test_a_dropped_tensor_lasts_as_long_as_its_work_and_no_longer():
+    run(1, drop_a_tensor_in_use)

@@ -168,25 +168,24 @@ impl Communicator {
     }
 
     /// As `buffer_from_raw_untyped` in device memory, for a binding that lends a framework's tensors in
-    /// every call. It asks the driver nothing, and drops `owner` as soon as no launch has the buffer.
+    /// every call. It asks the driver nothing, and has no owner.
     ///
     /// # Safety
-    /// As for `buffer_from_raw`. The memory is on this rank's device and is aligned to 16 bytes, and
-    /// dropping `owner` neither blocks nor calls the driver.
+    /// As for `buffer_from_raw`. The memory is on this rank's device, is aligned to 16 bytes, and outlives
+    /// all work that uses it.
     #[doc(hidden)]
     pub unsafe fn buffer_from_raw_unchecked(
         &self,
         element: Layout,
         start: *mut u8,
         len: usize,
-        owner: impl Send + Sync + 'static,
     ) -> Result<UntypedBuffer> {
         let device = &self.runtime.device;
         let bytes = bytes_of(element, len)?;
         let address = if bytes == 0 { EMPTY_ADDRESS } else { start as u64 };
         let kind = if device.gpu_index().is_some() { Memory::Device } else { Memory::Host };
         // SAFETY: the caller's contract.
-        let allocation = unsafe { Allocation::new(address, address, bytes, kind, owner) };
+        let allocation = unsafe { Allocation::new(address, address, bytes, kind, ()) };
         Ok(UntypedBuffer::from_allocation(device, allocation, Memory::Device, element, len))
     }
 

@@ -179,20 +179,6 @@ impl Stream {
             && self.runtime.launches().captured.keys().any(|&slot| poller.has_faulted(slot))
     }
 
-    /// Lets go of the memory of the launches that have ended, without waiting for the others. Returns whether any
-    /// launch is left. Later launches do this too, but only for a batch at a time.
-    pub fn release_ended(&self) -> bool {
-        if self.runtime.monitor.is_inherited() {
-            return false;
-        }
-        let mut state = self.state();
-        let ended = state.pending.partition_point(Launch::is_finished);
-        if ended != 0 && !state.pending[..ended].iter().any(Launch::has_faulted) {
-            self.retire(&mut state, ended);
-        }
-        !state.pending.is_empty()
-    }
-
     /// Whether the stream is being captured, by [`capture`](Self::capture) or by the application.
     pub fn is_capturing(&self) -> Result<bool> {
         self.check_not_inherited()?;
@@ -298,13 +284,7 @@ impl Stream {
             }
             count = pending.len();
         }
-        self.retire(state, count);
-    }
-
-    /// Waits for the oldest `count` launches, and keeps their first error for `synchronize`.
-    fn retire(&self, state: &mut State, count: usize) {
-        let mut oldest = Vec::from_iter(state.pending.drain(..count));
-        let outcome = finish_all(&self.runtime, &mut oldest, false);
+        let outcome = finish_all(&self.runtime, &mut Vec::from_iter(pending.drain(..count)), false);
         state.unreported = error_to_report(state.unreported.take(), outcome.err());
     }
 
