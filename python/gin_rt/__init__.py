@@ -4,7 +4,7 @@ import atexit
 import sys
 
 from gin_rt import _native
-from gin_rt._native import Communicator, __version__, empty_cache
+from gin_rt._native import Combining, Communicator, Dispatched, Dispatching, Moe, __version__, empty_cache
 from gin_rt.errors import (
     AbortedError,
     DeadlineError,
@@ -16,11 +16,15 @@ from gin_rt.errors import (
 
 __all__ = [
     "AbortedError",
+    "Combining",
     "Communicator",
     "DeadlineError",
+    "Dispatched",
+    "Dispatching",
     "Error",
     "InvalidInputError",
     "MismatchError",
+    "Moe",
     "PeerFailedError",
     "__version__",
     "empty_cache",

@@ -9,6 +9,7 @@
 //! | `rank`, `streams`, `windows` | An open communicator, on which calls lend tensors and queue work |
 //! | `handle`, `plan` | Closing a communicator, and its plans with it |
 //! | `communicator`, `symmetric`, `transfers` | The methods of Python's `Communicator` |
+//! | `moe` | Python's `Moe` |
 
 #[cfg(feature = "command")]
 mod command;
@@ -16,6 +17,7 @@ mod communicator;
 mod errors;
 mod export;
 mod handle;
+mod moe;
 mod owners;
 mod plan;
 mod rank;
@@ -32,6 +34,7 @@ use pyo3::prelude::*;
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<communicator::Communicator>()?;
+    moe::add_classes(module)?;
     module.add_function(wrap_pyfunction!(export::empty_cache, module)?)?;
     module.add_function(wrap_pyfunction!(handle::close_all, module)?)?;
     #[cfg(feature = "command")]

@@ -3,6 +3,7 @@
 use super::inputs::check_rows;
 use super::options::MAX_COUNT;
 use super::plan::UntypedMoe;
+use crate::element::ElementType;
 use gin_base::fail;
 use gin_host::{DataType, Grid, Result, Stream, UntypedBuffer};
 use gin_moe_kernels::copy_rows::{CopyShape, moe_copy_rows};
@@ -144,13 +145,18 @@ impl UntypedMoe {
             ("scales", to.scales, DataType::F32, 1, scale_span),
             ("ids", to.ids, DataType::I64, rows, labels),
             ("weights", to.weights, DataType::F32, rows, labels),
-            ("origins", to.origins, DataType::U64, rows, 1),
             ("ends", to.ends, DataType::U32, 1, self.counts().len()),
             ("expert_counts", to.expert_counts, DataType::U32, 1, self.expert_counts().len()),
         ];
         for (name, buffer, data_type, rows, width) in needed {
             if let Some(buffer) = buffer {
                 check_rows(name, buffer, data_type, rows, width)?;
+            }
+        }
+        if let Some(origins) = to.origins {
+            let len = ElementType::array(DataType::U32, 2).len_of(origins, "`origins`")?;
+            if len < rows {
+                fail!(InvalidInput, "`origins` has {len} pairs, but needs {rows}");
             }
         }
         let element_bytes = format.layout().size();
