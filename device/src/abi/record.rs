@@ -31,18 +31,18 @@ pub struct FaultRecord {
     pub file: Text,
     /// A panic's message, or a report's.
     pub message: Text,
-    /// One of the values in [`hold`], or zero if the host has no hook for kernels' errors.
+    /// One of the values in [`hold`].
     pub hold: u64,
 }
 
 /// The handshake that keeps a kernel with an error from ending before the host's hook has run.
 pub mod hold {
-    /// The host has a hook, which has seen all errors so far.
+    /// The host has no hook, or that has run.
+    pub const OFF: u64 = 0;
+    /// The host has a hook that has not run.
     pub const ARMED: u64 = 1;
-    /// The record is complete, and its writer waits for `ARMED`.
+    /// The record is complete, and its writer waits for `OFF`.
     pub const WAITING: u64 = 2;
-    /// The hook is running.
-    pub const IN_HOOK: u64 = 3;
     /// The longest that a kernel waits for the hook.
     pub const LIMIT_NS: u64 = 5_000_000_000;
 }

@@ -92,7 +92,7 @@ impl FaultRecord {
         }
     }
 
-    /// If the host has a hook for kernels' errors, waits until that has seen the record. The stream's
+    /// If the host has a hook for the first kernel error, waits until that has run. The stream's
     /// later work, which would use this kernel's results, cannot start meanwhile.
     ///
     /// # Safety
@@ -108,7 +108,7 @@ impl FaultRecord {
             arch::fence_release(Scope::System);
             atomic64::store(word, hold::WAITING, Scope::System);
             let started = arch::now_ns();
-            while atomic64::load(word, Scope::System) != hold::ARMED
+            while atomic64::load(word, Scope::System) != hold::OFF
                 && arch::now_ns().wrapping_sub(started) < hold::LIMIT_NS
             {
                 core::hint::spin_loop();

@@ -63,13 +63,13 @@ impl Communicator {
         DeviceHandle::new(&self.runtime, name)
     }
 
-    /// Has `hook` called, on another thread, with the error of each kernel that is launched or captured
-    /// from now on. The kernel does not end until the hook has returned, or for 5 s. So the application
-    /// learns of the error before any later work on the stream can use the kernel's results.
+    /// Has `hook` called, on another thread, with the first error of the kernels that are launched or
+    /// captured from now on. No kernel with an error ends until the hook has returned, or for 5 s. So the
+    /// application learns of the error before later work on a stream can use such a kernel's results.
     ///
     /// `synchronize` still returns the error. A communicator can have only one hook, and none in
     /// the simulator.
-    pub fn on_kernel_error(&self, hook: impl Fn(Error) + Send + Sync + 'static) -> Result<()> {
+    pub fn on_kernel_error(&self, hook: impl FnOnce(Error) + Send + 'static) -> Result<()> {
         if self.placement().backend == Backend::Sim {
             fail!(InvalidInput, "the simulator has no hook for kernels' errors");
         }

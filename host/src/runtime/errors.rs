@@ -45,12 +45,9 @@ impl Runtime {
 
     /// See [`Communicator::on_kernel_error`](crate::Communicator::on_kernel_error). Returns false if
     /// there is a hook already.
-    pub(crate) fn set_kernel_error_hook(
-        &self,
-        hook: impl Fn(Error) + Send + Sync + 'static,
-    ) -> bool {
+    pub(crate) fn set_kernel_error_hook(&self, hook: impl FnOnce(Error) + Send + 'static) -> bool {
         let failures = Arc::downgrade(&self.failures);
-        self.fault_poller.set_hook(Arc::new(move |kernel, record| {
+        self.fault_poller.set_hook(Box::new(move |kernel, record| {
             let Some(failures) = failures.upgrade() else { return };
             failures.catch_up();
             let cause = record.fault().and_then(|fault| failures.cause_of_fault(fault, &Ok(())));

@@ -4,10 +4,10 @@ use super::slots::SlotMemory;
 use gin_base::{Error, KernelFault};
 use gin_device::abi::{FaultRecord, Text, hold};
 use std::sync::atomic::{AtomicBool, Ordering, fence};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-/// Gets the name and the record of a kernel that has an error, while that kernel waits.
-pub type Hook = Arc<dyn Fn(&'static str, &FaultRecord) + Send + Sync>;
+/// Gets the name and the record of the first kernel that has an error, while that kernel waits.
+pub type Hook = Box<dyn FnOnce(&'static str, &FaultRecord) + Send>;
 
 /// How far polling has got with the fault in one slot.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,7 +33,10 @@ pub struct FaultPoller {
     memory: Arc<SlotMemory>,
     /// By slot. A slot that no kernel has is `None`.
     slots: Mutex<Vec<Option<PolledSlot>>>,
-    hook: OnceLock<Hook>,
+    /// The hook, until it starts.
+    hook: Mutex<Option<Hook>>,
+    /// Whether a hook has been set and has not ended. Kernels with an error wait meanwhile.
+    is_armed: Arc<AtomicBool>,
     /// Whether a poll has seen a record that has not been taken since.
     has_seen_record: AtomicBool,
 }
@@ -44,14 +47,20 @@ impl FaultPoller {
             rank,
             memory,
             slots: Mutex::default(),
-            hook: OnceLock::new(),
+            hook: Mutex::default(),
+            is_armed: Arc::default(),
             has_seen_record: AtomicBool::new(false),
         }
     }
 
     /// Sets the hook for the kernels that take their slots from now on. Returns false if there is one.
     pub fn set_hook(&self, hook: Hook) -> bool {
-        self.hook.set(hook).is_ok()
+        let mut current = self.hook.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_free = !self.is_armed.swap(true, Ordering::Relaxed);
+        if is_free {
+            *current = Some(hook);
+        }
+        is_free
     }
 
     fn slots(&self) -> MutexGuard<'_, Vec<Option<PolledSlot>>> {
@@ -65,9 +74,8 @@ impl FaultPoller {
             slots.resize_with(slot + 1, || None);
         }
         slots[slot] = Some(PolledSlot { kernel, fault: PolledFault::NotSeen });
-        if self.hook.get().is_some() {
-            self.memory.set_hold(slot, hold::ARMED);
-        }
+        let is_armed = self.is_armed.load(Ordering::Relaxed);
+        self.memory.set_hold(slot, if is_armed { hold::ARMED } else { hold::OFF });
     }
 
     /// Stops polling `slot`.
@@ -107,17 +115,21 @@ impl FaultPoller {
     /// The faults that it sees for the second time. A kernel's own report is no fault here.
     pub fn poll(&self) -> Vec<Error> {
         let mut errors = Vec::new();
+        // Partner: the store at the end of the hook's thread.
+        let is_armed = self.is_armed.load(Ordering::Acquire);
         for (slot, polled) in self.slots().iter_mut().enumerate() {
             let Some(polled) = polled else { continue };
-            if !self.has_faulted(slot) {
+            match self.memory.hold(slot) {
+                hold::WAITING if is_armed => self.start_hook(slot, polled.kernel),
+                hold::WAITING | hold::ARMED if !is_armed => self.memory.set_hold(slot, hold::OFF),
+                _ => {}
+            }
+            if polled.fault == PolledFault::Returned || !self.has_faulted(slot) {
                 continue;
             }
             self.has_seen_record.store(true, Ordering::Relaxed);
             let record = self.record(slot);
-            if record.hold == hold::WAITING {
-                self.start_hook(slot, polled.kernel);
-            }
-            if polled.fault == PolledFault::Returned || record.is_report() {
+            if record.is_report() {
                 continue;
             }
             if polled.fault == PolledFault::NotSeen {
@@ -130,21 +142,22 @@ impl FaultPoller {
         errors
     }
 
-    /// Runs the hook for a kernel that waits for it, and then lets that kernel go on. The hook gets a
-    /// thread of its own, since the failure detector's must not wait.
+    /// Starts the hook for a kernel that waits for it, unless it has started. It gets a thread of its
+    /// own, since the failure detector's must not wait. The first poll after its end releases all kernels.
     fn start_hook(&self, slot: usize, kernel: &'static str) {
-        let Some(hook) = self.hook.get().cloned() else { return };
+        let Some(hook) = self.hook.lock().unwrap_or_else(PoisonError::into_inner).take() else {
+            return;
+        };
         // Partner: the release fence in the kernel's `FaultRecord::await_hook`.
         fence(Ordering::Acquire);
         let record = self.record(slot);
-        let memory = self.memory.clone();
-        self.memory.set_hold(slot, hold::IN_HOOK);
+        let is_armed = self.is_armed.clone();
         let started = std::thread::Builder::new().name("gin-error-hook".into()).spawn(move || {
             hook(kernel, &record);
-            memory.set_hold(slot, hold::ARMED);
+            is_armed.store(false, Ordering::Release);
         });
-        if started.is_err() {
-            self.memory.set_hold(slot, hold::WAITING); // The next poll tries again.
+        if let Err(error) = started {
+            tracing::error!("no thread could run the hook for the error of `{kernel}`: {error}");
         }
     }
 

@@ -98,6 +98,10 @@ fn offset_in_chunk<T>(slot: usize) -> u64 {
     (slot % SLOTS_PER_CHUNK * size_of::<T>()) as u64
 }
 
+fn offset_of_hold(slot: usize) -> u64 {
+    offset_in_chunk::<FaultRecord>(slot) + offset_of!(FaultRecord, hold) as u64
+}
+
 impl SlotMemory {
     pub fn new(device: &dyn Device) -> Result<Self> {
         let memory = Self { chunks: [const { OnceLock::new() }; MAX_CHUNKS] };
@@ -153,10 +157,15 @@ impl SlotMemory {
         self.chunk(slot).records.write_host(offset_in_chunk::<FaultRecord>(slot), &zeros);
     }
 
-    /// Sets the `hold` of the slot's record.
+    /// The `hold` of the slot's record.
+    pub fn hold(&self, slot: usize) -> u64 {
+        let mut value = [0; 8];
+        self.chunk(slot).records.read_host(offset_of_hold(slot), &mut value);
+        u64::from_ne_bytes(value)
+    }
+
     pub fn set_hold(&self, slot: usize, value: u64) {
-        let offset = offset_in_chunk::<FaultRecord>(slot) + offset_of!(FaultRecord, hold) as u64;
-        self.chunk(slot).records.write_host(offset, &value.to_ne_bytes());
+        self.chunk(slot).records.write_host(offset_of_hold(slot), &value.to_ne_bytes());
     }
 
     /// Makes a slot whose kernel faulted ready for the next.
