@@ -4,7 +4,17 @@ import atexit
 import sys
 
 from gin_rt import _native
-from gin_rt._native import Combining, Communicator, Dispatched, Dispatching, Moe, __version__, empty_cache
+from gin_rt._native import (
+    Combining,
+    Communicator,
+    Dispatched,
+    Dispatching,
+    Halo,
+    Moe,
+    Pencils,
+    __version__,
+    empty_cache,
+)
 from gin_rt.errors import (
     AbortedError,
     DeadlineError,
@@ -22,10 +32,12 @@ __all__ = [
     "Dispatched",
     "Dispatching",
     "Error",
+    "Halo",
     "InvalidInputError",
     "MismatchError",
     "Moe",
     "PeerFailedError",
+    "Pencils",
     "__version__",
     "empty_cache",
 ]

@@ -73,6 +73,15 @@ def shape_of(size: Sequence[Any]) -> list[int]:
     return shape
 
 
+def indices_of(values: Any, name: str) -> list[int]:
+    """The numbers of a sequence, an array or a tensor."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    indices = [operator.index(value) for value in values]
+    if any(not 0 <= index < 2**64 for index in indices):
+        raise invalid(f"`{name}` must be from 0 to 2**64 - 1")
+    return indices
+
+
 def example_of(dtype: Any) -> Any:
     """An empty tensor of torch's `dtype`, or an empty array of NumPy's. The default is torch's, if it is in use."""
     torch = sys.modules.get("torch")

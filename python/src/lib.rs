@@ -9,6 +9,7 @@
 //! | `rank`, `streams`, `windows` | An open communicator, on which calls lend tensors and queue work |
 //! | `handle`, `plan` | Closing a communicator, and its plans with it |
 //! | `communicator`, `symmetric`, `transfers` | The methods of Python's `Communicator` |
+//! | `grids`, `halo`, `pencils` | Python's `Halo` and `Pencils` |
 //! | `moe` | Python's `Moe` |
 
 #[cfg(feature = "command")]
@@ -16,9 +17,12 @@ mod command;
 mod communicator;
 mod errors;
 mod export;
+mod grids;
+mod halo;
 mod handle;
 mod moe;
 mod owners;
+mod pencils;
 mod plan;
 mod rank;
 mod streams;
@@ -35,6 +39,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<communicator::Communicator>()?;
     moe::add_classes(module)?;
+    module.add_class::<halo::Halo>()?;
+    module.add_class::<pencils::Pencils>()?;
     module.add_function(wrap_pyfunction!(export::empty_cache, module)?)?;
     module.add_function(wrap_pyfunction!(handle::close_all, module)?)?;
     #[cfg(feature = "command")]

@@ -20,8 +20,13 @@ const BYTE: Layout = Layout::new::<u8>();
 impl Rank {
     /// The symmetric tensor that `tensor` is, or is a view of.
     pub fn symmetric(&self, tensor: &Tensor) -> PyResult<Arc<Symmetric>> {
+        self.symmetric_at(tensor, tensor.address)
+    }
+
+    /// The same, if `tensor` is at `address`.
+    pub fn symmetric_at(&self, tensor: &Tensor, address: usize) -> PyResult<Arc<Symmetric>> {
         tensor.check_device(self.device)?;
-        let symmetric = lock(&self.windows).holding(tensor.address, tensor.span());
+        let symmetric = lock(&self.windows).holding(address, tensor.span());
         let Some(symmetric) = symmetric else {
             invalid!(
                 "`{}` is not symmetric: get it from this communicator's `empty`, or `register` it",
@@ -29,6 +34,30 @@ impl Rank {
             );
         };
         Ok(symmetric)
+    }
+
+    /// An empty tensor of the argument `dtype`, which is torch's or NumPy's.
+    pub fn example_of<'py>(
+        &self,
+        py: Python<'py>,
+        dtype: Option<&Bound<'py, PyAny>>,
+    ) -> PyResult<Tensor<'py>> {
+        let example = py.import("gin_rt._arguments")?.call_method1("example_of", (dtype,))?;
+        let example = Tensor::input(&example, "dtype")?;
+        if !example.is_torch && self.device != Device::Cpu {
+            invalid!("`dtype` must be torch's, since the communicator is on {}", self.device);
+        }
+        Ok(example)
+    }
+
+    /// Collective: the zeroed memory of a new symmetric tensor.
+    pub fn allocate_symmetric(&self, py: Python, bytes: usize) -> PyResult<Arc<Symmetric>> {
+        let window =
+            self.allocating(py, |comm| comm.window_untyped(Memory::Device, BYTE, bytes))?;
+        let starts = vec![0; self.comm.world_size()];
+        let memory = Arc::new(Symmetric { window, starts, start: 0 });
+        lock(&self.windows).add(&memory);
+        Ok(memory)
     }
 
     pub fn check_rank(&self, rank: usize) -> PyResult<()> {
@@ -53,17 +82,9 @@ impl Communicator {
         let rank = self.handle.open()?;
         let arguments = py.import("gin_rt._arguments")?;
         let shape = Dims::from_vec(arguments.call_method1("shape_of", (size,))?.extract()?);
-        let example = Tensor::input(&arguments.call_method1("example_of", (dtype,))?, "dtype")?;
-        if !example.is_torch && rank.device != Device::Cpu {
-            invalid!("`dtype` must be torch's, since the communicator is on {}", rank.device);
-        }
-        let bytes = export::byte_len(example.dtype, &shape)?;
-        let window =
-            rank.allocating(py, |comm| comm.window_untyped(Memory::Device, BYTE, bytes))?;
-        let address = window.as_ptr().addr();
-        let starts = vec![0; rank.comm.world_size()];
-        let memory = Arc::new(Symmetric { window, starts, start: 0 });
-        lock(&rank.windows).add(&memory);
+        let example = rank.example_of(py, dtype)?;
+        let memory = rank.allocate_symmetric(py, export::byte_len(example.dtype, &shape)?)?;
+        let address = memory.window.as_ptr().addr();
         let strides = contiguous_strides(&shape);
         let view =
             View { memory, address, device: rank.device, dtype: example.dtype, shape, strides };

@@ -179,10 +179,15 @@ impl<'py> Tensor<'py> {
     /// Reads an argument that a call writes to. It must be contiguous.
     pub fn output(object: &Bound<'py, PyAny>, name: &'static str) -> PyResult<Self> {
         let tensor = Self::input(object, name)?;
-        if tensor.is_read_only {
-            invalid!("`{name}` is read-only");
-        }
+        tensor.check_writable()?;
         Ok(tensor)
+    }
+
+    pub fn check_writable(&self) -> PyResult<()> {
+        if self.is_read_only {
+            invalid!("`{}` is read-only", self.name);
+        }
+        Ok(())
     }
 
     /// # Safety

@@ -167,6 +167,13 @@ impl Halo {
         queue(&self.regions, stream, Phase::Both, fields)
     }
 
+    /// Queues the second half of an exchange that has been [detached](PendingHalo::detach). `fields` are
+    /// those that it was started with.
+    pub fn wait_detached(&self, stream: &Stream, fields: &[&dyn AnyWindow]) -> Result<()> {
+        self.check(fields)?;
+        queue(&self.regions, stream, Phase::Receive, fields)
+    }
+
     /// The ranks that this one receives from, in the team's order.
     pub fn neighbours(&self) -> &[Neighbour] {
         &self.neighbours
@@ -242,6 +249,12 @@ impl PendingHalo<'_> {
     pub fn wait(mut self, stream: &Stream) -> Result<()> {
         self.stream = None;
         queue(self.regions, stream, Phase::Receive, &self.fields)
+    }
+
+    /// Ends the borrow of the plan without waiting, for a binding to another language. The plan's next
+    /// call must be [`Halo::wait_detached`].
+    pub fn detach(mut self) {
+        self.stream = None;
     }
 }
 
