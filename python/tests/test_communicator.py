@@ -83,7 +83,7 @@ def time_out():
 
 
 def test_a_timeout_is_raised_once_and_the_communicator_lives_on():
-    run(1, time_out)
+    run(1, time_out, env={"GIN_TIMEOUT": ""})
 
 
 def interrupt(call):
