@@ -76,9 +76,10 @@ pub mod collectives {
     pub use gin_collectives::KERNELS;
     pub use gin_collectives::{
         Axis, Combining, Dispatched, Dispatching, Domain, Halo, HaloOptions, Moe, MoeOptions,
-        Neighbour, Number, Operand, PencilOptions, Pencils, PendingHalo, Receive, ReduceOp,
-        RowCopies, RowLayout, ScaleFormat, Standard, StandardOptions, TokenFormat, Tokens, TopK,
-        Transpose, TransposeReport, TransposeTimes, UntypedMoe, UntypedOperand, UntypedPencils,
+        Neighbour, Number, Operand, OperandAt, PencilOptions, Pencils, PendingHalo, PointToPoint,
+        PointToPointOptions, Receive, ReduceOp, RowCopies, RowLayout, ScaleFormat, Standard,
+        StandardOptions, TokenFormat, Tokens, TopK, Transfer, Transpose, TransposeReport,
+        TransposeTimes, UntypedMoe, UntypedOperand, UntypedPencils,
     };
 }
 

@@ -130,4 +130,7 @@ pub use pencil::{
     Axis, PencilOptions, Pencils, Transpose, TransposeReport, TransposeTimes, UntypedPencils,
 };
 pub use regions::{Domain, Receive};
-pub use standard::{Number, Operand, ReduceOp, Standard, StandardOptions, UntypedOperand};
+pub use standard::{
+    Number, Operand, OperandAt, PointToPoint, PointToPointOptions, ReduceOp, Standard,
+    StandardOptions, Transfer, UntypedOperand,
+};

@@ -1,5 +1,5 @@
-//! The algorithm for bandwidth. In each round, a block copies one slot of data to each member and
-//! tells it so.
+//! The algorithm for bandwidth. In each step, a block receives one slot of data from each member, and sends
+//! one to each. [`Pipeline`](crate::Pipeline) says which.
 
 use crate::call::{Call, Hop, Members, Pieces};
 use crate::copies::{Copies, CopyShape};
@@ -11,11 +11,10 @@ use crate::slot_channel::{Notice, SlotChannel};
 use crate::spans::Span;
 use crate::tickets::TicketRequest;
 use crate::vectors::VECTOR_BYTES;
-use crate::workers::find_now;
-use gin_device::collective::{PacketPair, opaque};
+use gin_device::collective::{PacketPair, keep_rolled, opaque};
 use gin_device::prelude::*;
 
-/// Runs a call of any length, on any paths.
+/// Runs a call of any length and with any reduction, on any paths.
 #[kernel(max_threads = 256)]
 pub fn in_bulk(
     gin: Gin,
@@ -30,7 +29,7 @@ pub fn in_bulk(
 ) -> Result<(), Fatal> {
     let Some(ticket) = TicketRequest::new(gin, tickets)?.take(gin, true)? else { return Ok(()) };
     let notice = Notice::by_signal(signals, stall_record, call.label, ticket);
-    let channel = SlotChannel::open(gin, team, scratch, call.slot, notice, ticket)?;
+    let channel = SlotChannel::open(gin, team, scratch, call.slot, 1, notice, ticket)?;
     call_by_slots::<4, 1, 0>(channel, &call, to, from)
 }
 
@@ -53,7 +52,8 @@ pub fn in_direct_bulk(
     let memory = MeetingMemory::new(gin, team, memory)?;
     let Some(ticket) = request.take(gin, true)? else { return Ok(()) };
     let notice = Notice::Meeting(memory.meetings(team, call.label, ticket));
-    let channel = SlotChannel::open(gin, team, scratch, call.slot, notice, ticket)?;
+    let channel =
+        SlotChannel::open(gin, team, scratch, call.slot, call.pipeline.lag.into(), notice, ticket)?;
     call_by_slots::<VECTORS_IN_FLIGHT, MEMBERS_IN_FLIGHT, 1>(channel, &call, to, from)
 }
 
@@ -67,53 +67,83 @@ fn call_by_slots<const VECTORS: usize, const N: usize, const READY: usize>(
     from: Buffer<u8>,
 ) -> Result<(), Fatal> {
     let team = channel.team;
-    let me = team.rank();
+    let pipeline = call.pipeline;
+    let hops = call.hops as u32;
+    let publishes = channel.is_direct() & (pipeline.publishes != 0);
     let share = Span::of_channel(channel.index, call.share);
+    let transfer = |hop: u32, span: Span| {
+        let is_last = hop + 1 == hops;
+        Transfer {
+            team,
+            hop: if hop == 0 { call.first } else { call.second },
+            span,
+            to,
+            from: if hop == 0 { from } else { to },
+            is_published: publishes & is_last,
+            // A reduction reads this rank's own piece where it is, and a second hop finds it in place.
+            copies_own: (hops == 1) & !call.reduction.is_some(),
+        }
+    };
     // A reduction stores its results in the next hop's slots too. On a CPU, one long copy afterwards is quicker.
     let is_on_cpu = !cfg!(target_arch = "nvptx64") && channel.workers.count == 1;
-    let forwards = call.hops == 2 && call.first.reduction.is_some() && !is_on_cpu;
-    let mut done = 0;
-    while done < share.len {
-        let span = share.part(done, call.slot);
-        for index in 0..call.hops {
-            let (hop, from) = if index == 0 { (call.first, from) } else { (call.second, to) };
-            let round = Round { team, hop, span, to, from };
-            if index == 0 || !forwards {
-                // This rank's own piece needs no slot, and in a call of two hops it is in place.
-                round.fill_slots(&channel, call.hops == 1 && !hop.reduction.is_some())?;
-            }
-            let own = [round.received(me, round.whole()), round.sent(me, round.whole())];
-            // The first warp has nothing else to do now, but would delay the others after its meeting.
-            find_now(own[0]);
-            find_now(own[1]);
-            channel
-                .start_exchange(0, |_, member| Ok((round.sent(member, round.whole()).len(), 0)))?;
-            if hop.reduction.is_some() {
-                reduce_slots::<VECTORS, N, READY>(&channel, hop.reduction, own, forwards)?;
-            } else {
-                round.empty_slots(&channel)?;
-                if index + 1 < call.hops {
-                    channel.gin.block().sync()?; // The next hop sends what this one received.
+    let forwarded_slots = match (hops == 2) & call.reduction.is_some() & !is_on_cpu {
+        true if publishes => 1,
+        true => team.size() as u32 - 1,
+        false => 0,
+    };
+    let mut step = 0;
+    loop {
+        // The oldest chunk goes first, so that the exchange is finished before any slot is filled.
+        for hops_made in (0..hops + 1).rev() {
+            keep_rolled();
+            let Some(chunk) = pipeline.chunk(share, step, hops_made) else { continue };
+            if hops_made != 0 {
+                let arriving = transfer(hops_made - 1, chunk);
+                if (hops_made == 1) & call.reduction.is_some() {
+                    let forwarding = (forwarded_slots, publishes);
+                    reduce_slots::<VECTORS, N, READY>(
+                        &channel,
+                        call.reduction,
+                        &arriving,
+                        forwarding,
+                    )?;
+                } else {
+                    arriving.empty_slots(&channel)?;
                 }
+                if (hops_made == hops) | (forwarded_slots != 0) {
+                    continue;
+                }
+                channel.gin.block().sync()?; // The next hop sends what this one received.
             }
+            transfer(hops_made, chunk).fill_slots(&channel)?;
         }
-        done += call.slot;
+        if step == pipeline.last_step {
+            return channel.close();
+        }
+        channel.start_exchange(0, |_, member| {
+            // A step that signals has filled the slots of just one hop.
+            let hop = step as u32 & (u32::from(pipeline.period) - 1);
+            let leaving = transfer(hop, pipeline.chunk(share, step, hop).unwrap_or(share));
+            Ok((leaving.sent(member, leaving.whole()).len(), 0))
+        })?;
+        step += 1;
     }
-    channel.close();
-    Ok(())
 }
 
-/// One round of a hop, which moves `span` of every piece.
+/// One chunk's way through one hop, which moves `span` of every piece.
 #[derive(Clone, Copy)]
-struct Round {
+struct Transfer {
     team: Team,
     hop: Hop,
     span: Span,
     to: Buffer<u8>,
     from: Buffer<u8>,
+    is_published: bool,
+    /// Whether this rank's own piece is copied, straight from the source to the destination.
+    copies_own: bool,
 }
 
-impl Round {
+impl Transfer {
     /// All of the span, as a part of itself.
     #[inline(always)]
     fn whole(&self) -> Span {
@@ -135,25 +165,38 @@ impl Round {
         self.locate(self.hop.received, member, part).of(self.to)
     }
 
+    /// The members that have `pieces`. If that is just one, all warps serve it.
     #[inline(always)]
     fn shape(&self, pieces: Pieces, includes_own: bool) -> CopyShape {
-        let members = self.team.size() as u32 - u32::from(!includes_own);
-        CopyShape { len: self.span.len, busy_members: pieces.count.min(members), includes_own }
+        let is_left_out = (pieces.first_member == self.team.rank() as u32) & !includes_own;
+        let members = match pieces.count {
+            0 | 1 => Members {
+                first: pieces.first_member,
+                count: pieces.count & u32::from(!is_left_out),
+            },
+            _ => Members::after_own(self.team, includes_own),
+        };
+        CopyShape { len: self.span.len, members }
     }
 
-    /// If it `includes_own` piece, that goes straight to its destination.
     #[inline(always)]
-    fn fill_slots(&self, channel: &SlotChannel, includes_own: bool) -> Result<(), Fatal> {
+    fn fill_slots(&self, channel: &SlotChannel) -> Result<(), Fatal> {
+        let me = self.team.rank();
+        let mut shape = self.shape(self.hop.sent, self.copies_own);
+        if self.is_published {
+            shape.members = Members { first: me as u32, count: 1 };
+        }
         let copies = Copies::prepare(
             channel.gin,
             self.team,
             channel.workers,
-            self.shape(self.hop.sent, includes_own),
+            shape,
             #[inline(always)]
             |member, part: Span| {
-                let to = match member == self.team.rank() {
-                    true => self.received(member, part),
-                    false => part.of(channel.outgoing(member)?.cast()?),
+                let to = match (self.is_published, member == me) {
+                    (true, _) => part.of(channel.own_slot()?.cast()?),
+                    (false, true) => self.received(member, part),
+                    (false, false) => part.of(channel.outgoing(member)?.cast()?),
                 };
                 Ok([to, self.sent(member, part)])
             },
@@ -168,10 +211,15 @@ impl Round {
             channel.gin,
             self.team,
             channel.workers,
-            self.shape(self.hop.received, false),
+            self.shape(self.hop.received, self.copies_own & self.is_published),
             #[inline(always)]
             |member, part: Span| {
-                Ok([self.received(member, part), part.of(channel.incoming(member)?.cast()?)])
+                let from = match (member == self.team.rank(), self.is_published) {
+                    (true, _) => self.sent(member, part),
+                    (false, true) => part.of(channel.published(member)?.cast()?),
+                    (false, false) => part.of(channel.incoming(member)?.cast()?),
+                };
+                Ok([self.received(member, part), from])
             },
         )?;
         channel.finish_exchange()?;
@@ -179,33 +227,35 @@ impl Round {
     }
 }
 
-/// Finishes the exchange, and combines what it has brought with this rank's `own` piece into `to`. If it
-/// `forwards` the results, they go to the next round's slots too.
+/// Finishes the exchange, and combines what it has brought with this rank's own piece. The results also go to
+/// `forwarded_slots` of the next hop: this rank's own if that hop `is_published`, and otherwise the others'.
 #[inline(always)]
 fn reduce_slots<const VECTORS: usize, const N: usize, const READY: usize>(
     channel: &SlotChannel,
     reduction: Reduction,
-    [to, own]: [Buffer<u8>; 2],
-    forwards: bool,
+    transfer: &Transfer,
+    (forwarded_slots, is_published): (u32, bool),
 ) -> Result<(), Fatal> {
     let SlotChannel { gin, team, workers, .. } = *channel;
     let block = gin.block();
     let me = team.rank();
     let size = team.size();
-    // The reduction works on whole, aligned vectors. Other data takes a detour through this rank's
-    // own slot, which is otherwise unused.
+    let to = transfer.received(me, transfer.whole());
+    let own = transfer.sent(me, transfer.whole());
+    // The reduction works on whole, aligned vectors. Other data takes a detour through this rank's own slot.
     let is_ragged =
         !(to.as_ptr().addr() | own.as_ptr().addr() | to.len()).is_multiple_of(VECTOR_BYTES);
-    let spare = channel.incoming(me)?.cast::<u8>()?;
+    let spare = channel.own_slot()?.cast::<u8>()?;
     let own_source = if is_ragged { spare } else { own }.cast()?;
     let own_destination = if is_ragged { spare } else { to }.cast()?;
     let source = |member| {
         let slot = channel.incoming(member as usize)?;
         Ok(if member as usize == me { own_source } else { slot })
     };
-    let members = Members { first: me as u32, count: if forwards { size as u32 } else { 1 } };
+    let members = Members { first: me as u32, count: 1 + forwarded_slots };
     let destination = |place| {
-        let slot = channel.outgoing(members.at(place, size))?;
+        let slot =
+            if is_published { spare.cast()? } else { channel.outgoing(members.at(place, size))? };
         Ok(if place == 0 { own_destination } else { slot })
     };
     let len =

@@ -75,8 +75,37 @@ pub struct Hop {
     pub sent: Pieces,
     /// Where each member's piece goes. Reduced pieces all go to the same place.
     pub received: Pieces,
-    /// How the pieces that arrive are combined, if at all.
-    pub reduction: Reduction,
+}
+
+/// When the slots of a call in bulk are filled and emptied.
+///
+/// A channel cuts its share into *chunks*, and works in *steps*, with an exchange between each two. Hop `h` of
+/// chunk `c` is sent in step `c * period + h * lag`, and received `lag` steps later.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Pipeline {
+    /// The bytes of each piece in a chunk, which fit in a slot.
+    pub chunk: usize,
+    /// The step that receives the last hop of the last chunk.
+    pub last_step: usize,
+    /// Two if both hops need the same slots, and otherwise one.
+    pub period: u16,
+    /// One, or two if a block's first warp holds each exchange while the others do the next step.
+    pub lag: u16,
+    /// If it is not zero, the last hop is *published*: a member leaves its piece in one slot of its own, and the
+    /// others read it there. That needs a team that maps all its mailboxes, and one piece for all receivers.
+    pub publishes: u32,
+}
+
+impl Pipeline {
+    /// The chunk of `share`, if any, that in `step` has made `hops_made` hops.
+    #[inline(always)]
+    pub(crate) fn chunk(self, share: Span, step: usize, hops_made: u32) -> Option<Span> {
+        let first_step = step.checked_sub((hops_made * u32::from(self.lag)) as usize)?;
+        let shift = usize::from(self.period) - 1;
+        let chunk = share.part((first_step >> shift) * self.chunk, self.chunk);
+        ((first_step & shift == 0) & (chunk.len != 0)).then_some(chunk)
+    }
 }
 
 /// Consecutive members, wrapping round the team.
@@ -90,6 +119,15 @@ pub struct Members {
 }
 
 impl Members {
+    /// All the others, and then this rank if it `includes_own`. Each rank starts with the member after itself, so
+    /// that they do not all write to the same one.
+    #[inline(always)]
+    pub(crate) fn after_own(team: Team, includes_own: bool) -> Self {
+        let next = team.rank() as u32 + 1;
+        let size = team.size() as u32;
+        Self { first: if next < size { next } else { 0 }, count: size - u32::from(!includes_own) }
+    }
+
     /// The one at `place`, in a team of `size`.
     #[inline(always)]
     pub(crate) fn at(self, place: u32, size: usize) -> usize {
@@ -107,13 +145,17 @@ pub struct Call {
     /// The second hop, if there is one. It gathers, within the destination, what the first left
     /// scattered.
     pub second: Hop,
+    /// How the pieces that arrive in the first hop are combined, if at all.
+    pub reduction: Reduction,
     /// The number of hops: one or two.
     pub hops: usize,
     /// The bytes of each piece that one channel moves. Channel `c` starts at `c * share`.
     pub share: usize,
     /// The most that a block sends to a member in a round in bulk.
     pub slot: usize,
-    /// The same by packets.
+    /// In bulk, the order of the work.
+    pub pipeline: Pipeline,
+    /// The most that a block sends to a member by packets.
     pub packet_slot: u32,
     /// With packets, how a block's threads are divided among the members.
     pub groups: MemberGroups,

@@ -1,5 +1,6 @@
 //! A block's copies for all members, divided among its warps.
 
+use crate::call::Members;
 use crate::spans::Span;
 use crate::workers::{WARP, Workers, find_now, no_elements};
 use gin_device::prelude::*;
@@ -14,10 +15,8 @@ const LEAST_ROWS: u32 = 4;
 pub struct CopyShape {
     /// The most bytes for one member.
     pub len: usize,
-    /// About how many members have any.
-    pub busy_members: u32,
-    /// Whether this rank may be one.
-    pub includes_own: bool,
+    /// The members that may have any.
+    pub members: Members,
 }
 
 /// One warp's copies. Each member's bytes are cut into parts, and a *task* is one of those. `Ends` gives a
@@ -25,7 +24,7 @@ pub struct CopyShape {
 pub struct Copies<Ends> {
     ends: Ends,
     team: Team,
-    len: usize,
+    shape: CopyShape,
     parts: u32,
     part_len: usize,
     /// The warp takes `task`, `task + warps` and so on, up to `tasks`.
@@ -49,16 +48,16 @@ impl<Ends: Fn(usize, Span) -> Result<[Buffer<u8>; 2], Fatal>> Copies<Ends> {
         // A last warp that is not whole would copy slowly, and is left out.
         let warps = (workers.count / WARP).max(1);
         let task = workers.place / WARP;
-        let len = shape.len;
         let current = [no_elements(gin.block())?; 2];
         let mut copies =
-            Self { ends, team, len, parts: 1, part_len: 0, task, warps, tasks: 0, current };
+            Self { ends, team, shape, parts: 1, part_len: 0, task, warps, tasks: 0, current };
         if task < warps {
             // Finding a member's memory takes as long as a batch of loads, so a warp keeps to one if it can.
-            let rows = len.div_ceil(ROW_BYTES) as u32;
-            copies.parts = rows.div_ceil(LEAST_ROWS).min(warps / shape.busy_members.max(1)).max(1);
+            let members = shape.members.count;
+            let rows = shape.len.div_ceil(ROW_BYTES) as u32;
+            copies.parts = rows.div_ceil(LEAST_ROWS).min(warps / members.max(1)).max(1);
             copies.part_len = rows.div_ceil(copies.parts) as usize * ROW_BYTES;
-            copies.tasks = (team.size() as u32 - u32::from(!shape.includes_own)) * copies.parts;
+            copies.tasks = members * copies.parts;
             if task < copies.tasks {
                 copies.current = copies.ends_of_task()?;
                 find_now(copies.current[0]);
@@ -87,12 +86,10 @@ impl<Ends: Fn(usize, Span) -> Result<[Buffer<u8>; 2], Fatal>> Copies<Ends> {
     /// The two have one length, which is zero if the data is in place.
     #[inline(always)]
     fn ends_of_task(&self) -> Result<[Buffer<u8>; 2], Fatal> {
-        let Self { team, len, parts, part_len, task, .. } = *self;
-        // Each rank starts with the member after itself, so that they do not all write to the same one.
-        let ahead = team.rank() as u32 + 1 + task / parts;
-        let member = if ahead < team.size() as u32 { ahead } else { ahead - team.size() as u32 };
+        let Self { team, shape: CopyShape { len, members }, parts, part_len, task, .. } = *self;
+        let member = members.at(task / parts, team.size());
         let part = Span { start: 0, len }.part((task % parts) as usize * part_len, part_len);
-        let [to, from] = (self.ends)(member as usize, part)?;
+        let [to, from] = (self.ends)(member, part)?;
         let len = if to.as_ptr() == from.as_ptr() { 0 } else { to.len().min(from.len()) };
         Ok([to.slice(..len)?, from.slice(..len)?])
     }

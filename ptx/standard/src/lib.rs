@@ -13,6 +13,8 @@
 //! | [`in_bulk()`] | Rounds of plain data and a signal, like NCCL's Simple protocol | `bulk`, `slot_channel` |
 //! | [`copy_between_windows()`], [`reduce_between_windows()`] | One pass straight between the members' own buffers | `zero_copy`, `meetings` |
 //! | [`all_to_all_v()`] | As in bulk, with counts that only the device knows | `variable_counts` |
+//! | [`store_counts()`] | Gives an all-to-all-v counts that the host knows | `host_counts` |
+//! | [`send_and_receive()`] | Slots between two members, which are acknowledged | `point_to_point` |
 //!
 //! The kernels with `direct` in their names are for a team whose members all map each other's mailboxes.
 //! They have none of the proxy's code, and meet where the others signal.
@@ -24,16 +26,20 @@
 mod bulk;
 mod call;
 mod copies;
+mod host_counts;
 mod mailboxes;
 mod meetings;
 mod member_groups;
+mod numbers;
 mod packed_pieces;
 mod packet_channel;
 mod packets;
+mod point_to_point;
 mod reduce;
 mod reduce_buffers;
 #[cfg(not(target_arch = "nvptx64"))]
 mod reduce_on_cpu;
+mod reduce_rare;
 mod slot_channel;
 mod spans;
 mod tickets;
@@ -43,11 +49,17 @@ mod workers;
 mod zero_copy;
 
 pub use bulk::{in_bulk, in_direct_bulk};
-pub use call::{Call, Hop, Members, Pieces};
+pub use call::{Call, Hop, Members, Pieces, Pipeline};
+pub use host_counts::{COUNTS_PER_LAUNCH, DIGEST_SHIFT, store_counts};
 pub use mailboxes::{MAILBOXES_PER_MEMBER, pairs_per_mailbox};
 pub use member_groups::MemberGroups;
+pub use numbers::{data_type, operator};
 pub use packets::{by_direct_packets, by_packets};
-pub use reduce::{Reduction, data_type, operator};
+pub use point_to_point::{
+    Batch, Envelope, MAILBOXES_PER_LANE, SIGNALS_PER_CHANNEL, TRANSFERS_PER_LAUNCH,
+    send_and_receive,
+};
+pub use reduce::Reduction;
 pub use reduce_buffers::VECTORS_IN_FLIGHT;
 pub use slot_channel::HEADER_BYTES;
 pub use spans::LINE_BYTES;

@@ -5,6 +5,7 @@
 
 use crate::call::{Call, Hop};
 use crate::packet_channel::{Link, Message, PacketChannel, PacketMemory, Share};
+use crate::reduce::Reduction;
 use crate::tickets::{TICKET_BYTES, TicketRequest};
 use crate::vectors::{VECTOR_BYTES, Vector};
 use bytemuck::Zeroable;
@@ -59,7 +60,8 @@ fn exchange<const IS_DIRECT: bool>(
 ) -> Result<(), Fatal> {
     let block = gin.block();
     let request = TicketRequest::new(gin, tickets)?;
-    let first = PacketHop { hop: call.first, message: Message::Data, to, from };
+    let first =
+        PacketHop { hop: call.first, reduction: call.reduction, message: Message::Data, to, from };
     let link = Link::new(gin, team, memory.packets, call.groups.first_member(block))?;
     let route = first.route(team, link)?;
     let Some(ticket) = request.take(gin, false)? else { return Ok(()) };
@@ -69,8 +71,9 @@ fn exchange<const IS_DIRECT: bool>(
     first.run::<IS_DIRECT>(&channel, share, route)?;
     if IS_DIRECT && call.hops == 2 {
         block.sync()?;
-        let hop = Hop { reduction: Default::default(), ..call.second };
-        let second = PacketHop { hop, message: Message::MoreData, to, from: to };
+        let reduction = Reduction::default();
+        let second =
+            PacketHop { hop: call.second, reduction, message: Message::MoreData, to, from: to };
         second.run::<IS_DIRECT>(&channel, share, second.route(team, link)?)?;
     }
     ticket.finish(gin, None);
@@ -80,6 +83,7 @@ fn exchange<const IS_DIRECT: bool>(
 /// One hop of a call, and the buffers that it works on.
 struct PacketHop {
     hop: Hop,
+    reduction: Reduction,
     message: Message,
     to: Buffer<u8>,
     from: Buffer<u8>,
@@ -114,7 +118,7 @@ impl PacketHop {
     ) -> Result<(), Fatal> {
         let PacketChannel { gin, team, .. } = *channel;
         let block = gin.block();
-        let reduces = self.hop.reduction.is_some();
+        let reduces = self.reduction.is_some();
         let prepare = {
             #[inline(always)]
             |link| self.route(team, link)
@@ -190,7 +194,7 @@ impl PacketHop {
         let mut index = block.member() as u32;
         while index < share.vectors(to.len()) {
             keep_rolled();
-            let [result] = self.hop.reduction.fold(
+            let [result] = self.reduction.fold(
                 team.size() as u32,
                 #[inline(always)]
                 |first| {

@@ -3,30 +3,10 @@
 //! Data moves as untyped 16-byte vectors, and only the arithmetic looks at the data type and the
 //! operator.
 
-use crate::vectors::Vector;
+use crate::numbers::{Number, Wide, data_type, maximum, minimum, operator};
+use crate::vectors::{VECTOR_BYTES, Vector};
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
-use core::convert::identity;
-use core::ops::Add;
 use gin_device::prelude::*;
-
-/// The values of [`Reduction::data_type`].
-#[allow(missing_docs)]
-pub mod data_type {
-    pub const F32: u32 = 1;
-    pub const F64: u32 = 2;
-    pub const F16: u32 = 3;
-    pub const BF16: u32 = 4;
-    pub const I32: u32 = 5;
-    pub const I64: u32 = 6;
-}
-
-/// The values of [`Reduction::operator`].
-#[allow(missing_docs)]
-pub mod operator {
-    pub const SUM: u32 = 0;
-    pub const MIN: u32 = 1;
-    pub const MAX: u32 = 2;
-}
 
 /// A vector's numbers while they are being combined. 16-bit floats become `f32`, and then fill both
 /// halves.
@@ -40,53 +20,14 @@ pub struct Reduction {
     pub data_type: u32,
     /// What combines two of them.
     pub operator: u32,
-}
-
-/// A type that can be reduced.
-pub(crate) trait Number: Pod {
-    /// The type in which its numbers are combined.
-    type Wide: Pod + PartialOrd;
-    fn widen(self) -> Self::Wide;
-    fn narrow(wide: Self::Wide) -> Self;
-    fn add(a: Self::Wide, b: Self::Wide) -> Self::Wide;
-}
-
-macro_rules! numbers {
-    ($($type:ty: $wide:ty, $widen:path, $narrow:path, $add:path;)+) => {$(
-        impl Number for $type {
-            type Wide = $wide;
-
-            #[inline(always)]
-            fn widen(self) -> $wide {
-                $widen(self)
-            }
-
-            #[inline(always)]
-            fn narrow(wide: $wide) -> Self {
-                $narrow(wide)
-            }
-
-            #[inline(always)]
-            fn add(a: $wide, b: $wide) -> $wide {
-                $add(a, b)
-            }
-        }
-    )+};
-}
-
-numbers! {
-    f32: f32, identity, identity, Add::add;
-    f64: f64, identity, identity, Add::add;
-    F16: f32, F16::to_f32, F16::from_f32, Add::add;
-    Bf16: f32, Bf16::to_f32, Bf16::from_f32, Add::add;
-    i32: i32, identity, identity, i32::wrapping_add;
-    i64: i64, identity, identity, i64::wrapping_add;
+    /// In a scaled sum, the bits of the `f32` or `f64` that multiplies the total. For integers, its divisor.
+    pub scale: u64,
 }
 
 /// Work whose code depends on the type of the numbers.
 pub(crate) trait TypedWork {
     type Output;
-    fn run<T: Number>(self, operator: u32) -> Self::Output;
+    fn run<T: Number>(self, reduction: Reduction) -> Self::Output;
 }
 
 impl Reduction {
@@ -96,21 +37,46 @@ impl Reduction {
         self.data_type != 0
     }
 
-    /// Runs `work` for this reduction's type and operator.
+    /// Whether it has no unrolled code, which would make every kernel much longer. Only
+    /// [`in_bulk()`](crate::in_bulk) runs such a reduction.
     #[inline(always)]
-    pub(crate) fn run<Work: TypedWork>(self, work: Work) -> Work::Output {
+    pub fn is_rare(self) -> bool {
+        let is_float = self.data_type <= data_type::BF16;
+        let last_operator = if is_float { operator::SCALED_SUM } else { operator::MAX };
+        (self.data_type > data_type::I64) | (self.operator > last_operator)
+    }
+
+    /// Runs `work` for the type of a reduction that is not rare.
+    #[inline(always)]
+    fn run_common<Work: TypedWork>(self, work: Work) -> Work::Output {
         match self.data_type {
-            data_type::F64 => work.run::<f64>(self.operator),
-            data_type::F16 => work.run::<F16>(self.operator),
-            data_type::BF16 => work.run::<Bf16>(self.operator),
-            data_type::I32 => work.run::<i32>(self.operator),
-            data_type::I64 => work.run::<i64>(self.operator),
-            _ => work.run::<f32>(self.operator),
+            data_type::F64 => work.run::<f64>(self),
+            data_type::F16 => work.run::<F16>(self),
+            data_type::BF16 => work.run::<Bf16>(self),
+            data_type::I32 => work.run::<i32>(self),
+            data_type::I64 => work.run::<i64>(self),
+            _ => work.run::<f32>(self),
         }
     }
 
-    /// Combines `N` vectors of each of `members`. `load` gives those of `AHEAD` members at once, from the
-    /// member that it is given on, so that their latencies overlap.
+    /// Runs `work` for this reduction's type.
+    #[inline(always)]
+    pub(crate) fn run<Work: TypedWork>(self, work: Work) -> Work::Output {
+        match self.data_type {
+            data_type::U8 => work.run::<u8>(self),
+            data_type::I8 => work.run::<i8>(self),
+            data_type::U16 => work.run::<u16>(self),
+            data_type::I16 => work.run::<i16>(self),
+            data_type::U32 => work.run::<u32>(self),
+            data_type::U64 => work.run::<u64>(self),
+            data_type::F8E4M3 => work.run::<F8E4M3>(self),
+            data_type::F8E5M2 => work.run::<F8E5M2>(self),
+            _ => self.run_common(work),
+        }
+    }
+
+    /// Combines `N` vectors of each of `members`, by a reduction that is not rare. `load` gives those of `AHEAD`
+    /// members at once, from the member that it is given on, so that their latencies overlap.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(crate) fn fold<const N: usize, const AHEAD: usize>(
         self,
@@ -122,7 +88,7 @@ impl Reduction {
         loop {
             let vectors = load(done)?;
             let left = members - done;
-            totals = self.run(Batch { totals, vectors, is_first: done == 0, left });
+            totals = self.run_common(Batch { totals, vectors, is_first: done == 0, left });
             if left <= AHEAD as u32 {
                 break;
             }
@@ -151,13 +117,25 @@ impl<const N: usize, const AHEAD: usize> TypedWork for Batch<N, AHEAD> {
     type Output = [Accumulator; N];
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn run<T: Number>(self, operator: u32) -> Self::Output {
-        let mut totals = match operator {
+    fn run<T: Number>(self, reduction: Reduction) -> Self::Output {
+        let mut totals = match reduction.operator {
             operator::MIN => self.combine::<T>(minimum),
             operator::MAX => self.combine::<T>(maximum),
-            _ => self.combine::<T>(T::add),
+            _ => self.combine::<T>(Wide::add),
         };
-        if size_of::<T>() < size_of::<T::Wide>() && self.left <= AHEAD as u32 {
+        let is_last = self.left <= AHEAD as u32;
+        if T::Wide::IS_FLOAT && is_last & (reduction.operator == operator::SCALED_SUM) {
+            unrolled::<N>(
+                #[inline(always)]
+                |index| {
+                    let total: &mut [T::Wide] = cast_slice_mut(&mut totals[index]);
+                    for number in &mut total[..VECTOR_BYTES / size_of::<T>()] {
+                        *number = number.scaled(reduction.scale);
+                    }
+                },
+            );
+        }
+        if size_of::<T>() < size_of::<T::Wide>() && is_last {
             unrolled::<N>(
                 #[inline(always)]
                 |index| {
@@ -224,21 +202,4 @@ pub(crate) fn update<A: Copy, B: Copy>(
     for (value, &other) in values.iter_mut().zip(others) {
         *value = combine(*value, other);
     }
-}
-
-/// The lesser number. The first NaN wins, and so does the first of equal numbers.
-#[inline(always)]
-pub(crate) fn minimum<T: Copy + PartialOrd>(a: T, b: T) -> T {
-    if (a <= b) | is_nan(a) { a } else { b }
-}
-
-/// The greater number, by the same rules.
-#[inline(always)]
-pub(crate) fn maximum<T: Copy + PartialOrd>(a: T, b: T) -> T {
-    if (a >= b) | is_nan(a) { a } else { b }
-}
-
-#[inline(always)]
-fn is_nan<T: PartialOrd>(value: T) -> bool {
-    value.partial_cmp(&value).is_none()
 }

@@ -1,6 +1,7 @@
 //! A block's reduction of several buffers into one or more others.
 
 use crate::reduce::Reduction;
+use crate::reduce_rare::reduce_rare;
 use crate::vectors::Vector;
 use crate::workers::{Workers, find_now, no_elements};
 use bytemuck::Zeroable;
@@ -96,7 +97,8 @@ fn cut<const N: usize>(
 /// The calling thread does its share, as one of the `workers`, of combining the vectors in `range` of the
 /// `sources`, and of storing the results in each of the `destinations`. A source may be a destination.
 ///
-/// It loads `VECTORS` vectors from each source of a batch before it waits for the first.
+/// It loads `VECTORS` vectors from each source of a batch before it waits for the first. The reduction may
+/// be a rare one only if no batch is `READY`, as in a kernel that has registers to spare.
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub fn reduce_buffers<const VECTORS: usize, const N: usize, const READY: usize>(
     reduction: Reduction,
@@ -113,6 +115,11 @@ pub fn reduce_buffers<const VECTORS: usize, const N: usize, const READY: usize>(
             destinations: (destinations.count, &destinations.find),
         };
         return reduction.run(work);
+    }
+    if READY == 0 && reduction.is_rare() {
+        let sources = (sources.count, sources.find);
+        let destinations = (destinations.count, destinations.find);
+        return reduce_rare(reduction, workers, range, sources, destinations);
     }
     let end = range.end as usize;
     let mut first = range.start.saturating_add(workers.place);

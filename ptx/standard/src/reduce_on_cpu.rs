@@ -3,7 +3,8 @@
 //! A compiler does not vectorise accesses that may race. So each source passes, a tile at a time, through
 //! an array on the stack. That stays in the L1 cache, and the loops over it become vector instructions.
 
-use crate::reduce::{Number, TypedWork, maximum, minimum, operator, update};
+use crate::numbers::{Number, Wide, operator};
+use crate::reduce::{Reduction, TypedWork, update};
 use crate::vectors::{VECTOR_BYTES, Vector};
 use bytemuck::Zeroable;
 use core::ops::Range;
@@ -32,7 +33,7 @@ impl TypedWork for TiledReduction<'_> {
     type Output = Result<(), Fatal>;
 
     /// Combines the sources in order, and stores the result in each destination.
-    fn run<T: Number>(self, op: u32) -> Self::Output {
+    fn run<T: Number>(self, reduction: Reduction) -> Self::Output {
         let (sources, source) = self.sources;
         let (destinations, destination) = self.destinations;
         let len = self.range.len() * VECTOR_BYTES / size_of::<T>();
@@ -48,18 +49,17 @@ impl TypedWork for TiledReduction<'_> {
                             .slice(self.range.clone())?
                             .cast()?
                             .load_slice(start, tile)?;
-                        match (member, op) {
-                            (0, _) => update(totals, tile, |_, next| T::widen(next)),
-                            (_, operator::MIN) => {
-                                update(totals, tile, |a, b| minimum(a, T::widen(b)))
-                            }
-                            (_, operator::MAX) => {
-                                update(totals, tile, |a, b| maximum(a, T::widen(b)))
-                            }
-                            _ => update(totals, tile, |a, b| T::add(a, T::widen(b))),
+                        if member == 0 {
+                            update(totals, tile, |_, next| T::widen(next));
+                        } else {
+                            combine(totals, tile, reduction.operator);
                         }
                     }
-                    update(tile, totals, |_, total| T::narrow(total));
+                    if reduction.operator == operator::SCALED_SUM {
+                        update(tile, totals, |_, total| T::narrow(total.scaled(reduction.scale)));
+                    } else {
+                        update(tile, totals, |_, total| T::narrow(total));
+                    }
                     for index in 0..destinations {
                         destination(index)?
                             .slice(self.range.clone())?
@@ -71,4 +71,20 @@ impl TypedWork for TiledReduction<'_> {
             },
         )
     }
+}
+
+/// Has a loop for each operator, so that each is vectorised.
+#[inline(always)]
+fn combine<T: Number>(totals: &mut [T::Wide], tile: &[T], chosen: u32) {
+    macro_rules! loops {
+        ($($operator:ident)+) => {
+            match chosen {
+                $(operator::$operator => {
+                    update(totals, tile, |total, next| total.combine(next.widen(), operator::$operator))
+                })+
+                _ => update(totals, tile, |total, next| total.add(next.widen())),
+            }
+        };
+    }
+    loops!(MIN MAX PRODUCT AND OR XOR);
 }

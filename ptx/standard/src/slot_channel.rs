@@ -57,7 +57,9 @@ pub struct SlotChannel {
     mailboxes: Mailboxes,
     notice: Notice,
     ticket: Ticket,
-    /// The round that is being prepared.
+    /// What is sent in one round is received this many rounds later. See [`Pipeline`](crate::Pipeline).
+    lag: u32,
+    /// The round that is being prepared. A call starts with a multiple of `lag`.
     round: u32,
 }
 
@@ -69,6 +71,7 @@ impl SlotChannel {
         team: Team,
         scratch: Window<u8>,
         slot: usize,
+        lag: u32,
         notice: Notice,
         ticket: Ticket,
     ) -> Result<Self, Fatal> {
@@ -81,15 +84,25 @@ impl SlotChannel {
         }
         let scratch = scratch.cast()?;
         let mailboxes = Mailboxes::new(index, team, (HEADER_BYTES + slot) / VECTOR_BYTES);
-        let round = ticket.first_round();
-        Ok(Self { gin, team, index, workers, scratch, mailboxes, notice, ticket, round })
+        let round = ticket.first_round() * lag;
+        Ok(Self { gin, team, index, workers, scratch, mailboxes, notice, ticket, lag, round })
     }
 
-    /// Ends the channel, and leaves the next round's parity for the next call. The block has passed a
-    /// barrier since its last wait, as it does in an exchange.
+    /// The whole block calls this to end the channel. The next call starts with the parity of mailboxes that no
+    /// member is still reading.
     #[inline(always)]
-    pub fn close(self) {
-        self.ticket.finish(self.gin, Some(self.round));
+    pub fn close(self) -> Result<(), Fatal> {
+        if self.lag != 1 {
+            self.gin.block().sync()?; // The last meeting may not have ended.
+        }
+        self.ticket.finish(self.gin, Some(self.round >> (self.lag - 1)));
+        Ok(())
+    }
+
+    /// Whether the team maps all its mailboxes, and this kernel relies on that.
+    #[inline(always)]
+    pub fn is_direct(&self) -> bool {
+        matches!(self.notice, Notice::Meeting(_))
     }
 
     #[inline(always)]
@@ -99,7 +112,9 @@ impl SlotChannel {
 
     #[inline(always)]
     fn inbox(&self, round: u32, sender: usize) -> Result<Window<Vector>, Fatal> {
-        self.mailbox(self.mailboxes.inbox(round, sender))
+        // With a lag of two, four rounds are under way, and odd ones use the outboxes, which such a team can spare.
+        let set = if self.lag == 1 { round % 2 } else { round / 2 % 2 + round % 2 * 2 };
+        self.mailbox(self.mailboxes.start(set, sender))
     }
 
     #[inline(always)]
@@ -121,10 +136,27 @@ impl SlotChannel {
         }
     }
 
-    /// What the last exchange brought from `member`.
+    /// This rank's own slot of this round, in which it can publish data, or keep any for itself.
+    #[inline(always)]
+    pub fn own_slot(&self) -> Result<Buffer<Vector>, Fatal> {
+        Ok(*self.inbox(self.round, self.team.rank())?.slice(HEADER_VECTORS..)?)
+    }
+
+    #[inline(always)]
+    fn arrived(&self, member: usize) -> Result<Window<Vector>, Fatal> {
+        Ok(self.inbox(self.round.wrapping_sub(self.lag), member)?.slice(HEADER_VECTORS..)?)
+    }
+
+    /// What this round receives from `member`.
     #[inline(always)]
     pub fn incoming(&self, member: usize) -> Result<Buffer<Vector>, Fatal> {
-        Ok(*self.inbox(self.round.wrapping_sub(1), member)?.slice(HEADER_VECTORS..)?)
+        Ok(*self.arrived(member)?)
+    }
+
+    /// The same, if `member` has published it.
+    #[inline(always)]
+    pub fn published(&self, member: usize) -> Result<Buffer<Vector>, Fatal> {
+        Ok(self.team.view_or_empty(member, self.arrived(member)?))
     }
 
     /// The extra value in the header that the last exchange brought from `member`.
@@ -169,10 +201,10 @@ impl SlotChannel {
         Ok(block.max(greatest)?)
     }
 
-    /// The whole block calls this after `start_exchange`.
+    /// The whole block calls this after `start_exchange`. With a lag of two, the next exchange does its work.
     #[inline(always)]
     pub fn finish_exchange(&self) -> Result<(), Fatal> {
-        if let Notice::Meeting(_) = self.notice {
+        if self.is_direct() && self.lag == 1 {
             self.gin.block().sync()?;
         }
         Ok(())

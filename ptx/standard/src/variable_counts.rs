@@ -3,8 +3,10 @@
 //! The first round carries the counts along with data, so a short call takes only that round. Each member
 //! also *votes* for the length of its longest piece, from which all learn how many rounds there are.
 
+use crate::call::Members;
 use crate::copies::{Copies, CopyShape};
 use crate::error;
+use crate::host_counts::counts_agree;
 use crate::meetings::MeetingMemory;
 use crate::member_groups::MemberGroups;
 use crate::packed_pieces::{self, Offer, PackedPieces, STOP, Sums};
@@ -42,7 +44,11 @@ pub struct VariableCall {
     pub per_channel: usize,
     /// The most elements of a piece that goes by packets. It is zero unless the team maps all its mailboxes.
     pub most_by_packets: u64,
-    /// The most bytes of such a piece that one channel takes.
+    /// If the host knows the counts, the bits of an offered count that hold a digest, and otherwise zero.
+    pub digest_mask: u64,
+    /// This rank's digest, in those bits.
+    pub digest: u64,
+    /// The most bytes of a piece by packets that one channel takes.
     pub packet_slot: u32,
     /// How a block's threads are divided among the members, for packets.
     pub groups: MemberGroups,
@@ -102,10 +108,11 @@ pub fn all_to_all_v(
     stall_record: Buffer<u64>,
     call: VariableCall,
     to: Buffer<u8>,
-    to_counts: Buffer<u64>,
+    to_counts: Buffer<u8>,
     from: Buffer<u8>,
-    from_counts: Buffer<u64>,
+    from_counts: Buffer<u8>,
 ) -> Result<(), Fatal> {
+    let [to_counts, from_counts] = [to_counts.cast()?, from_counts.cast()?];
     let block = gin.block();
     let request = TicketRequest::new(gin, tickets)?;
     let mut transfer = Transfer::new(gin, team, &call, to, from, from_counts)?;
@@ -113,7 +120,7 @@ pub fn all_to_all_v(
     transfer.record_places(SOURCE_PLACES, |member| transfer.source_sums(member))?;
     let Some(ticket) = request.take(gin, true)? else { return Ok(()) };
     let notice = Notice::by_signal(signals, stall_record, call.label, ticket);
-    let mut channel = SlotChannel::open(gin, team, scratch, call.slot, notice, ticket)?;
+    let mut channel = SlotChannel::open(gin, team, scratch, call.slot, 1, notice, ticket)?;
     let vote = transfer.vote(source)?;
 
     let mut done = 0;
@@ -121,7 +128,7 @@ pub fn all_to_all_v(
         transfer.fill_slots(&channel, vote, done)?;
         let longest = channel.start_exchange(vote, |channel, member| {
             let len = transfer.part(channel, SOURCE_PLACES, member, done)?.len();
-            Ok((len, offer(from_counts.load(member)?, vote).count))
+            Ok((len, transfer.offer(from_counts.load(member)?, vote).count))
         })?;
         if done == 0 {
             for member in block.stride(team.size()) {
@@ -132,7 +139,7 @@ pub fn all_to_all_v(
             }
             block.sync()?;
             let sums = transfer.destination_sums(0)?;
-            transfer.accept_offers(sums, (channel.index == 0).then_some(to_counts))?;
+            transfer.accept_offers(sums, to_counts, channel.index == 0)?;
             transfer
                 .record_places(DESTINATION_PLACES, |member| transfer.destination_sums(member))?;
             block.sync()?;
@@ -143,8 +150,7 @@ pub fn all_to_all_v(
             break;
         }
     }
-    channel.close();
-    Ok(())
+    channel.close()
 }
 
 /// The same for a team that maps all its mailboxes. The counts and the short pieces travel as packets, and
@@ -161,10 +167,11 @@ pub fn direct_all_to_all_v(
     stall_record: Buffer<u64>,
     call: VariableCall,
     to: Buffer<u8>,
-    to_counts: Buffer<u64>,
+    to_counts: Buffer<u8>,
     from: Buffer<u8>,
-    from_counts: Buffer<u64>,
+    from_counts: Buffer<u8>,
 ) -> Result<(), Fatal> {
+    let [to_counts, from_counts] = [to_counts.cast()?, from_counts.cast()?];
     let gin = gin.direct_only();
     let block = gin.block();
     let request = TicketRequest::new(gin, tickets)?;
@@ -186,7 +193,7 @@ pub fn direct_all_to_all_v(
     )?;
     block.sync()?;
     let destination = transfer.destination_sums(link.member)?;
-    transfer.accept_offers(destination, (channel.index == 0).then_some(to_counts))?;
+    transfer.accept_offers(destination, to_counts, channel.index == 0)?;
     transfer.receive_packets(&channel, link, [destination, source])?;
     let longest = destination.longest;
     let needs_slots = longest > call.most_by_packets && longest != STOP;
@@ -202,7 +209,7 @@ pub fn direct_all_to_all_v(
 
     let meetings = MeetingMemory::new(gin, team, memory)?.meetings(team, call.label, ticket);
     let notice = Notice::Meeting(meetings);
-    let mut channel = SlotChannel::open(gin, team, scratch, call.slot, notice, ticket)?;
+    let mut channel = SlotChannel::open(gin, team, scratch, call.slot, 1, notice, ticket)?;
     let mut done = 0;
     while transfer.round_len(&channel, longest, done) != 0 {
         transfer.fill_slots(&channel, vote, done)?;
@@ -210,14 +217,7 @@ pub fn direct_all_to_all_v(
         transfer.empty_slots(&channel, longest, done)?;
         done += call.slot;
     }
-    channel.close();
-    Ok(())
-}
-
-/// What a rank with that `vote` tells a member for which it has `count` elements.
-#[inline(always)]
-fn offer(count: u64, vote: u64) -> Offer {
-    Offer { count: if vote == STOP { REFUSED } else { count }, vote }
+    channel.close()
 }
 
 /// One block's view of a call's source and destination.
@@ -262,13 +262,22 @@ impl<'a> Transfer<'a> {
     /// The block has passed a barrier since it recorded the offers.
     #[inline(always)]
     fn destination_sums(&self, member: usize) -> Result<Sums, Fatal> {
-        Sums::new(self.team, member, |member| self.offer_of(member))
+        Sums::new(self.team, member, |member| {
+            let offer = self.offer_of(member)?;
+            Ok(Offer { count: offer.count & !self.call.digest_mask, ..offer })
+        })
     }
 
     /// Checks the source's counts, and returns this rank's vote.
     #[inline(always)]
     fn vote(&mut self, source: Sums) -> Result<u64, Fatal> {
         Ok(if self.from.check_source(self.gin, source.total)? { source.longest } else { STOP })
+    }
+
+    /// What a rank with that `vote` tells a member for which it has `count` elements.
+    #[inline(always)]
+    fn offer(&self, count: u64, vote: u64) -> Offer {
+        Offer { count: if vote == STOP { REFUSED } else { count | self.call.digest }, vote }
     }
 
     #[inline(always)]
@@ -281,10 +290,15 @@ impl<'a> Transfer<'a> {
         Ok(Offer::from_vector(self.table(OFFERS)?.load(member)?))
     }
 
-    /// Checks the offers, and stores their counts in `to_counts`. A rank with no room stores no data, but still
-    /// sends, and keeps step with the others.
+    /// Checks the offers, and has the first channel store their counts in `to_counts`, unless the host has filled
+    /// that. A rank with no room stores no data, but still sends, and keeps step with the others.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn accept_offers(&mut self, sums: Sums, to_counts: Option<Buffer<u64>>) -> Result<(), Fatal> {
+    fn accept_offers(
+        &mut self,
+        sums: Sums,
+        to_counts: Buffer<u64>,
+        is_first_channel: bool,
+    ) -> Result<(), Fatal> {
         let Self { gin, team, .. } = *self;
         if sums.longest == STOP {
             rarely_reached();
@@ -296,8 +310,14 @@ impl<'a> Transfer<'a> {
             }
             return self.to.discard();
         }
+        if self.call.digest_mask != 0 {
+            rarely_reached();
+            let agree =
+                counts_agree(gin, team, to_counts, |member| Ok(self.offer_of(member)?.count))?;
+            return if agree { Ok(()) } else { self.to.discard() };
+        }
         self.to.check_destination(gin, sums.total)?;
-        if let Some(to_counts) = to_counts {
+        if is_first_channel {
             for member in gin.block().stride(team.size()) {
                 keep_rolled();
                 to_counts.store(member, self.offer_of(member)?.count)?;
@@ -323,14 +343,15 @@ impl Transfer<'_> {
             |link| Ok((link, self.source_sums(link.member)?)),
             #[inline(always)]
             |(link, sums)| {
-                let offer = offer(sums.count, vote);
+                let offer = self.offer(sums.count, vote);
                 if channel.groups.place(self.gin.block()) == 0 {
                     match link.is_own {
                         true => self.record_offer(link.member, offer)?,
                         false => channel.send(&link, Message::Offer, [0, 1], offer.to_vector())?,
                     }
                 }
-                let (vectors, share) = self.call.packet_share(channel, offer.count);
+                let (vectors, share) =
+                    self.call.packet_share(channel, offer.count & !self.call.digest_mask);
                 channel.for_each_vector(
                     if link.is_own { 0 } else { vectors },
                     #[inline(always)]
@@ -429,12 +450,11 @@ impl Transfer<'_> {
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn fill_slots(&self, channel: &SlotChannel, longest: u64, done: usize) -> Result<(), Fatal> {
         let len = self.round_len(channel, longest, done);
-        let busy_members = self.team.size() as u32 - 1;
         let copies = Copies::prepare(
             self.gin,
             self.team,
             channel.workers,
-            CopyShape { len, busy_members, includes_own: false },
+            CopyShape { len, members: Members::after_own(self.team, false) },
             #[inline(always)]
             |member, part: Span| {
                 let from = self.part(channel, SOURCE_PLACES, member, done)?;
@@ -452,7 +472,7 @@ impl Transfer<'_> {
             self.gin,
             self.team,
             channel.workers,
-            CopyShape { len, busy_members: self.team.size() as u32, includes_own: true },
+            CopyShape { len, members: Members::after_own(self.team, true) },
             #[inline(always)]
             |member, part: Span| {
                 let from = match member == self.team.rank() {

@@ -4,7 +4,7 @@
 //! member's source is ready and its destination is free. After the second, no member still uses this
 //! rank's. Every member maps every member's copy of `packets`, `to` and `from`.
 
-use crate::call::{Call, Hop};
+use crate::call::{Call, Hop, Members};
 use crate::copies::{Copies, CopyShape};
 use crate::meetings::{MeetingMemory, Moment};
 use crate::packet_channel::PacketMemory;
@@ -38,14 +38,14 @@ pub fn copy_between_windows(
     let Some(ticket) = request.take(gin, false)? else { return Ok(()) };
     memory.meetings(team, call.label, ticket).meet(gin, team, 0, Moment::KernelStart)?;
 
-    let Hop { sent, received, .. } = call.first;
+    let Hop { sent, received } = call.first;
     let size = team.size();
     let share = Span::of_channel(ticket.channel(), call.share);
     let copies = Copies::prepare(
         gin,
         team,
         Workers::beside_meetings(gin.block()),
-        CopyShape { len: share.len, busy_members: size as u32, includes_own: true },
+        CopyShape { len: share.len, members: Members::after_own(team, true) },
         #[inline(always)]
         |member, part: Span| {
             let part = share.part(part.start, part.len);
@@ -104,7 +104,7 @@ pub fn reduce_between_windows(
     let share = (call.share / VECTOR_BYTES) as u32;
     let start = ticket.channel() as u32 * share;
     reduce_buffers::<VECTORS_IN_FLIGHT, MEMBERS_IN_FLIGHT, READY_BATCHES>(
-        call.first.reduction,
+        call.reduction,
         workers,
         start..len.min(start + share),
         sources,
@@ -118,7 +118,7 @@ pub fn reduce_between_windows(
 fn own_pieces(
     team: Team,
     workers: Workers,
-    Hop { sent, received, .. }: Hop,
+    Hop { sent, received }: Hop,
     [to, from]: [Window<u8>; 2],
 ) -> Result<[Window<Vector>; 2], Fatal> {
     let mut pieces = [to.slice(..0)?, from.slice(..0)?];

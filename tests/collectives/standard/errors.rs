@@ -1,8 +1,9 @@
 //! Bad arguments, bad counts on the device, and special numbers.
 
 use super::trial::Trial;
+use crate::rounds::assert_mismatch;
 use crate::support::{Paths, run, simulate, simulation};
-use gin_rt::collectives::{ReduceOp, Standard, StandardOptions};
+use gin_rt::collectives::{Operand, ReduceOp, Standard, StandardOptions};
 use gin_rt::sim::Moment;
 use gin_rt::{Communicator, ErrorKind, Result};
 
@@ -52,6 +53,21 @@ fn bad_arguments_are_refused_at_once() {
                 "needs 36893488147419103230",
             ),
             (plan.all_reduce(stream, &short, &long, 5, sum), "destination of `all_reduce` needs 5"),
+            (plan.all_reduce(stream, &short.at(1), &long, 4, sum), "needs 4 elements, but has 3"),
+            (plan.broadcast(stream, &short.at(5), 0, 0), "starts at byte 20 of only 16"),
+            (plan.all_reduce(stream, &long.at(1), &long, 2, sum), "do not start together"),
+            (
+                plan.all_gather(stream, &long, &long.at(4 - 4 * comm.rank()), 4),
+                "the shorter is not piece",
+            ),
+            (plan.gather(stream, &short, &long, 4, comm.rank()), "destination of `gather` needs 8"),
+            (plan.reduce(stream, &long, &long, 1, sum, 2), "root of a reduce is member 2"),
+            (plan.all_to_all_uneven(stream, &long, &[1], &short, &[1, 1]), "has 1 counts"),
+            (
+                plan.all_to_all_uneven(stream, &long, &[1, 1], &short, &[usize::MAX, 2]),
+                "`from` of `all_to_all_uneven` needs 18446744073709551617",
+            ),
+            (plan.all_to_all_uneven(stream, &long, &[1, 1], &long.at(1), &[1, 1]), "overlap"),
             (plan.broadcast(stream, &long, 0, 2), "member 2, but the team has 2"),
             (
                 plan.all_to_all_v(stream, &long, &counts, &short, &few),
@@ -146,6 +162,62 @@ fn bad_counts_are_clean_in_the_simulator() {
     for paths in [Paths::Nodes(2), Paths::Direct] {
         simulate(3, paths, 0..1, |comm| bad_counts(comm, 256));
     }
+}
+
+#[test]
+fn host_counts_that_disagree_fail_on_every_member_and_store_nothing() {
+    for (paths, packet_limit) in [(Paths::Nodes(2), 32), (Paths::Direct, 32), (Paths::Direct, 256)]
+    {
+        run(3, paths, |comm| {
+            let plan = Standard::new(
+                comm,
+                &comm.world()?,
+                &Trial::cramped().low_latency_limit(packet_limit),
+            )?;
+            let to = comm.buffer_from(&[-1; 200])?;
+            let from = comm.buffer_from(&[1; 150])?;
+            // The second has the right total.
+            for expected in [[50, 50, 0], [49, 50, 51]] {
+                let to_counts = if comm.rank() == 1 { expected } else { [50; 3] };
+                plan.all_to_all_uneven(comm.stream(), &to, &to_counts, &from, &[50; 3])?;
+                let words = match comm.rank() {
+                    1 => format!(
+                        "rank 2 sends 50 elements to this rank, which expects {}",
+                        expected[2]
+                    ),
+                    _ => "expects another count than it is sent".into(),
+                };
+                assert_fails(comm.stream().synchronize(), ErrorKind::Mismatch, &words);
+                assert_eq!(to.to_vec()?, [-1; 200]);
+            }
+            assert_still_works(comm, &plan)
+        });
+    }
+}
+
+#[test]
+fn offsets_into_windows_and_factors_must_agree() {
+    run(2, Paths::Direct, |comm| {
+        let plan = plan(comm)?;
+        let values = comm.window::<f32>(200)?;
+        let part = values.at(4 + 4 * comm.rank());
+        plan.all_reduce(comm.stream(), &part, &part, 160, ReduceOp::Sum)?;
+        assert_mismatch(comm.stream().synchronize(), &["at byte 16", "at byte 32"]);
+        comm.host_barrier()
+    });
+    run(2, Paths::Direct, |comm| {
+        let plan = plan(comm)?;
+        let values = comm.buffer::<f32>(1)?;
+        plan.all_reduce(
+            comm.stream(),
+            &values,
+            &values,
+            1,
+            ReduceOp::PreMulSum(comm.rank() as f64),
+        )?;
+        assert_mismatch(comm.stream().synchronize(), &["PreMulSum(0.0)", "PreMulSum(1.0)"]);
+        comm.host_barrier()
+    });
 }
 
 #[test]

@@ -60,7 +60,7 @@ fn every_argument_that_differs_is_named_on_every_rank() {
     run(3, Paths::Nodes(2), |comm| {
         for (odd, usual, sides) in cases {
             let call = if comm.rank() == 1 { odd } else { usual };
-            let prepared = prepare(comm, call, 3, call.contents(0, 3, 0).from.len())?;
+            let prepared = prepare(comm, call, &comm.world()?, call.contents(0, 3, 0).from.len())?;
             prepared.queue(&plan(comm)?, comm.stream())?;
             assert_mismatch(comm.stream().synchronize(), &sides);
         }
@@ -127,16 +127,21 @@ fn a_mismatch_is_still_explained_after_a_host_barrier() {
 fn perturb(calls: &mut [Call], index: usize, rng: &mut Rng, ranks: usize) {
     let call = calls[index];
     let arguments = |call: &Call| {
-        let count = (call.kind != Kind::AllToAllV).then_some(call.count);
-        let root = (call.kind == Kind::Broadcast).then_some(call.root % ranks);
+        let count = (!call.kind.is_uneven()).then_some(call.count);
+        let has_root =
+            matches!(call.kind, Kind::Broadcast | Kind::Gather | Kind::Scatter | Kind::Reduce);
+        let root = has_root.then_some(call.root % ranks);
         (call.kind, call.element, count, call.kind.reduces().then_some(call.op), root)
     };
     loop {
         let other = match rng.usize(..7) {
-            0 => Call { kind: Kind::ALL[rng.usize(..6)], ..call },
+            0 => Call { kind: Kind::ALL[rng.usize(..Kind::ALL.len())], ..call },
             1 => Call { count: 0, ..call },
             2 => Call { count: [call.count + 1, rng.usize(..200)][rng.usize(..2)], ..call },
-            3 => Call { element: Type::NUMBERS[rng.usize(..6)], ..call },
+            // A rare number has other memory, which all ranks must make alike.
+            3 if !Type::RARE_NUMBERS.contains(&call.element) => {
+                Call { element: Type::NUMBERS[rng.usize(..6)], ..call }
+            }
             4 => Call { op: OPS[rng.usize(..3)], ..call },
             5 => Call { root: call.root + 1, ..call },
             _ if arguments(&calls[index + 1]) != arguments(&call) => {
@@ -144,7 +149,9 @@ fn perturb(calls: &mut [Call], index: usize, rng: &mut Rng, ranks: usize) {
             }
             _ => call,
         };
-        let is_valid = !other.kind.reduces() || other.element != Type::Triple;
+        let can_reduce =
+            other.element != Type::Triple && other.element.operators().contains(&other.op);
+        let is_valid = !other.kind.reduces() || can_reduce;
         if is_valid && arguments(&other) != arguments(&call) {
             calls[index] = other;
             return;
@@ -174,7 +181,7 @@ fn run_perturbed(comm: &Communicator, seed: u64) -> Result<()> {
     let mut prepared = Vec::new();
     for (index, &call) in calls.iter().enumerate() {
         let contents = call.contents(seed << 8 | index as u64, ranks, comm.rank());
-        let memory = prepare(comm, call, ranks, contents.from.len())?;
+        let memory = prepare(comm, call, &comm.world()?, contents.from.len())?;
         memory.fill(&contents)?;
         prepared.push((index, memory, contents));
     }

@@ -3,6 +3,7 @@
 mod errors;
 mod mismatch;
 mod numbers;
+mod point_to_point;
 mod reference;
 mod registered;
 mod trial;
@@ -13,6 +14,7 @@ use gin_rt::collectives::{ReduceOp, Standard, StandardOptions};
 use numbers::Type;
 use reference::{Call, Kind};
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use trial::Trial;
 
 fn check(ranks: usize, paths: Paths, trial: &Trial) {
@@ -24,6 +26,11 @@ fn check_random_trials(seeds: Range<u64>) {
         let ranks = 1 + seed as usize % 9;
         check(ranks, Paths::of_seed(seed), &Trial::random(seed, ranks, 12));
     }
+}
+
+fn every_reduction() -> impl Iterator<Item = (Type, ReduceOp)> {
+    let types = Type::NUMBERS.into_iter().chain(Type::RARE_NUMBERS);
+    types.flat_map(|element| element.operators().into_iter().map(move |op| (element, op)))
 }
 
 #[test]
@@ -54,6 +61,79 @@ fn calls_between_windows_match_the_reference() {
     }
 }
 
+#[test]
+fn operands_at_offsets_match_the_reference_by_every_algorithm() {
+    let long = if on_gpu() { 600_000 } else { 20_000 };
+    for (options, counts, paths) in [
+        (Trial::cramped(), &[7, 104][..], Paths::Direct),
+        (Trial::cramped(), &[7, 104], Paths::Nodes(2)),
+        (StandardOptions::default(), &[2000, long], Paths::Direct),
+    ] {
+        let mut trial = Trial::of_every_kind(options, counts);
+        for call in std::mem::take(&mut trial.calls) {
+            // The second starts on a vector, and so uses windows directly.
+            for (element, shift, in_windows) in
+                [(Type::Bf16, 7, false), (Type::F32, 4, true), (Type::F32, 1, true)]
+            {
+                trial.calls.push(Call { element, shift, in_windows, ..call });
+            }
+        }
+        check(3, paths, &trial);
+    }
+}
+
+/// Calls of one, two and many chunks follow each other, so each starts in mailboxes that another has just used.
+fn trial_of_pipelines() -> Trial {
+    let mut trial = Trial::of_every_kind(Trial::cramped().sms(1).scratch_bytes(3 << 10), &[]);
+    for (kind, count) in [
+        (Kind::AllReduce, 290),
+        (Kind::AllToAll, 128),
+        (Kind::AllGather, 160),
+        (Kind::AllGather, 30),
+        (Kind::Broadcast, 330),
+        (Kind::AllToAllV, 70),
+        (Kind::ReduceScatter, 99),
+        (Kind::AllReduce, 190),
+        (Kind::AllReduce, 480),
+        (Kind::Reduce, 130),
+    ] {
+        trial.calls.push(Call { in_place: count % 20 == 0, ..Call::new(kind, Type::F32, count) });
+    }
+    trial.calls.push(Call { op: ReduceOp::BitXor, ..Call::new(Kind::AllReduce, Type::U16, 401) });
+    trial.calls.push(Call::new(Kind::AllGather, Type::F32, 100));
+    trial
+}
+
+#[test]
+fn pipelines_of_any_length_follow_each_other() {
+    check(3, Paths::Direct, &Trial { replays: 3, ..trial_of_pipelines() });
+}
+
+#[test]
+fn pipelines_are_clean_in_the_simulator() {
+    simulate(3, Paths::Direct, 0..3, |comm| trial_of_pipelines().run(comm));
+}
+
+#[test]
+fn work_after_a_barrier_sees_every_members_work_before_it() {
+    for paths in [Paths::Direct, Paths::Nodes(2)] {
+        let arrived = AtomicUsize::new(0);
+        run(3, paths, |comm| {
+            let plan = Standard::new(comm, &comm.world()?, &Trial::cramped())?;
+            for round in 0..3 {
+                if comm.rank() == round {
+                    std::thread::sleep(std::time::Duration::from_millis(10));
+                }
+                arrived.fetch_add(1, Ordering::SeqCst);
+                plan.barrier(comm.stream())?;
+                comm.stream().synchronize()?;
+                assert!(arrived.load(Ordering::SeqCst) >= 3 * (round + 1));
+            }
+            comm.host_barrier()
+        });
+    }
+}
+
 /// Such lengths give every warp and block a part, and on a GPU take several rounds.
 #[test]
 fn long_calls_match_the_reference_with_the_default_options() {
@@ -68,7 +148,7 @@ fn long_calls_match_the_reference_with_the_default_options() {
 #[test]
 fn every_type_and_operator_gives_the_references_bits_by_every_algorithm() {
     let mut trial = Trial::of_every_kind(Trial::cramped(), &[]);
-    for (element, op) in Type::NUMBERS.into_iter().flat_map(|it| numbers::OPS.map(|op| (it, op))) {
+    for (element, op) in every_reduction() {
         // By packets, in one round, in two, and between windows.
         for (bytes, in_windows) in [(32, false), (104, false), (328, false), (320, true)] {
             let call = Call::new(Kind::AllReduce, element, bytes / element.bytes());
@@ -82,9 +162,10 @@ fn every_type_and_operator_gives_the_references_bits_by_every_algorithm() {
 #[test]
 fn every_type_and_operator_gives_the_references_bits_with_the_default_options() {
     let mut trial = Trial::of_every_kind(StandardOptions::default(), &[]);
-    for (element, op) in Type::NUMBERS.into_iter().flat_map(|it| numbers::OPS.map(|op| (it, op))) {
+    for (element, op) in every_reduction() {
         // In one round with a ragged end, in two, and between windows.
-        for (count, in_windows) in [(1031, false), (16_403, false), (16_400, true)] {
+        let long = 32_832 / element.bytes();
+        for (count, in_windows) in [(1031, false), (long + 3, false), (long, true)] {
             trial.calls.push(Call { op, in_windows, ..Call::new(Kind::AllReduce, element, count) });
         }
     }

@@ -1,7 +1,8 @@
 //! A list of calls that every rank queues back to back on one plan, and then checks.
 
-use super::numbers::{OPS, Type};
+use super::numbers::Type;
 use super::reference::{Call, Contents, Kind};
+use super::untyped::Untyped;
 use bytemuck::{Pod, cast_slice, pod_collect_to_vec};
 use fastrand::Rng;
 use gin_rt::collectives::{Number, Operand, Standard, StandardOptions};
@@ -39,7 +40,7 @@ impl Trial {
         for (&count, kind) in counts.iter().flat_map(|count| Kind::ALL.map(|kind| (count, kind))) {
             let call = Call::new(kind, Type::F32, count);
             calls.push(call);
-            if !matches!(kind, Kind::AllToAllV | Kind::Broadcast) {
+            if !kind.is_uneven() && kind != Kind::Broadcast {
                 calls.push(Call { in_place: true, ..call });
             }
         }
@@ -61,18 +62,31 @@ impl Trial {
             .scratch_bytes(ranks * rng.usize(1024..8192))
             .low_latency_limit([0, 20, 64, 600][rng.usize(..4)]);
         let call = |_| {
-            let kind = Kind::ALL[rng.usize(..6)];
-            let is_triple = !kind.reduces() && rng.bool();
-            let element = if is_triple { Type::Triple } else { Type::NUMBERS[rng.usize(..6)] };
+            let kind = Kind::ALL[rng.usize(..Kind::ALL.len())];
+            let element = match rng.usize(..4) {
+                0 => Type::RARE_NUMBERS[rng.usize(..9)],
+                1 if !kind.reduces() => Type::Triple,
+                _ => Type::NUMBERS[rng.usize(..6)],
+            };
             let count = match rng.usize(..4) {
                 0 => rng.usize(..5),
                 1 => 8 * rng.usize(..25),
                 2 => rng.usize(..20),
                 _ => rng.usize(..200),
             };
-            let op = OPS[rng.usize(..3)];
+            let op = rng.choice(element.operators()).unwrap();
+            let shift = [0, 0, 8, rng.usize(..16)][rng.usize(..4)];
             let root = rng.usize(..ranks);
-            Call { kind, element, count, op, root, in_place: rng.bool(), in_windows: rng.bool() }
+            Call {
+                kind,
+                element,
+                count,
+                op,
+                root,
+                in_place: rng.bool(),
+                in_windows: rng.bool(),
+                shift,
+            }
         };
         let calls = (0..calls).map(call).collect();
         Self { seed, teams, options, calls, replays: if rng.usize(..4) == 0 { 2 } else { 0 } }
@@ -97,7 +111,7 @@ impl Trial {
         };
         let mut queued = Vec::new();
         for (index, &call) in self.calls.iter().enumerate() {
-            queued.push(prepare(comm, call, team.size(), contents(index, 0).from.len())?);
+            queued.push(prepare(comm, call, &team, contents(index, 0).from.len())?);
         }
         let queue_all = || queued.iter().try_for_each(|call| call.queue(&plan, stream));
         let graph = (self.replays > 0).then(|| stream.capture(queue_all)).transpose()?;
@@ -131,20 +145,22 @@ pub trait Prepared {
     fn fault(&self, contents: &Contents) -> Result<Option<String>>;
 }
 
+/// The rare numbers go through the untyped methods.
 pub fn prepare(
     comm: &Communicator,
     call: Call,
-    size: usize,
+    team: &Team,
     bytes: usize,
 ) -> Result<Box<dyn Prepared>> {
     match call.element {
-        Type::F32 => Typed::<f32>::boxed(comm, call, size, bytes),
-        Type::F64 => Typed::<f64>::boxed(comm, call, size, bytes),
-        Type::F16 => Typed::<F16>::boxed(comm, call, size, bytes),
-        Type::Bf16 => Typed::<Bf16>::boxed(comm, call, size, bytes),
-        Type::I32 => Typed::<i32>::boxed(comm, call, size, bytes),
-        Type::I64 => Typed::<i64>::boxed(comm, call, size, bytes),
-        Type::Triple => Typed::<Triple>::boxed(comm, call, size, bytes),
+        Type::F32 => Typed::<f32>::boxed(comm, call, team, bytes),
+        Type::F64 => Typed::<f64>::boxed(comm, call, team, bytes),
+        Type::F16 => Typed::<F16>::boxed(comm, call, team, bytes),
+        Type::Bf16 => Typed::<Bf16>::boxed(comm, call, team, bytes),
+        Type::I32 => Typed::<i32>::boxed(comm, call, team, bytes),
+        Type::I64 => Typed::<i64>::boxed(comm, call, team, bytes),
+        Type::Triple => Typed::<Triple>::boxed(comm, call, team, bytes),
+        _ => Ok(Box::new(Untyped::new(comm, call, team, bytes)?)),
     }
 }
 
@@ -170,6 +186,7 @@ impl<T: Number> Element for T {
     ) -> Result<()> {
         match call.kind {
             Kind::AllReduce => plan.all_reduce(stream, to, from, call.count, call.op),
+            Kind::Reduce => plan.reduce(stream, to, from, call.count, call.op, call.root),
             _ => plan.reduce_scatter(stream, to, from, call.count, call.op),
         }
     }
@@ -185,6 +202,7 @@ enum Memory<T> {
 struct Typed<T> {
     call: Call,
     size: usize,
+    me: usize,
     memory: Memory<T>,
     counts: [Buffer<u64>; 2],
 }
@@ -193,15 +211,23 @@ impl<T: Element> Typed<T> {
     fn boxed(
         comm: &Communicator,
         call: Call,
-        size: usize,
+        team: &Team,
         bytes: usize,
     ) -> Result<Box<dyn Prepared>> {
+        let size = team.size();
+        let call = Call { root: call.root % size, ..call };
         let len = bytes / size_of::<T>();
         let memory = match call.in_windows {
             true => Memory::<T>::Windows([comm.window(len)?, comm.window(len)?]),
             false => Memory::Buffers([comm.buffer(len)?, comm.buffer(len)?]),
         };
-        Ok(Box::new(Self { call, size, memory, counts: [comm.buffer(size)?, comm.buffer(size)?] }))
+        Ok(Box::new(Self {
+            call,
+            size,
+            me: team.rank(),
+            memory,
+            counts: [comm.buffer(size)?, comm.buffer(size)?],
+        }))
     }
 
     fn buffers(&self) -> [&Buffer<T>; 2] {
@@ -217,8 +243,22 @@ impl<T: Element> Typed<T> {
         stream: &Stream,
         [to, from]: &[impl Operand<T>; 2],
     ) -> Result<()> {
-        let Call { kind, count, root, .. } = self.call;
         let from = if self.call.has_one_buffer() { to } else { from };
+        match self.call.offsets(self.size, self.me) {
+            Some([to_index, from_index]) => {
+                self.call_on(plan, stream, [&to.at(to_index), &from.at(from_index)])
+            }
+            None => self.call_on(plan, stream, [to, from]),
+        }
+    }
+
+    fn call_on(
+        &self,
+        plan: &Standard,
+        stream: &Stream,
+        [to, from]: [&impl Operand<T>; 2],
+    ) -> Result<()> {
+        let Call { kind, count, root, .. } = self.call;
         match kind {
             Kind::AllToAll => plan.all_to_all(stream, to, from, count),
             Kind::AllToAllV => {
@@ -227,8 +267,14 @@ impl<T: Element> Typed<T> {
                 plan.all_to_all_v(stream, to, to_counts, from, from_counts)
             }
             Kind::AllGather => plan.all_gather(stream, to, from, count),
-            Kind::Broadcast => plan.broadcast(stream, to, count, root % self.size),
-            Kind::ReduceScatter | Kind::AllReduce => {
+            Kind::AllToAllUneven => {
+                let [to_counts, from_counts] = self.call.host_counts(self.size, self.me);
+                plan.all_to_all_uneven(stream, to, &to_counts, from, &from_counts)
+            }
+            Kind::Broadcast => plan.broadcast(stream, to, count, root),
+            Kind::Gather => plan.gather(stream, to, from, count, root),
+            Kind::Scatter => plan.scatter(stream, to, from, count, root),
+            Kind::ReduceScatter | Kind::AllReduce | Kind::Reduce => {
                 T::reduce(plan, stream, &self.call, [to, from])
             }
         }

@@ -7,16 +7,19 @@ use crate::rounds::{assert_fails, assert_mismatch};
 use crate::support::{Paths, run};
 use bytemuck::cast_slice;
 use gin_rt::collectives::{ReduceOp, Standard, UntypedOperand};
-use gin_rt::{Buffer, Communicator, DataType, ErrorKind, Result, Stream, Window};
+use gin_rt::{
+    Buffer, Communicator, DataType, ErrorKind, Result, Stream, Team, UntypedBuffer, Window,
+};
 
 fn data_type(element: Type) -> DataType {
     format!("{element:?}").parse().unwrap()
 }
 
 /// A call through the untyped methods, with its memory.
-struct Untyped {
+pub struct Untyped {
     call: Call,
     size: usize,
+    me: usize,
     to: Window<u8>,
     from: Window<u8>,
     to_counts: Buffer<u8>,
@@ -24,11 +27,12 @@ struct Untyped {
 }
 
 impl Untyped {
-    fn new(comm: &Communicator, call: Call, bytes: usize) -> Result<Self> {
-        let size = comm.world_size();
+    pub fn new(comm: &Communicator, call: Call, team: &Team, bytes: usize) -> Result<Self> {
+        let size = team.size();
         Ok(Self {
             call,
             size,
+            me: team.rank(),
             to: comm.window(bytes)?,
             from: comm.window(bytes)?,
             to_counts: comm.buffer(8 * size)?,
@@ -37,11 +41,7 @@ impl Untyped {
     }
 
     fn operand<'a>(&self, window: &'a Window<u8>) -> UntypedOperand<'a> {
-        if self.call.in_windows {
-            UntypedOperand::Window(window.untyped())
-        } else {
-            UntypedOperand::Buffer(window)
-        }
+        if self.call.in_windows { window.untyped().into() } else { Buffer::untyped(window).into() }
     }
 }
 
@@ -55,18 +55,36 @@ impl Prepared for Untyped {
     fn queue(&self, plan: &Standard, stream: &Stream) -> Result<()> {
         let Call { kind, count, op, root, element, .. } = self.call;
         let data_type = data_type(element);
-        let to = self.operand(&self.to);
-        let from = if self.call.has_one_buffer() { to } else { self.operand(&self.from) };
+        let root = root % self.size;
+        let mut to = self.operand(&self.to);
+        let mut from = if self.call.has_one_buffer() { to } else { self.operand(&self.from) };
+        if let Some([to_index, from_index]) = self.call.offsets(self.size, self.me) {
+            to = to.at(to_index * element.bytes());
+            from = from.at(from_index * element.bytes());
+        }
         match kind {
             Kind::AllToAll => plan.all_to_all_untyped(stream, to, from, count, data_type),
             Kind::AllToAllV => {
-                let Self { to, to_counts, from, from_counts, .. } = self;
+                let [to_counts, from_counts] =
+                    [&self.to_counts, &self.from_counts].map(|it| it.untyped().into());
                 plan.all_to_all_v_untyped(stream, to, to_counts, from, from_counts, data_type)
             }
-            Kind::AllGather => plan.all_gather_untyped(stream, to, from, count, data_type),
-            Kind::Broadcast => {
-                plan.broadcast_untyped(stream, to, count, data_type, root % self.size)
+            Kind::AllToAllUneven => {
+                let [to_counts, from_counts] = self.call.host_counts(self.size, self.me);
+                plan.all_to_all_uneven_untyped(
+                    stream,
+                    to,
+                    &to_counts,
+                    from,
+                    &from_counts,
+                    data_type,
+                )
             }
+            Kind::Gather => plan.gather_untyped(stream, to, from, count, data_type, root),
+            Kind::Scatter => plan.scatter_untyped(stream, to, from, count, data_type, root),
+            Kind::Reduce => plan.reduce_untyped(stream, to, from, count, data_type, op, root),
+            Kind::AllGather => plan.all_gather_untyped(stream, to, from, count, data_type),
+            Kind::Broadcast => plan.broadcast_untyped(stream, to, count, data_type, root),
             Kind::ReduceScatter => {
                 plan.reduce_scatter_untyped(stream, to, from, count, data_type, op)
             }
@@ -100,7 +118,7 @@ fn every_kind_of_call_is_right_for_every_type() {
                         ..Call::new(kind, element, count)
                     };
                     let contents = call.contents(rng.u64(..), 3, comm.rank());
-                    let untyped = Untyped::new(comm, call, contents.from.len())?;
+                    let untyped = Untyped::new(comm, call, &comm.world()?, contents.from.len())?;
                     untyped.fill(&contents)?;
                     untyped.queue(&plan, comm.stream())?;
                     comm.stream().synchronize()?;
@@ -116,12 +134,15 @@ fn every_kind_of_call_is_right_for_every_type() {
 fn typed_and_untyped_members_make_the_same_call() {
     run(2, Paths::Direct, |comm| {
         let plan = Standard::new(comm, &comm.world()?, &Trial::cramped())?;
-        for (kind, element) in Kind::ALL.into_iter().zip(Type::NUMBERS) {
+        for (kind, element) in Kind::ALL.into_iter().zip(Type::NUMBERS.repeat(2)) {
             let call = Call::new(kind, element, 6);
             let contents = call.contents(0, 2, comm.rank());
             let bytes = contents.from.len();
-            let forms: [Box<dyn Prepared>; 2] =
-                [prepare(comm, call, 2, bytes)?, Box::new(Untyped::new(comm, call, bytes)?)];
+            let world = comm.world()?;
+            let forms: [Box<dyn Prepared>; 2] = [
+                prepare(comm, call, &world, bytes)?,
+                Box::new(Untyped::new(comm, call, &world, bytes)?),
+            ];
             let own = &forms[comm.rank()];
             own.fill(&contents)?;
             own.queue(&plan, comm.stream())?;
@@ -138,12 +159,24 @@ fn a_type_that_does_not_suit_the_call_or_its_memory_is_refused() {
         let plan = Standard::new(comm, &comm.world()?, &Trial::cramped())?;
         let bytes = comm.buffer::<u8>(15)?;
         let floats = comm.buffer::<f32>(4)?;
-        let sum = |buffer, count, data_type| {
-            let data = UntypedOperand::Buffer(buffer);
+        let sum = |buffer: &UntypedBuffer, count, data_type| {
+            let data = UntypedOperand::from(buffer);
             plan.all_reduce_untyped(comm.stream(), data, data, count, data_type, ReduceOp::Sum)
         };
         let invalid = ErrorKind::InvalidInput;
-        assert_fails(sum(&bytes, 1, DataType::U8), invalid, "u8 cannot be reduced");
+        for (data_type, op, words) in [
+            (DataType::F32, ReduceOp::BitOr, "f32 cannot be reduced by BitOr"),
+            (DataType::I32, ReduceOp::PreMulSum(2.0), "i32 cannot be reduced by PreMulSum(2.0)"),
+            (DataType::Bool, ReduceOp::Avg, "bool cannot be reduced by Avg"),
+            (DataType::F32, ReduceOp::PreMulSum(f64::NAN), "is not finite"),
+        ] {
+            let data = bytes.untyped().into();
+            assert_fails(
+                plan.all_reduce_untyped(comm.stream(), data, data, 1, data_type, op),
+                invalid,
+                words,
+            );
+        }
         assert_fails(sum(&bytes, 4, DataType::F32), invalid, "needs 4 elements, but has 3");
         assert_fails(sum(&floats, 1, DataType::F64), invalid, "has elements of 4 bytes");
 

@@ -1,43 +1,36 @@
 //! The checks that the host makes of a call's buffers: their lengths, and whether they overlap.
 
+use super::operands::UntypedOperand;
 use super::schedule::Collective;
 use crate::element::ElementType;
-use crate::ranges::{addresses, overlap};
+use crate::ranges::overlap;
 use gin_base::fail;
-use gin_host::{DataType, Result, Team, UntypedBuffer};
-use std::fmt::Display;
-use std::ops::Range;
+use gin_host::{DataType, Result, Team};
 
-/// The addresses of the first `len` elements of `buffer`, if it has that many. `name` is what an error
-/// calls it.
-fn first_elements(
-    buffer: &UntypedBuffer,
-    element: ElementType,
-    len: u128,
-    name: impl Display,
-) -> Result<Range<usize>> {
-    let available = element.len_of(buffer, &name)?;
-    if len > available as u128 {
-        fail!(InvalidInput, "{name} needs {len} elements, but has {available}");
-    }
-    Ok(addresses(buffer, len as usize * element.size()))
-}
-
-/// Checks a call with `count` elements in each piece. Returns whether the call is in place.
+/// Checks a call with `count` elements in each piece. Returns whether the call is in place with operands that start
+/// together. If one of them has a single piece, that then lies at the member's own place.
 pub fn check_fixed_counts(
     collective: Collective,
     team: &Team,
     count: usize,
     element: ElementType,
-    to: &UntypedBuffer,
-    from: &UntypedBuffer,
+    to: UntypedOperand,
+    from: UntypedOperand,
 ) -> Result<bool> {
     let name = collective.name();
     let size = team.size();
-    let [to_pieces, from_pieces] = collective.pieces(size);
-    let used = |buffer: &UntypedBuffer, pieces: usize, role: &str| {
-        first_elements(
-            buffer,
+    let member = team.rank();
+    if let Some(root) = collective.root()
+        && root >= size
+    {
+        fail!(
+            InvalidInput,
+            "the root of a {name} is member {root}, but the team has {size} members"
+        );
+    }
+    let [to_pieces, from_pieces] = collective.pieces(size, member);
+    let used = |operand: UntypedOperand, pieces: usize, role: &str| {
+        operand.first_elements(
             element,
             pieces as u128 * count as u128,
             format_args!("with a count of {count} on {size} members, the {role} of `{name}`"),
@@ -45,19 +38,28 @@ pub fn check_fixed_counts(
     };
     let read = used(from, from_pieces, "source")?;
     let written = used(to, to_pieces, "destination")?;
-    let is_in_place = written.start == read.start;
-    if !is_in_place && overlap(&written, &read) {
+    if !overlap(&written, &read) {
+        return Ok(false);
+    }
+    let (single, pieces) = if to_pieces == 1 { (&written, &read) } else { (&read, &written) };
+    if to_pieces != from_pieces && single.start == pieces.start + member * single.len() {
+        return Ok(false); // The kernels need not know, since they copy nothing onto itself.
+    }
+    if to_pieces != from_pieces && (to.has_offset() || from.has_offset()) {
+        fail!(
+            InvalidInput,
+            "the source and the destination of `{name}` overlap, but the shorter is not piece {member} of the longer"
+        );
+    }
+    if written.start != read.start {
         fail!(
             InvalidInput,
             "the source and the destination of `{name}` overlap, but do not start together"
         );
     }
-    if is_in_place && to_pieces != from_pieces {
-        // The side that has one piece then has it at the member's own place.
-        let (buffer, role) = if to_pieces == 1 { (to, "destination") } else { (from, "source") };
-        let member = team.rank();
-        first_elements(
-            buffer,
+    if to_pieces != from_pieces {
+        let (operand, role) = if to_pieces == 1 { (to, "destination") } else { (from, "source") };
+        operand.first_elements(
             element,
             (member as u128 + 1) * count as u128,
             format_args!(
@@ -65,28 +67,30 @@ pub fn check_fixed_counts(
             ),
         )?;
     }
-    Ok(is_in_place)
+    Ok(true)
 }
 
 /// Checks an all-to-all-v in a team of `size`. Each pair is the data and its counts.
 pub fn check_variable_counts(
     size: usize,
     element: ElementType,
-    [to, to_counts]: [&UntypedBuffer; 2],
-    [from, from_counts]: [&UntypedBuffer; 2],
+    [to, to_counts]: [UntypedOperand; 2],
+    [from, from_counts]: [UntypedOperand; 2],
 ) -> Result<()> {
-    let counts = |name: &'static str, buffer| -> Result<_> {
-        let used = first_elements(
-            buffer,
+    let counts = |name: &'static str, counts: UntypedOperand| -> Result<_> {
+        let used = counts.first_elements(
             DataType::U64.into(),
             size as u128,
             format_args!("on {size} members, `{name}` of `all_to_all_v`"),
         )?;
+        if !counts.offset().is_multiple_of(size_of::<u64>()) {
+            fail!(InvalidInput, "`{name}` of `all_to_all_v` is not aligned to 8 bytes");
+        }
         Ok((name, used))
     };
-    let data = |name: &'static str, buffer| -> Result<_> {
-        let len = element.len_of(buffer, format_args!("`{name}` of `all_to_all_v`"))?;
-        Ok((name, addresses(buffer, len * element.size())))
+    let data = |name: &'static str, data: UntypedOperand| -> Result<_> {
+        let len = data.len(element, format_args!("`{name}` of `all_to_all_v`"))?;
+        Ok((name, data.address()..data.address() + len * element.size()))
     };
     let written = [data("to", to)?, counts("to_counts", to_counts)?];
     let read = [data("from", from)?, counts("from_counts", from_counts)?];
@@ -100,6 +104,37 @@ pub fn check_variable_counts(
                 );
             }
         }
+    }
+    Ok(())
+}
+
+/// Checks an uneven all-to-all in a team of `size`. Each pair is the data and its counts.
+pub fn check_host_counts(
+    size: usize,
+    element: ElementType,
+    to: (UntypedOperand, &[usize]),
+    from: (UntypedOperand, &[usize]),
+) -> Result<()> {
+    let used = |name: &str, (data, counts): (UntypedOperand, &[usize])| {
+        if counts.len() != size {
+            fail!(
+                InvalidInput,
+                "`{name}_counts` of `all_to_all_uneven` has {} counts, but the team has {size} members",
+                counts.len()
+            );
+        }
+        let total = counts.iter().map(|&count| count as u128).sum();
+        data.first_elements(
+            element,
+            total,
+            format_args!("with these counts, `{name}` of `all_to_all_uneven`"),
+        )
+    };
+    if overlap(&used("to", to)?, &used("from", from)?) {
+        fail!(
+            InvalidInput,
+            "`all_to_all_uneven` does not work in place, but `to` and `from` overlap"
+        );
     }
     Ok(())
 }

@@ -1,7 +1,8 @@
 //! The plan of the standard collectives: its memory, and the launch of a call.
 
-use super::checks::{check_fixed_counts, check_variable_counts};
+use super::checks::check_fixed_counts;
 use super::description::Description;
+use super::limits::TeamLimits;
 use super::operands::UntypedOperand;
 use super::options::StandardOptions;
 use super::schedule::{Algorithm, Collective, Request, Schedule};
@@ -9,23 +10,20 @@ use super::sizes::PlanSizes;
 use crate::element::ElementType;
 use crate::kernels::STANDARD_KERNELS;
 use crate::plan::{self, InPlace};
-use gin_base::fail;
 use gin_device::Kernel;
 use gin_device::collective::PacketPair;
 use gin_host::{
-    Backend, Buffer, CallCounter, Communicator, DescribedCall, Grid, Memory, PlanCalls, Result,
-    Signals, Stream, Team, Transport, UntypedBuffer, UntypedWindow, Window,
+    Buffer, ByteRange, CallCounter, Communicator, DataType, DescribedCall, Grid, PlanCalls, Result,
+    Signals, Stream, Team, UntypedBuffer, UntypedWindow, Window,
 };
 use gin_standard_kernels::{
-    MemberGroups, TICKET_BYTES, VECTOR_BYTES, VECTORS_IN_FLIGHT, VariableCall, all_to_all_v,
-    by_direct_packets, by_packets, copy_between_windows, direct_all_to_all_v, in_bulk,
-    in_direct_bulk, reduce_between_windows,
+    MemberGroups, Reduction, TICKET_BYTES, VECTOR_BYTES, VECTORS_IN_FLIGHT, by_direct_packets,
+    by_packets, copy_between_windows, in_bulk, in_direct_bulk, reduce_between_windows,
 };
-use serde::{Deserialize, Serialize};
 
-/// The default limits on a call's blocks. More would only take more signals, or send more messages.
-const MOST_DIRECT_BLOCKS: usize = 64;
-const MOST_PROXIED_BLOCKS: usize = 8;
+/// The default limits on a call's blocks, on the direct path and otherwise. More would only take more signals, or
+/// send more messages.
+const MOST_BLOCKS: [usize; 2] = [64, 8];
 
 /// A plan for the standard collectives on one team, of any length and type.
 ///
@@ -52,30 +50,22 @@ const MOST_PROXIED_BLOCKS: usize = 8;
 /// ```
 #[derive(Debug)]
 pub struct Standard {
-    team: Team,
-    sizes: PlanSizes,
+    pub(super) team: Team,
+    pub(super) sizes: PlanSizes,
     /// The most threads that a block has on this backend.
-    threads: usize,
+    pub(super) threads: usize,
     /// One for each channel.
-    signals: Signals,
+    pub(super) signals: Signals,
     /// The mailboxes of calls in bulk.
-    scratch: Window<u8>,
+    pub(super) scratch: Window<u8>,
     /// The mailboxes of calls by packets.
-    packets: Window<PacketPair>,
+    pub(super) packets: Window<PacketPair>,
     /// The counter from which the kernels' blocks take their tickets.
-    tickets: Buffer<u64>,
-    calls: PlanCalls,
+    pub(super) tickets: Buffer<u64>,
+    /// What an uneven all-to-all receives from each member, and what it sends.
+    pub(super) counts: [Buffer<u64>; 2],
+    pub(super) calls: PlanCalls,
     in_place: InPlace,
-}
-
-/// What a member tells the others, so that all use the same number of blocks and the same algorithms.
-#[derive(Serialize, Deserialize)]
-struct MemberLimits {
-    blocks: usize,
-    /// Whether the application has chosen that number, which the defaults then do not limit.
-    is_chosen: bool,
-    /// Whether it reaches every other member on the direct path.
-    is_direct: bool,
 }
 
 impl Standard {
@@ -86,29 +76,8 @@ impl Standard {
         let common = format!("{:?}", StandardOptions { sms: None, ..*options });
         let own_blocks = plan::check_members_agree(comm, team, "`Standard`", common, checked)?;
 
-        let mut paths = Vec::new();
-        for &rank in team.world_ranks().iter().filter(|&&rank| rank != comm.rank()) {
-            paths.push(comm.placement().paths[rank]);
-        }
-        let own_limits = MemberLimits {
-            blocks: own_blocks,
-            is_chosen: sms.is_some(),
-            is_direct: paths.iter().all(|&path| path == Transport::Direct),
-        };
-        let members = plan::allgather(comm, team, own_limits)?;
-        let is_direct = members.iter().all(|member| member.is_direct);
-        let most_by_default = if is_direct { MOST_DIRECT_BLOCKS } else { MOST_PROXIED_BLOCKS };
-        let mut blocks = own_blocks;
-        for member in &members {
-            blocks = blocks.min(member.blocks);
-            if !member.is_chosen {
-                blocks = blocks.min(most_by_default);
-            }
-        }
-        // A kernel on the CPU has one core, on which further threads would only take turns. A plan that is
-        // told its SMs keeps a GPU's grid, as it does in the simulator.
-        let is_single_thread = comm.placement().backend == Backend::Cpu
-            && !members.iter().any(|member| member.is_chosen);
+        let TeamLimits { blocks, is_direct, is_single_thread, memory } =
+            TeamLimits::agree(comm, team, (own_blocks, sms.is_some()), MOST_BLOCKS)?;
         let mut sizes = if is_single_thread {
             PlanSizes::for_single_thread(team, is_direct, scratch_bytes, low_latency_limit)
         } else {
@@ -117,18 +86,17 @@ impl Standard {
 
         comm.load_kernels(&STANDARD_KERNELS)?;
         let signals = comm.reserve_signals(sizes.blocks)?;
-        // Sockets reach only host memory, so mailboxes there save a copy at each end. All ranks'
-        // copies of a window must be in the same kind of memory.
-        let uses_tcp = plan::on_any_rank(comm, paths.contains(&Transport::Tcp))?;
-        let memory = if uses_tcp { Memory::Host } else { Memory::Device };
         let scratch = comm.window_in(memory, sizes.scratch_bytes())?;
         let packets = comm.window_in(memory, sizes.packet_pairs())?;
         sizes.maps_mailboxes = is_direct
             && packets.untyped().is_mapped_by_direct_peers()
             && scratch.untyped().is_mapped_by_direct_peers();
-        let tickets: Buffer<u64> = plan::share_outcome(comm, comm.buffer(1))?;
-        let counter = CallCounter::word(&tickets, 0);
-        let calls = plan::share_outcome(comm, PlanCalls::new(comm, team, counter))?;
+        let own_state = || {
+            let tickets: Buffer<u64> = comm.buffer(1)?;
+            let calls = PlanCalls::new(comm, team, CallCounter::word(&tickets, 0))?;
+            Ok((tickets, [comm.buffer(team.size())?, comm.buffer(team.size())?], calls))
+        };
+        let (tickets, counts, calls) = plan::share_outcome(comm, own_state())?;
         Ok(Self {
             team: team.clone(),
             in_place: InPlace::new(comm),
@@ -138,49 +106,85 @@ impl Standard {
             scratch,
             packets,
             tickets,
+            counts,
             calls,
         })
     }
 
-    /// Checks and queues any call but all-to-all-v.
-    pub(super) fn queue(
+    /// Checks and queues a call of one count that only copies.
+    pub(super) fn queue_copy(
         &self,
         stream: &Stream,
         collective: Collective,
-        to: UntypedOperand,
-        from: UntypedOperand,
+        operands: [UntypedOperand; 2],
+        count: usize,
+        element: ElementType,
+    ) -> Result<()> {
+        self.queue(stream, (collective, Reduction::default()), operands, count, element)
+    }
+
+    /// Checks and queues a call that has an operator.
+    pub(super) fn queue_reduction(
+        &self,
+        stream: &Stream,
+        collective: Collective,
+        operands: [UntypedOperand; 2],
+        count: usize,
+        data_type: DataType,
+    ) -> Result<()> {
+        let reduction =
+            collective.operator().map(|op| op.on(data_type, self.team.size())).transpose()?;
+        self.queue(
+            stream,
+            (collective, reduction.unwrap_or_default()),
+            operands,
+            count,
+            data_type.into(),
+        )
+    }
+
+    /// Later work on `stream` starts only once every member's stream has reached its barrier.
+    pub fn barrier(&self, stream: &Stream) -> Result<()> {
+        let unused = self.tickets.untyped().into();
+        self.queue_copy(stream, Collective::Barrier, [unused; 2], 0, DataType::U64.into())
+    }
+
+    /// The operands are the destination and the source.
+    fn queue(
+        &self,
+        stream: &Stream,
+        (collective, reduction): (Collective, Reduction),
+        [to, from]: [UntypedOperand; 2],
         count: usize,
         element: ElementType,
     ) -> Result<()> {
         let Self { team, calls, .. } = self;
-        let size = team.size();
-        if let Collective::Broadcast { root } = collective
-            && root >= size
-        {
-            fail!(
-                InvalidInput,
-                "the root of a broadcast is member {root}, but the team has {size} members"
-            );
-        }
-        let windows =
-            to.window().zip(from.window()).filter(|&(to, from)| self.maps_everywhere([to, from]));
-        let to = to.buffer();
-        let from = from.buffer();
         let is_in_place = check_fixed_counts(collective, team, count, element, to, from)?;
-        let len = count * element.size();
-        let request = Request { collective, len, is_in_place, has_windows: windows.is_some() };
+        let windows = to.window().zip(from.window()).map(<[_; 2]>::from);
+        let windows = windows.filter(|&windows| self.maps_everywhere(windows));
+        let offsets = [to.offset(), from.offset()];
+        let request = Request {
+            collective,
+            reduction,
+            len: count * element.size(),
+            is_in_place,
+            has_windows: windows.is_some(),
+            is_aligned: (offsets[0] | offsets[1]).is_multiple_of(VECTOR_BYTES),
+        };
         let mut schedule = request.schedule(&self.sizes);
         let windows = windows.filter(|_| schedule.algorithm == Algorithm::BetweenWindows);
-        let description = Description { collective, count, element, windows };
+        let description = Description { collective, count, element, windows, offsets };
         let described = calls.describe(format_args!("{description}"));
         schedule.call.label = described.label();
 
         if schedule.algorithm == Algorithm::Packets {
-            self.launch_by_packets(stream, &described, schedule, [to, from])
-        } else if let Some((to, from)) = windows {
+            self.launch_by_packets(stream, &described, schedule, [to.bytes(), from.bytes()])
+        } else if let Some([to_window, from_window]) = windows {
+            let to = ByteRange(to_window, to.bytes().1);
+            let from = ByteRange(from_window, from.bytes().1);
             self.launch_between_windows(stream, &described, schedule, [to, from])
         } else {
-            self.launch_in_bulk(stream, &described, schedule, [to, from])
+            self.launch_in_bulk(stream, &described, schedule, [to.bytes(), from.bytes()])
         }
     }
 
@@ -199,12 +203,12 @@ impl Standard {
         stream: &Stream,
         described: &DescribedCall,
         Schedule { blocks, call, .. }: Schedule,
-        [to, from]: [&UntypedWindow; 2],
+        [to, from]: [ByteRange<&UntypedWindow>; 2],
     ) -> Result<()> {
         let Self { team, packets, tickets, calls, .. } = self;
         let grid = |most_threads| grid(blocks, self.threads.min(most_threads), TICKET_BYTES);
         let args = (team, packets, tickets, calls.record(), call, to, from);
-        if call.first.reduction.is_some() {
+        if call.reduction.is_some() {
             // One warp holds the meetings. Warps with no data would only compete for issue slots.
             let workers = call.share.div_ceil(VECTORS_IN_FLIGHT * VECTOR_BYTES);
             let threads =
@@ -221,7 +225,7 @@ impl Standard {
         stream: &Stream,
         described: &DescribedCall,
         Schedule { blocks, mut call, .. }: Schedule,
-        [to, from]: [&UntypedBuffer; 2],
+        [to, from]: [ByteRange<&UntypedBuffer>; 2],
     ) -> Result<()> {
         let Self { team, sizes, packets, tickets, calls, .. } = self;
         let most_threads = match sizes.maps_mailboxes {
@@ -242,13 +246,13 @@ impl Standard {
         &self,
         stream: &Stream,
         described: &DescribedCall,
-        Schedule { blocks, call, .. }: Schedule,
-        [to, from]: [&UntypedBuffer; 2],
+        Schedule { algorithm, blocks, call }: Schedule,
+        [to, from]: [ByteRange<&UntypedBuffer>; 2],
     ) -> Result<()> {
-        let Self { team, sizes, signals, packets, scratch, tickets, calls, .. } = self;
+        let Self { team, signals, packets, scratch, tickets, calls, .. } = self;
         let grid = |most_threads| grid(blocks, self.threads.min(most_threads), TICKET_BYTES);
         let record = calls.record();
-        if sizes.maps_mailboxes {
+        if algorithm == Algorithm::DirectSlots {
             let args = (team, packets, scratch, tickets, record, call, to, from);
             calls.launch::<in_direct_bulk>(
                 stream,
@@ -261,59 +265,9 @@ impl Standard {
             calls.launch::<in_bulk>(stream, described, grid(in_bulk::MAX_THREADS), args)
         }
     }
-
-    /// Checks and queues an all-to-all-v. Each pair is the data and its counts.
-    pub(super) fn queue_all_to_all_v(
-        &self,
-        stream: &Stream,
-        [to, to_counts]: [&UntypedBuffer; 2],
-        [from, from_counts]: [&UntypedBuffer; 2],
-        element: ElementType,
-    ) -> Result<()> {
-        let Self { team, sizes, signals, packets, scratch, tickets, calls, .. } = self;
-        check_variable_counts(team.size(), element, [to, to_counts], [from, from_counts])?;
-        let element_bytes = element.size();
-        let described = calls
-            .describe(format_args!("`all_to_all_v` of {element} ({element_bytes} bytes each)"));
-        // One thread on a CPU sends so little by packets that their round would only delay the slots.
-        let uses_packets = sizes.maps_mailboxes && self.threads > 1;
-        // Long pieces need all the threads that there are.
-        let most_threads = self.threads.min(direct_all_to_all_v::MAX_THREADS);
-        let groups = MemberGroups::new(team.size(), usize::MAX, most_threads);
-        let call = VariableCall {
-            element_bytes,
-            slot: sizes.slot,
-            least_share: sizes.least_bulk_share(),
-            per_channel: VariableCall::per_channel(sizes.blocks),
-            most_by_packets: if uses_packets {
-                (sizes.packet_limit / element_bytes) as u64
-            } else {
-                0
-            },
-            packet_slot: sizes.packet_slot as u32,
-            groups,
-            label: described.label(),
-        };
-        let grid = |threads| grid(sizes.blocks, threads, VariableCall::shared_bytes(team.size()));
-        let record = calls.record();
-        if uses_packets {
-            let args =
-                (team, packets, scratch, tickets, record, call, to, to_counts, from, from_counts);
-            calls.launch::<direct_all_to_all_v>(stream, &described, grid(groups.block_size()), args)
-        } else {
-            let args =
-                (team, signals, scratch, tickets, record, call, to, to_counts, from, from_counts);
-            calls.launch::<all_to_all_v>(
-                stream,
-                &described,
-                grid(self.threads.min(all_to_all_v::MAX_THREADS)),
-                args,
-            )
-        }
-    }
 }
 
 /// The blocks take their channels by ticket, so they need not all fit on the GPU at once.
-fn grid(blocks: usize, threads: usize, shared_bytes: usize) -> Grid {
+pub(super) fn grid(blocks: usize, threads: usize, shared_bytes: usize) -> Grid {
     Grid::new(blocks, threads).shared_bytes(shared_bytes).independent_blocks()
 }

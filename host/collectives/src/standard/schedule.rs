@@ -1,35 +1,48 @@
 //! Chooses a call's algorithm, and lays out its pieces for the kernel. All lengths are in bytes.
 
+use super::operators::ReduceOp;
 use super::sizes::{MOST_REDUCED_BYTES, PlanSizes};
 use gin_standard_kernels::{
-    Call, Hop, LINE_BYTES, Members, Pieces, Reduction, VECTOR_BYTES, data_type, operator,
+    Call, Hop, LINE_BYTES, Members, Pieces, Pipeline, Reduction, VECTOR_BYTES, data_type, operator,
 };
 
 /// The kind of a call whose counts the host knows.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Collective {
     AllToAll,
     AllGather,
     Broadcast { root: usize },
-    ReduceScatter(Reduction),
-    AllReduce(Reduction),
+    Gather { root: usize },
+    Scatter { root: usize },
+    Reduce { op: ReduceOp, root: usize },
+    ReduceScatter(ReduceOp),
+    AllReduce(ReduceOp),
+    Barrier,
 }
 
 /// A call whose arguments have been checked.
 pub struct Request {
     pub collective: Collective,
+    /// The kernels' form of its operator, if it has one.
+    pub reduction: Reduction,
     /// The bytes of the call's count of elements.
     pub len: usize,
+    /// Whether it is in place, with operands that start together.
     pub is_in_place: bool,
     /// Whether the destination and the source are both windows that every member maps.
     pub has_windows: bool,
+    /// Whether both start on a vector.
+    pub is_aligned: bool,
 }
 
 /// The way in which a call's data moves.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Algorithm {
     Packets,
+    /// Through slots, with a signal for each.
     Slots,
+    /// Through slots that all members map, with meetings.
+    DirectSlots,
     BetweenWindows,
 }
 
@@ -47,18 +60,44 @@ impl Collective {
             Self::AllToAll => "all_to_all",
             Self::AllGather => "all_gather",
             Self::Broadcast { .. } => "broadcast",
+            Self::Gather { .. } => "gather",
+            Self::Scatter { .. } => "scatter",
+            Self::Reduce { .. } => "reduce",
             Self::ReduceScatter(_) => "reduce_scatter",
             Self::AllReduce(_) => "all_reduce",
+            Self::Barrier => "barrier",
         }
     }
 
-    /// How many times the call's count the destination and the source hold.
-    pub fn pieces(self, size: usize) -> [usize; 2] {
+    pub fn root(self) -> Option<usize> {
+        match self {
+            Self::Broadcast { root }
+            | Self::Gather { root }
+            | Self::Scatter { root }
+            | Self::Reduce { root, .. } => Some(root),
+            _ => None,
+        }
+    }
+
+    pub fn operator(self) -> Option<ReduceOp> {
+        match self {
+            Self::Reduce { op, .. } | Self::ReduceScatter(op) | Self::AllReduce(op) => Some(op),
+            _ => None,
+        }
+    }
+
+    /// How many times the call's count `member`'s destination and source hold.
+    pub fn pieces(self, size: usize, member: usize) -> [usize; 2] {
+        let on_root = |pieces| if self.root() == Some(member) { pieces } else { 0 };
         match self {
             Self::AllToAll => [size, size],
             Self::AllGather => [size, 1],
+            Self::Gather { .. } => [on_root(size), 1],
+            Self::Scatter { .. } => [1, on_root(size)],
+            Self::Reduce { .. } => [on_root(1), 1],
             Self::ReduceScatter(_) => [1, size],
             Self::Broadcast { .. } | Self::AllReduce(_) => [1, 1],
+            Self::Barrier => [0, 0],
         }
     }
 }
@@ -67,7 +106,7 @@ impl Request {
     pub fn schedule(&self, sizes: &PlanSizes) -> Schedule {
         let Self { collective, len, .. } = *self;
         let scattered = match collective {
-            Collective::AllReduce(reduction) => Some(scattered_reduction(sizes, len, reduction)),
+            Collective::AllReduce(_) => Some(scattered_reduction(sizes, len)),
             Collective::Broadcast { root } if sizes.size > 2 => {
                 Some(scattered_broadcast(sizes, len, root))
             }
@@ -88,20 +127,29 @@ impl Request {
         let mut call = Call {
             first,
             second: second.unwrap_or_default(),
+            reduction: self.reduction,
             hops: 1 + usize::from(second.is_some()),
             share,
             slot: sizes.slot,
             packet_slot: sizes.packet_slot as u32,
             ..Call::default()
         };
-        if algorithm == Algorithm::BetweenWindows {
-            self.join_hops(sizes, &mut call);
+        match algorithm {
+            Algorithm::Packets => {}
+            Algorithm::BetweenWindows => self.join_hops(sizes, &mut call),
+            _ => call.pipeline = self.pipeline(sizes, &call, algorithm == Algorithm::DirectSlots),
         }
         Schedule { algorithm, blocks: piece.div_ceil(share), call }
     }
 
     /// The algorithm, and whether the call scatters and then gathers. A call that can has a `scattered_piece`.
     fn choose(&self, sizes: &PlanSizes, scattered_piece: Option<usize>) -> (Algorithm, bool) {
+        let is_long = self.len > sizes.one_round_limit;
+        // With two members, a scatter and a gather move as much as one hop does, but divide the arithmetic.
+        let saves_work = sizes.size > 2 || sizes.size == 2 && sizes.is_bound_by_arithmetic;
+        if self.reduction.is_rare() {
+            return (Algorithm::Slots, is_long && sizes.size > 1);
+        }
         if self.len <= sizes.one_hop_limit {
             return (Algorithm::Packets, false);
         }
@@ -112,15 +160,14 @@ impl Request {
         if self.len <= sizes.packet_limit {
             return (Algorithm::Packets, false);
         }
-        let is_long = self.len > sizes.one_round_limit;
         // On a CPU, a second meeting costs more than the copies of a short call.
         let is_worth_windows = is_long || !sizes.is_bound_by_arithmetic;
         if self.has_windows && is_worth_windows && self.suits_windows(sizes) {
             return (Algorithm::BetweenWindows, true);
         }
-        // With two members, a scatter and a gather move as much as one hop does, but divide the arithmetic.
-        let saves_work = sizes.size > 2 || sizes.size == 2 && sizes.is_bound_by_arithmetic;
-        (Algorithm::Slots, is_long && saves_work)
+        let algorithm =
+            if sizes.maps_mailboxes { Algorithm::DirectSlots } else { Algorithm::Slots };
+        (algorithm, is_long && saves_work)
     }
 
     fn suits_windows(&self, sizes: &PlanSizes) -> bool {
@@ -128,7 +175,31 @@ impl Request {
             Collective::AllToAll => !self.is_in_place,
             Collective::AllGather => true,
             Collective::Broadcast { .. } if sizes.size <= 2 => true,
-            _ => self.len.is_multiple_of(VECTOR_BYTES) && self.len <= MOST_REDUCED_BYTES,
+            // Most members have no second operand.
+            Collective::Gather { .. } | Collective::Scatter { .. } | Collective::Reduce { .. } => {
+                false
+            }
+            _ => {
+                self.is_aligned
+                    && self.len.is_multiple_of(VECTOR_BYTES)
+                    && self.len <= MOST_REDUCED_BYTES
+            }
+        }
+    }
+
+    /// The order of the work of a `call` through slots.
+    fn pipeline(&self, sizes: &PlanSizes, call: &Call, is_direct: bool) -> Pipeline {
+        let has_one_piece =
+            matches!(self.collective, Collective::AllGather | Collective::Broadcast { .. });
+        let (chunk, lag) =
+            if is_direct { sizes.direct_chunk_and_lag(call.share) } else { (sizes.slot, 1) };
+        let period = if is_direct { 1 } else { call.hops };
+        Pipeline {
+            chunk,
+            last_step: (call.share.div_ceil(chunk) - 1) * period + call.hops * lag,
+            period: period as u16,
+            lag: lag as u16,
+            publishes: (is_direct && (call.hops == 2 || has_one_piece)).into(),
         }
     }
 
@@ -141,8 +212,9 @@ impl Request {
             Collective::Broadcast { root } if size > 2 => {
                 let pieces = broadcast_pieces(size, self.len, root);
                 // Any reduction of one source is a copy.
-                let reduction = Reduction { data_type: data_type::I64, operator: operator::SUM };
-                call.first = Hop { sent: pieces, received: pieces, reduction };
+                call.reduction =
+                    Reduction { data_type: data_type::I64, operator: operator::SUM, scale: 0 };
+                call.first = Hop { sent: pieces, received: pieces };
                 (members(root, 1), members((root + 1) % size, size - 1))
             }
             _ => (members(0, size), members(rank, 1)),
@@ -153,31 +225,28 @@ impl Request {
     fn single_hop(&self, &PlanSizes { size, rank, .. }: &PlanSizes) -> Hop {
         let each = cut(size * self.len, self.len, 0, size);
         let all = repeat(each, 0);
-        let none = Reduction::default();
         let own = if self.is_in_place { repeat(each, rank) } else { all };
-        let (sent, received, reduction) = match self.collective {
-            Collective::AllToAll => (each, each, none),
-            Collective::AllGather => (own, each, none),
-            Collective::Broadcast { root } => {
-                (if rank == root { all } else { Pieces::default() }, only(all, root), none)
-            }
-            Collective::ReduceScatter(reduction) => (each, own, reduction),
-            Collective::AllReduce(reduction) => (all, all, reduction),
+        let on_root =
+            |pieces| if self.collective.root() == Some(rank) { pieces } else { Pieces::default() };
+        let (sent, received) = match self.collective {
+            Collective::AllToAll | Collective::Barrier => (each, each),
+            Collective::AllGather => (own, each),
+            Collective::Broadcast { root } => (on_root(all), only(all, root)),
+            Collective::Gather { root } => (only(own, root), on_root(each)),
+            Collective::Scatter { root } => (on_root(each), only(own, root)),
+            Collective::Reduce { root, .. } => (only(all, root), on_root(all)),
+            Collective::ReduceScatter(_) => (each, own),
+            Collective::AllReduce(_) => (all, all),
         };
-        Hop { sent, received, reduction }
+        Hop { sent, received }
     }
 }
 
 /// An allreduce as two hops: a reduce-scatter, and then an allgather.
-fn scattered_reduction(
-    &PlanSizes { size, rank, .. }: &PlanSizes,
-    len: usize,
-    reduction: Reduction,
-) -> (Hop, Hop) {
+fn scattered_reduction(&PlanSizes { size, rank, .. }: &PlanSizes, len: usize) -> (Hop, Hop) {
     let each = cut(len, len.div_ceil(size).next_multiple_of(LINE_BYTES), 0, size);
     let own = repeat(each, rank);
-    let gather = Hop { sent: own, received: each, ..Hop::default() };
-    (Hop { sent: each, received: own, reduction }, gather)
+    (Hop { sent: each, received: own }, Hop { sent: own, received: each })
 }
 
 /// A broadcast as two hops. The root sends each byte once, and the other members pass their pieces
@@ -193,7 +262,7 @@ fn scattered_broadcast(
         return (Hop { sent: each, ..Hop::default() }, idle);
     }
     let own = repeat(each, (rank + size - root - 1) % size);
-    let gather = Hop { sent: own, received: each, ..Hop::default() };
+    let gather = Hop { sent: own, received: each };
     (Hop { received: only(own, root), ..Hop::default() }, gather)
 }
 

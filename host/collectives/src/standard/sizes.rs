@@ -16,7 +16,7 @@ const LEAST_PACKET_BYTES: usize = 4 << 10;
 const LEAST_BULK_BYTES: usize = 8 << 10;
 /// Through the proxy, each block costs a message for each member. So it takes at least this much of
 /// each piece.
-const LEAST_PROXIED_SHARE: usize = 32 << 10;
+pub const LEAST_PROXIED_SHARE: usize = 32 << 10;
 /// A call takes one round through slots up to this many times the limit of one hop of packets.
 const ONE_ROUND_FACTOR: usize = 4;
 /// On a CPU, it does up to this many bytes from all members together.
@@ -24,7 +24,7 @@ const CPU_ONE_ROUND_BYTES: usize = 64 << 10;
 /// A CPU handles packets one by one, so only the shortest pieces go by them.
 const CPU_PACKET_BYTES: usize = 16;
 /// A CPU's slots are short enough to be still in its caches when they are read.
-const CPU_SLOT_BYTES: usize = 256 << 10;
+pub const CPU_SLOT_BYTES: usize = 256 << 10;
 
 /// A reduction counts the vectors of a slot, or of a piece of a window, in 31 bits.
 pub const MOST_REDUCED_BYTES: usize = 16 << 30;
@@ -150,6 +150,12 @@ impl PlanSizes {
     /// One block's bytes of a `piece` that goes in bulk.
     pub fn bulk_share(&self, piece: usize) -> usize {
         self.share(piece, self.least_bulk_share())
+    }
+
+    /// The chunk and the lag of a [`Pipeline`](gin_standard_kernels::Pipeline) on the direct path.
+    pub fn direct_chunk_and_lag(&self, share: usize) -> (usize, usize) {
+        let overlaps = !self.is_bound_by_arithmetic && share > 2 * self.slot;
+        (self.slot, if overlaps { 2 } else { 1 })
     }
 
     pub fn least_bulk_share(&self) -> usize {

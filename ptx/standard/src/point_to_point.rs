@@ -1,0 +1,302 @@
+//! Sends and receives, each of which involves only its two members.
+//!
+//! A *lane* is one channel's way from one member to another. It has two slots at the receiver, which the sender
+//! fills in turn. One signal counts the slots that have been filled, and another those that have been emptied.
+//!
+//! Every message takes at least one slot of every lane, and each slot's header has the message's length. So a
+//! receiver that expects another message still knows how many slots to empty, and the two stay in step.
+
+use crate::slot_channel::HEADER_BYTES;
+use crate::spans::{LINE_BYTES, Span};
+use crate::tickets::{TICKET_BYTES, TicketRequest};
+use bytemuck::{Pod, Zeroable};
+use gin_device::collective::{BufferList, MISMATCH, keep_rolled, opaque};
+use gin_device::prelude::*;
+
+/// The most sends and receives in one launch.
+pub const TRANSFERS_PER_LAUNCH: usize = 32;
+/// For each member, a channel has two inboxes, and two outboxes for the proxy.
+pub const MAILBOXES_PER_LANE: usize = 4;
+/// The signals of a channel. The first counts filled slots.
+pub const SIGNALS_PER_CHANNEL: usize = 2;
+const SLOTS: u64 = 2;
+/// A block with several transfers, none of which can move, waits this long for each in turn.
+const TURN: Duration = Duration::from_micros(100);
+
+/// A send or a receive, without its buffer.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Envelope {
+    /// A hash of the element type and the tag.
+    pub signature: u64,
+    /// Twice the other member's number, plus one in a send.
+    pub lane: u32,
+    /// A bit for each transfer of the launch that comes before it in the same lane.
+    pub follows: u32,
+}
+
+/// The parameters of a launch of sends and receives.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Batch {
+    /// The first `count` are used.
+    pub envelopes: [Envelope; TRANSFERS_PER_LAUNCH],
+    /// The number of transfers, which is at least one.
+    pub count: usize,
+    /// The most bytes of data in a slot.
+    pub slot: usize,
+    /// The fewest bytes of a message that a channel takes. A short message leaves the later channels empty.
+    pub least_share: usize,
+    /// The communicator's deadline for a wait.
+    pub timeout_ns: u64,
+}
+
+impl Batch {
+    /// The shared memory that a block needs: its ticket, and the bytes that it has moved of each transfer.
+    pub const SHARED_BYTES: usize = TICKET_BYTES + TRANSFERS_PER_LAUNCH * size_of::<u64>();
+}
+
+/// Moves a slot at a time of whichever transfer can, so that none waits for another. `rounds` counts the slots that each lane has
+/// moved.
+#[kernel(max_threads = 256)]
+pub fn send_and_receive(
+    gin: Gin,
+    team: Team,
+    signals: Signal,
+    scratch: Window<u8>,
+    tickets: Buffer<u64>,
+    rounds: Buffer<u64>,
+    batch: Batch,
+    buffers: BufferList<TRANSFERS_PER_LAUNCH>,
+) -> Result<(), Fatal> {
+    let block = gin.block();
+    let request = TicketRequest::new(gin, tickets)?;
+    let moved = block.shared::<u64>().slice(TICKET_BYTES / size_of::<u64>()..)?;
+    for index in block.stride(batch.count) {
+        moved.store(index, 0)?;
+    }
+    let Some(ticket) = request.take(gin, false)? else { return Ok(()) };
+    let index = ticket.channel();
+    let channel = Channel {
+        gin: gin.context((index as u32).checked_rem(gin.contexts() as u32).unwrap_or(0) as usize)?,
+        team,
+        index,
+        filled: signals.at(SIGNALS_PER_CHANNEL * index),
+        emptied: signals.at(SIGNALS_PER_CHANNEL * index + 1),
+        scratch,
+        slot: batch.slot,
+        least_share: batch.least_share,
+    };
+    let rounds = rounds.chunk(index, 2 * team.size())?;
+
+    let mut unfinished = u32::MAX >> (TRANSFERS_PER_LAUNCH - batch.count);
+    let mut idle_since = None;
+    let mut idle_ns = 0;
+    while unfinished != 0 {
+        let mut has_moved = false;
+        for transfer in 0..batch.count {
+            keep_rolled();
+            let envelope = select(&batch.envelopes, transfer);
+            if unfinished >> transfer & 1 == 0 || unfinished & envelope.follows != 0 {
+                continue;
+            }
+            let lane = Lane::new(team, envelope, rounds)?;
+            let patience = match unfinished.is_power_of_two() {
+                true => Patience::ToTheDeadline(Duration::from_nanos(batch.timeout_ns)),
+                false if idle_ns >= batch.timeout_ns => Patience::ToTheDeadline(TURN),
+                false if idle_ns != 0 => Patience::OneTurn,
+                false => Patience::None,
+            };
+            if !channel.has_slot(lane, patience)? {
+                continue;
+            }
+            let done = moved.load(transfer)? as usize;
+            let buffer = select(&buffers.0, transfer);
+            let (len, is_last) = channel.copy_slot(lane, envelope.signature, buffer, done)?;
+            if block.member() == 0 {
+                moved.store(transfer, (done + batch.slot) as u64)?;
+                rounds.store(envelope.lane as usize, lane.round + 1)?;
+            }
+            block.sync()?;
+            if block.member() == 0 {
+                channel.tell_peer(lane, len)?;
+            }
+            unfinished &= !(u32::from(is_last) << transfer);
+            has_moved = true;
+            (idle_since, idle_ns) = (None, 0);
+        }
+        if !has_moved {
+            let now = block.broadcast(gin.now_ns(), 0)?;
+            idle_ns = now.saturating_sub(*idle_since.get_or_insert(now));
+        }
+    }
+    block.sync()?;
+    ticket.finish(gin, None);
+    Ok(())
+}
+
+/// `values[index]`. A GPU would copy a parameter that it indexes to each thread's local memory.
+#[inline(always)]
+fn select<T: Copy>(values: &[T; TRANSFERS_PER_LAUNCH], index: usize) -> T {
+    if !cfg!(target_arch = "nvptx64") {
+        return values[index % TRANSFERS_PER_LAUNCH];
+    }
+    let bit = opaque(1 << index) as u32;
+    let mut selected = values[0];
+    macro_rules! consider {
+        ($($place:literal)+) => {$(
+            let value = values[$place];
+            selected = core::hint::select_unpredictable(bit >> $place & 1 != 0, value, selected);
+        )+};
+    }
+    consider!(1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31);
+    selected
+}
+
+/// How long a block waits for a lane's next slot.
+#[derive(Clone, Copy)]
+enum Patience {
+    None,
+    OneTurn,
+    /// After this long, it fails.
+    ToTheDeadline(Duration),
+}
+
+/// This rank's end of a lane.
+#[derive(Clone, Copy)]
+struct Lane {
+    member: usize,
+    /// That member's world rank.
+    peer: usize,
+    sends: bool,
+    /// The slots that this end has moved.
+    round: u64,
+}
+
+impl Lane {
+    #[inline(always)]
+    fn new(team: Team, envelope: Envelope, rounds: Buffer<u64>) -> Result<Self, Fatal> {
+        let member = envelope.lane as usize / 2;
+        let round = rounds.load(envelope.lane as usize)?;
+        Ok(Self { member, peer: team.world_rank(member)?, sends: envelope.lane % 2 == 1, round })
+    }
+}
+
+/// One block's lanes to and from the same channel on every member.
+struct Channel {
+    gin: Gin,
+    team: Team,
+    index: usize,
+    filled: Signal,
+    emptied: Signal,
+    scratch: Window<u8>,
+    slot: usize,
+    least_share: usize,
+}
+
+impl Channel {
+    #[inline(always)]
+    fn mailbox(&self, member: usize, place: u64) -> Result<Window<u8>, Fatal> {
+        let first = (self.index * self.team.size() + member) * MAILBOXES_PER_LANE;
+        Ok(self.scratch.chunk(first + place as usize, HEADER_BYTES + self.slot)?)
+    }
+
+    /// The place, on the receiver, of the lane's next slot.
+    #[inline(always)]
+    fn inbox(&self, lane: Lane) -> Result<Window<u8>, Fatal> {
+        self.mailbox(if lane.sends { self.team.rank() } else { lane.member }, lane.round % SLOTS)
+    }
+
+    /// The source of a put. It is free again once the receiver has emptied that slot.
+    #[inline(always)]
+    fn outbox(&self, lane: Lane) -> Result<Window<u8>, Fatal> {
+        self.mailbox(lane.member, SLOTS + lane.round % SLOTS)
+    }
+
+    /// The whole block calls this. Returns whether the lane's next slot is free, in a send, or else full.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn has_slot(&self, lane: Lane, patience: Patience) -> Result<bool, Fatal> {
+        let gin = self.gin;
+        let (signal, count) = match lane.sends {
+            true => (self.emptied, (lane.round + 1).saturating_sub(SLOTS)),
+            false => (self.filled, lane.round + 1),
+        };
+        let wait = {
+            #[inline(always)]
+            |gin: Gin| gin.wait_from(gin.block(), lane.peer, signal, count)
+        };
+        let (timeout, is_final) = match patience {
+            Patience::None => return Ok(gin.test(wait)?),
+            Patience::OneTurn => (TURN, false),
+            Patience::ToTheDeadline(timeout) => (timeout, true),
+        };
+        match wait(gin.with_timeout(timeout)) {
+            Ok(()) => Ok(true),
+            Err(fault) if fault.kind() == FaultKind::Timeout && !is_final => Ok(false),
+            Err(fault) => Err(fault.into()),
+        }
+    }
+
+    /// The whole block fills or empties the lane's next slot, which comes after `done` bytes of the channel's share.
+    /// Returns the bytes in it, and whether it is the message's last.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn copy_slot(
+        &self,
+        lane: Lane,
+        signature: u64,
+        buffer: Buffer<u8>,
+        done: usize,
+    ) -> Result<(usize, bool), Fatal> {
+        let block = self.gin.block();
+        let inbox = self.inbox(lane)?;
+        let expected = [buffer.len() as u64, signature];
+        let mut header = expected;
+        let mut mailbox = *inbox;
+        if lane.sends {
+            let view = self.team.view_or_empty(lane.member, inbox);
+            mailbox = if view.is_empty() { *self.outbox(lane)? } else { view };
+            if block.member() == 0 {
+                mailbox.cast::<u64>()?.store_vector(0, header)?;
+            }
+        } else {
+            header = mailbox.cast::<u64>()?.load_vector(0)?;
+        }
+        let len = header[0] as usize;
+        let share_len =
+            len.div_ceil(block.count()).max(self.least_share).next_multiple_of(LINE_BYTES);
+        let share = Span::of_channel(self.index, share_len);
+        let mut data = share.part(done, self.slot).of(buffer);
+        if (header[0] != expected[0]) | (header[1] != expected[1]) {
+            data = data.slice(..0)?;
+            if block.member() == 0 {
+                let text = match len == buffer.len() {
+                    true => {
+                        "rank {} sent {} bytes with another type or tag than this rank's receive has"
+                    }
+                    false => "rank {} sent {} bytes, but this rank's receive is for {}",
+                };
+                self.gin.report(MISMATCH, text, [lane.peer, len, buffer.len()]);
+            }
+        }
+        let slot = mailbox.slice(HEADER_BYTES..HEADER_BYTES + data.len())?;
+        let [to, from] = if lane.sends { [slot, data] } else { [data, slot] };
+        block.copy(to, from)?;
+        Ok((data.len(), done + self.slot >= share.within(len).len()))
+    }
+
+    /// One thread tells the other member that the block has filled the slot with `len` bytes, or has emptied it.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn tell_peer(&self, lane: Lane, len: usize) -> Result<(), Fatal> {
+        let inbox = self.inbox(lane)?;
+        // What was stored through a view is there already, and needs only the signal.
+        let needs_put = lane.sends && self.team.view_or_empty(lane.member, inbox).is_empty();
+        let len = if needs_put { HEADER_BYTES + len } else { 0 };
+        // A sender does not wait for its last slots to be emptied, and may have left the job.
+        let (gin, signal) = match lane.sends {
+            true => (self.gin, self.filled),
+            false => (self.gin.best_effort(), self.emptied),
+        };
+        let from = self.outbox(lane)?.slice(..len)?;
+        Ok(gin.put_signal(gin.thread(), lane.peer, inbox.slice(..len)?, from, signal)?)
+    }
+}
