@@ -9,6 +9,8 @@
 //! | `rank`, `streams`, `windows` | An open communicator, on which calls lend tensors and queue work |
 //! | `handle`, `plan` | Closing a communicator, and its plans with it |
 //! | `communicator`, `symmetric`, `transfers` | The methods of Python's `Communicator` |
+//! | `operands`, `standard`, `point_to_point` | Its collectives, and send and receive |
+//! | `kernel_errors` | Raises a kernel's error in Python's main thread |
 //! | `grids`, `halo`, `pencils` | Python's `Halo` and `Pencils` |
 //! | `moe` | Python's `Moe` |
 
@@ -20,11 +22,15 @@ mod export;
 mod grids;
 mod halo;
 mod handle;
+mod kernel_errors;
 mod moe;
+mod operands;
 mod owners;
 mod pencils;
 mod plan;
+mod point_to_point;
 mod rank;
+mod standard;
 mod streams;
 mod symmetric;
 mod tensor;

@@ -6,11 +6,12 @@ use crate::streams::{CpuStreams, TorchStreams};
 use crate::tensor::{Device, Tensor};
 use crate::waits::{self, lock};
 use crate::windows::{ALIGNMENT, Lent, LentMemory, Windows};
+use gin_rt::collectives::{PointToPoint, Standard};
 use gin_rt::{Communicator, Monitor, Result, Stream, UntypedBuffer};
 use pyo3::prelude::*;
 use std::alloc::Layout;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 /// A communicator's streams.
 enum Streams {
@@ -22,6 +23,9 @@ enum Streams {
 pub struct Rank {
     streams: Streams,
     pub windows: Mutex<Windows>,
+    /// The plans behind the communicator's own collectives and messages, once they are needed.
+    pub standard: OnceLock<Standard>,
+    pub point_to_point: OnceLock<PointToPoint>,
     pub device: Device,
     monitor: Arc<Monitor>,
     pub comm: Communicator,
@@ -36,6 +40,8 @@ impl Rank {
         Ok(Self {
             streams,
             windows: Mutex::default(),
+            standard: OnceLock::new(),
+            point_to_point: OnceLock::new(),
             device,
             monitor: waits::listed(comm.monitor()),
             comm,
@@ -68,6 +74,18 @@ impl Rank {
         let Streams::Torch(streams) = &self.streams else { return Ok(()) };
         streams.current(py, &self.comm)?;
         waits::launches(py, &self.monitor, || streams.synchronize())
+    }
+
+    /// Fails if the current stream is being captured, since a plan cannot be made then. The error gives `advice`.
+    pub fn check_not_capturing(&self, py: Python, advice: &str) -> PyResult<()> {
+        if let Some(stream) = self.current_stream(py)?
+            && stream.is_capturing().map_err(raise)?
+        {
+            invalid!(
+                "this call must allocate, so it cannot be captured; before the capture, {advice}"
+            );
+        }
+        Ok(())
     }
 
     /// Makes collective host calls, without the GIL.
@@ -132,6 +150,13 @@ impl Rank {
             let offset = tensor.address - symmetric.window.as_ptr().addr();
             return Ok(Lent { memory: LentMemory::Window(symmetric), offset });
         }
+        self.lend_as_buffer(tensor)
+    }
+
+    /// As `lend`, but never the window around a symmetric tensor. So the memory ends where the tensor does.
+    pub fn lend_as_buffer(&self, tensor: &Tensor) -> PyResult<Lent> {
+        tensor.check_device(self.device)?;
+        let bytes = tensor.span();
         let offset = if bytes == 0 { 0 } else { tensor.address % ALIGNMENT };
         let buffer =
             self.borrow(tensor, tensor.address - offset, Layout::new::<u8>(), offset + bytes)?;
