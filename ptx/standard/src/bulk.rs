@@ -53,7 +53,7 @@ pub fn in_direct_bulk(
     let Some(ticket) = request.take(gin, true)? else { return Ok(()) };
     let notice = Notice::Meeting(memory.meetings(team, call.label, ticket));
     let channel =
-        SlotChannel::open(gin, team, scratch, call.slot, call.pipeline.lag.into(), notice, ticket)?;
+        SlotChannel::open(gin, team, scratch, call.slot, call.pipeline.lag, notice, ticket)?;
     call_by_slots::<VECTORS_IN_FLIGHT, MEMBERS_IN_FLIGHT, 1>(channel, &call, to, from)
 }
 
@@ -70,7 +70,6 @@ fn call_by_slots<const VECTORS: usize, const N: usize, const READY: usize>(
     let pipeline = call.pipeline;
     let hops = call.hops as u32;
     let publishes = channel.is_direct() & (pipeline.publishes != 0);
-    let share = Span::of_channel(channel.index, call.share);
     let transfer = |hop: u32, span: Span| {
         let is_last = hop + 1 == hops;
         Transfer {
@@ -86,31 +85,28 @@ fn call_by_slots<const VECTORS: usize, const N: usize, const READY: usize>(
     };
     // A reduction stores its results in the next hop's slots too. On a CPU, one long copy afterwards is quicker.
     let is_on_cpu = !cfg!(target_arch = "nvptx64") && channel.workers.count == 1;
-    let forwarded_slots = match (hops == 2) & call.reduction.is_some() & !is_on_cpu {
-        true if publishes => 1,
-        true => team.size() as u32 - 1,
-        false => 0,
-    };
+    let forwards = (hops == 2) & call.reduction.is_some() & !is_on_cpu;
     let mut step = 0;
     loop {
         // The oldest chunk goes first, so that the exchange is finished before any slot is filled.
         for hops_made in (0..hops + 1).rev() {
             keep_rolled();
+            channel.find_afresh();
+            let share = Span::of_channel(channel.index, call.share);
             let Some(chunk) = pipeline.chunk(share, step, hops_made) else { continue };
             if hops_made != 0 {
                 let arriving = transfer(hops_made - 1, chunk);
                 if (hops_made == 1) & call.reduction.is_some() {
-                    let forwarding = (forwarded_slots, publishes);
                     reduce_slots::<VECTORS, N, READY>(
                         &channel,
                         call.reduction,
                         &arriving,
-                        forwarding,
+                        forwards,
                     )?;
                 } else {
                     arriving.empty_slots(&channel)?;
                 }
-                if (hops_made == hops) | (forwarded_slots != 0) {
+                if (hops_made == hops) | forwards {
                     continue;
                 }
                 channel.gin.block().sync()?; // The next hop sends what this one received.
@@ -120,9 +116,10 @@ fn call_by_slots<const VECTORS: usize, const N: usize, const READY: usize>(
         if step == pipeline.last_step {
             return channel.close();
         }
-        channel.start_exchange(0, |_, member| {
+        channel.start_exchange(0, |channel, member| {
+            let share = Span::of_channel(channel.index, call.share);
             // A step that signals has filled the slots of just one hop.
-            let hop = step as u32 & (u32::from(pipeline.period) - 1);
+            let hop = step & (pipeline.period - 1);
             let leaving = transfer(hop, pipeline.chunk(share, step, hop).unwrap_or(share));
             Ok((leaving.sent(member, leaving.whole()).len(), 0))
         })?;
@@ -227,14 +224,14 @@ impl Transfer {
     }
 }
 
-/// Finishes the exchange, and combines what it has brought with this rank's own piece. The results also go to
-/// `forwarded_slots` of the next hop: this rank's own if that hop `is_published`, and otherwise the others'.
+/// Finishes the exchange, and combines what it has brought with this rank's own piece. If it `forwards` the results,
+/// they go to the next hop's slots too, which on the direct path means that they are published.
 #[inline(always)]
 fn reduce_slots<const VECTORS: usize, const N: usize, const READY: usize>(
     channel: &SlotChannel,
     reduction: Reduction,
     transfer: &Transfer,
-    (forwarded_slots, is_published): (u32, bool),
+    forwards: bool,
 ) -> Result<(), Fatal> {
     let SlotChannel { gin, team, workers, .. } = *channel;
     let block = gin.block();
@@ -252,7 +249,9 @@ fn reduce_slots<const VECTORS: usize, const N: usize, const READY: usize>(
         let slot = channel.incoming(member as usize)?;
         Ok(if member as usize == me { own_source } else { slot })
     };
-    let members = Members { first: me as u32, count: 1 + forwarded_slots };
+    let is_published = channel.is_direct();
+    let slots = if is_published { 1 } else { size as u32 - 1 };
+    let members = Members { first: me as u32, count: 1 + if forwards { slots } else { 0 } };
     let destination = |place| {
         let slot =
             if is_published { spare.cast()? } else { channel.outgoing(members.at(place, size))? };
@@ -268,9 +267,12 @@ fn reduce_slots<const VECTORS: usize, const N: usize, const READY: usize>(
     if opaque(is_ragged.into()) != 0 {
         block.copy(spare.slice(..own.len())?, own)?;
     }
-    reduce_buffers::<VECTORS, N, READY>(reduction, workers, 0..len, sources, destinations)?;
+    reduce_buffers::<VECTORS, N, 2, READY>(reduction, workers, 0..len, sources, destinations)?;
     if is_ragged {
-        block.copy(to, spare.slice(..to.len())?)?;
+        // Finding the slot again is cheaper than the registers that would hold it.
+        let mut channel = *channel;
+        channel.find_afresh();
+        block.copy(to, channel.own_slot()?.cast()?.slice(..to.len())?)?;
     }
     Ok(())
 }

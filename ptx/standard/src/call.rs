@@ -87,23 +87,24 @@ pub struct Pipeline {
     /// The bytes of each piece in a chunk, which fit in a slot.
     pub chunk: usize,
     /// The step that receives the last hop of the last chunk.
-    pub last_step: usize,
+    pub last_step: u32,
     /// Two if both hops need the same slots, and otherwise one.
-    pub period: u16,
+    pub period: u32,
     /// One, or two if a block's first warp holds each exchange while the others do the next step.
-    pub lag: u16,
+    pub lag: u32,
     /// If it is not zero, the last hop is *published*: a member leaves its piece in one slot of its own, and the
-    /// others read it there. That needs a team that maps all its mailboxes, and one piece for all receivers.
+    /// others read it there. That needs a team that maps all its mailboxes, and one piece for all receivers. Such
+    /// a team publishes every second hop.
     pub publishes: u32,
 }
 
 impl Pipeline {
     /// The chunk of `share`, if any, that in `step` has made `hops_made` hops.
     #[inline(always)]
-    pub(crate) fn chunk(self, share: Span, step: usize, hops_made: u32) -> Option<Span> {
-        let first_step = step.checked_sub((hops_made * u32::from(self.lag)) as usize)?;
-        let shift = usize::from(self.period) - 1;
-        let chunk = share.part((first_step >> shift) * self.chunk, self.chunk);
+    pub(crate) fn chunk(self, share: Span, step: u32, hops_made: u32) -> Option<Span> {
+        let first_step = step.checked_sub(hops_made * self.lag)?;
+        let shift = self.period - 1;
+        let chunk = share.part((first_step >> shift) as usize * self.chunk, self.chunk);
         ((first_step & shift == 0) & (chunk.len != 0)).then_some(chunk)
     }
 }

@@ -100,12 +100,12 @@ fn cut<const N: usize>(
 /// It loads `VECTORS` vectors from each source of a batch before it waits for the first. The reduction may
 /// be a rare one only if no batch is `READY`, as in a kernel that has registers to spare.
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
-pub fn reduce_buffers<const VECTORS: usize, const N: usize, const READY: usize>(
+pub fn reduce_buffers<const VECTORS: usize, const N: usize, const M: usize, const READY: usize>(
     reduction: Reduction,
     workers: Workers,
     range: Range<u32>,
     sources: Operands<N, READY, impl Fn(u32) -> Result<Buffer<Vector>, Fatal>>,
-    destinations: Operands<N, READY, impl Fn(u32) -> Result<Buffer<Vector>, Fatal>>,
+    destinations: Operands<M, READY, impl Fn(u32) -> Result<Buffer<Vector>, Fatal>>,
 ) -> Result<(), Fatal> {
     #[cfg(not(target_arch = "nvptx64"))]
     if workers.count == 1 {
@@ -155,7 +155,7 @@ pub fn reduce_buffers<const VECTORS: usize, const N: usize, const READY: usize>(
                     }
                 }
             }
-            index += N as u32;
+            index += M as u32;
         }
         first += VECTORS as u32 * workers.count;
     }

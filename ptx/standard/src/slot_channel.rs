@@ -46,6 +46,7 @@ impl Notice {
 }
 
 /// One block's connection to the same channel on the other members.
+#[derive(Clone, Copy)]
 pub struct SlotChannel {
     pub gin: Gin,
     pub team: Team,
@@ -97,6 +98,14 @@ impl SlotChannel {
         }
         self.ticket.finish(self.gin, Some(self.round >> (self.lag - 1)));
         Ok(())
+    }
+
+    /// Keeps the compiler from finding mailboxes before a loop that calls this, and holding them in registers.
+    #[inline(always)]
+    pub fn find_afresh(&mut self) {
+        self.mailboxes.len = opaque(self.mailboxes.len as u64) as u32 as usize;
+        self.index = opaque(self.index as u64) as u32 as usize;
+        self.workers.place = opaque(self.workers.place.into()) as u32;
     }
 
     /// Whether the team maps all its mailboxes, and this kernel relies on that.

@@ -103,7 +103,7 @@ pub fn reduce_between_windows(
     let Some(ticket) = request.taken(gin)? else { return Ok(()) };
     let share = (call.share / VECTOR_BYTES) as u32;
     let start = ticket.channel() as u32 * share;
-    reduce_buffers::<VECTORS_IN_FLIGHT, MEMBERS_IN_FLIGHT, READY_BATCHES>(
+    reduce_buffers::<VECTORS_IN_FLIGHT, MEMBERS_IN_FLIGHT, MEMBERS_IN_FLIGHT, READY_BATCHES>(
         call.reduction,
         workers,
         start..len.min(start + share),

@@ -160,13 +160,15 @@ impl Standard {
     ) -> Result<()> {
         let Self { team, calls, .. } = self;
         let is_in_place = check_fixed_counts(collective, team, count, element, to, from)?;
+        let len = count * element.size();
+        self.sizes.check_len(len)?;
         let windows = to.window().zip(from.window()).map(<[_; 2]>::from);
         let windows = windows.filter(|&windows| self.maps_everywhere(windows));
         let offsets = [to.offset(), from.offset()];
         let request = Request {
             collective,
             reduction,
-            len: count * element.size(),
+            len,
             is_in_place,
             has_windows: windows.is_some(),
             is_aligned: (offsets[0] | offsets[1]).is_multiple_of(VECTOR_BYTES),

@@ -196,9 +196,9 @@ impl Request {
         let period = if is_direct { 1 } else { call.hops };
         Pipeline {
             chunk,
-            last_step: (call.share.div_ceil(chunk) - 1) * period + call.hops * lag,
-            period: period as u16,
-            lag: lag as u16,
+            last_step: ((call.share.div_ceil(chunk) - 1) * period + call.hops * lag) as u32,
+            period: period as u32,
+            lag: lag as u32,
             publishes: (is_direct && (call.hops == 2 || has_one_piece)).into(),
         }
     }

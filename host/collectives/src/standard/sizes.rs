@@ -129,6 +129,14 @@ impl PlanSizes {
         sizes
     }
 
+    /// Refuses a piece that has more chunks than a kernel can count.
+    pub fn check_len(&self, piece: usize) -> Result<()> {
+        if piece >> 30 >= self.slot {
+            fail!(InvalidInput, "a piece of {piece} bytes needs a plan with more scratch memory");
+        }
+        Ok(())
+    }
+
     pub fn scratch_bytes(&self) -> usize {
         self.mailboxes() * (HEADER_BYTES + self.slot)
     }
