@@ -15,7 +15,9 @@ DEVICE = "cuda:0" if os.environ.get("GIN_BACKEND") == "cuda" else "cpu"
 DIED = "died"
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["numpy", "pytest", "torch", "torch.distributed"])
+# Importing the compiler may start CUDA, after which a process cannot fork.
+_compiler = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor"] if DEVICE == "cpu" else []
+_context.set_forkserver_preload(["numpy", "pytest", "torch", "torch.distributed", *_compiler])
 
 
 def free_port():
