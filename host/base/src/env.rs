@@ -11,9 +11,18 @@ pub const ROOT: &str = "GIN_ROOT";
 pub const TOKEN: &str = "GIN_TOKEN";
 pub const LOG: &str = "GIN_LOG";
 
-/// The `GIN_*` variables that are not in the table of settings. `gin-build` reads the last.
-pub const OTHER_VARIABLES: [&str; 7] =
-    [RANK, WORLD_SIZE, LOCAL_RANK, ROOT, TOKEN, LOG, "GIN_PTX_TARGET_DIR"];
+/// The `GIN_*` variables that are not in the table of settings. `gin-build` and the Python package read the last three.
+pub const OTHER_VARIABLES: [&str; 9] = [
+    RANK,
+    WORLD_SIZE,
+    LOCAL_RANK,
+    ROOT,
+    TOKEN,
+    LOG,
+    "GIN_PTX_TARGET_DIR",
+    "GIN_DEEP_EP",
+    "GIN_DEEP_EP_ORDERED",
+];
 
 /// What a variable that holds a number takes. It continues "it takes".
 pub const WHOLE_NUMBER: &str = "a whole number, such as 8, 4K or 0x10";
