@@ -113,8 +113,19 @@ pub struct Unused {
 
 impl Unused {
     pub fn on(gpu: usize) -> Self {
-        let is_unused =
-            |(on, memory): &mut (usize, Memory)| *on == gpu && Arc::strong_count(memory) == 1;
+        Self::matching(gpu, |memory| Arc::strong_count(memory) == 1)
+    }
+
+    /// The export of `held`, if no tensor has it and the caller has its only other reference.
+    pub fn of<T>(gpu: usize, held: &Arc<T>) -> Self {
+        Self::matching(gpu, |memory| {
+            std::ptr::addr_eq(Arc::as_ptr(memory), Arc::as_ptr(held))
+                && Arc::strong_count(held) == 2
+        })
+    }
+
+    fn matching(gpu: usize, is_unused: impl Fn(&Memory) -> bool) -> Self {
+        let is_unused = |(on, memory): &mut (usize, Memory)| *on == gpu && is_unused(memory);
         let memory = lock(&EXPORTED).extract_if(.., is_unused).map(|(_, memory)| memory).collect();
         Self { gpu, memory }
     }
@@ -123,7 +134,7 @@ impl Unused {
         self.memory.is_empty()
     }
 
-    /// Frees it. The GPU must have been synchronised since `on`.
+    /// Frees it. The GPU must have been synchronised since this was made.
     pub fn free(mut self) {
         self.memory.clear();
     }

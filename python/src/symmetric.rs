@@ -2,7 +2,7 @@
 
 use crate::communicator::Communicator;
 use crate::errors::invalid;
-use crate::export::{self, View};
+use crate::export::{self, Unused, View};
 use crate::owners::{self, Owner};
 use crate::rank::Rank;
 use crate::tensor::{Device, Dims, Tensor, contiguous_strides};
@@ -141,8 +141,20 @@ impl Communicator {
         let given = Tensor::strided(tensor, "tensor")?;
         let symmetric = lock(&rank.windows).take_registered(given.address);
         let Some(symmetric) = symmetric else { invalid!("`tensor` has not been registered") };
+        let dropped_views = match rank.device {
+            Device::Cuda(gpu) => {
+                Some(Unused::of(gpu, &symmetric)).filter(|views| !views.is_empty())
+            }
+            Device::Cpu => None,
+        };
         let mut symmetric = Some(symmetric);
         let outcome = rank.allocating(py, |comm| {
+            // torch's kernels may still be using views of the peers' copies that have been dropped.
+            if let Some(views) = dropped_views
+                && comm.await_device().is_ok()
+            {
+                views.free();
+            }
             // Views of the peers' copies share the window. All ranks must learn if any has one.
             let unshared =
                 symmetric.take_if(|it| Arc::strong_count(it) == 1).and_then(Arc::into_inner);
