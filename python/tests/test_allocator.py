@@ -40,6 +40,7 @@ def registered(is_mapped):
     del mapped, theirs, view
     # Each is released by itself, and its neighbours in the segment go on working.
     while views:
+        comm.synchronize()  # Until then, the stream keeps the windows of its launches.
         comm.deregister(views.pop(0))
         torch.cuda.empty_cache()
         if views:

@@ -91,7 +91,7 @@ unsafe impl Device for Cuda {
     }
 
     fn gpu_index(&self) -> Option<usize> {
-        Some(self.gpu.ordinal as usize)
+        Some(self.gpu.ordinal)
     }
 
     fn multiprocessors(&self) -> Option<usize> {
