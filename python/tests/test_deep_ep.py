@@ -69,10 +69,18 @@ class Layer:
     def run_experts_by_rank(self, received, ids, weights):
         return plain_moe.weighted_experts(values_of(received), ids, weights, self.local.start).bfloat16()
 
-    def finish(self):
+    def meet(self):
         if DEVICE != "cpu":
             torch.cuda.synchronize()
         dist.barrier()
+
+    def kill_rank_1(self):
+        self.meet()
+        if self.rank == 1:
+            os._exit(0)
+
+    def finish(self):
+        self.meet()
         self.buffer.destroy()
 
     def close_after_failure(self):
@@ -463,14 +471,16 @@ def test_what_cannot_be_honoured_is_an_error():
     ranks.run(1, _refusals)
 
 
+def without_rank_1(given):
+    return given._replace(ids=given.ids.masked_fill(given.ids // LOCAL_EXPERTS == 1, -1))
+
+
 def _a_rank_dies(enable_shrink):
     layer = Layer(low_latency_mode=True, enable_shrink=enable_shrink)
     buffer = layer.buffer
     given = layer.batch(0, 4, 128)
     assert_is_sum(layer.low_latency_step(given, 4), given, is_fp8=True)
-    dist.barrier()
-    if layer.rank == 1:
-        os._exit(0)
+    layer.kill_rank_1()
     if not enable_shrink:
         with pytest.raises(gin_rt.PeerFailedError) as raised:
             for _ in range(2):
@@ -479,9 +489,8 @@ def _a_rank_dies(enable_shrink):
         return raised.value.culprit
 
     status = torch.ones(3, dtype=torch.int32, device=DEVICE)
-    without_its_experts = given._replace(ids=given.ids.masked_fill(given.ids // LOCAL_EXPERTS == 1, -1))
     for _ in range(2):
-        assert_is_sum(layer.low_latency_step(given, 4), without_its_experts, is_fp8=True)
+        assert_is_sum(layer.low_latency_step(given, 4), without_rank_1(given), is_fp8=True)
         buffer.low_latency_query_mask_buffer(status)
         assert status.tolist() == [0, 1, 0]
         # vLLM's recovery.
@@ -496,6 +505,39 @@ def _a_rank_dies(enable_shrink):
 def test_a_dead_rank_is_named_or_masked(path, enable_shrink):
     results = ranks.run(3, _a_rank_dies, enable_shrink, env={"GIN_TRANSPORT": path}, may_die=[1])
     assert results == [1, ranks.DIED, 1]
+
+
+def _a_running_rank_is_masked():
+    layer = Layer(low_latency_mode=True, enable_shrink=True)
+    buffer = layer.buffer
+    given = layer.batch(1, 4, 128)
+    layer.low_latency_step(given, 4)
+    if layer.rank != 1:
+        buffer.low_latency_update_mask_buffer(1, True)
+        buffer.low_latency_clean_mask_buffer()
+        with pytest.raises(NotImplementedError, match=r"ranks \[1\] cannot come back"):
+            layer.low_latency_step(given, 4)
+        buffer.low_latency_update_mask_buffer(1, True)
+        assert_is_sum(layer.low_latency_step(given, 4), without_rank_1(given), is_fp8=True)
+    layer.finish()
+
+
+def test_a_running_rank_can_be_masked_but_not_unmasked():
+    ranks.run(3, _a_running_rank_is_masked)
+
+
+def _a_rank_dies_in_prefill():
+    layer = Layer()
+    given = layer.batch(0, 4, 128)
+    layer.normal_dispatch(given.x, given)
+    layer.kill_rank_1()
+    with pytest.raises(gin_rt.PeerFailedError) as raised:
+        layer.normal_dispatch(given.x, given)
+    return raised.value.culprit
+
+
+def test_a_dead_rank_is_named_by_a_normal_dispatch():
+    assert ranks.run(3, _a_rank_dies_in_prefill, may_die=[1]) == [1, ranks.DIED, 1]
 
 
 def _graphs():
@@ -566,9 +608,7 @@ def _a_rank_dies_between_replays():
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         sums = layer.low_latency_step(given, 4)
-    dist.barrier()
-    if layer.rank == 1:
-        os._exit(0)
+    layer.kill_rank_1()
     with pytest.raises(gin_rt.PeerFailedError) as raised:
         graph.replay()
         assert_is_sum(sums.cpu(), given)

@@ -347,7 +347,7 @@ class Buffer:
         if mask:
             self._low_latency.mask(rank_to_mask)
         else:
-            self._check_none_would_return([rank_to_mask])
+            self._low_latency.unmask([rank_to_mask])
 
     def low_latency_query_mask_buffer(self, mask_status: torch.Tensor) -> None:
         """Queues the storing of a 1 for each rank that is masked, and a 0 for the others."""
@@ -358,16 +358,8 @@ class Buffer:
         self._low_latency.query_masks(mask_status)
 
     def low_latency_clean_mask_buffer(self) -> None:
-        """Unmasks all ranks. One that has failed is masked again at once."""
-        self._check_none_would_return(self._low_latency.masked)
-
-    def _check_none_would_return(self, ranks: list[int]) -> None:
-        failed = self._runtime.comm.failed_ranks()
-        for rank in ranks:
-            if rank in self._low_latency.masked and rank not in failed:
-                raise NotImplementedError(
-                    f"rank {rank} cannot be unmasked; make a new buffer that includes it"
-                )
+        """Unmasks all ranks. Those that have failed stay masked, and any others must be masked again."""
+        self._low_latency.unmask(range(self.group_size))
 
     def _add_up_local_counts(self, num_tokens_per_expert: torch.Tensor) -> list[int]:
         """How many tokens all ranks say that they have for each of this rank's experts."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple, TypeAlias
 
 import torch
@@ -139,6 +139,8 @@ class LowLatency:
         self.is_ordered = os.environ.get("GIN_DEEP_EP_ORDERED") == "1"
         self.slots: dict[tuple[int, int, int, int, ScaleFormat | None], list[Slot]] = {}
         self.masked: list[int] = []
+        # Those of them that are running and that the caller has unmasked, which no plan can follow.
+        self.unmasked: set[int] = set()
         self.turns = 0
 
     def dispatch(
@@ -152,6 +154,11 @@ class LowLatency:
         has_hook: bool,
     ) -> tuple[Received, torch.Tensor, Handle, Hook | None]:
         """Queues a dispatch, or with a hook its first half."""
+        if self.unmasked:
+            ranks = sorted(self.unmasked)
+            raise NotImplementedError(
+                f"the masked ranks {ranks} cannot come back; mask them, or make a new buffer"
+            )
         shape = (x.shape[-1], ids.shape[-1], tokens, experts, scale_format)
         slots = self.slots.get(shape)
         slot = slots[0] if slots and not slots[0].is_open else self._find_slot(Shape(*shape))
@@ -246,6 +253,11 @@ class LowLatency:
                 slot.moe.mask([rank])
         if rank not in self.masked:
             self.masked.append(rank)
+        self.unmasked.discard(rank)
+
+    def unmask(self, ranks: Iterable[int]) -> None:
+        """Only a dispatch refuses this, since vLLM clears all masks and then sets them again."""
+        self.unmasked |= set(ranks) & set(self.masked) - set(self.comm.failed_ranks())
 
     def query_masks(self, status: torch.Tensor) -> None:
         """Queues the storing of a 1 for each rank that the host or any plan's kernels have masked."""

@@ -189,9 +189,10 @@ class Packed:
 
         expert_counts = []
         if rows is None:
-            self.comm.synchronize()
-            expert_counts = moe.expert_counts.tolist()
-            counts = expert_counts if layout.is_expanded else moe.counts.tolist()
+            # This waits for only the current stream, so another batch's computation goes on being queued.
+            both = torch.cat([moe.expert_counts, moe.counts]).tolist()
+            self.comm.check()
+            expert_counts, counts = both[: len(moe.local_experts)], both[len(moe.local_experts) :]
             rows = sum(round_up(count, layout.alignment) for count in counts)
         route = Route(
             layout,
