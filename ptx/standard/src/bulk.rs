@@ -29,7 +29,7 @@ pub fn in_bulk(
 ) -> Result<(), Fatal> {
     let Some(ticket) = TicketRequest::new(gin, tickets)?.take(gin, true)? else { return Ok(()) };
     let notice = Notice::by_signal(signals, stall_record, call.label, ticket);
-    let channel = SlotChannel::open(gin, team, scratch, call.slot, 1, notice, ticket)?;
+    let channel = SlotChannel::open(gin, team, scratch, call.slot, notice, ticket)?;
     call_by_slots::<4, 1, 0>(channel, &call, to, from)
 }
 
@@ -52,8 +52,7 @@ pub fn in_direct_bulk(
     let memory = MeetingMemory::new(gin, team, memory)?;
     let Some(ticket) = request.take(gin, true)? else { return Ok(()) };
     let notice = Notice::Meeting(memory.meetings(team, call.label, ticket));
-    let channel =
-        SlotChannel::open(gin, team, scratch, call.slot, call.pipeline.lag, notice, ticket)?;
+    let channel = SlotChannel::open(gin, team, scratch, call.slot, notice, ticket)?;
     call_by_slots::<VECTORS_IN_FLIGHT, MEMBERS_IN_FLIGHT, 1>(channel, &call, to, from)
 }
 
@@ -92,8 +91,7 @@ fn call_by_slots<const VECTORS: usize, const N: usize, const READY: usize>(
         for hops_made in (0..hops + 1).rev() {
             keep_rolled();
             channel.find_afresh();
-            let share = Span::of_channel(channel.index, call.share);
-            let Some(chunk) = pipeline.chunk(share, step, hops_made) else { continue };
+            let Some(chunk) = call.chunk(channel.index, step, hops_made) else { continue };
             if hops_made != 0 {
                 let arriving = transfer(hops_made - 1, chunk);
                 if (hops_made == 1) & call.reduction.is_some() {
@@ -114,13 +112,13 @@ fn call_by_slots<const VECTORS: usize, const N: usize, const READY: usize>(
             transfer(hops_made, chunk).fill_slots(&channel)?;
         }
         if step == pipeline.last_step {
-            return channel.close();
+            channel.close();
+            return Ok(());
         }
         channel.start_exchange(0, |channel, member| {
-            let share = Span::of_channel(channel.index, call.share);
             // A step that signals has filled the slots of just one hop.
-            let hop = step & (pipeline.period - 1);
-            let leaving = transfer(hop, pipeline.chunk(share, step, hop).unwrap_or(share));
+            let hop = step & (u32::from(pipeline.period) - 1);
+            let leaving = transfer(hop, call.chunk(channel.index, step, hop).unwrap_or_default());
             Ok((leaving.sent(member, leaving.whole()).len(), 0))
         })?;
         step += 1;

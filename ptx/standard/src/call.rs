@@ -79,34 +79,19 @@ pub struct Hop {
 
 /// When the slots of a call in bulk are filled and emptied.
 ///
-/// A channel cuts its share into *chunks*, and works in *steps*, with an exchange between each two. Hop `h` of
-/// chunk `c` is sent in step `c * period + h * lag`, and received `lag` steps later.
+/// A channel cuts its share into *chunks* of one slot, and works in *steps*, with an exchange between each two. Hop
+/// `h` of chunk `c` is sent in step `c * period + h`, and received in the next.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Pipeline {
-    /// The bytes of each piece in a chunk, which fit in a slot.
-    pub chunk: usize,
     /// The step that receives the last hop of the last chunk.
     pub last_step: u32,
     /// Two if both hops need the same slots, and otherwise one.
-    pub period: u32,
-    /// One, or two if a block's first warp holds each exchange while the others do the next step.
-    pub lag: u32,
+    pub period: u16,
     /// If it is not zero, the last hop is *published*: a member leaves its piece in one slot of its own, and the
     /// others read it there. That needs a team that maps all its mailboxes, and one piece for all receivers. Such
     /// a team publishes every second hop.
-    pub publishes: u32,
-}
-
-impl Pipeline {
-    /// The chunk of `share`, if any, that in `step` has made `hops_made` hops.
-    #[inline(always)]
-    pub(crate) fn chunk(self, share: Span, step: u32, hops_made: u32) -> Option<Span> {
-        let first_step = step.checked_sub(hops_made * self.lag)?;
-        let shift = self.period - 1;
-        let chunk = share.part((first_step >> shift) as usize * self.chunk, self.chunk);
-        ((first_step & shift == 0) & (chunk.len != 0)).then_some(chunk)
-    }
+    pub publishes: u16,
 }
 
 /// Consecutive members, wrapping round the team.
@@ -166,4 +151,16 @@ pub struct Call {
     pub destinations: Members,
     /// The call's hash, for the check that all members make the same call.
     pub label: CallLabel,
+}
+
+impl Call {
+    /// The chunk of `channel`'s share, if any, that in `step` of the pipeline has made `hops_made` hops.
+    #[inline(always)]
+    pub(crate) fn chunk(&self, channel: usize, step: u32, hops_made: u32) -> Option<Span> {
+        let first_step = step.checked_sub(hops_made)?;
+        let shift = u32::from(self.pipeline.period) - 1;
+        let share = Span::of_channel(channel, self.share);
+        let chunk = share.part((first_step >> shift) as usize * self.slot, self.slot);
+        ((first_step & shift == 0) & (chunk.len != 0)).then_some(chunk)
+    }
 }

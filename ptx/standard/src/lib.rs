@@ -56,8 +56,7 @@ pub use member_groups::MemberGroups;
 pub use numbers::{data_type, operator};
 pub use packets::{by_direct_packets, by_packets};
 pub use point_to_point::{
-    Batch, Envelope, MAILBOXES_PER_LANE, SIGNALS_PER_CHANNEL, TRANSFERS_PER_LAUNCH,
-    send_and_receive,
+    Batch, Envelope, SIGNALS_PER_CHANNEL, SLOTS_PER_LANE, TRANSFERS_PER_LAUNCH, send_and_receive,
 };
 pub use reduce::Reduction;
 pub use reduce_buffers::VECTORS_IN_FLIGHT;
@@ -66,6 +65,7 @@ pub use spans::LINE_BYTES;
 pub use tickets::TICKET_BYTES;
 pub use variable_counts::{VariableCall, all_to_all_v, direct_all_to_all_v};
 pub use vectors::VECTOR_BYTES;
+pub use workers::WARP;
 pub use zero_copy::{copy_between_windows, reduce_between_windows};
 
 /// The codes of the errors that these kernels report.

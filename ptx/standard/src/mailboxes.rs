@@ -57,9 +57,8 @@ impl Mailboxes {
         self.outbox(round, sender)
     }
 
-    /// The mailbox of `member` in one of the four sets.
     #[inline(always)]
-    pub fn start(self, set: u32, member: usize) -> usize {
+    fn start(self, set: u32, member: usize) -> usize {
         (self.first + set * self.members + member as u32) as usize * self.len
     }
 }

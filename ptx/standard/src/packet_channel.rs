@@ -78,7 +78,9 @@ pub enum Message {
 pub struct PacketChannel {
     pub gin: Gin,
     pub team: Team,
-    pub groups: MemberGroups,
+    groups: MemberGroups,
+    /// The calling thread's number among those of the groups.
+    thread: u32,
     /// The channel's number.
     pub index: u32,
     packets: Window<PacketPair>,
@@ -113,7 +115,7 @@ impl PacketChannel {
     pub fn new(
         gin: Gin,
         team: Team,
-        groups: MemberGroups,
+        (groups, thread): (MemberGroups, u32),
         memory: PacketMemory,
         label: CallLabel,
         ticket: Ticket,
@@ -122,6 +124,7 @@ impl PacketChannel {
             gin,
             team,
             groups,
+            thread,
             index: ticket.channel() as u32,
             packets: memory.packets,
             mailboxes: memory.mailboxes(team, ticket),
@@ -140,7 +143,7 @@ impl PacketChannel {
     ) -> Result<(), Fatal> {
         // Few teams have more members than a block has threads, so the first is kept out of the loop.
         work(first)?;
-        let mut member = self.groups.first_member(self.gin.block());
+        let mut member = self.groups.first_member(self.thread);
         while let Some(link) = self.link_after(member)? {
             member = link.member;
             work(prepare(link)?)?;
@@ -166,7 +169,7 @@ impl PacketChannel {
         vectors: u32,
         work: impl Fn(u32) -> Result<(), Fatal>,
     ) -> Result<(), Fatal> {
-        let mut index = self.groups.place(self.gin.block());
+        let mut index = self.groups.place(self.thread);
         while index < vectors {
             keep_rolled();
             work(index)?;
@@ -196,7 +199,7 @@ impl PacketChannel {
     /// One thread has the proxy send the `Data` in the member's outbox, if any, after a barrier.
     #[inline(always)]
     pub fn post(&self, link: &Link, vectors: u32) -> Result<(), Fatal> {
-        if link.is_own || link.sender.is_mapped() || self.groups.place(self.gin.block()) != 0 {
+        if link.is_own || link.sender.is_mapped() || self.groups.place(self.thread) != 0 {
             return Ok(());
         }
         let pairs = |start| self.packets.slice(start..start + 2 * vectors as usize);
@@ -206,7 +209,7 @@ impl PacketChannel {
         Ok(gin.put_stored_packets(link.sender.peer(), to, pairs(self.outbox(link))?)?)
     }
 
-    /// The whole block calls this. Each thread receives its share of a `message` from each other member of its group, and gives
+    /// Whole warps call this. Each thread receives its share of a `message` from each other member of its group, and gives
     /// each vector and its index to `deliver`. `prepare` gives the number of vectors in a member's message,
     /// and what `deliver` needs of that member. It has made `prepared` for the `first` one.
     #[inline(always)]
@@ -222,7 +225,7 @@ impl PacketChannel {
         let others_only = |link: Link, vectors| if link.is_own { 0 } else { vectors };
         let (mut vectors, mut target) = prepared;
         vectors = others_only(link, vectors);
-        let mut index = groups.place(gin.block());
+        let mut index = groups.place(self.thread);
         // The usual path has none of a proper wait's code, parts of which the compiler would run up front.
         while cfg!(target_arch = "nvptx64") && gin.warp().ballot(index < vectors) != 0 {
             keep_rolled();
@@ -255,7 +258,7 @@ impl PacketChannel {
             link = next;
             (vectors, target) = prepare(link)?;
             vectors = others_only(link, vectors);
-            index = groups.place(gin.block());
+            index = groups.place(self.thread);
         }
     }
 

@@ -15,11 +15,10 @@ use gin_device::prelude::*;
 
 /// The most sends and receives in one launch.
 pub const TRANSFERS_PER_LAUNCH: usize = 32;
-/// For each member, a channel has two inboxes, and two outboxes for the proxy.
-pub const MAILBOXES_PER_LANE: usize = 4;
+/// The slots of a lane.
+pub const SLOTS_PER_LANE: usize = 2;
 /// The signals of a channel. The first counts filled slots.
 pub const SIGNALS_PER_CHANNEL: usize = 2;
-const SLOTS: u64 = 2;
 /// A block with several transfers, none of which can move, waits this long for each in turn.
 const TURN: Duration = Duration::from_micros(100);
 
@@ -57,13 +56,14 @@ impl Batch {
 }
 
 /// Moves a slot at a time of whichever transfer can, so that none waits for another. `rounds` counts the slots that each lane has
-/// moved.
+/// moved. `outboxes` is laid out like `inboxes`, or is empty if this rank maps all the members' inboxes.
 #[kernel(max_threads = 256)]
 pub fn send_and_receive(
     gin: Gin,
     team: Team,
     signals: Signal,
-    scratch: Window<u8>,
+    inboxes: Window<u8>,
+    outboxes: Window<u8>,
     tickets: Buffer<u64>,
     rounds: Buffer<u64>,
     batch: Batch,
@@ -83,7 +83,8 @@ pub fn send_and_receive(
         index,
         filled: signals.at(SIGNALS_PER_CHANNEL * index),
         emptied: signals.at(SIGNALS_PER_CHANNEL * index + 1),
-        scratch,
+        inboxes,
+        outboxes,
         slot: batch.slot,
         least_share: batch.least_share,
     };
@@ -189,28 +190,38 @@ struct Channel {
     index: usize,
     filled: Signal,
     emptied: Signal,
-    scratch: Window<u8>,
+    inboxes: Window<u8>,
+    outboxes: Window<u8>,
     slot: usize,
     least_share: usize,
 }
 
 impl Channel {
     #[inline(always)]
-    fn mailbox(&self, member: usize, place: u64) -> Result<Window<u8>, Fatal> {
-        let first = (self.index * self.team.size() + member) * MAILBOXES_PER_LANE;
-        Ok(self.scratch.chunk(first + place as usize, HEADER_BYTES + self.slot)?)
+    fn mailbox(
+        &self,
+        mailboxes: Window<u8>,
+        member: usize,
+        round: u64,
+    ) -> Result<Window<u8>, Fatal> {
+        let first = (self.index * self.team.size() + member) * SLOTS_PER_LANE;
+        Ok(mailboxes.chunk(first + round as usize % SLOTS_PER_LANE, HEADER_BYTES + self.slot)?)
     }
 
     /// The place, on the receiver, of the lane's next slot.
     #[inline(always)]
     fn inbox(&self, lane: Lane) -> Result<Window<u8>, Fatal> {
-        self.mailbox(if lane.sends { self.team.rank() } else { lane.member }, lane.round % SLOTS)
+        self.mailbox(
+            self.inboxes,
+            if lane.sends { self.team.rank() } else { lane.member },
+            lane.round,
+        )
     }
 
     /// The source of a put. It is free again once the receiver has emptied that slot.
     #[inline(always)]
     fn outbox(&self, lane: Lane) -> Result<Window<u8>, Fatal> {
-        self.mailbox(lane.member, SLOTS + lane.round % SLOTS)
+        self.mailbox(self.outboxes, lane.member, lane.round)
     }
 
     /// The whole block calls this. Returns whether the lane's next slot is free, in a send, or else full.
@@ -218,7 +229,7 @@ impl Channel {
     fn has_slot(&self, lane: Lane, patience: Patience) -> Result<bool, Fatal> {
         let gin = self.gin;
         let (signal, count) = match lane.sends {
-            true => (self.emptied, (lane.round + 1).saturating_sub(SLOTS)),
+            true => (self.emptied, (lane.round + 1).saturating_sub(SLOTS_PER_LANE as u64)),
             false => (self.filled, lane.round + 1),
         };
         let wait = {
@@ -290,13 +301,16 @@ impl Channel {
         let inbox = self.inbox(lane)?;
         // What was stored through a view is there already, and needs only the signal.
         let needs_put = lane.sends && self.team.view_or_empty(lane.member, inbox).is_empty();
-        let len = if needs_put { HEADER_BYTES + len } else { 0 };
+        let from = if needs_put {
+            self.outbox(lane)?.slice(..HEADER_BYTES + len)?
+        } else {
+            inbox.slice(..0)?
+        };
         // A sender does not wait for its last slots to be emptied, and may have left the job.
         let (gin, signal) = match lane.sends {
             true => (self.gin, self.filled),
             false => (self.gin.best_effort(), self.emptied),
         };
-        let from = self.outbox(lane)?.slice(..len)?;
-        Ok(gin.put_signal(gin.thread(), lane.peer, inbox.slice(..len)?, from, signal)?)
+        Ok(gin.put_signal(gin.thread(), lane.peer, inbox.slice(..from.len())?, from, signal)?)
     }
 }

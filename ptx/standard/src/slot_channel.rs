@@ -58,9 +58,7 @@ pub struct SlotChannel {
     mailboxes: Mailboxes,
     notice: Notice,
     ticket: Ticket,
-    /// What is sent in one round is received this many rounds later. See [`Pipeline`](crate::Pipeline).
-    lag: u32,
-    /// The round that is being prepared. A call starts with a multiple of `lag`.
+    /// The round that is being prepared.
     round: u32,
 }
 
@@ -72,7 +70,6 @@ impl SlotChannel {
         team: Team,
         scratch: Window<u8>,
         slot: usize,
-        lag: u32,
         notice: Notice,
         ticket: Ticket,
     ) -> Result<Self, Fatal> {
@@ -85,19 +82,15 @@ impl SlotChannel {
         }
         let scratch = scratch.cast()?;
         let mailboxes = Mailboxes::new(index, team, (HEADER_BYTES + slot) / VECTOR_BYTES);
-        let round = ticket.first_round() * lag;
-        Ok(Self { gin, team, index, workers, scratch, mailboxes, notice, ticket, lag, round })
+        let round = ticket.first_round();
+        Ok(Self { gin, team, index, workers, scratch, mailboxes, notice, ticket, round })
     }
 
-    /// The whole block calls this to end the channel. The next call starts with the parity of mailboxes that no
-    /// member is still reading.
+    /// Ends the channel, and leaves the next round's parity for the next call. The block has passed a
+    /// barrier since its last wait, as it does in an exchange.
     #[inline(always)]
-    pub fn close(self) -> Result<(), Fatal> {
-        if self.lag != 1 {
-            self.gin.block().sync()?; // The last meeting may not have ended.
-        }
-        self.ticket.finish(self.gin, Some(self.round >> (self.lag - 1)));
-        Ok(())
+    pub fn close(self) {
+        self.ticket.finish(self.gin, Some(self.round));
     }
 
     /// Keeps the compiler from finding mailboxes before a loop that calls this, and holding them in registers.
@@ -121,9 +114,7 @@ impl SlotChannel {
 
     #[inline(always)]
     fn inbox(&self, round: u32, sender: usize) -> Result<Window<Vector>, Fatal> {
-        // With a lag of two, four rounds are under way, and odd ones use the outboxes, which such a team can spare.
-        let set = if self.lag == 1 { round % 2 } else { round / 2 % 2 + round % 2 * 2 };
-        self.mailbox(self.mailboxes.start(set, sender))
+        self.mailbox(self.mailboxes.inbox(round, sender))
     }
 
     #[inline(always)]
@@ -153,7 +144,7 @@ impl SlotChannel {
 
     #[inline(always)]
     fn arrived(&self, member: usize) -> Result<Window<Vector>, Fatal> {
-        Ok(self.inbox(self.round.wrapping_sub(self.lag), member)?.slice(HEADER_VECTORS..)?)
+        Ok(self.inbox(self.round.wrapping_sub(1), member)?.slice(HEADER_VECTORS..)?)
     }
 
     /// What this round receives from `member`.
@@ -210,10 +201,10 @@ impl SlotChannel {
         Ok(block.max(greatest)?)
     }
 
-    /// The whole block calls this after `start_exchange`. With a lag of two, the next exchange does its work.
+    /// The whole block calls this after `start_exchange`.
     #[inline(always)]
     pub fn finish_exchange(&self) -> Result<(), Fatal> {
-        if self.is_direct() && self.lag == 1 {
+        if self.is_direct() {
             self.gin.block().sync()?;
         }
         Ok(())

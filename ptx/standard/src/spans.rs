@@ -8,7 +8,7 @@ use gin_device::prelude::*;
 pub const LINE_BYTES: usize = 128;
 
 /// A range of bytes within a piece. It may reach past the piece's end.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Span {
     pub start: usize,
     pub len: usize,

@@ -15,6 +15,7 @@ use crate::slot_channel::{Notice, SlotChannel};
 use crate::spans::{LINE_BYTES, Span};
 use crate::tickets::TicketRequest;
 use crate::vectors::{VECTOR_BYTES, Vector};
+use crate::workers::WARP;
 use bytemuck::{Pod, Zeroable, cast};
 use gin_device::collective::{CallLabel, PacketPair, keep_rolled, rarely_reached};
 use gin_device::prelude::*;
@@ -120,7 +121,7 @@ pub fn all_to_all_v(
     transfer.record_places(SOURCE_PLACES, |member| transfer.source_sums(member))?;
     let Some(ticket) = request.take(gin, true)? else { return Ok(()) };
     let notice = Notice::by_signal(signals, stall_record, call.label, ticket);
-    let mut channel = SlotChannel::open(gin, team, scratch, call.slot, 1, notice, ticket)?;
+    let mut channel = SlotChannel::open(gin, team, scratch, call.slot, notice, ticket)?;
     let vote = transfer.vote(source)?;
 
     let mut done = 0;
@@ -150,13 +151,15 @@ pub fn all_to_all_v(
             break;
         }
     }
-    channel.close()
+    channel.close();
+    Ok(())
 }
 
 /// The same for a team that maps all its mailboxes. The counts and the short pieces travel as packets, and
 /// only long pieces take rounds through slots.
 ///
-/// A block also has the threads that the call's groups ask for.
+/// A block has one warp that exchanges the counts, with a lane for each member. Meanwhile the threads after it, in the
+/// call's groups, send the data.
 #[kernel(max_threads = 384)]
 pub fn direct_all_to_all_v(
     gin: Gin,
@@ -175,26 +178,37 @@ pub fn direct_all_to_all_v(
     let gin = gin.direct_only();
     let block = gin.block();
     let request = TicketRequest::new(gin, tickets)?;
-    let link = Link::new(gin, team, packets, call.groups.first_member(block))?;
+    let lane = block.member() as u32;
+    let worker = lane.checked_sub(WARP);
+    let member = match worker {
+        Some(worker) => call.groups.first_member(worker),
+        None if block.member() < team.size() => block.member(),
+        None => team.rank(),
+    };
+    let link = Link::new(gin, team, packets, member)?;
     let mut transfer = Transfer::new(gin, team, &call, to, from, from_counts)?;
     let source = transfer.source_sums(link.member)?;
     let vote = transfer.vote(source)?;
     let Some(ticket) = request.take(gin, true)? else { return Ok(()) };
     let memory = PacketMemory { packets, slot: call.packet_slot, stall_record };
-    let channel = PacketChannel::new(gin, team, call.groups, memory, call.label, ticket);
+    let channel = |threads| PacketChannel::new(gin, team, threads, memory, call.label, ticket);
 
-    transfer.send_packets(&channel, (link, source), vote)?;
-    channel.receive_from_each(
-        Message::Offer,
-        (link, (1, link.member)),
-        |link| Ok((1, link.member)),
-        #[inline(always)]
-        |&member, _, vector| transfer.record_offer(member, Offer::from_vector(vector)),
-    )?;
+    match worker {
+        Some(worker) => {
+            transfer.send_packets(&channel((call.groups, worker)), (link, source), vote)?
+        }
+        None => transfer.exchange_offers(
+            &channel((MemberGroups::LANES, lane)),
+            (link, source.count),
+            vote,
+        )?,
+    }
     block.sync()?;
     let destination = transfer.destination_sums(link.member)?;
-    transfer.accept_offers(destination, to_counts, channel.index == 0)?;
-    transfer.receive_packets(&channel, link, [destination, source])?;
+    transfer.accept_offers(destination, to_counts, ticket.channel() == 0)?;
+    if let Some(worker) = worker {
+        transfer.receive_packets(&channel((call.groups, worker)), link, [destination, source])?;
+    }
     let longest = destination.longest;
     let needs_slots = longest > call.most_by_packets && longest != STOP;
     if needs_slots {
@@ -209,7 +223,7 @@ pub fn direct_all_to_all_v(
 
     let meetings = MeetingMemory::new(gin, team, memory)?.meetings(team, call.label, ticket);
     let notice = Notice::Meeting(meetings);
-    let mut channel = SlotChannel::open(gin, team, scratch, call.slot, 1, notice, ticket)?;
+    let mut channel = SlotChannel::open(gin, team, scratch, call.slot, notice, ticket)?;
     let mut done = 0;
     while transfer.round_len(&channel, longest, done) != 0 {
         transfer.fill_slots(&channel, vote, done)?;
@@ -217,7 +231,8 @@ pub fn direct_all_to_all_v(
         transfer.empty_slots(&channel, longest, done)?;
         done += call.slot;
     }
-    channel.close()
+    channel.close();
+    Ok(())
 }
 
 /// One block's view of a call's source and destination.
@@ -329,7 +344,40 @@ impl<'a> Transfer<'a> {
 
 /// The short pieces.
 impl Transfer<'_> {
-    /// Sends the offers and the short pieces. `first` is the calling thread's first member, with its sums.
+    /// The first warp sends each member its offer, and records each member's. `first` is the calling lane's first
+    /// member, and the count for it.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn exchange_offers(
+        &self,
+        channel: &PacketChannel,
+        first: (Link, u64),
+        vote: u64,
+    ) -> Result<(), Fatal> {
+        let has_member = self.gin.block().member() < self.team.size();
+        channel.for_each_member(
+            first,
+            #[inline(always)]
+            |link| Ok((link, self.from_counts.load(link.member)?)),
+            #[inline(always)]
+            |(link, count)| {
+                let offer = self.offer(count, vote);
+                match link.is_own {
+                    false => channel.send(&link, Message::Offer, [0, 1], offer.to_vector()),
+                    true if has_member => self.record_offer(link.member, offer),
+                    true => Ok(()),
+                }
+            },
+        )?;
+        channel.receive_from_each(
+            Message::Offer,
+            (first.0, (1, first.0.member)),
+            |link| Ok((1, link.member)),
+            #[inline(always)]
+            |&member, _, vector| self.record_offer(member, Offer::from_vector(vector)),
+        )
+    }
+
+    /// Sends the short pieces. `first` is the calling thread's first member, with its sums.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn send_packets(
         &self,
@@ -343,15 +391,8 @@ impl Transfer<'_> {
             |link| Ok((link, self.source_sums(link.member)?)),
             #[inline(always)]
             |(link, sums)| {
-                let offer = self.offer(sums.count, vote);
-                if channel.groups.place(self.gin.block()) == 0 {
-                    match link.is_own {
-                        true => self.record_offer(link.member, offer)?,
-                        false => channel.send(&link, Message::Offer, [0, 1], offer.to_vector())?,
-                    }
-                }
-                let (vectors, share) =
-                    self.call.packet_share(channel, offer.count & !self.call.digest_mask);
+                let count = if vote == STOP { 0 } else { sums.count };
+                let (vectors, share) = self.call.packet_share(channel, count);
                 channel.for_each_vector(
                     if link.is_own { 0 } else { vectors },
                     #[inline(always)]

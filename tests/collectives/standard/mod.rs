@@ -63,7 +63,7 @@ fn calls_between_windows_match_the_reference() {
 
 #[test]
 fn operands_at_offsets_match_the_reference_by_every_algorithm() {
-    let long = if on_gpu() { 600_000 } else { 20_000 };
+    let long = if on_gpu() { 196_608 } else { 24_000 };
     for (options, counts, paths) in [
         (Trial::cramped(), &[7, 104][..], Paths::Direct),
         (Trial::cramped(), &[7, 104], Paths::Nodes(2)),
@@ -71,6 +71,11 @@ fn operands_at_offsets_match_the_reference_by_every_algorithm() {
     ] {
         let mut trial = Trial::of_every_kind(options, counts);
         for call in std::mem::take(&mut trial.calls) {
+            let is_whole = matches!(call.kind, Kind::AllReduce | Kind::Broadcast);
+            let call = Call {
+                count: if call.count == long && !is_whole { long / 3 } else { call.count },
+                ..call
+            };
             // The second starts on a vector, and so uses windows directly.
             for (element, shift, in_windows) in
                 [(Type::Bf16, 7, false), (Type::F32, 4, true), (Type::F32, 1, true)]
@@ -221,6 +226,14 @@ fn two_nodes_of_8_ranks_match_the_reference() {
     let mut trial = Trial::of_every_kind(options, counts);
     trial.calls.retain(|call| on_gpu() || !call.in_place);
     check(16, Paths::Nodes(8), &trial);
+}
+
+/// A warp has a lane for each member, and the counts of one launch are for as many.
+#[test]
+fn uneven_calls_are_clean_in_the_simulator_on_more_members_than_a_warp_has_lanes() {
+    let mut trial = Trial::of_every_kind(Trial::cramped().sms(1).scratch_bytes(64 << 10), &[]);
+    trial.calls.push(Call::new(Kind::AllToAllUneven, Type::F32, 12));
+    simulate(34, Paths::Direct, 0..1, |comm| trial.run(comm));
 }
 
 #[test]

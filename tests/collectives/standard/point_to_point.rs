@@ -10,7 +10,7 @@ use std::time::Duration;
 
 const UNWRITTEN: u8 = 0xa5;
 
-/// A plan whose slots hold 128 bytes.
+/// A plan whose slots hold a few hundred bytes.
 fn cramped(comm: &Communicator) -> Result<PointToPoint> {
     let options = PointToPointOptions::default().sms(2).scratch_bytes(comm.world_size() << 11);
     PointToPoint::new(comm, &comm.world()?, &options)

@@ -2,7 +2,7 @@
 
 use super::limits::TeamLimits;
 use super::operands::{Operand, UntypedOperand};
-use super::sizes::{CPU_SLOT_BYTES, LEAST_PROXIED_SHARE, PlanSizes};
+use super::sizes::{LEAST_PROXIED_SHARE, PlanSizes};
 use super::transfers::{Transfer, check_transfers};
 use crate::kernels::STANDARD_KERNELS;
 use crate::plan;
@@ -12,7 +12,7 @@ use gin_host::{
     Team, Window,
 };
 use gin_standard_kernels::{
-    Batch, Envelope, HEADER_BYTES, LINE_BYTES, MAILBOXES_PER_LANE, SIGNALS_PER_CHANNEL,
+    Batch, Envelope, HEADER_BYTES, LINE_BYTES, SIGNALS_PER_CHANNEL, SLOTS_PER_LANE,
     TRANSFERS_PER_LAUNCH, send_and_receive,
 };
 
@@ -20,6 +20,8 @@ use gin_standard_kernels::{
 const MOST_BLOCKS: [usize; 2] = [16, 2];
 /// On the direct path, a message gets one more block for each this many bytes.
 const LEAST_DIRECT_SHARE: usize = 16 << 10;
+/// A longer slot would save little, since this one takes about as long to copy as to signal.
+const MOST_SLOT_BYTES: usize = 256 << 10;
 
 /// The settings of a [`PointToPoint`] plan. A team's members give the same, except for `sms`.
 #[derive(Clone, Debug)]
@@ -42,7 +44,7 @@ impl PointToPointOptions {
         Self { sms: Some(sms), ..self }
     }
 
-    /// The memory through which messages pass, a part at a time: by default 8 MiB, and at least 1 KiB for each member.
+    /// The memory through which messages pass, a part at a time: by default at most 8 MiB, and at least 1 KiB for each member.
     pub fn scratch_bytes(self, bytes: usize) -> Self {
         Self { scratch_bytes: bytes, ..self }
     }
@@ -78,7 +80,9 @@ pub struct PointToPoint {
     /// The kernel's parameters for a batch with no transfers.
     empty_batch: Batch,
     signals: Signals,
-    scratch: Window<u8>,
+    inboxes: Window<u8>,
+    /// The sources of puts, if any member needs them.
+    outboxes: Window<u8>,
     /// The counter from which the kernel's blocks take their tickets.
     tickets: Buffer<u64>,
     /// The slots that each channel has received from each member, and sent to it.
@@ -96,21 +100,25 @@ impl PointToPoint {
         let own_blocks = plan::check_members_agree(comm, team, "`PointToPoint`", common, checked)?;
         let limits = TeamLimits::agree(comm, team, (own_blocks, sms.is_some()), MOST_BLOCKS)?;
 
-        let per_mailbox = scratch_bytes / (MAILBOXES_PER_LANE * size);
+        let inbox_bytes = if limits.is_direct { scratch_bytes } else { scratch_bytes / 2 };
+        let per_mailbox = inbox_bytes / (SLOTS_PER_LANE * size);
         let blocks = limits.blocks.min(per_mailbox / (HEADER_BYTES + LINE_BYTES));
-        let mut slot = (per_mailbox / blocks - HEADER_BYTES) / LINE_BYTES * LINE_BYTES;
-        let mut threads = plan::threads(comm, send_and_receive::MAX_THREADS);
-        if limits.is_single_thread {
-            slot = slot.min(CPU_SLOT_BYTES);
-            threads = 1;
-        }
+        let slot =
+            (per_mailbox / blocks - HEADER_BYTES).min(MOST_SLOT_BYTES) / LINE_BYTES * LINE_BYTES;
+        let threads = if limits.is_single_thread {
+            1
+        } else {
+            plan::threads(comm, send_and_receive::MAX_THREADS)
+        };
         let least_share = if limits.is_direct { LEAST_DIRECT_SHARE } else { LEAST_PROXIED_SHARE };
         let timeout_ns = comm.timeout().as_nanos().try_into().unwrap_or(u64::MAX);
 
         comm.load_kernels(&STANDARD_KERNELS)?;
         let signals = comm.reserve_signals(SIGNALS_PER_CHANNEL * blocks)?;
-        let mailboxes = MAILBOXES_PER_LANE * size * blocks;
-        let scratch = comm.window_in(limits.memory, mailboxes * (HEADER_BYTES + slot))?;
+        let bytes = SLOTS_PER_LANE * size * blocks * (HEADER_BYTES + slot);
+        let inboxes = comm.window_in(limits.memory, bytes)?;
+        let maps_all = team.world_ranks().iter().all(|&rank| inboxes.untyped().is_mapped(rank));
+        let outboxes = comm.window_in(limits.memory, if maps_all { 0 } else { bytes })?;
         let own_state = || {
             let tickets: Buffer<u64> = comm.buffer(1)?;
             let calls = PlanCalls::new(comm, team, CallCounter::word(&tickets, 0))?;
@@ -127,7 +135,8 @@ impl PointToPoint {
                 ..Batch::default()
             },
             signals,
-            scratch,
+            inboxes,
+            outboxes,
             tickets,
             rounds,
             calls,
@@ -217,7 +226,7 @@ impl PointToPoint {
     }
 
     fn launch(&self, stream: &Stream, transfers: &[Transfer]) -> Result<()> {
-        let Self { team, signals, scratch, tickets, rounds, calls, .. } = self;
+        let Self { team, signals, inboxes, outboxes, tickets, rounds, calls, .. } = self;
         if transfers.is_empty() {
             return Ok(());
         }
@@ -235,7 +244,7 @@ impl PointToPoint {
         }
         let buffers = Listed(transfers.iter().map(Transfer::bytes));
         // The other members need not make a call, so the log of calls has nothing to compare.
-        let args = (team, signals, scratch, tickets, rounds, batch, buffers);
+        let args = (team, signals, inboxes, outboxes, tickets, rounds, batch, buffers);
         calls.launch_without_waits::<send_and_receive>(stream, self.grid, args)
     }
 }

@@ -137,7 +137,7 @@ impl Request {
         match algorithm {
             Algorithm::Packets => {}
             Algorithm::BetweenWindows => self.join_hops(sizes, &mut call),
-            _ => call.pipeline = self.pipeline(sizes, &call, algorithm == Algorithm::DirectSlots),
+            _ => call.pipeline = self.pipeline(&call, algorithm == Algorithm::DirectSlots),
         }
         Schedule { algorithm, blocks: piece.div_ceil(share), call }
     }
@@ -188,17 +188,13 @@ impl Request {
     }
 
     /// The order of the work of a `call` through slots.
-    fn pipeline(&self, sizes: &PlanSizes, call: &Call, is_direct: bool) -> Pipeline {
+    fn pipeline(&self, call: &Call, is_direct: bool) -> Pipeline {
         let has_one_piece =
             matches!(self.collective, Collective::AllGather | Collective::Broadcast { .. });
-        let (chunk, lag) =
-            if is_direct { sizes.direct_chunk_and_lag(call.share) } else { (sizes.slot, 1) };
         let period = if is_direct { 1 } else { call.hops };
         Pipeline {
-            chunk,
-            last_step: ((call.share.div_ceil(chunk) - 1) * period + call.hops * lag) as u32,
-            period: period as u32,
-            lag: lag as u32,
+            last_step: ((call.share.div_ceil(call.slot) - 1) * period + call.hops) as u32,
+            period: period as u16,
             publishes: (is_direct && (call.hops == 2 || has_one_piece)).into(),
         }
     }

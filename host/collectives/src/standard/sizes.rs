@@ -17,6 +17,9 @@ const LEAST_BULK_BYTES: usize = 8 << 10;
 /// Through the proxy, each block costs a message for each member. So it takes at least this much of
 /// each piece.
 pub const LEAST_PROXIED_SHARE: usize = 32 << 10;
+/// On the direct path, a block's slots for all members together have at most this much, or the second for each. Longer
+/// ones are no quicker, and are less often still in the cache when they are read.
+const MOST_DIRECT_SLOT_BYTES: [usize; 2] = [128 << 10, 32 << 10];
 /// A call takes one round through slots up to this many times the limit of one hop of packets.
 const ONE_ROUND_FACTOR: usize = 4;
 /// On a CPU, it does up to this many bytes from all members together.
@@ -24,7 +27,7 @@ const CPU_ONE_ROUND_BYTES: usize = 64 << 10;
 /// A CPU handles packets one by one, so only the shortest pieces go by them.
 const CPU_PACKET_BYTES: usize = 16;
 /// A CPU's slots are short enough to be still in its caches when they are read.
-pub const CPU_SLOT_BYTES: usize = 256 << 10;
+const CPU_SLOT_BYTES: usize = 256 << 10;
 
 /// A reduction counts the vectors of a slot, or of a piece of a window, in 31 bits.
 pub const MOST_REDUCED_BYTES: usize = 16 << 30;
@@ -88,6 +91,8 @@ impl PlanSizes {
         let rank = team.rank();
         let blocks = blocks.min(scratch_bytes / least_scratch(size));
         let mailbox = scratch_bytes / (MAILBOXES_PER_MEMBER * size * blocks);
+        let [together, each] = MOST_DIRECT_SLOT_BYTES;
+        let most_slot = if is_direct { (together / size).max(each) } else { usize::MAX };
         let usual = if is_direct { MOST_PACKET_BYTES } else { PROXIED_PACKET_BYTES };
         let wanted = packet_limit.unwrap_or(blocks * usual / size);
         let most = MOST_PACKET_BYTES / size / VECTOR_BYTES * VECTOR_BYTES;
@@ -101,7 +106,7 @@ impl PlanSizes {
             is_direct,
             maps_mailboxes: false,
             blocks,
-            slot: (mailbox - HEADER_BYTES) / LINE_BYTES * LINE_BYTES,
+            slot: (mailbox - HEADER_BYTES).min(most_slot) / LINE_BYTES * LINE_BYTES,
             packet_slot,
             packet_limit,
             one_hop_limit,
@@ -123,7 +128,8 @@ impl PlanSizes {
             sizes.one_round_limit = CPU_ONE_ROUND_BYTES / sizes.size;
         }
         if is_direct {
-            sizes.slot = sizes.slot.min(CPU_SLOT_BYTES);
+            let mailbox = scratch_bytes / sizes.mailboxes();
+            sizes.slot = (mailbox - HEADER_BYTES).min(CPU_SLOT_BYTES) / LINE_BYTES * LINE_BYTES;
             sizes.is_bound_by_arithmetic = true;
         }
         sizes
@@ -158,12 +164,6 @@ impl PlanSizes {
     /// One block's bytes of a `piece` that goes in bulk.
     pub fn bulk_share(&self, piece: usize) -> usize {
         self.share(piece, self.least_bulk_share())
-    }
-
-    /// The chunk and the lag of a [`Pipeline`](gin_standard_kernels::Pipeline) on the direct path.
-    pub fn direct_chunk_and_lag(&self, share: usize) -> (usize, usize) {
-        let overlaps = !self.is_bound_by_arithmetic && share > 2 * self.slot;
-        (self.slot, if overlaps { 2 } else { 1 })
     }
 
     pub fn least_bulk_share(&self) -> usize {

@@ -7,8 +7,8 @@ use crate::element::ElementType;
 use gin_device::Kernel;
 use gin_host::{Grid, Result, Stream};
 use gin_standard_kernels::{
-    COUNTS_PER_LAUNCH, DIGEST_SHIFT, MemberGroups, VariableCall, all_to_all_v, direct_all_to_all_v,
-    store_counts,
+    COUNTS_PER_LAUNCH, DIGEST_SHIFT, MemberGroups, VariableCall, WARP, all_to_all_v,
+    direct_all_to_all_v, store_counts,
 };
 
 impl Standard {
@@ -72,7 +72,8 @@ impl Standard {
         let uses_packets = sizes.maps_mailboxes && self.threads > 1;
         // Long pieces need all the threads that there are.
         let most_threads = self.threads.min(direct_all_to_all_v::MAX_THREADS);
-        let groups = MemberGroups::new(team.size(), usize::MAX, most_threads);
+        let workers = most_threads.saturating_sub(WARP as usize).max(1);
+        let groups = MemberGroups::new(team.size(), usize::MAX, workers);
         let call = VariableCall {
             element_bytes,
             slot: sizes.slot,
@@ -94,7 +95,12 @@ impl Standard {
         if uses_packets {
             let args =
                 (team, packets, scratch, tickets, record, call, to, to_counts, from, from_counts);
-            calls.launch::<direct_all_to_all_v>(stream, &described, grid(groups.block_size()), args)
+            calls.launch::<direct_all_to_all_v>(
+                stream,
+                &described,
+                grid(WARP as usize + groups.block_size()),
+                args,
+            )
         } else {
             let args =
                 (team, signals, scratch, tickets, record, call, to, to_counts, from, from_counts);
