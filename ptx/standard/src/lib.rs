@@ -65,7 +65,6 @@ pub use spans::LINE_BYTES;
 pub use tickets::TICKET_BYTES;
 pub use variable_counts::{VariableCall, all_to_all_v, direct_all_to_all_v};
 pub use vectors::VECTOR_BYTES;
-pub use workers::WARP;
 pub use zero_copy::{copy_between_windows, reduce_between_windows};
 
 /// The codes of the errors that these kernels report.

@@ -2,8 +2,8 @@
 
 use crate::spans::LINE_BYTES;
 use crate::vectors::VECTOR_BYTES;
-use crate::workers::WARP;
 use bytemuck::{Pod, Zeroable};
+use gin_device::prelude::*;
 
 /// Each member has a *group* of consecutive threads, which sends to it and receives from it. So a thread
 /// works out just one member's addresses. If a block has fewer threads than the team has members, a group
@@ -25,10 +25,6 @@ const RECIPROCAL_SHIFT: u32 = 20;
 const LINE_THREADS: usize = LINE_BYTES / VECTOR_BYTES;
 
 impl MemberGroups {
-    /// A group for each lane of one warp.
-    pub(crate) const LANES: Self =
-        Self { threads: 1, reciprocal: 1 << RECIPROCAL_SHIFT, count: WARP };
-
     /// The groups for `share` bytes of each of `members`, in a block of at most `most_threads`.
     pub fn new(members: usize, share: usize, most_threads: usize) -> Self {
         // A thread for each vector has all loads in flight at once. Whole warps do not diverge.
@@ -45,10 +41,10 @@ impl MemberGroups {
         (self.count * self.threads) as usize
     }
 
-    /// The first member of the group of `thread`, which is counted from the first group's start.
+    /// The first member of the calling thread's group.
     #[inline(always)]
-    pub(crate) fn first_member(self, thread: u32) -> usize {
-        ((thread * self.reciprocal) >> RECIPROCAL_SHIFT) as usize
+    pub(crate) fn first_member(self, block: Block) -> usize {
+        ((block.member() as u32 * self.reciprocal) >> RECIPROCAL_SHIFT) as usize
     }
 
     /// The member that a group takes after `member`.
@@ -57,9 +53,9 @@ impl MemberGroups {
         (member as u32 + self.count) as usize
     }
 
-    /// That thread's place in its group.
+    /// The calling thread's place in its group.
     #[inline(always)]
-    pub(crate) fn place(self, thread: u32) -> u32 {
-        thread - self.first_member(thread) as u32 * self.threads
+    pub(crate) fn place(self, block: Block) -> u32 {
+        block.member() as u32 - self.first_member(block) as u32 * self.threads
     }
 }

@@ -12,8 +12,6 @@ use gin_device::prelude::*;
 pub const STOP: u64 = u64::MAX;
 /// No buffer holds this many elements, and a sum of smaller counts cannot wrap.
 const HUGE_COUNT: u64 = 1 << 44;
-/// A thread has the counts of this many members in flight.
-const COUNTS_IN_FLIGHT: u32 = 4;
 
 /// The shared memory that a block needs in a team of `size`: its ticket, each member's [`Offer`], and the places
 /// of its two pieces.
@@ -71,23 +69,15 @@ impl Sums {
         member: usize,
         offer_of: impl Fn(usize) -> Result<Offer, Fatal>,
     ) -> Result<Self, Fatal> {
-        let size = team.size() as u32;
-        let mut sums = Self { count: offer_of(member)?.count, ..Self::default() };
-        let mut first = 0;
-        while first < size {
+        let mut sums = Self::default();
+        for next in 0..team.size() as u32 {
             keep_rolled();
-            let mut offers = [Offer { count: 0, vote: 0 }; COUNTS_IN_FLIGHT as usize];
-            for (next, offer) in (first..).zip(&mut offers) {
-                *offer = offer_of((next as usize).min(team.size() - 1))?;
+            let offer = offer_of(next as usize)?;
+            if next == member as u32 {
+                (sums.start, sums.count) = (sums.total, offer.count);
             }
-            for (next, offer) in (first..).zip(offers) {
-                if next == member as u32 {
-                    sums.start = sums.total;
-                }
-                sums.total = sums.total.wrapping_add(if next < size { offer.count } else { 0 });
-                sums.longest = sums.longest.max(offer.vote);
-            }
-            first += COUNTS_IN_FLIGHT;
+            sums.total = sums.total.wrapping_add(offer.count);
+            sums.longest = sums.longest.max(offer.vote);
         }
         if sums.longest >= HUGE_COUNT {
             sums.total = sums.longest;

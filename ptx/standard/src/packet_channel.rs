@@ -78,14 +78,14 @@ pub enum Message {
 pub struct PacketChannel {
     pub gin: Gin,
     pub team: Team,
-    groups: MemberGroups,
-    /// The calling thread's number among those of the groups.
-    thread: u32,
+    pub groups: MemberGroups,
     /// The channel's number.
     pub index: u32,
     packets: Window<PacketPair>,
     mailboxes: Mailboxes,
     call: CollectiveCall,
+    /// Whether this rank receives from itself too.
+    includes_own: bool,
 }
 
 /// The plan's memory for packets, which lasts from one call to the next.
@@ -115,7 +115,7 @@ impl PacketChannel {
     pub fn new(
         gin: Gin,
         team: Team,
-        (groups, thread): (MemberGroups, u32),
+        groups: MemberGroups,
         memory: PacketMemory,
         label: CallLabel,
         ticket: Ticket,
@@ -124,12 +124,18 @@ impl PacketChannel {
             gin,
             team,
             groups,
-            thread,
             index: ticket.channel() as u32,
             packets: memory.packets,
             mailboxes: memory.mailboxes(team, ticket),
             call: memory.call(label, ticket),
+            includes_own: false,
         }
+    }
+
+    /// The same channel, for a rank that maps its own mailboxes and sends to itself.
+    #[inline(always)]
+    pub fn including_own(self) -> Self {
+        Self { includes_own: true, ..self }
     }
 
     /// Runs `work` for each member of the calling thread's group. `prepare` makes what that needs of a
@@ -143,7 +149,7 @@ impl PacketChannel {
     ) -> Result<(), Fatal> {
         // Few teams have more members than a block has threads, so the first is kept out of the loop.
         work(first)?;
-        let mut member = self.groups.first_member(self.thread);
+        let mut member = self.groups.first_member(self.gin.block());
         while let Some(link) = self.link_after(member)? {
             member = link.member;
             work(prepare(link)?)?;
@@ -169,7 +175,7 @@ impl PacketChannel {
         vectors: u32,
         work: impl Fn(u32) -> Result<(), Fatal>,
     ) -> Result<(), Fatal> {
-        let mut index = self.groups.place(self.thread);
+        let mut index = self.groups.place(self.gin.block());
         while index < vectors {
             keep_rolled();
             work(index)?;
@@ -199,7 +205,7 @@ impl PacketChannel {
     /// One thread has the proxy send the `Data` in the member's outbox, if any, after a barrier.
     #[inline(always)]
     pub fn post(&self, link: &Link, vectors: u32) -> Result<(), Fatal> {
-        if link.is_own || link.sender.is_mapped() || self.groups.place(self.thread) != 0 {
+        if link.is_own || link.sender.is_mapped() || self.groups.place(self.gin.block()) != 0 {
             return Ok(());
         }
         let pairs = |start| self.packets.slice(start..start + 2 * vectors as usize);
@@ -209,7 +215,7 @@ impl PacketChannel {
         Ok(gin.put_stored_packets(link.sender.peer(), to, pairs(self.outbox(link))?)?)
     }
 
-    /// Whole warps call this. Each thread receives its share of a `message` from each other member of its group, and gives
+    /// The whole block calls this. Each thread receives its share of a `message` from each other member of its group, and gives
     /// each vector and its index to `deliver`. `prepare` gives the number of vectors in a member's message,
     /// and what `deliver` needs of that member. It has made `prepared` for the `first` one.
     #[inline(always)]
@@ -222,10 +228,11 @@ impl PacketChannel {
     ) -> Result<(), Fatal> {
         let Self { gin, groups, packets, call, .. } = *self;
         let mut link = first;
-        let others_only = |link: Link, vectors| if link.is_own { 0 } else { vectors };
+        let others_only =
+            |link: Link, vectors| if link.is_own & !self.includes_own { 0 } else { vectors };
         let (mut vectors, mut target) = prepared;
         vectors = others_only(link, vectors);
-        let mut index = groups.place(self.thread);
+        let mut index = groups.place(gin.block());
         // The usual path has none of a proper wait's code, parts of which the compiler would run up front.
         while cfg!(target_arch = "nvptx64") && gin.warp().ballot(index < vectors) != 0 {
             keep_rolled();
@@ -258,7 +265,7 @@ impl PacketChannel {
             link = next;
             (vectors, target) = prepare(link)?;
             vectors = others_only(link, vectors);
-            index = groups.place(self.thread);
+            index = groups.place(gin.block());
         }
     }
 

@@ -62,12 +62,11 @@ fn exchange<const IS_DIRECT: bool>(
     let request = TicketRequest::new(gin, tickets)?;
     let first =
         PacketHop { hop: call.first, reduction: call.reduction, message: Message::Data, to, from };
-    let thread = block.member() as u32;
-    let link = Link::new(gin, team, memory.packets, call.groups.first_member(thread))?;
+    let link = Link::new(gin, team, memory.packets, call.groups.first_member(block))?;
     let route = first.route(team, link)?;
     let Some(ticket) = request.take(gin, false)? else { return Ok(()) };
 
-    let channel = PacketChannel::new(gin, team, (call.groups, thread), memory, call.label, ticket);
+    let channel = PacketChannel::new(gin, team, call.groups, memory, call.label, ticket);
     let share = Share::new(channel.index, call.share as u32);
     first.run::<IS_DIRECT>(&channel, share, route)?;
     if IS_DIRECT && call.hops == 2 {

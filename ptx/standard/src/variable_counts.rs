@@ -15,9 +15,8 @@ use crate::slot_channel::{Notice, SlotChannel};
 use crate::spans::{LINE_BYTES, Span};
 use crate::tickets::TicketRequest;
 use crate::vectors::{VECTOR_BYTES, Vector};
-use crate::workers::WARP;
 use bytemuck::{Pod, Zeroable, cast};
-use gin_device::collective::{CallLabel, PacketPair, keep_rolled, rarely_reached};
+use gin_device::collective::{CallLabel, PacketPair, keep_rolled, opaque, rarely_reached};
 use gin_device::prelude::*;
 
 /// The tables in shared memory. Slots need the second and the third, which have each piece's start and count.
@@ -158,8 +157,10 @@ pub fn all_to_all_v(
 /// The same for a team that maps all its mailboxes. The counts and the short pieces travel as packets, and
 /// only long pieces take rounds through slots.
 ///
-/// A block has one warp that exchanges the counts, with a lane for each member. Meanwhile the threads after it, in the
-/// call's groups, send the data.
+/// A short call's time goes to fetching its code. So this rank's own piece travels like any other, and one loop
+/// receives first the offers and then the data.
+///
+/// A block also has the threads that the call's groups ask for.
 #[kernel(max_threads = 384)]
 pub fn direct_all_to_all_v(
     gin: Gin,
@@ -178,49 +179,50 @@ pub fn direct_all_to_all_v(
     let gin = gin.direct_only();
     let block = gin.block();
     let request = TicketRequest::new(gin, tickets)?;
-    let lane = block.member() as u32;
-    let worker = lane.checked_sub(WARP);
-    let member = match worker {
-        Some(worker) => call.groups.first_member(worker),
-        None if block.member() < team.size() => block.member(),
-        None => team.rank(),
-    };
-    let link = Link::new(gin, team, packets, member)?;
+    let link = Link::new(gin, team, packets, call.groups.first_member(block))?;
     let mut transfer = Transfer::new(gin, team, &call, to, from, from_counts)?;
     let source = transfer.source_sums(link.member)?;
     let vote = transfer.vote(source)?;
     let Some(ticket) = request.take(gin, true)? else { return Ok(()) };
     let memory = PacketMemory { packets, slot: call.packet_slot, stall_record };
-    let channel = |threads| PacketChannel::new(gin, team, threads, memory, call.label, ticket);
+    let channel =
+        PacketChannel::new(gin, team, call.groups, memory, call.label, ticket).including_own();
 
-    match worker {
-        Some(worker) => {
-            transfer.send_packets(&channel((call.groups, worker)), (link, source), vote)?
+    transfer.send_packets(&channel, (link, source), vote)?;
+    let mut arrival = transfer.arrival_of_offer(link.member)?;
+    let mut longest = 0;
+    for turn in 0..opaque(2) {
+        keep_rolled();
+        channel.receive_from_each(
+            if turn == 0 { Message::Offer } else { Message::Data },
+            (link, arrival),
+            #[inline(always)]
+            |link| match turn {
+                0 => transfer.arrival_of_offer(link.member),
+                _ => {
+                    Ok(transfer.arrival_of_data(&channel, transfer.destination_sums(link.member)?))
+                }
+            },
+            #[inline(always)]
+            |&(share, piece), index, vector| vector.store(piece, share.offset(index)),
+        )?;
+        block.sync()?;
+        if turn == 0 {
+            let destination = transfer.destination_sums(link.member)?;
+            transfer.accept_offers(destination, to_counts, channel.index == 0)?;
+            arrival = transfer.arrival_of_data(&channel, destination);
+            longest = destination.longest;
         }
-        None => transfer.exchange_offers(
-            &channel((MemberGroups::LANES, lane)),
-            (link, source.count),
-            vote,
-        )?,
     }
-    block.sync()?;
-    let destination = transfer.destination_sums(link.member)?;
-    transfer.accept_offers(destination, to_counts, ticket.channel() == 0)?;
-    if let Some(worker) = worker {
-        transfer.receive_packets(&channel((call.groups, worker)), link, [destination, source])?;
-    }
-    let longest = destination.longest;
-    let needs_slots = longest > call.most_by_packets && longest != STOP;
-    if needs_slots {
-        transfer.record_places(SOURCE_PLACES, |member| transfer.source_sums(member))?;
-        transfer.record_places(DESTINATION_PLACES, |member| transfer.destination_sums(member))?;
-    }
-    block.sync()?;
-    if !needs_slots {
+    if longest <= call.most_by_packets || longest == STOP {
         ticket.finish(gin, Some(ticket.first_round()));
         return Ok(());
     }
 
+    rarely_reached();
+    transfer.record_places(SOURCE_PLACES, |member| transfer.source_sums(member))?;
+    transfer.record_places(DESTINATION_PLACES, |member| transfer.destination_sums(member))?;
+    block.sync()?;
     let meetings = MeetingMemory::new(gin, team, memory)?.meetings(team, call.label, ticket);
     let notice = Notice::Meeting(meetings);
     let mut channel = SlotChannel::open(gin, team, scratch, call.slot, notice, ticket)?;
@@ -342,42 +344,12 @@ impl<'a> Transfer<'a> {
     }
 }
 
+/// The vectors in a member's message, and the share of a piece that they fill.
+type Arrival = (u32, (Share, Buffer<u8>));
+
 /// The short pieces.
 impl Transfer<'_> {
-    /// The first warp sends each member its offer, and records each member's. `first` is the calling lane's first
-    /// member, and the count for it.
-    #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn exchange_offers(
-        &self,
-        channel: &PacketChannel,
-        first: (Link, u64),
-        vote: u64,
-    ) -> Result<(), Fatal> {
-        let has_member = self.gin.block().member() < self.team.size();
-        channel.for_each_member(
-            first,
-            #[inline(always)]
-            |link| Ok((link, self.from_counts.load(link.member)?)),
-            #[inline(always)]
-            |(link, count)| {
-                let offer = self.offer(count, vote);
-                match link.is_own {
-                    false => channel.send(&link, Message::Offer, [0, 1], offer.to_vector()),
-                    true if has_member => self.record_offer(link.member, offer),
-                    true => Ok(()),
-                }
-            },
-        )?;
-        channel.receive_from_each(
-            Message::Offer,
-            (first.0, (1, first.0.member)),
-            |link| Ok((1, link.member)),
-            #[inline(always)]
-            |&member, _, vector| self.record_offer(member, Offer::from_vector(vector)),
-        )
-    }
-
-    /// Sends the short pieces. `first` is the calling thread's first member, with its sums.
+    /// Sends the offers and the short pieces. `first` is the calling thread's first member, with its sums.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn send_packets(
         &self,
@@ -391,10 +363,14 @@ impl Transfer<'_> {
             |link| Ok((link, self.source_sums(link.member)?)),
             #[inline(always)]
             |(link, sums)| {
-                let count = if vote == STOP { 0 } else { sums.count };
-                let (vectors, share) = self.call.packet_share(channel, count);
+                let offer = self.offer(sums.count, vote);
+                if channel.groups.place(self.gin.block()) == 0 {
+                    channel.send(&link, Message::Offer, [0, 1], offer.to_vector())?;
+                }
+                let (vectors, share) =
+                    self.call.packet_share(channel, offer.count & !self.call.digest_mask);
                 channel.for_each_vector(
-                    if link.is_own { 0 } else { vectors },
+                    vectors,
                     #[inline(always)]
                     |index| {
                         let piece = self.from.piece(sums.start, sums.count);
@@ -406,46 +382,18 @@ impl Transfer<'_> {
         )
     }
 
-    /// Receives the short pieces, and copies this rank's own. Their packets must be cleared even if there is no
-    /// room for the data. `sums` are those of the `first` member, in the destination and in the source.
-    #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn receive_packets(
-        &self,
-        channel: &PacketChannel,
-        first: Link,
-        sums: [Sums; 2],
-    ) -> Result<(), Fatal> {
-        let arrival = |destination: Sums| {
-            let (vectors, share) = self.call.packet_share(channel, destination.count);
-            (vectors, (share, self.to.piece(destination.start, destination.count)))
-        };
-        channel.for_each_member(
-            (first, sums),
-            #[inline(always)]
-            |link| {
-                Ok((link, [self.destination_sums(link.member)?, self.source_sums(link.member)?]))
-            },
-            #[inline(always)]
-            |(link, [destination, source])| {
-                let (vectors, (share, to)) = arrival(destination);
-                channel.for_each_vector(
-                    if link.is_own { vectors } else { 0 },
-                    #[inline(always)]
-                    |index| {
-                        let from = self.from.piece(source.start, source.count);
-                        Vector::load(from, share.offset(index))?.store(to, share.offset(index))
-                    },
-                )
-            },
-        )?;
-        channel.receive_from_each(
-            Message::Data,
-            (first, arrival(sums[0])),
-            #[inline(always)]
-            |link| Ok(arrival(self.destination_sums(link.member)?)),
-            #[inline(always)]
-            |&(share, piece), index, vector| vector.store(piece, share.offset(index)),
-        )
+    #[inline(always)]
+    fn arrival_of_offer(&self, member: usize) -> Result<Arrival, Fatal> {
+        let place = self.table(OFFERS)?.slice(member..member + 1)?.cast()?;
+        Ok((1, (Share::new(0, VECTOR_BYTES as u32), place)))
+    }
+
+    /// For the member that has these sums in the destination. Its packets must be cleared even if there is no room
+    /// for the data.
+    #[inline(always)]
+    fn arrival_of_data(&self, channel: &PacketChannel, destination: Sums) -> Arrival {
+        let (vectors, share) = self.call.packet_share(channel, destination.count);
+        (vectors, (share, self.to.piece(destination.start, destination.count)))
     }
 }
 

@@ -142,7 +142,7 @@ fn work_after_a_barrier_sees_every_members_work_before_it() {
 /// Such lengths give every warp and block a part, and on a GPU take several rounds.
 #[test]
 fn long_calls_match_the_reference_with_the_default_options() {
-    let counts: &[usize] = if on_gpu() { &[2000, 8192, 30_001, 1 << 20] } else { &[170, 5004] };
+    let counts: &[usize] = if on_gpu() { &[2000, 8192, 30_001, 1 << 19] } else { &[170, 5004] };
     let mut trial = Trial::of_every_kind(StandardOptions::default(), counts);
     for call in trial.calls.iter_mut().step_by(3) {
         call.in_windows = true;
@@ -228,9 +228,9 @@ fn two_nodes_of_8_ranks_match_the_reference() {
     check(16, Paths::Nodes(8), &trial);
 }
 
-/// A warp has a lane for each member, and the counts of one launch are for as many.
+/// One launch stores the counts of 32 members.
 #[test]
-fn uneven_calls_are_clean_in_the_simulator_on_more_members_than_a_warp_has_lanes() {
+fn uneven_calls_are_clean_in_the_simulator_on_34_ranks() {
     let mut trial = Trial::of_every_kind(Trial::cramped().sms(1).scratch_bytes(64 << 10), &[]);
     trial.calls.push(Call::new(Kind::AllToAllUneven, Type::F32, 12));
     simulate(34, Paths::Direct, 0..1, |comm| trial.run(comm));

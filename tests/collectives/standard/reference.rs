@@ -133,12 +133,21 @@ impl Call {
         [counts.iter().map(|counts| counts[me]).collect(), counts[me].clone()]
     }
 
-    /// The buffers of member `me` of `size`. Their lengths do not depend on `seed`.
+    fn source_len(&self, size: usize) -> usize {
+        let is_whole = matches!(self.kind, Kind::Broadcast | Kind::AllReduce | Kind::Reduce);
+        SPARE + if is_whole { self.count } else { size * self.count }
+    }
+
+    /// The length of each of a member's two buffers.
+    pub fn buffer_bytes(&self, size: usize) -> usize {
+        (self.source_len(size) + MOST_SKIPPED) * self.element.bytes()
+    }
+
+    /// The buffers of member `me` of `size`.
     pub fn contents(&self, seed: u64, size: usize, me: usize) -> Contents {
         let mut rng = Rng::with_seed(seed);
         let piece = self.count * self.element.bytes();
-        let is_whole = matches!(self.kind, Kind::Broadcast | Kind::AllReduce | Kind::Reduce);
-        let len = if is_whole { self.count } else { size * self.count } + SPARE;
+        let len = self.source_len(size);
         let sources: Vec<_> = (0..size).map(|_| self.element.random(&mut rng, len)).collect();
         let counts = self.counts(seed, size);
         let root = self.root % size;
@@ -166,7 +175,7 @@ impl Call {
             Kind::AllReduce | Kind::Reduce => (0, self.element.reduce(self.op, &pieces(&|_| 0))),
         };
         let [to_start, from_start] = self.skipped(me).map(|skipped| skipped * self.element.bytes());
-        let mut from = vec![!UNWRITTEN; (len + MOST_SKIPPED) * self.element.bytes()];
+        let mut from = vec![!UNWRITTEN; self.buffer_bytes(size)];
         from[from_start..][..sources[me].len()].copy_from_slice(&sources[me]);
         let to_before =
             if self.has_one_buffer() { from.clone() } else { vec![UNWRITTEN; from.len()] };

@@ -110,8 +110,8 @@ impl Trial {
             self.calls[index].contents(seed, team.size(), team.rank())
         };
         let mut queued = Vec::new();
-        for (index, &call) in self.calls.iter().enumerate() {
-            queued.push(prepare(comm, call, &team, contents(index, 0).from.len())?);
+        for &call in &self.calls {
+            queued.push(prepare(comm, call, &team, call.buffer_bytes(team.size()))?);
         }
         let queue_all = || queued.iter().try_for_each(|call| call.queue(&plan, stream));
         let graph = (self.replays > 0).then(|| stream.capture(queue_all)).transpose()?;

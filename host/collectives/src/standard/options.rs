@@ -22,7 +22,7 @@ impl StandardOptions {
         Self { sms: Some(sms), ..self }
     }
 
-    /// The memory through which long calls pass, a part at a time: by default 32 MiB, and at
+    /// The memory through which long calls pass, a part at a time: by default at most 32 MiB, and at
     /// least 1 KiB for each member. Packets take up to 128 KiB more for each SM, and half a
     /// KiB for each SM and member.
     pub fn scratch_bytes(self, bytes: usize) -> Self {

@@ -122,6 +122,7 @@ impl Request {
         let piece = second.map_or(len, |second| second.received.len).max(1);
         let share = match algorithm {
             Algorithm::Packets => sizes.packet_share(piece),
+            Algorithm::BetweenWindows if self.reduction.is_some() => sizes.reduced_share(piece),
             _ => sizes.bulk_share(piece),
         };
         let mut call = Call {

@@ -1,9 +1,11 @@
 //! How a plan divides its scratch memory among blocks, and a call's bytes among those blocks.
 
 use gin_base::fail;
+use gin_device::Kernel;
 use gin_host::{Result, Team};
 use gin_standard_kernels::{
-    HEADER_BYTES, LINE_BYTES, MAILBOXES_PER_MEMBER, VECTOR_BYTES, pairs_per_mailbox,
+    HEADER_BYTES, LINE_BYTES, MAILBOXES_PER_MEMBER, VECTOR_BYTES, VECTORS_IN_FLIGHT,
+    pairs_per_mailbox, reduce_between_windows,
 };
 
 /// The most bytes that a block takes by packets from all members together, which is the default on the direct
@@ -164,6 +166,15 @@ impl PlanSizes {
     /// One block's bytes of a `piece` that goes in bulk.
     pub fn bulk_share(&self, piece: usize) -> usize {
         self.share(piece, self.least_bulk_share())
+    }
+
+    /// One block's bytes of a `piece` that is reduced between windows. A call that fills the GPU takes
+    /// longer to start and to fence. So up to a quarter of the blocks are left out, if the others need only one pass.
+    pub fn reduced_share(&self, piece: usize) -> usize {
+        let one_pass =
+            (reduce_between_windows::MAX_THREADS - 32) * VECTORS_IN_FLIGHT * VECTOR_BYTES;
+        let share = self.bulk_share(piece);
+        share.max((share + share / 3).next_multiple_of(LINE_BYTES).min(one_pass))
     }
 
     pub fn least_bulk_share(&self) -> usize {

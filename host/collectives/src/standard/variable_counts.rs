@@ -7,8 +7,8 @@ use crate::element::ElementType;
 use gin_device::Kernel;
 use gin_host::{Grid, Result, Stream};
 use gin_standard_kernels::{
-    COUNTS_PER_LAUNCH, DIGEST_SHIFT, MemberGroups, VariableCall, WARP, all_to_all_v,
-    direct_all_to_all_v, store_counts,
+    COUNTS_PER_LAUNCH, DIGEST_SHIFT, MemberGroups, VariableCall, all_to_all_v, direct_all_to_all_v,
+    store_counts,
 };
 
 impl Standard {
@@ -69,11 +69,12 @@ impl Standard {
         let described =
             calls.describe(format_args!("`{name}` of {element} ({element_bytes} bytes each)"));
         // One thread on a CPU sends so little by packets that their round would only delay the slots.
-        let uses_packets = sizes.maps_mailboxes && self.threads > 1;
+        // A team of one counts as direct even if the rank reaches itself through the proxy.
+        let maps_own = team.size() > 1 || packets.untyped().is_mapped(team.world_ranks()[0]);
+        let uses_packets = sizes.maps_mailboxes && maps_own && self.threads > 1;
         // Long pieces need all the threads that there are.
         let most_threads = self.threads.min(direct_all_to_all_v::MAX_THREADS);
-        let workers = most_threads.saturating_sub(WARP as usize).max(1);
-        let groups = MemberGroups::new(team.size(), usize::MAX, workers);
+        let groups = MemberGroups::new(team.size(), usize::MAX, most_threads);
         let call = VariableCall {
             element_bytes,
             slot: sizes.slot,
@@ -95,12 +96,7 @@ impl Standard {
         if uses_packets {
             let args =
                 (team, packets, scratch, tickets, record, call, to, to_counts, from, from_counts);
-            calls.launch::<direct_all_to_all_v>(
-                stream,
-                &described,
-                grid(WARP as usize + groups.block_size()),
-                args,
-            )
+            calls.launch::<direct_all_to_all_v>(stream, &described, grid(groups.block_size()), args)
         } else {
             let args =
                 (team, signals, scratch, tickets, record, call, to, to_counts, from, from_counts);
