@@ -8,10 +8,12 @@ from typing import Any, Literal, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.library import register_autograd
 
 from gin_rt._arguments import invalid
 from gin_rt._link import Link
 from gin_rt._native import Communicator, Dispatched, Moe
+from gin_rt._operators import define, library
 
 __all__ = ["ExpertParallel", "Routing"]
 
@@ -87,7 +89,7 @@ class ExpertParallel:
         self._is_cuda = self.outputs.is_cuda
         self._was_captured = False
         # The latest dispatch until it is combined, and the object that stands for it.
-        self._latest: tuple[Dispatched, object] | None = None
+        self._latest: tuple[Dispatched | None, Any] = None, None
         if backward:
             self._prepare_gradients(comm)
         self._number = next(_numbers)
@@ -173,20 +175,19 @@ class ExpertParallel:
         elif plan.pitch != self.hidden:
             outputs = torch.nn.functional.pad(outputs, (0, plan.pitch - self.hidden))
 
-        latest = self._latest
+        dispatched, latest_key = self._latest
         if self.backward:
             self._note_capture()
-        if latest is not None and latest[1] is key and not self._was_captured:
-            dispatched = latest[0]
-        elif self.backward:
-            dispatched = plan.resume(key, tokens)
-            self._latest = None
-        else:
+            # Autograd may give a saved tensor back as another object.
+            if dispatched is None or self._was_captured or latest_key.data_ptr() != key.data_ptr():
+                dispatched = plan.resume(key, tokens)
+                self._latest = dispatched, key
+        elif dispatched is None or latest_key is not key:
             raise invalid("with `backward=False`, a combine must directly follow its dispatch")
         out: Tensor = plan.combine(
             outputs.contiguous(), None if weights is None else weights.contiguous(), dispatched
         )
-        self._latest = None
+        self._latest = None, None
         return out
 
     def _note_capture(self) -> None:
@@ -311,36 +312,26 @@ def _combine_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _FOUR_TENSORS = " -> (Tensor, Tensor, Tensor, Tensor)"
-_library = torch.library.Library("gin_rt", "FRAGMENT")
-for _schema, _body, _results in [
-    (
-        "dispatch(Tensor x, Tensor ids, int number, int rows, int experts, SymInt saved_len)" + _FOUR_TENSORS,
-        _dispatch,
-        _dispatch_results,
-    ),
-    (
-        "dispatch_again(Tensor x, Tensor weights, Tensor saved, int number, int rows, int experts)"
-        + _FOUR_TENSORS,
-        _dispatch_again,
-        _dispatch_again_results,
-    ),
-    (
-        "combine(Tensor outputs, Tensor? weights, Tensor ids, Tensor saved, int number) -> Tensor",
-        _combine,
-        lambda outputs, weights, ids, saved, number: outputs.new_empty(ids.size(0), outputs.size(1)),
-    ),
-    (
-        "return_values(Tensor values, Tensor origins, Tensor ends, Tensor ids, int number) -> Tensor",
-        _return_values,
-        lambda values, origins, ends, ids, number: values.new_empty(ids.shape),
-    ),
-]:
-    _name = _library.define(_schema, tags=[torch.Tag.pt2_compliant_tag])
-    _library.impl(_name, _body, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"gin_rt::{_name}", _results, lib=_library)
-torch.library.register_autograd(
-    "gin_rt::dispatch", _dispatch_backward, setup_context=_save_dispatch, lib=_library
+define(
+    "dispatch(Tensor x, Tensor ids, int number, int rows, int experts, SymInt saved_len)" + _FOUR_TENSORS,
+    _dispatch,
+    _dispatch_results,
 )
-torch.library.register_autograd(
-    "gin_rt::combine", _combine_backward, setup_context=_save_combine, lib=_library
+define(
+    "dispatch_again(Tensor x, Tensor weights, Tensor saved, int number, int rows, int experts)"
+    + _FOUR_TENSORS,
+    _dispatch_again,
+    _dispatch_again_results,
 )
+define(
+    "combine(Tensor outputs, Tensor? weights, Tensor ids, Tensor saved, int number) -> Tensor",
+    _combine,
+    lambda outputs, weights, ids, saved, number: outputs.new_empty(ids.size(0), outputs.size(1)),
+)
+define(
+    "return_values(Tensor values, Tensor origins, Tensor ends, Tensor ids, int number) -> Tensor",
+    _return_values,
+    lambda values, origins, ends, ids, number: values.new_empty(ids.shape),
+)
+register_autograd("gin_rt::dispatch", _dispatch_backward, setup_context=_save_dispatch, lib=library)
+register_autograd("gin_rt::combine", _combine_backward, setup_context=_save_combine, lib=library)

@@ -314,7 +314,8 @@ def in_subgroups():
 
 
 def test_subgroups_and_meshes_work():
-    run(4, in_subgroups)
+    # Under MPS a process has only two hardware queues, so its streams would wait for each other.
+    run(4, in_subgroups, env={"CUDA_DEVICE_MAX_CONNECTIONS": "8"})
 
 
 def beside_gloo():

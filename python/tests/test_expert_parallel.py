@@ -1,5 +1,7 @@
 """`gin_rt.moe`, against the outputs and gradients of a plain PyTorch MoE."""
 
+import functools
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +12,7 @@ import torch.distributed as dist
 from plain_moe import assert_is_sum, batch, expert
 from ranks import DEVICE, run
 from test_backend import IS_CUDA, join, needs_gpu
+from torch.utils.checkpoint import checkpoint
 
 import gin_rt.moe
 
@@ -17,6 +20,8 @@ RANKS = 2
 HIDDEN = 40
 TOPK = 2
 EXPERTS = 5
+# Inductor takes a minute to compile for the CPU.
+COMPILER = os.environ.get("TEST_COMPILER", "inductor" if IS_CUDA else "aot_eager")
 
 
 def expert_of_each_row(ep, routing):
@@ -34,6 +39,10 @@ def parallel_layers(ep, gains, batches):
         ]
         xs = [ep.combine(outputs[it], batches[it][2], sent[it][1]) for it in range(len(batches))]
     return xs
+
+
+def recomputed_layers(ep, gains, batches):
+    return checkpoint(functools.partial(parallel_layers, ep), gains, batches, use_reentrant=False)
 
 
 def plain_layers(gains, x, ids, weights):
@@ -88,12 +97,14 @@ def new_ep(**options):
     )
 
 
-def training(options, is_compiled):
+def training(options, is_compiled, recomputes=False):
     rank = join()
     ep = new_ep(**options)
     layers = parallel_layers
+    if recomputes:
+        layers = recomputed_layers
     if is_compiled:
-        layers = torch.compile(layers, fullgraph=True, backend="inductor" if IS_CUDA else "aot_eager")
+        layers = torch.compile(layers, fullgraph=True, backend=COMPILER)
     for seed, lengths in enumerate(
         [[[9, 4], [3, 6]]] if is_compiled else [[[9, 4], [3, 6]], [[5, 0], [1, 9]]]
     ):
@@ -114,6 +125,11 @@ def test_outputs_and_gradients_match(options, path):
 
 def test_outputs_and_gradients_match_when_compiled():
     run(RANKS, training, {}, True)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_outputs_and_gradients_match_with_activation_checkpoints(is_compiled):
+    run(RANKS, training, {}, is_compiled, True)
 
 
 def training_in_a_graph(mode):
@@ -156,9 +172,7 @@ def inference():
 
     given = batch(0, rank, 7, HIDDEN, TOPK, EXPERTS)
     assert_is_sum(layer(*given), given)
-    assert_is_sum(
-        torch.compile(layer, fullgraph=True, backend="inductor" if IS_CUDA else "aot_eager")(*given), given
-    )
+    assert_is_sum(torch.compile(layer, fullgraph=True, backend=COMPILER)(*given), given)
 
     _, stale = ep.dispatch(given.x, given.ids)
     rows, routing = ep.dispatch(given.x, given.ids)
