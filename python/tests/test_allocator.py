@@ -40,7 +40,6 @@ def registered(is_mapped):
     del mapped, theirs, view
     # Each is released by itself, and its neighbours in the segment go on working.
     while views:
-        comm.synchronize()  # Until then, the stream keeps the windows of its launches.
         comm.deregister(views.pop(0))
         torch.cuda.empty_cache()
         if views:
@@ -50,7 +49,6 @@ def registered(is_mapped):
             assert views[0][1] == len(views)
     del tensors, padding
     gc.collect()
-    comm.synchronize()
     assert torch.cuda.memory_allocated() == before
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() == 0

@@ -88,6 +88,7 @@ impl Communicator {
     /// must fit on the device together, which is checked only for each by itself.
     pub fn new_stream(&self) -> Result<Stream> {
         Stream::new(self.runtime.clone(), self.runtime.device.open_queue()?)
+            .inspect(|stream| self.streams.add(stream))
     }
 
     /// A handle to the application's `CUstream` or `cudaStream_t`, which must belong to the primary
@@ -98,6 +99,7 @@ impl Communicator {
     /// the thread that made it.
     pub unsafe fn stream_from_raw(&self, stream: *mut c_void) -> Result<Stream> {
         // SAFETY: the caller's contract.
-        Stream::new(self.runtime.clone(), unsafe { self.runtime.device.adopt_queue(stream) }?)
+        let queue = unsafe { self.runtime.device.adopt_queue(stream) }?;
+        Stream::new(self.runtime.clone(), queue).inspect(|stream| self.streams.add(stream))
     }
 }

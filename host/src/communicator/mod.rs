@@ -13,7 +13,7 @@ pub use plan_calls::{CallCounter, DescribedCall, PlanCalls};
 
 use crate::communicator::signals::{Reservations, Signals};
 use crate::failure::Quorum;
-use crate::launch::stream::Stream;
+use crate::launch::stream::{Stream, StreamList};
 use crate::memory::windows::WindowTable;
 use crate::monitor::Monitor;
 use crate::network::Step;
@@ -37,6 +37,7 @@ pub trait Shrinker: Send + Sync {
 /// may have several. A forked child cannot use it, and dropping it there does nothing.
 pub struct Communicator {
     stream: ExplicitDrop<Stream>,
+    streams: StreamList,
     status_entry: ExplicitDrop<Option<StatusEntry>>,
     /// It is locked for the whole of each collective call.
     windows: ExplicitDrop<Mutex<WindowTable>>,
@@ -54,8 +55,12 @@ impl Communicator {
         shrinker: Box<dyn Shrinker>,
     ) -> Result<Self> {
         let runtime = Arc::new(runtime);
+        let stream = Stream::new(runtime.clone(), queue)?;
+        let streams = StreamList::default();
+        streams.add(&stream);
         Ok(Self {
-            stream: ExplicitDrop::new(Stream::new(runtime.clone(), queue)?),
+            stream: ExplicitDrop::new(stream),
+            streams,
             status_entry: ExplicitDrop::new(None),
             runtime: ExplicitDrop::new(runtime),
             placement,

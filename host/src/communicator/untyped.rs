@@ -126,6 +126,7 @@ impl Communicator {
 
         // Every rank first unmaps its peers' copies. Only then can each free its own.
         let own_copy = window.storage.allocation.clone();
+        self.streams.release(&window.storage);
         window.buffer = empty?;
         window.owner = None;
         self.reclaim_together()?;

@@ -63,6 +63,13 @@ impl Launch {
         }
     }
 
+    /// Lets go of `storage`. If the kernel was given that, it and its operations must have ended.
+    pub(crate) fn release(&mut self, storage: &Arc<Storage>) {
+        if let Work::Kernel(slot) = &mut *self.work {
+            slot.arguments.retain(|argument| !Arc::ptr_eq(argument, storage));
+        }
+    }
+
     /// An upper bound on the memory that the application has dropped and that only this launch
     /// keeps alive.
     pub(crate) fn dropped_bytes(&self) -> u64 {

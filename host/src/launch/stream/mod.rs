@@ -10,7 +10,7 @@ pub use graph::Graph;
 
 use crate::failure::calls::StreamTicket;
 use crate::launch::{Args, Call, Grid, Launch, LaunchOrder, OrderState, Submitted, finish_all};
-use crate::memory::is_any_dropped_memory_kept;
+use crate::memory::{Storage, is_any_dropped_memory_kept};
 use crate::runtime::Runtime;
 use crate::runtime::shared::HALT_WORDS;
 use gin_base::backend::{Queue, Running};
@@ -24,6 +24,7 @@ use std::collections::HashMap;
 use std::ffi::c_void;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, ThreadId};
+use std::time::{Duration, Instant};
 
 const FIRST_HALT_WORD: usize = GRAPHS_WORD + 1;
 const MAX_STREAMS: usize = HALT_WORDS - FIRST_HALT_WORD;
@@ -33,6 +34,8 @@ const MAX_PENDING: usize = 512;
 const RETIRED_TOGETHER: usize = 16;
 /// A launch that keeps this much dropped memory is retired without waiting for a batch.
 const RETIRED_EARLY_BYTES: u64 = 16 << 20;
+/// A thread that keeps a stream locked for this long is waiting for a kernel, and retires launches afterwards.
+const LONGEST_LOCK: Duration = Duration::from_millis(100);
 
 /// A CUDA stream, or its twin on the CPU backend, on which this communicator queues kernels and the
 /// host's puts, gets, signals and waits.
@@ -52,7 +55,40 @@ pub struct Stream {
     /// operations are cancelled while it is set.
     halt_word: usize,
     /// Held while work is queued, so that a capture begins or ends only between launches.
-    state: Mutex<State>,
+    state: Arc<Mutex<State>>,
+}
+
+/// A communicator's streams, through which `deregister` reaches the launches that have not been retired.
+#[derive(Default)]
+pub(crate) struct StreamList(Mutex<Vec<Weak<Mutex<State>>>>);
+
+impl StreamList {
+    fn states(&self) -> MutexGuard<'_, Vec<Weak<Mutex<State>>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn add(&self, stream: &Stream) {
+        let mut states = self.states();
+        states.retain(|state| state.strong_count() != 0);
+        states.push(Arc::downgrade(&stream.state));
+    }
+
+    /// Has all launches let go of `storage`. Those that were given it, and their operations, must have ended.
+    pub fn release(&self, storage: &Arc<Storage>) {
+        let states = Vec::from_iter(self.states().iter().filter_map(Weak::upgrade));
+        let deadline = Instant::now() + LONGEST_LOCK;
+        for state in states {
+            // That kernel may be waiting for a later call, so this must not block.
+            let mut locked = state.try_lock();
+            while locked.is_err() && Instant::now() < deadline {
+                thread::yield_now();
+                locked = state.try_lock();
+            }
+            for launch in locked.iter_mut().flat_map(|state| &mut state.pending) {
+                launch.release(storage);
+            }
+        }
+    }
 }
 
 /// The part of a stream that changes as work is queued.
@@ -89,7 +125,7 @@ impl Stream {
         };
         let ticket = runtime.failures.calls().open_stream();
         let halt_word = FIRST_HALT_WORD + number;
-        Ok(Self { runtime, queue, ticket, halt_word, state: Mutex::default() })
+        Ok(Self { runtime, queue, ticket, halt_word, state: Arc::default() })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
