@@ -56,6 +56,8 @@ mod local;
 #[doc(hidden)]
 pub mod report;
 
+#[doc(hidden)]
+pub use gin_host::Goodbye;
 pub use gin_host::{
     AnyWindow, Arg, Args, Backend, Buffer, Bytes, Communicator, CompletionError, Config, DataType,
     DeviceHandle, Dims, Error, ErrorKind, ErrorReader, ErrorRecord, ForeignKernel, Graph, Grid,

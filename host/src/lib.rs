@@ -55,6 +55,8 @@ pub use local::run_local;
 pub use local::run_setups;
 pub use memory::{Buffer, UntypedBuffer, UntypedWindow, Window};
 pub use monitor::Monitor;
+#[doc(hidden)]
+pub use runtime::Goodbye;
 pub use runtime::Placement;
 #[doc(hidden)]
 pub use setup::FabricContext;

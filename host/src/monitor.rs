@@ -33,9 +33,12 @@ impl Monitor {
     }
 
     /// Ends this rank's waits, in kernels and on the host, and makes its later calls fail. To the
-    /// other ranks, this one has then failed.
+    /// other ranks, this one has then failed. In a forked child it does nothing.
     pub fn abort(&self) {
-        self.0.abort();
+        // The child may share the pinned memory in which its parent's kernels look for an abort.
+        if !self.is_inherited() {
+            self.0.abort();
+        }
     }
 
     /// Whether this process is a forked child of the one that made the communicator.

@@ -7,8 +7,8 @@ use crate::health::Health;
 use crate::pacing::{Idle, Pacing, Pause};
 use crate::transport::{NAP, Transport};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
@@ -20,9 +20,15 @@ type Task<T> = Box<dyn FnMut(&mut Engine<T>) -> bool + Send>;
 
 /// A running proxy thread. Dropping it stops the thread.
 pub struct Proxy<T: Transport> {
-    tasks: Option<Sender<Task<T>>>,
+    /// `None` once it has been stopped.
+    running: Mutex<Option<ProxyThread<T>>>,
     waker: Arc<Waker>,
-    thread: Option<JoinHandle<()>>,
+}
+
+/// The thread, which runs until the sender of its tasks is dropped.
+struct ProxyThread<T: Transport> {
+    tasks: Sender<Task<T>>,
+    thread: JoinHandle<()>,
 }
 
 impl<T: Transport + Send + 'static> Proxy<T> {
@@ -42,7 +48,7 @@ impl<T: Transport + Send + 'static> Proxy<T> {
                 run(engine, &new_tasks, idle, &health.activity, &thread_waker);
             })
             .map_err(SetupError::during("starting a proxy thread"))?;
-        Ok(Self { tasks: Some(tasks), waker, thread: Some(thread) })
+        Ok(Self { running: Mutex::new(Some(ProxyThread { tasks, thread })), waker })
     }
 
     /// Confines the thread to `cpus`. It is an error if the kernel withholds any of them.
@@ -59,7 +65,7 @@ impl<T: Transport + Send + 'static> Proxy<T> {
         mut task: impl FnMut(&mut Engine<T>) -> Option<R> + Send + 'static,
     ) -> Receiver<R> {
         let (reply, answer) = mpsc::channel();
-        if let Some(tasks) = &self.tasks {
+        if let Some(ProxyThread { tasks, .. }) = &*self.running() {
             // Both sends fail only if the other side is gone, which the channels then show.
             let _ = tasks.send(Box::new(move |engine| {
                 let Some(answer) = task(engine) else { return false };
@@ -72,13 +78,25 @@ impl<T: Transport + Send + 'static> Proxy<T> {
     }
 }
 
-impl<T: Transport> Drop for Proxy<T> {
-    fn drop(&mut self) {
-        self.tasks = None;
-        if let Some(thread) = self.thread.take() {
+impl<T: Transport> Proxy<T> {
+    fn running(&self) -> MutexGuard<'_, Option<ProxyThread<T>>> {
+        self.running.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Returns once the thread has sent its last acknowledgements and closed its transport.
+    pub fn stop(&self) {
+        let mut running = self.running();
+        if let Some(ProxyThread { tasks, thread }) = running.take() {
+            drop(tasks);
             self.waker.wake();
             let _ = thread.join(); // `AbortOnPanic` has reported a panic.
         }
+    }
+}
+
+impl<T: Transport> Drop for Proxy<T> {
+    fn drop(&mut self) {
+        self.stop();
     }
 }
 

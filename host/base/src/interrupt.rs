@@ -43,6 +43,11 @@ pub fn with_hook<R>(hook: &dyn Fn(), body: impl FnOnce() -> R) -> R {
     body()
 }
 
+/// Whether the caller is the process's first thread, or in a forked child the one that forked.
+pub fn is_main_thread() -> bool {
+    rustix::thread::gettid() == rustix::process::getpid()
+}
+
 /// Calls this thread's hook, if it has one that is due.
 pub fn poll() {
     let Some(mut hook) = HOOK.take() else { return };

@@ -1,8 +1,16 @@
 //! What happens when a communicator is dropped.
 
 use super::Communicator;
+use crate::runtime::Goodbye;
+use gin_base::config::Backend;
 
 impl Communicator {
+    /// A handle with which a binding's `close` leaves the job, even if a graph or another thread has the runtime.
+    #[doc(hidden)]
+    pub fn goodbye(&self) -> Goodbye {
+        Goodbye::of(&self.runtime)
+    }
+
     /// Shuts this rank down. It is not collective: no step waits for a peer to drop its communicator.
     fn shut_down(&mut self) {
         // In a forked child the work, the threads and the memory are the parent's. It leaks them all.
@@ -22,8 +30,13 @@ impl Communicator {
 
         // 4. Let go of the runtime. `Runtime::shut_down` then stops the proxies, says goodbye to the
         //    other ranks and frees the memory. If the application still has another stream, a launch or
-        //    a graph, that happens when the last of them is dropped.
+        //    a graph, that happens when the last of them is dropped. If that is never, the process's exit
+        //    says the goodbye.
+        let goodbye = self.goodbye();
         self.runtime.drop_now();
+        if self.placement.backend != Backend::Sim {
+            goodbye.say_by_exit();
+        }
     }
 }
 

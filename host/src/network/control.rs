@@ -1,6 +1,6 @@
 //! The control plane: how the ranks' hosts exchange small messages once the transport is connected.
 
-use gin_base::error::Result;
+use gin_base::error::{Result, aborted};
 use gin_base::outcome::{self, agree};
 use gin_proxy::{Allgather, Transport};
 use serde::Serialize;
@@ -47,6 +47,14 @@ pub trait Control {
 impl<T: Transport> Control for Mutex<Allgather<T>> {
     fn allgather(&self, message: &[u8]) -> Result<Vec<Vec<u8>>> {
         Ok(self.lock().unwrap_or_else(PoisonError::into_inner).run(message)?)
+    }
+}
+
+/// An allgather that may have been closed.
+impl<T: Transport> Control for Mutex<Option<Allgather<T>>> {
+    fn allgather(&self, message: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let mut allgather = self.lock().unwrap_or_else(PoisonError::into_inner);
+        Ok(allgather.as_mut().ok_or_else(aborted)?.run(message)?)
     }
 }
 

@@ -63,6 +63,9 @@ pub trait Network: Send + Sync {
     /// Makes the engines forget discarded work. Each entry of `restarts` is a context, and the ticket
     /// at which its ring starts again.
     fn recover(&self, restarts: Vec<(usize, u64)>) -> Result<()>;
+
+    /// Sends the last acknowledgements and closes the transports, as dropping it does. Later calls fail.
+    fn close(&self) {}
 }
 
 /// One poll of a wait for an engine's rings to drain. Returns the wait's result once it is over.

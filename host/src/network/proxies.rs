@@ -16,8 +16,8 @@ use std::time::{Duration, Instant};
 /// A connected fabric with its proxy threads.
 pub struct ProxyNetwork<F: Fabric> {
     pub proxies: Vec<Proxy<F::Transport>>,
-    /// The host's allgather, which has a transport of its own.
-    pub control: Mutex<Allgather<F::Transport>>,
+    /// The host's allgather, which has a transport of its own. It is `None` once it has been closed.
+    pub control: Mutex<Option<Allgather<F::Transport>>>,
     pub fabric: F,
     pub timeout: Duration,
     pub monitor: Monitor,
@@ -186,6 +186,16 @@ impl<F: Fabric> Network for ProxyNetwork<F> {
             }
         }
         Some(totals)
+    }
+
+    fn close(&self) {
+        for proxy in &self.proxies {
+            proxy.stop();
+        }
+        // A thread that is still in an exchange sends that transport's acknowledgements itself.
+        if let Ok(mut control) = self.control.try_lock() {
+            *control = None;
+        }
     }
 
     fn recover(&self, restarts: Vec<(usize, u64)>) -> Result<()> {

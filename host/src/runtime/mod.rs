@@ -2,6 +2,7 @@
 
 mod errors;
 mod fault_poller;
+mod goodbye;
 mod hang;
 mod launch_tracker;
 mod placement;
@@ -12,6 +13,7 @@ pub mod slots;
 
 pub use errors::LastError;
 pub use fault_poller::error_of_record;
+pub use goodbye::Goodbye;
 pub use placement::Placement;
 pub(crate) use shutdown::ExplicitDrop;
 
@@ -54,6 +56,8 @@ pub struct Runtime {
     launches: ExplicitDrop<Mutex<SlotTable>>,
     last_error: Mutex<Option<LastError>>,
     error_hook: OnceLock<Arc<dyn Fn() + Send + Sync>>,
+    /// Set once the other ranks have been told that this one has left.
+    has_left: Arc<OnceLock<()>>,
 }
 
 /// What set-up makes a [`Runtime`] from. The fields become those of the same names.
@@ -99,6 +103,7 @@ impl Runtime {
             launches: ExplicitDrop::new(Mutex::default()),
             last_error: Mutex::default(),
             error_hook: OnceLock::new(),
+            has_left: Arc::default(),
         }
     }
 

@@ -23,7 +23,7 @@ impl Runtime {
 
         // 2. Tell the other ranks that this one has left, and stop the failure detector. That ends their
         //    waits for this rank, so it must follow those acknowledgements.
-        self.failures.leave();
+        self.leave();
 
         // 3. Free the fault records, rings and signals, which no thread of this rank reads any more.
         //    First, a kernel with a released device handle loses its way to those records.
@@ -35,6 +35,11 @@ impl Runtime {
 
         // 4. Wait briefly for peers to unmap the GPU memory that has been dropped. Only then is it freed.
         self.device.await_unmapping();
+    }
+
+    /// Step 2, unless a [`Goodbye`](super::Goodbye) has done it.
+    pub(super) fn leave(&self) {
+        self.has_left.get_or_init(|| self.failures.leave());
     }
 }
 

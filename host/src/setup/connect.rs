@@ -56,7 +56,7 @@ impl Bootstrapped {
         let placement = self.placement(&fabric, &paths, signal_memory[rank]);
         let network = Box::new(ProxyNetwork {
             proxies,
-            control: allgather,
+            control: allgather.into_inner().ok().into(),
             fabric,
             timeout: config.timeout,
             monitor: monitor.clone(),
