@@ -5,6 +5,7 @@ use crate::handle::Handle;
 use crate::tensor::Device;
 use crate::waits;
 use gin_rt::{Backend, Config, Job, Setup};
+use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
 use std::sync::Arc;
@@ -61,6 +62,15 @@ fn config(
         config = config.gpu(gpu);
     }
     Ok(config)
+}
+
+/// Whether a `with` block that ends with `exception` has succeeded: there is none, or it is `sys.exit(0)`.
+fn is_success(exception: &Bound<PyAny>) -> PyResult<bool> {
+    if !exception.is_instance_of::<PySystemExit>() {
+        return Ok(exception.is_none());
+    }
+    let code = exception.getattr("code")?;
+    Ok(code.is_none() || code.eq(0)?)
 }
 
 #[pymethods]
@@ -202,11 +212,11 @@ impl Communicator {
     fn __exit__(
         &self,
         py: Python,
-        class: &Bound<PyAny>,
-        _exception: &Bound<PyAny>,
+        _class: &Bound<PyAny>,
+        exception: &Bound<PyAny>,
         _traceback: &Bound<PyAny>,
     ) -> PyResult<()> {
-        if class.is_none() || class.is(py.get_type::<pyo3::exceptions::PySystemExit>()) {
+        if is_success(exception)? {
             return self.close(py);
         }
         self.abort();

@@ -4,7 +4,7 @@ use crate::errors::invalid;
 use crate::owners;
 use crate::rank::Rank;
 use crate::waits::{self, lock};
-use gin_rt::{Communicator, Monitor};
+use gin_rt::{Communicator, Goodbye, Monitor};
 use pyo3::prelude::*;
 use std::any::Any;
 use std::sync::{Arc, Mutex, Weak};
@@ -20,6 +20,7 @@ pub struct Handle {
     open: Mutex<Option<Arc<Rank>>>,
     plans: Mutex<Vec<Weak<PlanSlot>>>,
     pub monitor: Monitor,
+    goodbye: Goodbye,
     /// The process that made it. A forked child leaves it alone.
     process: u32,
 }
@@ -27,11 +28,10 @@ pub struct Handle {
 impl Handle {
     pub fn new(py: Python, comm: Communicator) -> PyResult<Arc<Self>> {
         let monitor = comm.monitor();
-        let rank = Rank::new(py, comm)?;
-        let rank = Arc::new(rank);
-        let open = Mutex::new(Some(rank));
+        let goodbye = comm.goodbye();
+        let open = Mutex::new(Some(Arc::new(Rank::new(py, comm)?)));
         let process = std::process::id();
-        let handle = Arc::new(Self { open, plans: Mutex::default(), monitor, process });
+        let handle = Arc::new(Self { open, plans: Mutex::default(), monitor, goodbye, process });
         let mut handles = lock(&HANDLES);
         handles.retain(|known| known.strong_count() != 0);
         handles.push(Arc::downgrade(&handle));
@@ -56,8 +56,24 @@ impl Handle {
         plans.push(Arc::downgrade(slot));
     }
 
-    /// Waits for the queued work, drops the plans and leaves the job. It raises the work's first error.
+    /// Leaves the job after the queued work, and raises that work's first error. The calls of other threads,
+    /// and later replays of graphs, end as after an abort.
     pub fn close(&self, py: Python) -> PyResult<()> {
+        let outcome = self.leave(py);
+        self.monitor.abort();
+        outcome
+    }
+
+    /// As `close`, but other threads go on waiting.
+    fn leave(&self, py: Python) -> PyResult<()> {
+        let outcome = self.release(py);
+        py.detach(|| self.goodbye.say());
+        outcome
+    }
+
+    /// Waits for the queued work, and drops the plans and the communicator. Graphs that still exist go on
+    /// working, and the rank leaves with the last of them.
+    fn release(&self, py: Python) -> PyResult<()> {
         if self.process != std::process::id() {
             std::mem::forget(lock(&self.open).take());
             return Ok(());
@@ -84,7 +100,7 @@ impl Handle {
 impl Drop for Handle {
     fn drop(&mut self) {
         Python::try_attach(|py| {
-            if let Err(error) = self.close(py) {
+            if let Err(error) = self.release(py) {
                 error.write_unraisable(py, None);
             }
         });
@@ -100,7 +116,8 @@ pub fn close_all(py: Python, abort: bool) -> PyResult<()> {
     let mut outcome = Ok(());
     let handles = Vec::from_iter(lock(&HANDLES).iter().filter_map(Weak::upgrade));
     for handle in handles.iter().rev() {
-        outcome = outcome.and(handle.close(py));
+        outcome = outcome.and(handle.leave(py));
     }
+    py.detach(Goodbye::say_overdue);
     if abort { Ok(()) } else { outcome }
 }

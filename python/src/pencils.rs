@@ -144,7 +144,7 @@ impl Pencils {
     fn empty<'py>(&self, py: Python<'py>, axis: isize) -> PyResult<Bound<'py, PyAny>> {
         let (rank, plan) = self.plan.open()?;
         let pencil = self.pencil(axis)?;
-        let memory = rank.allocate_symmetric(py, plan.max_len() * self.dtype.size())?;
+        let memory = rank.allocate_symmetric(py, self.dtype, plan.max_len() * self.dtype.size())?;
         self.array(py, &rank, memory, pencil)
     }
 

@@ -5,11 +5,12 @@ use crate::errors::invalid;
 use crate::export::{self, Unused, View};
 use crate::owners::{self, Owner};
 use crate::rank::Rank;
-use crate::tensor::{Device, Dims, Tensor, contiguous_strides};
+use crate::tensor::{Device, Dims, Dtype, Tensor, contiguous_strides};
 use crate::waits::lock;
 use crate::windows::{ALIGNMENT, Symmetric};
 use gin_base::fail;
-use gin_rt::Memory;
+use gin_base::outcome::agree;
+use gin_rt::{Memory, Result, UntypedWindow};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use std::alloc::Layout;
@@ -17,16 +18,32 @@ use std::sync::Arc;
 
 const BYTE: Layout = Layout::new::<u8>();
 
+/// Collective: tells the other ranks where in `window` this rank's tensor starts. All must have the same `dtype`.
+fn describe(
+    comm: &gin_rt::Communicator,
+    window: UntypedWindow,
+    dtype: Dtype,
+    start: usize,
+) -> Result<Arc<Symmetric>> {
+    let mut starts = Vec::new();
+    let mut dtypes = Vec::new();
+    for message in comm.host_allgather(&[&[start as u8], dtype.to_string().as_bytes()].concat())? {
+        let Some((&start, dtype)) = message.split_first() else {
+            fail!(Mismatch, "not all ranks are making a symmetric tensor");
+        };
+        starts.push(start.into());
+        dtypes.push(String::from_utf8_lossy(dtype).into_owned());
+    }
+    agree("a symmetric tensor's dtype", dtypes)?;
+    Ok(Arc::new(Symmetric { window, starts, start }))
+}
+
 impl Rank {
     /// The symmetric tensor that `tensor` is, or is a view of.
     pub fn symmetric(&self, tensor: &Tensor) -> PyResult<Arc<Symmetric>> {
-        self.symmetric_at(tensor, tensor.address)
-    }
-
-    /// The same, if `tensor` is at `address`.
-    pub fn symmetric_at(&self, tensor: &Tensor, address: usize) -> PyResult<Arc<Symmetric>> {
         tensor.check_device(self.device)?;
-        let symmetric = lock(&self.windows).holding(address, tensor.span());
+        let place = tensor.place()?;
+        let symmetric = lock(&self.windows).holding(place, tensor.span());
         let Some(symmetric) = symmetric else {
             invalid!(
                 "`{}` is not symmetric: get it from this communicator's `empty`, or `register` it",
@@ -51,11 +68,15 @@ impl Rank {
     }
 
     /// Collective: the zeroed memory of a new symmetric tensor.
-    pub fn allocate_symmetric(&self, py: Python, bytes: usize) -> PyResult<Arc<Symmetric>> {
-        let window =
-            self.allocating(py, |comm| comm.window_untyped(Memory::Device, BYTE, bytes))?;
-        let starts = vec![0; self.comm.world_size()];
-        let memory = Arc::new(Symmetric { window, starts, start: 0 });
+    pub fn allocate_symmetric(
+        &self,
+        py: Python,
+        dtype: Dtype,
+        bytes: usize,
+    ) -> PyResult<Arc<Symmetric>> {
+        let memory = self.allocating(py, |comm| {
+            describe(comm, comm.window_untyped(Memory::Device, BYTE, bytes)?, dtype, 0)
+        })?;
         lock(&self.windows).add(&memory);
         Ok(memory)
     }
@@ -83,7 +104,8 @@ impl Communicator {
         let arguments = py.import("gin_rt._arguments")?;
         let shape = Dims::from_vec(arguments.call_method1("shape_of", (size,))?.extract()?);
         let example = rank.example_of(py, dtype)?;
-        let memory = rank.allocate_symmetric(py, export::byte_len(example.dtype, &shape)?)?;
+        let memory =
+            rank.allocate_symmetric(py, example.dtype, export::byte_len(example.dtype, &shape)?)?;
         let address = memory.window.as_ptr().addr();
         let strides = contiguous_strides(&shape);
         let view =
@@ -114,6 +136,7 @@ impl Communicator {
         let start = given.address % ALIGNMENT;
         let base = given.address - start;
         let bytes = start + given.bytes();
+        let dtype = given.dtype;
         let stream = rank.current_stream(py)?;
         let symmetric = rank.allocating(py, |comm| {
             let stream = stream.as_deref().unwrap_or(comm.stream());
@@ -121,16 +144,9 @@ impl Communicator {
             let window = unsafe {
                 comm.register_on_untyped(stream, Memory::Device, BYTE, base as _, bytes, owner)
             }?;
-            let mut starts = Vec::new();
-            for message in comm.host_allgather(&[start as u8])? {
-                let [start] = message[..] else {
-                    fail!(Mismatch, "not all ranks called `register`")
-                };
-                starts.push(start.into());
-            }
-            Ok(Symmetric { window, starts, start })
+            describe(comm, window, dtype, start)
         })?;
-        lock(&rank.windows).add_registered(Arc::new(symmetric));
+        lock(&rank.windows).add_registered(symmetric);
         Ok(tensor.clone())
     }
 
@@ -193,10 +209,13 @@ impl Communicator {
         let rank = self.handle.open()?;
         rank.check_rank(peer)?;
         let given = Tensor::strided(tensor, "tensor")?;
-        if peer == rank.comm.rank() || given.len() == 0 {
+        if given.len() == 0 {
             return Ok(Some(tensor.clone()));
         }
         let symmetric = rank.symmetric(&given)?;
+        if peer == rank.comm.rank() {
+            return Ok(Some(tensor.clone()));
+        }
         let Some(base) = symmetric.window.peer_ptr(peer) else { return Ok(None) };
         let offset = symmetric.offset_at(peer, given.address);
         if (offset + given.span()) as u64 > symmetric.window.byte_lens()[peer] {

@@ -11,6 +11,9 @@ use pyo3::types::{PyCapsule, PyType};
 use smallvec::SmallVec;
 use std::fmt;
 
+/// No storage is this long, so a higher address is not merely an offset.
+const LARGEST_STORAGE: usize = 1 << 40;
+
 /// A shape, or strides in elements.
 pub type Dims = SmallVec<[usize; 4]>;
 
@@ -43,6 +46,15 @@ impl Dtype {
     /// gin-rt's name for it, if it has one.
     pub fn data_type(self) -> Option<DataType> {
         DATA_TYPES.iter().find(|(_, dtype)| *dtype == self.0).map(|&(data_type, _)| data_type)
+    }
+
+    /// The type and number of the values in one element. An unknown type is so many bytes.
+    pub fn components(self) -> (DataType, usize) {
+        let is_complex = self.0.code == DLDataTypeCode::COMPLEX;
+        let half = Self(DLDataType::scalar(DLDataTypeCode::FLOAT, self.0.bits / 2));
+        let known = if is_complex { half.data_type() } else { self.data_type() };
+        let data_type = known.unwrap_or(DataType::U8);
+        (data_type, self.size() / data_type.size())
     }
 }
 
@@ -138,6 +150,7 @@ impl<'py> Tensor<'py> {
             }
             // SAFETY: the framework has just filled it in.
             let tensor = Self { is_torch: true, ..unsafe { Self::of(object, name, &raw) }? };
+            tensor.check_has_memory()?;
             tensor.check_not_lazy()?;
             return Ok(tensor);
         }
@@ -224,18 +237,27 @@ impl<'py> Tensor<'py> {
             is_torch: false,
             is_read_only: false,
         };
-        // A wrapper such as DTensor has no memory, and a view of freed storage has only its offset.
-        if tensor.len() != 0 && tensor.address < 4096 {
-            invalid!(
-                "`{name}` has no memory of its own; pass a plain tensor, such as a DTensor's `to_local()`"
-            );
-        }
-        if !tensor.address.is_multiple_of(tensor.dtype.size().clamp(1, 8))
-            && tensor.dtype.0.code != DLDataTypeCode::COMPLEX
-        {
+        let (number, _) = tensor.dtype.components();
+        if !tensor.address.is_multiple_of(number.size()) {
             invalid!("`{name}` is not aligned to its elements of {} bytes", tensor.dtype.size());
         }
         Ok(tensor)
+    }
+
+    /// A wrapper such as DTensor has no memory, and a view of freed storage has only its offset for an address.
+    fn check_has_memory(&self) -> PyResult<()> {
+        if self.len() == 0 || self.address >= LARGEST_STORAGE {
+            return Ok(());
+        }
+        let offset: usize =
+            self.object.call_method0(intern!(self.object.py(), "storage_offset"))?.extract()?;
+        if self.address <= offset.saturating_mul(self.dtype.size()) {
+            invalid!(
+                "`{}` has no memory of its own; pass a plain tensor, such as a DTensor's `to_local()`",
+                self.name
+            );
+        }
+        Ok(())
     }
 
     /// torch conjugates lazily, by a flag that DLPack drops. The imaginary part of such a tensor is
@@ -254,6 +276,19 @@ impl<'py> Tensor<'py> {
             );
         }
         Ok(())
+    }
+
+    /// An address by which to find the memory that it lies in. torch gives none for a tensor without elements,
+    /// so for that it is the storage's.
+    pub fn place(&self) -> PyResult<usize> {
+        if self.is_torch && self.len() == 0 {
+            return self
+                .object
+                .call_method0("untyped_storage")?
+                .call_method0("data_ptr")?
+                .extract();
+        }
+        Ok(self.address)
     }
 
     /// The number of elements.

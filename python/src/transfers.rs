@@ -19,6 +19,14 @@ struct Transfer {
     bytes: usize,
 }
 
+impl Transfer {
+    /// Whether, within one rank, it would read bytes that it changes. They are copied in no fixed order.
+    fn overlaps_itself(&self) -> bool {
+        let distance = self.local_offset.abs_diff(self.remote_offset);
+        Arc::ptr_eq(&self.local, &self.remote) && (1..self.bytes).contains(&distance)
+    }
+}
+
 /// Which of a transfer's two tensors is the peer's.
 #[derive(Clone, Copy, PartialEq)]
 enum Direction {
@@ -68,8 +76,14 @@ fn transfers(
         let skipped: usize = offsets.as_ref().map_or(Ok(0), |it| it[index].extract())?;
         let local_window = rank.symmetric(&local)?;
         let remote_window = rank.symmetric(&remote)?;
+        if remote.len() == 0 && !remote_window.addresses().is_empty() {
+            invalid!(
+                "`{}` is an empty slice, which names no place; pass the whole tensor and an `offset`",
+                remote.name
+            );
+        }
         let size = remote.dtype.size();
-        let first = remote_window.offset_at(peer, remote.address);
+        let first = remote_window.offset_at(peer, remote.place()?);
         let room = (remote_window.window.byte_lens()[peer] as usize).saturating_sub(first) / size;
         if skipped > room || local.len() > room - skipped {
             invalid!(
@@ -78,13 +92,17 @@ fn transfers(
                 remote.name
             );
         }
-        transfers.push(Transfer {
+        let transfer = Transfer {
             local_offset: local_window.offset_at(rank.comm.rank(), local.address),
             local: local_window,
             remote: remote_window,
             remote_offset: first + skipped * size,
             bytes: local.bytes(),
-        });
+        };
+        if peer == rank.comm.rank() && transfer.overlaps_itself() {
+            invalid!("`dst` and `src` overlap, and `peer` is this rank");
+        }
+        transfers.push(transfer);
     }
     Ok(transfers)
 }
@@ -159,6 +177,10 @@ impl Communicator {
     /// With `None` for `peer`, the additions of all ranks count.
     #[pyo3(signature = (peer, signal, count = 1))]
     fn wait(&self, py: Python, peer: Option<usize>, signal: usize, count: u64) -> PyResult<()> {
+        // Signals wrap around, so a larger count would seem to have been reached.
+        if i64::try_from(count).is_err() {
+            invalid!("`count` must be below 2**63, not {count}");
+        }
         let signal = Signal::new(signal);
         self.handle.open()?.queue(py, |stream| match peer {
             Some(peer) => stream.wait_more_from(peer, signal, count),

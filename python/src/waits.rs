@@ -108,6 +108,10 @@ pub fn host_calls<R: Send>(
 }
 
 fn run_signal_handlers() -> PyResult<()> {
+    // No other thread runs handlers, and its kernel would stand still while it waited for the GIL.
+    if !interrupt::is_main_thread() {
+        return Ok(());
+    }
     IS_IN_HANDLER.set(true);
     let outcome = Python::try_attach(|py| py.check_signals());
     IS_IN_HANDLER.set(false);

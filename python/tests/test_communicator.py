@@ -1,5 +1,6 @@
 """Connecting, closing, failures and Ctrl-C."""
 
+import ctypes
 import os
 import pickle
 import signal
@@ -163,8 +164,54 @@ def test_a_forked_child_leaves_the_communicator_alone():
     run(2, fork)
 
 
+def wait_beside_a_thread_that_keeps_the_gil(pipe):
+    comm = gin_rt.Communicator(device="cpu", timeout=30)
+    comm.prepare_send_recv()
+    short = torch.zeros(1)
+    long = torch.full((4 << 20,), comm.rank)
+    if comm.rank == 1:
+        with open(pipe, "w") as writer:
+            comm.recv(short, 0)
+            comm.signal(0, 0)
+            time.sleep(0.3)
+            comm.send(long, 0)
+            writer.write("x")
+        return
+    reader = os.open(pipe, os.O_RDONLY)
+    thread = threading.Thread(target=comm.send_recv, args=([(short, 1)], [(long, 1)]))
+    thread.start()
+    comm.wait(1, 0)
+    # The thread's call is under way. This blocks with the GIL held, until the peer's send has ended.
+    ctypes.PyDLL(None).read(reader, ctypes.create_string_buffer(1), 1)
+    thread.join()
+    assert torch.all(long == 1)
+
+
+def test_another_threads_call_goes_on_without_the_gil(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    run(2, wait_beside_a_thread_that_keeps_the_gil, tmp_path / "pipe")
+
+
+def abort_in_a_child():
+    comm = gin_rt.Communicator(device=DEVICE)
+    if os.fork() == 0:
+        comm.abort()
+        os._exit(0)
+    assert os.wait()[1] == 0
+    comm.host_barrier()
+    time.sleep(0.3 * comm.rank)
+    comm.signal(1 - comm.rank, 0)
+    comm.wait(1 - comm.rank, 0)
+    comm.synchronize()
+    comm.host_barrier()
+
+
+def test_a_forked_child_cannot_abort_its_parent():
+    run(2, abort_in_a_child)
+
+
 EXIT = """
-import os, gin_rt
+import sys, threading, time, gin_rt
 comm = gin_rt.Communicator(device="cpu")
 kept = comm.empty(1, dtype="int8")
 comm.host_barrier()
@@ -176,10 +223,22 @@ else:
     except gin_rt.PeerFailedError:
         print(comm.failed_ranks())
 """
+IN_A_DAEMON = "threading.Thread(target=comm.{}, args={}, daemon=True).start(); time.sleep(0.2)"
 
 
-@pytest.mark.parametrize(("last", "failed"), [("pass", "[]"), ("1 / 0", "[0]")])
-def test_only_an_exit_by_an_exception_is_a_failure(last, failed):
+@pytest.mark.parametrize(
+    ("last", "status", "failed"),
+    [
+        ("pass", 0, "[]"),
+        ("1 / 0", 1, "[0]"),
+        ("with comm: sys.exit()", 0, "[]"),
+        ("with comm: sys.exit(0)", 0, "[]"),
+        ("with comm: sys.exit(3)", 3, "[0]"),
+        (IN_A_DAEMON.format("wait", (0, 0)), 0, "[]"),
+        (IN_A_DAEMON.format("host_barrier", ()), 0, "[]"),
+    ],
+)
+def test_only_an_exit_with_an_error_is_a_failure(last, status, failed):
     job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     processes = []
     for rank in "01":
@@ -187,6 +246,49 @@ def test_only_an_exit_by_an_exception_is_a_failure(last, failed):
         env = {**os.environ, **job, "RANK": rank}
         processes.append(subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True))
     assert [process.communicate(timeout=60)[0].strip() for process in processes] == ["", failed]
+    assert [process.returncode for process in processes] == [status, 0]
+
+
+def close_under_another_threads_wait():
+    comm = gin_rt.Communicator(device="cpu", timeout="10min")
+    if comm.rank == 0:
+        threading.Timer(0.5, comm.close).start()
+    with pytest.raises(gin_rt.PeerFailedError if comm.rank else gin_rt.AbortedError):
+        comm.wait(0, 0)
+    assert comm.rank == 0 or comm.failed_ranks() == []
+
+
+def test_closing_ends_the_waits_of_other_threads():
+    run(2, close_under_another_threads_wait, timeout=60)
+
+
+def keep_a_graph(closes):
+    comm = gin_rt.Communicator(device=DEVICE)
+    if comm.rank == 1:
+        comm.wait(0, 0, count=2)
+        with pytest.raises(gin_rt.PeerFailedError):
+            comm.wait(0, 1)
+            comm.synchronize()
+        assert comm.failed_ranks() == []
+        return
+    keep_a_graph.graph = graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        comm.signal(1, 0)
+    graph.replay()
+    if closes:
+        graph.replay()
+        comm.close()
+    else:
+        # A communicator that has only been dropped goes on serving its graphs.
+        del comm
+        graph.replay()
+        torch.cuda.synchronize()
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_graph_that_outlives_its_communicator_makes_the_exit_no_death(closes):
+    run(2, keep_a_graph, closes)
 
 
 def drop_a_tensor_in_use():

@@ -70,14 +70,57 @@ def registered(path):
     del whole, view
     comm.deregister(address)
     del address
-    comm.host_barrier()
-    comm.close()
     assert storage() is None
+    comm.host_barrier()
 
 
 @pytest.mark.parametrize("path", ["direct", "tcp"])
 def test_existing_tensors_are_registered_at_any_offset_and_given_back(path):
     run(2, registered, path)
+
+
+def different_dtypes():
+    comm = gin_rt.Communicator(device=DEVICE)
+    dtype = [torch.float32, torch.int32][comm.rank]
+    tensor = torch.zeros(4, dtype=dtype, device=DEVICE)
+    for call in [lambda: comm.empty(4, dtype=dtype), lambda: comm.register(tensor)]:
+        with pytest.raises(gin_rt.MismatchError, match="dtype.*float32.*int32"):
+            call()
+    # The ranks may still differ in how they make it.
+    mixed = comm.empty(3, dtype=torch.int32) if comm.rank == 0 else comm.register(tensor[1:])
+    if comm.rank == 0:
+        comm.put(1, mixed, mixed.fill_(7), signal=0)
+    else:
+        comm.wait(0, 0)
+        assert tensor.tolist() == [0, 7, 7, 7]
+    comm.synchronize()
+    comm.host_barrier()
+
+
+def test_ranks_must_agree_on_a_symmetric_tensors_dtype():
+    run(2, different_dtypes)
+
+
+def gather_by_puts(dtype, device):
+    comm = gin_rt.Communicator(device=device)
+    table = comm.empty(0 if comm.rank else 3, dtype=dtype)
+    mine = comm.empty(2, dtype=dtype)
+    mine += 5
+    if comm.rank == 1:
+        # An empty slice does not say where it starts.
+        with pytest.raises(ValueError, match="`dst` is an empty slice"):
+            comm.put(0, mine[1:1], mine[:1], offset=0)
+        comm.put(0, table, mine, offset=1, signal=0)
+    else:
+        comm.wait(1, 0)
+        assert table.tolist() == [0, 5, 5]
+    comm.synchronize()
+    comm.host_barrier()
+
+
+@pytest.mark.parametrize(("dtype", "device"), [(torch.int32, DEVICE), (np.int32, "cpu")])
+def test_a_rank_whose_own_copy_is_empty_reaches_a_peers(dtype, device):
+    run(2, gather_by_puts, dtype, device)
 
 
 def peer_views():
@@ -134,6 +177,9 @@ def bad_arguments():
     comm = gin_rt.Communicator(device=DEVICE)
     data = comm.empty(4, 4)
     complex_data = comm.empty(4, dtype=torch.complex64)
+    freed = torch.ones(1 << 16, device=DEVICE)[5000:]
+    freed.untyped_storage().resize_(0)
+    misaligned = np.frombuffer(bytearray(64), np.complex128, count=2, offset=1)
     for error, text, call in [
         (TypeError, "`src` must be a torch tensor or a NumPy array, not str", lambda: comm.put(0, data, "x")),
         (TypeError, "`src` must be float32, not int32", lambda: comm.put(0, data, data.view(torch.int32))),
@@ -143,6 +189,12 @@ def bad_arguments():
         (ValueError, "`dst` has 16 elements, but `src` has 4", lambda: comm.put(0, data, data[0])),
         (ValueError, "`src` is not symmetric", lambda: comm.put(0, data, data.clone())),
         (ValueError, "lazy conjugate", lambda: comm.put(0, complex_data, complex_data.conj())),
+        (ValueError, "`dst` and `src` overlap", lambda: comm.put(0, data[1:], data[:-1])),
+        (ValueError, "`dst` and `src` overlap", lambda: comm.get(0, data[:2], data[:1], offset=7)),
+        (ValueError, "`count` must be below", lambda: comm.wait(0, 0, count=2**63 + 1)),
+        (ValueError, "not aligned", lambda: comm.register(misaligned)),
+        (ValueError, "no memory of its own", lambda: comm.all_reduce(freed)),
+        (ValueError, "`tensor` is not symmetric", lambda: comm.peer_view(data.clone(), 0)),
         (ValueError, "no rank 1 among 1", lambda: comm.get(1, data, data)),
         (ValueError, "no signal 1024", lambda: comm.signal(0, 1024)),
         (ValueError, "outside rank 0's", lambda: comm.put(0, data, data, offset=2**63)),
