@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -11,6 +12,8 @@ from gin_rt.errors import Error, InvalidInputError, PeerFailedError
 
 _T = TypeVar("_T")
 _open_links: "weakref.WeakSet[Link]" = weakref.WeakSet()
+# It is reentrant, since the main thread can be given a kernel's error at any point.
+_lock = threading.RLock()
 
 
 class Link:
@@ -30,7 +33,8 @@ class Link:
         # The callers follow torch's rules for tensors on other streams.
         comm.record_streams(False)
         comm._on_kernel_error(functools.partial(_on_kernel_error, weakref.ref(self)))
-        _open_links.add(self)
+        with _lock:
+            _open_links.add(self)
 
     def check(self) -> None:
         """Raises the link's error, if it has had one."""
@@ -51,7 +55,8 @@ class Link:
 
     def close(self) -> None:
         """Waits for the queued work, and raises its error unless the link has raised one."""
-        _open_links.discard(self)
+        with _lock:
+            _open_links.discard(self)
         if self.failure is None:
             self.call(Communicator.close)
             return
@@ -81,8 +86,13 @@ class Link:
         error.args = (f"{error}{note}",)
         self.failure = self.failure or type(error)(str(error), error.kind, error.culprit)
         if error.culprit is not None:
-            for link in list(_open_links):
+            for link in _all_links():
                 link._known_culprits.add(error.culprit)
+
+
+def _all_links() -> list[Link]:
+    with _lock:
+        return list(_open_links)
 
 
 def _on_kernel_error(reference: "weakref.ref[Link]", error: Error) -> None:
@@ -99,7 +109,7 @@ def _on_kernel_error(reference: "weakref.ref[Link]", error: Error) -> None:
 
 def _first_to_fail() -> int | None:
     """The first failed rank that the link with the most ranks knows of."""
-    widest = max(_open_links, key=lambda link: len(link.ranks), default=None)
+    widest = max(_all_links(), key=lambda link: len(link.ranks), default=None)
     failure = widest.comm._first_failure() if widest else None
     if widest is None or failure is None or failure.culprit is None:
         return None

@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
+from gin_rt._dynamo import never_compiled
+
 library = torch.library.Library("gin_rt", "FRAGMENT")
 
 
 def define(schema: str, body: Callable[..., object], empty_results: Callable[..., object]) -> None:
     """Defines an operator. `empty_results` takes its arguments, and makes tensors like those that it returns."""
     name = library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    library.impl(name, body, "CompositeExplicitAutograd")
+    library.impl(name, never_compiled(body), "CompositeExplicitAutograd")
 
     def traced(*args: object) -> object:
         _keep_in_order(name)

@@ -83,6 +83,7 @@ class ExpertParallel:
         """This rank's experts."""
         self.outputs: Tensor = self._plan.outputs[:, :hidden]
         """Room for the experts' outputs, which a combine reads where it lies."""
+        self._shape = self.outputs.shape
         self._received: Tensor = self._plan.received[:, :hidden]
         self._local_count = len(self.local_experts)
         self._saved_header = self._plan.routing_len(0)
@@ -115,17 +116,19 @@ class ExpertParallel:
         )
         return rows, Routing(ends - counts, counts, ids, saved)
 
-    def combine(self, outputs: Tensor, weights: Tensor, routing: Routing) -> Tensor:
+    def combine(
+        self, outputs: Tensor, weights: Tensor, routing: Routing, out: Tensor | None = None
+    ) -> Tensor:
         """Returns each token's sum of its experts' `outputs`, which are laid out as the rows were, times its
-        `weights`, which are `[tokens, topk]`."""
+        `weights`, which are `[tokens, topk]`. With `out`, they are stored there."""
         if weights.dtype is not torch.float32:
             weights = weights.float()
         if not self.backward and torch.is_grad_enabled() and (outputs.requires_grad or weights.requires_grad):
             raise invalid("the combine needs a gradient, but the `ExpertParallel` has `backward=False`")
         if routing.saved is None:
-            return self._link.call(self._combine, outputs, weights, routing, 0)
-        out: Tensor = torch.ops.gin_rt.combine(outputs, weights, routing.ids, routing.saved, self._number)
-        return out
+            return self._link.call(self._combine, outputs, weights, routing, 0, out)
+        sums: Tensor = torch.ops.gin_rt.combine(outputs, weights, routing.ids, routing.saved, self._number)
+        return sums if out is None else out.copy_(sums)
 
     def close(self) -> None:
         """Waits for the queued calls, and frees the plan. It is not collective."""
@@ -164,14 +167,20 @@ class ExpertParallel:
         return results
 
     def _combine(
-        self, _: Communicator, outputs: Tensor, weights: Tensor | None, key: Any, tokens: int
+        self,
+        _: Communicator,
+        outputs: Tensor,
+        weights: Tensor | None,
+        key: Any,
+        tokens: int,
+        out: Tensor | None = None,
     ) -> Tensor:
         """`key` is the `saved` of a routing, or the routing itself if it has none."""
         plan = self._plan
         if outputs is self.outputs:
             outputs = plan.outputs
-        elif outputs.shape != self.outputs.shape:
-            raise invalid(f"`outputs` must be {list(self.outputs.shape)}, not {list(outputs.shape)}")
+        elif outputs.shape != self._shape:
+            raise invalid(f"`outputs` must be {list(self._shape)}, not {list(outputs.shape)}")
         elif plan.pitch != self.hidden:
             outputs = torch.nn.functional.pad(outputs, (0, plan.pitch - self.hidden))
 
@@ -184,9 +193,9 @@ class ExpertParallel:
                 self._latest = dispatched, key
         elif dispatched is None or latest_key is not key:
             raise invalid("with `backward=False`, a combine must directly follow its dispatch")
-        out: Tensor = plan.combine(
-            outputs.contiguous(), None if weights is None else weights.contiguous(), dispatched
-        )
+        if weights is not None:
+            weights = weights.contiguous()
+        out = plan.combine(outputs.contiguous(), weights, dispatched, out)
         self._latest = None, None
         return out
 

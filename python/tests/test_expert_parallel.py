@@ -179,7 +179,8 @@ def inference():
     ep.outputs.copy_(expert(expert_of_each_row(ep, routing), rows))
     with pytest.raises(ValueError, match="directly follow"):
         ep.combine(ep.outputs, given.weights, stale)
-    assert_is_sum(ep.combine(ep.outputs, given.weights, routing), given)
+    ep.combine(ep.outputs, given.weights, routing, out := torch.empty_like(given.x))
+    assert_is_sum(out, given)
     with pytest.raises(ValueError, match="backward=False"):
         ep.dispatch(given.x.clone().requires_grad_(), given.ids)
     dist.barrier()

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from ranks import DEVICE, run
 
 import gin_rt
@@ -84,13 +85,28 @@ def test_a_kv_cache_is_handed_over_under_torchrun():
     assert "attention is right" in output_of(*torchrun, "--nproc-per-node=2", example)
 
 
+def test_torch_finds_the_backend_with_no_import():
+    if torch.__version__ < "2.14":
+        pytest.skip("torch has no entry points for backends")
+    program = """
+import torch.distributed as dist
+dist.init_process_group("gin", store=dist.HashStore(), rank=0, world_size=1)
+print(type(dist.group.WORLD).__name__)
+"""
+    assert "ProcessGroupGin" in output_of(sys.executable, "-c", program)
+
+
+def manual(page):
+    return (ROOT / f"docs/{page}.md").read_text()
+
+
 def execute(program):
     exec(program, {"__name__": "__main__"})  # noqa: S102
 
 
 @pytest.mark.parametrize(
     "program",
-    re.findall("```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL),
+    re.findall("```python\n(.*?)```", manual("python") + manual("pytorch"), re.DOTALL),
     ids=lambda _: "program",
 )
 def test_the_manuals_programs_run(program):

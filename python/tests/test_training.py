@@ -5,9 +5,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 import torch.distributed as dist
 import training
-from ranks import DIED, run
+from ranks import DEVICE, DIED, run
 from test_backend import die, join
 
 
@@ -19,6 +20,19 @@ def test_ddp_and_fsdp2_follow_the_losses_of_gloo_under_torchrun():
     for kind in ["ddp", "fsdp"]:
         assert losses[f"{kind} on gin"] == pytest.approx(losses[f"{kind} on gloo"], rel=1e-4)
         assert losses[f"{kind} on gin"][-1] < 0.7 * losses[f"{kind} on gin"][0]
+
+
+def compiled_ddp():
+    rank = join()
+    # DDP broadcasts the buffers of this layer from C++, below the compiled function.
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(3, device=DEVICE))
+    torch.compile(model, backend="aot_eager")(torch.rand(2 + rank, 3, device=DEVICE)).sum().backward()
+    assert model.module.bias.grad.tolist() == [2.5] * 3
+    dist.destroy_process_group()
+
+
+def test_ddp_can_be_compiled():
+    run(2, compiled_ddp)
 
 
 def until_a_rank_dies(kind):

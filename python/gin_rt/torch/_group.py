@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
 from gin_rt._arguments import invalid
+from gin_rt._dynamo import never_compiled
 from gin_rt._native import Communicator
 from gin_rt.errors import DeadlineError
 from gin_rt.torch import _tensors
@@ -52,6 +53,7 @@ def _root(opts: Any) -> int:
     return 0 if opts is None else int(getattr(opts, "rootRank", opts))
 
 
+@never_compiled
 class ProcessGroupGin(dist.ProcessGroup):
     """A process group whose calls run on gin-rt, for CPU and CUDA tensors."""
 

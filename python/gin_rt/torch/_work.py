@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
+from gin_rt._dynamo import never_compiled
 from gin_rt._link import Link
 from gin_rt._native import Communicator
 from gin_rt.errors import DeadlineError, Error
@@ -43,6 +44,7 @@ def _not_done(timeout: datetime.timedelta) -> DeadlineError:
     return DeadlineError(f"the call has not ended after {timeout.total_seconds()} s", "timeout")
 
 
+@never_compiled
 class ThreadWork(Work):
     """A call on CPU tensors, which another thread makes."""
 
@@ -74,6 +76,7 @@ class ThreadWork(Work):
         return ended.then(outputs)
 
 
+@never_compiled
 class StreamWork(Work):
     """A call on CUDA tensors, which is queued on a side stream."""
 
@@ -134,6 +137,7 @@ def _tensors_in(value: object) -> Iterator[Tensor]:
             yield from _tensors_in(item)
 
 
+@never_compiled
 class Works(Work):
     """Several calls, as one."""
 
