@@ -35,7 +35,7 @@ impl Monitor {
     /// Ends this rank's waits, in kernels and on the host, and makes its later calls fail. To the
     /// other ranks, this one has then failed. In a forked child it does nothing.
     pub fn abort(&self) {
-        // The child may share the pinned memory in which its parent's kernels look for an abort.
+        // With deep rings, the word that kernels poll is in the driver's memory, which a child must not touch.
         if !self.is_inherited() {
             self.0.abort();
         }

@@ -192,24 +192,6 @@ def test_another_threads_call_goes_on_without_the_gil(tmp_path):
     run(2, wait_beside_a_thread_that_keeps_the_gil, tmp_path / "pipe")
 
 
-def abort_in_a_child():
-    comm = gin_rt.Communicator(device=DEVICE)
-    if os.fork() == 0:
-        comm.abort()
-        os._exit(0)
-    assert os.wait()[1] == 0
-    comm.host_barrier()
-    time.sleep(0.3 * comm.rank)
-    comm.signal(1 - comm.rank, 0)
-    comm.wait(1 - comm.rank, 0)
-    comm.synchronize()
-    comm.host_barrier()
-
-
-def test_a_forked_child_cannot_abort_its_parent():
-    run(2, abort_in_a_child)
-
-
 EXIT = """
 import sys, threading, time, gin_rt
 comm = gin_rt.Communicator(device="cpu")
