@@ -266,6 +266,17 @@ impl Gin {
         )
     }
 
+    /// The calling thread waits until `have_come` says that stores of a direct `peer` have arrived.
+    #[doc(hidden)]
+    #[inline(always)]
+    #[track_caller]
+    pub fn wait_for_stores(self, peer: usize, have_come: impl Fn() -> bool) -> Result<(), Fault> {
+        let site = Call::WaitPacket.here();
+        self.check_rank(site, peer)?;
+        let poll = || have_come().then_some(()).ok_or([0, 1, 0]);
+        self.poll_until(site, Some(peer), poll, |check| self.sender_failure(site, check, peer))
+    }
+
     /// The calling thread repeats `load` until `is_done` holds of its result, which it returns. After `timeout` it
     /// returns nothing, which is no error.
     #[doc(hidden)]

@@ -91,7 +91,7 @@ fn the_moe_collective_sweeps_every_combination_of_its_lists() {
 
 #[test]
 fn the_moe_collective_checks_the_sums_of_each_variant() {
-    let variants = ["plain", "ordered", "unordered", "replicas", "by-rank", "columns", "ue8m0"];
+    let variants = ["plain", "ordered", "replicas", "by-rank", "columns", "ue8m0"];
     let shape = "moe --ranks 2 --tokens 3 --hidden 640 --topk 4 --experts 4 --iters 1";
     let command = format!("{shape} --variant {} --json", variants.join(","));
     let rows = rows(&bench(&command).output().unwrap());

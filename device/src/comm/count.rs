@@ -151,7 +151,7 @@ impl Gin {
 
     /// The fault that ends a wait for `sender`, if that rank has failed. It must be in range.
     #[inline(always)]
-    pub(super) fn sender_failure(
+    pub(crate) fn sender_failure(
         &self,
         site: CallSite,
         check: WaitStatus,

@@ -1,149 +1,88 @@
-//! The kernel that comes before a dispatch whose ids need more than checking: in a plan that has an expert
-//! map or exchanges counts.
+//! Finds the slot of each choice, where ids need more than checking: in a plan that is ordered or has an expert map.
 
 use crate::ids::{Ids, NO_EXPERT, report_bad_id};
 use crate::indices::every;
-use crate::order::Marks;
-use crate::plan::{KernelPlan, Peer, Program, Shape, input, work};
-use crate::saved::{self, Header, INVALID_TAG, note};
-use crate::slots::{BAD_SLOT, Slots, choose_replica, map};
-use crate::tables::entry;
+use crate::plan::{KernelPlan, input};
+use crate::saved::{self, Header, INVALID_TAG};
+use crate::slots::{BAD_SLOT, choose_replica, map};
+use crate::tables::{entry, note};
 use gin_device::prelude::*;
 
-/// The first stage finds the slot of each choice of the program's tokens, and counts them if the plan
-/// exchanges counts. In an ordered plan, the second finds their places. Only a launch of one block does both.
-///
-/// `ids` may be a saved routing, and `expert_map` and `weights` may be empty. `chosen` gets the ids for the
-/// dispatch kernel. By rank, where those are not the slots, the slots follow them.
-#[kernel(max_threads = 512)]
-pub fn moe_choose(
-    gin: Gin,
-    shape: Shape,
-    program: Program,
-    peers: Buffer<Peer>,
-    staging: Window<u8>,
-    state: Window<u64>,
-    stall_record: Buffer<u64>,
-    signals: Signal,
-    slots: Slots,
-    expert_map: Buffer<u32>,
-    ids: Buffer<i32>,
-    weights: Buffer<f32>,
-    chosen: Buffer<i32>,
-    marks: Buffer<u32>,
-    send_counts: Buffer<u32>,
-    notes: Buffer<u32>,
-    expert_counts: Buffer<u32>,
-) -> Result<(), Fatal> {
-    let plan = KernelPlan {
-        gin,
-        shape,
-        program,
-        peers,
-        staging,
-        state,
-        stall_record,
-        signals,
-        has_network: true,
-    };
-    let round = plan.rounds_begun()?.wrapping_add(1);
-    let choose = Choose {
-        plan,
-        slots,
-        expert_map,
-        segment_ids: chosen,
-        slot_ids: chosen.slice(shape.is_by_rank * shape.choices()..)?,
-        marks: Marks::of_round(&shape, marks, round)?,
-        table: *plan.table(round, 0)?,
-        send_counts,
-    };
-    if program.does(work::FIRST_STAGE) {
-        let ids = choose.read_ids(ids, notes)?;
-        choose.find_slots(ids, weights)?;
-    }
-    if program.does(work::SECOND_STAGE) {
-        gin.block().sync()?;
-        choose.find_places()?;
-        clear(gin, Marks::set_of_round(marks, round.wrapping_add(1))?)?;
-        clear(gin, expert_counts)?;
-    }
-    Ok(())
-}
+/// A block takes this many turns over the choices in less time than it takes to share them with other blocks.
+const TURNS_ALONE: usize = 2;
 
-#[inline(always)]
-fn clear(gin: Gin, words: Buffer<u32>) -> Result<(), Fatal> {
-    for word in gin.thread().grid_stride(words.len()) {
-        words.store(word, 0)?;
+impl KernelPlan {
+    /// The blocks store the slots of all the program's choices. `ids` may be a saved routing, and `weights` may be
+    /// empty. It returns true in one block, which then sees them all.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    pub(crate) fn choose_all(&self, ids: Buffer<i32>, weights: Buffer<f32>) -> Result<bool, Fatal> {
+        let block = self.gin.block();
+        let choices = self.program.count as usize * self.shape.topk;
+        let is_shared = choices > TURNS_ALONE * block.size();
+        let shares = if is_shared { block.count() } else { 1 };
+        self.share_by_ticket(
+            shares,
+            #[inline(always)]
+            |share| {
+                let plan = self.fresh();
+                let first = share * block.size() + block.member();
+                let ids = plan.read_ids(ids, first == 0)?;
+                for index in every(first, shares * block.size(), choices) {
+                    plan.choose(ids, weights, index)?;
+                }
+                Ok(())
+            },
+        )
     }
-    Ok(())
-}
 
-/// The arguments of the kernel.
-#[derive(Clone, Copy)]
-struct Choose {
-    plan: KernelPlan,
-    slots: Slots,
-    expert_map: Buffer<u32>,
-    segment_ids: Buffer<i32>,
-    slot_ids: Buffer<i32>,
-    marks: Marks,
-    /// This rank's own table.
-    table: Buffer<u32>,
-    send_counts: Buffer<u32>,
-}
-
-impl Choose {
-    /// The ids in the caller's `words`, unless those are a routing that cannot be followed. It also stores the
-    /// dispatch's tag and its `notes`.
+    /// The ids in the caller's `words`, unless those are a routing that cannot be followed. One thread also
+    /// `takes_notes` of them.
     #[inline(always)]
-    fn read_ids(&self, words: Buffer<i32>, notes: Buffer<u32>) -> Result<Option<Ids>, Fatal> {
-        let KernelPlan { gin, shape, program, .. } = &self.plan;
-        let map_hash =
-            if self.expert_map.is_empty() { 0 } else { self.expert_map.load(map::HASH)? };
+    fn read_ids(&self, words: Buffer<i32>, takes_notes: bool) -> Result<Option<Ids>, Fatal> {
+        let Self { gin, shape, program, .. } = self;
+        let expert_map = self.area::<u32>(shape.expert_map)?;
+        let map_hash = if expert_map.is_empty() { 0 } else { expert_map.load(map::HASH)? };
         let mut ids = Some(Ids::new(words, program.has(input::WIDE_IDS)));
         let mut tag = 0;
         let mut saved_rows = 0;
         if program.has(input::SAVED_ROUTING) {
             let header = Header::load(words.cast()?)?;
-            let is_valid = header.check(*gin, &self.slots, map_hash, program.count);
+            let is_valid = header.check(*gin, &shape.slots, map_hash, program.count);
             ids = is_valid.then_some(Ids::new(words.slice(saved::HEADER_WORDS..)?, false));
             tag = if is_valid { header.tag(program.has(input::NO_TOKENS)) } else { INVALID_TAG };
             saved_rows = header.rows;
         }
-        if shape.exchanges_counts() && gin.thread().index() == 0 {
-            self.send_counts.store(shape.experts, tag)?;
+        if takes_notes {
+            let notes = self.notes()?;
+            notes.store(note::TAG, tag)?;
             notes.store(note::MAP, map_hash)?;
-            notes.store(note::ROWS, saved_rows)?;
+            notes.store(note::SAVED_ROWS, saved_rows)?;
         }
         Ok(ids)
     }
 
-    /// The first stage. Without `ids`, every choice is lost.
-    #[inline(always)]
-    fn find_slots(&self, ids: Option<Ids>, weights: Buffer<f32>) -> Result<(), Fatal> {
-        let KernelPlan { gin, shape, program, .. } = &self.plan;
-        for index in gin.thread().grid_stride(program.count as usize * shape.topk) {
-            let (token, choice) = shape.by_topk.divide(index);
-            let mut slot = BAD_SLOT;
-            if let Some(ids) = ids {
-                let id = ids.load(index)?;
-                slot = self.slot_for(id, token)?;
-                if slot >= 0 && shape.is_ordered != 0 {
-                    self.marks.add(self.slots.segment(shape, slot) as usize, token)?;
-                } else if slot >= 0
-                    && shape.is_prefill != 0
-                    && ids.of_token(index - choice, shape.topk)?.find_before(choice, id)?.is_none()
-                {
-                    let count = self.send_counts.atomic(slot as usize, Scope::Device)?;
-                    count.fetch_add(1, Ordering::Relaxed);
-                }
-            }
-            self.slot_ids.store(index, slot)?;
-            if shape.entry_words == entry::WORDS {
-                let weight = if weights.is_empty() { 0.0 } else { weights.load(index)? };
-                self.table.store(index * entry::WORDS + entry::SLOT, slot as u32)?;
-                self.table.store(index * entry::WORDS + entry::WEIGHT, weight.to_bits())?;
-            }
+    /// Stores the slot of choice `index`. An ordered plan also marks its token, and keeps its weight. Without `ids`,
+    /// the choice is lost.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    pub(crate) fn choose(
+        &self,
+        ids: Option<Ids>,
+        weights: Buffer<f32>,
+        index: usize,
+    ) -> Result<(), Fatal> {
+        let shape = &self.shape;
+        let token = shape.by_topk.divide(index).0;
+        let weight = if weights.is_empty() { 0.0 } else { weights.load(index)? };
+        let slot = match ids {
+            Some(ids) => self.slot_for(ids.load(index)?, token)?,
+            None => BAD_SLOT,
+        };
+        self.area(shape.chosen)?.store(index, slot)?;
+        if shape.is_ordered != 0 && shape.sends_weights() {
+            self.tables(false)?.store(index * entry::WORDS + entry::WEIGHT, weight.to_bits())?;
+        }
+        if shape.is_ordered != 0 && slot >= 0 {
+            self.marks()?.add(shape.segment_of(slot as usize), token)?;
         }
         Ok(())
     }
@@ -151,50 +90,18 @@ impl Choose {
     /// The slot that gets this rank's `token` for one of its ids.
     #[inline(always)]
     fn slot_for(&self, id: i64, token: usize) -> Result<i32, Fatal> {
-        let plan = &self.plan;
-        let slots = &self.slots;
+        let slots = &self.shape.slots;
         Ok(if id == NO_EXPERT.into() {
             NO_EXPERT
-        } else if plan.program.has(input::SAVED_ROUTING) {
+        } else if self.program.has(input::SAVED_ROUTING) {
             if (id as usize) < slots.count as usize { id as i32 } else { BAD_SLOT }
         } else if id as usize >= slots.experts as usize {
-            report_bad_id(plan.gin, id, slots.experts as usize);
+            report_bad_id(self.gin, id, slots.experts as usize);
             BAD_SLOT
-        } else if self.expert_map.is_empty() {
+        } else if self.shape.expert_map.len == 0 {
             id as i32
         } else {
-            choose_replica(plan, slots, self.expert_map, id as usize, token)? as i32
+            choose_replica(self, id as usize, token)? as i32
         })
-    }
-
-    /// The second stage. It stores each choice's place, and each segment's count. By rank, it also stores the
-    /// member that each choice sends its token to, unless an earlier choice does that.
-    #[inline(always)]
-    fn find_places(&self) -> Result<(), Fatal> {
-        let KernelPlan { gin, shape, program, .. } = &self.plan;
-        let tokens = program.count as usize;
-        let segment_of = |index: usize| -> Result<i32, Fatal> {
-            Ok(self.slots.segment(shape, self.slot_ids.load(index)?))
-        };
-        for index in gin.thread().grid_stride(tokens * shape.topk) {
-            let (token, choice) = shape.by_topk.divide(index);
-            let mut segment = segment_of(index)?;
-            if shape.is_by_rank != 0 {
-                for earlier in every(index - choice, 1, index) {
-                    if segment >= 0 && segment_of(earlier)? == segment {
-                        segment = NO_EXPERT;
-                    }
-                }
-                self.segment_ids.store(index, segment)?;
-            }
-            if segment >= 0 {
-                let place = self.marks.count_before(segment as usize, token)?;
-                self.table.store(index * shape.entry_words + entry::PLACE, place)?;
-            }
-        }
-        for segment in gin.thread().grid_stride(shape.experts) {
-            self.send_counts.store(segment, self.marks.count_all(segment, tokens)?)?;
-        }
-        Ok(())
     }
 }

@@ -6,9 +6,10 @@
 
 use crate::chunk::{self, Chunk};
 use crate::indices::every;
-use crate::plan::{KernelPlan, Peer, Program, Shape};
+use crate::plan::KernelPlan;
 use crate::route::{Route, kind};
 use crate::segments::Segments;
+use crate::shares::Share;
 use gin_device::prelude::*;
 
 impl KernelPlan {
@@ -33,49 +34,32 @@ impl KernelPlan {
         let sources = self.shape.row_sources.of(self.view(route.rank, self.staging)?)?;
         Ok(sources.store(route.row as usize, source)?)
     }
-}
 
-/// Follows a dispatch, and fills each row whose source is another.
-#[kernel(max_threads = 512)]
-pub fn moe_fill_duplicates(
-    gin: Gin,
-    shape: Shape,
-    program: Program,
-    peers: Buffer<Peer>,
-    staging: Window<u8>,
-    state: Window<u64>,
-    stall_record: Buffer<u64>,
-    signals: Signal,
-    counts: Buffer<u32>,
-    offsets: Buffer<u32>,
-    rows: Buffer<u8>,
-) -> Result<(), Fatal> {
-    let plan = KernelPlan {
-        gin,
-        shape,
-        program,
-        peers,
-        staging,
-        state,
-        stall_record,
-        signals,
-        has_network: true,
-    };
-    let rows = rows.cast::<Chunk>()?;
-    let chunks = shape.row_chunks as usize;
-    let round = plan.rounds_begun()?;
-    let fill = |row: usize, _| {
-        // Rows may have been moved into a masked member's holes since they were labelled.
-        let source =
-            plan.place_of(plan.area::<u32>(shape.row_sources)?.load(row)? as usize, round)?;
-        if source != row {
-            chunk::copy_row::<14>(
-                gin.warp(),
-                rows.chunk(row, chunks)?,
-                rows.chunk(source, chunks)?,
-            )?;
-        }
-        Ok(())
-    };
-    Segments { counts, offsets }.for_each_tile(gin, 1, fill)
+    /// The block fills each of its `share` of the `rows` whose source is another.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    pub(crate) fn fill_duplicates(
+        &self,
+        share: Share,
+        segments: Segments,
+        rows: Buffer<Chunk>,
+    ) -> Result<(), Fatal> {
+        let warp = self.gin.warp();
+        segments.for_each_tile(
+            warp,
+            share.of_warp(self.gin),
+            1,
+            #[inline(always)]
+            |row, _| {
+                let chunks = self.shape.row_chunks as usize;
+                let source = self.area::<u32>(self.shape.row_sources)?.load(row)?;
+                // Rows may have been moved into a masked member's holes since they were labelled.
+                let source = self.place_of(source as usize, self.round()?)?;
+                if source != row {
+                    let from = rows.chunk(source, chunks)?;
+                    chunk::copy_row::<14>(warp, rows.chunk(row, chunks)?, from)?;
+                }
+                Ok(())
+            },
+        )
+    }
 }

@@ -8,8 +8,9 @@
 use crate::divisor::Divisor;
 use crate::indices::hidden_zero;
 use crate::partition::Partition;
-use crate::plan::{KernelPlan, Program, Shape};
+use crate::plan::{KernelPlan, Program, Runs, Shape};
 use crate::scales::ScaleLayout;
+use crate::slots::Slots;
 
 impl KernelPlan {
     /// The same plan, with fresh sizes.
@@ -22,11 +23,26 @@ impl KernelPlan {
             shift: it.shift ^ zero as u32,
             ..it
         };
+        let partition = |it: Partition| Partition {
+            larger_members: it.larger_members ^ zero,
+            more: divisor(it.more),
+            fewer: divisor(it.fewer),
+        };
+        let runs = |it: Runs| Runs {
+            per_token: divisor(it.per_token),
+            pieces: it.pieces ^ zero as u32,
+            ..it
+        };
         let old = &self.shape;
         let shape = Shape {
             members: old.members ^ zero,
             member: old.member ^ zero,
-            experts: old.experts ^ zero,
+            slots: Slots {
+                count: old.slots.count ^ zero as u32,
+                partition: partition(old.slots.partition),
+                ..old.slots
+            },
+            segments: old.segments ^ zero,
             tokens: old.tokens ^ zero,
             hidden: old.hidden ^ zero,
             pitch: old.pitch ^ zero,
@@ -38,22 +54,23 @@ impl KernelPlan {
                 format: old.scales.format ^ zero as u32,
                 lane_shift: old.scales.lane_shift ^ zero as u32,
             },
+            returns_per_token: old.returns_per_token ^ zero,
+            sum_pieces: old.sum_pieces ^ zero,
             record: old.record ^ zero,
             row_chunks: old.row_chunks ^ zero as u32,
             first_claim: old.first_claim ^ zero,
             by_topk: divisor(old.by_topk),
             warps: divisor(old.warps),
             dispatch_pieces: divisor(old.dispatch_pieces),
-            partition: Partition {
-                larger_members: old.partition.larger_members ^ zero,
-                more: divisor(old.partition.more),
-                fewer: divisor(old.partition.fewer),
-            },
+            partition: partition(old.partition),
             ..*old
         };
         let program = Program {
             input: self.program.input ^ zero as u32,
+            work: self.program.work ^ zero as u32,
             scale_stride: self.program.scale_stride ^ zero as u32,
+            own_runs: runs(self.program.own_runs),
+            forwarded_runs: runs(self.program.forwarded_runs),
             ..self.program
         };
         Self { shape, program, ..*self }

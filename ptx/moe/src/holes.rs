@@ -41,8 +41,9 @@ impl KernelPlan {
         if self.shape.is_ordered == 0 {
             self.count_rows(segments)?;
         } else {
-            rarely_reached();
-            self.count_ordered_rows(segments)?;
+            if self.has_network {
+                self.look_for_missing_rows(segments)?;
+            }
             // By rank, holes stay where they are, so that each member's rows stay together.
             has_masked = self.has_masked()? && self.shape.is_by_rank == 0;
         }
@@ -113,8 +114,10 @@ impl KernelPlan {
         }
         if warp.member() == 0 {
             rows.origins.store(to, rows.origins.load(from)?)?;
-            let choices = self.area::<u32>(shape.row_choices)?;
-            choices.store(to, choices.load(from)?)?;
+            if shape.returns_per_token != 0 {
+                let destinations = self.destinations(*self.staging)?;
+                destinations.store(to, destinations.load(from)?)?;
+            }
             if shape.crosses_once != 0 {
                 let sources = self.area::<u32>(shape.row_sources)?;
                 sources.store(to, sources.load(from)?)?;

@@ -12,7 +12,7 @@ use crate::state::{
 };
 use bytemuck::Pod;
 use gin_device::Atomic;
-use gin_device::collective::{CollectiveCall, rarely_reached};
+use gin_device::collective::{CollectiveCall, polls_briefly, rarely_reached};
 use gin_device::prelude::*;
 
 /// The bytes at the start of a block's shared memory that hold its *header*: 32 bits of each word of the
@@ -49,12 +49,21 @@ pub(crate) enum Access {
     Peers,
 }
 
-/// The two stages in which a launch's blocks move rows. See [`work`](crate::plan::work).
+/// The parts of a launch that its blocks share. Few launches have all of them.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Stage {
-    First = 0,
-    Second = 1,
+    /// A dispatch finds the slots.
+    Choosing = 0,
+    /// The rank sends its own tokens, or its experts' outputs.
+    First = 1,
+    /// It works on the tokens in its inboxes.
+    Forwarding = 2,
+    /// A dispatch completes the rows that have come, and a combine sums the outputs.
+    Last = 3,
 }
+
+/// The number of stages.
+pub const STAGES: usize = 4;
 
 /// What a thread of the control warp has asked the rank's state for. A GPU waits for it only where it is used.
 #[derive(Clone, Copy)]
@@ -224,8 +233,9 @@ impl KernelPlan {
         let phases = self.program.next.wrapping_sub(self.phase()?);
         self.tickets()?
             .fetch_add(phases.wrapping_mul(PHASE).wrapping_sub(counted), Ordering::Relaxed);
-        self.finished(Stage::First)?.store(0, Ordering::Relaxed);
-        self.finished(Stage::Second)?.store(0, Ordering::Relaxed);
+        for stage in [Stage::Choosing, Stage::First, Stage::Forwarding, Stage::Last] {
+            self.finished(stage)?.store(0, Ordering::Relaxed);
+        }
         if self.program.starts_call() {
             let calls = self.call()?.number.wrapping_add(1);
             self.halves_of_state()?
@@ -249,10 +259,19 @@ impl KernelPlan {
         Ok(started(self.ticket()?) == 0)
     }
 
-    /// Whether all the launch's blocks have started by now.
+    /// Whether it was the last.
+    #[inline(always)]
+    pub(crate) fn started_last(&self) -> Result<bool, Fatal> {
+        Ok(started(self.ticket()?) == self.gin.block().count() - 1)
+    }
+
+    /// Whether all the launch's blocks have started by now, or do so as soon as a GPU with room would start them.
     #[inline(always)]
     pub(crate) fn have_all_started(&self) -> Result<bool, Fatal> {
-        Ok(started(self.tickets()?.load(Ordering::Relaxed)) == self.gin.block().count())
+        let tickets = self.tickets()?;
+        let poll = || started(tickets.load(Ordering::Relaxed));
+        let is_done = |blocks| blocks == self.gin.block().count();
+        Ok(polls_briefly(self.gin, poll, is_done).is_some() || is_done(poll()))
     }
 
     /// The phase that the launch started from.
@@ -284,6 +303,12 @@ impl KernelPlan {
     #[inline(always)]
     pub(crate) fn starts_round(&self) -> bool {
         self.program.starts_call() & (self.program.after & 1 << phase::IDLE != 0)
+    }
+
+    /// The number of the latest round, for a kernel that takes no ticket.
+    #[inline(always)]
+    pub(crate) fn rounds_begun(&self) -> Result<u32, Fatal> {
+        Ok(self.low_half(ROUND)?.load(Ordering::Relaxed))
     }
 
     /// The number of the round that the launch belongs to, from one on.
@@ -328,6 +353,9 @@ impl KernelPlan {
     #[inline(always)]
     pub(crate) fn check_masks_again(&self) -> Result<(), Fatal> {
         let block = self.gin.block();
+        if self.shape.masks_failures == 0 {
+            return Ok(());
+        }
         block.sync()?;
         if self.is_keeper() {
             let has_masked = self.low_half(HAS_MASKED)?.load(Ordering::Relaxed);

@@ -1,10 +1,9 @@
 //! The kernels of gin-rt's MoE dispatch and combine. They are safe code, written on the device API.
 //!
-//! In decode, a dispatch is one launch and so is a combine. Such a launch writes rows for other members,
-//! tells them so, waits for theirs, and works on what has come. Prefill spreads those steps over several
-//! launches, and the [`control`] kernel exchanges its counts.
+//! A dispatch is one launch and so is a combine. Such a launch writes rows for other members, tells them so, waits
+//! for theirs, and works on what has come. [`dispatch`] and [`combine`] list the steps.
 //!
-//! No kernel needs all its blocks to be resident. [`launch`] and `shares` explain how.
+//! No kernel needs all its blocks to be resident. [`launch`] and [`shares`] explain how.
 //!
 //! | Term | Means |
 //! |---|---|
@@ -23,35 +22,35 @@
 #![forbid(unsafe_code)]
 #![allow(missing_docs)]
 
-pub mod choose;
+mod choose;
 mod chunk;
 pub mod combine;
-pub mod control;
 pub mod copy_rows;
 pub mod counts;
 pub mod dispatch;
 pub mod divisor;
-pub mod duplicates;
+mod duplicates;
 mod encode;
+mod entry;
 mod eviction;
 mod fresh;
 mod holes;
 mod ids;
 mod indices;
+mod labels;
 pub mod launch;
 pub mod messages;
 pub mod order;
-mod outputs;
+pub mod outputs;
 pub mod partition;
 pub mod plan;
-pub mod returns;
 pub mod route;
 pub mod saved;
 pub mod scales;
 mod segments;
-mod shares;
+pub mod shares;
 pub mod slots;
 pub mod state;
-mod sums;
+pub mod sums;
 pub mod tables;
-pub mod weights;
+pub mod unfenced;

@@ -8,48 +8,42 @@ use gin_device::collective::{Needs, opaque, rarely_reached};
 use gin_device::prelude::*;
 
 /// The messages between members. Each is a signal, and some have a put before it. But between direct
-/// members, `SENT` and `OUTPUTS_READY` are *notices*: packets whose flag names the call.
+/// members, those from `COUNTS` to `OUTPUTS_READY` are *notices*: packets whose flag names the call.
 pub mod message {
-    /// In prefill or an ordered plan, to all members: how many tokens their experts will get. It also shows that the
-    /// sender has finished the last round.
-    pub const COUNTS: u8 = 0;
-    /// To the members that write to this rank: its rows and its inboxes are free.
-    pub const READY: u8 = 1;
-    /// To direct members and forwarders: the tokens have been sent. Forwarders also get the tokens'
-    /// ids.
-    pub const SENT: u8 = 2;
-    /// In prefill, to direct members: the tokens that the sender forwards have been delivered too.
-    pub const FORWARDING_DONE: u8 = 3;
-    /// To direct members: the sender's outputs can be read, or have been pushed. The notice says where they
-    /// are. In prefill it also goes to forwarders, with the weights.
-    pub const OUTPUTS_READY: u8 = 4;
-    /// From forwarders: the outputs or their sums have been sent back. It says which choices they
-    /// cover.
-    pub const RETURNED: u8 = 5;
     /// To all, in the first call after the host has masked a rank or set an expert map. The signal's amount is a
     /// hash of both, so of two members that differ, one waits here and the other then waits for it.
-    pub const MASKS: u8 = 6;
+    pub const MASKS: u8 = 0;
+    /// In an ordered plan, to all members: how many tokens their experts will get. It also shows that the
+    /// sender has finished the last round.
+    pub const COUNTS: u8 = 1;
+    /// To the members that write to this rank: its rows and its inboxes are free.
+    pub const READY: u8 = 2;
+    /// To direct members and forwarders: the tokens have been sent. Forwarders also get the tokens'
+    /// ids.
+    pub const SENT: u8 = 3;
+    /// In prefill, to direct members: the tokens that the sender forwards have been delivered too.
+    pub const FORWARDING_DONE: u8 = 4;
+    /// To direct members: the sender's outputs can be read, or have been pushed. The notice says where they
+    /// are. In prefill it also goes to forwarders, with the weights.
+    pub const OUTPUTS_READY: u8 = 5;
+    /// From forwarders: the outputs or their sums have been sent back. It says which choices they
+    /// cover.
+    pub const RETURNED: u8 = 6;
     /// The number of messages, each of which has a signal.
     pub const ALL: usize = 7;
 }
 
-/// The word of the state that holds the notice `message` from `member`.
-#[inline(always)]
-fn notice_word(message: u8, member: usize) -> usize {
-    let first = FIRST_NOTICE + usize::from(message == message::OUTPUTS_READY);
-    (first as u32 + NOTICES as u32 * member as u32) as usize
-}
-
 #[inline(always)]
 fn is_notice(message: u8, peer: Peer) -> bool {
-    peer.forwarder == DIRECT && matches!(message, message::SENT | message::OUTPUTS_READY)
+    peer.forwarder == DIRECT && usize::from(message.wrapping_sub(message::COUNTS)) < NOTICES
 }
 
 impl KernelPlan {
-    /// The handle of a kernel that signals and waits.
+    /// The word of the state that holds the notice `message` from `member`.
     #[inline(always)]
-    pub(crate) fn signalling(gin: Gin, masks_failures: bool) -> Gin {
-        if masks_failures { gin.carrying_on().best_effort() } else { gin }
+    fn notice_word(&self, message: u8, member: usize) -> usize {
+        let line = u32::from(message - message::COUNTS);
+        (FIRST_NOTICE as u32 + line * self.shape.members as u32 + member as u32) as usize
     }
 
     /// The block sends `message` to each member that gets it from this rank. As a signal it adds `amount`,
@@ -93,7 +87,7 @@ impl KernelPlan {
     #[inline(always)]
     pub(crate) fn notice_for(&self, message: u8, peer: Peer) -> Result<Option<Atomic<u64>>, Fatal> {
         let its_state = self.view(peer.rank, self.state)?;
-        let word = its_state.atomic(notice_word(message, self.shape.member), Scope::System)?;
+        let word = its_state.atomic(self.notice_word(message, self.shape.member), Scope::System)?;
         Ok((peer.is_masked == 0).then_some(word))
     }
 
@@ -138,7 +132,7 @@ impl KernelPlan {
                     if !is_notice {
                         return gin.wait_more_from(gin.thread(), rank, signal, amount.into());
                     }
-                    let word = notice_word(message, member);
+                    let word = self.notice_word(message, member);
                     gin.wait_packet(rank, self.state.cast()?, word, call.flag())?;
                     // Partner: the release in `send`.
                     self.state.atomic(word, Scope::System)?.load(Ordering::Acquire);
@@ -159,7 +153,7 @@ impl KernelPlan {
     /// The calling thread waits for the notice of `member` for at most `PATIENCE`, and returns its data.
     #[inline(always)]
     pub(crate) fn try_for_notice(&self, message: u8, member: usize) -> Result<Option<u32>, Fatal> {
-        let word = self.state.atomic(notice_word(message, member), Scope::System)?;
+        let word = self.state.atomic(self.notice_word(message, member), Scope::System)?;
         let flag = self.call()?.flag();
         // Partner: the release in `send`, or the end of the member's earlier kernels.
         let poll = || bytemuck::cast::<u64, Packet>(word.load(Ordering::Acquire));
@@ -170,33 +164,34 @@ impl KernelPlan {
     /// The data of the notice of `member`, which has come.
     #[inline(always)]
     pub(crate) fn notice_data(&self, message: u8, member: usize) -> Result<u32, Fatal> {
-        let word = self.state.atomic(notice_word(message, member), Scope::System)?;
+        let word = self.state.atomic(self.notice_word(message, member), Scope::System)?;
         Ok(bytemuck::cast::<u64, Packet>(word.load(Ordering::Relaxed)).data())
     }
 
-    /// In the first call after the host has changed its tables, the block compares them with the members'.
-    /// With `frees_rows`, it then tells them that they may write to this rank, and waits for the same.
+    /// The block sends `message`, and waits for the same.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub(crate) fn meet_members(&self, frees_rows: bool) -> Result<(), Fatal> {
-        // The loop gives the kernel a single copy of this code.
-        for turn in 0..1 + u64::from(frees_rows) {
-            let turn = if frees_rows { opaque(turn) } else { 0 };
-            let (message, amount) = if turn == 0 {
-                (message::MASKS, self.masks_to_compare()?)
-            } else {
-                (message::READY, 1)
-            };
-            if amount != 0 {
-                self.send(message, amount, 0)?;
-                self.wait(message, amount)?;
-            }
-        }
-        Ok(())
+    pub(crate) fn exchange(&self, message: u8, amount: u32) -> Result<(), Fatal> {
+        self.send(message, amount, 0)?;
+        self.wait(message, amount)
     }
 
-    /// The block masks the members that are known to have failed.
+    /// In the first call after the host has changed its tables, the block compares them with the members'.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    pub(crate) fn compare_masks(&self) -> Result<(), Fatal> {
+        let hash = self.masks_to_compare()?;
+        if hash == 0 {
+            return Ok(());
+        }
+        rarely_reached();
+        self.exchange(message::MASKS, hash)
+    }
+
+    /// If the plan masks failures, the block masks the members that are known to have failed.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub(crate) fn mask_failed(&self) -> Result<(), Fatal> {
+        if self.shape.masks_failures == 0 {
+            return Ok(());
+        }
         for member in self.members_of_thread() {
             let peer = self.peer(member)?;
             if member != self.shape.member
@@ -206,7 +201,7 @@ impl KernelPlan {
                 self.mask(member)?;
             }
         }
-        Ok(())
+        Ok(self.gin.block().sync()?)
     }
 
     #[inline(always)]
@@ -216,11 +211,6 @@ impl KernelPlan {
         let member = opaque(member as u64) as usize;
         let peer = self.peers.load(member)?;
         self.peers.store(member, Peer { is_masked: 1, ..peer })?;
-        // In prefill, its tokens may have reached a forwarder although its counts have not arrived
-        // here. They have no room then, so the forwarder must not pass them on.
-        let cursors = self.area::<u64>(self.shape.cursors)?;
-        let word = self.shape.first_refusal + member;
-        cursors.atomic(word, Scope::System)?.store(1, Ordering::Relaxed);
         self.note_masked()
     }
 

@@ -8,7 +8,6 @@ use crate::chunk;
 use crate::indices::{every, row_start};
 use crate::plan::{CURSOR_STRIDE, KernelPlan, Shape};
 use crate::segments::Segments;
-use crate::tables::entry;
 use core::ops::Range;
 use gin_device::prelude::*;
 
@@ -21,7 +20,7 @@ const GROUP_TOKENS: usize = GROUP_WORDS * WORD_TOKENS;
 const LOADS: usize = 8;
 
 /// For each segment, a bit for each of this rank's tokens that goes there, and a count for each group of
-/// tokens. Even and odd rounds have a set each, and each clears the other's.
+/// tokens. They are zero between dispatches.
 #[derive(Clone, Copy)]
 pub struct Marks {
     segments: usize,
@@ -32,23 +31,21 @@ pub struct Marks {
 }
 
 impl Marks {
-    /// The words of both sets.
-    pub fn words(shape: &Shape) -> usize {
-        let words = shape.tokens.div_ceil(GROUP_TOKENS) + shape.tokens.div_ceil(WORD_TOKENS);
-        2 * shape.is_ordered * words * shape.experts
+    /// The words of the marks of that many `tokens` and `segments`.
+    pub fn words(tokens: usize, segments: usize) -> usize {
+        (tokens.div_ceil(GROUP_TOKENS) + tokens.div_ceil(WORD_TOKENS)) * segments
     }
 
+    /// The `block` clears the marks of that many `tokens`.
     #[inline(always)]
-    pub(crate) fn set_of_round(marks: Buffer<u32>, round: u32) -> Result<Buffer<u32>, Fatal> {
-        Ok(marks.chunk(round as usize % 2, marks.len() / 2)?)
-    }
-
-    #[inline(always)]
-    pub(crate) fn of_round(shape: &Shape, marks: Buffer<u32>, round: u32) -> Result<Self, Fatal> {
-        let set = Self::set_of_round(marks, round)?;
-        let segments = shape.is_ordered * shape.experts;
-        let counts = shape.tokens.div_ceil(GROUP_TOKENS) * segments;
-        Ok(Self { segments, counts: set.slice(..counts)?, bits: set.slice(counts..)? })
+    pub(crate) fn clear(&self, block: Block, tokens: usize) -> Result<(), Fatal> {
+        for (table, line_tokens) in [(self.counts, GROUP_TOKENS), (self.bits, WORD_TOKENS)] {
+            let words = self.index(tokens.div_ceil(line_tokens), 0);
+            for word in every(block.member(), block.size(), words) {
+                table.store(word, 0)?;
+            }
+        }
+        Ok(())
     }
 
     /// Notes that `token` goes to `segment`, if that is not known yet.
@@ -118,37 +115,24 @@ impl Shape {
 }
 
 impl KernelPlan {
-    /// The row for choice `index` of `sender` in a direct member's `segment`, and the end of the rows that
-    /// the sender may use. A forwarder counts `index` over all its inboxes.
     #[inline(always)]
-    pub(crate) fn ordered_row(
-        &self,
-        its_staging: Buffer<u8>,
-        segment: usize,
-        sender: usize,
-        index: usize,
-    ) -> Result<(u32, u32), Fatal> {
-        let shape = &self.shape;
-        let ranges = shape.ranges.of::<[u32; 2]>(its_staging)?;
-        let [start, end] = ranges.load(shape.range_index(sender, segment))?;
-        let first_table = usize::from(sender != shape.member);
-        let entry = (first_table * shape.choices() + index) * shape.entry_words;
-        let place = self.tables(*self.staging, self.round()?)?.load(entry + entry::PLACE)?;
-        Ok((start.saturating_add(place), end))
+    pub(crate) fn marks(&self) -> Result<Marks, Fatal> {
+        let Shape { segments, tokens, marks, .. } = self.shape;
+        let words = *self.area::<u32>(marks)?;
+        let counts = row_start(tokens.div_ceil(GROUP_TOKENS) as u32, segments);
+        Ok(Marks { segments, counts: words.slice(..counts)?, bits: words.slice(counts..)? })
     }
 
-    /// The block gives each segment all the rows that were set aside for it. If fewer have come, a member
-    /// has failed on their way, though this rank may not know of it.
+    /// Across nodes, the block checks that each segment has got the rows that were set aside for it. If fewer
+    /// have come, a member has failed on their way, though this rank may not know of it.
     #[inline(always)]
-    pub(crate) fn count_ordered_rows(&self, segments: Segments) -> Result<(), Fatal> {
+    pub(crate) fn look_for_missing_rows(&self, segments: Segments) -> Result<(), Fatal> {
         let block = self.gin.block();
         let cursors = self.area::<u64>(self.shape.cursors)?;
         block.sync()?;
         for segment in every(block.member(), block.size(), segments.counts.len()) {
             let cursor = cursors.load(segment * CURSOR_STRIDE)?;
-            let end = (cursor >> 32) as u32;
-            segments.counts.store(segment, end - segments.offsets.load(segment)?)?;
-            if (cursor as u32) < end {
+            if (cursor as u32) < (cursor >> 32) as u32 {
                 self.note_masked()?;
             }
         }

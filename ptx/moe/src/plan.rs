@@ -4,6 +4,8 @@ use crate::divisor::{Divisor, divide};
 use crate::indices::{every, hidden_zero};
 use crate::partition::Partition;
 use crate::scales::ScaleLayout;
+use crate::slots::Slots;
+use crate::tables::entry;
 use bytemuck::{Pod, Zeroable};
 use core::ops::Range;
 use gin_device::collective::CallLabel;
@@ -62,8 +64,9 @@ impl Area {
 pub struct Shape {
     pub members: usize,
     pub member: usize,
-    /// The segments of all members, which are their experts unless `moe_choose` says otherwise.
-    pub experts: usize,
+    pub slots: Slots,
+    /// The segments of all members.
+    pub segments: usize,
     /// The most that a member dispatches at once.
     pub tokens: usize,
     pub hidden: usize,
@@ -71,10 +74,12 @@ pub struct Shape {
     pub pitch: usize,
     /// The 16-byte chunks of a received row.
     pub row_chunks: u32,
-    /// Non-zero if a token crosses once to each direct member, which [`copies`](crate::duplicates) it for its other experts.
+    /// Non-zero if a token crosses once to each direct member, which copies it for its other experts.
     pub crosses_once: u32,
     pub topk: usize,
     pub scales: ScaleLayout,
+    /// If a dispatch ends by transposing the scales, the distance between their columns. Otherwise zero.
+    pub column_stride: usize,
     /// The bytes of a *record*, in which form a token is staged and crosses the network: its row, and then its scales.
     pub record: usize,
     /// The most rows that can be received: in decode by each expert, and in prefill by all of a
@@ -88,14 +93,17 @@ pub struct Shape {
     /// A token's number of `DISPATCH_PIECE`s, and of `SUM_PIECE`s.
     pub dispatch_pieces: Divisor,
     pub sum_pieces: usize,
-    /// Which member has which of the `experts`.
+    /// Which member has which of the `segments`.
     pub partition: Partition,
     pub is_prefill: usize,
-    /// Whether the rows have a fixed [`order`](crate::order).
+    /// Whether the rows have a fixed [`order`](crate::order). In prefill they always do.
     pub is_ordered: usize,
     pub is_by_rank: usize,
     /// The words of an entry in the [`tables`](crate::tables).
     pub entry_words: usize,
+    /// The rows of `returns` that a token has: one for each choice, or by rank for each member if those are fewer.
+    /// It is zero if outputs are never pushed.
+    pub returns_per_token: usize,
     pub masks_failures: usize,
     /// The world rank of the first member and the distance between members, which wraps. It is zero unless they are
     /// evenly spaced.
@@ -108,14 +116,12 @@ pub struct Shape {
     /// From this word of `cursors` on, each row has a *claim*: which member wrote it, and in which
     /// round.
     pub first_claim: usize,
-    /// From this word of `cursors` on, each member has a word that is non-zero once a kernel has
-    /// masked it. Forwarders read it.
-    pub first_refusal: usize,
     /// It starts with a cursor for each local expert: the end of its rows in the high half, and its
     /// next free row in the low half. Senders claim rows by adding to it.
     pub cursors: Area,
-    /// For each row, which of its sender's choices it is, counted over all that member's tokens.
-    pub row_choices: Area,
+    /// For each row, the member that has its token, and the row of `returns` there. Members may write the next
+    /// round's while this rank still pushes its outputs, so even and odd rounds have half each.
+    pub destinations: Area,
     /// If tokens cross once, for each row, the row that its sender has written its token to.
     pub row_sources: Area,
     /// For each member, a word that is non-zero once it is masked and known to write no more rows here.
@@ -124,11 +130,21 @@ pub struct Shape {
     pub left_shares: Area,
     /// The member whose tokens each inbox takes.
     pub senders: Area,
+    /// See [`slots::map`](crate::slots::map). It is empty if the plan has none.
+    pub expert_map: Area,
+    /// In a plan that is ordered or has a map, the slot of each of this rank's choices.
+    pub chosen: Area,
+    /// See [`order::Marks`](crate::order::Marks).
+    pub marks: Area,
+    /// See [`tables::note`](crate::tables::note).
+    pub notes: Area,
     pub counts_out: Area,
     pub counts_in: Area,
     /// In an ordered plan, for each member and local expert, the rows that the member's tokens go to.
     pub ranges: Area,
     pub tables: Area,
+    /// By rank, how many of the ids that have come in this round name each local expert.
+    pub id_counts: Area,
     pub ids_out: Area,
     pub ids_in: Area,
     /// This rank's tokens as records. It is empty if blocks stage them in shared memory instead.
@@ -143,9 +159,11 @@ pub struct Shape {
     pub sums_out: Area,
     /// A row of outputs that stays zero.
     pub zeros: Area,
-    /// What forwarders send back and direct members push: a row for each choice in decode, and for
-    /// each link and token in prefill.
+    /// What forwarders send back and direct members push. In prefill across nodes it has a row for each link
+    /// and token.
     pub returns: Area,
+    /// The same rows, for outputs that are pushed [with no fence](crate::unfenced). It may be empty.
+    pub unfenced_returns: Area,
 }
 
 /// What this rank knows of one member.
@@ -169,10 +187,22 @@ pub struct Peer {
 }
 
 impl Shape {
-    /// Whether a dispatch starts with an exchange of counts.
     #[inline(always)]
-    pub fn exchanges_counts(&self) -> bool {
-        self.is_prefill | self.is_ordered != 0
+    pub fn sends_weights(&self) -> bool {
+        self.entry_words == entry::WORDS
+    }
+
+    /// The segment of rows that a token for `slot` goes to.
+    #[inline(always)]
+    pub(crate) fn segment_of(&self, slot: usize) -> usize {
+        if self.is_by_rank == 0 { slot } else { self.slots.partition.owner(slot).0 }
+    }
+
+    /// The row of `returns` for a `choice` of a `token`, whose expert is on `member`.
+    #[inline(always)]
+    pub(crate) fn return_row(&self, token: u32, choice: u32, member: u32) -> u32 {
+        let width = self.returns_per_token as u32;
+        token * width + if width == self.topk as u32 { choice } else { member }
     }
 
     /// The most choices that a member dispatches at once.
@@ -188,11 +218,11 @@ pub mod work {
     pub const FIRST_STAGE: u32 = 1;
     /// It tells the members that its rows or its outputs are ready.
     pub const SENDS: u32 = 2;
-    /// It waits for theirs.
+    /// It waits for theirs, and works on them.
     pub const RECEIVES: u32 = 4;
-    /// Its blocks work on what has come: they forward tokens, or sum outputs.
-    pub const SECOND_STAGE: u32 = 8;
-    /// It first tries the short way, which `dispatch::quick` and `combine` describe.
+    /// A dispatch then fills duplicates or transposes scales.
+    pub const COMPLETES_ROWS: u32 = 8;
+    /// It first tries the short way, which `dispatch::quick` and `combine::quick` describe.
     pub const QUICK: u32 = 16;
 }
 
@@ -200,7 +230,7 @@ pub mod work {
 pub mod input {
     /// The ids have 64 bits.
     pub const WIDE_IDS: u32 = 1;
-    /// The ids come from `moe_choose`, which has reported those that were out of range.
+    /// The dispatch first finds each choice's slot, and then takes those for the ids.
     pub const CHOSEN_IDS: u32 = 2;
     /// A saved routing stands in place of the ids.
     pub const SAVED_ROUTING: u32 = 4;
@@ -211,6 +241,8 @@ pub mod input {
     /// A combine reads the outputs for this rank's own tokens from the caller's buffer, and does not push them.
     /// Once a member is masked it pushes them all the same, since their rows may have moved.
     pub const KEEPS_OWN_OUTPUTS: u32 = 32;
+    /// A combine adds each row once, and has no weights.
+    pub const UNWEIGHTED: u32 = 64;
 }
 
 /// What one launch does.
@@ -230,12 +262,13 @@ pub struct Program {
     /// In a dispatch, the tokens that a block sends at a time, and the places of the inboxes that it forwards at a time.
     pub batch: u32,
     pub forwarded_batch: u32,
-    /// In a combine, how the blocks share the runs.
-    pub split: Split,
-    /// In a combine, the runs that a token is divided into, and the `SUM_PIECE`s of a run.
-    pub runs: Divisor,
-    pub run_pieces: u32,
-    pub padding: u32,
+    /// In a combine, the sums for this rank's own tokens, and for those that it forwards.
+    pub own_runs: Runs,
+    pub forwarded_runs: Runs,
+    /// In a combine, the [`place`](crate::outputs::place) of this rank's outputs. Usually it is that of all.
+    pub place: u32,
+    /// The longest that a block waits for its leader.
+    pub patience_ns: u32,
     /// The form of the call's arguments.
     pub input: u32,
     /// If the scales of FP8 tokens are stored by column, the distance between the columns. Otherwise zero.
@@ -258,6 +291,18 @@ impl Program {
     pub(crate) fn starts_call(&self) -> bool {
         self.label.part == 0
     }
+}
+
+/// How a combine divides its sums into *runs*, each of which is some consecutive pieces of one token.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Runs {
+    /// How the blocks share the runs. A forwarder's blocks share whole tokens instead.
+    pub split: Split,
+    pub per_token: Divisor,
+    /// The `SUM_PIECE`s of a run.
+    pub pieces: u32,
+    pub padding: u32,
 }
 
 /// A division of work among blocks. Each share has `each` items, and the first `extra` have one more.

@@ -4,10 +4,12 @@
 //! members lead to the same rows. The members compare their routings' tags when they exchange counts, and
 //! each then checks that its rows have the origins that they had.
 
+use crate::entry::plan_kernel;
 use crate::indices::every;
-use crate::plan::code;
+use crate::plan::{KernelPlan, code};
+use crate::segments::Segments;
 use crate::slots::Slots;
-use crate::state::ROUND;
+use crate::tables::note;
 use gin_device::prelude::*;
 
 /// The words of a routing before its slots.
@@ -20,15 +22,6 @@ mod word {
     pub const TAG: usize = 2;
     pub const MAP: usize = 3;
     pub const ROWS: usize = 4;
-}
-
-/// The words in which `moe_choose` leaves what the later kernels here need, since its arguments may change.
-pub mod note {
-    /// The hash of the expert map that it used.
-    pub const MAP: usize = 0;
-    /// The hash of the rows of the routing that it followed.
-    pub const ROWS: usize = 1;
-    pub const WORDS: usize = 2;
 }
 
 /// The tag of a dispatch along a routing that it cannot follow.
@@ -96,8 +89,7 @@ fn mix(value: u64) -> u32 {
 #[inline(always)]
 fn hash_rows(
     block: Block,
-    counts: Buffer<u32>,
-    offsets: Buffer<u32>,
+    Segments { counts, offsets }: Segments,
     origins: Buffer<[u32; 2]>,
 ) -> Result<u32, Fatal> {
     let mut hash = 0u32;
@@ -112,54 +104,55 @@ fn hash_rows(
     Ok(block.reduce(hash, u32::wrapping_add)?)
 }
 
-/// Saves the routing of the dispatch of that many `tokens` which has just ended. It has `choices` slots, which
-/// are in `chosen` from number `first_slot` on.
-#[kernel(max_threads = 512)]
-pub fn moe_save_routing(
-    gin: Gin,
-    slots: Slots,
-    tokens: usize,
-    choices: usize,
-    first_slot: usize,
-    state: Buffer<u64>,
-    notes: Buffer<u32>,
-    chosen: Buffer<i32>,
-    counts: Buffer<u32>,
-    offsets: Buffer<u32>,
-    origins: Buffer<[u32; 2]>,
-    routing: Buffer<u32>,
-) -> Result<(), Fatal> {
-    for index in gin.thread().grid_stride(choices) {
-        routing.store(HEADER_WORDS + index, chosen.load(first_slot + index)? as u32)?;
+plan_kernel! {
+    /// Saves the routing of the dispatch which has just ended, and had the program's number of tokens.
+    moe_save_routing(network: false, threads: 512)
+    |plan, counts: Buffer<u32>, offsets: Buffer<u32>, origins: Buffer<[u32; 2]>, routing: Buffer<u32>| {
+        plan.save_routing(Segments { counts, offsets }, origins, routing)
     }
-    let block = gin.block();
-    if block.index() != 0 {
-        return Ok(());
-    }
-    let rows = hash_rows(block, counts, offsets, origins)?;
-    if block.member() == 0 {
-        let round = state.atomic(ROUND, Scope::Device)?.load(Ordering::Relaxed) as u32;
-        routing.store(word::KIND, slots.routing_kind)?;
-        routing.store(word::TOKENS, tokens as u32)?;
-        routing.store(word::TAG, mix(slots.plan_id.into()).wrapping_add(round))?;
-        routing.store(word::MAP, notes.load(note::MAP)?)?;
-        routing.store(word::ROWS, rows)?;
-    }
-    Ok(())
 }
 
-/// Follows a dispatch along a routing, and checks that each row has the token that it had then. It is one block.
-#[kernel(max_threads = 512)]
-pub fn moe_check_rows(
-    gin: Gin,
-    notes: Buffer<u32>,
-    counts: Buffer<u32>,
-    offsets: Buffer<u32>,
-    origins: Buffer<[u32; 2]>,
-) -> Result<(), Fatal> {
-    if hash_rows(gin.block(), counts, offsets, origins)? != notes.load(note::ROWS)? {
-        let text = "the rows are not those of the saved routing: a member has been masked since, or the plans differ in capacity or alignment";
-        gin.report(code::BAD_ROUTING, text, []);
+impl KernelPlan {
+    #[inline(always)]
+    fn save_routing(
+        &self,
+        segments: Segments,
+        origins: Buffer<[u32; 2]>,
+        routing: Buffer<u32>,
+    ) -> Result<(), Fatal> {
+        let Self { gin, shape, program, .. } = self;
+        let chosen = self.area::<u32>(shape.chosen)?;
+        for index in gin.thread().grid_stride(program.count as usize * shape.topk) {
+            routing.store(HEADER_WORDS + index, chosen.load(index)?)?;
+        }
+        let block = gin.block();
+        if block.index() != 0 {
+            return Ok(());
+        }
+        let rows = hash_rows(block, segments, origins)?;
+        if block.member() == 0 {
+            let tag = mix(shape.slots.plan_id.into()).wrapping_add(self.rounds_begun()?);
+            routing.store(word::KIND, shape.slots.routing_kind)?;
+            routing.store(word::TOKENS, program.count)?;
+            routing.store(word::TAG, tag)?;
+            routing.store(word::MAP, self.notes()?.load(note::MAP)?)?;
+            routing.store(word::ROWS, rows)?;
+        }
+        Ok(())
     }
-    Ok(())
+
+    /// At the end of a dispatch along a routing, the block checks that each row has the token that it had then.
+    #[inline(always)]
+    pub(crate) fn check_saved_rows(
+        &self,
+        segments: Segments,
+        origins: Buffer<[u32; 2]>,
+    ) -> Result<(), Fatal> {
+        let saved = self.notes()?.load(note::SAVED_ROWS)?;
+        if hash_rows(self.gin.block(), segments, origins)? != saved {
+            let text = "the rows are not those of the saved routing: a member has been masked since, or the plans differ in capacity or alignment";
+            self.gin.report(code::BAD_ROUTING, text, []);
+        }
+        Ok(())
+    }
 }

@@ -3,6 +3,7 @@
 use crate::chunk;
 use crate::divisor::Divisor;
 use crate::indices::{every, row_start};
+use crate::shares::Share;
 use bytemuck::{Pod, Zeroable};
 use gin_device::collective::rarely_reached;
 use gin_device::prelude::*;
@@ -82,24 +83,19 @@ impl ScaleLayout {
     }
 }
 
-/// Follows a prefill dispatch, and copies the `words` of each row from `by_row` to `by_column`, whose columns
-/// are `stride` apart. Senders do not write the columns themselves, since those outgrow a GPU's cache and its
+/// The calling warp copies the `words` of its `share` of the rows from `by_row` to `by_column`, whose columns are
+/// `stride` apart. In prefill, senders do not write the columns themselves, since those outgrow a GPU's cache and its
 /// memory is slow to take parts of a sector.
-#[kernel(max_threads = 512)]
-pub fn moe_transpose_scales(
-    gin: Gin,
-    words: usize,
-    stride: usize,
-    counts: Buffer<u32>,
-    offsets: Buffer<u32>,
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
+pub(crate) fn transpose(
+    warp: Warp,
+    share: Share,
+    [rows, words, stride]: [usize; 3],
     by_row: Buffer<f32>,
     by_column: Buffer<f32>,
 ) -> Result<(), Fatal> {
-    let Some(last) = counts.len().checked_sub(1) else { return Ok(()) };
-    let rows = (offsets.load(last)? + counts.load(last)?) as usize;
-    let warp = gin.warp();
     let lane = warp.member();
-    for row in every(warp.index() * TILE_ROWS + lane % TILE_ROWS, warp.count() * TILE_ROWS, rows) {
+    for row in every(share.index * TILE_ROWS + lane % TILE_ROWS, share.count * TILE_ROWS, rows) {
         let from = by_row.chunk(row, words)?;
         let to = by_column.slice(row..)?;
         for first in every(lane / TILE_ROWS, LOADS * TILE_COLUMNS, words) {

@@ -3,7 +3,19 @@
 use crate::divisor::divide;
 use crate::indices::every;
 use crate::plan::{CURSOR_STRIDE, KernelPlan, code};
+use crate::shares::Share;
 use gin_device::prelude::*;
+
+/// The sum of the calling lane's `value` and those of the lanes below it. The whole warp calls this.
+#[inline(always)]
+pub(crate) fn running_sum(warp: Warp, value: u32) -> u32 {
+    let mut sum = value;
+    for distance in [1, 2, 4, 8, 16] {
+        let lower = warp.shuffle(sum, warp.member().wrapping_sub(distance));
+        sum += if warp.member() >= distance { lower } else { 0 };
+    }
+    sum
+}
 
 /// The number of rows and the first row of each local expert.
 #[derive(Clone, Copy)]
@@ -13,40 +25,35 @@ pub struct Segments {
 }
 
 impl Segments {
-    /// Divides each row that holds a token into `tiles`, and deals them to the launch's warps. Each warp calls
-    /// `visit` with the row and the number of each of its tiles.
+    /// Divides each row that holds a token into `tiles`, and deals them out. The calling `warp` calls `visit` with
+    /// the row and the number of each tile of its `share`.
     #[inline(always)]
     pub(crate) fn for_each_tile(
         &self,
-        gin: Gin,
+        warp: Warp,
+        share: Share,
         tiles: usize,
         visit: impl Fn(usize, usize) -> Result<(), Fatal>,
     ) -> Result<(), Fatal> {
-        let warp = gin.warp();
-        let block = gin.block();
         let lane = warp.member();
         let experts = self.counts.len();
         // The tiles are one sequence over all experts, taken 32 experts at a time. It starts at the last, whose
         // rows are the likeliest to be still in the cache.
-        let mut next = warp.index_in_block() * block.count() + block.index();
+        let mut next = share.index;
         for done in every(0, 32, experts) {
             let (offset, count) = match experts.checked_sub(done + lane + 1) {
                 Some(expert) => (self.offsets.load(expert)?, self.counts.load(expert)?),
                 None => (0, 0),
             };
             // The rows of this lane's expert and of the lower lanes' experts.
-            let mut end = count;
-            for distance in [1, 2, 4, 8, 16] {
-                let lower = warp.shuffle(end, lane.wrapping_sub(distance));
-                end += if lane >= distance { lower } else { 0 };
-            }
+            let end = running_sum(warp, count);
             let all_tiles = warp.shuffle(end, 31) as usize * tiles;
             while next < all_tiles {
                 let (number, tile) = divide(next, tiles);
                 let its_lane = warp.ballot(end as usize <= number).count_ones() as usize;
                 let first_row = warp.shuffle((offset + count).wrapping_sub(end), its_lane);
                 visit(first_row.wrapping_add(number as u32) as usize, tile)?;
-                next += warp.count();
+                next += share.count;
             }
             next -= all_tiles;
         }

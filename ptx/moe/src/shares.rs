@@ -1,20 +1,58 @@
 //! How blocks wait for other members before they move rows, without keeping their SMs for long.
 //!
 //! Only one block of a launch, its *leader*, waits for as long as it takes. It then opens a *gate* for the
-//! others. They wait for at most [`PATIENCE`], and then *leave* their shares and exit. So a rank whose peer
-//! is late soon holds one SM, and two plans on different streams cannot keep each other off the GPU.
+//! others. They wait for at most the program's patience, and then *leave* their shares and exit. So a rank whose
+//! peer is late soon holds one SM, and two plans on different streams cannot keep each other off the GPU.
 //!
-//! The blocks that stay *adopt* the shares that were left, and the last block to finish does any that remain.
+//! The blocks that stay *adopt* the shares that were left. The last block to finish a stage does any that remain,
+//! and leads the next. No block waits for one that has not started: it leaves its later shares to make room.
 
 use crate::indices::every;
 use crate::launch::{HAS_LEFT, Stage, note};
-use crate::plan::{KernelPlan, NONE, work};
+use crate::plan::{KernelPlan, NONE};
 use crate::state::{GATE, MAX_BLOCKS};
 use gin_device::collective::rarely_reached;
 use gin_device::prelude::*;
 
-/// The longest that a block which is not the leader waits for one thing.
-pub(crate) const PATIENCE: Duration = Duration::from_millis(5);
+/// The least patience of a launch, and the longest that a block waits for a notice before its leader does.
+pub const PATIENCE: Duration = Duration::from_millis(5);
+
+/// What a block is to the next stage of its launch.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Role {
+    Leader,
+    /// Its leader needs nothing of the blocks that have not started.
+    Follower,
+    /// It has finished a stage that all blocks must finish before the next one starts.
+    Finished,
+    /// It has given up waiting.
+    Left,
+}
+
+/// One of `count` equal parts of some work.
+#[derive(Clone, Copy)]
+pub(crate) struct Share {
+    pub index: usize,
+    pub count: usize,
+}
+
+impl Share {
+    /// The `block`'s own share of its launch's work.
+    #[inline(always)]
+    pub fn of(block: Block) -> Self {
+        Self { index: block.index(), count: block.count() }
+    }
+
+    /// The place of the calling warp among those of all shares.
+    #[inline(always)]
+    pub fn of_warp(self, gin: Gin) -> Self {
+        let warps = gin.block().size() / 32;
+        Self {
+            index: gin.warp().index_in_block() * self.count + self.index,
+            count: warps * self.count,
+        }
+    }
+}
 
 /// The shares of one stage that a block does. The whole block calls its methods.
 pub(crate) struct Shares {
@@ -41,39 +79,30 @@ impl Shares {
         Self { stage, next: Step::OwnShare, follows_wait: false }
     }
 
-    /// For a block that has waited, and either `is_through` or has given up.
-    #[inline(always)]
-    pub(crate) fn after_wait(stage: Stage, is_through: bool) -> Self {
-        Self {
-            stage,
-            next: if is_through { Step::OwnShare } else { Step::Leave },
-            follows_wait: true,
-        }
-    }
-
     /// For a block that has been counted, and has seen the end of the wait.
     #[inline(always)]
     pub(crate) fn the_rest(stage: Stage) -> Self {
         Self { stage, next: Step::DoTheRest, follows_wait: true }
     }
 
-    /// The number of the next share to do. When there is none, the block has been counted.
+    /// The next share to do. When there is none, the block has been counted.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub(crate) fn next(&mut self, plan: &KernelPlan) -> Result<Option<usize>, Fatal> {
+    pub(crate) fn next(&mut self, plan: &KernelPlan) -> Result<Option<Share>, Fatal> {
         let block = plan.gin.block();
         if self.next == Step::OwnShare {
             self.next = Step::Help;
-            return Ok(Some(block.index()));
+            return Ok(Some(Share::of(block)));
         }
         loop {
             block.sync()?;
-            if self.follows_wait && self.next != Step::Leave {
-                let adopted = plan.adopt_share(self.stage)?;
-                if adopted.is_some() || self.next == Step::DoTheRest {
-                    return Ok(adopted);
-                }
+            if self.follows_wait
+                && self.next != Step::Leave
+                && let Some(index) = plan.adopt_share(self.stage)?
+            {
+                return Ok(Some(Share { index, count: block.count() }));
             }
             let is_last = match self.next {
+                Step::DoTheRest => return Ok(None),
                 Step::Leave => plan.leave_share(self.stage)?,
                 _ => plan.finish_stage(self.stage)?,
             };
@@ -87,38 +116,81 @@ impl Shares {
         }
     }
 
-    /// Once `next` has given nothing, whether this block was the last to finish. All shares are then done.
+    /// The block's role once `next` has given nothing. If it is the leader, all shares are done.
     #[inline(always)]
-    pub(crate) fn was_last(&self) -> bool {
-        self.next == Step::DoTheRest
+    pub(crate) fn role(&self) -> Role {
+        match self.next {
+            Step::DoTheRest => Role::Leader,
+            Step::Leave => Role::Left,
+            _ => Role::Finished,
+        }
     }
 }
 
 impl KernelPlan {
-    /// The leader, whose wait has ended with a barrier, lets the other blocks start a `stage`. They wait for
+    /// The block's role in a launch that starts with a wait.
+    #[inline(always)]
+    pub(crate) fn first_role(&self) -> Result<Role, Fatal> {
+        Ok(if self.was_first()? { Role::Leader } else { Role::Follower })
+    }
+
+    /// The blocks that are running take that many `shares` in turn, and do the `work` of each. It returns true in the
+    /// block that finishes the last, which then sees all their work.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    pub(crate) fn share_by_ticket(
+        &self,
+        shares: usize,
+        work: impl Fn(usize) -> Result<(), Fatal>,
+    ) -> Result<bool, Fatal> {
+        // The stage's word counts the shares that have been taken, and in its high half those that are done.
+        const DONE: u32 = 1 << 16;
+        let block = self.gin.block();
+        let mut added = 1;
+        loop {
+            let mut share = 0;
+            if shares != 1 {
+                // Partners: the other blocks' additions.
+                self.count_block(Stage::Choosing, added, Ordering::AcqRel)?;
+                block.sync()?;
+                let word = self.note(note::FINISHED)?;
+                share = (word % DONE - 1) as usize;
+                if share >= shares {
+                    return Ok(added > DONE && (word / DONE) as usize == shares);
+                }
+            } else if added > DONE || !self.was_first()? {
+                return Ok(added > DONE);
+            }
+            work(share)?;
+            block.sync()?;
+            added = 1 + DONE;
+        }
+    }
+
+    /// The leader, whose work has ended with a barrier, lets the other blocks start a `stage`. They wait for
     /// that, and then see all that the leader has seen.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub(crate) fn pass_gate(&self, stage: Stage, is_leader: bool) -> Result<Shares, Fatal> {
+    pub(crate) fn pass_gate(&self, stage: Stage, role: Role) -> Result<Shares, Fatal> {
         let block = self.gin.block();
+        if block.count() == 1 {
+            return Ok(Shares::at_once(stage));
+        }
         if self.is_keeper() {
             let gate = self.state_word(GATE)?;
-            let tag = (u64::from(self.call()?.number) + 1) << 1 | stage as u64;
-            // The members may be waiting for rows from a block that has no room to start.
-            let is_in_the_way = stage == Stage::Second
-                && self.program.does(work::FIRST_STAGE)
-                && !self.have_all_started()?;
-            let mut is_through = is_leader;
-            if is_leader {
+            let tag = (u64::from(self.call()?.number) + 1) << 2 | stage as u64;
+            let mut is_through = role == Role::Leader;
+            if is_through {
                 // Partner: the acquire below.
                 gate.store(tag, Ordering::Release);
-            } else if !is_in_the_way {
+            } else if role == Role::Follower || role == Role::Finished && self.have_all_started()? {
+                let patience = Duration::from_nanos(self.program.patience_ns.into());
                 let poll = || gate.load(Ordering::Acquire);
-                is_through = self.gin.poll_at_most(PATIENCE, poll, |seen| seen == tag)?.is_some();
+                is_through = self.gin.poll_at_most(patience, poll, |seen| seen == tag)?.is_some();
             }
             self.header()?.store(note::RESULT, is_through.into())?;
         }
         block.sync()?;
-        Ok(Shares::after_wait(stage, self.note(note::RESULT)? != 0))
+        let next = if self.note(note::RESULT)? != 0 { Step::OwnShare } else { Step::Leave };
+        Ok(Shares { stage, next, follows_wait: true })
     }
 
     /// The block counts itself without doing its share of a `stage`, and returns whether it was the last.

@@ -1,13 +1,12 @@
 //! Slots, and the map that says which of them an expert has.
 //!
-//! A *slot* is a place for an expert on some member. Without a map, an expert's slot is its id. The kernels
-//! that move rows get ids that name *segments* of rows: the slots themselves, or in the layout by rank the
-//! members. Those kernels call every segment an expert.
+//! A *slot* is a place for an expert on some member. Without a map, an expert's slot is its id. Each slot has a
+//! *segment* of its member's rows, except in the layout by rank, where a member's slots share one.
 
 use crate::divisor::divide;
 use crate::indices::every;
 use crate::partition::Partition;
-use crate::plan::{KernelPlan, NONE, Shape};
+use crate::plan::{KernelPlan, NONE};
 use bytemuck::{Pod, Zeroable};
 use gin_device::prelude::*;
 
@@ -36,27 +35,12 @@ pub struct Slots {
     pub plan_id: u32,
 }
 
-impl Slots {
-    /// The segment of rows that a token for `slot` goes to. A negative slot stays as it is.
-    #[inline(always)]
-    pub(crate) fn segment(&self, shape: &Shape, slot: i32) -> i32 {
-        if slot < 0 || shape.is_by_rank == 0 {
-            return slot;
-        }
-        self.partition.owner(slot as usize).0 as i32
-    }
-}
-
 /// The slot of `expert` that gets this rank's `token`. Tokens take turns among the replicas that can be
 /// reached. If there is none, the token goes to one that cannot, and is lost.
 #[inline(always)]
-pub(crate) fn choose_replica(
-    plan: &KernelPlan,
-    slots: &Slots,
-    expert_map: Buffer<u32>,
-    expert: usize,
-    token: usize,
-) -> Result<u32, Fatal> {
+pub(crate) fn choose_replica(plan: &KernelPlan, expert: usize, token: usize) -> Result<u32, Fatal> {
+    let slots = &plan.shape.slots;
+    let expert_map = *plan.area::<u32>(plan.shape.expert_map)?;
     let start = expert_map.load(map::LISTS + expert)? as usize;
     let end = expert_map.load(map::LISTS + expert + 1)? as usize;
     let replicas = expert_map.slice(start..end)?;

@@ -13,13 +13,13 @@ pub const HAS_MASKED: usize = 3;
 pub const MASKS_TO_COMPARE: usize = 4;
 /// Each block keeps a copy of the words before this one.
 pub(crate) const COPIED: usize = 5;
-/// Each half counts the blocks that have finished one of the running launch's stages.
+/// Each half of this word and of the next counts the blocks that have finished one of the running launch's stages.
 pub(crate) const FINISHED: usize = 5;
-/// It names the latest wait that a launch's leader has ended.
-pub(crate) const GATE: usize = 6;
-/// From this word on, which starts a cache line, each member has `NOTICES` words for its notices.
-pub(crate) const FIRST_NOTICE: usize = 16;
-pub(crate) const NOTICES: usize = 2;
+/// It names the latest wait that a launch's leader has ended. Blocks poll it, so it starts a cache line.
+pub(crate) const GATE: usize = 16;
+/// From this word on, which starts another, each of the `NOTICES` has a word for each member.
+pub(crate) const FIRST_NOTICE: usize = 32;
+pub(crate) const NOTICES: usize = 5;
 
 /// The length of the state of a rank in a team of that many `members`.
 pub fn words(members: usize) -> usize {
@@ -57,16 +57,10 @@ pub const MAX_BLOCKS: usize = 256;
 pub mod phase {
     /// No dispatch is under way.
     pub const IDLE: u32 = 0;
-    /// This rank's tokens are being sent.
-    pub const SENDING: u32 = 1;
-    /// The members have been told that they were.
-    pub const SENT: u32 = 2;
-    /// The tokens in the inboxes are being delivered.
-    pub const FORWARDING: u32 = 3;
+    /// This rank's tokens have been sent.
+    pub const SENT: u32 = 1;
     /// The dispatch is complete.
-    pub const RECEIVED: u32 = 4;
-    /// In prefill, a forwarder is summing the outputs of its node.
-    pub const REDUCING: u32 = 5;
+    pub const RECEIVED: u32 = 2;
     /// The members have been told that they can take their outputs.
-    pub const OUTPUTS_READY: u32 = 6;
+    pub const OUTPUTS_READY: u32 = 3;
 }

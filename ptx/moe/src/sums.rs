@@ -1,17 +1,20 @@
-//! The second stage of a combine, in which each token is divided into *runs* of pieces, and a warp sums a run at a time.
+//! The sums of a combine, for which each token is divided into *runs* of pieces, and a warp sums a run at a time.
 
 use crate::chunk::{self, Chunk, VALUES};
 use crate::divisor::divide;
 use crate::indices::{every, row_start};
 use crate::messages::message;
 use crate::outputs::place;
-use crate::plan::{KernelPlan, SUM_PIECE, input};
-use crate::route::{Route, kind};
-use gin_device::collective::{LaneBuffers, keep_order, rarely_reached};
+use crate::plan::{KernelPlan, NONE, Peer, Runs, SUM_PIECE, input};
+use crate::route::{Route, any_route, kind};
+use crate::unfenced;
+use gin_device::collective::{LaneBuffers, keep_order, opaque, rarely_reached};
 use gin_device::prelude::*;
 
 /// The terms whose loads are under way together.
-const GROUP: usize = 8;
+pub const GROUP: usize = 8;
+/// How often a GPU's warp polls for unfenced outputs before it starts a wait with a deadline.
+const POLLS: usize = if cfg!(target_arch = "nvptx64") { 64 } else { 1 };
 
 /// What has become of a choice.
 mod status {
@@ -30,6 +33,8 @@ struct Term {
     weight: f32,
     /// One of the values in `status`.
     status: u32,
+    /// The rank that pushes the row with no fence, or `NONE`.
+    pusher: u32,
 }
 
 /// Consecutive pieces of one token, with all that a warp needs to sum up to 32 of their terms.
@@ -37,7 +42,9 @@ struct Term {
 pub(crate) struct Run {
     token: u32,
     first_choice: u32,
-    first_piece: u32,
+    /// Of the warps that share a token, the one with its first piece reports on it.
+    reports: bool,
+    next_piece: u32,
     end_piece: u32,
     sums: Buffer<Bf16>,
     /// The calling lane's, among the 32 from `first_choice` on.
@@ -50,6 +57,8 @@ pub(crate) struct Run {
 pub(crate) struct Partial {
     sum: [f32; VALUES],
     lost: u32,
+    /// The sum has stopped at this piece, whose unfenced outputs have not all come.
+    pub late_piece: Option<u32>,
 }
 
 /// The arguments of the sums.
@@ -58,6 +67,8 @@ pub(crate) struct Sums {
     pub plan: KernelPlan,
     /// Whether they are for the tokens in the inboxes.
     pub is_forwarding: bool,
+    /// Whether outputs may be unfenced. A token then has at most `GROUP` choices.
+    pub has_unfenced: bool,
     /// If it is empty, the weights are in the staging window.
     pub weights: Buffer<f32>,
     pub routes: Buffer<Route>,
@@ -69,21 +80,112 @@ pub(crate) struct Sums {
 }
 
 impl Sums {
+    /// See [`KernelPlan::fresh`].
+    #[inline(always)]
+    pub(crate) fn fresh(&self) -> Self {
+        Self { plan: self.plan.fresh(), ..*self }
+    }
+
+    #[inline(always)]
+    fn runs(&self) -> Runs {
+        let program = &self.plan.program;
+        if self.is_forwarding { program.forwarded_runs } else { program.own_runs }
+    }
+
+    /// The launch's threads store the weights of the program's tokens in the staging window.
+    #[inline(always)]
+    pub(crate) fn keep_weights(&self) -> Result<(), Fatal> {
+        let KernelPlan { gin, shape, program, .. } = &self.plan;
+        let thread = gin.thread();
+        for at in every(thread.index(), thread.count(), program.count as usize * shape.topk) {
+            let weight = match program.has(input::UNWEIGHTED) {
+                true => unit_weight(self.routes.load(at)?),
+                false => self.weights.load(at)?,
+            };
+            self.plan.area(shape.weights_out)?.store(at, weight)?;
+        }
+        Ok(())
+    }
+
+    /// A forwarder's block sends back the sums of its `share`, but for tokens that have no expert in this node.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    pub(crate) fn return_sums(&self, share: usize) -> Result<(), Fatal> {
+        let plan = &self.plan;
+        let shape = &plan.shape;
+        let block = plan.gin.block();
+        let tokens = self.runs().split.share(share);
+        block.sync()?;
+        for index in every(tokens.start + block.member(), block.size(), tokens.end) {
+            let (inbox, token) = divide(index, shape.tokens);
+            let Some((_, Peer { rank, its_link, .. })) = plan.sender(inbox)? else { continue };
+            let routes = plan.routes_of(self.routes, true)?.chunk(index, shape.topk)?;
+            if any_route(routes, |kind| kind != kind::NOTHING)? {
+                let place = its_link as usize * shape.tokens + token;
+                let to = plan.area::<Bf16>(shape.returns)?.chunk(place, shape.pitch)?;
+                let from = plan.area(shape.sums_out)?.chunk(index, shape.pitch)?;
+                // The signal that follows the rows reports their loss, unless the plan masks failures.
+                let gin = plan.context_for(rank)?.best_effort();
+                gin.put(gin.thread(), rank as usize, to, from)?;
+            }
+        }
+        Ok(())
+    }
+
     /// The calling warp sums its runs of a `share`.
     #[inline(always)]
     pub(crate) fn sum_share(&self, share: usize) -> Result<(), Fatal> {
         let plan = &self.plan;
-        let runs = plan.program.split.share(share);
-        for run in
-            every(runs.start + plan.gin.warp().index_in_block(), plan.shape.warps.get(), runs.end)
-        {
+        let mut runs = self.runs().split.share(share);
+        if self.is_forwarding {
+            let per_token = self.runs().per_token.get();
+            runs = runs.start * per_token..runs.end * per_token;
+        }
+        let first = runs.start + plan.gin.warp().index_in_block();
+        for run in every(first, plan.shape.warps.get(), runs.end) {
+            if self.has_unfenced {
+                self.fresh().sum_when_pushed(run, 0)?;
+                continue;
+            }
             let mut partial = Partial::default();
             for first_choice in every(0, 32, plan.shape.topk) {
-                let this = Self { plan: plan.fresh(), ..*self };
+                let this = self.fresh();
                 partial = this.sum(this.prepare(run, first_choice, None)?, partial)?;
             }
         }
         Ok(())
+    }
+
+    /// The calling warp sums run number `index`, but for the pieces before `first_piece`, however long its unfenced
+    /// outputs take. Its token has at most 32 choices, and the members' notices have come.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    pub(crate) fn sum_when_pushed(&self, index: usize, first_piece: u32) -> Result<(), Fatal> {
+        if self.has_unfenced {
+            self.await_unfenced(index, first_piece)?;
+        }
+        let run = self.fresh().prepare(opaque(index as u64) as usize, 0, None)?;
+        let run = Run { next_piece: run.next_piece.max(first_piece), ..run };
+        self.sum(run, Partial::default()).map(drop)
+    }
+
+    /// The calling warp waits for the unfenced outputs of run number `index`, but for those before `first_piece`.
+    /// `sum` cannot do that, since a wait with a deadline needs most of a thread's registers.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn await_unfenced(&self, index: usize, first_piece: u32) -> Result<(), Fatal> {
+        let plan = &self.plan;
+        let warp = plan.gin.warp();
+        for choice in every(0, 1, plan.shape.topk) {
+            let this = self.fresh();
+            let pieces = this.runs().pieces as usize;
+            let (token, run) = this.runs().per_token.divide(opaque(index as u64) as usize);
+            let Term { row, pusher, .. } = this.term(token, choice, None)?;
+            let end = if pusher == NONE { 0 } else { row.len().min(32 * (run + 1) * pieces) };
+            let row = row.slice(..end)?;
+            let first = 32 * (run * pieces).max(first_piece as usize) + warp.member();
+            for at in every(first, 32, row.len()) {
+                unfenced::wait(plan.gin, pusher, row, at)?;
+            }
+        }
+        Ok(warp.sync()?)
     }
 
     /// The calling warp prepares 32 terms of run number `index`, from `first_choice` on.
@@ -99,11 +201,12 @@ impl Sums {
         let plan = &self.plan;
         let shape = &plan.shape;
         let warp = plan.gin.warp();
-        let (token, run) = plan.program.runs.divide(index);
-        let first_piece = run as u32 * plan.program.run_pieces;
+        let (token, run) = self.runs().per_token.divide(index);
+        let first_piece = run as u32 * self.runs().pieces;
         let term = self.term(token, first_choice + warp.member(), assumed)?;
         let sums = match self.is_forwarding {
             true => *plan.area(shape.sums_out)?.chunk(token, shape.pitch)?,
+            false if self.sums.is_empty() => self.sums,
             false => {
                 let start = row_start(token as u32, shape.hidden);
                 self.sums.slice(start..start + shape.hidden as u32 as usize)?
@@ -112,8 +215,9 @@ impl Sums {
         Ok(Run {
             token: token as u32,
             first_choice: first_choice as u32,
-            first_piece,
-            end_piece: (shape.sum_pieces as u32).min(first_piece + plan.program.run_pieces),
+            reports: first_piece == 0,
+            next_piece: first_piece,
+            end_piece: (shape.sum_pieces as u32).min(first_piece + self.runs().pieces),
             sums,
             term,
             first_group: TermGroup::of(warp, term, 0)?,
@@ -131,11 +235,20 @@ impl Sums {
             && self.plan.shape.topk <= 32
             && warp.ballot(term.status != status::NOTHING) == 0;
         let pieces =
-            every(run.first_piece as usize, 1, if is_unused { 0 } else { run.end_piece as usize });
+            every(run.next_piece as usize, 1, if is_unused { 0 } else { run.end_piece as usize });
         let places = pieces.map(|piece| {
             (piece as u32 * (SUM_PIECE / VALUES) as u32 + warp.member() as u32) as usize
         });
-        if self.plan.shape.topk <= GROUP {
+        let unfenced = if self.has_unfenced { warp.ballot(term.pusher != NONE) } else { 0 };
+        if unfenced != 0 {
+            for at in places {
+                let Some(sum) = first_group.take_unfenced(warp, unfenced, at)? else {
+                    rarely_reached();
+                    return Ok(Partial { late_piece: Some(at as u32 / 32), ..partial });
+                };
+                chunk::store_in_row(sums, at, Chunk::narrow(sum))?;
+            }
+        } else if self.has_unfenced || self.plan.shape.topk <= GROUP {
             for at in places {
                 chunk::store_in_row(
                     sums,
@@ -155,8 +268,7 @@ impl Sums {
                 chunk::store_in_row(sums, at, Chunk::narrow(partial.sum))?;
             }
         }
-        // Of the warps that share a token, the one with its first piece reports on it.
-        if run.first_piece == 0 {
+        if run.reports {
             partial.lost += warp.ballot(term.status == status::LOST).count_ones();
             self.report(&run, partial.lost)?;
         }
@@ -190,7 +302,7 @@ impl Sums {
         let shape = &plan.shape;
         let chunks = (shape.pitch / VALUES) as u32 as usize;
         let zeros = *plan.area(shape.zeros)?.slice(..chunks)?;
-        let nothing = Term { row: zeros, weight: 0.0, status: status::NOTHING };
+        let nothing = Term { row: zeros, weight: 0.0, status: status::NOTHING, pusher: NONE };
         let lost = Term { status: status::LOST, ..nothing };
         if choice >= shape.topk {
             return Ok(nothing);
@@ -208,7 +320,9 @@ impl Sums {
         let first_choice = row_start(token as u32, shape.topk);
         let index = first_choice + choice;
         let mut route = routes.load(index)?;
-        let mut term = Term { weight: weights.load(index)?, status: status::SERVED, ..nothing };
+        let is_unweighted = plan.program.has(input::UNWEIGHTED) && !self.is_forwarding;
+        let weight = if is_unweighted { unit_weight(route) } else { weights.load(index)? };
+        let mut term = Term { weight, status: status::SERVED, ..nothing };
         let mut is_counted_already = false;
         let mut first = index;
         if route.kind == kind::REPEAT {
@@ -221,7 +335,10 @@ impl Sums {
         let is_masked = assumed.is_none() && plan.peers.load(route.member as usize)?.is_masked != 0;
         let with_row =
             |term: Term, row| Ok(if is_counted_already { nothing } else { Term { row, ..term } });
-        let mut returned_row = first;
+        let first_of_token = (first - first_choice) as u32;
+        let mut returned_row =
+            shape.return_row(token as u32, first_of_token, route.member) as usize;
+        let mut returns = shape.returns;
         match route.kind {
             kind::NOTHING => return Ok(nothing),
             _ if route.kind == kind::LOST || is_masked => return Ok(lost),
@@ -243,6 +360,9 @@ impl Sums {
                     return with_row(term, row);
                 } else if its_place == place::WITHHELD {
                     return Ok(lost);
+                } else if self.has_unfenced && its_place == place::UNFENCED {
+                    returns = shape.unfenced_returns;
+                    term.pusher = route.rank;
                 }
             }
             _ => {
@@ -263,8 +383,14 @@ impl Sums {
             }
         }
         let start = row_start(returned_row as u32, chunks);
-        with_row(term, *plan.area(shape.returns)?.slice(start..start + chunks)?)
+        with_row(term, *plan.area(returns)?.slice(start..start + chunks)?)
     }
+}
+
+/// The weight with which an unweighted combine adds each row once.
+#[inline(always)]
+fn unit_weight(route: Route) -> f32 {
+    if route.kind == kind::REPEAT { 0.0 } else { 1.0 }
 }
 
 /// Consecutive terms of a token, of which each lane has a copy.
@@ -298,6 +424,43 @@ impl TermGroup {
         }
         add!(0 1 2 3 4 5 6 7);
         Ok(sum)
+    }
+
+    /// The sum of chunk `at` of each row, of which those with a bit in `unfenced` may have yet to come. The whole
+    /// `warp` calls this, and gets nothing if they take long.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn take_unfenced(
+        &self,
+        warp: Warp,
+        unfenced: u32,
+        at: usize,
+    ) -> Result<Option<[f32; VALUES]>, Fatal> {
+        // A lane beyond the row's end repeats the last one that is not.
+        let at = at.min(self.rows.get(0).len() - 1);
+        for _ in every(0, 1, POLLS) {
+            // Otherwise the compiler keeps each row's address in registers of its own.
+            let at = opaque(at as u64) as usize;
+            let mut chunks = [Chunk::default(); GROUP];
+            for (term, chunk) in chunks.iter_mut().enumerate() {
+                *chunk = self.rows.get(term).load_atomic_pair(at)?;
+            }
+            keep_order();
+            let mut is_missing = false;
+            let mut sum = [0.0; VALUES];
+            for (term, chunk) in chunks.into_iter().enumerate() {
+                is_missing |= (unfenced >> term & 1 != 0) & unfenced::is_missing(chunk);
+                sum = add(sum, self.weights[term], chunk);
+            }
+            if warp.ballot(is_missing) == 0 {
+                for term in 0..GROUP {
+                    if unfenced >> term & 1 != 0 {
+                        unfenced::clear(self.rows.get(term), opaque(at as u64) as usize)?;
+                    }
+                }
+                return Ok(Some(sum));
+            }
+        }
+        Ok(None)
     }
 }
 

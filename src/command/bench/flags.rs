@@ -175,7 +175,6 @@ pub enum MoeMode {
 pub enum MoeVariant {
     Plain,
     Ordered,
-    Unordered,
     Replicas,
     ByRank,
     CrossOnce,

@@ -1,10 +1,11 @@
 //! Blocks that wait for a late peer give up their SMs, and their launch's last block does their work.
 
-use super::SMALL;
 use super::layer::{Layer, Shape};
 use super::reference::Batch;
+use super::{SMALL, both_modes};
 use crate::support::{Paths, run, simulate, simulate_on_a_busy_gpu};
 use gin_device::Bf16;
+use gin_rt::collectives::MoeOptions;
 use gin_rt::{Communicator, Result};
 use std::time::Duration;
 
@@ -26,8 +27,21 @@ fn full_batches(shape: Shape, first: f32) -> Vec<Batch> {
 
 /// Rank 1 calls `be_late` before each call in which rank 0's blocks wait for it.
 fn steps(comm: &Communicator, masks_failures: bool, be_late: impl Fn()) -> Result<()> {
-    let options = SHAPE.options().mask_failures(masks_failures).sms(4);
-    let layer = Layer::<Bf16>::new(comm, &comm.world()?, SHAPE, options)?;
+    for shape in both_modes(SHAPE) {
+        // In prefill, crossing once gives a dispatch all its stages.
+        let options = shape.options().mask_failures(masks_failures).cross_once(shape.is_prefill);
+        steps_of(comm, shape, options.sms(4), &be_late)?;
+    }
+    Ok(())
+}
+
+fn steps_of(
+    comm: &Communicator,
+    shape: Shape,
+    options: MoeOptions,
+    be_late: impl Fn(),
+) -> Result<()> {
+    let layer = Layer::<Bf16>::new(comm, &comm.world()?, shape, options)?;
     for (first, in_place) in [(1.0, true), (20.0, false)] {
         let batches = full_batches(SHAPE, first);
         // With no combine after this one, the next dispatch has to wait before it writes.

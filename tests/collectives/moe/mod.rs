@@ -10,6 +10,7 @@ mod outputs;
 mod queued;
 mod reference;
 mod traffic;
+mod unfenced;
 mod untyped;
 mod windows;
 

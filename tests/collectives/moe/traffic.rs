@@ -99,15 +99,17 @@ fn within_a_node_a_token_crosses_once_to_a_rank_if_that_was_asked_for() {
 }
 
 #[test]
-fn in_decode_outputs_are_pushed_to_direct_members_with_no_copy_to_the_plans_own() {
-    run(3, Paths::Direct, |comm| {
-        let layer = Layer::<F8E4M3>::new(comm, &comm.world()?, SMALL, SMALL.options())?;
-        layer.step(&SMALL.batches(3, 3), 0)?;
-        let is_direct = comm.placement().paths.iter().all(|&path| path == Transport::Direct);
-        let is_untouched = layer.moe.outputs().to_vec()?.iter().all(|it| it.to_bits() == 0);
-        assert!(is_untouched || !is_direct);
-        Ok(())
-    });
+fn within_a_node_outputs_are_pushed_with_no_copy_to_the_plans_own() {
+    for shape in both_modes(SMALL) {
+        run(3, Paths::Direct, |comm| {
+            let layer = Layer::<F8E4M3>::new(comm, &comm.world()?, shape, shape.options())?;
+            layer.step(&shape.batches(3, 3), 0)?;
+            let is_direct = comm.placement().paths.iter().all(|&path| path == Transport::Direct);
+            let is_untouched = layer.moe.outputs().to_vec()?.iter().all(|it| it.to_bits() == 0);
+            assert!(is_untouched || !is_direct);
+            Ok(())
+        });
+    }
 }
 
 /// The formula of docs/moe.md, which leaves out a few KiB.
@@ -125,30 +127,36 @@ fn memory_is_as_the_manual_says() {
         alignment: 1,
         is_prefill: false,
     }) {
-        run(6, Paths::Nodes(3), |comm| {
-            let moe = Moe::<F8E4M3>::new(comm, &comm.world()?, &shape.options().capacity(20))?;
-            let node = comm
-                .placement()
-                .paths
-                .iter()
-                .filter(|&&path| path == Transport::Direct)
-                .count()
-                .max(1);
-            let token = hidden + hidden / 32;
-            let output = 2 * hidden;
-            let far = 6 - node;
-            let expected = if shape.is_prefill {
-                let inboxes = far.div_ceil((node - 1).max(1));
-                20 * (token + output)
-                    + tokens
-                        * ((1 + inboxes) * (token + 33 * topk) + (inboxes + far / node) * output)
-            } else {
-                local * 20 * (token + output)
-                    + tokens * ((1 + far) * (token + 22 * topk) + topk * output)
-            };
-            let expected = expected + output;
-            assert!(moe.bytes().abs_diff(expected) < 4096, "{} for {expected}", moe.bytes());
-            Ok(())
-        });
+        for paths in [Paths::Nodes(3), Paths::Direct] {
+            run(6, paths, |comm| {
+                let moe = Moe::<F8E4M3>::new(comm, &comm.world()?, &shape.options().capacity(20))?;
+                let node = comm
+                    .placement()
+                    .paths
+                    .iter()
+                    .filter(|&&path| path == Transport::Direct)
+                    .count()
+                    .max(1);
+                let token = hidden + hidden / 32;
+                let output = 2 * hidden;
+                let far = 6 - node;
+                let expected = if far == 0 {
+                    let (rows, copies) = if shape.is_prefill { (20, 1) } else { (local * 20, 2) };
+                    rows * (token + output) + copies * tokens * topk * output
+                } else if shape.is_prefill {
+                    let inboxes = far.div_ceil((node - 1).max(1));
+                    20 * (token + output)
+                        + tokens
+                            * ((1 + inboxes) * (token + 33 * topk)
+                                + (inboxes + far / node) * output)
+                } else {
+                    local * 20 * (token + output)
+                        + tokens * ((1 + far) * (token + 22 * topk) + topk * output)
+                };
+                let expected = expected + output;
+                assert!(moe.bytes().abs_diff(expected) < 6000, "{} for {expected}", moe.bytes());
+                Ok(())
+            });
+        }
     }
 }

@@ -2,10 +2,10 @@
 
 use super::handles::{Combining, Dispatched, Dispatching, Half};
 use super::inputs::{Tokens, TopK, check_rows};
-use super::launches::{CombineInput, Halves, Launcher};
+use super::launches::{CombineInput, Halves, Launcher, overlap};
 use super::plan::UntypedMoe;
 use gin_base::fail;
-use gin_host::{DataType, Result, Stream, UntypedBuffer};
+use gin_host::{DataType, Result, Stream, UntypedBuffer, UntypedWindow};
 
 impl UntypedMoe {
     /// As [`Moe::dispatch`](crate::Moe::dispatch).
@@ -52,7 +52,7 @@ impl UntypedMoe {
     /// As [`Moe::dispatch_receive`](crate::Moe::dispatch_receive).
     pub fn dispatch_receive(&self, stream: &Stream, sent: &Dispatching) -> Result<Dispatched> {
         let count = self.order.check(&sent.0)?;
-        Launcher { moe: self, stream }.dispatch(Halves::Second, self.no_input(0))?;
+        Launcher { moe: self, stream }.dispatch(Halves::Second, self.no_input(count))?;
         Ok(Dispatched(self.order.issue(count, None)))
     }
 
@@ -65,7 +65,7 @@ impl UntypedMoe {
     ) -> Result<()> {
         let count = self.order.check(&dispatched.0)?;
         self.check_routing(routing, count)?;
-        self.launch_save(stream, count, routing)
+        Launcher { moe: self, stream }.save_routing(count, routing)
     }
 
     /// As [`Moe::resume`](crate::Moe::resume).
@@ -101,6 +101,31 @@ impl UntypedMoe {
         sums: &UntypedBuffer,
     ) -> Result<()> {
         self.queue_combine(stream, outputs, None, dispatched, sums)
+    }
+
+    /// As [`Moe::combine_in_place`](crate::Moe::combine_in_place).
+    pub fn combine_in_place(
+        &self,
+        stream: &Stream,
+        outputs: &UntypedWindow,
+        topk_weights: Option<&UntypedBuffer>,
+        dispatched: &Dispatched,
+        sums: &UntypedBuffer,
+    ) -> Result<()> {
+        self.check_window(outputs)?;
+        let input = self.check_combine(outputs, topk_weights, dispatched)?;
+        self.check_sums(sums, input.count)?;
+        if overlap(outputs, sums) || overlap(outputs, &self.received) {
+            fail!(
+                InvalidInput,
+                "peers read `outputs`, so it cannot hold `sums` or the plan's rows"
+            );
+        }
+        let private = &self.own.nothing;
+        let input = CombineInput { window: Some(outputs), private, sums, ..input };
+        Launcher { moe: self, stream }.combine(Halves::Both, input)?;
+        self.order.finish();
+        Ok(())
     }
 
     /// As [`Moe::combine_send`](crate::Moe::combine_send).
@@ -147,11 +172,9 @@ impl UntypedMoe {
         dispatched: &Dispatched,
         sums: &UntypedBuffer,
     ) -> Result<()> {
-        let count = self.check_combine(outputs, weights, dispatched)?;
-        self.check_sums(sums, count)?;
-        let weights = weights.map_or_else(|| self.unit_weights(stream, count), Ok)?;
-        let input = CombineInput { private: self.private(outputs), weights, sums, count };
-        Launcher { moe: self, stream }.combine(Halves::Both, input)?;
+        let input = self.check_combine(outputs, weights, dispatched)?;
+        self.check_sums(sums, input.count)?;
+        Launcher { moe: self, stream }.combine(Halves::Both, CombineInput { sums, ..input })?;
         self.order.finish();
         Ok(())
     }
@@ -163,12 +186,9 @@ impl UntypedMoe {
         weights: Option<&UntypedBuffer>,
         dispatched: &Dispatched,
     ) -> Result<Combining> {
-        let count = self.check_combine(outputs, weights, dispatched)?;
-        let weights = weights.map_or_else(|| self.unit_weights(stream, count), Ok)?;
-        let input =
-            CombineInput { private: self.private(outputs), weights, ..self.no_outputs(count) };
+        let input = self.check_combine(outputs, weights, dispatched)?;
         Launcher { moe: self, stream }.combine(Halves::First, input)?;
-        Ok(Combining(self.order.issue(count, Some(Half::CombineReceive))))
+        Ok(Combining(self.order.issue(input.count, Some(Half::CombineReceive))))
     }
 
     /// Finishes a call whose second half was dropped, so that a dispatch can follow.
@@ -177,21 +197,25 @@ impl UntypedMoe {
         let launches = Launcher { moe: self, stream };
         match abandoned {
             Some(Half::DispatchReceive) => launches.dispatch(Halves::Second, self.no_input(0))?,
-            Some(Half::CombineReceive) => launches.combine(Halves::Second, self.no_outputs(0))?,
+            Some(Half::CombineReceive) => {
+                // The rows that were pushed must be taken, though their sums are discarded.
+                launches.combine(Halves::Second, self.no_outputs(self.first_half.count()))?
+            }
             None => {}
         }
         Ok(launches)
     }
 
-    /// The `outputs`, or nothing if they are in place.
-    fn private<'a>(&'a self, outputs: &'a UntypedBuffer) -> &'a UntypedBuffer {
-        if outputs.as_ptr() == self.outputs.as_ptr().cast() { &self.own.nothing } else { outputs }
-    }
-
     /// The input of a combine of `count` tokens that has none of the caller's buffers.
     fn no_outputs(&self, count: usize) -> CombineInput<'_> {
         let nothing = &self.own.nothing;
-        CombineInput { private: nothing, weights: nothing, sums: nothing, count }
+        CombineInput {
+            window: None,
+            private: nothing,
+            weights: Some(nothing),
+            sums: nothing,
+            count,
+        }
     }
 
     fn check_sums(&self, sums: &UntypedBuffer, count: usize) -> Result<()> {
@@ -201,12 +225,13 @@ impl UntypedMoe {
         check_rows("sums", sums, DataType::Bf16, count, self.shape.hidden)
     }
 
-    fn check_combine(
-        &self,
-        outputs: &UntypedBuffer,
-        weights: Option<&UntypedBuffer>,
+    /// The input of a combine's first half.
+    fn check_combine<'a>(
+        &'a self,
+        outputs: &'a UntypedBuffer,
+        weights: Option<&'a UntypedBuffer>,
         dispatched: &Dispatched,
-    ) -> Result<usize> {
+    ) -> Result<CombineInput<'a>> {
         let count = self.order.check(&dispatched.0)?;
         // Only the kernel knows how many packed rows are used. It would take no rows to mean the plan's own.
         let is_packed = self.shape.is_prefill | self.shape.is_by_rank != 0;
@@ -221,6 +246,8 @@ impl UntypedMoe {
             }
             check_rows("topk_weights", weights, DataType::F32, count, self.shape.topk)?;
         }
-        Ok(count)
+        let is_in_place = outputs.as_ptr() == self.outputs.as_ptr().cast();
+        let private = if is_in_place { &self.own.nothing } else { outputs };
+        Ok(CombineInput { private, weights, ..self.no_outputs(count) })
     }
 }

@@ -122,7 +122,7 @@ impl UntypedMoe {
             fail!(InvalidInput, "the plan's experts get BF16, which has no `scales`");
         } else if to.ids.is_some() && !is_by_rank {
             fail!(InvalidInput, "rows have `ids` only in the layout by rank");
-        } else if to.weights.is_some() && !self.sends_weights() {
+        } else if to.weights.is_some() && !self.shape.sends_weights() {
             fail!(InvalidInput, "rows have `weights` only in a plan with `send_weights`");
         }
 

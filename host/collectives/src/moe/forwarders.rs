@@ -1,7 +1,6 @@
 //! Chooses which member takes whose tokens from the network. Every member works out the same table.
 
 use gin_moe_kernels::plan::{DIRECT, NONE, Peer};
-use gin_moe_kernels::weights::TableHolder;
 
 /// A member's route to one destination: the forwarder there, and the inbox that the forwarder keeps
 /// for it.
@@ -141,20 +140,6 @@ impl Forwarders {
             }
         }
         peers
-    }
-
-    /// Where `me` finds the table of each member, whose world ranks are `ranks`.
-    pub fn table_holders(&self, me: usize, ranks: &[usize]) -> Vec<TableHolder> {
-        let own = self.destinations.iter().position(|destination| destination.contains(&me));
-        let mut holders = Vec::new();
-        for (member, links) in self.links.iter().enumerate() {
-            let (holder, table) = match own.and_then(|own| links[own]) {
-                Some(Link { forwarder, inbox }) => (forwarder, 1 + inbox),
-                None => (member, 0),
-            };
-            holders.push(TableHolder { rank: ranks[holder] as u32, table: table as u32 });
-        }
-        holders
     }
 
     /// The member whose tokens each of `me`'s inboxes takes.

@@ -189,7 +189,7 @@ impl UntypedMoe {
             }
         }
         if let Some(weights) = weights {
-            if !self.sends_weights() {
+            if !self.shape.sends_weights() {
                 fail!(
                     InvalidInput,
                     "weights were given, but the plan was made without `send_weights`"

@@ -7,6 +7,7 @@ use gin_base::fail;
 use gin_host::{Result, Team};
 use gin_moe_kernels::counts::list_words;
 use gin_moe_kernels::divisor::Divisor;
+use gin_moe_kernels::launch::STAGES;
 use gin_moe_kernels::order::Marks;
 use gin_moe_kernels::partition::Partition;
 use gin_moe_kernels::plan::{Area, CURSOR_STRIDE, DISPATCH_PIECE, SUM_PIECE, Shape};
@@ -14,7 +15,8 @@ use gin_moe_kernels::route::Route;
 use gin_moe_kernels::scales::{ScaleLayout, format};
 use gin_moe_kernels::slots::Slots;
 use gin_moe_kernels::state::MAX_BLOCKS;
-use gin_moe_kernels::tables::entry;
+use gin_moe_kernels::sums;
+use gin_moe_kernels::tables::{entry, note};
 use std::time::Duration;
 
 /// The longest that a dispatch waits for a masked member's kernel to stop writing rows.
@@ -31,13 +33,10 @@ const COLUMN_WORDS: usize = 4;
 
 /// The sizes of a plan's memory on one member.
 pub(super) struct Layout {
+    /// The hashes of its slots have yet to be filled in.
     pub shape: Shape,
-    /// Its hashes have yet to be filled in.
-    pub slots: Slots,
-    /// The length of the expert map's table, or zero if there is none.
-    pub map_words: usize,
     /// The distance between a row's words of scales, as the experts get them. Where that differs from the
-    /// shape's, a kernel transposes them after each dispatch.
+    /// shape's, each dispatch transposes them.
     pub scale_stride: usize,
     /// The rows that this member can receive.
     pub rows: usize,
@@ -106,9 +105,8 @@ impl Layout {
         let choices = tokens * topk;
         let slot_count = options.expert_slots.unwrap_or(options.experts);
         let is_by_rank = options.layout == RowLayout::ByRank;
-        // To the kernels that move rows, each segment of rows is an expert.
-        let experts = if is_by_rank { members } else { slot_count };
-        let local = experts.div_ceil(members);
+        let segments = if is_by_rank { members } else { slot_count };
+        let local = segments.div_ceil(members);
         check_count("choices of experts on all members", members * choices)?;
         let worst_case = members * tokens * if is_prefill { topk.min(local) } else { 1 };
         let capacity = options.capacity.map_or(worst_case, |capacity| capacity.min(worst_case));
@@ -134,9 +132,25 @@ impl Layout {
         let record =
             if is_fp8 { pitch + (4 * scales.words()).next_multiple_of(16) } else { 2 * pitch };
         let entry_words = if options.send_weights { entry::WORDS } else { options.ordered.into() };
-        let counts = usize::from(is_prefill || options.ordered) * 8 * members * list_words(local);
+        let ordered = usize::from(options.ordered);
+        let counts = ordered * 8 * members * list_words(local);
+        let marks = ordered * Marks::words(tokens, segments);
+        check_count("words to order its rows", marks)?;
+        check_count("ids of rows", usize::from(is_by_rank) * rows * topk)?;
+        let map_words =
+            options.expert_slots.map_or(0, |slots| ExpertMap::table_len(options.experts, slots));
 
-        let duplicates = duplicates_per_member(topk, experts, local) * peers_on_other_gpus as f64;
+        // In prefill across nodes, forwarders read the outputs too, so they are never pushed.
+        let returns_per_token = match (is_prefill && inboxes != 0, is_by_rank && inboxes == 0) {
+            (true, _) => 0,
+            (false, true) => topk.min(members),
+            (false, false) => topk,
+        };
+        let return_rows = tokens * if returns_per_token == 0 { links } else { returns_per_token };
+        let may_push_unfenced =
+            !is_prefill && inboxes == 0 && topk <= sums::GROUP && !options.mask_failures;
+
+        let duplicates = duplicates_per_member(topk, segments, local) * peers_on_other_gpus as f64;
         // Decode's batches are often far from full.
         let usual_tokens = if is_prefill { tokens } else { tokens / 2 };
         let crosses_once = options
@@ -155,7 +169,13 @@ impl Layout {
         let shape = Shape {
             members,
             member,
-            experts,
+            slots: Slots {
+                experts: options.experts as u32,
+                count: slot_count as u32,
+                partition: Partition::new(slot_count, members),
+                ..Slots::default()
+            },
+            segments,
             tokens,
             hidden,
             pitch,
@@ -163,6 +183,7 @@ impl Layout {
             crosses_once: crosses_once.into(),
             topk,
             scales,
+            column_stride: if scale_stride == written_stride { 0 } else { scale_stride },
             record,
             capacity,
             alignment,
@@ -171,28 +192,33 @@ impl Layout {
             warps: Divisor::new(threads / 32),
             dispatch_pieces: Divisor::new(pitch.div_ceil(DISPATCH_PIECE)),
             sum_pieces: pitch.div_ceil(SUM_PIECE),
-            partition: Partition::new(experts, members),
+            partition: Partition::new(segments, members),
             is_prefill: prefill,
-            is_ordered: options.ordered.into(),
+            is_ordered: ordered,
             is_by_rank: is_by_rank.into(),
             entry_words,
+            returns_per_token,
             first_rank: ranks[0] as u32,
             rank_stride: if is_evenly_spaced { rank_stride as u32 } else { 0 },
             is_known_usual: 0,
             masks_failures: options.mask_failures.into(),
             eviction_ns: EVICTION_WAIT.min(timeout / 4).as_nanos() as u64,
             first_claim: CURSOR_STRIDE * local,
-            first_refusal: CURSOR_STRIDE * local + rows,
-            cursors: area(8 * (CURSOR_STRIDE * local + rows + members)),
-            row_choices: area(4 * rows),
+            cursors: area(8 * (CURSOR_STRIDE * local + rows)),
+            destinations: area(returns_per_token.min(1) * 2 * 8 * rows),
             row_sources: area(usize::from(crosses_once) * 4 * rows),
             evicted: area(4 * members),
-            left_shares: area(2 * MAX_BLOCKS / 8),
+            left_shares: area(STAGES * MAX_BLOCKS / 8),
             senders: area(4 * inboxes),
+            expert_map: area(4 * map_words),
+            chosen: area(usize::from(options.ordered || map_words != 0) * 4 * choices),
+            marks: area(4 * marks),
+            notes: area(4 * note::WORDS),
             counts_out: area(counts),
             counts_in: area(counts),
-            ranges: area(usize::from(options.ordered) * 8 * members * local),
-            tables: area(8 * (1 + inboxes) * choices * entry_words),
+            ranges: area(ordered * 8 * members * local),
+            tables: area(4 * (1 + inboxes) * choices * entry_words),
+            id_counts: area(usize::from(is_by_rank) * 4 * slot_count.div_ceil(members)),
             ids_out: area(on_network * 4 * choices),
             ids_in: area(inboxes * 4 * choices),
             records_out: area(usize::from(has_records_out) * tokens * record),
@@ -203,18 +229,10 @@ impl Layout {
             served_in: area(links * choices),
             sums_out: area(prefill * inboxes * tokens * 2 * pitch),
             zeros: area(2 * pitch),
-            returns: area(if is_prefill { links * tokens } else { choices } * 2 * pitch),
+            returns: area(return_rows * 2 * pitch),
+            unfenced_returns: area(usize::from(may_push_unfenced) * return_rows * 2 * pitch),
         };
-        check_count("words to order its rows", Marks::words(&shape))?;
-        let slots = Slots {
-            experts: options.experts as u32,
-            count: slot_count as u32,
-            partition: Partition::new(slot_count, members),
-            ..Slots::default()
-        };
-        let map_words =
-            options.expert_slots.map_or(0, |slots| ExpertMap::table_len(options.experts, slots));
-        Ok(Self { shape, slots, map_words, scale_stride, rows, staging_bytes })
+        Ok(Self { shape, scale_stride, rows, staging_bytes })
     }
 }
 

@@ -5,8 +5,8 @@
 //! | `typed` | [`Moe`], a thin generic wrapper |
 //! | `plan` | [`UntypedMoe`]: making the plan, its memory, masking members, and moving experts |
 //! | `calls`, `inputs`, `handles` | Its calls, the forms of their arguments, and the handles that keep them in order |
-//! | `launches` | The kernels and control steps that make up each call |
-//! | `routing` | The launches before and after those, which work out and record where tokens go |
+//! | `launches` | The launch of each call, or of each half |
+//! | `labels` | The buffers for what the experts get beside their rows |
 //! | `copy_rows` | Copying the received rows to the caller's buffers |
 //! | `expert_map` | Which expert is in which slot |
 //! | `options`, `layout` | The settings, and the sizes that follow from them |
@@ -14,7 +14,7 @@
 //!
 //! `gin-moe-kernels` explains the terms.
 
-/// A kernel's arguments: those that all the plan's kernels start with, and then its `own`.
+/// A kernel's arguments: those that `plan_kernel!` in the kernels' crate starts with, and then its `own`.
 macro_rules! arguments {
     ($moe:expr, $program:expr, $($own:expr),+ $(,)?) => {(
         $moe.shape,
@@ -34,12 +34,13 @@ mod expert_map;
 mod forwarders;
 mod handles;
 mod inputs;
+mod labels;
 mod launches;
 mod layout;
 mod options;
 mod plan;
-mod routing;
-mod routing_buffers;
+#[cfg(test)]
+mod tests;
 mod typed;
 
 pub use copy_rows::RowCopies;

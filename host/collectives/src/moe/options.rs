@@ -128,7 +128,7 @@ impl MoeOptions {
     }
 
     /// Gives the rows the same order in every run: by the member that sent them, and then by the token's
-    /// index there. That is the default in prefill. In decode it costs an exchange of counts.
+    /// index there. In prefill they always have it. In decode it costs an exchange of counts.
     pub fn ordered(self, ordered: bool) -> Self {
         Self { ordered, ..self }
     }
@@ -157,7 +157,7 @@ impl MoeOptions {
     }
 
     /// Whether a token crosses just once to a member of its node that has several of its experts. That member
-    /// then copies it for the others, in one more launch. By default it does where that is faster over NVLink.
+    /// then copies it for the others. By default it does where that is faster over NVLink.
     pub fn cross_once(self, cross_once: bool) -> Self {
         Self { cross_once: Some(cross_once), ..self }
     }
@@ -176,7 +176,7 @@ impl MoeOptions {
     /// The same options, with those switched on that others imply.
     pub(super) fn with_implied(self) -> Self {
         let send_weights = self.send_weights || self.layout == RowLayout::ByRank;
-        Self { send_weights, ordered: self.ordered || send_weights, ..self }
+        Self { send_weights, ordered: self.ordered || send_weights || self.is_prefill, ..self }
     }
 
     pub(super) fn check(&self, is_fp8: bool) -> Result<()> {

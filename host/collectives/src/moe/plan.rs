@@ -3,9 +3,10 @@
 use super::expert_map::ExpertMap;
 use super::forwarders::Forwarders;
 use super::handles::{CallOrder, Half};
+use super::labels::LabelBuffers;
+use super::launches::FirstHalf;
 use super::layout::Layout;
 use super::options::{MoeOptions, ScaleFormat};
-use super::routing_buffers::RoutingBuffers;
 use crate::kernels::MOE_KERNELS;
 use crate::plan::{self, InPlace};
 use gin_base::fail;
@@ -17,13 +18,16 @@ use gin_host::{
 };
 use gin_moe_kernels::combine::{moe_combine, moe_combine_direct};
 use gin_moe_kernels::messages::message;
-use gin_moe_kernels::plan::{CURSOR_STRIDE, Peer, Shape};
+use gin_moe_kernels::plan::{Area, CURSOR_STRIDE, Peer, Shape};
 use gin_moe_kernels::route::Route;
-use gin_moe_kernels::slots::Slots;
 use gin_moe_kernels::state::phase;
-use gin_moe_kernels::{saved, state};
+use gin_moe_kernels::{saved, state, unfenced};
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::time::Duration;
+
+/// The words that the host writes at a time where it fills the plan's memory.
+const FILL_WORDS: usize = 1 << 18;
 
 /// A [`Moe`](crate::Moe) whose token format is known only at run time, as in a binding to another language.
 ///
@@ -31,7 +35,6 @@ use std::ops::Range;
 /// has been made with elements of that size, or with bytes.
 pub struct UntypedMoe {
     pub(super) shape: Shape,
-    pub(super) slots: Slots,
     pub(super) is_fp8: bool,
     has_packed_scales: bool,
     pub(super) rows: usize,
@@ -39,6 +42,8 @@ pub struct UntypedMoe {
     pub(super) blocks: usize,
     most_blocks: usize,
     pub(super) threads: usize,
+    /// The communicator's.
+    pub(super) timeout: Duration,
     team: Team,
     monitor: Monitor,
     forwarders: Forwarders,
@@ -47,6 +52,7 @@ pub struct UntypedMoe {
     masked: Vec<usize>,
     expert_map: ExpertMap,
     pub(super) order: CallOrder,
+    pub(super) first_half: FirstHalf,
     pub(super) calls: PlanCalls,
     /// The first launch of a dispatch, and that of a combine.
     pub(super) described: [DescribedCall; 2],
@@ -61,16 +67,13 @@ pub struct UntypedMoe {
     /// The words of `gin_moe_kernels::state`.
     pub(super) state: Window<u64>,
     pub(super) own: LocalBuffers,
-    pub(super) routing: RoutingBuffers,
+    pub(super) labels: LabelBuffers,
 }
 
 /// The plan's memory that no peer reaches.
 pub(super) struct LocalBuffers {
     /// By member.
     pub peers: Buffer<Peer>,
-    /// If counts are exchanged, how many of this rank's tokens go to each expert of the team, and then the
-    /// dispatch's tag.
-    pub send_counts: Buffer<u32>,
     pub counts: Buffer<u32>,
     pub offsets: Buffer<u32>,
     pub lost: Buffer<u32>,
@@ -83,7 +86,8 @@ pub(super) struct LocalBuffers {
 }
 
 impl LocalBuffers {
-    /// It also sets the experts' cursors. In prefill they have no room until a dispatch packs them.
+    /// It also sets the experts' cursors, and empties the rows for unfenced outputs. In prefill the experts have no room
+    /// until a dispatch packs them.
     fn new(comm: &Communicator, shape: &Shape, staging: &Window<u8>) -> Result<Self> {
         let experts = shape.partition.count(shape.member);
         let room = if shape.is_prefill != 0 { 0 } else { shape.capacity };
@@ -95,10 +99,14 @@ impl LocalBuffers {
             cursors[expert * CURSOR_STRIDE] = ((offset + room) << 32 | offset) as u64;
         }
         staging.write(shape.cursors.start, bytemuck::cast_slice(&cursors))?;
+        let Area { start, len } = shape.unfenced_returns;
+        let empty = vec![unfenced::EMPTY; FILL_WORDS.min(len / 4)];
+        let empty: &[u8] = bytemuck::cast_slice(&empty);
+        for done in (0..len).step_by(4 * FILL_WORDS) {
+            staging.write(start + done, &empty[..empty.len().min(len - done)])?;
+        }
         Ok(Self {
             peers: comm.buffer(shape.members)?,
-            send_counts: comm
-                .buffer(usize::from(shape.exchanges_counts()) * (shape.experts + 1))?,
             counts: comm.buffer(experts)?,
             offsets: comm.buffer_from(&offsets)?,
             lost: comm.buffer(shape.tokens)?,
@@ -156,7 +164,6 @@ impl UntypedMoe {
         let forwarders = Forwarders::new(&direct_members, options.is_prefill);
         if let Some(sms) = comm.sms()
             && forwarders.most_inboxes() != 0
-            && !options.is_prefill
         {
             // Many blocks wait for the network, and must leave room for the kernel that copies staged data.
             blocks = blocks.min(sms - sms.div_ceil(8)).max(1);
@@ -168,7 +175,7 @@ impl UntypedMoe {
         let layout =
             Layout::new(options, team, &forwarders, is_fp8, threads, on_other_gpus, comm.timeout());
         let layout = plan::share_outcome(comm, layout)?;
-        let Layout { shape, mut slots, rows, staging_bytes, .. } = layout;
+        let Layout { mut shape, rows, staging_bytes, .. } = layout;
 
         comm.load_kernels(&MOE_KERNELS)?;
         let signals = comm.reserve_signals(message::ALL)?;
@@ -176,6 +183,7 @@ impl UntypedMoe {
         let state = comm.window::<u64>(state::words(shape.members))?;
         let counter = CallCounter::word(&state, 8 * state::CALLS);
         let calls = plan::share_outcome(comm, PlanCalls::new(comm, team, counter))?;
+        let slots = &mut shape.slots;
         let kind = (team.world_ranks(), team.rank(), slots.count, shape.topk, shape.is_by_rank);
         slots.routing_kind = hash(&calls, format_args!("{kind:?} {}", slots.experts));
         slots.plan_id = hash(&calls, format_args!("{calls:?}"));
@@ -189,11 +197,12 @@ impl UntypedMoe {
             origins: comm.window(rows)?,
             outputs: comm.window(rows * shape.pitch)?,
             own: plan::share_outcome(comm, LocalBuffers::new(comm, &shape, &staging))?,
-            routing: plan::share_outcome(comm, RoutingBuffers::new(comm, &layout))?,
+            labels: LabelBuffers::new(comm, &layout)?,
             has_packed_scales: options.scale_format == ScaleFormat::Ue8m0,
             expert_map,
-            slots,
             threads,
+            timeout: comm.timeout(),
+            first_half: FirstHalf::default(),
             team: team.clone(),
             monitor: comm.monitor(),
             order: CallOrder::default(),
@@ -272,8 +281,19 @@ impl UntypedMoe {
 
     /// As [`Moe::swap_outputs`](crate::Moe::swap_outputs).
     pub fn swap_outputs(&mut self, window: &mut Window<Bf16>) -> Result<()> {
+        self.check_window(window.untyped())?;
+        if matches!(self.order.due(), Some(Half::CombineReceive)) {
+            fail!(InvalidInput, "the outputs cannot be swapped between the halves of a combine");
+        }
+        std::mem::swap(&mut self.outputs, window);
+        self.described[1] = self.describe_combine(self.outputs.untyped());
+        Ok(())
+    }
+
+    /// Fails unless the members can read their outputs from `window` in place.
+    pub(super) fn check_window(&self, window: &UntypedWindow) -> Result<()> {
         let needed = self.rows * self.shape.pitch;
-        let bytes = window.untyped().byte_lens();
+        let bytes = window.byte_lens();
         for &rank in self.team.world_ranks() {
             let len = bytes.get(rank).map_or(0, |&bytes| bytes as usize / size_of::<Bf16>());
             if len < needed {
@@ -283,18 +303,18 @@ impl UntypedMoe {
                 );
             }
         }
-        if !self.in_place.allows(window.untyped()) {
+        if !self.in_place.allows(window) {
             fail!(
                 InvalidInput,
                 "peers cannot read the window in place; pass it to `combine` as a buffer"
             );
-        } else if matches!(self.order.due(), Some(Half::CombineReceive)) {
-            fail!(InvalidInput, "the outputs cannot be swapped between the halves of a combine");
         }
-        std::mem::swap(&mut self.outputs, window);
-        let id = self.outputs.untyped().id();
-        self.described[1] = self.calls.describe(format_args!("MoE `combine` from window {id}"));
         Ok(())
+    }
+
+    /// A combine that reads another `window` than the one that the plan was made with.
+    pub(super) fn describe_combine(&self, window: &UntypedWindow) -> DescribedCall {
+        self.calls.describe(format_args!("MoE `combine` from window {}", window.id()))
     }
 
     /// As [`Moe::set_sms`](crate::Moe::set_sms).
@@ -339,8 +359,8 @@ impl UntypedMoe {
     /// Checks a map, gives it to the kernels, and returns its hash.
     fn write_expert_map(&self, experts: &[i32]) -> Result<u32> {
         let hash = hash(&self.calls, format_args!("{experts:?}"));
-        let table = ExpertMap::table(experts, self.slots.experts as usize, hash)?;
-        self.routing.expert_map.write(0, &table)?;
+        let table = ExpertMap::table(experts, self.shape.slots.experts as usize, hash)?;
+        self.staging.write(self.shape.expert_map.start, bytemuck::cast_slice(&table))?;
         Ok(hash)
     }
 
@@ -358,17 +378,13 @@ impl UntypedMoe {
             peer.is_masked |= on_device.is_masked;
         }
         self.own.peers.write(0, &peers)?;
-        if self.sends_weights() {
-            let holders = self.forwarders.table_holders(me, self.team.world_ranks());
-            self.routing.holders.write(0, &holders)?;
-        }
         self.staging
             .write(self.shape.senders.start, bytemuck::cast_slice(&self.forwarders.senders(me)))
     }
 
     /// As [`Moe::local_experts`](crate::Moe::local_experts).
     pub fn local_experts(&self) -> Range<usize> {
-        let slots = &self.slots.partition;
+        let slots = &self.shape.slots.partition;
         slots.first(self.shape.member)..slots.first(self.shape.member + 1)
     }
 
@@ -410,16 +426,12 @@ impl UntypedMoe {
 
     /// As [`Moe::scale_stride`](crate::Moe::scale_stride).
     pub fn scale_stride(&self) -> usize {
-        self.routing.scale_stride
+        self.labels.scale_stride
     }
 
     /// The scales that the experts get, in whichever format.
     fn scale_words(&self) -> &Buffer<f32> {
-        if self.routing.scale_columns.is_empty() {
-            &self.scales
-        } else {
-            &self.routing.scale_columns
-        }
+        if self.labels.scale_columns.is_empty() { &self.scales } else { &self.labels.scale_columns }
     }
 
     /// As [`Moe::origins`](crate::Moe::origins).
@@ -429,27 +441,27 @@ impl UntypedMoe {
 
     /// As [`Moe::counts`](crate::Moe::counts).
     pub fn counts(&self) -> &Buffer<u32> {
-        if self.shape.is_by_rank != 0 { &self.routing.source_counts } else { &self.own.counts }
+        if self.shape.is_by_rank != 0 { &self.labels.source_counts } else { &self.own.counts }
     }
 
     /// As [`Moe::offsets`](crate::Moe::offsets).
     pub fn offsets(&self) -> &Buffer<u32> {
-        if self.shape.is_by_rank != 0 { &self.routing.source_offsets } else { &self.own.offsets }
+        if self.shape.is_by_rank != 0 { &self.labels.source_offsets } else { &self.own.offsets }
     }
 
     /// As [`Moe::expert_counts`](crate::Moe::expert_counts).
     pub fn expert_counts(&self) -> &Buffer<u32> {
-        if self.shape.is_by_rank != 0 { &self.routing.expert_counts } else { &self.own.counts }
+        if self.shape.is_by_rank != 0 { &self.labels.expert_counts } else { &self.own.counts }
     }
 
     /// As [`Moe::row_ids`](crate::Moe::row_ids).
     pub fn row_ids(&self) -> &Buffer<i32> {
-        &self.routing.row_ids
+        &self.labels.row_ids
     }
 
     /// As [`Moe::row_weights`](crate::Moe::row_weights).
     pub fn row_weights(&self) -> &Buffer<f32> {
-        &self.routing.row_weights
+        &self.labels.row_weights
     }
 
     /// As [`Moe::outputs`](crate::Moe::outputs).
@@ -468,12 +480,12 @@ impl UntypedMoe {
         let row = self.shape.pitch * (self.received.element().size() + 2)
             + 4 * self.shape.scales.words()
             + 8;
-        self.rows * row + self.staging.len() + routes * size_of::<Route>() + self.routing.bytes()
+        self.rows * row + self.staging.len() + routes * size_of::<Route>() + self.labels.bytes()
     }
 }
 
 impl std::fmt::Debug for UntypedMoe {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Moe({} experts on {:?})", self.slots.experts, self.team)
+        write!(f, "Moe({} experts on {:?})", self.shape.slots.experts, self.team)
     }
 }

@@ -175,6 +175,24 @@ impl<T: TokenFormat> Moe<T> {
         self.untyped.combine_unweighted(stream, outputs, dispatched, sums)
     }
 
+    /// A [`combine`](Self::combine) whose `outputs` the members read where they lie, in any window that
+    /// [`swap_outputs`](Self::swap_outputs) would take. With no weights it is a
+    /// [`combine_unweighted`](Self::combine_unweighted).
+    ///
+    /// Every member gives the same window, or the call fails with [`Mismatch`](gin_host::ErrorKind::Mismatch).
+    /// The window must not change until the plan's next dispatch has been received.
+    pub fn combine_in_place(
+        &self,
+        stream: &Stream,
+        outputs: &Window<Bf16>,
+        topk_weights: Option<&Buffer<f32>>,
+        dispatched: &Dispatched,
+        sums: &Buffer<Bf16>,
+    ) -> Result<()> {
+        let weights = topk_weights.map(Buffer::untyped);
+        self.untyped.combine_in_place(stream, outputs.untyped(), weights, dispatched, sums)
+    }
+
     /// The first half of a [`combine_unweighted`](Self::combine_unweighted).
     pub fn combine_send_unweighted(
         &self,
@@ -304,7 +322,7 @@ impl<T: TokenFormat> Moe<T> {
     }
 
     /// In the layout by rank, `topk` ids for each row. They count from this rank's first expert, and are -1
-    /// for other ranks' experts and in rows that hold no token.
+    /// for other ranks' experts and in rows that hold no token. Do not write to them or to their weights.
     pub fn row_ids(&self) -> &Buffer<i32> {
         self.untyped.row_ids()
     }

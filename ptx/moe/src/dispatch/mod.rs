@@ -1,188 +1,168 @@
-//! The dispatch kernels, which send tokens to their experts. The first stage sends this rank's own tokens,
-//! and the second forwards those that have come from the network.
+//! The dispatch kernels, which send tokens to their experts. A launch goes through these steps, and skips those
+//! that its plan or its half of the call does not have.
+//!
+//! | Who | Does |
+//! |---|---|
+//! | The blocks that are running | Find the slots, and mark the tokens |
+//! | The leader | Exchanges the counts |
+//! | All blocks | Send this rank's own tokens |
+//! | The leader | Tells the members, and waits for them |
+//! | All blocks | Forward the tokens that have come from the network |
+//! | The leader | Waits for its node's forwarders, and counts the rows |
+//! | All blocks | Fill duplicates, and transpose scales |
 
 mod batch;
 mod quick;
 
 use crate::chunk::Chunk;
+use crate::entry::plan_kernel;
 use crate::holes::Rows;
-use crate::ids::Ids;
+use crate::labels::Labels;
 use crate::launch::{Access, Stage};
 use crate::messages::message;
-use crate::plan::{KernelPlan, Peer, Program, Shape, input, work};
+use crate::plan::{KernelPlan, input, work};
 use crate::route::Route;
+use crate::scales;
 use crate::segments::Segments;
-use crate::shares::Shares;
+use crate::shares::{Role, Share, Shares};
 use crate::state::phase;
 use gin_device::collective::rarely_reached;
 use gin_device::prelude::*;
 use quick::Progress;
 
 macro_rules! entry {
-    ($name:ident, fp8: $is_fp8:literal, network: $has_network:literal, threads: $threads:tt) => {
-        /// After the header, shared memory needs a `Route` for each choice of a batch, and then room for the batch's
-        /// records unless the plan has `records_out`.
-        #[kernel(max_threads = $threads)]
-        pub fn $name(
-            gin: Gin,
-            shape: Shape,
-            program: Program,
-            peers: Buffer<Peer>,
-            staging: Window<u8>,
-            state: Window<u64>,
-            stall_record: Buffer<u64>,
-            signals: Signal,
-            tokens: Buffer<u8>,
-            token_scales: Buffer<f32>,
-            ids: Buffer<i32>,
-            routes: Buffer<Route>,
-            counts: Buffer<u32>,
-            offsets: Buffer<u32>,
-            rows: Window<u8>,
-            scales: Window<f32>,
-            origins: Window<[u32; 2]>,
-        ) -> Result<(), Fatal> {
-            let has_network = $has_network;
-            let gin = if has_network { gin } else { gin.direct_only() };
-            let dispatch = Dispatch::<$is_fp8> {
-                plan: KernelPlan {
-                    gin: KernelPlan::signalling(gin, shape.masks_failures != 0),
-                    shape,
-                    program,
-                    peers,
-                    staging,
-                    state,
-                    stall_record,
-                    signals,
-                    has_network,
-                },
-                is_forwarding: false,
-                tokens,
-                token_scales,
-                ids: Ids::new(ids, program.has(input::WIDE_IDS)),
-                routes,
-                rows: rows.cast()?,
-                scales,
-                origins,
-            };
-            dispatch.run(Segments { counts, offsets })
+    ($name:ident, network: $has_network:literal, threads: $threads:tt) => {
+        plan_kernel! {
+            /// After the header, shared memory needs a `Route` for each choice of a batch, and then room for the
+            /// batch's records unless the plan has `records_out`.
+            $name(network: $has_network, threads: $threads)
+            |plan,
+                tokens: Buffer<u8>,
+                token_scales: Buffer<f32>,
+                ids: Buffer<i32>,
+                weights: Buffer<f32>,
+                routes: Buffer<Route>,
+                counts: Buffer<u32>,
+                offsets: Buffer<u32>,
+                rows: Window<u8>,
+                scales: Window<f32>,
+                origins: Window<[u32; 2]>,
+                scale_columns: Buffer<f32>,
+                row_weights: Window<f32>,
+                row_ids: Window<i32>,
+                expert_counts: Buffer<u32>,
+                source_counts: Buffer<u32>,
+                source_offsets: Buffer<u32>,
+            | {
+                let sources = Segments { counts: source_counts, offsets: source_offsets };
+                let dispatch = Dispatch {
+                    plan,
+                    is_forwarding: false,
+                    tokens,
+                    token_scales,
+                    ids,
+                    weights,
+                    routes,
+                    segments: Segments { counts, offsets },
+                    rows: rows.cast()?,
+                    scales,
+                    origins,
+                    scale_columns,
+                    labels: Labels { weights: row_weights, ids: row_ids, expert_counts, sources },
+                };
+                dispatch.run()
+            }
         }
     };
 }
 
 // The network's code needs more registers, and so leaves room for fewer threads.
-entry!(moe_dispatch_bf16, fp8: false, network: true, threads: 384);
-entry!(moe_dispatch_fp8, fp8: true, network: true, threads: 384);
-entry!(moe_dispatch_bf16_direct, fp8: false, network: false, threads: 512);
-entry!(moe_dispatch_fp8_direct, fp8: true, network: false, threads: 512);
+entry!(moe_dispatch, network: true, threads: 384);
+entry!(moe_dispatch_direct, network: false, threads: 512);
 
 /// The arguments of a dispatch kernel.
 #[derive(Clone, Copy)]
-struct Dispatch<const FP8: bool> {
+struct Dispatch {
     plan: KernelPlan,
     /// Whether it works on the tokens in the inboxes.
     is_forwarding: bool,
     tokens: Buffer<u8>,
     /// The scales of tokens that are FP8 already.
     token_scales: Buffer<f32>,
-    ids: Ids,
+    /// The caller's ids, or a saved routing.
+    ids: Buffer<i32>,
+    /// It may be empty.
+    weights: Buffer<f32>,
     routes: Buffer<Route>,
+    segments: Segments,
     rows: Window<Chunk>,
     scales: Window<f32>,
     origins: Window<[u32; 2]>,
+    /// It is empty unless the dispatch transposes the scales.
+    scale_columns: Buffer<f32>,
+    labels: Labels,
 }
 
-impl<const FP8: bool> Dispatch<FP8> {
+impl Dispatch {
     /// See [`KernelPlan::fresh`].
     #[inline(always)]
     fn fresh(&self) -> Self {
         Self { plan: self.plan.fresh(), ..*self }
     }
 
+    /// Whether the launch forwards tokens to other members, as it does in prefill.
+    #[inline(always)]
+    fn forwards_to_node(&self) -> bool {
+        let plan = &self.plan;
+        plan.has_network && plan.shape.is_prefill != 0 && plan.program.does(work::RECEIVES)
+    }
+
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn run(&self, segments: Segments) -> Result<(), Fatal> {
+    fn run(&self) -> Result<(), Fatal> {
         let plan = &self.plan;
         let program = &plan.program;
         plan.check_sizes()?;
         let mut progress = Progress::Entered { sent: 0 };
         if !plan.has_network && program.does(work::QUICK) {
-            progress = self.run_quickly(segments)?;
+            progress = self.run_quickly()?;
         } else {
-            // In prefill, a forwarder writes to its whole node.
-            let writes = program.does(work::FIRST_STAGE) || !program.does(work::RECEIVES);
+            let writes = program.does(work::FIRST_STAGE) || self.forwards_to_node();
             plan.enter(if writes { Access::Peers } else { Access::Local })?;
         }
         if progress == Progress::Done || !plan.is_in_step()? {
             return Ok(());
         }
-        self.fresh().finish(progress, segments)
-    }
 
-    /// All that the block has to do after that much `progress`.
-    #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn finish(&self, progress: Progress, segments: Segments) -> Result<(), Fatal> {
-        let plan = &self.plan;
-        let program = &plan.program;
-        let is_leader = match progress {
+        let mut role = match progress {
             Progress::Entered { sent } if program.does(work::FIRST_STAGE) => {
-                let is_last = self.send_own_tokens(sent)?;
-                if is_last {
-                    self.announce_tokens()?;
-                }
-                is_last
+                self.fresh().send_own_tokens(sent)?
             }
-            Progress::Entered { .. } => plan.was_first()?,
-            _ => true,
+            Progress::Sent(role) => role,
+            _ => plan.first_role()?,
         };
-        if is_leader && program.does(work::RECEIVES) {
-            plan.wait(message::SENT, 1)?;
-        }
-
-        let mut is_last = is_leader;
-        if plan.has_network && program.does(work::SECOND_STAGE) {
-            is_last = Self { is_forwarding: true, ..*self }.forward_tokens(is_leader)?;
-        }
-        if !is_last {
-            return Ok(());
-        }
         if program.does(work::RECEIVES) {
-            let tokens = (*self.rows).cast()?;
-            plan.close(segments, Rows { tokens, scales: *self.scales, origins: *self.origins })?;
+            role = self.fresh().receive(role)?;
         }
-        plan.advance()
+        if role == Role::Leader { plan.advance() } else { Ok(()) }
     }
 
-    /// The last block to finish the first stage tells the members.
-    #[inline(always)]
-    fn announce_tokens(&self) -> Result<(), Fatal> {
-        let plan = &self.plan;
-        if plan.has_network {
-            self.clear_unused_ids()?;
-        }
-        plan.send(message::SENT, 1, 0)?;
-        if plan.gin.block().member() == 0 {
-            plan.stop_writing(true)?;
-        }
-        Ok(())
-    }
-
-    /// The first stage, of whose share the block has `sent` some batches. It returns whether the block was the
-    /// last to finish.
+    /// The first half of a dispatch, of whose share the block has `sent` some batches.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn send_own_tokens(&self, sent: usize) -> Result<bool, Fatal> {
+    fn send_own_tokens(&self, sent: usize) -> Result<Role, Fatal> {
         let plan = &self.plan;
         let mut shares = Shares::at_once(Stage::First);
-        // Usually the last combine has shown that the members' rows are free, and there is nothing to wait for.
-        let meets = plan.starts_round() && !plan.is_usual()?;
+        // In decode, the last combine has usually shown that the members' rows are free.
+        let chooses = plan.program.has(input::CHOSEN_IDS);
+        let meets = chooses || !plan.is_usual()?;
         if meets {
             rarely_reached();
-            let is_leader = plan.was_first()?;
+            let is_leader =
+                if chooses { plan.choose_all(self.ids, self.weights)? } else { plan.was_first()? };
             if is_leader {
-                plan.meet_members(plan.phase()? != phase::IDLE)?;
-                // A masked member must have stopped pushing outputs before the others push this round's.
-                plan.evict_masked()?;
+                self.meet_members()?;
             }
-            shares = plan.pass_gate(Stage::First, is_leader)?;
+            let role = if is_leader { Role::Leader } else { Role::Follower };
+            shares = plan.pass_gate(Stage::First, role)?;
         }
         while let Some(share) = shares.next(plan)? {
             if meets {
@@ -190,30 +170,53 @@ impl<const FP8: bool> Dispatch<FP8> {
             }
             self.send_share(share, sent)?;
         }
-        if meets && shares.was_last() {
-            plan.check_masks_again()?;
+        if shares.role() == Role::Leader {
+            if meets {
+                plan.check_masks_again()?;
+            }
+            self.fresh().announce_tokens()?;
         }
-        Ok(shares.was_last())
+        Ok(shares.role())
     }
 
-    /// The second stage. It returns whether the block was the last to finish.
+    /// The leader settles with the members all that must come before its rank writes to them, and ends with a barrier.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn forward_tokens(&self, is_leader: bool) -> Result<bool, Fatal> {
+    fn meet_members(&self) -> Result<(), Fatal> {
+        let block = self.plan.gin.block();
+        let is_ordered = self.plan.shape.is_ordered != 0;
+        self.plan.fresh().compare_masks()?;
+        if is_ordered {
+            self.plan.mask_failed()?;
+            self.plan.fresh().make_lists()?;
+            block.sync()?;
+            self.plan.fresh().exchange(message::COUNTS, 1)?;
+            self.plan.fresh().pack(self.segments, self.labels.sources)?;
+            block.sync()?;
+        }
+        if is_ordered || self.plan.phase()? != phase::IDLE {
+            self.plan.fresh().exchange(message::READY, 1)?;
+        }
+        // A masked member must have stopped pushing outputs before the others push this round's.
+        if self.plan.has_masked()? { self.plan.evict_masked() } else { Ok(()) }
+    }
+
+    /// The last block to finish the first stage tells the members.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn announce_tokens(&self) -> Result<(), Fatal> {
         let plan = &self.plan;
-        let has_waited = plan.program.does(work::RECEIVES);
-        let mut shares = match has_waited {
-            true => plan.pass_gate(Stage::Second, is_leader)?,
-            false => Shares::at_once(Stage::Second),
-        };
-        while let Some(share) = shares.next(plan)? {
-            self.send_share(share, 0)?;
+        let block = plan.gin.block();
+        if plan.has_network {
+            plan.send_table()?;
+            self.clear_unused_ids()?;
         }
-        if shares.was_last() && has_waited {
-            plan.check_masks_again()?;
-        } else if shares.was_last() && plan.is_keeper() {
-            plan.stop_writing(false)?;
+        plan.send(message::SENT, 1, 0)?;
+        if block.member() == 0 && !self.forwards_to_node() {
+            plan.stop_writing(true)?;
         }
-        Ok(shares.was_last())
+        if plan.shape.is_ordered != 0 {
+            plan.marks()?.clear(block, plan.program.count as usize)?;
+        }
+        Ok(())
     }
 
     /// Forwarders get a table of ids for the plan's most tokens.
@@ -226,5 +229,93 @@ impl<const FP8: bool> Dispatch<FP8> {
             unused.store(index, -1)?;
         }
         Ok(gin.block().sync()?)
+    }
+
+    /// The second half of a dispatch, which the block starts in that `role`.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn receive(&self, mut role: Role) -> Result<Role, Fatal> {
+        let plan = &self.plan;
+        if role == Role::Leader {
+            plan.wait(message::SENT, 1)?;
+        }
+        if plan.has_network {
+            role = Self { is_forwarding: true, ..self.fresh() }.forward_tokens(role)?;
+        }
+        if role == Role::Leader {
+            self.fresh().close()?;
+        }
+        if plan.program.does(work::COMPLETES_ROWS) {
+            let mut shares = plan.pass_gate(Stage::Last, role)?;
+            while let Some(share) = shares.next(plan)? {
+                self.fresh().complete_rows(share)?;
+            }
+            role = shares.role();
+        }
+        if role == Role::Leader && plan.program.has(input::SAVED_ROUTING) {
+            plan.fresh().check_saved_rows(self.segments, *self.origins)?;
+        }
+        Ok(role)
+    }
+
+    /// The leader counts the rows, all of which have come, and ends with a barrier.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn close(&self) -> Result<(), Fatal> {
+        let plan = &self.plan;
+        let origins = *self.origins;
+        let tokens = (*self.rows).cast()?;
+        plan.close(self.segments, Rows { tokens, scales: *self.scales, origins })?;
+        if plan.shape.is_by_rank != 0 {
+            let rows = self.segments.counts.load(0)? as usize;
+            self.labels.close(plan, rows)?;
+            if plan.has_masked()? {
+                rarely_reached();
+                self.labels.erase_holes(&plan.fresh(), rows, origins)?;
+            }
+        }
+        Ok(plan.gin.block().sync()?)
+    }
+
+    /// The blocks deliver the tokens in the inboxes. The new leader then waits for the other forwarders of its node.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn forward_tokens(&self, role: Role) -> Result<Role, Fatal> {
+        let plan = &self.plan;
+        let mut shares = plan.pass_gate(Stage::Forwarding, role)?;
+        while let Some(share) = shares.next(plan)? {
+            if self.forwards_to_node() {
+                plan.check_eviction_again()?;
+            }
+            self.send_share(share, 0)?;
+        }
+        if shares.role() == Role::Leader {
+            plan.check_masks_again()?;
+        }
+        if shares.role() == Role::Leader && self.forwards_to_node() {
+            let plan = plan.fresh();
+            plan.send(message::FORWARDING_DONE, 1, 0)?;
+            if plan.gin.block().member() == 0 {
+                plan.stop_writing(true)?;
+            }
+            plan.wait(message::FORWARDING_DONE, 1)?;
+        }
+        Ok(shares.role())
+    }
+
+    /// The block does its `share` of what the rows still need once they have come.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn complete_rows(&self, share: Share) -> Result<(), Fatal> {
+        let plan = &self.plan;
+        let shape = &plan.shape;
+        if shape.crosses_once != 0 {
+            plan.fill_duplicates(share, self.segments, *self.rows)?;
+        }
+        let Segments { counts, offsets } = self.segments;
+        if shape.column_stride != 0 && !counts.is_empty() {
+            let last = counts.len() - 1;
+            let rows = (offsets.load(last)? + counts.load(last)?) as usize;
+            let sizes = [rows, shape.scales.words(), shape.column_stride];
+            let share = share.of_warp(plan.gin);
+            scales::transpose(plan.gin.warp(), share, sizes, *self.scales, self.scale_columns)?;
+        }
+        Ok(())
     }
 }

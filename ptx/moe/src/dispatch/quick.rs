@@ -5,11 +5,12 @@
 //! steps are those of the long way, which it joins if anything is unusual.
 
 use super::Dispatch;
+use crate::ids::Ids;
 use crate::launch::{Access, Stage, note};
 use crate::messages::message;
 use crate::plan::{Area, Program, Shape, input, work};
 use crate::route::{Claim, Route, kind};
-use crate::segments::Segments;
+use crate::shares::Role;
 use gin_device::collective::{launch_dependents, rarely_reached};
 use gin_device::prelude::*;
 
@@ -20,26 +21,34 @@ pub(super) enum Progress {
     Entered {
         sent: usize,
     },
-    /// It was the last to send its tokens, and has told the members. Some of them are late.
-    Announced,
+    /// It has sent its tokens. If it was the last, it has told the members and leads the rest.
+    Sent(Role),
     Done,
 }
 
-impl<const FP8: bool> Dispatch<FP8> {
+impl Dispatch {
     /// The same arguments, but the compiler knows what the host has checked before it asks for a quick launch.
     #[inline(always)]
     fn simplified(&self) -> Self {
         let mut this = self.with_whole_chunks();
         let shape = this.plan.if_usual().shape;
-        this.plan.shape =
-            Shape { is_prefill: 0, is_ordered: 0, records_out: Area::default(), ..shape };
-        this.plan.program.input &= !input::NO_TOKENS;
+        this.plan.shape = Shape {
+            is_prefill: 0,
+            is_ordered: 0,
+            is_by_rank: 0,
+            entry_words: 0,
+            returns_per_token: shape.topk,
+            records_out: Area::default(),
+            ..shape
+        };
+        this.plan.program.input &= !(input::NO_TOKENS | input::SAVED_ROUTING);
         this
     }
 
-    /// A batch's choices fit in a warp, and so do the members. The local experts fit in the block.
+    /// A batch's choices fit in a warp, and so do the members. The local experts fit in the block. With an expert
+    /// map, no block has a second batch.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    pub(super) fn run_quickly(&self, segments: Segments) -> Result<Progress, Fatal> {
+    pub(super) fn run_quickly(&self) -> Result<Progress, Fatal> {
         let this = self.simplified();
         let plan = &this.plan;
         let block = plan.gin.block();
@@ -49,16 +58,24 @@ impl<const FP8: bool> Dispatch<FP8> {
         let first = block.index() as u32 * most;
         let batch = this.batch(first as usize, most.min(count.saturating_sub(first)) as usize)?;
         let has_choice = plan.is_in_control_warp() && lane < batch.routes.len();
+        let choice = this.choice_of(batch, lane);
         // The warp before the control warp has the fewest pieces to stage. It has a lane for each member.
         let signals = plan.thread_from_end() / 32 == 1 && lane < plan.shape.members as u32 as usize;
 
         let mut notice = None;
         if plan.is_in_control_warp() {
             let entry = plan.take_ticket(Access::Peers)?;
-            let route =
-                if has_choice { this.route(batch, lane)? } else { Route::of(kind::NOTHING) };
+            if plan.program.has(input::CHOSEN_IDS) {
+                rarely_reached();
+                if has_choice {
+                    let ids = Ids::new(this.ids, plan.program.has(input::WIDE_IDS));
+                    plan.fresh().choose(Some(ids), this.weights, choice)?;
+                }
+                warp.sync()?;
+            }
+            let route = if has_choice { this.route(choice)? } else { Route::of(kind::NOTHING) };
             let is_usual = plan.fill_header(entry)?;
-            let claim = if is_usual { this.claim(batch, lane, route)? } else { Claim::none(route) };
+            let claim = if is_usual { this.claim(choice, route)? } else { Claim::none(route) };
             plan.check_ticket(entry)?;
             if has_choice {
                 batch.routes.store(lane, claim.route())?;
@@ -78,14 +95,16 @@ impl<const FP8: bool> Dispatch<FP8> {
         }
 
         if has_choice {
-            this.record_choice(batch, lane)?;
+            this.record(choice, batch.routes.load(lane)?)?;
+            this.pass_on(batch, lane)?;
         }
         this.write_rows(batch)?;
         block.sync()?;
         if block.count() as u32 * most < count {
             return Ok(Progress::Entered { sent: 1 });
         } else if !plan.finish_stage(Stage::First)? {
-            return Ok(Progress::Done);
+            let goes_on = plan.program.does(work::COMPLETES_ROWS);
+            return Ok(if goes_on { Progress::Sent(Role::Finished) } else { Progress::Done });
         }
 
         // No member is masked, so each of these lanes has a notice to send.
@@ -98,9 +117,11 @@ impl<const FP8: bool> Dispatch<FP8> {
                 plan.stop_writing(true)?;
             }
         }
-        if plan.program.does(work::RECEIVES) && !this.receive_quickly(segments)? {
+        if plan.program.does(work::COMPLETES_ROWS)
+            || plan.program.does(work::RECEIVES) && !this.receive_quickly()?
+        {
             rarely_reached();
-            return Ok(Progress::Announced);
+            return Ok(Progress::Sent(Role::Leader));
         }
         plan.advance()?;
         Ok(Progress::Done)
@@ -126,7 +147,8 @@ impl<const FP8: bool> Dispatch<FP8> {
 
     /// The block waits for the members' notices, and counts its rows. It returns false instead if one is late.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn receive_quickly(&self, segments: Segments) -> Result<bool, Fatal> {
+    fn receive_quickly(&self) -> Result<bool, Fatal> {
+        let segments = self.segments;
         let plan = &self.plan;
         let block = plan.gin.block();
         let warp = plan.gin.warp();

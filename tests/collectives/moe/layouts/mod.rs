@@ -166,17 +166,19 @@ fn in_the_simulator(seeds: Range<u64>) {
     }
 }
 
-/// These have too many choices for one block to find both their slots and their places.
+/// These have too many choices for one block to find their slots.
 #[test]
 fn rows_that_several_blocks_order_are_clean_in_the_simulator() {
     let shape = Shape { is_prefill: true, tokens: 50, hidden: 1, experts: 4, ..SMALL };
-    simulate(2, Paths::Direct, 0..1, |comm| {
+    let step = |comm: &Communicator| {
         let rank = Rank::new(comm, Setup::by_rank(shape))?;
         let batches = rank.batches(3);
         assert!(batches.iter().any(|batch| batch.tokens.len() == shape.tokens));
         rank.step(&batches, Way::default())?;
         comm.host_barrier()
-    });
+    };
+    simulate(2, Paths::Direct, 0..1, step);
+    simulate_on_a_busy_gpu(2, Paths::Direct, 0, step);
 }
 
 #[test]

@@ -47,7 +47,6 @@ fn plan<T: TokenFormat>(
     let options = match settings.variant {
         MoeVariant::Plain => options,
         MoeVariant::Ordered => options.ordered(true),
-        MoeVariant::Unordered => options.ordered(false),
         MoeVariant::Replicas => options.expert_slots(settings.experts + comm.world_size()),
         MoeVariant::ByRank => options.layout(RowLayout::ByRank),
         MoeVariant::CrossOnce => options.cross_once(true),
