@@ -416,6 +416,23 @@ def test_a_timeout_names_the_late_rank_and_an_abort_ends_the_others_waits():
     run(2, late_and_aborted)
 
 
+def interrupted():
+    if join() == 0:
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.5)
+            work.wait()
+    else:
+        with pytest.raises(gin_rt.PeerFailedError, match="rank 0"):
+            dist.recv(torch.ones(1), 0)
+    dist.destroy_process_group()
+
+
+def test_ctrl_c_in_a_wait_aborts_the_group():
+    run(2, interrupted)
+
+
 def in_a_graph():
     rank = join(device_id=torch.device(DEVICE))
     x = torch.zeros(RANKS, 100_000, device=DEVICE)

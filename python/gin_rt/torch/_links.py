@@ -24,6 +24,8 @@ from gin_rt.torch._work import SideStream, Worker
 _KERNELS_THAT_LEAVE_ROOM = 4
 _MOST_DIRECT_SMS = 32
 _MOST_PROXIED_SMS = 8
+# Time enough for the failure detector to learn of a death or an abort.
+_DETECTION_SECONDS = 0.2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,6 +159,12 @@ class Links:
                 "a group's first call on a GPU cannot be captured; make one before, or give `device_id`"
             )
 
+    def _check_alive(self, members: Sequence[int]) -> None:
+        for member in self.cpu.link.comm.failed_ranks():
+            if member in members:
+                rank = self.ranks[member]
+                raise PeerFailedError(f"rank {rank} has failed", "peer_failed", rank)
+
     def _connect_pair(self, first: int, second: int, device: torch.device) -> Link:
         place = 0 if self.rank == first else 1
         peer = second if self.rank == first else first
@@ -164,12 +172,17 @@ class Links:
         def check_peer() -> None:
             if self._is_closing:
                 raise AbortedError("the process group has been destroyed", "aborted")
-            if peer in self.cpu.link.comm.failed_ranks():
-                raise PeerFailedError(f"rank {self.ranks[peer]} has failed", "peer_failed", self.ranks[peer])
+            self._check_alive([peer])
 
         name = f"{self.key_prefix}/{device.type}/{first}-{second}"
         allgather = self._store_allgather(name, place, 2, check_peer)
-        comm = Communicator.from_allgather(place, 2, allgather, device=device, timeout=self.timeout)
+        try:
+            comm = Communicator.from_allgather(place, 2, allgather, device=device, timeout=self.timeout)
+        except dist.DistError:
+            # The store may have ended with the rank that held it, which the failure detector can name.
+            time.sleep(_DETECTION_SECONDS)
+            self._check_alive(range(len(self.ranks)))
+            raise
         link = Link(comm, [self.ranks[first], self.ranks[second]])
         link.call(Communicator.prepare_send_recv)
         if self._is_closing:

@@ -48,12 +48,23 @@ def _not_done(timeout: datetime.timedelta) -> DeadlineError:
 class ThreadWork(Work):
     """A call on CPU tensors, which another thread makes."""
 
-    def __init__(self, outputs: Sequence[Tensor], outcome: "concurrent.futures.Future[object]") -> None:
+    def __init__(
+        self, outputs: Sequence[Tensor], outcome: "concurrent.futures.Future[object]", worker: "Worker"
+    ) -> None:
         super().__init__(outputs)
+        self._worker = worker
         self._outcome = outcome
 
     def wait(self, timeout: Timeout = None) -> bool:
-        if timeout and not concurrent.futures.wait([self._outcome], timeout.total_seconds()).done:
+        try:
+            ended = concurrent.futures.wait(
+                [self._outcome], timeout.total_seconds() if timeout else None
+            ).done
+        except BaseException:
+            # Ctrl-C aborts a synchronous call too. Otherwise destroying the group would wait for this one.
+            self._worker.abort()
+            raise
+        if timeout and not ended:
             raise _not_done(timeout)
         self._outcome.result()
         return True
@@ -247,7 +258,7 @@ class Worker:
         # A future's callback runs on the thread, and may wait for a call of its own.
         while threading.current_thread() is self._thread and not outcome.done():
             self._execute_next()
-        return ThreadWork(outputs, outcome)
+        return ThreadWork(outputs, outcome, self)
 
     def close(self) -> None:
         """Lets the calls end, and leaves the link."""
