@@ -187,7 +187,7 @@ impl Communicator {
         let kind = if device.gpu_index().is_some() { Memory::Device } else { Memory::Host };
         // SAFETY: the caller's contract.
         let allocation = unsafe { Allocation::new(address, address, bytes, kind, ()) };
-        Ok(UntypedBuffer::from_allocation(device, allocation, Memory::Device, element, len))
+        Ok(UntypedBuffer::borrowed(device, allocation, element, len))
     }
 
     /// Collective. `obtain` gives this rank's copy, once all ranks have agreed on the window.

@@ -26,8 +26,8 @@ pub(crate) struct Storage {
     is_dropped: AtomicBool,
     /// The application's own graphs that were given it. `users` has the launches and the other replays.
     application_graphs: Mutex<Vec<Weak<dyn Running>>>,
-    /// The last field, so that it is dropped after the memory.
-    _release: ReleaseOnDrop,
+    /// The last field, so that it is dropped after the memory. Borrowed memory has none.
+    release: Option<ReleaseOnDrop>,
 }
 
 /// A guard that asks the device to release the allocations that have been dropped so far.
@@ -93,10 +93,26 @@ impl Storage {
         memory: Memory,
         copies: Option<Copies>,
     ) -> Arc<Self> {
+        let release = ReleaseOnDrop(device.clone());
+        Self::with_release(allocation, device, memory, copies, Some(release))
+    }
+
+    /// Device memory that has no owner. Dropping it frees nothing, so no launch is retired early for it.
+    pub fn borrowed(allocation: Arc<Allocation>, device: Arc<dyn Device>) -> Arc<Self> {
+        Self::with_release(allocation, device, Memory::Device, None, None)
+    }
+
+    fn with_release(
+        allocation: Arc<Allocation>,
+        device: Arc<dyn Device>,
+        memory: Memory,
+        copies: Option<Copies>,
+        release: Option<ReleaseOnDrop>,
+    ) -> Arc<Self> {
         let addresses = allocation.address()..allocation.address() + allocation.bytes();
         let storage = Arc::new(Self {
             allocation,
-            _release: ReleaseOnDrop(device.clone()),
+            release,
             device,
             memory,
             copies,
@@ -111,7 +127,7 @@ impl Storage {
 
     /// Called when the application drops its handle.
     pub fn handle_dropped(self: &Arc<Self>) {
-        if !self.is_dropped.swap(true, Relaxed) {
+        if self.release.is_some() && !self.is_dropped.swap(true, Relaxed) {
             DROPPED_STORAGES.fetch_add(1, Relaxed);
         }
         if self.creator.is_ancestor() {

@@ -96,6 +96,18 @@ impl UntypedBuffer {
         Self::new(Storage::new(allocation, device.clone(), memory, None), element, len)
     }
 
+    /// A buffer on device memory that has no owner.
+    pub(crate) fn borrowed(
+        device: &Arc<dyn Device>,
+        allocation: Allocation,
+        element: Layout,
+        len: usize,
+    ) -> Self {
+        let allocation = Arc::new(allocation);
+        device.note_memory(&allocation, "buffer");
+        Self::new(Storage::borrowed(allocation, device.clone()), element, len)
+    }
+
     /// The size and alignment of one element.
     pub fn element(&self) -> Layout {
         self.element

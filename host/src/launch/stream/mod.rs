@@ -201,16 +201,20 @@ impl Stream {
     }
 
     /// Whether [`synchronize`](Self::synchronize) is known to have an error to return. It waits for no
-    /// kernel and makes no call to the driver. A fault in the application's own graph shows within 50 ms.
+    /// kernel and makes no call to the driver. A fault in one of the latest 16 launches shows at once, and one in
+    /// an earlier launch or in the application's own graph within 50 ms.
     pub fn has_error(&self) -> bool {
         if self.runtime.monitor.is_inherited() {
             return false;
         }
         let state = self.state();
-        if state.unreported.is_some() || state.pending.iter().any(Launch::has_faulted) {
+        let poller = &self.runtime.fault_poller;
+        // A binding asks before each call, and a host that runs ahead has hundreds of launches.
+        let latest = if poller.has_seen_record() { usize::MAX } else { RETIRED_TOGETHER };
+        let mut launches = state.pending.iter().rev().take(latest);
+        if state.unreported.is_some() || launches.any(Launch::has_faulted) {
             return true;
         }
-        let poller = &self.runtime.fault_poller;
         poller.has_seen_record()
             && self.runtime.launches().captured.keys().any(|&slot| poller.has_faulted(slot))
     }
