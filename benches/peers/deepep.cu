@@ -1,99 +1,22 @@
 // DeepEP's low-latency dispatch and combine, with ranks as streams on one GPU. The rounds, the data and the
 // time stamps are those of `gin bench moe`. The kernels come from the user's copy, as of commit dd758ca.
-#include <cuda_bf16.h>
-#include <cuda_fp8.h>
-
 #include <numeric>
 #include <random>
 
-#include "common.cuh"
 #include "deepep/heaps.h"
+#include "moe.cuh"
 // DeepEP's declarations of its calls, and its layout of a heap.
 #include "csrc/legacy/config.hpp"
 
 namespace ep = deep_ep::legacy;
-using Bf16 = __nv_bfloat16;
 
-constexpr int TOPK = 8, SCALES = HIDDEN / 128, WARMUP = 10, ROUNDS = WARMUP + 100;
-constexpr int BOTH_PHASES = LEGACY_LOW_LATENCY_SEND_PHASE | LEGACY_LOW_LATENCY_RECV_PHASE;
-
-struct Shape {
-    int ranks, experts, tokens;
-
-    // DeepEP wants a multiple of four rows for each expert.
-    __host__ __device__ int most_tokens() const { return (tokens + 1) / 2 * 2; }
-    __host__ __device__ int rows_per_expert() const { return ranks * most_tokens(); }
-    __host__ __device__ int local_experts() const { return experts / ranks; }
-};
-
-// The two kernels of ptx/kernels/src/stopwatch.rs. A rank's `arrivals` have a word for each rank.
-struct Stopwatch {
-    u64 started, laps, times[2 * ROUNDS], arrivals[32];
-};
-
-__global__ void start_lap(Stopwatch *all, int rank, int ranks) {
-    Stopwatch &own = all[rank];
-    u64 lap = own.laps;
-    if (threadIdx.x < ranks) {
-        atomicAdd_system(&all[threadIdx.x].arrivals[rank], 1);
-        gpu_wait([&] { return *(volatile u64 *)&own.arrivals[threadIdx.x] > lap; });
-    }
-    __syncwarp();
-    if (threadIdx.x == 0) own.started = gpu_ns();
-}
-
-__global__ void end_lap(Stopwatch *own) {
-    u64 now = gpu_ns();
-    own->times[own->laps++] = now - own->started;
-}
-
-// One rank's tensors.
-struct Layer {
-    Bf16 *tokens, *outputs, *sums;
-    deep_ep::topk_idx_t *ids;
-    float *weights, *scales;
-    __nv_fp8_e4m3 *received;
-    int *sources, *counts, *workspace;
-    int64_t *ranges;
-};
-
-__device__ inline float gain(int expert) { return 1 + expert % 5; }
-
-// Small integers, with a 7 in each group of 128, are exact in FP8.
-__global__ void make_tokens(Layer layer, Shape shape, u64 seed) {
-    for (size_t i = grid_thread(); i < size_t(shape.tokens) * HIDDEN; i += grid_threads()) {
-        layer.tokens[i] = i % 128 ? float((pattern(pattern(i + (seed << 32)) >> 32) >> 32) % 15) - 7 : 7;
-    }
-}
-
-// The stand-in experts. DeepEP stores each expert's scales by column.
-__global__ void apply_gains(Layer layer, Shape shape, int first) {
-    size_t rows = shape.rows_per_expert();
-    for (int expert = 0; expert < shape.local_experts(); expert++) {
-        for (int row = blockIdx.x; row < layer.counts[expert]; row += gridDim.x) {
-            for (int channel = threadIdx.x; channel < HIDDEN; channel += blockDim.x) {
-                size_t at = (expert * rows + row) * HIDDEN + channel;
-                float scale = layer.scales[(expert * SCALES + channel / 128) * rows + row];
-                layer.outputs[at] = float(layer.received[at]) * scale * gain(first + expert);
-            }
-        }
-    }
-}
-
-__global__ void check_sums(Layer layer, Shape shape) {
-    for (size_t i = grid_thread(); i < size_t(shape.tokens) * HIDDEN; i += grid_threads()) {
-        float factor = 0;
-        for (size_t choice = i / HIDDEN * TOPK; choice < (i / HIDDEN + 1) * TOPK; choice++) {
-            factor += gain(layer.ids[choice]) * layer.weights[choice];
-        }
-        float expected = float(layer.tokens[i]) * factor;
-        if (!(fabsf(float(layer.sums[i]) - expected) <= fabsf(expected) / 80)) wrong_data = true;
-    }
-}
+constexpr int SEND = LEGACY_LOW_LATENCY_SEND_PHASE, RECEIVE = LEGACY_LOW_LATENCY_RECV_PHASE;
 
 // The ranks of one shape, each with its tensors, its stream, and a graph of one round.
 class Ranks {
     Shape shape;
+    // The phases of each of a call's launches.
+    std::vector<int> launches;
     int sms;
     char *heaps;
     Stopwatch *stopwatches;
@@ -134,23 +57,28 @@ class Ranks {
         auto [even, odd] = layout.buffers;
 
         start_lap<<<1, 32, 0, stream>>>(stopwatches, rank, shape.ranks);
-        ep::internode_ll::dispatch(layer.received, layer.scales, layer.sources, layer.ranges, layer.counts, nullptr,
-                                   nullptr, nullptr, even.dispatch_rdma_recv_data_buffer,
-                                   even.dispatch_rdma_recv_count_buffer, even.dispatch_rdma_send_buffer, layer.tokens,
-                                   layer.ids, odd.clean_meta().first, odd.clean_meta().second, shape.tokens, HIDDEN,
-                                   shape.most_tokens(), TOPK, shape.experts, rank, shape.ranks, /* FP8 */ true,
-                                   /* round the scales */ false, /* UE8M0 */ false, layer.workspace, sms, stream,
-                                   BOTH_PHASES);
+        for (int phases : launches) {
+            ep::internode_ll::dispatch(layer.received, layer.scales, layer.sources, layer.ranges, layer.counts, nullptr,
+                                       nullptr, nullptr, even.dispatch_rdma_recv_data_buffer,
+                                       even.dispatch_rdma_recv_count_buffer, even.dispatch_rdma_send_buffer,
+                                       layer.tokens, layer.ids, odd.clean_meta().first, odd.clean_meta().second,
+                                       shape.tokens, HIDDEN, shape.most_tokens(), TOPK, shape.experts, rank,
+                                       shape.ranks, /* FP8 */ true, /* round the scales */ false, /* UE8M0 */ false,
+                                       layer.workspace, sms, stream, phases);
+        }
         end_lap<<<1, 1, 0, stream>>>(stopwatches + rank);
 
         apply_gains<<<2 * sms, 512, 0, stream>>>(layer, shape, rank * shape.local_experts());
 
         start_lap<<<1, 32, 0, stream>>>(stopwatches, rank, shape.ranks);
-        ep::internode_ll::combine(layer.sums, odd.combine_rdma_recv_data_buffer, odd.combine_rdma_recv_flag_buffer,
-                                  odd.combine_rdma_send_buffer, layer.outputs, layer.ids, layer.weights, layer.sources,
-                                  layer.ranges, nullptr, nullptr, even.clean_meta().first, even.clean_meta().second,
-                                  shape.tokens, HIDDEN, shape.most_tokens(), TOPK, shape.experts, rank, shape.ranks,
-                                  /* LogFMT */ false, layer.workspace, sms, stream, BOTH_PHASES, /* zero copy */ false);
+        for (int phases : launches) {
+            ep::internode_ll::combine(layer.sums, odd.combine_rdma_recv_data_buffer, odd.combine_rdma_recv_flag_buffer,
+                                      odd.combine_rdma_send_buffer, layer.outputs, layer.ids, layer.weights,
+                                      layer.sources, layer.ranges, nullptr, nullptr, even.clean_meta().first,
+                                      even.clean_meta().second, shape.tokens, HIDDEN, shape.most_tokens(), TOPK,
+                                      shape.experts, rank, shape.ranks, /* LogFMT */ false, layer.workspace, sms,
+                                      stream, phases, /* zero copy */ false);
+        }
         end_lap<<<1, 1, 0, stream>>>(stopwatches + rank);
     }
 
@@ -170,7 +98,8 @@ class Ranks {
     }
 
   public:
-    explicit Ranks(Shape shape) : shape(shape) {
+    Ranks(Shape shape, bool in_halves)
+        : shape(shape), launches(in_halves ? std::vector{SEND, RECEIVE} : std::vector{SEND | RECEIVE}) {
         // All blocks of all ranks must be resident, so each rank is told that the GPU is only its share.
         CHECK(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, 0));
         sms /= shape.ranks;
@@ -218,16 +147,22 @@ class Ranks {
     }
 };
 
-// After the repeats come the shapes, each as RANKS,EXPERTS,TOKENS.
+// After the repeats come the shapes, each as RANKS,EXPERTS,TOKENS. Those after the word `halves` make each call as
+// two launches, as a hook does.
 int main(int argc, char **argv) {
     int repeats = repeats_from(argc, argv);
+    bool in_halves = false;
     for (int i = 2; i < argc; i++) {
+        if (argv[i] == std::string("halves")) {
+            in_halves = true;
+            continue;
+        }
         Shape shape;
         if (sscanf(argv[i], "%d,%d,%d", &shape.ranks, &shape.experts, &shape.tokens) != 3 || shape.ranks < 2 ||
             shape.ranks > 32 || shape.experts < TOPK || shape.experts % shape.ranks || shape.tokens < 1) {
             fail(text("%s is not RANKS,EXPERTS,TOKENS, with 2 to 32 ranks that share the experts evenly", argv[i]));
         }
-        Ranks ranks(shape);
+        Ranks ranks(shape, in_halves);
         std::vector<double> dispatches, combines, steps;
         for (int run = 0; run < repeats; run++) {
             auto [dispatch, combine] = ranks.run();
@@ -238,8 +173,9 @@ int main(int argc, char **argv) {
         std::string fields = text(R"("shape":{"ranks":%d,"experts":%d,"tokens":%d,"hidden":%d,"skew":0},)", shape.ranks,
                                   shape.experts, shape.tokens, HIDDEN);
         const char *note = "DeepEP's low-latency kernels, FP8, ranks as streams";
-        report_with("deepep.dispatch", fields, "us", dispatches, note);
-        report_with("deepep.combine", fields, "us", combines, note);
-        report_with("deepep.step", fields, "us", steps, note);
+        std::string name = in_halves ? "deepep.halves" : "deepep";
+        report_with(name + ".dispatch", fields, "us", dispatches, note);
+        report_with(name + ".combine", fields, "us", combines, note);
+        report_with(name + ".step", fields, "us", steps, note);
     }
 }
