@@ -11,13 +11,7 @@ void queue_start_lap(Stopwatch *all, int rank, int ranks, cudaStream_t stream) {
     start_lap<<<1, 32, 0, stream>>>(all, rank, ranks);
 }
 
-// DeepEP's laps end with a plain launch. Those of `gin bench` end with a programmatic dependent, which starts sooner.
-void queue_end_lap(Stopwatch *all, int rank, int is_dependent, cudaStream_t stream) {
-    cudaLaunchAttribute attribute{cudaLaunchAttributeProgrammaticStreamSerialization};
-    attribute.val.programmaticStreamSerializationAllowed = is_dependent;
-    cudaLaunchConfig_t config{1, 1, 0, stream, &attribute, 1};
-    CHECK(cudaLaunchKernelEx(&config, end_lap, all + rank));
-}
+void queue_end_lap(Stopwatch *all, int rank, cudaStream_t stream) { end_lap<<<1, 1, 0, stream>>>(all + rank); }
 
 void queue_experts(__nv_fp8_e4m3 *received, float *scales, int *counts, Bf16 *outputs, int rank, int ranks,
                    int experts, int tokens, int sms, cudaStream_t stream) {

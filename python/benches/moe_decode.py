@@ -40,7 +40,6 @@ TOKENS = [1, 16, 128]
 TEAMS = {2: 256, 4: 256, 8: 128}
 # Where the experts' outputs are: in an ordinary tensor, the same with both calls in halves, and in gin-rt's.
 WAYS = ["ordinary", "hooks", "zero_copy"]
-RUST_WAYS = ["ordinary", "zero_copy"]
 # The steps of a run on the host's clock. They are few enough that no stream is ever full.
 HOST_STEPS = 80
 
@@ -76,8 +75,6 @@ class Rank:
         self.experts = TEAMS[ranks]
         self.buffer = deep_ep.Buffer(dist.group.WORLD, low_latency_mode=True)
         self.comm = gin_rt.Communicator(dist.group.WORLD)
-        # Whether laps end as those of `gin bench` do. Otherwise they end as DeepEP's.
-        self.is_beside_rust = False
         self.kernels = ctypes.CDLL(f"{folder}/kernels.so")
         own = self.comm.empty(ranks, self.kernels.stopwatch_words(), dtype=torch.int64)
         self.stopwatches: torch.Tensor = self.comm.peer_view(own, 0)
@@ -92,7 +89,7 @@ class Rank:
         results = call()
         if results[-1] is not None:
             results[-1]()
-        self.launch("queue_end_lap", self.stopwatches, self.rank, self.is_beside_rust)
+        self.launch("queue_end_lap", self.stopwatches, self.rank)
         return results
 
     def queue_round(
@@ -189,19 +186,16 @@ class Rank:
 class Times(NamedTuple):
     """One team's µs."""
 
-    beside_deepep: Steps
-    beside_rust: Steps
+    on_gpu: Steps
     on_host: dict[str, float]
 
 
 def run_rank(rank: int, ranks: int, folder: str, repeats: int) -> Times:
     this = Rank(rank, ranks, folder)
-    times = Times({}, {}, this.host_times(repeats) if ranks == 2 else {})
-    for steps, ways in [(times.beside_deepep, WAYS), (times.beside_rust, RUST_WAYS)]:
-        this.is_beside_rust = steps is times.beside_rust
-        for tokens in TOKENS:
-            for way in ways:
-                steps[way, tokens] = this.gpu_time(way, tokens, repeats)
+    times = Times({}, this.host_times(repeats) if ranks == 2 else {})
+    for tokens in TOKENS:
+        for way in WAYS:
+            times.on_gpu[way, tokens] = this.gpu_time(way, tokens, repeats)
     this.buffer.destroy()
     this.comm.close()
     return times
@@ -240,10 +234,10 @@ def rust_times(ranks: int) -> Steps:
 
 def compare(title: str, ours: Steps, theirs: Steps) -> Steps:
     """Prints a table of both, and returns the ratios."""
-    ratios = {step: ours[step] / theirs[step] for step in ours}
+    ratios = {step: ours[step] / theirs[step] for step in theirs}
     print(title)
     for tokens in TOKENS:
-        steps = [step for step in ours if step[1] == tokens]
+        steps = [step for step in ours if step in theirs and step[1] == tokens]
         cells = [f"{it[0]} {ours[it]:5.1f} / {theirs[it]:5.1f} = {ratios[it]:.2f}" for it in steps]
         print(f"{tokens:5} tokens:", *cells, sep="   ", flush=True)
     return ratios
@@ -280,11 +274,9 @@ def main() -> None:
                     pool.submit(run_rank, rank, ranks, folder, settings.repeats) for rank in range(ranks)
                 ]
                 times = [each.result() for each in started][-1]
-            ratios = compare(f"{ranks} ranks, beside DeepEP", times.beside_deepep, deepep[ranks])
+            ratios = compare(f"{ranks} ranks, beside DeepEP", times.on_gpu, deepep[ranks])
             beside_deepep += [ratios["ordinary", tokens] for tokens in TOKENS]
-            beside_rust += compare(
-                f"{ranks} ranks, beside Rust", times.beside_rust, rust_times(ranks)
-            ).values()
+            beside_rust += compare(f"{ranks} ranks, beside Rust", times.on_gpu, rust_times(ranks)).values()
             host_times |= times.on_host
 
     verdicts = [

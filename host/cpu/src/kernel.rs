@@ -50,7 +50,13 @@ impl Kernel {
     #[cfg(test)]
     pub(crate) fn of_one_thread(body: impl Fn() + Send + Sync + 'static) -> Self {
         let shared_bytes = gin_device::arch::BLOCK_HEADER_BYTES;
-        let shape = Shape { blocks: [1; 3], threads: [1; 3], shared_bytes, resident: false };
+        let shape = Shape {
+            blocks: [1; 3],
+            threads: [1; 3],
+            shared_bytes,
+            resident: false,
+            may_start_early: false,
+        };
         // SAFETY: a view has only integers and raw pointers.
         let view = unsafe { std::mem::zeroed() };
         Self { name: "test", shape, body: std::sync::Arc::new(body), view }

@@ -29,6 +29,11 @@ pub struct Function {
 }
 
 impl Function {
+    /// The same kernel, which is a programmatic dependent only if `may_start_early`.
+    pub fn starting_early(self, may_start_early: bool) -> Self {
+        Self { awaits_previous_kernel: self.awaits_previous_kernel && may_start_early, ..self }
+    }
+
     /// Queues the kernel, with `shared_bytes` of dynamic shared memory.
     ///
     /// # Safety

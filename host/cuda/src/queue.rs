@@ -68,7 +68,7 @@ impl CudaQueue {
     /// # Safety
     /// As for `Queue::launch`, and the context is current.
     unsafe fn enqueue(&self, Request { entry, shape, addresses, .. }: Request) -> Result<()> {
-        let function = self.gpu.modules.function(entry)?;
+        let function = self.gpu.modules.function(entry)?.starting_early(shape.may_start_early);
         let shared_bytes = shape.dynamic_shared_bytes() as u32;
         // SAFETY: the caller's contract.
         unsafe { function.launch(self.raw, [shape.blocks, shape.threads], shared_bytes, addresses) }

@@ -46,12 +46,19 @@ pub struct Grid {
     threads: Dims,
     shared_bytes: usize,
     resident: bool,
+    may_start_early: bool,
 }
 
 impl Grid {
     /// `blocks` blocks of `threads` threads each, at most 1,024.
     pub fn new(blocks: impl Into<Dims>, threads: impl Into<Dims>) -> Self {
-        Self { blocks: blocks.into(), threads: threads.into(), shared_bytes: 0, resident: true }
+        Self {
+            blocks: blocks.into(),
+            threads: threads.into(),
+            shared_bytes: 0,
+            resident: true,
+            may_start_early: true,
+        }
     }
 
     /// Gives each block `bytes` of shared memory.
@@ -65,6 +72,13 @@ impl Grid {
     #[must_use]
     pub fn independent_blocks(self) -> Self {
         Self { resident: false, ..self }
+    }
+
+    /// Makes it no programmatic dependent launch, so that it starts when another library's kernel would.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn plain_launch(self) -> Self {
+        Self { may_start_early: false, ..self }
     }
 
     /// Applies CUDA's limits on every backend, so that a launch that works on the CPU suits a GPU.
@@ -97,6 +111,7 @@ impl Grid {
             threads,
             shared_bytes: size_of::<SharedHeader>() + self.shared_bytes,
             resident: self.resident,
+            may_start_early: self.may_start_early,
         })
     }
 }

@@ -44,6 +44,8 @@ pub struct Shape {
     pub shared_bytes: usize,
     /// Whether all blocks must run at the same time, because they may wait for each other.
     pub resident: bool,
+    /// Whether a GPU may start its blocks before the stream's previous kernel has ended. They then wait for it.
+    pub may_start_early: bool,
 }
 
 impl Shape {

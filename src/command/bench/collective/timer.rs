@@ -60,7 +60,8 @@ impl<'a> Timer<'a> {
                 for _ in 0..calls {
                     phase(stream)?;
                 }
-                stream.launch::<end_lap>(Grid::new(1, 1), (&stopwatch, &laps))?;
+                // A dependent launch would read the clock sooner than those that time other libraries.
+                stream.launch::<end_lap>(Grid::new(1, 1).plain_launch(), (&stopwatch, &laps))?;
             }
             Ok(())
         })?;
