@@ -91,14 +91,14 @@ fn the_moe_collective_sweeps_every_combination_of_its_lists() {
 
 #[test]
 fn the_moe_collective_checks_the_sums_of_each_variant() {
-    let variants = ["plain", "ordered", "replicas", "by-rank", "columns", "ue8m0"];
+    let variants = ["plain", "ordered", "replicas", "by-rank", "columns", "ue8m0", "halves"];
     let shape = "moe --ranks 2 --tokens 3 --hidden 640 --topk 4 --experts 4 --iters 1";
     let command = format!("{shape} --variant {} --json", variants.join(","));
     let rows = rows(&bench(&command).output().unwrap());
     assert!(rows.iter().all(|row| row["wrong"] == 0));
     assert_eq!(Vec::from_iter(rows.iter().step_by(3).map(|row| &row["variant"])), variants);
     // By rank, a token has a row on each of the two ranks, in place of one for each of four experts.
-    assert_eq!([&rows[0]["bytes"], &rows[12]["bytes"]], [12 * 660, 6 * 660]);
+    assert_eq!([&rows[0]["bytes"], &rows[9]["bytes"]], [12 * 660, 6 * 660]);
     assert_fails(&mut bench("moe --dtype bf16 --variant ue8m0"), 2, "need --dtype fp8");
 }
 

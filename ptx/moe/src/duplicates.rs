@@ -5,11 +5,10 @@
 //! a GPU's own memory is several times as fast as NVLink.
 
 use crate::chunk::{self, Chunk};
-use crate::indices::every;
+use crate::indices::{Share, every};
 use crate::plan::KernelPlan;
 use crate::route::{Route, kind};
 use crate::segments::Segments;
-use crate::shares::Share;
 use gin_device::prelude::*;
 
 impl KernelPlan {

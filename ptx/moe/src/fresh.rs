@@ -7,10 +7,9 @@
 
 use crate::divisor::Divisor;
 use crate::indices::hidden_zero;
-use crate::partition::Partition;
+use crate::partition::{Partition, Slots};
 use crate::plan::{KernelPlan, Program, Runs, Shape};
 use crate::scales::ScaleLayout;
-use crate::slots::Slots;
 
 impl KernelPlan {
     /// The same plan, with fresh sizes.

@@ -1,6 +1,7 @@
 //! Index arithmetic in the forms that compile to the fewest instructions and registers.
 
 use gin_device::collective::{keep_rolled, opaque};
+use gin_device::prelude::*;
 
 /// A zero whose value the compiler does not know.
 #[inline(always)]
@@ -28,4 +29,29 @@ pub(crate) fn every(next: usize, step: usize, end: usize) -> impl Iterator<Item 
         next = index + step as u32;
         (index < end as u32).then_some(index as usize)
     })
+}
+
+/// One of `count` equal parts of some work.
+#[derive(Clone, Copy)]
+pub(crate) struct Share {
+    pub index: usize,
+    pub count: usize,
+}
+
+impl Share {
+    /// The `block`'s own share of its launch's work.
+    #[inline(always)]
+    pub fn of(block: Block) -> Self {
+        Self { index: block.index(), count: block.count() }
+    }
+
+    /// The place of the calling warp among those of all shares.
+    #[inline(always)]
+    pub fn of_warp(self, gin: Gin) -> Self {
+        let warps = gin.block().size() / 32;
+        Self {
+            index: gin.warp().index_in_block() * self.count + self.index,
+            count: warps * self.count,
+        }
+    }
 }

@@ -23,7 +23,7 @@ pub const HEADER_BYTES: usize = 64;
 pub(crate) mod note {
     use crate::state::COPIED;
 
-    /// The launch is out of step, the rank is evicted, or the members may have to meet before it moves rows.
+    /// The launch is out of step, the rank is evicted as a round starts, or the members may have to meet before it moves rows.
     pub const IS_UNUSUAL: usize = COPIED;
     /// The count of a stage's finished blocks, just after this block added to it.
     pub const FINISHED: usize = COPIED + 1;
@@ -127,7 +127,9 @@ impl KernelPlan {
         let word = self.thread_from_end();
         // Usually the rank is in the first of the phases that the launch may start from.
         let usual_ticket = (self.program.after | 1 << 31).trailing_zeros() * PHASE;
-        let ticket_differs = found & (!(PHASE - 1) | EVICTED) != usual_ticket;
+        // An eviction may come between two blocks' tickets. Only a dispatch's blocks can go different ways then.
+        let evicted = if self.starts_round() { EVICTED } else { 0 };
+        let ticket_differs = found & (!(PHASE - 1) | evicted) != usual_ticket;
         let has_changed = (word >= HAS_MASKED) & (found != 0);
         let is_unusual =
             self.gin.warp().ballot(has_changed | (word == TICKETS) & ticket_differs) != 0;

@@ -51,6 +51,7 @@ mod segments;
 pub mod shares;
 pub mod slots;
 pub mod state;
-pub mod sums;
+mod sums;
 pub mod tables;
+pub mod terms;
 pub mod unfenced;

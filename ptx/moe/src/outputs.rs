@@ -6,12 +6,11 @@
 
 use crate::chunk::{self, Chunk, VALUES};
 use crate::divisor::divide;
-use crate::indices::row_start;
+use crate::indices::{Share, row_start};
 use crate::launch::note;
 use crate::plan::{DIRECT, KernelPlan, input};
 use crate::route::Destination;
 use crate::segments::Segments;
-use crate::shares::Share;
 use crate::unfenced;
 use core::ops::Range;
 use gin_device::prelude::*;

@@ -45,3 +45,16 @@ impl Partition {
         if is_on_larger { on_larger } else { ((larger_members + member as u32) as usize, local) }
     }
 }
+
+/// A plan's experts and their slots.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Slots {
+    pub experts: u32,
+    pub count: u32,
+    pub partition: Partition,
+    /// A hash of all that two plans must have in common for one to follow the other's routing.
+    pub routing_kind: u32,
+    /// Tells this plan's routings from those of other plans.
+    pub plan_id: u32,
+}

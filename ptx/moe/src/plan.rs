@@ -2,10 +2,8 @@
 
 use crate::divisor::{Divisor, divide};
 use crate::indices::{every, hidden_zero};
-use crate::partition::Partition;
+use crate::partition::{Partition, Slots};
 use crate::scales::ScaleLayout;
-use crate::slots::Slots;
-use crate::tables::entry;
 use bytemuck::{Pod, Zeroable};
 use core::ops::Range;
 use gin_device::collective::CallLabel;
@@ -187,11 +185,6 @@ pub struct Peer {
 }
 
 impl Shape {
-    #[inline(always)]
-    pub fn sends_weights(&self) -> bool {
-        self.entry_words == entry::WORDS
-    }
-
     /// The segment of rows that a token for `slot` goes to.
     #[inline(always)]
     pub(crate) fn segment_of(&self, slot: usize) -> usize {

@@ -6,9 +6,9 @@
 
 use crate::entry::plan_kernel;
 use crate::indices::every;
+use crate::partition::Slots;
 use crate::plan::{KernelPlan, code};
 use crate::segments::Segments;
-use crate::slots::Slots;
 use crate::tables::note;
 use gin_device::prelude::*;
 

@@ -2,8 +2,7 @@
 
 use crate::chunk;
 use crate::divisor::Divisor;
-use crate::indices::{every, row_start};
-use crate::shares::Share;
+use crate::indices::{Share, every, row_start};
 use bytemuck::{Pod, Zeroable};
 use gin_device::collective::rarely_reached;
 use gin_device::prelude::*;

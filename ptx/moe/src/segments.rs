@@ -1,9 +1,8 @@
 //! Each local expert's segment of the rows: where it starts, and how many tokens it got.
 
 use crate::divisor::divide;
-use crate::indices::every;
+use crate::indices::{Share, every};
 use crate::plan::{CURSOR_STRIDE, KernelPlan, code};
-use crate::shares::Share;
 use gin_device::prelude::*;
 
 /// The sum of the calling lane's `value` and those of the lanes below it. The whole warp calls this.

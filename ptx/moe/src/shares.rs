@@ -7,7 +7,7 @@
 //! The blocks that stay *adopt* the shares that were left. The last block to finish a stage does any that remain,
 //! and leads the next. No block waits for one that has not started: it leaves its later shares to make room.
 
-use crate::indices::every;
+use crate::indices::{Share, every};
 use crate::launch::{HAS_LEFT, Stage, note};
 use crate::plan::{KernelPlan, NONE};
 use crate::state::{GATE, MAX_BLOCKS};
@@ -27,31 +27,6 @@ pub(crate) enum Role {
     Finished,
     /// It has given up waiting.
     Left,
-}
-
-/// One of `count` equal parts of some work.
-#[derive(Clone, Copy)]
-pub(crate) struct Share {
-    pub index: usize,
-    pub count: usize,
-}
-
-impl Share {
-    /// The `block`'s own share of its launch's work.
-    #[inline(always)]
-    pub fn of(block: Block) -> Self {
-        Self { index: block.index(), count: block.count() }
-    }
-
-    /// The place of the calling warp among those of all shares.
-    #[inline(always)]
-    pub fn of_warp(self, gin: Gin) -> Self {
-        let warps = gin.block().size() / 32;
-        Self {
-            index: gin.warp().index_in_block() * self.count + self.index,
-            count: warps * self.count,
-        }
-    }
 }
 
 /// The shares of one stage that a block does. The whole block calls its methods.

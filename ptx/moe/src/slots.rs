@@ -5,9 +5,7 @@
 
 use crate::divisor::divide;
 use crate::indices::every;
-use crate::partition::Partition;
 use crate::plan::{KernelPlan, NONE};
-use bytemuck::{Pod, Zeroable};
 use gin_device::prelude::*;
 
 /// The slot of a choice whose id is out of range. It has been reported, and counts as lost.
@@ -20,19 +18,6 @@ pub mod map {
     /// From here on, each expert has the word at which its list of slots starts. The next one's start is
     /// its end.
     pub const LISTS: usize = 1;
-}
-
-/// A plan's experts and their slots.
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-#[repr(C)]
-pub struct Slots {
-    pub experts: u32,
-    pub count: u32,
-    pub partition: Partition,
-    /// A hash of all that two plans must have in common for one to follow the other's routing.
-    pub routing_kind: u32,
-    /// Tells this plan's routings from those of other plans.
-    pub plan_id: u32,
 }
 
 /// The slot of `expert` that gets this rank's `token`. Tokens take turns among the replicas that can be

@@ -2,7 +2,7 @@
 //!
 //! A table has an entry for each choice. A member has one for its own tokens, and then one for each inbox.
 
-use crate::plan::{KernelPlan, NONE};
+use crate::plan::{KernelPlan, NONE, Shape};
 use gin_device::prelude::*;
 
 /// The words of an entry. Unless the plan sends weights, it has only the first.
@@ -24,6 +24,13 @@ pub mod note {
     /// By rank, the number of rows that the dispatch before it left with ids.
     pub const STALE_ROWS: usize = 3;
     pub const WORDS: usize = 4;
+}
+
+impl Shape {
+    #[inline(always)]
+    pub fn sends_weights(&self) -> bool {
+        self.entry_words == entry::WORDS
+    }
 }
 
 impl KernelPlan {

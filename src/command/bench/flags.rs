@@ -180,6 +180,7 @@ pub enum MoeVariant {
     CrossOnce,
     Columns,
     Ue8m0,
+    Halves,
 }
 
 /// A flag's value as it is typed.

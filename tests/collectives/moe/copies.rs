@@ -12,7 +12,8 @@ const STALE: u8 = 0x55;
 
 /// Compares each copy with the plan's own buffers.
 fn copy_and_compare(comm: &Communicator, shape: Shape, layout: RowLayout, seed: u64) -> Result<()> {
-    let options = shape.options().layout(layout).send_weights(true).scales_by_column(seed % 2 == 0);
+    let options =
+        shape.options().layout(layout).send_weights(true).scales_by_column(seed.is_multiple_of(2));
     let mut moe = Moe::<F8E4M3>::new(comm, &comm.world()?, &options)?;
     moe.set_sms(1 + seed as usize % 3)?;
     let stream = comm.stream();
@@ -35,7 +36,7 @@ fn copy_and_compare(comm: &Communicator, shape: Shape, layout: RowLayout, seed: 
     let is_by_rank = layout == RowLayout::ByRank;
     let labels = if is_by_rank { shape.topk } else { 1 };
     let words = shape.hidden.div_ceil(128);
-    let zeroes = seed % 3 == 0;
+    let zeroes = seed.is_multiple_of(3);
     let to_tokens = comm.buffer_from(&vec![STALE; rows * shape.hidden])?;
     let to_scales = comm.buffer::<f32>((rows + 1) * words)?;
     let to_ids = comm.buffer::<i64>(rows * labels)?;

@@ -1,8 +1,9 @@
 //! The calls of a MoE plan, and the checks of their arguments.
 
+use super::halves::Halves;
 use super::handles::{Combining, Dispatched, Dispatching, Half};
 use super::inputs::{Tokens, TopK, check_rows};
-use super::launches::{CombineInput, Halves, Launcher, overlap};
+use super::launches::{CombineInput, Launcher, overlap};
 use super::plan::UntypedMoe;
 use gin_base::fail;
 use gin_host::{DataType, Result, Stream, UntypedBuffer, UntypedWindow};

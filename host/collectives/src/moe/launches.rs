@@ -1,5 +1,6 @@
 //! The launch of a dispatch or a combine, or of one of their halves: its grid, its program and its arguments.
 
+use super::halves::Halves;
 use super::inputs::DispatchInput;
 use super::layout::BATCH_BYTES;
 use super::plan::UntypedMoe;
@@ -12,14 +13,12 @@ use gin_moe_kernels::outputs::place;
 use gin_moe_kernels::plan::input::{
     CHOSEN_IDS, FP8_TOKENS, KEEPS_OWN_OUTPUTS, SAVED_ROUTING, UNWEIGHTED,
 };
-use gin_moe_kernels::plan::work::{COMPLETES_ROWS, FIRST_STAGE, QUICK, RECEIVES, SENDS};
+use gin_moe_kernels::plan::work::{COMPLETES_ROWS, FIRST_STAGE, QUICK};
 use gin_moe_kernels::plan::{Program, Runs, Split};
 use gin_moe_kernels::route::Route;
 use gin_moe_kernels::saved::moe_save_routing;
 use gin_moe_kernels::shares::PATIENCE;
 use gin_moe_kernels::state::phase;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::time::Duration;
 
 /// The channels of a batch of tokens. With more, the blocks read and write in bursts that the L2 cache cannot absorb.
@@ -35,22 +34,6 @@ const UNFENCED_BYTES: usize = 8 << 20;
 /// about ten times as fast, so giving up adds at most a tenth to the wait.
 const BYTES_PER_NS_OF_PATIENCE: usize = 4;
 const MOST_PATIENCE: Duration = Duration::from_secs(1);
-
-/// The halves of a call that are being queued.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Halves {
-    First,
-    Second,
-    Both,
-}
-
-/// What the launch of a second half needs to know of the first.
-#[derive(Default)]
-pub(super) struct FirstHalf {
-    /// A dispatch's form of input, or the place of a combine's outputs.
-    form: AtomicU32,
-    count: AtomicUsize,
-}
 
 /// The arguments of a combine.
 #[derive(Clone, Copy)]
@@ -71,36 +54,6 @@ pub(super) struct CombineInput<'a> {
 pub(super) struct Launcher<'a> {
     pub moe: &'a UntypedMoe,
     pub stream: &'a Stream,
-}
-
-impl Halves {
-    /// The bits of `gin_moe_kernels::plan::work` that any launch of these halves may have.
-    fn work(self) -> u32 {
-        match self {
-            Self::First => FIRST_STAGE | SENDS,
-            Self::Second => RECEIVES,
-            Self::Both => FIRST_STAGE | SENDS | RECEIVES,
-        }
-    }
-}
-
-impl FirstHalf {
-    /// Keeps the `form` of a first half, and gives it back for the second.
-    fn form(&self, halves: Halves, form: u32, count: usize) -> u32 {
-        match halves {
-            Halves::First => {
-                self.form.store(form, Relaxed);
-                self.count.store(count, Relaxed);
-                form
-            }
-            Halves::Second => self.form.load(Relaxed),
-            Halves::Both => form,
-        }
-    }
-
-    pub fn count(&self) -> usize {
-        self.count.load(Relaxed)
-    }
 }
 
 impl UntypedMoe {
@@ -211,20 +164,21 @@ impl Launcher<'_> {
         let most_routed = moe.threads / shape.topk;
         let most_staged = BATCH_BYTES / (shape.record + route_bytes);
         let quick_batch = moe.batch_for(count, most_staged.min(32 / shape.topk));
-        let is_quick = sends
-            && moe.may_be_quick()
-            && shape.is_ordered == 0
-            && (shape.expert_map.len == 0 || count <= quick_batch * moe.blocks)
+        let completes_rows = receives && (shape.crosses_once != 0 || shape.column_stride != 0);
+        let may_send_quickly = (shape.expert_map.len == 0 || count <= quick_batch * moe.blocks)
             && input.form & FP8_TOKENS == 0
             && shape.hidden == shape.pitch
-            && shape.records_out.len == 0
-            && moe.own.counts.len() <= moe.threads;
+            && shape.records_out.len == 0;
+        let is_quick = moe.may_be_quick()
+            && shape.is_ordered == 0
+            && moe.own.counts.len() <= moe.threads
+            && if sends { may_send_quickly } else { !completes_rows };
         let most_sent = most_staged.min(most_routed).min(BATCH_CHANNELS / shape.pitch);
         let batch = if is_quick { quick_batch } else { moe.batch_for(count, most_sent) };
         let forwarded_batch = moe.batch_for(places, most_routed);
         let mut blocks =
             moe.blocks_for(count.div_ceil(batch).max(places.div_ceil(forwarded_batch)));
-        if receives && (shape.crosses_once != 0 || shape.column_stride != 0) {
+        if completes_rows {
             program.work |= COMPLETES_ROWS;
             blocks = moe.blocks;
         }

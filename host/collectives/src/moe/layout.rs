@@ -9,14 +9,13 @@ use gin_moe_kernels::counts::list_words;
 use gin_moe_kernels::divisor::Divisor;
 use gin_moe_kernels::launch::STAGES;
 use gin_moe_kernels::order::Marks;
-use gin_moe_kernels::partition::Partition;
+use gin_moe_kernels::partition::{Partition, Slots};
 use gin_moe_kernels::plan::{Area, CURSOR_STRIDE, DISPATCH_PIECE, SUM_PIECE, Shape};
 use gin_moe_kernels::route::Route;
 use gin_moe_kernels::scales::{ScaleLayout, format};
-use gin_moe_kernels::slots::Slots;
 use gin_moe_kernels::state::MAX_BLOCKS;
-use gin_moe_kernels::sums;
 use gin_moe_kernels::tables::{entry, note};
+use gin_moe_kernels::terms;
 use std::time::Duration;
 
 /// The longest that a dispatch waits for a masked member's kernel to stop writing rows.
@@ -148,7 +147,7 @@ impl Layout {
         };
         let return_rows = tokens * if returns_per_token == 0 { links } else { returns_per_token };
         let may_push_unfenced =
-            !is_prefill && inboxes == 0 && topk <= sums::GROUP && !options.mask_failures;
+            !is_prefill && inboxes == 0 && topk <= terms::GROUP && !options.mask_failures;
 
         let duplicates = duplicates_per_member(topk, segments, local) * peers_on_other_gpus as f64;
         // Decode's batches are often far from full.

@@ -5,7 +5,7 @@
 //! | `typed` | [`Moe`], a thin generic wrapper |
 //! | `plan` | [`UntypedMoe`]: making the plan, its memory, masking members, and moving experts |
 //! | `calls`, `inputs`, `handles` | Its calls, the forms of their arguments, and the handles that keep them in order |
-//! | `launches` | The launch of each call, or of each half |
+//! | `launches`, `halves` | The launch of each call, or of each half |
 //! | `labels` | The buffers for what the experts get beside their rows |
 //! | `copy_rows` | Copying the received rows to the caller's buffers |
 //! | `expert_map` | Which expert is in which slot |
@@ -32,6 +32,7 @@ mod calls;
 mod copy_rows;
 mod expert_map;
 mod forwarders;
+mod halves;
 mod handles;
 mod inputs;
 mod labels;

@@ -2,9 +2,9 @@
 
 use super::expert_map::ExpertMap;
 use super::forwarders::Forwarders;
+use super::halves::FirstHalf;
 use super::handles::{CallOrder, Half};
 use super::labels::LabelBuffers;
-use super::launches::FirstHalf;
 use super::layout::Layout;
 use super::options::{MoeOptions, ScaleFormat};
 use crate::kernels::MOE_KERNELS;

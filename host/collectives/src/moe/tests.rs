@@ -1,7 +1,8 @@
 //! Failures at moments that the public calls cannot arrange.
 
+use super::halves::Halves;
 use super::inputs::DispatchInput;
-use super::launches::{Halves, Launcher};
+use super::launches::Launcher;
 use crate::{MoeOptions, UntypedMoe};
 use gin_device::{Bf16, Fault, Gin, Signal, Window, kernel};
 use gin_host::{Communicator, Config, DataType, Error, Grid, Result};

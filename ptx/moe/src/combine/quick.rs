@@ -1,11 +1,11 @@
 //! The short way through a usual combine among direct members. It has no leader: each block's control warp looks for
 //! the members' notices by itself, while the other warps find their rows and push [`unfenced`](crate::unfenced) outputs.
 
+use crate::indices::Share;
 use crate::launch::{Access, Stage, note};
 use crate::messages::message;
 use crate::outputs::Outputs;
 use crate::plan::{KernelPlan, work};
-use crate::shares::Share;
 use crate::sums::{Partial, Run, Sums};
 use gin_device::collective::{launch_dependents, rarely_reached};
 use gin_device::prelude::*;

@@ -17,6 +17,7 @@ mod quick;
 use crate::chunk::Chunk;
 use crate::entry::plan_kernel;
 use crate::holes::Rows;
+use crate::indices::Share;
 use crate::labels::Labels;
 use crate::launch::{Access, Stage};
 use crate::messages::message;
@@ -24,7 +25,7 @@ use crate::plan::{KernelPlan, input, work};
 use crate::route::Route;
 use crate::scales;
 use crate::segments::Segments;
-use crate::shares::{Role, Share, Shares};
+use crate::shares::{Role, Shares};
 use crate::state::phase;
 use gin_device::collective::rarely_reached;
 use gin_device::prelude::*;
@@ -123,8 +124,11 @@ impl Dispatch {
         let program = &plan.program;
         plan.check_sizes()?;
         let mut progress = Progress::Entered { sent: 0 };
-        if !plan.has_network && program.does(work::QUICK) {
+        let is_quick = !plan.has_network && program.does(work::QUICK);
+        if is_quick && program.does(work::FIRST_STAGE) {
             progress = self.run_quickly()?;
+        } else if is_quick {
+            progress = self.fresh().run_second_half_quickly()?;
         } else {
             let writes = program.does(work::FIRST_STAGE) || self.forwards_to_node();
             plan.enter(if writes { Access::Peers } else { Access::Local })?;

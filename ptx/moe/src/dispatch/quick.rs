@@ -94,6 +94,9 @@ impl Dispatch {
             return Ok(Progress::Entered { sent: 0 });
         }
 
+        if !plan.program.does(work::RECEIVES) {
+            launch_dependents();
+        }
         if has_choice {
             this.record(choice, batch.routes.load(lane)?)?;
             this.pass_on(batch, lane)?;
@@ -122,6 +125,20 @@ impl Dispatch {
         {
             rarely_reached();
             return Ok(Progress::Sent(Role::Leader));
+        }
+        plan.advance()?;
+        Ok(Progress::Done)
+    }
+
+    /// The launch is one block.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    pub(super) fn run_second_half_quickly(&self) -> Result<Progress, Fatal> {
+        let this = self.simplified();
+        let plan = &this.plan;
+        plan.enter(Access::Local)?;
+        if !plan.is_usual()? || !this.receive_quickly()? {
+            rarely_reached();
+            return Ok(Progress::Entered { sent: 0 });
         }
         plan.advance()?;
         Ok(Progress::Done)

@@ -45,7 +45,7 @@ fn plan<T: TokenFormat>(
     options: MoeOptions,
 ) -> Result<Moe<T>> {
     let options = match settings.variant {
-        MoeVariant::Plain => options,
+        MoeVariant::Plain | MoeVariant::Halves => options,
         MoeVariant::Ordered => options.ordered(true),
         MoeVariant::Replicas => options.expert_slots(settings.experts + comm.world_size()),
         MoeVariant::ByRank => options.layout(RowLayout::ByRank),
@@ -133,7 +133,13 @@ impl<'a, T: TokenFormat> Layer<'a, T> {
         } else if variant == MoeVariant::ByRank {
             topk = topk.weights(&self.weights);
         }
-        let dispatched = self.moe.dispatch_with(stream, Tokens::bf16(&self.tokens), topk)?;
+        let tokens = Tokens::bf16(&self.tokens);
+        let dispatched = if variant == MoeVariant::Halves {
+            let sent = self.moe.dispatch_send_with(stream, tokens, topk)?;
+            self.moe.dispatch_receive(stream, &sent)?
+        } else {
+            self.moe.dispatch_with(stream, tokens, topk)?
+        };
         self.dispatched.replace(Some(dispatched));
         Ok(())
     }
@@ -173,6 +179,9 @@ impl<'a, T: TokenFormat> Layer<'a, T> {
         let Some(dispatched) = self.dispatched.take() else { return Ok(()) };
         if self.settings.variant == MoeVariant::ByRank {
             return self.moe.combine_unweighted(stream, outputs, &dispatched, &self.sums);
+        } else if self.settings.variant == MoeVariant::Halves {
+            let sent = self.moe.combine_send(stream, outputs, &self.weights, &dispatched)?;
+            return self.moe.combine_receive(stream, &sent, &self.sums);
         }
         self.moe.combine(stream, outputs, &self.weights, &dispatched, &self.sums)
     }
