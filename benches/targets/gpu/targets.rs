@@ -125,7 +125,7 @@ pub const TARGETS: &[Target] = &[
     )
     .relative_to("bare.moe.prefill.dispatch"),
     Target::new(
-        "MoE prefill combine, beside a floor with its staging copy",
+        "MoE prefill combine, beside a floor that pushes every output",
         "gin.moe.prefill.combine",
         AtMost(1.15),
     )
