@@ -121,8 +121,8 @@ impl Communicator {
         rank.prepare_standard(py, &options).map(drop)
     }
 
-    /// Combines every rank's `tensor`, in place or into `out`, and returns the result. With `scale`, a sum's
-    /// terms are multiplied by that first.
+    /// Combines every rank's `tensor`, in place or into `out`, and returns the result. A sum is multiplied by
+    /// `scale`, which all ranks share, before it is rounded.
     #[pyo3(signature = (tensor, op = "sum", *, out = None, scale = None))]
     fn all_reduce<'py>(
         &self,

@@ -87,7 +87,7 @@ fn call_by_slots<const VECTORS: usize, const N: usize, const READY: usize>(
     let forwards = (hops == 2) & call.reduction.is_some() & !is_on_cpu;
     let mut step = 0;
     loop {
-        // The oldest chunk goes first, so that the exchange is finished before any slot is filled.
+        // Receiving comes first, because slots may be filled again only after its `finish_exchange`.
         for hops_made in (0..hops + 1).rev() {
             keep_rolled();
             channel.find_afresh();
@@ -116,7 +116,7 @@ fn call_by_slots<const VECTORS: usize, const N: usize, const READY: usize>(
             return Ok(());
         }
         channel.start_exchange(0, |channel, member| {
-            // A step that signals has filled the slots of just one hop.
+            // Only an exchange by signals needs these lengths. Its steps fill the slots of one hop each.
             let hop = step & (u32::from(pipeline.period) - 1);
             let leaving = transfer(hop, call.chunk(channel.index, step, hop).unwrap_or_default());
             Ok((leaving.sent(member, leaving.whole()).len(), 0))
@@ -125,7 +125,7 @@ fn call_by_slots<const VECTORS: usize, const N: usize, const READY: usize>(
     }
 }
 
-/// One chunk's way through one hop, which moves `span` of every piece.
+/// One hop of one chunk. The chunk is the same `span` of every member's piece.
 #[derive(Clone, Copy)]
 struct Transfer {
     team: Team,
@@ -139,7 +139,7 @@ struct Transfer {
 }
 
 impl Transfer {
-    /// All of the span, as a part of itself.
+    /// The whole chunk, as a `part` for the methods below, whose offsets count from the chunk's start.
     #[inline(always)]
     fn whole(&self) -> Span {
         Span { start: 0, len: self.span.len }
@@ -160,7 +160,7 @@ impl Transfer {
         self.locate(self.hop.received, member, part).of(self.to)
     }
 
-    /// The members that have `pieces`. If that is just one, all warps serve it.
+    /// The copies for the members that have one of `pieces`. If just one member has, all warps share its copy.
     #[inline(always)]
     fn shape(&self, pieces: Pieces, includes_own: bool) -> CopyShape {
         let is_left_out = (pieces.first_member == self.team.rank() as u32) & !includes_own;

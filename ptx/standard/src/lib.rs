@@ -56,7 +56,7 @@ pub use member_groups::MemberGroups;
 pub use numbers::{data_type, operator};
 pub use packets::{by_direct_packets, by_packets};
 pub use point_to_point::{
-    Batch, Envelope, SIGNALS_PER_CHANNEL, SLOTS_PER_LANE, TRANSFERS_PER_LAUNCH, send_and_receive,
+    Batch, Envelope, SLOTS_PER_LANE, TRANSFERS_PER_LAUNCH, point_to_point_signals, send_and_receive,
 };
 pub use reduce::Reduction;
 pub use reduce_buffers::VECTORS_IN_FLIGHT;

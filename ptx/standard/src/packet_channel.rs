@@ -5,7 +5,7 @@
 
 use crate::mailboxes::{COUNT_PAIRS, DATA_PAIRS, Mailboxes, pairs_per_mailbox};
 use crate::member_groups::MemberGroups;
-use crate::tickets::Ticket;
+use crate::tickets::{Ticket, on_context_of};
 use crate::vectors::{VECTOR_BYTES, Vector};
 use bytemuck::cast;
 use gin_device::collective::{
@@ -210,8 +210,7 @@ impl PacketChannel {
         }
         let pairs = |start| self.packets.slice(start..start + 2 * vectors as usize);
         let to = pairs(self.inbox(Message::Data, self.team.rank()))?;
-        let context = self.index.checked_rem(self.gin.contexts() as u32).unwrap_or(0);
-        let gin = self.gin.context(context as usize)?;
+        let gin = on_context_of(self.gin, self.index)?;
         Ok(gin.put_stored_packets(link.sender.peer(), to, pairs(self.outbox(link))?)?)
     }
 

@@ -4,11 +4,12 @@
 //! fills in turn. One signal counts the slots that have been filled, and another those that have been emptied.
 //!
 //! Every message takes at least one slot of every lane, and each slot's header has the message's length. So a
-//! receiver that expects another message still knows how many slots to empty, and the two stay in step.
+//! receiver that expects another message still knows how many slots to empty, and the two stay in step. It
+//! drops that message, and says so with a third signal, which the sender checks in its transfers with that member.
 
 use crate::slot_channel::HEADER_BYTES;
 use crate::spans::{LINE_BYTES, Span};
-use crate::tickets::{TICKET_BYTES, TicketRequest};
+use crate::tickets::{TICKET_BYTES, TicketRequest, on_context_of};
 use bytemuck::{Pod, Zeroable};
 use gin_device::collective::{BufferList, MISMATCH, keep_rolled, opaque};
 use gin_device::prelude::*;
@@ -17,10 +18,16 @@ use gin_device::prelude::*;
 pub const TRANSFERS_PER_LAUNCH: usize = 32;
 /// The slots of a lane.
 pub const SLOTS_PER_LANE: usize = 2;
-/// The signals of a channel. The first counts filled slots.
-pub const SIGNALS_PER_CHANNEL: usize = 2;
-/// A block with several transfers, none of which can move, waits this long for each in turn.
-const TURN: Duration = Duration::from_micros(100);
+/// A block with several transfers, none of which can move, waits at most this long for each in turn, and is
+/// blind to the others meanwhile. That frees a CPU's core. A GPU's block gains nothing by it, and only polls.
+const LONGEST_TURN_NS: u64 = if cfg!(target_arch = "nvptx64") { 0 } else { 100_000 };
+
+/// The signals of a plan with that many `channels`. The first counts dropped messages. Each channel then has one
+/// for filled slots and one for emptied slots.
+#[inline(always)]
+pub fn point_to_point_signals(channels: usize) -> usize {
+    1 + 2 * channels
+}
 
 /// A send or a receive, without its buffer.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -78,11 +85,12 @@ pub fn send_and_receive(
     let Some(ticket) = request.take(gin, false)? else { return Ok(()) };
     let index = ticket.channel();
     let channel = Channel {
-        gin: gin.context((index as u32).checked_rem(gin.contexts() as u32).unwrap_or(0) as usize)?,
+        gin: on_context_of(gin, index as u32)?,
         team,
         index,
-        filled: signals.at(SIGNALS_PER_CHANNEL * index),
-        emptied: signals.at(SIGNALS_PER_CHANNEL * index + 1),
+        dropped: signals,
+        filled: signals.at(1 + 2 * index),
+        emptied: signals.at(2 + 2 * index),
         inboxes,
         outboxes,
         slot: batch.slot,
@@ -92,7 +100,7 @@ pub fn send_and_receive(
 
     let mut unfinished = u32::MAX >> (TRANSFERS_PER_LAUNCH - batch.count);
     let mut idle_since = None;
-    let mut idle_ns = 0;
+    let mut idle_ns = 0u64;
     while unfinished != 0 {
         let mut has_moved = false;
         for transfer in 0..batch.count {
@@ -102,13 +110,12 @@ pub fn send_and_receive(
                 continue;
             }
             let lane = Lane::new(team, envelope, rounds)?;
-            let patience = match unfinished.is_power_of_two() {
-                true => Patience::ToTheDeadline(Duration::from_nanos(batch.timeout_ns)),
-                false if idle_ns >= batch.timeout_ns => Patience::ToTheDeadline(TURN),
-                false if idle_ns != 0 => Patience::OneTurn,
-                false => Patience::None,
-            };
-            if !channel.has_slot(lane, patience)? {
+            // A turn is short while the block has been idle only briefly, as it often is in an exchange.
+            let is_last_transfer = unfinished.is_power_of_two();
+            let turn_ns = idle_ns.div_ceil(4).min(LONGEST_TURN_NS);
+            let wait_ns = if is_last_transfer { batch.timeout_ns } else { turn_ns };
+            let must_succeed = is_last_transfer || idle_ns >= batch.timeout_ns;
+            if !channel.has_slot(lane, wait_ns, must_succeed)? {
                 continue;
             }
             let done = moved.load(transfer)? as usize;
@@ -119,6 +126,10 @@ pub fn send_and_receive(
                 rounds.store(envelope.lane as usize, lane.round + 1)?;
             }
             block.sync()?;
+            // On a GPU, this is another warp than the one that signals.
+            if index == 0 && block.member() == block.size() - 1 {
+                channel.report_dropped_message(lane);
+            }
             if block.member() == 0 {
                 channel.tell_peer(lane, len)?;
             }
@@ -136,7 +147,8 @@ pub fn send_and_receive(
     Ok(())
 }
 
-/// `values[index]`. A GPU would copy a parameter that it indexes to each thread's local memory.
+/// `values[index]`, by a chain of selections. To index a kernel's parameter, a GPU would first copy all of it to
+/// each thread's local memory.
 #[inline(always)]
 fn select<T: Copy>(values: &[T; TRANSFERS_PER_LAUNCH], index: usize) -> T {
     if !cfg!(target_arch = "nvptx64") {
@@ -152,15 +164,6 @@ fn select<T: Copy>(values: &[T; TRANSFERS_PER_LAUNCH], index: usize) -> T {
     }
     consider!(1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31);
     selected
-}
-
-/// How long a block waits for a lane's next slot.
-#[derive(Clone, Copy)]
-enum Patience {
-    None,
-    OneTurn,
-    /// After this long, it fails.
-    ToTheDeadline(Duration),
 }
 
 /// This rank's end of a lane.
@@ -188,6 +191,8 @@ struct Channel {
     gin: Gin,
     team: Team,
     index: usize,
+    /// The first channel signals and checks this for all of them.
+    dropped: Signal,
     filled: Signal,
     emptied: Signal,
     inboxes: Window<u8>,
@@ -224,9 +229,10 @@ impl Channel {
         self.mailbox(self.outboxes, lane.member, lane.round)
     }
 
-    /// The whole block calls this. Returns whether the lane's next slot is free, in a send, or else full.
+    /// The whole block calls this. Returns whether the lane's next slot becomes free, in a send, or else full,
+    /// within `wait_ns`. If it `must_succeed`, a timeout is a fault.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    fn has_slot(&self, lane: Lane, patience: Patience) -> Result<bool, Fatal> {
+    fn has_slot(&self, lane: Lane, wait_ns: u64, must_succeed: bool) -> Result<bool, Fatal> {
         let gin = self.gin;
         let (signal, count) = match lane.sends {
             true => (self.emptied, (lane.round + 1).saturating_sub(SLOTS_PER_LANE as u64)),
@@ -236,14 +242,12 @@ impl Channel {
             #[inline(always)]
             |gin: Gin| gin.wait_from(gin.block(), lane.peer, signal, count)
         };
-        let (timeout, is_final) = match patience {
-            Patience::None => return Ok(gin.test(wait)?),
-            Patience::OneTurn => (TURN, false),
-            Patience::ToTheDeadline(timeout) => (timeout, true),
-        };
-        match wait(gin.with_timeout(timeout)) {
+        if wait_ns == 0 && !must_succeed {
+            return Ok(gin.test(wait)?);
+        }
+        match wait(gin.with_timeout(Duration::from_nanos(wait_ns))) {
             Ok(()) => Ok(true),
-            Err(fault) if fault.kind() == FaultKind::Timeout && !is_final => Ok(false),
+            Err(fault) if fault.kind() == FaultKind::Timeout && !must_succeed => Ok(false),
             Err(fault) => Err(fault.into()),
         }
     }
@@ -279,20 +283,42 @@ impl Channel {
         let mut data = share.part(done, self.slot).of(buffer);
         if (header[0] != expected[0]) | (header[1] != expected[1]) {
             data = data.slice(..0)?;
-            if block.member() == 0 {
-                let text = match len == buffer.len() {
-                    true => {
-                        "rank {} sent {} bytes with another type or tag than this rank's receive has"
-                    }
-                    false => "rank {} sent {} bytes, but this rank's receive is for {}",
-                };
-                self.gin.report(MISMATCH, text, [lane.peer, len, buffer.len()]);
+            if block.member() == 0 && self.index == 0 && done == 0 {
+                self.drop_message(lane, len, buffer.len())?;
             }
         }
         let slot = mailbox.slice(HEADER_BYTES..HEADER_BYTES + data.len())?;
         let [to, from] = if lane.sends { [slot, data] } else { [data, slot] };
         block.copy(to, from)?;
         Ok((data.len(), done + self.slot >= share.within(len).len()))
+    }
+
+    /// One thread reports that a message of `len` bytes differs from its receive, and tells the sender.
+    #[inline(always)]
+    fn drop_message(&self, lane: Lane, len: usize, expected_len: usize) -> Result<(), Fatal> {
+        let text = match len == expected_len {
+            true => "rank {} sent {} bytes with another type or tag than this rank's receive has",
+            false => "rank {} sent {} bytes, but this rank's receive is for {}",
+        };
+        self.gin.report(MISMATCH, text, [lane.peer, len, expected_len]);
+        if lane.member != self.team.rank() {
+            self.gin.best_effort().signal(self.gin.thread(), lane.peer, self.dropped)?;
+        }
+        Ok(())
+    }
+
+    /// One thread reports a message of this rank's that the other member has dropped, if there is a new one.
+    #[inline(always)]
+    fn report_dropped_message(&self, lane: Lane) {
+        let is_dropped = self.gin.test(
+            #[inline(always)]
+            |gin| gin.wait_next_from(gin.thread(), lane.peer, self.dropped),
+        );
+        // The test fails if the member has left, which it may do after its last send.
+        if is_dropped.unwrap_or(false) {
+            let text = "rank {} dropped a message from this rank, because its receive had another count, type or tag";
+            self.gin.report(MISMATCH, text, [lane.peer]);
+        }
     }
 
     /// One thread tells the other member that the block has filled the slot with `len` bytes, or has emptied it.

@@ -4,7 +4,7 @@
 use crate::mailboxes::Mailboxes;
 use crate::meetings::{Meetings, Moment};
 use crate::spans::LINE_BYTES;
-use crate::tickets::Ticket;
+use crate::tickets::{Ticket, on_context_of};
 use crate::vectors::{VECTOR_BYTES, Vector};
 use crate::workers::Workers;
 use gin_device::collective::{CallLabel, CollectiveCall, Needs, opaque};
@@ -77,8 +77,7 @@ impl SlotChannel {
         let mut workers = Workers::beside_meetings(gin.block());
         if let Notice::Signal(..) = notice {
             workers = Workers::all(gin.block());
-            let context = (index as u32).checked_rem(gin.contexts() as u32).unwrap_or(0);
-            gin = gin.context(context as usize)?;
+            gin = on_context_of(gin, index as u32)?;
         }
         let scratch = scratch.cast()?;
         let mailboxes = Mailboxes::new(index, team, (HEADER_BYTES + slot) / VECTOR_BYTES);
@@ -93,7 +92,8 @@ impl SlotChannel {
         self.ticket.finish(self.gin, Some(self.round));
     }
 
-    /// Keeps the compiler from finding mailboxes before a loop that calls this, and holding them in registers.
+    /// Hides the channel's layout from the compiler. It would otherwise compute every mailbox's address ahead of a
+    /// loop that calls this, and run out of registers.
     #[inline(always)]
     pub fn find_afresh(&mut self) {
         self.mailboxes.len = opaque(self.mailboxes.len as u64) as u32 as usize;
@@ -136,7 +136,7 @@ impl SlotChannel {
         }
     }
 
-    /// This rank's own slot of this round, in which it can publish data, or keep any for itself.
+    /// This rank's slot in its own inbox, for this round. It holds published data, or serves as scratch memory.
     #[inline(always)]
     pub fn own_slot(&self) -> Result<Buffer<Vector>, Fatal> {
         Ok(*self.inbox(self.round, self.team.rank())?.slice(HEADER_VECTORS..)?)
@@ -153,7 +153,7 @@ impl SlotChannel {
         Ok(*self.arrived(member)?)
     }
 
-    /// The same, if `member` has published it.
+    /// What this round reads from the own slot of a `member` that has published its data.
     #[inline(always)]
     pub fn published(&self, member: usize) -> Result<Buffer<Vector>, Fatal> {
         Ok(self.team.view_or_empty(member, self.arrived(member)?))

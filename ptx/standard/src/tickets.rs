@@ -126,6 +126,12 @@ impl TicketRequest {
     }
 }
 
+/// The handle through which `channel` sends. The channels take the contexts in turn.
+#[inline(always)]
+pub fn on_context_of(gin: Gin, channel: u32) -> Result<Gin, Fatal> {
+    Ok(gin.context(channel.checked_rem(gin.contexts() as u32).unwrap_or(0) as usize)?)
+}
+
 /// What to add to `word` to invert `bit`.
 #[inline(always)]
 fn flip(word: u64, bit: u64) -> u64 {

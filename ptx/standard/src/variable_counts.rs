@@ -19,7 +19,8 @@ use bytemuck::{Pod, Zeroable, cast};
 use gin_device::collective::{CallLabel, PacketPair, keep_rolled, opaque, rarely_reached};
 use gin_device::prelude::*;
 
-/// The tables in shared memory. Slots need the second and the third, which have each piece's start and count.
+/// The tables in shared memory: each member's offer, and the start and count of its piece in the source and in the
+/// destination. Only rounds through slots need the last two.
 const OFFERS: usize = 0;
 const SOURCE_PLACES: usize = 1;
 const DESTINATION_PLACES: usize = 2;
@@ -157,8 +158,8 @@ pub fn all_to_all_v(
 /// The same for a team that maps all its mailboxes. The counts and the short pieces travel as packets, and
 /// only long pieces take rounds through slots.
 ///
-/// A short call's time goes to fetching its code. So this rank's own piece travels like any other, and one loop
-/// receives first the offers and then the data.
+/// A short call spends most of its time fetching instructions. To keep the code short, this rank's own piece travels
+/// like any other, and one loop receives first the offers and then the data.
 ///
 /// A block also has the threads that the call's groups ask for.
 #[kernel(max_threads = 384)]

@@ -1,21 +1,11 @@
 //! Bad arguments, bad counts on the device, and special numbers.
 
 use super::trial::Trial;
-use crate::rounds::assert_mismatch;
+use crate::rounds::{assert_fails, assert_mismatch};
 use crate::support::{Paths, run, simulate, simulation};
 use gin_rt::collectives::{Operand, ReduceOp, Standard, StandardOptions};
 use gin_rt::sim::Moment;
 use gin_rt::{Communicator, ErrorKind, Result};
-
-#[track_caller]
-fn assert_fails<T: std::fmt::Debug>(outcome: Result<T>, kind: ErrorKind, words: &str) {
-    let error = outcome.unwrap_err();
-    assert!(
-        error.kind() == kind && error.to_string().contains(words),
-        "{:?}: {error}",
-        error.kind()
-    );
-}
 
 fn plan(comm: &Communicator) -> Result<Standard> {
     Standard::new(comm, &comm.world()?, &Trial::cramped())
@@ -51,6 +41,10 @@ fn bad_arguments_are_refused_at_once() {
             (
                 plan.reduce_scatter(stream, &short, &long, usize::MAX, sum),
                 "needs 36893488147419103230",
+            ),
+            (
+                plan.all_reduce(stream, &short, &long, 4, ReduceOp::PreMulSum(1e39)),
+                "PreMulSum(1e39) is not a finite f32",
             ),
             (plan.all_reduce(stream, &short, &long, 5, sum), "destination of `all_reduce` needs 5"),
             (plan.all_reduce(stream, &short.at(1), &long, 4, sum), "needs 4 elements, but has 3"),

@@ -10,6 +10,7 @@ mod trial;
 mod untyped;
 
 use crate::support::{Paths, on_gpu, run, simulate, simulate_on_a_busy_gpu};
+use gin_rt::Communicator;
 use gin_rt::collectives::{ReduceOp, Standard, StandardOptions};
 use numbers::Type;
 use reference::{Call, Kind};
@@ -117,6 +118,21 @@ fn pipelines_of_any_length_follow_each_other() {
 #[test]
 fn pipelines_are_clean_in_the_simulator() {
     simulate(3, Paths::Direct, 0..3, |comm| trial_of_pipelines().run(comm));
+}
+
+/// The others read a member's last slot from its own memory, perhaps after it has left.
+#[test]
+fn a_member_may_leave_as_soon_as_its_last_call_has_ended() {
+    let gather_and_leave = |comm: &Communicator| {
+        let plan = Standard::new(comm, &comm.world()?, &Trial::cramped())?;
+        let all = comm.buffer_from(&[comm.rank() as u8; 3 * 500])?;
+        plan.all_gather(comm.stream(), &all, &all, 500)?;
+        comm.stream().synchronize()?;
+        assert_eq!(all.to_vec()?, [[0; 500], [1; 500], [2; 500]].concat());
+        Ok(())
+    };
+    run(3, Paths::Direct, gather_and_leave);
+    simulate(3, Paths::Direct, 0..8, gather_and_leave);
 }
 
 #[test]

@@ -3,10 +3,10 @@
 use crate::rounds::assert_fails;
 use crate::support::{Paths, on_gpu, run, simulate, simulate_on_a_busy_gpu, simulation};
 use fastrand::Rng;
+use gin_device::prelude::*;
 use gin_rt::collectives::{Operand, PointToPoint, PointToPointOptions, Transfer};
-use gin_rt::sim::Moment;
-use gin_rt::{Communicator, Config, DataType, ErrorKind, Result};
-use std::time::Duration;
+use gin_rt::sim::{LinkModel, Moment};
+use gin_rt::{Communicator, Config, DataType, ErrorKind, Grid, Result};
 
 const UNWRITTEN: u8 = 0xa5;
 
@@ -94,6 +94,36 @@ fn batches_of_several_launches_do_not_deadlock() {
     }
 }
 
+/// Rank 0's batch takes two launches. The others use separate calls, so no launch may wait for a reply to a
+/// request that a later one sends.
+#[test]
+fn a_batch_of_several_launches_gets_the_replies_to_its_requests() {
+    run(4, Paths::Direct, |comm| {
+        let plan = cramped(comm)?;
+        let stream = comm.stream();
+        let numbers = Vec::from_iter(1..=18u32);
+        let [requests, replies] = [comm.buffer_from(&numbers)?, comm.buffer(18)?];
+        let places = Vec::from_iter((0..18).map(|index| (requests.at(index), replies.at(index))));
+        comm.host_barrier()?;
+        if comm.rank() == 0 {
+            let mut transfers = Vec::new();
+            for (index, (request, reply)) in places.iter().enumerate() {
+                transfers.push(Transfer::send(request, 1, 1 + index % 3));
+                transfers.push(Transfer::receive(reply, 1, 1 + index % 3));
+            }
+            plan.batch(stream, &transfers)?;
+        } else {
+            for _ in 0..6 {
+                plan.receive(stream, &replies, 1, 0)?;
+                plan.send(stream, &replies, 1, 0)?;
+            }
+        }
+        stream.synchronize()?;
+        assert!(comm.rank() != 0 || replies.to_vec()? == numbers);
+        comm.host_barrier()
+    });
+}
+
 #[test]
 fn batches_are_clean_in_the_simulator() {
     for paths in [Paths::Direct, Paths::Nodes(2)] {
@@ -141,41 +171,100 @@ fn a_batch_serves_its_peers_in_any_order_and_a_graph_replays_it() {
     }
 }
 
+#[kernel]
+fn read_clock(gin: Gin, ns: Buffer<u64>) -> Result<(), Fault> {
+    ns.store(0, gin.now_ns())
+}
+
+/// Both ranks soon wait for room to send, which only the other's receive can make. The clock is the simulator's.
 #[test]
-fn a_receive_that_differs_from_its_message_drops_it_and_fails() {
-    for paths in [Paths::Direct, Paths::Proxy] {
-        run(2, paths, |comm| {
-            let plan = cramped(comm)?;
-            let stream = comm.stream();
-            let data = comm.buffer_from(&[comm.rank() as u32; 400])?;
-            let receive = |count, data_type| {
-                Transfer::receive_untyped(data.untyped().into(), count, data_type, 0)
-            };
-            for (transfer, words) in [
-                (
-                    receive(1, DataType::U32),
-                    "rank 0 sent 1200 bytes, but this rank's receive is for 4",
-                ),
-                (receive(400, DataType::U32), "is for 1600"),
-                (receive(300, DataType::F32), "another type or tag"),
-                (receive(300, DataType::U32).tag(1), "another type or tag"),
-            ] {
-                if comm.rank() == 0 {
-                    plan.send(stream, &data, 300, 1)?;
-                    stream.synchronize()?;
-                } else {
-                    plan.batch(stream, &[transfer])?;
-                    assert_fails(stream.synchronize(), ErrorKind::Mismatch, words);
-                    assert_eq!(data.to_vec()?, [1; 400]);
-                }
+fn an_exchange_receives_while_it_waits_to_send() {
+    let model = LinkModel::default().latency(Duration::from_micros(5));
+    let outcome = simulation(2, Paths::Proxy, 0..1).link_model(model).run(|comm| -> Result<()> {
+        let plan = cramped(comm)?;
+        let [to, from] = [comm.buffer::<u8>(4096)?, comm.buffer(4096)?];
+        let [start, end] = [comm.buffer(1)?, comm.buffer(1)?];
+        let other = 1 - comm.rank();
+        comm.run::<read_clock>(Grid::new(1, 1), (&start,))?;
+        let transfers = [Transfer::send(&from, 4096, other), Transfer::receive(&to, 4096, other)];
+        plan.batch(comm.stream(), &transfers)?;
+        comm.run::<read_clock>(Grid::new(1, 1), (&end,))?;
+        // Each lane moves 16 slots, two for each round trip of 10 µs.
+        let ns = end.to_vec()?[0] - start.to_vec()?[0];
+        assert!(ns < 2 * 8 * 10_000, "{ns} ns");
+        comm.host_barrier()
+    });
+    outcome.unwrap();
+}
+
+/// Rank 1 expects other messages than rank 0 sends, and then the right one.
+fn differing_receives(comm: &Communicator) -> Result<()> {
+    let plan = cramped(comm)?;
+    let stream = comm.stream();
+    let data = comm.buffer_from(&[comm.rank() as u32; 1000])?;
+    let reply = comm.buffer_from(&[comm.rank() as u32])?;
+    let receive =
+        |count, data_type| Transfer::receive_untyped(data.untyped().into(), count, data_type, 0);
+    for (sent, transfer, words) in [
+        (1000, receive(1, DataType::U32), "sent 4000 bytes, but this rank's receive is for 4"),
+        (0, receive(1000, DataType::U32), "sent 0 bytes, but this rank's receive is for 4000"),
+        (1000, receive(1000, DataType::F32), "another type or tag"),
+        (3, receive(3, DataType::U32).tag(1), "another type or tag"),
+    ] {
+        if comm.rank() == 0 {
+            plan.send(stream, &data, sent, 1)?;
+            // A short send ends without its receive, so only a later transfer can fail.
+            let is_short = sent < 1000;
+            if is_short {
+                plan.receive(stream, &reply, 1, 1)?;
             }
-            let transfers = [Transfer::send(&data, 400, 1), receive(400, DataType::U32)];
-            plan.batch(stream, &[transfers[comm.rank()].tag(7)])?;
-            stream.synchronize()?;
-            assert_eq!(data.to_vec()?, [0; 400]);
-            comm.host_barrier()
-        });
+            assert_fails(stream.synchronize(), ErrorKind::Mismatch, "rank 1 dropped a message");
+            if !is_short {
+                plan.receive(stream, &reply, 1, 1)?;
+            }
+        } else {
+            plan.batch(stream, &[transfer])?;
+            assert_fails(stream.synchronize(), ErrorKind::Mismatch, words);
+            assert_eq!(data.to_vec()?, [1; 1000]);
+            plan.send(stream, &reply, 1, 0)?;
+        }
+        stream.synchronize()?;
+        assert_eq!(reply.to_vec()?, [1]);
     }
+    let transfers = [Transfer::send(&data, 1000, 1), receive(1000, DataType::U32)];
+    plan.batch(stream, &[transfers[comm.rank()].tag(7)])?;
+    stream.synchronize()?;
+    assert_eq!(data.to_vec()?, [0; 1000]);
+    comm.host_barrier()
+}
+
+#[test]
+fn a_receive_that_differs_from_its_message_drops_it_and_both_ranks_fail() {
+    for paths in [Paths::Direct, Paths::Proxy] {
+        run(2, paths, differing_receives);
+    }
+}
+
+#[test]
+fn differing_receives_are_clean_in_the_simulator() {
+    for paths in [Paths::Direct, Paths::Proxy] {
+        simulate(2, paths, 0..3, differing_receives);
+    }
+}
+
+#[test]
+fn a_message_to_oneself_that_differs_fails_only_once() {
+    run(1, Paths::Direct, |comm| {
+        let plan = cramped(comm)?;
+        let stream = comm.stream();
+        let [to, from] = [comm.buffer::<u8>(2)?, comm.buffer_from(&[7u8, 8])?];
+        plan.batch(stream, &[Transfer::send(&from, 1, 0), Transfer::receive(&to, 2, 0)])?;
+        assert_fails(stream.synchronize(), ErrorKind::Mismatch, "sent 1 bytes");
+        plan.batch(stream, &[Transfer::send(&from, 2, 0), Transfer::receive(&to, 2, 0)])?;
+        stream.synchronize()?;
+        assert_eq!(to.to_vec()?, [7, 8]);
+        Ok(())
+    });
 }
 
 #[test]
@@ -261,4 +350,16 @@ fn a_peer_that_dies_in_a_batch_is_blamed() {
         Ok(())
     });
     assert!(outcome.is_ok() && blamed.get() > 0, "{outcome:?}");
+}
+
+#[test]
+#[ignore = "takes minutes: tests/run long"]
+fn random_batches_are_clean_in_the_simulator_under_48_seeds() {
+    for seed in 0..48 {
+        simulate(2 + seed as usize % 3, Paths::of_seed(seed), seed..seed + 1, |comm| {
+            let plan = cramped(comm)?;
+            random_batch(comm, &plan, seed, 5, 900)?;
+            random_batch(comm, &plan, 100 + seed, if seed % 5 == 0 { 50 } else { 5 }, 600)
+        });
+    }
 }

@@ -19,8 +19,7 @@ impl Standard {
         from: &impl Operand<T>,
         count: usize,
     ) -> Result<()> {
-        let operands = [to.to_untyped(), from.to_untyped()];
-        self.queue_copy(stream, Collective::AllToAll, operands, count, ElementType::of::<T>())
+        self.copy(stream, Collective::AllToAll, to, from, count)
     }
 
     /// Sends the next `from_counts[m]` elements of `from` to each member `m` in turn. What arrives is
@@ -70,8 +69,7 @@ impl Standard {
         from: &impl Operand<T>,
         count: usize,
     ) -> Result<()> {
-        let operands = [to.to_untyped(), from.to_untyped()];
-        self.queue_copy(stream, Collective::AllGather, operands, count, ElementType::of::<T>())
+        self.copy(stream, Collective::AllGather, to, from, count)
     }
 
     /// As [`all_gather`](Self::all_gather), but only member `root` receives. The others do not use `to`, and may
@@ -84,14 +82,7 @@ impl Standard {
         count: usize,
         root: usize,
     ) -> Result<()> {
-        let operands = [to.to_untyped(), from.to_untyped()];
-        self.queue_copy(
-            stream,
-            Collective::Gather { root },
-            operands,
-            count,
-            ElementType::of::<T>(),
-        )
+        self.copy(stream, Collective::Gather { root }, to, from, count)
     }
 
     /// Stores piece `m` of member `root`'s `from` in member `m`'s `to`. Pieces have `count` elements. The others do
@@ -104,14 +95,7 @@ impl Standard {
         count: usize,
         root: usize,
     ) -> Result<()> {
-        let operands = [to.to_untyped(), from.to_untyped()];
-        self.queue_copy(
-            stream,
-            Collective::Scatter { root },
-            operands,
-            count,
-            ElementType::of::<T>(),
-        )
+        self.copy(stream, Collective::Scatter { root }, to, from, count)
     }
 
     /// Copies the first `count` elements of member `root`'s `data` to every other member's.
@@ -122,14 +106,7 @@ impl Standard {
         count: usize,
         root: usize,
     ) -> Result<()> {
-        let operands = [data.to_untyped(); 2];
-        self.queue_copy(
-            stream,
-            Collective::Broadcast { root },
-            operands,
-            count,
-            ElementType::of::<T>(),
-        )
+        self.copy(stream, Collective::Broadcast { root }, data, data, count)
     }
 
     /// As [`all_reduce`](Self::all_reduce), but only member `root` gets the result. The others do not use `to`, and
@@ -172,6 +149,18 @@ impl Standard {
     ) -> Result<()> {
         let operands = [to.to_untyped(), from.to_untyped()];
         self.queue_reduction(stream, Collective::AllReduce(op), operands, count, T::DATA_TYPE)
+    }
+
+    fn copy<T>(
+        &self,
+        stream: &Stream,
+        collective: Collective,
+        to: &impl Operand<T>,
+        from: &impl Operand<T>,
+        count: usize,
+    ) -> Result<()> {
+        let operands = [to.to_untyped(), from.to_untyped()];
+        self.queue_copy(stream, collective, operands, count, ElementType::of::<T>())
     }
 }
 

@@ -29,7 +29,7 @@ pub enum ReduceOp {
     BitXor,
 }
 
-/// A call refuses a factor that is not a number.
+/// Only a NaN factor differs from itself, and every call refuses that.
 impl Eq for ReduceOp {}
 
 impl ReduceOp {
@@ -67,6 +67,9 @@ impl ReduceOp {
             Self::Avg if !is_bool => (operator::SCALED_SUM, members as u64),
             Self::PreMulSum(value) if !value.is_finite() => {
                 fail!(InvalidInput, "the factor of {self:?} is not finite")
+            }
+            Self::PreMulSum(value) if numbers != DataType::F64 && (value as f32).is_infinite() => {
+                fail!(InvalidInput, "the factor of {self:?} is not a finite f32")
             }
             Self::PreMulSum(value) if is_float => (operator::SCALED_SUM, factor(value)),
             Self::BitAnd if !is_float => (operator::AND, 0),

@@ -12,11 +12,12 @@ use gin_host::{
     Team, Window,
 };
 use gin_standard_kernels::{
-    Batch, Envelope, HEADER_BYTES, LINE_BYTES, SIGNALS_PER_CHANNEL, SLOTS_PER_LANE,
-    TRANSFERS_PER_LAUNCH, send_and_receive,
+    Batch, Envelope, HEADER_BYTES, LINE_BYTES, SLOTS_PER_LANE, TRANSFERS_PER_LAUNCH,
+    point_to_point_signals, send_and_receive,
 };
 
-/// The default limits on a call's blocks, on the direct path and otherwise. Each signals every message.
+/// The default limits on a call's blocks, on the direct path and otherwise. They are low because every block sends
+/// a signal for every message.
 const MOST_BLOCKS: [usize; 2] = [16, 2];
 /// On the direct path, a message gets one more block for each this many bytes.
 const LEAST_DIRECT_SHARE: usize = 16 << 10;
@@ -54,7 +55,8 @@ impl PointToPointOptions {
 ///
 /// The messages from one member to another are received in the order in which they were sent. A receive whose
 /// count, type or tag differs from its message's drops that message, and [`Stream::synchronize`] fails with
-/// [`Mismatch`](gin_host::ErrorKind::Mismatch).
+/// [`Mismatch`](gin_host::ErrorKind::Mismatch). So does the sender's, after that send or a later transfer with the
+/// same member.
 ///
 /// A plan's calls run one after another, and a long send ends only once its receive is running. So, as in NCCL,
 /// transfers that wait for each other must be in one [`batch`](Self::batch).
@@ -114,7 +116,7 @@ impl PointToPoint {
         let timeout_ns = comm.timeout().as_nanos().try_into().unwrap_or(u64::MAX);
 
         comm.load_kernels(&STANDARD_KERNELS)?;
-        let signals = comm.reserve_signals(SIGNALS_PER_CHANNEL * blocks)?;
+        let signals = comm.reserve_signals(point_to_point_signals(blocks))?;
         let bytes = SLOTS_PER_LANE * size * blocks * (HEADER_BYTES + slot);
         let inboxes = comm.window_in(limits.memory, bytes)?;
         let maps_all = team.world_ranks().iter().all(|&rank| inboxes.untyped().is_mapped(rank));
@@ -198,31 +200,32 @@ impl PointToPoint {
             return self.launch(stream, transfers);
         }
         let mut launch = Vec::with_capacity(TRANSFERS_PER_LAUNCH);
-        for shift in self.in_shifts(transfers).chunk_by(|a, b| a.0 == b.0) {
-            if launch.len() + shift.len() > TRANSFERS_PER_LAUNCH {
+        for step in self.in_steps(transfers).chunk_by(|a, b| a.0 == b.0) {
+            if launch.len() + step.len() > TRANSFERS_PER_LAUNCH {
                 self.launch(stream, &launch)?;
                 launch.clear();
             }
-            launch.extend(shift.iter().map(|&(_, transfer)| transfer));
+            launch.extend(step.iter().map(|&(_, transfer)| transfer));
         }
         self.launch(stream, &launch)
     }
 
-    /// Sorts transfers by their *shift*: the message's number in its lane, and then how far ahead of the sender
-    /// the receiver is. Both members find the same, so the earliest unfinished shift is running on all of them.
-    fn in_shifts<'a>(&self, transfers: &[Transfer<'a>]) -> Vec<([usize; 2], Transfer<'a>)> {
+    /// Sorts transfers into the steps of a pairwise exchange: by the message's number in its lane, and then by the
+    /// sum of its two members, modulo the team's size.
+    ///
+    /// Both members find the same step, so the earliest unfinished one is running on all of them. A step has a send to
+    /// one member and the receive from it, so a reply is never awaited before its request is sent.
+    fn in_steps<'a>(&self, transfers: &[Transfer<'a>]) -> Vec<([usize; 2], Transfer<'a>)> {
         let size = self.team.size();
         let mut messages = vec![0; 2 * size];
-        let mut shifts = Vec::with_capacity(transfers.len());
+        let mut steps = Vec::with_capacity(transfers.len());
         for &transfer in transfers {
-            let ahead = (transfer.member + size - self.team.rank()) % size;
-            let distance = if transfer.is_send { ahead } else { (size - ahead) % size };
             let number = &mut messages[lane(&transfer) as usize];
-            shifts.push(([*number, distance], transfer));
+            steps.push(([*number, (self.team.rank() + transfer.member) % size], transfer));
             *number += 1;
         }
-        shifts.sort_by_key(|&(shift, _)| shift);
-        shifts
+        steps.sort_by_key(|&(step, _)| step);
+        steps
     }
 
     fn launch(&self, stream: &Stream, transfers: &[Transfer]) -> Result<()> {
