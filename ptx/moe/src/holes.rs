@@ -4,7 +4,7 @@
 //! others' rows. The expert's last rows are moved into those holes. The owners of the moved tokens
 //! still look for their outputs in the old places, so a combine first copies the outputs back.
 
-use crate::chunk::Chunk;
+use crate::chunk::{self, Chunk};
 use crate::plan::{CURSOR_STRIDE, KernelPlan};
 use crate::segments::Segments;
 use gin_device::collective::rarely_reached;
@@ -27,6 +27,8 @@ pub struct Rows {
     pub tokens: Buffer<u8>,
     pub scales: Buffer<f32>,
     pub origins: Buffer<[u32; 2]>,
+    /// It is empty unless the plan sends weights.
+    pub weights: Buffer<f32>,
 }
 
 impl KernelPlan {
@@ -114,6 +116,7 @@ impl KernelPlan {
         }
         if warp.member() == 0 {
             rows.origins.store(to, rows.origins.load(from)?)?;
+            chunk::store(rows.weights, to, chunk::load(rows.weights, from)?)?;
             if shape.returns_per_token != 0 {
                 let destinations = self.destinations(*self.staging)?;
                 destinations.store(to, destinations.load(from)?)?;

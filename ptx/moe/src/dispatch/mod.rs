@@ -267,7 +267,8 @@ impl Dispatch {
         let plan = &self.plan;
         let origins = *self.origins;
         let tokens = (*self.rows).cast()?;
-        plan.close(self.segments, Rows { tokens, scales: *self.scales, origins })?;
+        let weights = *self.labels.weights;
+        plan.close(self.segments, Rows { tokens, scales: *self.scales, origins, weights })?;
         if plan.shape.is_by_rank != 0 {
             let rows = self.segments.counts.load(0)? as usize;
             self.labels.close(plan, rows)?;

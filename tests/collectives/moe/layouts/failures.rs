@@ -88,6 +88,8 @@ fn kill_at_random(seeds: Range<u64>) {
 #[test]
 fn a_rank_that_dies_at_any_moment_leaves_only_whole_rows() {
     kill_at_random(0..12);
+    // With this seed, rows that have weights are moved into holes.
+    kill_at_random(28..29);
 }
 
 #[test]
