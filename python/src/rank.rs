@@ -186,7 +186,7 @@ impl Rank {
         len: usize,
     ) -> PyResult<UntypedBuffer> {
         if let Streams::Torch(streams) = &self.streams {
-            streams.record(&tensor.object, &self.comm)?;
+            streams.record(&tensor.object)?;
         }
         // SAFETY: the callers have checked the device, and `start` is aligned. Any bytes before the tensor are
         // on its first page, and no call touches them. On the CPU, the call has the tensor until its work has

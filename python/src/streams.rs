@@ -5,7 +5,6 @@ use crate::tensor::exchange_api;
 use crate::waits::lock;
 use dlpark::ffi::{DLDeviceType, DLPackExchangeAPI};
 use gin_rt::{Communicator, Result, Stream};
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 use std::collections::BTreeMap;
@@ -43,7 +42,9 @@ pub struct TorchStreams {
     /// It is replaced when a stream is added, so that no call holds the lock while it uses one.
     used: Mutex<Arc<[Arc<Stream>]>>,
     /// torch's object for each stream that has been recorded, by its `CUstream`.
-    objects: Mutex<BTreeMap<usize, Arc<Py<PyAny>>>>,
+    objects: Mutex<BTreeMap<usize, Py<PyAny>>>,
+    /// `torch.Tensor.record_stream`.
+    record_stream: Py<PyAny>,
     /// Whether `record` does anything. A caller that orders its tensors' streams by itself turns it off.
     pub records: AtomicBool,
 }
@@ -66,6 +67,7 @@ impl TorchStreams {
             current_stream,
             used: Mutex::new(Arc::new([])),
             objects: Mutex::default(),
+            record_stream: class.getattr("record_stream")?.unbind(),
             records: AtomicBool::new(true),
         })
     }
@@ -74,13 +76,19 @@ impl TorchStreams {
         lock(&self.used).clone()
     }
 
-    /// `torch.cuda.current_stream()` of the communicator's GPU.
-    pub fn current(&self, py: Python, comm: &Communicator) -> PyResult<Arc<Stream>> {
+    /// The `CUstream` of `torch.cuda.current_stream()` on the communicator's GPU.
+    fn current_raw(&self, py: Python) -> PyResult<*mut c_void> {
         let mut raw = std::ptr::null_mut();
         // SAFETY: room for the answer.
         if unsafe { (self.current_stream)(DLDeviceType::CUDA, self.gpu as i32, &mut raw) } != 0 {
             return Err(PyErr::fetch(py));
         }
+        Ok(raw)
+    }
+
+    /// That stream, as one of the communicator's.
+    pub fn current(&self, py: Python, comm: &Communicator) -> PyResult<Arc<Stream>> {
+        let raw = self.current_raw(py)?;
         let mut used = lock(&self.used);
         if let Some(stream) = used.iter().find(|stream| stream.as_raw() == raw) {
             return Ok(stream.clone());
@@ -98,22 +106,23 @@ impl TorchStreams {
     ///
     /// A reference to the tensor would do that too. But it would also keep the same stream from reusing the
     /// memory, so a graph, or a host that runs ahead, would need room for every layer's tensors at once.
-    pub fn record(&self, tensor: &Bound<PyAny>, comm: &Communicator) -> PyResult<()> {
+    pub fn record(&self, tensor: &Bound<PyAny>) -> PyResult<()> {
         if !self.records.load(Relaxed) {
             return Ok(());
         }
         let py = tensor.py();
-        let raw = self.current(py, comm)?.as_raw().addr();
-        let known = lock(&self.objects).get(&raw).cloned();
+        let raw = self.current_raw(py)?.addr();
+        let known = lock(&self.objects).get(&raw).map(|stream| stream.bind(py).clone());
         let stream = match known {
             Some(stream) => stream,
             None => {
                 let stream =
                     py.import("torch.cuda")?.call_method1("current_stream", (self.gpu,))?;
-                lock(&self.objects).entry(raw).or_insert(Arc::new(stream.unbind())).clone()
+                lock(&self.objects).entry(raw).or_insert_with(|| stream.clone().unbind());
+                stream
             }
         };
-        tensor.call_method1(intern!(py, "record_stream"), (&*stream,)).map(drop)
+        self.record_stream.bind(py).call1((tensor, stream)).map(drop)
     }
 
     /// Returns the error of any work that is known to have failed. Only then does it wait.

@@ -39,7 +39,7 @@ impl Drop for ReleaseOnDrop {
     }
 }
 
-/// Every `Storage` of the process with its memory's addresses, by its own address. The application can
+/// Every `Storage` that has an owner, with its memory's addresses, by its own address. The application can
 /// lend the same memory more than once, so several may overlap.
 type Storages = BTreeMap<usize, (Range<u64>, Weak<Storage>)>;
 
@@ -94,10 +94,14 @@ impl Storage {
         copies: Option<Copies>,
     ) -> Arc<Self> {
         let release = ReleaseOnDrop(device.clone());
-        Self::with_release(allocation, device, memory, copies, Some(release))
+        let addresses = allocation.address()..allocation.address() + allocation.bytes();
+        let storage = Self::with_release(allocation, device, memory, copies, Some(release));
+        storages().insert(Arc::as_ptr(&storage).addr(), (addresses, Arc::downgrade(&storage)));
+        storage
     }
 
     /// Device memory that has no owner. Dropping it frees nothing, so no launch is retired early for it.
+    /// Its lender orders its uses, so `await_users_of` does not know of it.
     pub fn borrowed(allocation: Arc<Allocation>, device: Arc<dyn Device>) -> Arc<Self> {
         Self::with_release(allocation, device, Memory::Device, None, None)
     }
@@ -109,8 +113,7 @@ impl Storage {
         copies: Option<Copies>,
         release: Option<ReleaseOnDrop>,
     ) -> Arc<Self> {
-        let addresses = allocation.address()..allocation.address() + allocation.bytes();
-        let storage = Arc::new(Self {
+        Arc::new(Self {
             allocation,
             release,
             device,
@@ -120,9 +123,7 @@ impl Storage {
             holds: AtomicUsize::new(0),
             is_dropped: AtomicBool::new(false),
             application_graphs: Mutex::default(),
-        });
-        storages().insert(Arc::as_ptr(&storage).addr(), (addresses, Arc::downgrade(&storage)));
-        storage
+        })
     }
 
     /// Called when the application drops its handle.
@@ -196,8 +197,10 @@ impl Storage {
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        DROPPED_STORAGES.fetch_sub(usize::from(*self.is_dropped.get_mut()), Relaxed);
-        storages().remove(&std::ptr::from_ref(self).addr());
+        if self.release.is_some() {
+            DROPPED_STORAGES.fetch_sub(usize::from(*self.is_dropped.get_mut()), Relaxed);
+            storages().remove(&std::ptr::from_ref(self).addr());
+        }
     }
 }
 
