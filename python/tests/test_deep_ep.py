@@ -7,6 +7,7 @@ import subprocess
 import sys
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import plain_moe
 import pytest
@@ -217,6 +218,103 @@ def test_two_batches_are_in_flight_on_one_buffer(path):
     ranks.run(2, _two_batches, env={"GIN_TRANSPORT": path})
 
 
+def _handles():
+    layer = Layer(low_latency_mode=True, allow_mnnvl=True, use_fabric=True)  # As SGLang does on a GB200.
+    buffer = layer.buffer
+    x, ids, weights = given = layer.batch(0, 4, 128)
+    received, counts, handle, _, hook = buffer.low_latency_dispatch(
+        x, ids, 4, layer.experts, return_recv_hook=True
+    )
+    with pytest.raises(RuntimeError, match="only between its dispatch and its combine"):
+        handle[0]
+    hook()
+    with pytest.raises(RuntimeError, match="called already"):
+        hook()
+    assert (len(handle), handle[2:], handle[-1]) == (5, (4, 128, layer.experts), layer.experts)
+    with pytest.raises(RuntimeError, match="GIN_DEEP_EP_ORDERED"):
+        handle[:2]
+    indices = [index for _, index in rows_for(layer.batches(0, 4, 128), layer.local[:1])]
+    assert sorted(handle[-5][0, : counts[0]].tolist()) == sorted(indices)
+
+    outputs = layer.run_batched_experts(received)
+    with pytest.raises(ValueError, match="`topk_idx` has the shape"):
+        buffer.low_latency_combine(outputs, ids[:, :1], weights, handle)
+    # On a GPU, this is an assertion in a kernel.
+    if DEVICE == "cpu":
+        with pytest.raises(RuntimeError, match="must be its dispatch's, or -1"):
+            buffer.low_latency_combine(outputs, ids.flip(1), weights.flip(1), handle)
+    # The dispatch's own ids may be overwritten, if the combine gets a copy.
+    given = given._replace(ids=ids.clone())
+    ids.zero_()
+    assert_is_sum(buffer.low_latency_combine(outputs, given.ids, weights, handle)[0], given, is_fp8=True)
+    layer.low_latency_step(layer.batch(3, 4, 128), 4)
+    with pytest.raises(RuntimeError, match="only between its dispatch and its combine"):
+        handle[0]
+    layer.finish()
+
+
+def test_a_low_latency_handle_is_right_or_raises():
+    ranks.run(2, _handles)
+
+
+def _inference():
+    layer = Layer(low_latency_mode=True)
+    with torch.inference_mode():
+        for seed in range(5):
+            x, ids, weights = given = layer.batch(seed, 4, 128)
+            received, counts, handle, _, _ = layer.buffer.low_latency_dispatch(x, ids, 4, layer.experts)
+            assert counts.tolist() == counts_of(layer.batches(seed, 4, 128), layer.local)
+            outputs = layer.run_batched_experts(received)
+            for tensor in [*received, counts][seed : seed + 1]:
+                tensor.set_(tensor.new_empty(0))
+            sums = layer.buffer.low_latency_combine(outputs, ids, weights, handle)[0]
+            assert_is_sum(sums, given, is_fp8=True)
+    layer.finish()
+
+
+def test_any_result_can_be_emptied_in_inference_mode():
+    ranks.run(2, _inference)
+
+
+def _asynchronous_steps():
+    layer = Layer(low_latency_mode=True)
+    buffer = layer.buffer
+    x, ids, weights = given = layer.batch(0, 4, 128)
+    spare_bytes = 32 << 20
+
+    def step():
+        received, _, handle, event, _ = buffer.low_latency_dispatch(
+            x, ids, 4, layer.experts, async_finish=True
+        )
+        event.current_stream_wait()
+        # The experts' outputs are part of a large block, as a real layer's are.
+        values = layer.run_batched_experts(received)
+        outputs = x.new_empty(spare_bytes // 2)[: values.numel()].view_as(values).copy_(values)
+        sums, event, _ = buffer.low_latency_combine(outputs, ids, weights, handle, async_finish=True)
+        held = weakref.ref(outputs)
+        del outputs
+        assert held() is not None
+        event.current_stream_wait()
+        del event
+        assert held() is None
+        return sums
+
+    assert_is_sum(step(), given, is_fp8=True)
+    if DEVICE != "cpu":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            before = torch.cuda.memory_reserved()
+            sums = [step() for _ in range(12)]
+            assert torch.cuda.memory_reserved() - before < 6 * spare_bytes
+        graph.replay()
+        assert_is_sum(sums[-1], given, is_fp8=True)
+    layer.finish()
+
+
+def test_an_event_holds_its_tensors_so_that_a_graph_can_reuse_them():
+    ranks.run(2, _asynchronous_steps)
+
+
 def _ordered():
     layer = Layer(low_latency_mode=True)
     batches = layer.batches(0, 6, 64)
@@ -232,7 +330,7 @@ def _ordered():
 
 
 def test_ordered_rows_are_grouped_by_source():
-    ranks.run(3, _ordered, env={"GIN_DEEP_EP_ORDERED": "1"})
+    ranks.run(3, _ordered, env={"GIN_DEEP_EP_ORDERED": "True"})
 
 
 def _normal():
@@ -404,6 +502,39 @@ def _elastic():
 @PATHS
 def test_an_elastic_buffer_has_both_layouts(path):
     ranks.run(3, _elastic, env={"GIN_TRANSPORT": path})
+
+
+def _early_prefix_sums():
+    layer = Layer(deep_ep.ElasticBuffer, num_max_tokens_per_rank=4)
+    batches = layer.batches(0, 4, 128)
+    given = batches[layer.rank]
+    for expands, name, total in [
+        (False, "psum_num_recv_tokens_per_expert", sum(counts_of(batches, layer.local))),
+        (True, "psum_num_recv_tokens_per_scaleup_rank", len(rows_for(batches, layer.local))),
+    ]:
+        *_, handle, event = layer.buffer.dispatch(
+            *given, None, layer.experts, do_expand=expands, do_cpu_sync=False, async_with_compute_stream=True
+        )
+        with mock.patch.object(
+            event.event, "current_stream_wait", wraps=event.event.current_stream_wait
+        ) as wait:
+            assert getattr(handle, name)[-1] == total
+        wait.assert_called_once()
+    layer.finish()
+
+
+def test_prefix_sums_that_are_taken_early_wait_for_their_dispatch():
+    ranks.run(2, _early_prefix_sums)
+
+
+def _long_timeout():
+    with mock.patch("gin_rt.deep_ep._elastic.Communicator", wraps=gin_rt.Communicator) as connect:
+        Layer(deep_ep.ElasticBuffer, num_gpu_timeout_secs=900).finish()
+    return connect.call_args.kwargs["timeout"]
+
+
+def test_a_long_timeout_is_followed():
+    assert ranks.run(1, _long_timeout) == [900]
 
 
 def _one_reduction():
@@ -636,18 +767,43 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize(("switch", "expected"), [("1", "gin_rt.deep_ep"), ("0", "deep_ep")])
-def test_the_switch_decides_what_import_deep_ep_gets(tmp_path, switch, expected):
-    packages = tmp_path / "packages"
-    (packages / "deep_ep").mkdir(parents=True)
+def run_with_switch(folder, switch, program):
+    """Runs a program where both the .pth file and another `deep_ep` are installed."""
+    packages = folder / "packages"
+    (packages / "deep_ep").mkdir(parents=True, exist_ok=True)
     (packages / "deep_ep/__init__.py").write_text("class Buffer: ...")
     (packages / "deep_ep/utils.py").write_text("class EventOverlap: ...")
     name = "gin_rt_deep_ep.pth"
     (packages / name).write_text((Path(gin_rt.__file__).parents[1] / name).read_text())
-    (tmp_path / "main.py").write_text(WHICH_DEEP_EP)
-    command = [sys.executable, tmp_path / "main.py", packages]
-    output = subprocess.check_output(command, env={**os.environ, "GIN_DEEP_EP": switch}, text=True)
-    assert [module.startswith(expected) for module in output.split()] == [True, True]
+    (folder / "main.py").write_text(program)
+    command = [sys.executable, folder / "main.py", packages]
+    variables = {**os.environ, "GIN_DEEP_EP": switch}
+    return subprocess.run(command, env=variables, text=True, capture_output=True, check=False)
+
+
+@pytest.mark.parametrize(("switch", "expected"), [("Yes", "gin_rt.deep_ep"), ("0", "deep_ep")])
+def test_the_switch_decides_what_import_deep_ep_gets(tmp_path, switch, expected):
+    ended = run_with_switch(tmp_path, switch, WHICH_DEEP_EP)
+    assert [module.startswith(expected) for module in ended.stdout.split()] == [True, True], ended.stderr
+
+
+def test_a_mistyped_switch_is_an_error(tmp_path):
+    ended = run_with_switch(tmp_path, "ture", WHICH_DEEP_EP)
+    assert "GIN_DEEP_EP is 'ture', but must be 1 or 0" in ended.stderr
+
+
+WHAT_STARTS = """
+import site, sys
+before = set(sys.modules)
+site.addsitedir(sys.argv[1])
+print([name for name in set(sys.modules) - before if not name.startswith("encodings")])
+print(any(path.endswith("_alias") for path in sys.path))
+"""
+
+
+def test_the_switch_imports_nothing_while_it_is_off(tmp_path):
+    for switch in ["", "0", "OFF", "False", "no"]:
+        assert run_with_switch(tmp_path, switch, WHAT_STARTS).stdout.split() == ["[]", "False"]
 
 
 def _execute(program):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._native import Communicator
-from ._events import EventHandle, EventOverlap
+from ._events import NO_EVENT, EventHandle, EventOverlap
 from ._low_latency import Handle, Hook, LowLatency, Received, ScaleFormat
 from ._packed import Bias, Layout, Packed, Room, Route, count_choices, list_biases, round_up, split_scales
 from ._runtime import DEFAULT_TIMEOUT, Runtime, refuse
@@ -46,8 +46,8 @@ class NormalHandle(NamedTuple):
 class Buffer:
     """Expert-parallel dispatch and combine among the ranks of a group. Making it is collective.
 
-    The sizes and the number of queue pairs configure DeepEP's own transport. gin-rt sizes its memory from the
-    shapes of the calls.
+    The sizes, the number of queue pairs and the fabric configure DeepEP's own transport. gin-rt sizes its memory
+    from the shapes of the calls.
     """
 
     num_sms: int = 20
@@ -64,6 +64,8 @@ class Buffer:
         explicitly_destroy: bool = False,
         enable_shrink: bool = False,
         comm: Any = None,
+        *,
+        use_fabric: bool = False,
     ) -> None:
         if low_latency_mode and not allow_nvlink_for_low_latency_mode:
             raise NotImplementedError(
@@ -299,15 +301,18 @@ class Buffer:
                 raise ValueError("`use_ue8m0` needs `round_scale`")
             scale_format = "ue8m0" if use_ue8m0 else "power_of_two" if round_scale else "f32"
         statistics = cumulative_local_expert_recv_stats
-        arguments = (x, topk_idx, num_max_dispatch_tokens_per_rank, num_experts, scale_format, statistics)
-        if not async_finish:
-            received, counts, handle, hook = self._low_latency.dispatch(*arguments, return_recv_hook)
-            return received, counts, handle, EventOverlap(), hook
-
-        check_no_hook(return_recv_hook)
-        with self._runtime.side.call(None, True, [x, topk_idx, statistics]) as call:
-            received, counts, handle, _ = self._low_latency.dispatch(*arguments, False)
-        return received, counts, handle, call.event, None
+        tokens = num_max_dispatch_tokens_per_rank
+        dispatch = self._low_latency.dispatch
+        event = NO_EVENT
+        if async_finish:
+            check_no_hook(return_recv_hook)
+            with self._runtime.side.call(None, True, [x, topk_idx, statistics], holds=True) as call:
+                handle = dispatch(x, topk_idx, tokens, num_experts, scale_format, statistics, False)
+            event = call.event
+        else:
+            handle = dispatch(x, topk_idx, tokens, num_experts, scale_format, statistics, return_recv_hook)
+        received, counts = handle.slot.results()
+        return received, counts, handle, event, handle.receive_dispatch if return_recv_hook else None
 
     def low_latency_combine(
         self,
@@ -325,15 +330,17 @@ class Buffer:
         """Returns each token's weighted sum of its experts' rows in `x`, an event and a hook."""
         if use_logfmt or combine_wait_recv_cost_stats is not None:
             refuse(use_logfmt=use_logfmt, combine_wait_recv_cost_stats=combine_wait_recv_cost_stats)
-        arguments = (x, topk_idx, topk_weights, handle, zero_copy, out)
+        combine = self._low_latency.combine
         if not async_finish:
-            sums, hook = self._low_latency.combine(*arguments, return_recv_hook)
-            return sums, EventOverlap(), hook
+            sums = combine(x, topk_idx, topk_weights, handle, zero_copy, out, return_recv_hook)
+            return sums, NO_EVENT, handle.receive_combine if return_recv_hook else None
 
         check_no_hook(return_recv_hook)
-        with self._runtime.side.call(None, True, [x, topk_idx, topk_weights]) as call:
-            sums, _ = self._low_latency.combine(*arguments, False)
-            call.tensors += [sums, handle.ids, handle.first_tokens, handle.order]
+        # It is made here, so that its memory belongs to the caller's stream.
+        sums = x.new_empty((len(topk_idx), x.shape[-1])) if out is None else out
+        with self._runtime.side.call(None, True, [x, topk_idx, topk_weights, sums], holds=True) as call:
+            combine(x, topk_idx, topk_weights, handle, zero_copy, sums, False)
+            call.tensors += [handle.ids, handle.first_tokens, handle.order]
         return sums, call.event, None
 
     def get_next_low_latency_combine_buffer(self, handle: Handle) -> torch.Tensor:

@@ -34,12 +34,19 @@ class EPHandle:
         ]
         self.num_unaligned_recv_tokens_per_expert = route.expert_counts
         self._ranks = ranks
+        # The end of an asynchronous dispatch. A caller may take the tensors before it has waited for that.
+        self._end: EventHandle | None = None
+
+    def _await_dispatch(self) -> None:
+        if self._end is not None:
+            self._end.current_stream_wait()
 
     @cached_property
     def psum_num_recv_tokens_per_scaleup_rank(self) -> torch.Tensor:
         """For each rank, how many different tokens have come from it and from those before it."""
         if not self.do_expand:
             return self.route.ends
+        self._await_dispatch()
         tokens = max(self.route.room.tokens, 1)
         has_come = self.route.ends.new_zeros(self._ranks * tokens + 1)
         has_come.index_fill_(0, token_numbers(self.route, tokens, self._ranks), 1)
@@ -50,6 +57,7 @@ class EPHandle:
         """The running sum of the experts' aligned counts. Expanded, it is the row after each expert's last."""
         if self.do_expand:
             return self.route.ends
+        self._await_dispatch()
         alignment = self.expert_alignment
         return ((self.route.expert_counts + alignment - 1) // alignment * alignment).cumsum(
             0, dtype=torch.int32
@@ -78,13 +86,14 @@ class ElasticBuffer:
         prefer_overlap_with_compute: bool = True,
         sl_idx: int | None = None,
         num_allocated_qps: int = 0,
-        num_cpu_timeout_secs: int = 300,
+        num_cpu_timeout_secs: int | None = None,
         num_gpu_timeout_secs: int = DEFAULT_TIMEOUT,
         explicitly_destroy: bool = False,
     ) -> None:
         refuse(num_cpu_bytes=num_cpu_bytes != 0)
         settings = {} if sl_idx is None else {"ib_sl": sl_idx}
-        timeout = min(num_cpu_timeout_secs, num_gpu_timeout_secs)
+        # gin-rt has one timeout, for hosts and kernels.
+        timeout = min(num_cpu_timeout_secs or num_gpu_timeout_secs, num_gpu_timeout_secs)
         self._runtime = Runtime(partial(Communicator, group), timeout=timeout, **settings)
         comm = self._runtime.comm
         self._packed = Packed(
@@ -230,6 +239,7 @@ class ElasticBuffer:
             if statistics is not None:
                 statistics.add_(delivery.route.expert_counts)
             call.tensors += [*delivery.tensors(), handle.topk_idx]
+        handle._end = call.event.event
         return delivery.received(), delivery.ids, delivery.weights, handle, call.event
 
     def combine(

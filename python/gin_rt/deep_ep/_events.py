@@ -53,6 +53,10 @@ class EventOverlap:
         self._releases_on_exit = False
 
 
+# What every call that is not asynchronous returns.
+NO_EVENT = EventOverlap()
+
+
 @dataclass
 class Call:
     """A call in progress. It lists the `tensors` that it uses or makes, and has an `event` afterwards."""
@@ -69,13 +73,23 @@ class SideStream:
 
     @contextmanager
     def call(
-        self, after: EventHandle | None, is_async: bool, tensors: Iterable[torch.Tensor | None]
+        self,
+        after: EventHandle | None,
+        is_async: bool,
+        tensors: Iterable[torch.Tensor | None],
+        *,
+        holds: bool = False,
     ) -> Iterator[Call]:
         """Queues the block's work `after` an event, or else after the current stream's work.
 
         The current stream waits for it, unless it `is_async`. A plain call stays on the current stream.
+
+        The call's tensors are recorded on both streams, unless its event `holds` them. A graph cannot reuse a
+        recorded tensor's memory, so it would need room for every layer's.
         """
         call = Call(list(tensors))
+        if holds:
+            call.event.extra_tensors = call.tensors
         if self.stream is None or (after is None and not is_async):
             yield call
             call.event.event = EventHandle() if is_async else None
@@ -90,7 +104,7 @@ class SideStream:
             yield call
             end = EventHandle()
         for tensor in call.tensors:
-            if tensor is not None:
+            if tensor is not None and not holds:
                 tensor.record_stream(self.stream)
                 tensor.record_stream(callers_stream)
         if is_async:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 
-from .._native import Communicator, Dispatched, Moe
+from .._native import Combining, Communicator, Dispatched, Dispatching, Moe
+from ._runtime import is_set
 
 Received: TypeAlias = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 Hook = Callable[[], None]
@@ -56,12 +56,30 @@ class Slot:
         self.origins = by_expert(moe.origins)
         self.scales = moe.scales.transpose(1, 2)[:, :rows] if is_fp8 else None
         self.counts = moe.counts
+        self.outputs_shape = self.outputs.shape
         self.has_padding = self.outputs.numel() != moe.outputs.numel()
         # The number of its latest dispatch among the buffer's.
         self.turn = 0
         # Whether that dispatch has yet to be combined, and whether a hook has yet to be called.
         self.is_open = False
         self.awaits_hook = False
+        # What a dispatch returns, and the versions that the tensors had when that was made.
+        self._results: tuple[Received, torch.Tensor] = (self.received, self.counts)
+        self._versions = (-1, -1, -1)
+
+    def results(self) -> tuple[Received, torch.Tensor]:
+        """The rows and their counts, as tensor objects that are the caller's to change.
+
+        SGLang empties those that it is done with. Any such change shows in the version, which they share with
+        the slot's own tensors, so only then are new ones made.
+        """
+        scales = self.scales
+        versions = (self.received._version, self.counts._version, 0 if scales is None else scales._version)
+        if versions != self._versions:
+            rows = self.received.detach()
+            self._results = (rows if scales is None else (rows, scales.detach()), self.counts.detach())
+            self._versions = versions
+        return self._results
 
     def is_used(self) -> torch.Tensor:
         """For each expert and row, whether it holds a token."""
@@ -81,49 +99,70 @@ class Slot:
         counts = counts.scatter_add_(1, sources, torch.ones_like(sources))[:, :-1]
         return (counts.cumsum(1) - counts) << 32 | counts
 
-    def hook(self, second_half: Hook) -> Hook:
-        """The hook that queues the `second_half` of a call."""
-        self.awaits_hook = True
-        is_due = True
-
-        def hook() -> None:
-            nonlocal is_due
-            if not is_due:
-                raise RuntimeError("the hook has been called already")
-            second_half()
-            is_due = self.awaits_hook = False
-
-        return hook
-
 
 class Handle:
-    """A low-latency dispatch, which is indexed as DeepEP's tuple is."""
+    """A low-latency dispatch, which is indexed as DeepEP's tuple is. Its two `receive_*` methods are the hooks."""
 
-    __slots__ = ("dispatched", "first_tokens", "ids", "ids_version", "order", "slot", "turn")
+    dispatched: Dispatched | None = None
+    # The first half of a call whose hook is due, and the tensor that the hook writes.
+    dispatching: tuple[Dispatching, torch.Tensor | None] | None = None
+    combining: tuple[Combining, torch.Tensor] | None = None
+    # Once it has been dispatched again: the tokens that the caller's rows have, and for each of the slot's rows
+    # the caller's.
+    first_tokens: torch.Tensor | None = None
+    order: torch.Tensor | None = None
 
     def __init__(self, slot: Slot, ids: torch.Tensor) -> None:
         self.slot = slot
         self.turn = slot.turn
         self.ids = ids
-        self.ids_version = version_of(ids)
-        self.dispatched: Dispatched | None = None
-        # Once it has been dispatched again: the tokens that the caller's rows have, and for each of the
-        # slot's rows the caller's.
-        self.first_tokens: torch.Tensor | None = None
-        self.order: torch.Tensor | None = None
+        # How often they have been changed in place, where torch counts that.
+        self.ids_version = None if ids.is_inference() else ids._version
 
-    def __getitem__(self, index: int) -> torch.Tensor | int:
+    def __len__(self) -> int:
+        return 5
+
+    def __getitem__(self, index: int | slice) -> object:
+        chosen = range(len(self))[index]
+        if isinstance(chosen, range):
+            return tuple(self[each] for each in chosen)
         slot = self.slot
-        if index == 0:
-            return slot.origins[..., 1]
-        if index == 1:
-            return slot.source_ranges()
-        return (0, 0, slot.shape.tokens, slot.shape.hidden, slot.shape.experts)[index]
+        if chosen >= 2:
+            return (slot.shape.tokens, slot.shape.hidden, slot.shape.experts)[chosen - 2]
+        if self.dispatched is None or self.turn != slot.turn or self.order is not None:
+            raise RuntimeError("a handle's tensors can be read only between its dispatch and its combine")
+        return slot.origins[..., 1].clone() if chosen == 0 else slot.source_ranges()
 
+    def receive_dispatch(self) -> None:
+        if self.dispatching is None:
+            raise RuntimeError("the hook has been called already")
+        sent, statistics = self.dispatching
+        slot = self.slot
+        self.dispatched = slot.moe.dispatch_receive(sent)
+        self.dispatching = None
+        slot.awaits_hook = False
+        if statistics is not None:
+            statistics.add_(slot.counts)
 
-def version_of(tensor: torch.Tensor) -> int:
-    """How often the tensor has been changed in place, where torch counts that."""
-    return 0 if tensor.is_inference() else tensor._version
+    def receive_combine(self) -> None:
+        if self.combining is None:
+            raise RuntimeError("the hook has been called already")
+        slot = self.slot
+        slot.moe.combine_receive(*self.combining)
+        self.combining = None
+        slot.awaits_hook = slot.is_open = False
+
+    def weights_for(self, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """The `weights` of a combine whose `ids` are not the dispatch's own, but may only leave some out."""
+        if ids.shape != self.ids.shape:
+            raise ValueError(f"`topk_idx` has the shape {list(ids.shape)}, not {list(self.ids.shape)}")
+        is_left_out = ids < 0
+        has_originals = self.ids_version is None or self.ids_version == self.ids._version
+        # A graph is spared the check, which would be four more kernels in each replay.
+        if has_originals and not (ids.is_cuda and torch.cuda.is_current_stream_capturing()):
+            is_followed = (is_left_out | (ids == self.ids)).all()
+            torch._assert_async(is_followed, "each id of a combine must be its dispatch's, or -1")
+        return weights.masked_fill(is_left_out, 0)
 
 
 class LowLatency:
@@ -136,7 +175,7 @@ class LowLatency:
     def __init__(self, comm: Communicator, masks_failures: bool) -> None:
         self.comm = comm
         self.masks_failures = masks_failures
-        self.is_ordered = os.environ.get("GIN_DEEP_EP_ORDERED") == "1"
+        self.is_ordered = is_set("GIN_DEEP_EP_ORDERED")
         self.slots: dict[tuple[int, int, int, int, ScaleFormat | None], list[Slot]] = {}
         self.masked: list[int] = []
         # Those of them that are running and that the caller has unmasked, which no plan can follow.
@@ -152,7 +191,7 @@ class LowLatency:
         scale_format: ScaleFormat | None,
         statistics: torch.Tensor | None,
         has_hook: bool,
-    ) -> tuple[Received, torch.Tensor, Handle, Hook | None]:
+    ) -> Handle:
         """Queues a dispatch, or with a hook its first half."""
         if self.unmasked:
             ranks = sorted(self.unmasked)
@@ -165,28 +204,18 @@ class LowLatency:
         if statistics is not None and statistics.shape != slot.counts.shape:
             raise ValueError(f"the statistics need an element for each of {len(slot.counts)} local experts")
 
-        hook = None
         if has_hook:
             sent = slot.moe.dispatch_send(x, ids)
             handle = self._open(slot, ids)
-
-            def receive() -> None:
-                handle.dispatched = slot.moe.dispatch_receive(sent)
-                if statistics is not None:
-                    statistics.add_(slot.counts)
-
-            hook = slot.hook(receive)
+            handle.dispatching = (sent, statistics)
+            slot.awaits_hook = True
         else:
             dispatched = slot.moe.dispatch(x, ids)
             handle = self._open(slot, ids)
             handle.dispatched = dispatched
             if statistics is not None:
                 statistics.add_(slot.counts)
-
-        # The caller gets tensor objects of its own, since SGLang empties those that it is done with.
-        rows = slot.received.detach()
-        received = rows if slot.scales is None else (rows, slot.scales.detach())
-        return received, slot.counts.detach(), handle, hook
+        return handle
 
     def combine(
         self,
@@ -197,13 +226,12 @@ class LowLatency:
         zero_copy: bool,
         out: torch.Tensor | None,
         has_hook: bool,
-    ) -> tuple[torch.Tensor, Hook | None]:
+    ) -> torch.Tensor:
         """Queues a combine, or with a hook its first half."""
-        if x.shape != handle.slot.outputs.shape:
-            raise ValueError(f"`x` has the shape {list(x.shape)}, not {list(handle.slot.outputs.shape)}")
-        if ids is not handle.ids or version_of(ids) != handle.ids_version:
-            # The plan follows the dispatch's ids, but some of them may have been set to -1 since.
-            weights = weights.masked_fill(ids < 0, 0)
+        if x.shape != handle.slot.outputs_shape:
+            raise ValueError(f"`x` has the shape {list(x.shape)}, not {list(handle.slot.outputs_shape)}")
+        if ids is not handle.ids or (handle.ids_version is not None and ids._version != handle.ids_version):
+            weights = handle.weights_for(ids, weights)
         dispatched = self._prepare_combine(handle)
         slot = handle.slot
         moe = slot.moe
@@ -220,23 +248,21 @@ class LowLatency:
             out = moe.combine(outputs, weights, dispatched, out)
             handle.dispatched = None
             slot.is_open = False
-            return out, None
+            return out
 
         # The plan sees `out` only in the second half, when it is too late to refuse it.
         shape = (dispatched.tokens, slot.shape.hidden)
         sums = x.new_empty(shape) if out is None else out
-        if sums.shape != shape or sums.dtype != torch.bfloat16 or not sums.is_contiguous():
+        if out is not None and not (
+            out.shape == shape and out.dtype == torch.bfloat16 and out.is_contiguous()
+        ):
             raise ValueError(
-                f"`out` has the shape {list(sums.shape)}, but must be contiguous BF16 of {list(shape)}"
+                f"`out` has the shape {list(out.shape)}, but must be contiguous BF16 of {list(shape)}"
             )
-        sent = moe.combine_send(outputs, weights, dispatched)
+        handle.combining = (moe.combine_send(outputs, weights, dispatched), sums)
         handle.dispatched = None
-
-        def receive() -> None:
-            moe.combine_receive(sent, sums)
-            slot.is_open = False
-
-        return sums, slot.hook(receive)
+        slot.awaits_hook = True
+        return sums
 
     def outputs(self, handle: Handle) -> torch.Tensor:
         """The memory that the next combine of `handle` can read in place."""
@@ -247,7 +273,6 @@ class LowLatency:
         """Leaves `rank` out of all later calls."""
         if rank == self.comm.rank:
             raise ValueError(f"rank {rank} cannot mask itself")
-        self.comm.synchronize()
         for slots in self.slots.values():
             for slot in slots:
                 slot.moe.mask([rank])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,16 @@ class Runtime:
 
     def comm_stream(self) -> torch.cuda.Stream | torch.cpu.Stream:
         return torch.cpu.Stream() if self.side.stream is None else self.side.stream
+
+
+def is_set(switch: str) -> bool:
+    """Reads a variable as gin-rt reads its other switches."""
+    value = os.environ.get(switch, "")
+    if value.lower() in ("1", "on", "true", "yes"):
+        return True
+    if value.lower() in ("", "0", "off", "false", "no"):
+        return False
+    raise ValueError(f"{switch} is {value!r}, but must be 1 or 0")
 
 
 def throw(error: Exception) -> None:
