@@ -32,6 +32,11 @@ impl Monitor {
         self.0.failure_of(rank).is_some_and(|failure| failure.kind.is_fatal())
     }
 
+    /// Whether `rank` is known never to answer again: it has failed, or has dropped its communicator.
+    pub fn is_gone(&self, rank: usize) -> bool {
+        self.0.gone(rank).is_some()
+    }
+
     /// Ends this rank's waits, in kernels and on the host, and makes its later calls fail. To the
     /// other ranks, this one has then failed. In a forked child it does nothing.
     pub fn abort(&self) {

@@ -64,7 +64,7 @@ impl Communicator {
     }
 
     /// Has `hook` called, on another thread, with the first error of the kernels that are launched or
-    /// captured from now on. No kernel with an error ends until the hook has returned, or for 5 s. So the
+    /// captured from now on. No kernel with an error ends until the hook has returned or run for 5 s. So the
     /// application learns of the error before later work on a stream can use such a kernel's results.
     ///
     /// `synchronize` still returns the error. A communicator can have only one hook, and none in

@@ -20,9 +20,11 @@ use crate::network::Step;
 use crate::runtime::{ExplicitDrop, Placement, Runtime};
 use crate::status::StatusEntry;
 use gin_base::backend::Queue;
-use gin_base::error::Result;
+use gin_base::error::{Result, fail};
 use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 /// Builds a new communicator from the ranks that survive a failure. Set-up and the simulator each have one.
 pub trait Shrinker: Send + Sync {
@@ -196,8 +198,22 @@ impl Communicator {
     }
 
     /// The deadline of each wait, which `GIN_TIMEOUT` sets.
-    pub fn timeout(&self) -> std::time::Duration {
+    pub fn timeout(&self) -> Duration {
         self.runtime.timeout
+    }
+
+    /// Sets the deadline of each wait in this rank's later kernels, from 1 ms up to
+    /// [`timeout`](Self::timeout). Captured kernels, host calls and the network keep theirs.
+    pub fn set_kernel_timeout(&self, timeout: Duration) -> Result<()> {
+        let most = self.timeout();
+        if !(Duration::from_millis(1)..=most).contains(&timeout) {
+            fail!(
+                InvalidInput,
+                "the timeout must be from 1ms to the original {most:?}, not {timeout:?}"
+            );
+        }
+        self.runtime.shared.timeout_ns.store(timeout.as_nanos() as u64, Relaxed);
+        Ok(())
     }
 
     /// Collective: returns once every rank's host has called it. It does not wait for launches.

@@ -4,7 +4,9 @@ use super::slots::SlotMemory;
 use gin_base::{Error, KernelFault};
 use gin_device::abi::{FaultRecord, Text, hold};
 use std::sync::atomic::{AtomicBool, Ordering, fence};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::thread;
+use std::time::Duration;
 
 /// Gets the name and the record of the first kernel that has an error, while that kernel waits.
 pub type Hook = Box<dyn FnOnce(&'static str, &FaultRecord) + Send>;
@@ -35,7 +37,7 @@ pub struct FaultPoller {
     slots: Mutex<Vec<Option<PolledSlot>>>,
     /// The hook, until it starts.
     hook: Mutex<Option<Hook>>,
-    /// Whether a hook has been set and has not ended. Kernels with an error wait meanwhile.
+    /// Whether a hook has been set, and has neither ended nor overrun. Kernels with an error wait meanwhile.
     is_armed: Arc<AtomicBool>,
     /// Whether a poll has seen a record that has not been taken since.
     has_seen_record: AtomicBool,
@@ -115,7 +117,7 @@ impl FaultPoller {
     /// The faults that it sees for the second time. A kernel's own report is no fault here.
     pub fn poll(&self) -> Vec<Error> {
         let mut errors = Vec::new();
-        // Partner: the store at the end of the hook's thread.
+        // Partner: the store in `start_hook`.
         let is_armed = self.is_armed.load(Ordering::Acquire);
         for (slot, polled) in self.slots().iter_mut().enumerate() {
             let Some(polled) = polled else { continue };
@@ -152,12 +154,19 @@ impl FaultPoller {
         fence(Ordering::Acquire);
         let record = self.record(slot);
         let is_armed = self.is_armed.clone();
-        let started = std::thread::Builder::new().name("gin-error-hook".into()).spawn(move || {
-            hook(kernel, &record);
+        let supervise = move || {
+            let (running, ended) = mpsc::channel::<()>();
+            let run = move || {
+                let _running = running;
+                hook(kernel, &record);
+            };
+            spawn_for_hook(kernel, run);
+            // A hook that is stuck, or has panicked, must not cost every later kernel the limit too.
+            let _ = ended.recv_timeout(Duration::from_nanos(hold::LIMIT_NS));
             is_armed.store(false, Ordering::Release);
-        });
-        if let Err(error) = started {
-            tracing::error!("no thread could run the hook for the error of `{kernel}`: {error}");
+        };
+        if !spawn_for_hook(kernel, supervise) {
+            self.is_armed.store(false, Ordering::Release);
         }
     }
 
@@ -178,6 +187,15 @@ impl FaultPoller {
         };
         Some((record, unreported))
     }
+}
+
+/// Runs `body` on a new thread, and returns whether one could be started.
+fn spawn_for_hook(kernel: &str, body: impl FnOnce() + Send + 'static) -> bool {
+    let started = thread::Builder::new().name("gin-error-hook".into()).spawn(body);
+    if let Err(error) = &started {
+        tracing::error!("no thread could run the hook for the error of `{kernel}`: {error}");
+    }
+    started.is_ok()
 }
 
 /// The fault in `record` as an error, if there is one. `cause` is what led to it.

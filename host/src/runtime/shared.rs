@@ -13,6 +13,7 @@ use gin_device::abi::{
 };
 use gin_proxy::{Allocation, ControlBlock, ControlBlockLayout, Memory};
 use std::mem::offset_of;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// The number of *halt words*, by which a failed host operation cancels the later ones. One is for
@@ -43,6 +44,8 @@ pub struct SharedMemory {
     pub halted: Allocation,
     /// The view of launch slot 0, from which the others are made.
     view: ViewTemplate,
+    /// The deadline of the waits of kernels that are launched from now on.
+    pub timeout_ns: AtomicU64,
     cursors: Allocation,
     /// The launch states and fault records of all launch slots.
     pub slots: Arc<SlotMemory>,
@@ -145,6 +148,7 @@ impl SharedMemory {
             control_block: Arc::new(control_block),
             wiring,
             halted: private(4 * HALT_WORDS, Memory::Device)?,
+            timeout_ns: AtomicU64::new(view.timeout_ns),
             view: ViewTemplate(view),
             cursors,
             slots: Arc::new(launch_slots),
@@ -164,6 +168,7 @@ impl SharedMemory {
         LaunchView {
             state: self.slots.state_address(slot) as _,
             record: self.slots.record_address(slot) as _,
+            timeout_ns: self.timeout_ns.load(Relaxed),
             resident: resident.into(),
             uses_inbox: uses_inbox.into(),
             ..self.view.0

@@ -113,7 +113,6 @@ impl PointToPoint {
             plan::threads(comm, send_and_receive::MAX_THREADS)
         };
         let least_share = if limits.is_direct { LEAST_DIRECT_SHARE } else { LEAST_PROXIED_SHARE };
-        let timeout_ns = comm.timeout().as_nanos().try_into().unwrap_or(u64::MAX);
 
         comm.load_kernels(&STANDARD_KERNELS)?;
         let signals = comm.reserve_signals(point_to_point_signals(blocks))?;
@@ -130,12 +129,7 @@ impl PointToPoint {
         Ok(Self {
             team: team.clone(),
             grid: Grid::new(blocks, threads).shared_bytes(Batch::SHARED_BYTES).independent_blocks(),
-            empty_batch: Batch {
-                slot,
-                least_share: least_share.min(slot),
-                timeout_ns,
-                ..Batch::default()
-            },
+            empty_batch: Batch { slot, least_share: least_share.min(slot), ..Batch::default() },
             signals,
             inboxes,
             outboxes,
@@ -233,7 +227,8 @@ impl PointToPoint {
         if transfers.is_empty() {
             return Ok(());
         }
-        let mut batch = Batch { count: transfers.len(), ..self.empty_batch };
+        let timeout_ns = stream.kernel_timeout().as_nanos() as u64;
+        let mut batch = Batch { count: transfers.len(), timeout_ns, ..self.empty_batch };
         for (index, transfer) in transfers.iter().enumerate() {
             let lane = lane(transfer);
             let mut follows = 0;

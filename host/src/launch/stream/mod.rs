@@ -22,6 +22,7 @@ use graph::Capture;
 use operations::Batch;
 use std::collections::HashMap;
 use std::ffi::c_void;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
@@ -135,6 +136,11 @@ impl Stream {
     /// The `CUstream`, for other libraries. It is null on the CPU backend.
     pub fn as_raw(&self) -> *mut c_void {
         self.queue.raw()
+    }
+
+    /// The deadline of each wait in a kernel that is launched now.
+    pub fn kernel_timeout(&self) -> Duration {
+        Duration::from_nanos(self.runtime.shared.timeout_ns.load(Ordering::Relaxed))
     }
 
     /// Queues kernel `K`, with arguments as for [`Communicator::launch`](crate::Communicator::launch).
