@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gin_rt._dynamo import never_compiled
 
@@ -21,6 +22,37 @@ def define(schema: str, body: Callable[..., object], empty_results: Callable[...
         return empty_results(*args)
 
     torch.library.register_fake(f"gin_rt::{name}", traced, lib=library)
+
+
+def with_gradients(
+    name: str, body: Callable[..., object], save: Callable[..., None], backward: Callable[..., object]
+) -> Callable[..., Any]:
+    """Gives a defined operator its gradients, and returns the function by which to call it.
+
+    That skips torch's dispatcher, which takes longer than the rest of a call, unless something traces operators.
+    """
+    operator = getattr(torch.ops.gin_rt, name).default
+    torch.library.register_autograd(operator, backward, setup_context=save, lib=library)
+
+    @never_compiled
+    def forward(ctx: Any, *args: object) -> object:
+        results = body(*args)
+        save(ctx, args, results)
+        return results
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(name.title(), (torch.autograd.Function,), methods)
+
+    def call(tensor: Tensor, *args: object) -> Any:
+        if (
+            torch.compiler.is_compiling()
+            or type(tensor) is not Tensor
+            or torch._C._len_torch_dispatch_stack()
+        ):
+            return operator(tensor, *args)
+        return function.apply(tensor, *args) if torch.is_grad_enabled() else body(tensor, *args)
+
+    return call
 
 
 @functools.cache

@@ -8,12 +8,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.library import register_autograd
 
 from gin_rt._arguments import invalid
 from gin_rt._link import Link
 from gin_rt._native import Communicator, Dispatched, Moe
-from gin_rt._operators import define, library
+from gin_rt._operators import define, with_gradients
 
 __all__ = ["ExpertParallel", "Routing"]
 
@@ -81,13 +80,13 @@ class ExpertParallel:
         """The rows that a dispatch returns."""
         self.local_experts = self._plan.local_experts
         """This rank's experts."""
-        self.outputs: Tensor = self._plan.outputs[:, :hidden]
-        """Room for the experts' outputs, which a combine reads where it lies."""
-        self._shape = self.outputs.shape
+        self._outputs: Tensor = self._plan.outputs[:, :hidden]
+        self.device = self._outputs.device
+        self._shape = self._outputs.shape
         self._received: Tensor = self._plan.received[:, :hidden]
         self._local_count = len(self.local_experts)
         self._saved_header = self._plan.routing_len(0)
-        self._is_cuda = self.outputs.is_cuda
+        self._is_cuda = self._outputs.is_cuda
         self._was_captured = False
         # The latest dispatch until it is combined, and the object that stands for it.
         self._latest: tuple[Dispatched | None, Any] = None, None
@@ -95,6 +94,15 @@ class ExpertParallel:
             self._prepare_gradients(comm)
         self._number = next(_numbers)
         _instances[self._number] = self
+
+    @property
+    def outputs(self) -> Tensor:
+        """With `backward=False`, room for the experts' outputs, which a combine reads where it lies."""
+        if self.backward:
+            raise invalid(
+                "`outputs` needs `backward=False`: later calls overwrite it before the backward pass"
+            )
+        return self._outputs
 
     def dispatch(self, x: Tensor, ids: Tensor) -> tuple[Tensor, Routing]:
         """Sends each token of `x`, `[tokens, hidden]` in BF16, to the experts in its row of `ids`.
@@ -111,7 +119,7 @@ class ExpertParallel:
                 return self._received, routing
         # Sizes are arguments, so that the compiler's cache of graphs depends on them.
         saved_len = self._saved_header + ids.numel()
-        rows, ends, counts, saved = torch.ops.gin_rt.dispatch(
+        rows, ends, counts, saved = _call_dispatch(
             x, ids, self._number, self.rows, self._local_count, saved_len
         )
         return rows, Routing(ends - counts, counts, ids, saved)
@@ -127,7 +135,7 @@ class ExpertParallel:
             raise invalid("the combine needs a gradient, but the `ExpertParallel` has `backward=False`")
         if routing.saved is None:
             return self._link.call(self._combine, outputs, weights, routing, 0, out)
-        sums: Tensor = torch.ops.gin_rt.combine(outputs, weights, routing.ids, routing.saved, self._number)
+        sums: Tensor = _call_combine(outputs, weights, routing.ids, routing.saved, self._number)
         return sums if out is None else out.copy_(sums)
 
     def close(self) -> None:
@@ -177,7 +185,7 @@ class ExpertParallel:
     ) -> Tensor:
         """`key` is the `saved` of a routing, or the routing itself if it has none."""
         plan = self._plan
-        if outputs is self.outputs:
+        if outputs is self._outputs:
             outputs = plan.outputs
         elif outputs.shape != self._shape:
             raise invalid(f"`outputs` must be {list(self._shape)}, not {list(outputs.shape)}")
@@ -249,8 +257,8 @@ def _dispatch_results(
     x: Tensor, ids: Tensor, number: int, rows: int, experts: int, saved_len: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The rows, the end and the count of each expert's, and the saved routing."""
-    ends, counts, saved = (x.new_empty(length, dtype=torch.int32) for length in [experts, experts, saved_len])
-    return x.new_empty(rows, x.size(1)), ends, counts, saved
+    ends = x.new_empty(experts, dtype=torch.int32)
+    return x.new_empty(rows, x.size(1)), ends, ends.new_empty(experts), ends.new_empty(saved_len)
 
 
 def _dispatch_again_results(
@@ -279,7 +287,7 @@ def _dispatch_again(
 
 def _combine(outputs: Tensor, weights: Tensor | None, ids: Tensor, saved: Tensor, number: int) -> Tensor:
     self = _instance(number)
-    return self._link.call(self._combine, outputs, weights, saved, len(ids))
+    return self._link.call(self._combine, outputs, weights, saved, ids.size(0))
 
 
 def _return_values(values: Tensor, origins: Tensor, ends: Tensor, ids: Tensor, number: int) -> Tensor:
@@ -295,7 +303,7 @@ def _save_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
 
 def _dispatch_backward(ctx: Any, rows_grad: Tensor, *_: object) -> tuple[Tensor | None, ...]:
     ids, saved = ctx.saved_tensors
-    return torch.ops.gin_rt.combine(rows_grad, None, ids, saved, ctx.number), None, None, None, None, None
+    return _call_combine(rows_grad, None, ids, saved, ctx.number), None, None, None, None, None
 
 
 def _save_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -303,13 +311,13 @@ def _save_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(
         outputs if weights is not None and weights.requires_grad else None, weights, ids, saved
     )
-    ctx.sizes = len(outputs), _instance(ctx.number)._local_count
+    ctx.sizes = outputs.size(0), _instance(ctx.number)._local_count
 
 
 def _combine_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     outputs, weights, ids, saved = ctx.saved_tensors
-    if weights is None:
-        raise NotImplementedError("a dispatch has no second derivative")
+    if weights is None or torch.is_grad_enabled():
+        raise NotImplementedError("dispatch and combine have no second derivative")
     rows, row_weights, origins, ends = torch.ops.gin_rt.dispatch_again(
         grad, weights, saved, ctx.number, *ctx.sizes
     )
@@ -317,7 +325,7 @@ def _combine_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if outputs is not None:
         products = (rows * outputs).sum(1, dtype=torch.float32)
         weights_grad = torch.ops.gin_rt.return_values(products, origins, ends, ids, ctx.number)
-    return (rows * row_weights[:, None]).to(rows.dtype), weights_grad, None, None, None
+    return rows.mul_(row_weights[:, None]), weights_grad, None, None, None
 
 
 _FOUR_TENSORS = " -> (Tensor, Tensor, Tensor, Tensor)"
@@ -342,5 +350,5 @@ define(
     _return_values,
     lambda values, origins, ends, ids, number: values.new_empty(ids.shape),
 )
-register_autograd("gin_rt::dispatch", _dispatch_backward, setup_context=_save_dispatch, lib=library)
-register_autograd("gin_rt::combine", _combine_backward, setup_context=_save_combine, lib=library)
+_call_dispatch = with_gradients("dispatch", _dispatch, _save_dispatch, _dispatch_backward)
+_call_combine = with_gradients("combine", _combine, _save_combine, _combine_backward)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from plain_moe import assert_is_sum, batch, expert
 from ranks import DEVICE, run
 from test_backend import IS_CUDA, join, needs_gpu
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import gin_rt.moe
 
@@ -188,6 +188,52 @@ def inference():
 
 def test_inference_needs_no_copies():
     run(RANKS, inference)
+
+
+def in_other_modes():
+    rank = join()
+    ep = new_ep()
+    (x, ids, weights), other = micro_batches(0, rank, [7, 9])
+
+    def layer(x, ids, weights):
+        rows, routing = ep.dispatch(x, ids)
+        return ep.combine(rows * rows, weights, routing)
+
+    def assert_gradients_match(out):
+        plain = x.float() ** 2 * (weights * (ids >= 0)).sum(1, keepdim=True)
+        expected = torch.autograd.grad(loss_of([plain]), [x, weights])
+        for _ in range(2):
+            with torch.no_grad():
+                assert not layer(*other).requires_grad
+            actual = torch.autograd.grad(loss_of([out]), [x, weights], retain_graph=True)
+            assert_near(actual[0], expected[0].float())
+            assert_near(actual[1], expected[1])
+
+    assert_gradients_match(layer(x, ids, weights))
+    with torch.autograd.graph.saved_tensors_hooks(lambda it: it.detach().clone(), lambda it: it):
+        out = layer(x, ids, weights)
+    assert_gradients_match(out)
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        torch.autograd.grad(out.sum(), weights, create_graph=True)
+
+    with pytest.raises(ValueError, match="backward=False"):
+        ep.outputs.zero_()
+
+    # A selective checkpoint can keep the operators' results only if it sees them.
+    seen = set()
+
+    def policy(context, operator, *args, **options):
+        seen.add(str(operator))
+        return CheckpointPolicy.PREFER_RECOMPUTE
+
+    contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+    checkpoint(layer, x, ids, weights, use_reentrant=False, context_fn=contexts)
+    assert {"gin_rt.dispatch.default", "gin_rt.combine.default"} <= seen
+    dist.barrier()
+
+
+def test_gradients_match_from_a_retained_or_offloaded_graph():
+    run(RANKS, in_other_modes)
 
 
 def beyond_capacity():
