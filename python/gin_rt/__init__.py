@@ -43,7 +43,11 @@ __all__ = [
 ]
 
 
+def _is_ending_in_error() -> bool:
+    """Whether an exception has ended the program. Peers must then not wait for this rank, nor it for them."""
+    return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+
+
 @atexit.register
 def _close_all() -> None:
-    # Python sets `last_value` when an exception ends the program. Peers must then not wait for this rank.
-    _native.close_all(abort=hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
+    _native.close_all(abort=_is_ending_in_error())

@@ -28,7 +28,7 @@ class Link:
         # Each member's rank in the job.
         self.ranks = list(ranks)
         self.failure: Error | None = None
-        # The ranks whose failure any link has raised since this one was made.
+        # The ranks whose failure any link has raised in the main thread since this one's latest call.
         self._known_culprits: set[int] = set()
         # The callers follow torch's rules for tensors on other streams.
         comm.record_streams(False)
@@ -45,6 +45,7 @@ class Link:
         """Returns `function(comm, *args)`."""
         if self.failure is not None:
             self.check()
+        self._known_culprits.clear()
         try:
             return function(self.comm, *args)
         except InvalidInputError:
@@ -85,7 +86,8 @@ class Link:
             note += f"; the culprit is rank {error.culprit}"
         error.args = (f"{error}{note}",)
         self.failure = self.failure or type(error)(str(error), error.kind, error.culprit)
-        if error.culprit is not None:
+        # Another thread's error may never reach the application.
+        if error.culprit is not None and threading.current_thread() is threading.main_thread():
             for link in _all_links():
                 link._known_culprits.add(error.culprit)
 

@@ -1,5 +1,5 @@
 //! Private methods of Python's `Communicator`, by which `gin_rt.torch` and `gin_rt.moe` learn of errors that
-//! no call of theirs returns.
+//! no call of theirs returns, and choose when a kernel's wait becomes one.
 
 use crate::communicator::Communicator;
 use crate::errors::raise;
@@ -53,6 +53,16 @@ impl Communicator {
         rank.comm
             .on_kernel_error(|error| PendingError { handler: on_error, error }.schedule())
             .map_err(raise)
+    }
+
+    /// Sets the deadline of later kernels' waits, up to the communicator's `timeout`.
+    fn _set_kernel_timeout(&self, timeout: Duration) -> PyResult<()> {
+        self.handle.open()?.comm.set_kernel_timeout(timeout).map_err(raise)
+    }
+
+    /// Whether `rank` is known to have failed or left.
+    fn _is_gone(&self, rank: usize) -> bool {
+        self.handle.monitor.is_gone(rank)
     }
 
     /// The error for the first rank that is known to have failed, or for an abort. It is returned, not raised.

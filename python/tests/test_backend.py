@@ -1,10 +1,13 @@
 """The `torch.distributed` backend: each call against what torch computes from all ranks' inputs."""
 
+import atexit
+import concurrent.futures
 import datetime
 import functools
 import os
 import signal
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -13,6 +16,7 @@ from ranks import DEVICE, DIED, run
 
 import gin_rt
 import gin_rt.torch
+from gin_rt._link import _on_kernel_error
 
 RANKS = 3
 IS_CUDA = DEVICE != "cpu"
@@ -318,17 +322,62 @@ def test_subgroups_and_meshes_work():
     run(4, in_subgroups, env={"CUDA_DEVICE_MAX_CONNECTIONS": "8"})
 
 
-def beside_gloo():
-    join("cpu:gloo,cuda:gin")
-    with pytest.raises(ValueError, match="cannot share a group"):
-        dist.all_reduce(torch.ones(1))
-    dist.all_reduce(x := torch.ones(1), group=dist.new_group(backend="gloo"))
-    assert x.item() == 2
+def beside_gloo(backend):
+    rank = join(backend)
+    # These have CUDA tensors on a GPU, and CPU tensors otherwise.
+    dist.all_reduce(x := values(rank, 4))
+    assert_equal(x, sum(of_all(4)))
+    dist.all_gather_into_tensor(x := values(0, 8), values(rank, 4), async_op=True).wait()
+    assert_equal(x, torch.cat(of_all(4)))
+    batch = [dist.P2POp(dist.irecv, x, 1 - rank), dist.P2POp(dist.isend, values(rank, 8), 1 - rank)]
+    for work in dist.batch_isend_irecv(batch):
+        work.wait()
+    assert_equal(x, values(1 - rank, 8))
+
+    # Only gloo has these.
+    dist.all_reduce(sparse := torch.eye(2)[rank].to_sparse(), group=dist.new_group())
+    assert sparse.to_dense().tolist() == [1, 1]
+    if rank == 0:
+        assert dist.recv(inbox := torch.zeros(1)) == 1 and inbox.item() == 7
+    else:
+        dist.send(torch.tensor([7.0]), 0)
+
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    model(torch.tensor([[4.0 * rank]])).backward()
+    assert model.module.weight.grad.item() == 2
+    with pytest.raises(ValueError, match="takes no cpu tensors"):
+        dist.all_reduce(torch.ones(1), group=dist.new_group(backend="cuda:gin"))
+    dist.barrier()
     dist.destroy_process_group()
 
 
-def test_a_group_that_mixes_backends_is_refused():
-    run(2, beside_gloo)
+@pytest.mark.parametrize("backend", ["cpu:gloo,cuda:gin", "cuda:gin,cpu:gloo"])
+def test_a_group_can_leave_its_cpu_tensors_to_gloo(backend):
+    run(2, beside_gloo, backend, env={"GLOO_SOCKET_IFNAME": "lo"})
+
+
+def calling_from_callbacks():
+    rank = join()
+    first, chained, second = (torch.tensor([value]) for value in [1, 10, 100])
+    gate = dist.new_group()
+    # Rank 0 has queued its second call before its first ends. Rank 1's first ends before it has a callback.
+    if rank == 1:
+        dist.barrier(gate)
+    work = dist.all_reduce(first, async_op=True)
+    if rank == 1:
+        work.wait()
+    future = work.get_future().then(lambda _: dist.all_reduce(chained))
+    work = dist.all_reduce(second, async_op=True)
+    if rank == 0:
+        dist.barrier(gate)
+    future.wait()
+    work.wait()
+    assert [first.item(), chained.item(), second.item()] == [2, 20, 200]
+    dist.destroy_process_group()
+
+
+def test_calls_from_callbacks_have_the_same_order_on_all_ranks():
+    run(2, calling_from_callbacks)
 
 
 def die():
@@ -375,6 +424,32 @@ def test_no_result_can_be_read_after_a_death_and_the_error_has_the_jobs_rank(how
     assert run(4, after_a_death, how, may_die=[3]) == [3, 3, 3, DIED]
 
 
+def after_an_exit():
+    rank = join()
+    gate = dist.new_group()
+    works = []
+    # Rank 0 has made all its calls before rank 1 makes any.
+    if rank == 1:
+        dist.barrier(gate)
+    for _ in range(3):
+        works.append(dist.all_reduce(torch.ones(1), async_op=True))
+    if rank == 0:
+        dist.barrier(gate)
+        atexit._run_exitfuncs()  # multiprocessing would not.
+        return
+    for work in works:
+        work.wait()
+        assert work.result()[0].item() == 2
+    with pytest.raises(gin_rt.PeerFailedError, match="rank 0 has left"):
+        dist.recv(torch.zeros(1), 0)
+
+
+def test_a_rank_that_exits_finishes_its_collectives_and_is_then_not_waited_for():
+    # torchrun's store would outlive rank 0.
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    run(2, after_an_exit, env={"MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"})
+
+
 def disagreeing():
     rank = join()
     seen = []
@@ -389,17 +464,51 @@ def test_calls_that_disagree_fail_on_all_ranks():
     run(2, disagreeing)
 
 
+def with_errors_on_other_links():
+    join()
+    links = [dist.new_group().links.cpu.link for _ in range(4)]
+
+    def fail(_):
+        raise gin_rt.DeadlineError("late", "timeout", 0)
+
+    def fail_kernel(link):
+        _on_kernel_error(weakref.ref(link), gin_rt.DeadlineError("late", "timeout", 0))
+
+    # Nothing has waited for this call, so the application knows of no failure.
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        pool.submit(links[0].call, fail)
+    with pytest.raises(gin_rt.DeadlineError):
+        fail_kernel(links[1])
+    # Now it does, so only a call that it makes afterwards interrupts it again.
+    fail_kernel(links[2])
+    links[3].call(gin_rt.Communicator.barrier)
+    with pytest.raises(gin_rt.DeadlineError):
+        fail_kernel(links[3])
+
+
+def test_a_kernels_error_is_withheld_only_if_the_application_has_had_it_since_the_call():
+    run(1, with_errors_on_other_links)
+
+
 def late_and_aborted():
     rank = join()
     dist.all_reduce(x := values(rank, 4))
-    slow = dist.new_group(timeout=datetime.timedelta(seconds=3))
+    slow = dist.new_group(timeout=datetime.timedelta(seconds=100))
     dist.all_reduce(x, group=slow)
+    with pytest.raises(ValueError, match="to the original 100s"):
+        slow.set_timeout(datetime.timedelta(hours=1))
     if rank == 0:
+        dist.recv(torch.zeros(1), 1, slow)
+        slow.set_timeout(datetime.timedelta(seconds=1))
+        with pytest.raises(gin_rt.DeadlineError):
+            dist.recv(torch.zeros(1), 1, slow)
         with pytest.raises(gin_rt.DeadlineError, match=r"ranks \[1\] have not come"):
             slow.monitored_barrier(datetime.timedelta(milliseconds=10))
         with pytest.raises(gin_rt.DeadlineError, match="rank 1"):
             dist.all_reduce(x, group=slow)
             x.tolist()
+    else:
+        dist.send(torch.zeros(1), 0, slow)
     dist.barrier()
     if rank == 0:
         dist.irecv(torch.zeros(1), 1)

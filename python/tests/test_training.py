@@ -35,6 +35,23 @@ def test_ddp_can_be_compiled():
     run(2, compiled_ddp)
 
 
+def with_uneven_inputs():
+    rank = join()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, device=DEVICE))
+    gradients = []
+    with model.join(divide_by_initial_world_size=False):
+        for _ in range(1 + rank):
+            model.zero_grad()
+            model(torch.tensor([[2.0 + 4 * rank]], device=DEVICE)).backward()
+            gradients.append(model.module.weight.grad.item())
+    dist.destroy_process_group()
+    return gradients
+
+
+def test_ddp_averages_over_the_ranks_that_still_have_inputs():
+    assert run(2, with_uneven_inputs, timeout=100) == [[4], [4, 6]]
+
+
 def until_a_rank_dies(kind):
     rank = join()
     steps = []

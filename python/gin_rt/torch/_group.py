@@ -7,8 +7,8 @@ written in Python, and in 2.14 the `Work` of one never says that it is complete.
 import datetime
 import itertools
 import sys
-import warnings
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -28,6 +28,8 @@ from gin_rt.torch._work import Call, SideStream, Work, Worker, Works
 
 NAME = "gin"
 _SUM = Reduction("sum")
+# How far up `_caller` looks, past a subclass's method and torch's wrappers.
+_MOST_FRAMES = 6
 Tensors = Sequence[Tensor]
 
 
@@ -51,6 +53,18 @@ def _reduction(opts: Any) -> Reduction:
 
 def _root(opts: Any) -> int:
     return 0 if opts is None else int(getattr(opts, "rootRank", opts))
+
+
+def _caller(name: str) -> FrameType | None:
+    """The frame of torch's function `name`, if that has made the present call of the group."""
+    frame: FrameType | None = sys._getframe(2)
+    for _ in range(_MOST_FRAMES):
+        if frame is None:
+            break
+        if frame.f_code.co_name == name and frame.f_globals["__name__"].startswith("torch."):
+            return frame
+        frame = frame.f_back
+    return None
 
 
 @never_compiled
@@ -78,6 +92,7 @@ class ProcessGroupGin(dist.ProcessGroup):
         # By device, once that is known to be this backend's.
         self._runners: dict[torch.device, Worker | SideStream] = {}
         self._batch: Batch | None = None
+        self._join_work: Work | None = None
         self._monitored_barriers = itertools.count()
         world = dist.group.WORLD
         if isinstance(world, ProcessGroupGin) and world.links.bound_device is not None:
@@ -124,8 +139,7 @@ class ProcessGroupGin(dist.ProcessGroup):
         return False
 
     def set_timeout(self, timeout: datetime.timedelta) -> None:
-        # torch also only warns for backends that cannot do this.
-        warnings.warn(f'a group of the backend "gin" keeps its timeout of {self.links.timeout}', stacklevel=2)
+        self.links.set_timeout(timeout)
 
     def abort(self) -> None:
         self.links.abort()
@@ -139,8 +153,8 @@ class ProcessGroupGin(dist.ProcessGroup):
     def _check_serves(self, device: torch.device) -> None:
         if device.type in ("cpu", "cuda") and torch.device(device.type) not in self._device_types:
             raise invalid(
-                f'the backend "gin" cannot share a group with another, so this one takes no {device.type} '
-                'tensors; give just "gin" as its backend, or make a second group'
+                f'this group takes no {device.type} tensors; give "gin" or "cpu:gloo,cuda:gin" as its backend, '
+                "or make a second group"
             )
 
     def _collective(
@@ -160,7 +174,11 @@ class ProcessGroupGin(dist.ProcessGroup):
 
     def allreduce(self, tensors: Tensor | Tensors, opts: Any = None) -> Any:
         tensors = _listed(tensors)
-        return self._collective(opts, _only(tensors), tensors, _tensors.all_reduce, tensors, _reduction(opts))
+        work = self._collective(opts, _only(tensors), tensors, _tensors.all_reduce, tensors, _reduction(opts))
+        if work is not None and _caller("notify_join_context"):
+            # DDP keeps only the C++ half of this one, whose `wait` would never return without the Python half.
+            self._join_work = work
+        return work
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Any:
         return self._collective(opts, tensors[0], tensors, _tensors.all_reduce, tensors, _reduction(opts))
@@ -287,7 +305,9 @@ class ProcessGroupGin(dist.ProcessGroup):
         return self._message(Message(False, _only(tensors), peer, tag))
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Any:
-        raise invalid('the backend "gin" cannot receive from any source; give `src`')
+        raise invalid(
+            'the backend "gin" cannot receive from any source; give `src`, or use "cpu:gloo,cuda:gin"'
+        )
 
     recvAnysource = recv_anysource
 
@@ -296,9 +316,8 @@ class ProcessGroupGin(dist.ProcessGroup):
         if batch is None:
             # Before 2.14, `batch_isend_irecv` coalesces only for a plain `ProcessGroup`. On this one it just
             # calls `isend` and `irecv`, which would each wait for the one before.
-            caller: Any = sys._getframe(2).f_back
-            is_batch = caller is not None and caller.f_code is c10d.batch_isend_irecv.__code__
-            batch = Batch(self.links, len(caller.f_locals["p2p_op_list"]) if is_batch else 1, is_batch)
+            caller = _caller("batch_isend_irecv")
+            batch = Batch(self.links, len(caller.f_locals["p2p_op_list"]) if caller else 1, bool(caller))
         self._batch = None
         self._check_serves(message.tensor.device)
         batch.add_message(message)

@@ -1,5 +1,6 @@
 """The communicators of one process group, and when each is connected."""
 
+import atexit
 import dataclasses
 import datetime
 import functools
@@ -13,6 +14,7 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.distributed as dist
 
+from gin_rt import _is_ending_in_error
 from gin_rt._arguments import invalid
 from gin_rt._link import Link
 from gin_rt._native import Communicator
@@ -58,6 +60,9 @@ class Links:
         self._options = options
         self._is_closing = False
         self._lock = threading.Lock()
+        self._links: list[Link] = []
+        # What `set_timeout` has been given.
+        self._wait_timeout: datetime.timedelta | None = None
         self.gpu: SideStream | None = None
         self._gpu_messages: SideStream | None = None
         self._gpu_pairs: dict[int, SideStream] = {}
@@ -73,8 +78,9 @@ class Links:
         comm = Communicator.from_allgather(rank, len(ranks), allgather, device="cpu", timeout=timeout)
         comm.prepare_collectives()
         self.key_prefix = "gin/" + comm.host_allgather(secrets.token_bytes(8))[0].hex()
-        link = Link(comm, ranks)
+        link = self._add_link(comm, ranks)
         self.cpu = Worker(lambda: link)
+        atexit.register(self._finish_at_exit)
 
     def bind(self, device: torch.device) -> None:
         """Collective: connects on the GPU now, for all later calls."""
@@ -91,7 +97,7 @@ class Links:
             comm = Communicator.from_allgather(
                 self.rank, len(self.ranks), allgather, device=device, timeout=self.timeout
             )
-            link = Link(comm, self.ranks)
+            link = self._add_link(comm, self.ranks)
             sms = _default_sms(comm) if self._options.sms is None else self._options.sms
             link.call(lambda comm: comm.prepare_collectives(sms=sms))
             link.call(Communicator.prepare_send_recv)
@@ -121,6 +127,13 @@ class Links:
                 self._cpu_pairs[sender, receiver] = Worker(connect)
             return self._cpu_pairs[sender, receiver]
 
+    def set_timeout(self, timeout: datetime.timedelta) -> None:
+        """Sets how long later calls wait for a peer. Connecting keeps the group's first timeout."""
+        with self._lock:
+            for link in self._links:
+                link.comm._set_kernel_timeout(timeout)
+            self._wait_timeout = timeout
+
     def abort(self) -> None:
         """Ends all waits. To the other ranks, this one has then failed."""
         self._is_closing = True
@@ -129,6 +142,7 @@ class Links:
 
     def close(self) -> None:
         """Lets the collectives and sends end, and leaves. It raises the first error that no call has raised."""
+        atexit.unregister(self._finish_at_exit)
         if any(runner is not None and runner.link.failure for runner in [self.cpu, self.gpu]):
             self.abort()
         for (sender, _), worker in self._cpu_pairs.items():
@@ -146,6 +160,19 @@ class Links:
                 errors.append(error)
         if errors:
             raise errors[0]
+
+    def _finish_at_exit(self) -> None:
+        """Peers need this rank's part in its collectives, even if it has not waited for them."""
+        if not _is_ending_in_error():
+            self.cpu.await_calls()
+
+    def _add_link(self, comm: Communicator, ranks: Sequence[int]) -> Link:
+        link = Link(comm, ranks)
+        with self._lock:
+            if self._wait_timeout is not None:
+                comm._set_kernel_timeout(self._wait_timeout)
+            self._links.append(link)
+        return link
 
     def _runners(self) -> list[Worker | SideStream]:
         gpu = [] if self.gpu is None else [self.gpu]
@@ -173,6 +200,9 @@ class Links:
             if self._is_closing:
                 raise AbortedError("the process group has been destroyed", "aborted")
             self._check_alive([peer])
+            if self.cpu.link.comm._is_gone(peer):
+                rank = self.ranks[peer]
+                raise PeerFailedError(f"rank {rank} has left the group", "peer_failed", rank)
 
         name = f"{self.key_prefix}/{device.type}/{first}-{second}"
         allgather = self._store_allgather(name, place, 2, check_peer)
@@ -183,7 +213,7 @@ class Links:
             time.sleep(_DETECTION_SECONDS)
             self._check_alive(range(len(self.ranks)))
             raise
-        link = Link(comm, [self.ranks[first], self.ranks[second]])
+        link = self._add_link(comm, [self.ranks[first], self.ranks[second]])
         link.call(Communicator.prepare_send_recv)
         if self._is_closing:
             link.abort()

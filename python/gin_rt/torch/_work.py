@@ -135,17 +135,17 @@ class StreamWork(Work):
         return future
 
     def __del__(self) -> None:
-        for tensor in _tensors_in(self._args):
+        for tensor in cuda_tensors_in(self._args):
             tensor.record_stream(self._side.stream)
 
 
-def _tensors_in(value: object) -> Iterator[Tensor]:
+def cuda_tensors_in(value: object) -> Iterator[Tensor]:
     """The CUDA tensors in any nest of lists and tuples."""
     if isinstance(value, Tensor) and value.is_cuda:
         yield value
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from _tensors_in(item)
+            yield from cuda_tensors_in(item)
 
 
 @never_compiled
@@ -214,12 +214,18 @@ class SideStream:
 
 
 class Worker:
-    """Runs the calls of a link on the CPU, in order. It makes asynchronous ones on a thread of its own."""
+    """Runs the calls of a link on the CPU, in order. It makes asynchronous ones on a thread of its own.
+
+    A call that a future's callback makes comes directly after the future's own call. That is where it would be
+    if the future had been complete already, as it is on a GPU, so all ranks have the same order.
+    """
 
     def __init__(self, connect: Callable[[], Link]) -> None:
         self._connect = connect
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._latest: concurrent.futures.Future[object] | None = None
+        # Whether the thread is in a call or in its callbacks.
+        self._is_serving = False
         # A daemon, so that a receive that is never matched does not keep a failed program from ending.
         self._thread = threading.Thread(target=self._serve, name="gin-worker", daemon=True)
         self._link: Link | None = None
@@ -243,7 +249,7 @@ class Worker:
 
     def run(self, call: Call, *args: object) -> None:
         """Makes `call(comm, *args)` after the earlier calls."""
-        if self.is_idle():
+        if self.is_idle() and not self._is_serving:
             self.link.call(call, *args)
         else:
             self.start([], call, *args).wait()
@@ -251,14 +257,19 @@ class Worker:
     def start(self, outputs: Sequence[Tensor], call: Call, *args: object) -> Work:
         """Has the thread make `call(comm, *args)` after the earlier calls."""
         outcome: concurrent.futures.Future[object] = concurrent.futures.Future()
-        self._latest = outcome
-        self._tasks.put(functools.partial(self._execute, outcome, call, args))
-        if self._thread.ident is None:
-            self._thread.start()
-        # A future's callback runs on the thread, and may wait for a call of its own.
-        while threading.current_thread() is self._thread and not outcome.done():
-            self._execute_next()
+        if threading.current_thread() is self._thread:
+            self._execute(outcome, call, args)
+        else:
+            self._latest = outcome
+            self._tasks.put(functools.partial(self._execute, outcome, call, args))
+            if self._thread.ident is None:
+                self._thread.start()
         return ThreadWork(outputs, outcome, self)
+
+    def await_calls(self) -> None:
+        """Waits for the calls so far, and raises none of their errors."""
+        if self._latest is not None and self._thread.is_alive():
+            self._latest.exception()
 
     def close(self) -> None:
         """Lets the calls end, and leaves the link."""
@@ -282,12 +293,9 @@ class Worker:
         else:
             outcome.set_result(None)
 
-    def _execute_next(self) -> bool:
-        task = self._tasks.get()
-        if task is not None:
-            task()
-        return task is not None
-
     def _serve(self) -> None:
-        while self._execute_next():
-            pass
+        while task := self._tasks.get():
+            self._is_serving = True
+            task()
+            del task  # It holds the call's tensors.
+            self._is_serving = False
