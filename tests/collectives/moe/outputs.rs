@@ -3,9 +3,9 @@
 use crate::support::{Paths, run, simulate};
 use gin_device::Bf16;
 use gin_rt::collectives::{Moe, MoeOptions};
-use gin_rt::{Communicator, Result};
+use gin_rt::{Buffer, Communicator, ErrorKind, Result};
 
-fn values(buffer: &gin_rt::Buffer<Bf16>) -> Result<Vec<f32>> {
+fn values(buffer: &Buffer<Bf16>) -> Result<Vec<f32>> {
     Ok(buffer.to_vec()?.iter().map(|it| it.to_f32()).collect())
 }
 
@@ -116,5 +116,37 @@ fn an_infinite_row_that_is_named_twice_is_added_once() {
         stream.synchronize()?;
         assert_eq!(values(&sums)?[0], f32::INFINITY);
         Ok(())
+    });
+}
+
+/// A framework's view of the plan's memory may start at any row.
+#[test]
+fn later_rows_of_the_plans_own_memory_are_refused_like_its_first() {
+    run(1, Paths::Direct, |comm| {
+        let options = MoeOptions::prefill().tokens(2).hidden(16).topk(1).experts(1);
+        let moe = Moe::<Bf16>::new(comm, &comm.world()?, &options)?;
+        let stream = comm.stream();
+        // SAFETY: the plan has two rows, and outlives these buffers.
+        let second_row = |rows: &Buffer<Bf16>| unsafe {
+            comm.buffer_from_raw(rows.memory(), rows.as_ptr().add(16), 16, ())
+        };
+        let received = second_row(moe.received())?;
+        let outputs = second_row(moe.outputs())?;
+        let row = comm.buffer::<Bf16>(16)?;
+        let ids = comm.buffer_from(&[0])?;
+        for (case, tokens, outputs, sums) in [
+            ("`tokens`", &received, moe.outputs(), &row),
+            ("`sums`", &row, moe.outputs(), &received),
+            ("`sums`", &row, moe.outputs(), &outputs),
+            ("`outputs`", &row, &outputs, &row),
+        ] {
+            let error = moe
+                .dispatch(stream, tokens, &ids, 1)
+                .and_then(|dispatched| moe.combine_unweighted(stream, outputs, &dispatched, sums))
+                .expect_err(case);
+            assert_eq!(error.kind(), ErrorKind::InvalidInput);
+            assert!(error.to_string().contains(case), "{error}");
+        }
+        stream.synchronize()
     });
 }

@@ -2,8 +2,8 @@
 
 use super::halves::Halves;
 use super::handles::{Combining, Dispatched, Dispatching, Half};
-use super::inputs::{Tokens, TopK, check_rows};
-use super::launches::{CombineInput, Launcher, overlap};
+use super::inputs::{Tokens, TopK, check_rows, overlap};
+use super::launches::{CombineInput, Launcher};
 use super::plan::UntypedMoe;
 use gin_base::fail;
 use gin_host::{DataType, Result, Stream, UntypedBuffer, UntypedWindow};
@@ -220,7 +220,7 @@ impl UntypedMoe {
     }
 
     fn check_sums(&self, sums: &UntypedBuffer, count: usize) -> Result<()> {
-        if [self.outputs.as_ptr().cast(), self.received.as_ptr()].contains(&sums.as_ptr()) {
+        if overlap(sums, self.outputs.untyped()) || overlap(sums, &self.received) {
             fail!(InvalidInput, "`sums` cannot be the plan's own rows, which peers may be using");
         }
         check_rows("sums", sums, DataType::Bf16, count, self.shape.hidden)
@@ -248,6 +248,12 @@ impl UntypedMoe {
             check_rows("topk_weights", weights, DataType::F32, count, self.shape.topk)?;
         }
         let is_in_place = outputs.as_ptr() == self.outputs.as_ptr().cast();
+        if !is_in_place && overlap(outputs, self.outputs.untyped()) {
+            fail!(
+                InvalidInput,
+                "`outputs` is part of the plan's own, but not from their first row"
+            );
+        }
         let private = if is_in_place { &self.own.nothing } else { outputs };
         Ok(CombineInput { private, weights, ..self.no_outputs(count) })
     }

@@ -106,6 +106,12 @@ pub(super) fn check_rows(
     Ok(())
 }
 
+/// Whether two buffers share any byte. Those on the application's memory can do so at an offset.
+pub(super) fn overlap(a: &UntypedBuffer, b: &UntypedBuffer) -> bool {
+    let [a_start, b_start] = [a, b].map(|buffer| buffer.as_ptr().addr());
+    a_start < b_start + b.byte_len() && b_start < a_start + a.byte_len()
+}
+
 impl UntypedMoe {
     /// The input of a launch that takes nothing from the caller, and has that `count`.
     pub(super) fn no_input(&self, count: usize) -> DispatchInput<'_> {
@@ -143,7 +149,7 @@ impl UntypedMoe {
 
     fn check_tokens<'a>(&self, tokens: Tokens<'a>, checked: &mut DispatchInput<'a>) -> Result<()> {
         let count = checked.count;
-        if tokens.rows.as_ptr() == self.received.as_ptr() {
+        if overlap(tokens.rows, &self.received) {
             fail!(InvalidInput, "`tokens` cannot be the rows that the same plan receives into");
         }
         checked.tokens = tokens.rows;
@@ -152,7 +158,7 @@ impl UntypedMoe {
         };
         if !self.is_fp8 {
             fail!(InvalidInput, "the tokens are FP8, but the plan's experts get BF16");
-        } else if scales.as_ptr() == self.scales.as_ptr().cast() {
+        } else if overlap(scales, self.scales.untyped()) {
             fail!(InvalidInput, "`scales` cannot be those that the same plan receives into");
         }
         check_rows("tokens", tokens.rows, DataType::F8E4M3, count, self.shape.hidden)?;

@@ -1,7 +1,7 @@
 //! The launch of a dispatch or a combine, or of one of their halves: its grid, its program and its arguments.
 
 use super::halves::Halves;
-use super::inputs::DispatchInput;
+use super::inputs::{DispatchInput, overlap};
 use super::layout::BATCH_BYTES;
 use super::plan::UntypedMoe;
 use gin_host::{DescribedCall, Grid, Result, Stream, UntypedBuffer, UntypedWindow};
@@ -131,12 +131,6 @@ impl UntypedMoe {
         };
         (call, program)
     }
-}
-
-/// Whether two buffers share any byte. Those on the application's memory can do so at an offset.
-pub(super) fn overlap(a: &UntypedBuffer, b: &UntypedBuffer) -> bool {
-    let [a_start, b_start] = [a, b].map(|buffer| buffer.as_ptr().addr());
-    a_start < b_start + b.byte_len() && b_start < a_start + a.byte_len()
 }
 
 impl Launcher<'_> {
