@@ -1,6 +1,7 @@
 //! The tables that go with the tokens in an ordered plan, and the notes that a dispatch takes for later.
 //!
-//! A table has an entry for each choice. A member has one for its own tokens, and then one for each inbox.
+//! A table has an entry for each choice. A member has two for its own tokens, and then one for each inbox. Even and
+//! odd rounds use one of the two each, since a dispatch fills its table before it knows that the last one has been sent.
 
 use crate::plan::{KernelPlan, NONE, Shape};
 use gin_device::prelude::*;
@@ -43,7 +44,8 @@ impl KernelPlan {
     #[inline(always)]
     pub(crate) fn tables(&self, of_inboxes: bool) -> Result<Window<u32>, Fatal> {
         let shape = &self.shape;
-        let start = if of_inboxes { shape.choices() * shape.entry_words } else { 0 };
+        let first = if of_inboxes { 2 } else { self.round()? as usize % 2 };
+        let start = first * shape.choices() * shape.entry_words;
         Ok(self.area(shape.tables)?.slice(start..)?)
     }
 

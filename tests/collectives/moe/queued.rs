@@ -324,6 +324,8 @@ fn queued_steps_match_the_reference() {
 #[test]
 fn queued_steps_are_clean_in_the_simulator() {
     in_the_simulator(12..15);
+    // With this seed, a dispatch with weights follows another while the first one's table is still being sent.
+    in_the_simulator(302..303);
 }
 
 #[test]

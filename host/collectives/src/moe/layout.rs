@@ -216,7 +216,7 @@ impl Layout {
             counts_out: area(counts),
             counts_in: area(counts),
             ranges: area(ordered * 8 * members * local),
-            tables: area(4 * (1 + inboxes) * choices * entry_words),
+            tables: area(4 * (2 + inboxes) * choices * entry_words),
             id_counts: area(usize::from(is_by_rank) * 4 * slot_count.div_ceil(members)),
             ids_out: area(on_network * 4 * choices),
             ids_in: area(inboxes * 4 * choices),
