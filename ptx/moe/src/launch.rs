@@ -8,7 +8,8 @@
 use crate::plan::{KernelPlan, code};
 use crate::state::tickets::{CLOSED, EVICTED, PHASE, STARTED, WRITER, WRITERS};
 use crate::state::{
-    CALLS, COPIED, FINISHED, FIRST_NOTICE, HAS_MASKED, MASKS_TO_COMPARE, ROUND, TICKETS, phase,
+    CALLS, COPIED, FINISHED, FIRST_NOTICE, HAS_MASKED, MASKS_TO_COMPARE, ROUND, STEP_TOKENS,
+    TICKETS, phase,
 };
 use bytemuck::Pod;
 use gin_device::Atomic;
@@ -130,7 +131,7 @@ impl KernelPlan {
         // An eviction may come between two blocks' tickets. Only a dispatch's blocks can go different ways then.
         let evicted = if self.starts_round() { EVICTED } else { 0 };
         let ticket_differs = found & (!(PHASE - 1) | evicted) != usual_ticket;
-        let has_changed = (word >= HAS_MASKED) & (found != 0);
+        let has_changed = ((word == HAS_MASKED) | (word == MASKS_TO_COMPARE)) & (found != 0);
         let is_unusual =
             self.gin.warp().ballot(has_changed | (word == TICKETS) & ticket_differs) != 0;
         // These are bits, since comparisons would become a table of jumps.
@@ -145,6 +146,14 @@ impl KernelPlan {
     /// The control warp's last step of `enter`, which nothing in the launch waits for.
     #[inline(always)]
     pub(crate) fn check_ticket(&self, Entry { added, found }: Entry) -> Result<(), Fatal> {
+        // A graph's combine may be replayed after a dispatch of another size, and would leave rows untaken.
+        let reads_tokens = (self.thread_from_end() == STEP_TOKENS) & !self.starts_round();
+        if reads_tokens & (found != self.program.step_tokens) {
+            rarely_reached();
+            panic!(
+                "the MoE plan is out of step: a call was replayed after a dispatch of another size; make a new plan"
+            );
+        }
         if !self.is_keeper() {
             return Ok(());
         }
@@ -245,6 +254,7 @@ impl KernelPlan {
                 .store(calls, Ordering::Relaxed);
             self.low_half(ROUND)?.store(self.round()?, Ordering::Relaxed);
             self.low_half(MASKS_TO_COMPARE)?.store(0, Ordering::Relaxed);
+            self.low_half(STEP_TOKENS)?.store(self.program.step_tokens, Ordering::Relaxed);
         }
         Ok(())
     }

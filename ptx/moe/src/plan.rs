@@ -250,8 +250,11 @@ pub struct Program {
     pub next: u32,
     /// Which parts of the call it does.
     pub work: u32,
-    /// The number of this rank's tokens.
+    /// The number of this rank's tokens that it sends, or whose weights it keeps.
     pub count: u32,
+    /// The number of this rank's tokens in the dispatch that it belongs to.
+    pub step_tokens: u32,
+    pub padding: u32,
     /// In a dispatch, the tokens that a block sends at a time, and the places of the inboxes that it forwards at a time.
     pub batch: u32,
     pub forwarded_batch: u32,

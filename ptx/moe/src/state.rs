@@ -11,10 +11,12 @@ pub const HAS_MASKED: usize = 3;
 /// A hash of the ranks that the host has masked and of its expert map, from a change of either until the
 /// members have compared theirs. Otherwise zero.
 pub const MASKS_TO_COMPARE: usize = 4;
+/// The number of this rank's tokens in the latest call.
+pub(crate) const STEP_TOKENS: usize = 5;
 /// Each block keeps a copy of the words before this one.
-pub(crate) const COPIED: usize = 5;
+pub(crate) const COPIED: usize = 6;
 /// Each half of this word and of the next counts the blocks that have finished one of the running launch's stages.
-pub(crate) const FINISHED: usize = 5;
+pub(crate) const FINISHED: usize = 6;
 /// It names the latest wait that a launch's leader has ended. Blocks poll it, so it starts a cache line.
 pub(crate) const GATE: usize = 16;
 /// From this word on, which starts another, each of the `NOTICES` has a word for each member.

@@ -234,6 +234,24 @@ fn graphs_that_are_replayed_out_of_order_are_an_error() {
 }
 
 #[test]
+fn a_combine_that_is_replayed_after_a_larger_dispatch_is_an_error() {
+    run(1, Paths::Direct, |comm| {
+        let layer = Layer::<Bf16>::new(comm, &comm.world()?, SMALL, SMALL.options())?;
+        let Layer { moe, tokens, ids, weights, sums, .. } = &layer;
+        let stream = comm.stream();
+        let outputs = comm.buffer::<Bf16>(moe.outputs().len())?;
+        let dispatched = moe.dispatch(stream, tokens, ids, 1)?;
+        let combine =
+            stream.capture(|| moe.combine(stream, &outputs, weights, &dispatched, sums))?;
+        stream.replay(&combine).and_then(|()| stream.synchronize())?;
+        moe.dispatch(stream, tokens, ids, 2)?;
+        let replayed = stream.replay(&combine).and_then(|()| stream.synchronize());
+        assert_says(replayed, ErrorKind::Kernel, "a dispatch of another size");
+        Ok(())
+    });
+}
+
+#[test]
 fn in_decode_the_first_halves_finish_before_any_peer_has_started() {
     run(3, Paths::Nodes(2), |comm| {
         let mut layer = Layer::<Bf16>::new(comm, &comm.world()?, SMALL, SMALL.options())?;

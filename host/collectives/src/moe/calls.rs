@@ -197,7 +197,9 @@ impl UntypedMoe {
         let abandoned = self.order.abandoned()?;
         let launches = Launcher { moe: self, stream };
         match abandoned {
-            Some(Half::DispatchReceive) => launches.dispatch(Halves::Second, self.no_input(0))?,
+            Some(Half::DispatchReceive) => {
+                launches.dispatch(Halves::Second, self.no_input(self.first_half.count()))?
+            }
             Some(Half::CombineReceive) => {
                 // The rows that were pushed must be taken, though their sums are discarded.
                 launches.combine(Halves::Second, self.no_outputs(self.first_half.count()))?

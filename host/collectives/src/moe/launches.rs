@@ -181,6 +181,7 @@ impl Launcher<'_> {
 
         program.work |= if is_quick { QUICK } else { 0 };
         program.count = count as u32;
+        program.step_tokens = input.count as u32;
         program.batch = batch as u32;
         program.forwarded_batch = forwarded_batch as u32;
         program.scale_stride = input.scale_stride;
@@ -272,6 +273,7 @@ impl Launcher<'_> {
         }
         program.input |= if input.weights.is_none() { UNWEIGHTED } else { 0 };
         program.count = kept as u32;
+        program.step_tokens = input.count as u32;
         let args = arguments!(
             moe,
             program,
