@@ -1,10 +1,12 @@
 """The `torch.distributed` backend: each call against what torch computes from all ranks' inputs."""
 
+import _thread
 import atexit
 import concurrent.futures
 import datetime
 import functools
 import os
+import queue
 import signal
 import warnings
 import weakref
@@ -572,3 +574,19 @@ def in_a_graph():
 @needs_gpu
 def test_calls_can_be_captured():
     run(RANKS, in_a_graph)
+
+
+def call_from_a_thread_with_no_python_frames():
+    rank = join()
+    x = values(rank, 5)
+    works = queue.SimpleQueue()
+    # All of these are C functions, as on the autograd engine's thread for a GPU, from which DDP calls.
+    calls = map(works.put, map(dist.group.WORLD.allreduce, [[x]]))
+    _thread.start_new_thread(list, (calls,))
+    works.get(timeout=30).wait()
+    assert_equal(x, sum(of_all(5)))
+    dist.destroy_process_group()
+
+
+def test_a_call_can_come_from_a_thread_with_no_python_frames():
+    run(2, call_from_a_thread_with_no_python_frames)

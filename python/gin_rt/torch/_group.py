@@ -57,7 +57,8 @@ def _root(opts: Any) -> int:
 
 def _caller(name: str) -> FrameType | None:
     """The frame of torch's function `name`, if that has made the present call of the group."""
-    frame: FrameType | None = sys._getframe(2)
+    # The autograd engine calls from a thread with no Python frames.
+    frame = sys._getframe(1).f_back
     for _ in range(_MOST_FRAMES):
         if frame is None:
             break
