@@ -97,7 +97,11 @@ fn waiting_ranks(report: &Value) -> usize {
 fn stuck_ranks_show_their_paths_counters_and_waits_and_whom_they_lead_to() {
     let variables = "GIN_PRETEND_NODE_SIZE=2 GIN_IB_DISABLE=1";
     let ranks = Ranks::start(&["2", "idle", "1"], variables);
-    let report = ranks.wait_for_report(|report| waiting_ranks(report) == 2);
+    // On a busy machine, two ranks may also be seen waiting while the first signal is on its way.
+    let report = ranks.wait_for_report(|report| {
+        let requests = &report["communicators"][2]["peers"][0]["requests"];
+        waiting_ranks(report) == 2 && requests["outstanding"] == 0
+    });
     assert_eq!(verdict(&report), json!(["awaited", [1]]), "{report}");
     let last = &report["communicators"][2];
     let requests = json!({"posted": 1, "outstanding": 0, "backlog": 0});

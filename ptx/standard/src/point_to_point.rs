@@ -112,6 +112,7 @@ pub fn send_and_receive(
             let lane = Lane::new(team, envelope, rounds)?;
             // A turn is short while the block has been idle only briefly, as it often is in an exchange.
             let is_last_transfer = unfinished.is_power_of_two();
+            #[allow(clippy::unnecessary_min_or_max, reason = "the limit is zero only on a GPU")]
             let turn_ns = idle_ns.div_ceil(4).min(LONGEST_TURN_NS);
             let wait_ns = if is_last_transfer { batch.timeout_ns } else { turn_ns };
             let must_succeed = is_last_transfer || idle_ns >= batch.timeout_ns;
