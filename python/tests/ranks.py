@@ -6,6 +6,7 @@ With GIN_BACKEND=cuda, the tests run on GPU 0. Processes that share a GPU need M
 
 import multiprocessing
 import os
+import signal
 import socket
 import time
 import traceback
@@ -28,6 +29,8 @@ def free_port():
 
 def _rank_main(variables, body, args, results):
     os.environ.update(variables)
+    # A shell makes its background jobs ignore Ctrl-C.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     import torch
 
     torch.set_num_threads(1)
