@@ -22,26 +22,22 @@ thread_local! {
     static IS_IN_HANDLER: Cell<bool> = const { Cell::new(false) };
 }
 
-/// The monitor of every open communicator, with the process that made it.
-static MONITORS: Mutex<Vec<(u32, Weak<Monitor>)>> = Mutex::new(Vec::new());
+/// The monitor of every open communicator.
+static MONITORS: Mutex<Vec<Weak<Monitor>>> = Mutex::new(Vec::new());
 
 /// Has `abort_all` abort that communicator, for as long as the result lives.
 pub fn listed(monitor: Monitor) -> Arc<Monitor> {
     let monitor = Arc::new(monitor);
     let mut monitors = lock(&MONITORS);
-    monitors.retain(|(_, known)| known.strong_count() != 0);
-    monitors.push((std::process::id(), Arc::downgrade(&monitor)));
+    monitors.retain(|known| known.strong_count() != 0);
+    monitors.push(Arc::downgrade(&monitor));
     monitor
 }
 
 /// Ends the waits of every communicator, but for those that a forked child has inherited.
 pub fn abort_all() {
-    for (process, monitor) in lock(&MONITORS).iter() {
-        if *process == std::process::id()
-            && let Some(monitor) = monitor.upgrade()
-        {
-            monitor.abort();
-        }
+    for monitor in lock(&MONITORS).iter().filter_map(Weak::upgrade) {
+        monitor.abort();
     }
 }
 
